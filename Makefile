@@ -1,0 +1,53 @@
+PYTHON ?= python3
+BIN := .venv/bin
+NATIVE := CMakeLists.txt pyproject.toml $(wildcard csrc/*)
+
+.PHONY: demo test lint format extension test-gpu sanitize
+
+demo: .venv/.installed
+	$(BIN)/hiradix demo
+
+test: .venv/.installed
+	$(BIN)/pytest
+
+lint: .venv/.installed
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+	$(BIN)/clang-format --dry-run --Werror csrc/*
+
+format: .venv/.installed
+	$(BIN)/ruff check --fix .
+	$(BIN)/ruff format .
+	$(BIN)/clang-format -i csrc/*
+
+# Unlike an ordinary install, this fails without nvcc.
+extension: .venv/.tools
+	HIRADIX_CUDA=ON $(BIN)/pip install -q --no-build-isolation --no-deps -Cbuild-dir=build/dev -e .
+
+# These two use $(PYTHON) with the packages that it has, and need no network.
+test-gpu: build/gpu/.installed
+	$(PYTHON) -m pytest -m gpu --require-gpu $(ARGS)
+
+sanitize: build/gpu/.installed
+	PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --error-exitcode 1 \
+		$(PYTHON) -m pytest -m gpu --require-gpu tests/test_engines.py $(ARGS)
+
+.venv/.tools: requirements-dev.txt
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install -q -r requirements-dev.txt
+	cupy=$$($(BIN)/python -c 'import torch; torch.cuda.is_available() and print(torch.version.cuda[:2])'); \
+		[ -z "$$cupy" ] || $(BIN)/pip install -q "cupy-cuda$${cupy}x==14.2.0"
+	touch $@
+
+.venv/.installed: .venv/.tools $(NATIVE)
+	$(BIN)/pip install -q --no-build-isolation --no-deps -Cbuild-dir=build/dev -e .
+	touch $@
+
+# The extension goes beside the sources, so that nothing is installed into $(PYTHON).
+build/gpu/.installed: $(NATIVE)
+	HIRADIX_CUDA=ON CUDAARCHS=native $(PYTHON) -m pip install -q --no-index --no-build-isolation \
+		--no-deps --upgrade --target build/gpu .
+	cp build/gpu/hiradix/_cuda*.so hiradix/
+	touch $@
