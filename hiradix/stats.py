@@ -1,0 +1,72 @@
+"""Counters and occupancy, as users see them."""
+
+from dataclasses import dataclass
+
+
+@dataclass
+class Stats:
+    """Counts since the cache was made.
+
+    Each prompt token is in exactly one of the five `hit_` and `miss_` counts. A host hit is a
+    token that the device alone could not have served.
+    """
+
+    requests: int = 0
+    prompt_tokens: int = 0
+    hit_device: int = 0
+    hit_host: int = 0
+    miss_unseen: int = 0
+    miss_evicted: int = 0
+    miss_window: int = 0
+    backups: int = 0
+    restores: int = 0
+    backup_bytes: int = 0
+    restore_bytes: int = 0
+    backup_seconds: float = 0.0
+    restore_seconds: float = 0.0
+    failed_copies: int = 0
+    device_evicted_pages: int = 0
+    host_evicted_pages: int = 0
+    violations: int = 0
+
+    @property
+    def hit_rate(self) -> float:
+        return (self.hit_device + self.hit_host) / max(self.prompt_tokens, 1)
+
+
+@dataclass(frozen=True)
+class Usage:
+    """One pool: `free` is unused, `evictable` is cached, and the rest is held."""
+
+    total: int
+    free: int
+    evictable: int
+
+    @property
+    def held(self) -> int:
+        return self.total - self.free - self.evictable
+
+    @property
+    def available(self) -> int:
+        return self.free + self.evictable
+
+
+@dataclass(frozen=True)
+class Capacity:
+    """`device` is in tokens, by component name. `host` is in bytes."""
+
+    device: dict[str, Usage]
+    host: Usage
+    copies_in_flight: int
+
+
+@dataclass(frozen=True)
+class Match:
+    """A prompt's `hit` in tokens, and how much of it needs no restore."""
+
+    hit: int
+    device_hit: int
+
+    @property
+    def host_hit(self) -> int:
+        return self.hit - self.device_hit

@@ -1,0 +1,1 @@
+"""Tokens and page handles: the radix tree and its eviction order. No torch, no bytes."""
