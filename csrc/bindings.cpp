@@ -1,0 +1,114 @@
+// hiradix._cuda. It takes addresses and stream handles as integers, so one build serves every
+// version of torch. Its callers in hiradix have checked them.
+#include <nanobind/nanobind.h>
+#include <nanobind/stl/pair.h>
+#include <nanobind/stl/unique_ptr.h>
+#include <nanobind/stl/vector.h>
+
+#include "check.h"
+#include "kernels.h"
+#include "mover.h"
+
+namespace nb = nanobind;
+using namespace nb::literals;
+using namespace hiradix;
+
+namespace {
+
+using Address = uintptr_t;
+using NoGil = nb::call_guard<nb::gil_scoped_release>;
+
+template <typename T>
+T* at(Address address) {
+  return reinterpret_cast<T*>(address);
+}
+
+cudaStream_t stream_at(Address handle) { return reinterpret_cast<cudaStream_t>(handle); }
+
+void probe(int device) {
+  OnDevice on(device);
+  require_kernel_image();
+  int same_address = 0;
+  check(cudaDeviceGetAttribute(&same_address, cudaDevAttrCanUseHostPointerForRegisteredMem, device),
+        "cudaDeviceGetAttribute");
+  if (!same_address) throw std::runtime_error("its kernels cannot use host addresses");
+}
+
+void bind_copies(nb::module_& m) {
+  nb::class_<Transfer>(m, "Transfer")
+      .def("__init__", [](Transfer* self, Address buffers, int buffer_count, int64_t slice_bytes,
+                          Address numbers, std::vector<std::pair<int64_t, int64_t>> runs,
+                          Address fragment_offsets, int64_t fragments) {
+        int64_t count = fragments;
+        for (const auto& run : runs) count += run.second;
+        new (self) Transfer{{at<BufferRef>(buffers), buffer_count, at<int32_t>(numbers), count},
+                            slice_bytes,
+                            std::move(runs),
+                            at<int64_t>(fragment_offsets),
+                            fragments};
+      });
+
+  nb::class_<Job>(m, "Job")
+      .def(
+          "wait",
+          [](const Job& job, int plane, Address stream) { job.wait(plane, stream_at(stream)); },
+          NoGil())
+      .def("done", &Job::done)
+      .def("synchronize", &Job::synchronize, NoGil())
+      .def("seconds", &Job::seconds);
+
+  nb::class_<Mover>(m, "Mover")
+      .def(
+          "__init__",
+          [](Mover* self, int device, bool restore, Address dma, Address kernels, Address ring,
+             int64_t stage_bytes, int stages, Address host, int64_t plane_bytes) {
+            new (self) Mover(device, restore, stream_at(dma), stream_at(kernels), at<char>(ring),
+                             stage_bytes, stages, at<char>(host), plane_bytes);
+          },
+          "device"_a, "restore"_a, "dma_stream"_a, "kernel_stream"_a, "ring"_a, "stage_bytes"_a,
+          "stages"_a, "host"_a, "plane_bytes"_a)
+      .def(
+          "submit",
+          [](Mover& mover, const std::vector<Transfer>& transfers, int planes_per_wave,
+             const std::vector<Address>& handles, const Job* after) {
+            std::vector<cudaStream_t> streams;
+            for (Address handle : handles) streams.push_back(stream_at(handle));
+            return mover.submit(transfers, planes_per_wave, streams, after);
+          },
+          "transfers"_a, "planes_per_wave"_a, "streams"_a, "after"_a.none(), NoGil());
+}
+
+void bind_kernels(nb::module_& m) {
+  m.def(
+      "write_rows",
+      [](int device, Address stream, Address pool, int64_t pool_pages, int64_t page_stride,
+         int64_t row_bytes, int64_t page_size, int64_t period, int64_t phase, Address source,
+         int64_t source_stride, int64_t tokens, Address slots, Address real_tokens) {
+        OnDevice on(device);
+        write_rows(
+            {at<char>(pool), pool_pages, page_stride, row_bytes, page_size, period, phase,
+             at<char>(source), source_stride, tokens, at<int64_t>(slots), at<int32_t>(real_tokens)},
+            stream_at(stream));
+      },
+      NoGil());
+  m.def(
+      "checksum_pages",
+      [](int device, Address stream, Address buffers, int buffer_count, Address numbers,
+         int64_t count, Address sums) {
+        OnDevice on(device);
+        checksum_pages({at<BufferRef>(buffers), buffer_count, at<int32_t>(numbers), count},
+                       at<uint64_t>(sums), stream_at(stream));
+      },
+      NoGil());
+}
+
+}  // namespace
+
+NB_MODULE(_cuda, m) {
+  // A cache that lives until the interpreter exits is no leak.
+  nb::set_leak_warnings(false);
+  m.attr("cuda_version") = CUDART_VERSION;
+  m.def("probe", &probe, NoGil());
+  bind_copies(m);
+  bind_kernels(m);
+}

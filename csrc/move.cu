@@ -1,0 +1,92 @@
+// Scatters slices into the pools, or gathers them.
+//
+// Threads are laid over the slices, not over the buffers: that side may be host memory, where
+// only wide, consecutive accesses fill the link, and it is aligned whatever the rows are. Each
+// thread pays for this with a search of the buffer table, which stays in L1. A read over the
+// link takes microseconds, so a thread issues several before it uses the first.
+#include <algorithm>
+
+#include "bytes.cuh"
+#include "check.h"
+#include "kernels.h"
+
+namespace hiradix {
+namespace {
+
+constexpr int kThreads = 512;
+constexpr int kInFlight = 4;
+
+struct Place {
+  char *slice, *pool;
+  int size;  // 0 in the padding between buffers
+};
+
+__device__ Place locate(const Pages& pages, const Slices& slices, uint32_t index) {
+  const uint32_t units = slices.slice_bytes / kUnit;
+  const uint32_t page = index / units;
+  const int64_t in_slice = int64_t{index % units} * kUnit;
+  const int64_t in_page = (slices.first_plane + blockIdx.y) * slices.slice_bytes + in_slice;
+  int low = 0;
+  for (int high = pages.buffer_count; high - low > 1;) {
+    const int middle = (low + high) / 2;
+    (pages.buffers[middle].start <= in_page ? low : high) = middle;
+  }
+  const BufferRef buffer = pages.buffers[low];
+  const int64_t offset = slices.offsets ? slices.offsets[page] : page * slices.slice_bytes;
+  const int64_t in_buffer = in_page - buffer.start;
+  return {slices.base + blockIdx.y * slices.plane_bytes + offset + in_slice,
+          buffer.base + pages.numbers[page] * buffer.stride + in_buffer,
+          unit_bytes(buffer.size - in_buffer)};
+}
+
+template <bool kToPools>
+__global__ void __launch_bounds__(kThreads)
+    move_kernel(Pages pages, Slices slices, uint32_t total) {
+  constexpr uint32_t kTile = kThreads * kInFlight;
+  for (uint32_t first = blockIdx.x * kTile + threadIdx.x; first < total;
+       first += gridDim.x * kTile) {
+    Place places[kInFlight];
+    Unit units[kInFlight];
+#pragma unroll
+    for (int i = 0; i < kInFlight; ++i) {
+      if (first + i * kThreads >= total) break;
+      places[i] = locate(pages, slices, first + i * kThreads);
+      if (kToPools)
+        units[i].whole = *reinterpret_cast<const uint4*>(places[i].slice);
+      else
+        units[i] = load_unit(places[i].pool, places[i].size);
+    }
+#pragma unroll
+    for (int i = 0; i < kInFlight; ++i) {
+      if (first + i * kThreads >= total) break;
+      if (kToPools)
+        store_unit(places[i].pool, places[i].size, units[i]);
+      else
+        *reinterpret_cast<uint4*>(places[i].slice) = units[i].whole;
+    }
+  }
+}
+
+}  // namespace
+
+void move_pages(bool to_pools, Pages pages, Slices slices, int blocks, cudaStream_t stream) {
+  const int64_t total = pages.count * (slices.slice_bytes / kUnit);
+  if (total > INT32_MAX) throw std::runtime_error("a copy has more than 32 GiB in one plane");
+  const int64_t tiles = (total + kThreads * kInFlight - 1) / (kThreads * kInFlight);
+  const dim3 grid(std::max<int64_t>(1, std::min<int64_t>(tiles, blocks / slices.planes)),
+                  slices.planes);
+  if (to_pools)
+    move_kernel<true><<<grid, kThreads, 0, stream>>>(pages, slices, total);
+  else
+    move_kernel<false><<<grid, kThreads, 0, stream>>>(pages, slices, total);
+  check(cudaGetLastError(), "launching the copy kernel");
+}
+
+void require_kernel_image() {
+  // This also loads them, which on first launch could wait for the kernels that are running.
+  cudaFuncAttributes attributes;
+  check(cudaFuncGetAttributes(&attributes, move_kernel<true>), "loading the copy kernel");
+  check(cudaFuncGetAttributes(&attributes, move_kernel<false>), "loading the copy kernel");
+}
+
+}  // namespace hiradix

@@ -1,0 +1,1 @@
+"""Carries out copy plans: host memory, the copy engines, and agreement between ranks."""

@@ -1,0 +1,113 @@
+"""Copies by the extension: staged DMA for long runs, and a kernel for fragments."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+
+from hiradix.native import current_stream, extension, upload
+from hiradix.plans import ALIGN, PLANES, CopyPlan, Transfer
+from hiradix.transfer.engine import Job, Memory
+
+
+@dataclass(frozen=True)
+class Tuning:
+    stage_bytes: int = 32 << 20
+    stages: int = 3
+    """The ring in each direction. It lets DMA run on while a kernel waits behind a GEMM."""
+    dma_bytes: int = 128 << 10
+    """Runs shorter than this, in one plane, cost DMA too much host time."""
+    wave_bytes: int = 16 << 20
+    """Planes go together until a wave has this much."""
+
+
+class _Job:
+    def __init__(self, native: Any, device: torch.device, tensors: list[torch.Tensor]) -> None:
+        self.native, self._device = native, device
+        self._tensors = tensors  # Kept, as the copy streams read them.
+
+    def wait(self, plane: int) -> None:
+        self.native.wait(plane, current_stream(self._device))
+
+    def done(self) -> bool:
+        return bool(self.native.done())
+
+    def synchronize(self) -> None:
+        self.native.synchronize()
+
+    def seconds(self) -> float:
+        return float(self.native.seconds())
+
+
+class CudaEngine:
+    name = "cuda"
+
+    def __init__(self, memory: Memory, tuning: Tuning | None = None) -> None:
+        self._memory, self._tuning = memory, tuning or Tuning()
+        self._device = device = memory.pools.device
+        self._native = extension(device)
+        self._tables = [(table.data_ptr(), len(table)) for table in memory.pools.tables]
+        host, stages = memory.host, self._tuning.stages
+        self._stage_bytes = min(self._tuning.stage_bytes, host.shape.total_bytes) // ALIGN * ALIGN
+        self._rings = torch.empty((2, stages, self._stage_bytes), dtype=torch.uint8, device=device)
+        # torch may have given the ring memory that queued work still uses.
+        torch.cuda.current_stream(device).synchronize()
+        self.streams: dict[str, list[torch.cuda.Stream]] = {}
+        self._movers = {}
+        for direction, ring in zip(("backup", "restore"), self._rings, strict=True):
+            # High priority: a short kernel that waits behind compute leaves the link idle.
+            dma, kernels = (torch.cuda.Stream(device, priority=-1) for _ in range(2))
+            self.streams[direction] = [dma, kernels]
+            self._movers[direction] = self._native.Mover(
+                device=device.index,
+                restore=direction == "restore",
+                dma_stream=dma.cuda_stream,
+                kernel_stream=kernels.cuda_stream,
+                ring=ring.data_ptr(),
+                stage_bytes=self._stage_bytes,
+                stages=stages,
+                host=host.bytes.data_ptr(),
+                plane_bytes=host.shape.plane_bytes,
+            )
+
+    def submit(
+        self, plan: CopyPlan, after: Job | None, streams: Sequence[torch.cuda.Stream]
+    ) -> Job:
+        formats = self._memory.pools.formats
+        plane = sum(len(t.handles) * formats[t.component].slice_bytes for t in plan.transfers)
+        planes = 1
+        while planes < PLANES and planes * plane < self._tuning.wave_bytes:
+            planes *= 2
+        tensors: list[torch.Tensor] = []
+        transfers = [self._describe(transfer, planes, tensors) for transfer in plan.transfers]
+        native = self._movers[plan.direction].submit(
+            transfers,
+            planes,
+            [stream.cuda_stream for stream in streams],
+            after.native if isinstance(after, _Job) else None,
+        )
+        return _Job(native, self._device, tensors)
+
+    def _describe(self, transfer: Transfer, planes: int, tensors: list[torch.Tensor]) -> Any:
+        """The transfer with the pages of its long runs first, and its fragments after them."""
+        component, handles, extents = transfer
+        stride = self._memory.pools.formats[component].slice_bytes
+        shortest = self._tuning.dma_bytes if stride * planes <= self._stage_bytes else np.inf
+        runs = [(e.offset, e.pages) for e in extents if e.pages * stride >= shortest]
+        fragments, address = 0, 0
+        if len(runs) < len(extents):
+            offsets, counts, _ = np.array(extents, np.int64).T
+            short = np.repeat(counts * stride < shortest, counts)
+            bases = offsets - (np.cumsum(counts) - counts) * stride
+            places = np.repeat(bases, counts)[short] + np.flatnonzero(short) * stride
+            tensors.append(upload(places, self._device))
+            fragments, address = len(places), tensors[-1].data_ptr()
+            handles = np.concatenate([handles[~short], handles[short]])
+        tensors.append(self._memory.resolve(component, handles).int())
+        return self._native.Transfer(
+            *self._tables[component], stride, tensors[-1].data_ptr(), runs, address, fragments
+        )
