@@ -1,0 +1,3 @@
+from hiradix.cli import main
+
+main()

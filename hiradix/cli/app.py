@@ -1,0 +1,21 @@
+"""Joins the commands. Each imports what is slow to load only when it runs."""
+
+import sys
+
+import typer
+
+from hiradix.errors import HiradixError
+
+app = typer.Typer(
+    help="A prefix cache for the FULL and sliding-window KV of LLMs.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+)
+
+
+def main() -> None:
+    try:
+        app()
+    except HiradixError as error:
+        sys.exit(f"hiradix: {error}")

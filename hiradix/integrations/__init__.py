@@ -1,0 +1,1 @@
+"""Adapters to host programs. They hold no cache logic."""

@@ -1,0 +1,96 @@
+"""A planner, its executor and its canary in one process."""
+
+from __future__ import annotations
+
+import logging
+from typing import Literal, get_args
+
+import torch.distributed as dist
+
+from hiradix.errors import CorruptionError, InvalidArgumentError, Violation
+from hiradix.layout import Layout
+from hiradix.planner.planner import Planner
+from hiradix.plans import ArenaShape, CopyResult, Direction
+from hiradix.store.pages import Backend
+from hiradix.store.pools import Pools
+from hiradix.transfer.engine import MakeEngine, Resolve
+from hiradix.transfer.executor import Executor
+from hiradix.transfer.ranks import Agreement, Outcome
+from hiradix.verify.canary import Canary, with_tags
+
+Verify = Literal["off", "log", "raise"]
+
+logger = logging.getLogger("hiradix")
+
+
+def stored_layout(layout: Layout, verify: Verify) -> Layout:
+    """The layout with whatever else travels with its pages."""
+    if verify not in get_args(Verify):
+        raise InvalidArgumentError(f"verify must be 'off', 'log' or 'raise', got {verify!r}")
+    return layout if verify == "off" else with_tags(layout)
+
+
+class Runtime:
+    """`pools` have the `stored_layout`."""
+
+    def __init__(
+        self,
+        pools: Pools,
+        backend: Backend,
+        host_bytes: int,
+        *,
+        verify: Verify = "off",
+        group: dist.ProcessGroup | None = None,
+        resolve: Resolve | None = None,
+        engine: MakeEngine | None = None,
+    ) -> None:
+        shape = ArenaShape.for_budget(host_bytes)
+        self.pools, self.verify = pools, verify
+        self.agreement = Agreement(group, lanes=3)
+        self.executor = Executor(pools, shape, resolve, engine)
+        self.planner = Planner(pools.layout, backend, shape, self.executor.submit)
+        self.canary = None if verify == "off" else Canary(pools, self.agreement.rank)
+
+    def poll(self, *, copies: bool = False, checks: bool = False) -> list[Violation]:
+        """Retire what has ended on every rank, after waiting for all `copies` or `checks`.
+
+        Returns the canary's new findings, or raises them if it is told to.
+        """
+        backups, restores, verdicts = self.agreement.agree(
+            [
+                self._finished("backup", copies),
+                self._finished("restore", copies),
+                self.canary.finished(wait=checks) if self.canary else [],
+            ]
+        )
+        if backups or restores:
+            for outcome in (*backups, *restores):
+                if outcome.problems:
+                    logger.error("copy %d failed: %r", outcome.id, outcome.problems[0])
+            self.planner.retire(
+                CopyResult(o.id, o.problems[0] if o.problems else None, o.seconds)
+                for o in (*backups, *restores)
+            )
+        violations = list(dict.fromkeys(v for verdict in verdicts for v in self._judge(verdict)))
+        self.planner.stats.violations += len(violations)
+        for violation in violations:
+            logger.error("%s", violation)
+        if violations and self.verify == "raise":
+            raise CorruptionError(violations)
+        return violations
+
+    def _finished(self, direction: Direction, wait: bool) -> list[Outcome]:
+        return [
+            Outcome(id_, () if error is None else (error,), seconds)
+            for id_, error, seconds in self.executor.finished(direction, wait=wait)
+        ]
+
+    def _judge(self, verdict: Outcome) -> list[Violation]:
+        assert self.canary is not None
+        spans, violations = self.canary.retire(verdict.id), []
+        for index in sorted({finding.span for finding in verdict.problems}):
+            ours = [finding.violation for finding in verdict.problems if finding.span == index]
+            page = min(v.expected_position for v in ours) // self.pools.layout.page_size
+            self.planner.condemn(spans[index].tip, page, CorruptionError(ours))
+            violations += ours
+        return violations

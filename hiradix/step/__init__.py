@@ -1,0 +1,1 @@
+"""The tensors of one forward pass, safe under CUDA graphs."""

@@ -1,0 +1,1 @@
+"""The canary, and the full check of the planner's records."""

@@ -1,0 +1,165 @@
+"""Tags pages as they enter the tree, and checks them where attention finds them.
+
+A tag is one more buffer of its component, so every backup and restore carries it with the KV:
+
+    position + 1 (0 in a page that was never sealed) | chained hash | a checksum for each buffer
+"""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import count
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from hiradix.errors import Violation
+from hiradix.keys import Key
+from hiradix.layout import Buffer, Layout
+from hiradix.native import upload
+from hiradix.store.pools import Pools
+from hiradix.transfer.ranks import Outcome
+from hiradix.tree.node import Node
+from hiradix.verify.checksum import checksums, page_hashes
+
+_HEAD = 2  # Columns before the checksums.
+_MAX_REPORTS = 8  # For one span. A wrong mapping can spoil every page of it.
+
+
+def with_tags(layout: Layout) -> Layout:
+    """The tags lie in a layer after the last, so that no real layer waits for them."""
+    layer = layout.layers[-1] + 1
+    return layout.with_buffers(
+        [
+            [Buffer(layer, c.name, (_HEAD + len(c.buffers),), "int64", layout.page_size)]
+            if c.buffers
+            else []
+            for c in layout.components
+        ]
+    )
+
+
+class Span(NamedTuple):
+    """Pages [start, end) of `key`, which lie on the path to `tip`."""
+
+    key: Key
+    tip: Node
+    start: int
+    end: int
+
+
+class Finding(NamedTuple):
+    """A violation, and which of its check's spans has it. The same spans exist on every rank."""
+
+    span: int
+    violation: Violation
+
+
+@dataclass
+class _Check:
+    id: int
+    component: int
+    spans: Sequence[Span]
+    pages: torch.Tensor
+    found: torch.Tensor
+    wrong: torch.Tensor
+    any_wrong: torch.Tensor
+    """On the host, once `ready` has passed."""
+    ready: torch.cuda.Event | None
+
+
+class Canary:
+    """All work is queued on the current stream, which must follow the pages' restores."""
+
+    def __init__(self, pools: Pools, rank: int) -> None:
+        self._pools, self._rank = pools, rank
+        self._layout, self._device = pools.layout, pools.device
+        self._tags = {
+            c: pools.tensors[tag.layer, tag.name][:, 0]
+            for c, component in enumerate(pools.layout.components)
+            for tag in component.buffers[-1:]
+        }
+        self._ids = count(1)
+        self._running: deque[_Check] = deque()
+        self._spans: dict[int, Sequence[Span]] = {}
+
+    def seal(self, component: int, key: Key, start: int, pages: torch.Tensor) -> None:
+        """Tag `pages`, which hold the pages of `key` from `start`."""
+        if component in self._tags and len(pages):
+            head = upload(self._head(key, start, start + len(pages)), self._device)
+            tags = torch.cat([head, self._checksums(component, pages.int())], 1)
+            self._tags[component].index_copy_(0, pages.long(), tags)
+
+    def check(
+        self, component: int, spans: Sequence[Span], pages: torch.Tensor, *, read_bytes: bool
+    ) -> None:
+        """Queue a check that `pages`, as attention finds them, are those of `spans` in turn."""
+        if component not in self._tags or not len(pages):
+            return
+        tags = self._tags[component]
+        pages = pages.clamp(0, len(tags) - 1).int()  # A ruined table must be reported, not crash.
+        heads = np.concatenate([self._head(span.key, span.start, span.end) for span in spans])
+        expected = upload(heads, self._device)
+        if read_bytes:
+            expected = torch.cat([expected, self._checksums(component, pages)], 1)
+        found = tags[:, : expected.shape[1]].index_select(0, pages)
+        wrong = found != expected
+        any_wrong, ready = wrong.any(), None
+        if self._device.type == "cuda":
+            any_wrong = any_wrong.to("cpu", non_blocking=True)
+            ready = torch.cuda.current_stream(self._device).record_event()
+        check = _Check(next(self._ids), component, spans, pages, found, wrong, any_wrong, ready)
+        self._running.append(check)
+        self._spans[check.id] = spans
+
+    def finished(self, *, wait: bool = False) -> list[Outcome]:
+        """The checks that have ended, in order, with a `Finding` for each bad page."""
+        outcomes = []
+        while self._running:
+            check = self._running[0]
+            if check.ready is not None:
+                if wait:
+                    check.ready.synchronize()
+                elif not check.ready.query():
+                    break
+            outcomes.append(Outcome(check.id, self._findings(check) if check.any_wrong else ()))
+            self._running.popleft()
+        return outcomes
+
+    def retire(self, check: int) -> Sequence[Span]:
+        return self._spans.pop(check)
+
+    def _head(self, key: Key, start: int, end: int) -> NDArray[np.int64]:
+        size = self._layout.page_size
+        return np.stack([np.arange(start, end) * size + 1, page_hashes(key, size, end)[start:]], 1)
+
+    def _checksums(self, component: int, pages: torch.Tensor) -> torch.Tensor:
+        return checksums(self._pools, component, self._tags[component].shape[1] - _HEAD, pages)
+
+    def _findings(self, check: _Check) -> tuple[Finding, ...]:
+        component, size = self._layout.components[check.component], self._layout.page_size
+        pages, found, wrong = (t.cpu().numpy() for t in (check.pages, check.found, check.wrong))
+        findings, first = [], 0
+        for index, span in enumerate(check.spans):
+            rows = wrong[first : first + span.end - span.start]
+            for row in np.flatnonzero(rows.any(1))[:_MAX_REPORTS].tolist():
+                column = int(rows[row].argmax())
+                buffer = component.buffers[max(0, column - _HEAD)]
+                position = int(found[first + row, 0])
+                violation = Violation(
+                    kind="tag" if column < _HEAD else "bytes",
+                    component=component.name,
+                    layer=buffer.layer,
+                    buffer=buffer.name,
+                    slot=int(pages[first + row]) * size,
+                    found_position=position - 1 if position else None,
+                    expected_position=(span.start + row) * size,
+                    rank=self._rank,
+                )
+                findings.append(Finding(index, violation))
+            first += len(rows)
+        return tuple(findings)

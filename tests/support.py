@@ -1,0 +1,135 @@
+"""A model whose KV is a function of the namespace, the token prefix and the buffer."""
+
+import zlib
+
+import numpy as np
+import torch
+
+from hiradix import Layout, PrefixCache
+
+
+def small_layout(windows=(None, 8), page_size=4):
+    return Layout.for_attention(
+        windows, kv_heads=1, head_dim=8, dtype="float32", page_size=page_size
+    )
+
+
+def small_cache(layout=None, *, full=64, swa=32, host="1MiB", device="cpu", **options):
+    """`full` and `swa` are in tokens."""
+    layout = layout or small_layout()
+    tokens = {c.name: swa if c.window else full for c in layout.components}
+    return PrefixCache(layout, device=device, device_tokens=tokens, host_memory=host, **options)
+
+
+def prompt(tag, length):
+    """Tokens that share nothing with those of another tag."""
+    return list(range(tag * 1_000_000, tag * 1_000_000 + length))
+
+
+def kv_bytes(buffer, tokens, namespace=None):
+    """The right row for each of `tokens`, as (tokens, row bytes)."""
+    ids = np.array(tokens, np.uint64) + np.uint64(1)
+    for media in namespace.media if namespace else ():
+        ids[media.position : media.position + 1] += np.uint64(zlib.crc32(repr(media).encode()))
+    space = (namespace.salt, namespace.adapter) if namespace else (None, None)
+    seed = np.uint64(zlib.crc32(repr((space, buffer.layer, buffer.name)).encode()))
+    places = np.arange(1, len(ids) + 1, dtype=np.uint64) * np.uint64(0x9E3779B97F4A7C15)
+    state = np.cumsum(ids * (places | np.uint64(1))) + seed
+    columns = np.arange(1, 2 * buffer.row_bytes, 2, dtype=np.uint64) * np.uint64(0xD1342543DE82EF95)
+    return torch.from_numpy((state[:, None] * columns >> np.uint64(56)).astype(np.uint8))
+
+
+def kv_rows(buffer, tokens, namespace=None):
+    rows = kv_bytes(buffer, tokens, namespace).view(getattr(torch, buffer.dtype))
+    return rows.reshape(len(tokens), *buffer.shape)
+
+
+class Request:
+    """A lease, and the tokens that it has been fed."""
+
+    def __init__(self, cache, tokens, namespace=None, chunk=None):
+        self.cache, self.namespace = cache, namespace
+        self.prompt, self.chunk = list(tokens), chunk or len(tokens)
+        self.lease = cache.acquire(tokens, namespace, chunk=chunk)
+        self.tokens = self.prompt[: self.lease.hit]
+
+    def next_chunk(self):
+        return self.prompt[len(self.tokens) :][: self.chunk]
+
+    def prefill(self):
+        while self.next_chunk():
+            forward(self.cache, [(self, self.next_chunk())])
+        return self
+
+    def decode(self, tokens):
+        for token in tokens:
+            forward(self.cache, [(self, [token])])
+        return self
+
+
+def serve(cache, tokens, namespace=None, chunk=None, generate=()):
+    """Run a whole request, checking every byte that it reads. Returns its released lease."""
+    request = Request(cache, tokens, namespace, chunk)
+    with request.lease:
+        request.prefill().decode(generate)
+    return request.lease
+
+
+def forward(cache, batch, accepted=None, **options):
+    """One step for (request, new tokens) pairs: write, compare all that attention reads, commit."""
+    step = cache.prepare([(request.lease, new) for request, new in batch], **options)
+    write_all(cache, step, batch)
+    assert_reads(cache, step, batch)
+    step.commit(accepted)
+    for i, (request, new) in enumerate(batch):
+        request.tokens += new if accepted is None else new[: accepted[i]]
+    return step
+
+
+def new_rows(cache, batch, layer, padded_to=None):
+    """The tensors for `step.write`. Padding has all bits set, which is NaN."""
+    tensors = []
+    for buffer in (b for b in cache.layout.buffers if b.layer == layer):
+        rows = [kv_bytes(buffer, r.tokens + new, r.namespace)[len(r.tokens) :] for r, new in batch]
+        real = sum(map(len, rows))
+        rows.append(
+            torch.full(((padded_to or real) - real, buffer.row_bytes), 255, dtype=torch.uint8)
+        )
+        typed = torch.cat(rows).view(getattr(torch, buffer.dtype))
+        tensors.append(typed.reshape(-1, *buffer.shape).to(cache.device))
+    return tensors
+
+
+def write_all(cache, step, batch):
+    for layer in cache.layout.layers:
+        step.write(layer, *new_rows(cache, batch, layer, len(step.tokens)))
+
+
+def assert_reads(cache, step, batch):
+    ranks, rank = cache.layout.context_parallel
+    size = cache.layout.page_size
+    for component in cache.layout.components:
+        for buffer in component.buffers:
+            pages = step.pages(buffer.layer, component.name)
+            pool = pages.kv[[b for b in component.buffers if b.layer == buffer.layer].index(buffer)]
+            period = buffer.tokens_per_row * ranks
+            for row, (request, new) in enumerate(batch):
+                tokens, start = request.tokens + new, len(request.tokens)
+                first = max(0, start - component.window + 1) if component.window else 0
+                at = torch.arange(first, len(tokens))
+                at = at[at % period == (rank if ranks > 1 else period - 1)]
+                raw = pool.view(torch.uint8)[
+                    pages.table[row].cpu()[at // size], at % size // period
+                ]
+                expected = kv_bytes(buffer, tokens, request.namespace)[at]
+                assert torch.equal(raw.cpu().reshape(expected.shape), expected), (buffer, row)
+
+
+def assert_idle(cache):
+    """Nothing is held or leaked."""
+    cache.synchronize()
+    cache.check()
+    capacity = cache.capacity()
+    assert [usage.held for usage in (*capacity.device.values(), capacity.host)] == [0] * (
+        len(capacity.device) + 1
+    )
