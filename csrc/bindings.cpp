@@ -35,6 +35,14 @@ void probe(int device) {
 }
 
 void bind_copies(nb::module_& m) {
+  m.def(
+      "copy_pieces",
+      [](int device, Address stream, Address to, Address from, Address sizes, size_t count) {
+        OnDevice on(device);
+        copy_pieces(at<void*>(to), at<void*>(from), at<size_t>(sizes), count, stream_at(stream));
+      },
+      NoGil());
+
   nb::class_<Transfer>(m, "Transfer")
       .def("__init__", [](Transfer* self, Address buffers, int buffer_count, int64_t slice_bytes,
                           Address numbers, std::vector<std::pair<int64_t, int64_t>> runs,

@@ -49,9 +49,6 @@ Mover::Mover(int device, bool restore, cudaStream_t dma, cudaStream_t kernels, c
   check(cudaDeviceGetAttribute(&stage_blocks_, cudaDevAttrMultiProcessorCount, device_),
         "cudaDeviceGetAttribute");
   stage_blocks_ *= 2;
-  int driver = 0;
-  check(cudaDriverGetVersion(&driver), "cudaDriverGetVersion");
-  batched_ = driver >= 12080;
 }
 
 std::unique_ptr<Job> Mover::submit(const std::vector<Transfer>& transfers, int planes_per_wave,
@@ -146,30 +143,35 @@ void Mover::queue_fragments(const Transfer& transfer, int first_plane, int plane
 void Mover::queue_dma(Pieces& pieces) {
   auto& to = restore_ ? pieces.staged : pieces.host;
   auto& from = restore_ ? pieces.host : pieces.staged;
-  size_t queued = 0;
+  copy_pieces(to.data(), from.data(), pieces.sizes.data(), to.size(), dma_);
+  to.clear(), from.clear(), pieces.sizes.clear();
+}
+
+void copy_pieces(void** to, void** from, size_t* sizes, size_t count, cudaStream_t stream) {
 #if CUDART_VERSION >= 12080
-  if (batched_ && to.size() > 1) {
+  static const bool batched = [] {
+    int driver = 0;
+    check(cudaDriverGetVersion(&driver), "cudaDriverGetVersion");
+    return driver >= 12080;
+  }();
+  if (batched && count > 1) {
     cudaMemcpyAttributes attributes{};
     // Any laxer order lets the copy read its source before the stream's waits have fired.
     attributes.srcAccessOrder = cudaMemcpySrcAccessOrderStream;
     size_t first = 0;
-    queued = to.size();
 #if CUDART_VERSION >= 13000
-    check(cudaMemcpyBatchAsync(to.data(), from.data(), pieces.sizes.data(), queued, &attributes,
-                               &first, 1, dma_),
-          "cudaMemcpyBatchAsync");
+    const auto status =
+        cudaMemcpyBatchAsync(to, from, sizes, count, &attributes, &first, 1, stream);
 #else
     size_t failed = 0;
-    check(cudaMemcpyBatchAsync(to.data(), from.data(), pieces.sizes.data(), queued, &attributes,
-                               &first, 1, &failed, dma_),
-          "cudaMemcpyBatchAsync");
+    const auto status =
+        cudaMemcpyBatchAsync(to, from, sizes, count, &attributes, &first, 1, &failed, stream);
 #endif
+    return check(status, "cudaMemcpyBatchAsync");
   }
 #endif
-  const cudaMemcpyKind kind = restore_ ? cudaMemcpyHostToDevice : cudaMemcpyDeviceToHost;
-  for (size_t i = queued; i < to.size(); ++i)
-    check(cudaMemcpyAsync(to[i], from[i], pieces.sizes[i], kind, dma_), "cudaMemcpyAsync");
-  to.clear(), from.clear(), pieces.sizes.clear();
+  for (size_t i = 0; i < count; ++i)
+    check(cudaMemcpyAsync(to[i], from[i], sizes[i], cudaMemcpyDefault, stream), "cudaMemcpyAsync");
 }
 
 }  // namespace hiradix

@@ -28,6 +28,9 @@ struct Transfer {
   int64_t fragments;
 };
 
+// DMA of `count` pieces, in one call where CUDA has one. Not on the legacy default stream.
+void copy_pieces(void** to, void** from, size_t* sizes, size_t count, cudaStream_t stream);
+
 class Job {
  public:
   Job(int device, int planes_per_wave) : device_(device), planes_per_wave_(planes_per_wave) {}
@@ -70,7 +73,7 @@ class Mover {
   void queue_dma(Pieces& pieces);
 
   int device_, stage_blocks_ = 0;
-  bool restore_, batched_ = false;
+  bool restore_;
   cudaStream_t dma_, kernels_, first_, last_;
   int64_t stage_bytes_, plane_bytes_;
   char* host_;

@@ -4,6 +4,8 @@ import sys
 
 import typer
 
+from hiradix.cli.bench import bench
+from hiradix.cli.doctor import doctor
 from hiradix.errors import HiradixError
 
 app = typer.Typer(
@@ -12,6 +14,8 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
+for command in (bench, doctor):
+    app.command()(command)
 
 
 def main() -> None:

@@ -1,0 +1,1 @@
+"""Measures the copy path, for `hiradix bench` and `hiradix doctor`."""
