@@ -88,7 +88,7 @@ class PrefixCache:
                 canary.seal(component, key, start, upload(handles, ours.device))
 
             requests.seal = seal
-        self.layout, self.device = layout, ours.device
+        self.layout, self.device, self.verify = layout, ours.device, verify
         self._lock = threading.RLock()
         self._open: Context | None = Context(
             layout, runtime, requests, Writer(layout, ours), self._lock

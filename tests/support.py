@@ -5,7 +5,7 @@ import zlib
 import numpy as np
 import torch
 
-from hiradix import Layout, PrefixCache
+from hiradix import Buffer, Component, Layout, PrefixCache
 
 
 def small_layout(windows=(None, 8), page_size=4):
@@ -133,3 +133,45 @@ def assert_idle(cache):
     assert [usage.held for usage in (*capacity.device.values(), capacity.host)] == [0] * (
         len(capacity.device) + 1
     )
+
+
+def odd_layout(page_size):
+    """Every awkward kind of buffer, with two windows and layers in several components."""
+    compressed = [
+        Buffer(3, f"c{n}", (584,), "uint8", tokens_per_row=n)
+        for n in (4, 128)
+        if page_size % n == 0
+    ]
+    full = [
+        Buffer(0, "latent", (1, 72), "bfloat16"),
+        Buffer(1, "k", (2, 16), "float8_e4m3fn"),
+        Buffer(1, "k_scale", (1,), "float32"),
+        Buffer(1, "v_scale", (1,), "uint8"),
+        *compressed,
+    ]
+    wide = [Buffer(2, "k", (3, 5), "float16"), Buffer(2, "v", (1, 64), "float32")]
+    packed = [Buffer(3, "row", (584,), "uint8"), Buffer(4, "row", (7,), "int8")]
+    return Layout(
+        [Component("full", full), Component("wide", wide, 21), Component("packed", packed, 8)],
+        page_size,
+    )
+
+
+def overwrite_pools(cache):
+    """Evict everything and ruin the pools, so that only a restore can bring KV back."""
+    cache.evict_device()
+    cache.synchronize()
+    for buffers in cache._context.runtime.pools.raw:
+        for raw in buffers:
+            raw[1:] = 0xFF
+
+
+def stall(*streams):
+    """Keep GPU streams busy for about 0.1 s."""
+    for stream in streams:
+        with torch.cuda.stream(stream):
+            torch.cuda._sleep(200_000_000)
+
+
+def copy_streams(cache, direction):
+    return cache._context.runtime.executor.engine.streams[direction]

@@ -94,7 +94,6 @@ class Tiers:
         self._stage(part, pages, self._host_room(part))
 
     def backup_ended(self, copy: Copy, error: HiradixError | None) -> None:
-        self.arena.release(copy.abandoned)
         for part in copy.parts:
             if part.backup is not copy:
                 continue
@@ -106,6 +105,7 @@ class Tiers:
             else:
                 self._drop_host(part)
                 self._after_loss(part)
+        self.arena.release(copy.abandoned)  # Last, as each loss may abandon more of this copy.
 
     def discard(self, node: Node, error: HiradixError | None = None) -> None:
         """Cut off a subtree. With `error`, whoever holds any of it has wrong KV."""

@@ -1,0 +1,118 @@
+"""Every engine and kernel moves exactly the right bytes. `make sanitize` runs this file."""
+
+import functools
+import warnings
+
+import numpy as np
+import pytest
+import torch
+from support import assert_idle, odd_layout, overwrite_pools, prompt, serve, small_cache
+
+from hiradix import native
+from hiradix.plans import ArenaShape, CopyPlan, Extent, Transfer
+from hiradix.store.pools import Pools
+from hiradix.transfer import executor
+from hiradix.transfer.cuda_engine import CudaEngine, Tuning
+from hiradix.transfer.executor import Executor
+from hiradix.transfer.torch_engine import TorchEngine
+from hiradix.verify.checksum import checksums, reference_checksums
+
+
+def on_gpu(name, engine):
+    return pytest.param("cuda", engine, marks=pytest.mark.gpu, id=name)
+
+
+def tuned(**tuning):
+    return functools.partial(CudaEngine, tuning=Tuning(**tuning))
+
+
+ENGINES = pytest.mark.parametrize(
+    ("where", "engine"),
+    [
+        pytest.param("cpu", None, id="cpu"),
+        on_gpu("torch", TorchEngine),
+        on_gpu("kernel", tuned(dma_bytes=1 << 40)),
+        on_gpu("dma", tuned(dma_bytes=0)),
+        on_gpu("dma-in-waves", tuned(dma_bytes=0, stage_bytes=16384, wave_bytes=1)),
+        on_gpu("mixed", tuned(dma_bytes=512, stage_bytes=8192, wave_bytes=20000)),
+    ],
+)
+
+
+def random_pools(layout, device, pages=40):
+    pools = Pools(layout, torch.empty(0, device=device).device, [pages] * 3, {})
+    for buffers in pools.raw:
+        for raw in buffers:
+            raw.random_()
+    return pools
+
+
+@ENGINES
+@pytest.mark.parametrize("page_size", [1, 4, 128])
+def test_a_round_trip_fills_its_targets_and_nothing_else(where, engine, page_size):
+    pools = random_pools(odd_layout(page_size), where)
+    before = [[raw.clone() for raw in buffers] for buffers in pools.raw]
+    copier = Executor(pools, ArenaShape.for_budget(16 << 20), engine=engine)
+    order = np.random.default_rng(page_size).permutation(40).astype(np.int32) + 1
+    sources, targets = order[:17], order[17:34]
+    offset, extents = 0, []
+    for page in pools.formats:
+        extents.append([])
+        for count in (1, 11, 2, 3):
+            extents[-1].insert(0, Extent(offset, count, page.slice_bytes))
+            offset += count * page.slice_bytes + 48
+
+    for id_, direction, handles in ((1, "backup", sources), (2, "restore", targets)):
+        transfers = tuple(Transfer(c, handles, tuple(runs)) for c, runs in enumerate(extents))
+        copier.submit(CopyPlan(id_, direction, transfers, after=id_ - 1))
+    results = [*copier.finished("restore", wait=True), *copier.finished("backup", wait=True)]
+
+    assert [(r.id, r.error) for r in results] == [(2, None), (1, None)]
+    for buffers, originals in zip(pools.raw, before, strict=True):
+        for raw, expected in zip(buffers, originals, strict=True):
+            expected[targets.tolist()] = expected[sources.tolist()]
+            assert torch.equal(raw, expected)
+    copier.close()
+
+
+@ENGINES
+@pytest.mark.parametrize("page_size", [1, 3, 16, 256])
+def test_a_host_hit_gives_the_written_bytes(where, engine, page_size):
+    layout, tokens = odd_layout(page_size), prompt(1, 2 * page_size + 45)
+    options = {"device": where, "engine": engine, "verify": "raise"}
+    with small_cache(layout, full=1024, swa=1024, host="16MiB", **options) as cache:
+        serve(cache, tokens, chunk=200, generate=[5, 6])
+        overwrite_pools(cache)
+        lease = serve(cache, [*tokens, 5, 6, 7])
+        assert lease.hit == lease.host_hit == (len(tokens) + 2) // page_size * page_size
+        assert_idle(cache)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("page_size", [1, 3, 128])
+def test_the_checksum_kernel_equals_its_reference(page_size):
+    pools = random_pools(odd_layout(page_size), "cuda")
+    pages = torch.tensor([7, 0, 40, 7, 13], dtype=torch.int32, device="cuda")
+    for c, buffers in enumerate(pools.raw):
+        expected = reference_checksums([raw.cpu() for raw in buffers], pages.cpu())
+        assert torch.equal(checksums(pools, c, len(buffers), pages).cpu(), expected)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("missing", ["extension", "CuPy"])
+def test_without_a_part_the_torch_path_serves_after_one_warning(missing, monkeypatch):
+    monkeypatch.setattr(executor, "_warned", set())
+    if missing == "CuPy":
+        monkeypatch.setattr(executor, "load_cupy", lambda: (None, "CuPy is missing"))
+    else:
+        for module in (native, executor):
+            monkeypatch.setattr(module, "extension_problem", lambda _: "extension is missing")
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        for _ in range(2):
+            with small_cache(odd_layout(4), device="cuda", verify="raise") as cache:
+                serve(cache, prompt(1, 21))
+                overwrite_pools(cache)
+                assert serve(cache, prompt(1, 22)).host_hit == 20
+                assert_idle(cache)
+    assert [f"{missing} is missing" in str(w.message) for w in caught] == [True]

@@ -1,0 +1,199 @@
+"""The core under engines that own the device pages themselves."""
+
+import contextlib
+import multiprocessing
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+import torch
+from support import kv_rows, prompt, small_layout
+
+from hiradix import InvalidArgumentError
+from hiradix.keys import Key, as_tokens
+from hiradix.planner.host_only import HostOnlyPlanner
+from hiradix.planner.planner import full_pages
+from hiradix.plans import ArenaShape, CopyResult
+from hiradix.runtime import Runtime
+from hiradix.store.pools import Pools
+from hiradix.store.slots import EnginePages
+from hiradix.transfer.executor import Executor
+from hiradix.verify.invariants import check_planner
+
+LAYOUT = small_layout()
+SHAPE = ArenaShape.for_budget(1 << 16)
+
+
+def key(tokens):
+    return Key(as_tokens(tokens))
+
+
+def pages_of(buffer, tokens):
+    return kv_rows(buffer, tokens).view(torch.int32).unflatten(0, (-1, 4))
+
+
+def worker(pipe):
+    """Holds the bytes. Obeys plans, and stands in for the model."""
+    pools = Pools(LAYOUT, torch.device("cpu"), [15, 15], {})
+    executor = Executor(pools, SHAPE)
+    for verb, *arguments in iter(pipe.recv, None):
+        if verb == "copy":
+            executor.submit(*arguments)
+            pipe.send(executor.finished(arguments[0].direction))
+            continue
+        tokens, tables = arguments
+        right = True
+        for component, table in zip(LAYOUT.components, tables, strict=True):
+            for buffer in component.buffers:
+                pool = pools.tensors[buffer.layer, buffer.name].view(torch.int32)
+                expected, pages = pages_of(buffer, tokens)[table > 0], table[table > 0].tolist()
+                if verb == "compute":
+                    pool.fill_(-1)
+                    pool[pages] = expected
+                right &= torch.equal(pool[pages], expected)
+        pipe.send(right)
+
+
+def test_a_host_only_planner_drives_an_executor_in_another_process():
+    context = multiprocessing.get_context("spawn")
+    pipe, other_end = context.Pipe()
+    process = context.Process(target=worker, args=(other_end,), daemon=True)
+    process.start()
+
+    def ask(*message):
+        pipe.send(message)
+        assert pipe.poll(120)
+        return pipe.recv()
+
+    plans = []
+    planner = HostOnlyPlanner(LAYOUT, SHAPE, plans.append)
+    a, b = prompt(1, 20), prompt(2, 20)
+    old = np.array([[1, 2, 3, 4, 5], [0, 0, 3, 4, 5]], np.int32)
+    for tokens in (a, b):
+        assert ask("compute", tokens, old)
+        planner.save(key(tokens), old)
+        planner.retire(ask("copy", plans.pop()))
+
+    new = np.array([[9, 3, 14, 1, 6], [0, 0, 0, 11, 2]], np.int32)
+    assert not ask("read", a, new)
+    assert planner.load(key([*a, 0]), 0, new) == 5
+    assert [len(t.handles) for t in plans[0].transfers] == [5, 2]
+    planner.retire(ask("copy", plans.pop()))
+    assert ask("read", a, new)
+
+    assert planner.load(key([*b, 0]), 4, new) == 5
+    assert [t.handles.tolist() for t in plans[0].transfers] == [[6], [2]]
+    planner.retire(ask("copy", plans.pop()))
+    check_planner(planner)
+    assert planner.capacity().host.held == 0
+    pipe.send(None)
+    process.join(60)
+    assert process.exitcode == 0
+
+
+def test_the_host_only_planner_refuses_bad_tables_and_results():
+    plans = []
+    planner = HostOnlyPlanner(LAYOUT, SHAPE, plans.append)
+    with pytest.raises(InvalidArgumentError, match="'full' table"):
+        planner.save(key(prompt(1, 8)), np.array([[1, 0], [1, 2]], np.int32))
+    planner.save(key(prompt(1, 8)), np.array([[1, 2], [1, 2]], np.int32))
+    with pytest.raises(InvalidArgumentError, match="copy 7 is not in flight"):
+        planner.retire([CopyResult(1), CopyResult(7)])
+    planner.retire([CopyResult(1, "the worker died")])
+    assert planner.lookup(key(prompt(1, 9))).hit == 0
+    check_planner(planner)
+
+
+def test_a_planner_loads_no_torch():
+    code = "import sys, hiradix.planner.host_only, hiradix.planner.requests; print(*sys.modules)"
+    loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()
+    assert "hiradix.tree.radix" in loaded
+    assert "torch" not in loaded
+
+
+class TensorAllocator:
+    """Free lists and a translation that live on the device alone."""
+
+    def __init__(self, pages, device):
+        self.pages = pages
+        self.lists = [torch.randperm(pages).to(device) + 1 for _ in range(2)]
+        self.to_swa = torch.zeros(pages + 1, dtype=torch.int64, device=device)
+
+    def capacity(self, component):
+        return self.pages
+
+    def free_pages(self, component):
+        return len(self.lists[component])
+
+    def allocate(self, component, pages):
+        taken, self.lists[component] = self.lists[component][:pages], self.lists[component][pages:]
+        return taken
+
+    def free(self, component, pages):
+        self.lists[component] = torch.cat([self.lists[component], pages])
+
+    def link(self, component, full, swa):
+        self.to_swa.index_copy_(0, full, swa)
+
+    def unlink(self, component, full):
+        self.to_swa.index_fill_(0, full, 0)
+
+
+@contextlib.contextmanager
+def no_waiting(device):
+    if device == "cpu":
+        yield
+        return
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        with pytest.raises(RuntimeError, match="synchronizing"):
+            torch.ones(1, device=device).item()
+        yield
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+
+
+def test_a_backend_whose_slots_exist_only_on_the_device(device):
+    allocator = TensorAllocator(7, device)
+    pools = Pools(LAYOUT, allocator.to_swa.device, [7, 7], {})
+    backend = EnginePages(allocator, 2, pools.device)
+    runtime = Runtime(pools, backend, SHAPE.total_bytes, resolve=backend.resolve)
+    planner, prompts = runtime.planner, [prompt(tag, 20) for tag in range(3)]
+    tensors = [
+        (
+            c,
+            pools.tensors[b.layer, b.name].view(torch.int32),
+            [pages_of(b, p).to(device) for p in prompts],
+        )
+        for c, component in enumerate(LAYOUT.components)
+        for b in component.buffers
+    ]
+    right = []
+    with no_waiting(device):
+        for i, tokens in enumerate(prompts):
+            hold = planner.acquire(key(tokens), planner.lookup(key(tokens)), [5, 5])
+            own = [allocator.allocate(c, 5) for c in (0, 1)]
+            allocator.link(1, *own)
+            runtime.executor.wait(0, planner.ledger.fence)
+            for c, pool, values in tensors:
+                pool.index_copy_(0, own[c], values[i])
+            planner.insert(hold, key(tokens), [backend.adopt(c, own[c]) for c in (0, 1)])
+            planner.finish(hold)
+            planner.release(hold)
+        for i, tokens in enumerate(prompts):
+            found = planner.lookup(key([*tokens, 0]))
+            assert (found.hit, found.device_hit) == (5, 0)
+            hold = planner.acquire(key(tokens), found, [0, 0])
+            runtime.executor.wait(hold.restore, planner.ledger.fence)
+            full = backend.resolve(0, full_pages(hold.tip))
+            for c, pool, values in tensors:
+                pages = allocator.to_swa[full[3:]] if c else full
+                right.append((pool[pages] == values[i][-len(pages) :]).all())
+            planner.release(hold)
+            runtime.poll(copies=True)
+    assert torch.stack(right).tolist() == [True] * 12
+    check_planner(planner)
+    planner.flush()
+    assert [sorted(pages.tolist()) for pages in allocator.lists] == [list(range(1, 8))] * 2
+    assert not allocator.to_swa.any()
