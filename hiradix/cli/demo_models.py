@@ -15,9 +15,9 @@ from hiradix.integrations.transformers import layout_from_config
 from hiradix.store.pools import resolve_device
 
 PAGE_SIZE = 16
-QUESTION = "\nQuestion: Who keeps this harbour log?\nAnswer: It is kept by"
+QUESTION = "\nWhose log? It is kept by"
 
-_TOKENS = 1536
+_TOKENS, _QUESTION_TOKENS = 1536, 8
 _LARGE, _LARGE_TOKENS = "random:gemma3-4b", 32768
 _SHAPES: dict[str, dict[str, int]] = {
     "random:tiny": {
@@ -66,7 +66,7 @@ def load(
     text = config.get_text_config(decoder=True)
     tokenizer = None if name in _SHAPES else _fetch(AutoTokenizer, name)
     if tokenizer is None:
-        question = random_tokens(text.vocab_size, PAGE_SIZE, "question")
+        question = random_tokens(text.vocab_size, _QUESTION_TOKENS, "question")
     else:
         question = tokenizer(QUESTION, add_special_tokens=False).input_ids
         if not question:

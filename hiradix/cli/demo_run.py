@@ -43,6 +43,7 @@ class Report:
     runs: list[Run]
     host_speedup: float
     host_equals_device: bool
+    compared_tokens: int
     document_pages: int
     overwritten_pages: int
     moved_pages: int
@@ -91,7 +92,10 @@ def run(subject: Subject, say: Callable[[str], None]) -> Report:
         finite = error if math.isfinite(error) else None
         runs.append(Run(tier, len(prompt), answer.hit.hit, answer.ttft_ms, finite))
     cold, device, host = result.answers
-    same = torch.equal(host.logits.view(torch.int32), device.logits.view(torch.int32))
+    # Once a run fills a page that is on the device already, it reads that copy from then on. The
+    # cold run computed it in a longer pass, with other rounding, so the comparison ends there.
+    compared = min(subject.new_tokens, -len(prompt) % PAGE_SIZE + 1)
+    same = torch.equal(*(a.logits[:compared].view(torch.int32) for a in (host, device)))
     on_gpu = model.device.type == "cuda"
     return Report(
         model=subject.name,
@@ -100,6 +104,7 @@ def run(subject: Subject, say: Callable[[str], None]) -> Report:
         runs=runs,
         host_speedup=cold.ttft_ms / host.ttft_ms,
         host_equals_device=same,
+        compared_tokens=compared,
         document_pages=result.pages,
         overwritten_pages=result.overwritten,
         moved_pages=result.moved,
