@@ -150,9 +150,10 @@ class ManualEngine:
         if planes <= job.landed:
             return
         for other in self._lanes[job.plan.direction]:
+            upto = planes if other is job else PLANES
             if other.after is not None:
-                self._land(other.after, PLANES)
-            self._move(other, planes if other is job else PLANES)
+                self._land(other.after, upto)  # Plane by plane, as on a GPU.
+            self._move(other, upto)
             if other is job:
                 break
 

@@ -1,0 +1,88 @@
+"""What is right, worked out naively. It imports nothing from the cache, so it shares no bug."""
+
+from __future__ import annotations
+
+import functools
+import hashlib
+from collections.abc import Sequence
+from typing import Any, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+Windows: TypeAlias = Sequence[int | None]
+Prefixes: TypeAlias = NDArray[np.uint64]
+
+ON_DEVICE, ON_HOST, ABSENT = "DH-"
+
+
+class BrokenPromise(AssertionError):
+    """The cache did something that it must not. `kind` names the check that saw it."""
+
+    def __init__(self, kind: str, message: str) -> None:
+        super().__init__(kind, message)
+        self.kind, self.message = kind, message
+
+    def __str__(self) -> str:
+        return f"{self.kind}: {self.message}"
+
+
+def require(condition: object, kind: str, message: str) -> None:
+    if not condition:
+        raise BrokenPromise(kind, message)
+
+
+def require_equal(found: object, expected: object, kind: str, what: str) -> None:
+    if found != expected:
+        raise BrokenPromise(kind, f"{what}: found {found}, expected {expected}")
+
+
+@functools.lru_cache(maxsize=512)
+def _noise(label: str, words: int) -> NDArray[np.uint64]:
+    data = hashlib.shake_128(label.encode()).digest(8 * words)
+    return np.frombuffer(data, np.uint64) | np.uint64(1)
+
+
+def prefixes(tokens: Sequence[int], namespace: Any) -> Prefixes:
+    """For each position, a number that stands for the namespace and all tokens up to it."""
+    count = len(tokens)
+    terms = np.array(tokens, np.uint64) + np.uint64(1)
+    terms *= _noise("position", 1 << count.bit_length())[:count]
+    terms ^= terms >> np.uint64(29)
+    terms[:1] += _noise(repr((namespace.salt, namespace.adapter)), 1)
+    for media in namespace.media:
+        terms[media.position : media.position + 1] += _noise(repr(media), 1)
+    return terms.cumsum()
+
+
+def kv(states: Prefixes, layer: int, name: str, row_bytes: int) -> NDArray[np.uint8]:
+    """A buffer's row for each of the prefixes `states`."""
+    mixed = states[:, None] * _noise(f"{layer} {name}", row_bytes)
+    return (mixed >> np.uint64(56)).astype(np.uint8)
+
+
+def first_read(window: int | None, position: int) -> int:
+    """The first token that the query at `position` attends to."""
+    return 0 if window is None else max(0, position + 1 - window)
+
+
+def pages_touched(window: int | None, size: int, start: int, end: int) -> int:
+    """The pages that a step over the tokens [start, end) reads or writes."""
+    return (end - 1) // size + 1 - first_read(window, start) // size
+
+
+def needed(tiers: Sequence[str], windows: Windows, size: int, page: int) -> list[str]:
+    """Of each component's `tiers`, a letter a page, those that resuming at `page` reads."""
+    return [
+        letters[first_read(window, page * size) // size : page]
+        for letters, window in zip(tiers, windows, strict=True)
+    ]
+
+
+def longest_hit(tiers: Sequence[str], windows: Windows, size: int, most: int, bad: str) -> int:
+    """The last page boundary up to `most` that needs no page with a letter of `bad`."""
+    for page in range(min(most, len(tiers[0])), 0, -1):
+        letters = "".join(needed(tiers, windows, size, page))
+        if not any(letter in letters for letter in bad):
+            return page
+    return 0
