@@ -14,6 +14,7 @@ from hiradix.errors import UnsupportedError
 from hiradix.native import upload
 from hiradix.plans import CopyPlan, Direction
 from hiradix.store.pools import resolve_device
+from hiradix.testing.oracle import BrokenPromise
 from hiradix.testing.rig import POISON, Rig
 from hiradix.testing.setups import Setup
 from hiradix.transfer.cuda_engine import CudaEngine
@@ -116,7 +117,10 @@ class CudaRig(Rig):
         if self._random.random() < _LATE_COPIES:
             self._delay(self._random.choice(self._engine.streams[plan.direction]))
         real_after = after.real if isinstance(after, _SampledJob) else after
-        self._running.append(_SampledJob(self._engine.submit(plan, real_after, streams)))
+        try:
+            self._running.append(_SampledJob(self._engine.submit(plan, real_after, streams)))
+        except RuntimeError as error:  # The cache would only log it.
+            raise BrokenPromise("failure", f"a {plan.direction} did not start: {error}") from error
         return self._running[-1]
 
     def _delay(self, stream: torch.cuda.Stream) -> None:

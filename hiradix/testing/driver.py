@@ -67,7 +67,7 @@ class Driver:
     def acquire(self, prompt: list[int], namespace: Namespace, chunk: int | None) -> Client | None:
         before = self.state()
         match, missing = self.expect(prompt, namespace)
-        step, self.rig.last_restore = chunk or len(prompt), None
+        step, restored = chunk or len(prompt), self.rig.restored.copy()
         peaks = [
             max(
                 oracle.pages_touched(window, self.size, start, min(start + step, len(prompt)))
@@ -88,12 +88,10 @@ class Driver:
         self.clients.append(client)
         require_equal(Match(lease.hit, lease.hit - lease.host_hit), match, "hit", "the lease's hit")
         require(fits, "refusal", "a request that can never fit was admitted")
-        moved = [0] * len(missing)
-        for transfer in self.rig.last_restore.transfers if self.rig.last_restore else ():
-            moved[transfer.component] = len(transfer.handles)
         missing = [
             n if b else 0 for n, b in zip(missing, self.setup.layout.page_bytes, strict=True)
         ]
+        moved = [now - then for now, then in zip(self.rig.restored, restored, strict=True)]
         require_equal(moved, missing, "restore", "the pages restored, by component")
         self._counts.update(
             requests=1,

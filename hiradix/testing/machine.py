@@ -110,9 +110,19 @@ class Machine:
         require_equal(found, driver.expect(tokens, namespace)[0], "hit", "the match")
         require_equal(driver.cache.capacity(), before, "leak", "the capacity after a match")
 
-    @rule(11, chunk=_ANY, **_PROMPT)
+    @rule(9, chunk=_ANY, **_PROMPT)
     def acquire(self, chunk: int, **prompt: int) -> None:
         self._acquire(chunk, **prompt)
+
+    @rule(5, base=range(3), component=(0, 0, 1, 2), chunk=_ANY, **_STEP)
+    def come_back(self, base: int, component: int, chunk: int, **options: int) -> None:
+        """A recent request's next turn, from the host. An odd `chunk` starts its step too."""
+        for client in self.driver.clients[base:]:
+            self._release(client)
+        self.driver.cache.evict_device(None, _pick(self.setup.layout.components, component)[0].name)
+        turn = self._acquire(chunk, base=base, cut=0, grow=2, token=options["token"], space=0)
+        if turn and chunk % 2 and (forward := self._prepare([turn], 0, **options)):
+            forward.run(1)
 
     @rule(5, chunk=_ANY, decode=(0, 0, 1, 2), **(_PROMPT | _STEP))
     def serve(self, chunk: int, decode: int, **both: int) -> None:
@@ -128,7 +138,7 @@ class Machine:
             elif client in self.driver.clients:
                 self._release(client)
 
-    @rule(14, accept=(0,) * 12 + tuple(range(1, 9)), **_BATCH)
+    @rule(18, accept=(0,) * 12 + tuple(range(1, 9)), **_BATCH)
     def forward(self, accept: int, first: int, more: int, draft: int, **options: int) -> None:
         """A whole step, for a batch."""
         if forward := self._prepare(self._batch(first, more), draft, **options):
@@ -154,7 +164,7 @@ class Machine:
         for forward in _pick(self.driver.open, step):
             self.driver.cancel(forward)
 
-    @rule(10, lease=(0, 0, 0, 1, 2, 3))
+    @rule(6, lease=(0, 0, 0, 1, 2, 3))
     def release(self, lease: int) -> None:
         for client in _pick(self.driver.clients, lease):
             self._release(client)
@@ -173,7 +183,7 @@ class Machine:
     def backup(self) -> None:
         self.driver.cache.backup()
 
-    @rule(7, tokens=(0,) * 16 + tuple(range(1, 33)), component=(0, 0, 0, 1, 2))
+    @rule(5, tokens=(0,) * 16 + tuple(range(1, 33)), component=(0, 0, 0, 1, 2))
     def evict_device(self, tokens: int, component: int) -> None:
         """All that can go, or `tokens` 32nds of the pool."""
         name = _pick(self.setup.layout.components, component)[0].name

@@ -31,7 +31,7 @@ class Rig:
     def __init__(self, setup: Setup) -> None:
         self.setup, layout = setup, setup.layout
         self.submitted = 0
-        self.last_restore: CopyPlan | None = None
+        self.restored = [0] * len(setup.pages)
         self._backups: list[tuple[CopyPlan, Job]] = []
         self._views: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
         names = [component.name for component in layout.components]
@@ -65,7 +65,8 @@ class Rig:
     ) -> Job:
         self.submitted += 1
         if plan.direction == "restore":
-            self.last_restore = plan
+            for transfer in plan.transfers:
+                self.restored[transfer.component] += len(transfer.handles)
         job = self._start(plan, after, streams)
         if plan.direction == "backup":
             self._backups.append((plan, job))

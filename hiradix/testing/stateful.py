@@ -15,7 +15,7 @@ from hiradix.testing.setups import Setup
 
 
 def state_machine(layout: Layout, device: str = "cpu") -> Any:
-    """A `RuleBasedStateMachine` class for `layout`. Its `TestCase` runs under pytest or unittest."""
+    """A `RuleBasedStateMachine` class for `layout`. pytest collects its `TestCase`."""
     try:
         from hypothesis import HealthCheck, settings, stateful, strategies
     except ImportError as error:
@@ -35,7 +35,8 @@ def state_machine(layout: Layout, device: str = "cpu") -> Any:
 
         apply.__name__ = name
         drawn = {key: values(pool) for key, pool in RULES[name].arguments.items()}
-        return stateful.rule(**drawn)(apply)
+        register: Any = stateful.rule(**drawn)
+        return register(apply)
 
     setups = strategies.integers(0, 1 << 16).map(lambda n: Setup.draw(layout, Random(n), device))
 
