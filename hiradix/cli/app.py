@@ -5,7 +5,9 @@ import sys
 import typer
 
 from hiradix.cli.bench import bench
+from hiradix.cli.demo import demo
 from hiradix.cli.doctor import doctor
+from hiradix.cli.stress import stress
 from hiradix.errors import HiradixError
 
 app = typer.Typer(
@@ -14,7 +16,7 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-for command in (bench, doctor):
+for command in (demo, doctor, bench, stress):
     app.command()(command)
 
 
