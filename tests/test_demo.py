@@ -1,0 +1,122 @@
+"""`hiradix demo`, and that it fails when a guarantee does."""
+
+import json
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+import typer
+from tokenizers import Tokenizer, models, pre_tokenizers
+from transformers import PreTrainedTokenizerFast
+from transformers_support import VOCABULARY, tiny_config, tiny_model
+from typer.testing import CliRunner
+
+from hiradix import HiradixError
+from hiradix.cli import demo_run
+from hiradix.cli.demo import demo
+from hiradix.cli.demo_models import read_config
+from hiradix.integrations.transformers import layout_from_config
+from hiradix.store.pages import OwnPages
+
+app = typer.Typer()
+app.command()(demo)
+TINY = ("--model", "random:tiny", "--tokens", "160")
+
+
+def invoke(*arguments, device="cpu"):
+    return CliRunner().invoke(app, ["--device", device, *map(str, arguments)])
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_json(device, dtype):
+    result = invoke(*TINY, "--dtype", dtype, "--new-tokens", 2, "--json", device=device)
+    assert result.exit_code == 0, result.exception
+    report = json.loads(result.stdout)
+    assert [(r["tier"], r["prompt_tokens"], r["cached_tokens"]) for r in report["runs"]] == [
+        ("cold", 168, 0),
+        ("device", 168, 160),
+        ("host", 168, 160),
+    ]
+    for run in report["runs"]:
+        assert run["ttft_ms"] > 0
+        assert run["max_logprob_error"] <= (1e-4 if dtype == "float32" else 0.1)
+    assert report["host_equals_device"] and report["compared_tokens"] == 2
+    # Ten FULL pages of one layer and four SWA pages of five, with rows of 2 x 2 x 16 numbers.
+    assert report["overwritten_pages"] == report["document_pages"] == 14
+    assert report["restored_bytes"] == (10 + 4 * 5) * 16 * 64 * (4 if dtype == "float32" else 2)
+    assert report["moved_pages"] > 7
+
+
+@pytest.mark.parametrize("tokens", [16, 104, 2300])
+def test_lengths_at_a_page_edge_and_beyond_one_chunk(tokens):
+    result = invoke("--model", "random:tiny", "--tokens", tokens, "--json")
+    assert result.exit_code == 0, result.exception
+    assert json.loads(result.stdout)["runs"][2]["cached_tokens"] == (tokens + 7) // 16 * 16
+
+
+@pytest.mark.parametrize("kind", ["gpt_neo", "mistral", "llama"])
+def test_the_table_for_a_folder_whose_name_looks_like_markup(tmp_path, kind):
+    folder = tmp_path / "[bold]model"
+    tiny_model(kind).save_pretrained(folder)
+    words = Tokenizer(models.WordLevel({str(i): i for i in range(VOCABULARY)}, unk_token="0"))
+    words.pre_tokenizer = pre_tokenizers.Whitespace()
+    PreTrainedTokenizerFast(tokenizer_object=words).save_pretrained(folder)
+    result = invoke("--model", folder, "--new-tokens", 2)
+    assert result.exit_code == 0, result.exception
+    for expected in (str(folder), "cold", "device", "host", "tokens: yes", "Answer:"):
+        assert expected in result.stdout
+
+
+def test_a_wrong_translation_after_the_restore_fails_the_demo(monkeypatch):
+    link = OwnPages.link
+    monkeypatch.setattr(
+        OwnPages, "link", lambda self, c, full, swa: link(self, c, full, np.roll(swa, 1))
+    )
+    result = invoke(*TINY, "--json")
+    assert result.exit_code != 0
+    assert "host run's error" in str(result.exception)
+    report = json.loads(result.stdout)
+    assert not report["host_equals_device"]
+    assert [run["max_logprob_error"] > 1e-4 for run in report["runs"]] == [False, False, True]
+
+
+def test_eviction_without_overwriting_fails_the_demo(monkeypatch):
+    monkeypatch.setattr(demo_run, "_traffic", lambda _, cache, __: cache.evict_device())
+    assert "overwrote only 0 of 14" in str(invoke(*TINY).exception)
+
+
+def test_bad_input(tmp_path):
+    tiny_config("llama").save_pretrained(tmp_path / "bare")
+    tiny_config("t5").save_pretrained(tmp_path / "t5")
+    for arguments, cause in [
+        (("--model", "random:huge"), "not one of random:tiny"),
+        (("--model", tmp_path / "missing"), "not a folder"),
+        (("--model", "not a/model/name"), "cannot load"),
+        (("--model", tmp_path / "bare"), "cannot load"),
+        (("--model", tmp_path / "t5"), "encoder-decoder"),
+        (("--model", "random:tiny", "--tokens", 10**6), "131072 positions"),
+        (("--device", "abacus"), "device must be"),
+    ]:
+        result = invoke(*arguments, "--json")
+        assert isinstance(result.exception, HiradixError) and cause in str(result.exception)
+        assert not result.stdout
+
+
+def test_the_shape_of_gemma3_4b():
+    full, swa = layout_from_config(read_config("random:gemma3-4b")).components
+    assert (len(full.buffers), len(swa.buffers), swa.window) == (2 * 5, 2 * 29, 1024)
+    assert {buffer.shape for buffer in (*full.buffers, *swa.buffers)} == {(4, 256)}
+
+
+@pytest.mark.parametrize(
+    ("missing", "argument", "expected"),
+    [("torch", "--help", "--model"), ("transformers", "--json", "hiradix[transformers]")],
+)
+def test_without_a_heavy_package(missing, argument, expected):
+    code = f"import sys; sys.modules[{missing!r}] = None; from hiradix.cli import main; main()"
+    done = subprocess.run(
+        [sys.executable, "-c", code, "demo", argument], capture_output=True, text=True
+    )
+    assert done.returncode == (argument != "--help")
+    assert expected in done.stdout + done.stderr and "Traceback" not in done.stderr
