@@ -66,18 +66,12 @@ class CudaRig(Rig):
 
     @property
     def failures(self) -> int:
-        return 0
+        return 0  # A real copy cannot be made to fail.
 
     def let_run(self, direction: Direction, copies: int, planes: int) -> None:
         """Real copies run by themselves. They get ahead when the compute stream is late."""
         if planes % 2:
             self._delay(torch.cuda.current_stream(self.cache.device))
-
-    def fail(self, direction: Direction, pages: int) -> None:
-        """A real copy cannot be made to fail."""
-
-    def reject(self) -> None:
-        """Nor can its launch."""
 
     def upload(self, array: NDArray[Any]) -> torch.Tensor:
         return upload(array, self.cache.device)

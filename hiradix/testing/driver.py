@@ -17,6 +17,8 @@ from hiradix.testing.setups import Setup
 
 MAX_CLIENTS = 4
 
+State = tuple[Capacity, Stats]
+
 
 class Driver:
     """One cache, its live `clients`, and its `open` steps."""
@@ -44,12 +46,12 @@ class Driver:
         """No request can have this many tokens."""
         return self.setup.pages[0] * self.size + 1
 
-    def state(self) -> tuple[Capacity, Stats]:
+    def state(self) -> State:
         """What a refusal must leave as it is. Most calls poll first, so this does too."""
         self.cache.poll()
         return self.cache.capacity(), self.cache.stats()
 
-    def require_unchanged(self, before: tuple[Capacity, Stats], what: str) -> None:
+    def require_unchanged(self, before: State, what: str) -> None:
         after = self.cache.capacity(), self.cache.stats()
         require_equal(after, before, "refusal", f"the state after {what}")
 
@@ -129,7 +131,7 @@ class Driver:
             self._drop_failed(clients)
             return None
         except (CacheFullError, NeverFitsError) as error:
-            self._judge_refusal(isinstance(error, CacheFullError), spans, before)
+            self._judge_refusal(isinstance(error, CacheFullError), clients, spans, before)
             return None
         require(not any(map(self._failed, clients)), "failure", "a failed lease got a step")
         for other in list(self.open):
@@ -212,6 +214,8 @@ class Driver:
         copies = stats.backups + stats.restores + stats.failed_copies + capacity.copies_in_flight
         require_equal(copies, self.rig.submitted, "stats", "copies")
         require(stats.failed_copies <= self.rig.failures, "failure", "a copy failed by itself")
+        unseen = self.rig.failure_unseen and not capacity.copies_in_flight
+        require(not unseen, "failure", "a failed copy ended as a success")
         idle = not self.clients and not capacity.copies_in_flight
         for name, usage in (*capacity.device.items(), ("host", capacity.host)):
             sane = min(usage.free, usage.evictable, usage.held) >= 0
@@ -256,17 +260,21 @@ class Driver:
             require_equal(match, Match(whole, whole), "hit", "the match of a fresh commit")
 
     def _judge_refusal(
-        self, for_now: bool, spans: list[tuple[int, int]], before: tuple[Capacity, Stats]
+        self, for_now: bool, clients: Sequence[Client], spans: list[tuple[int, int]], before: State
     ) -> None:
         size, capacity = self.size, self.cache.capacity()
         if for_now:
             new = sum((end - 1) // size - (start - 1) // size for start, end in spans)
             self._require_shortage(capacity, [new] * len(self.windows), len(self.clients) - 1)
         else:
-            lag = self.rig.stride - 1  # The window moves on when tokens enter the tree.
+            # The window moves on when tokens enter the tree, which decoded ones do in batches.
+            held = [
+                (max(min(start, len(client.prompt)), start - self.rig.stride + 1), end)
+                for client, (start, end) in zip(clients, spans, strict=True)
+            ]
             too_large = any(
-                oracle.pages_touched(window, size, max(0, start - lag), end) > pool
-                for start, end in spans
+                oracle.pages_touched(window, size, start, end) > pool
+                for start, end in held
                 for window, pool in zip(self.windows, self.setup.pages, strict=True)
             )
             require(too_large, "refusal", "a step that can fit was refused for good")

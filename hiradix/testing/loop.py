@@ -8,7 +8,6 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from itertools import accumulate
 from random import Random
 from typing import NamedTuple
 
@@ -22,6 +21,7 @@ from hiradix.testing.setups import LAYOUTS, Setup
 from hiradix.units import whole_number
 
 _EPISODE_STEPS = (100, 500)
+_MIXES = (0.1, 1, 1, 1, 2)
 
 
 class Call(NamedTuple):
@@ -100,7 +100,7 @@ def stress(
         while done < steps and failure is None:
             random = Random(f"{seed} {episodes}")
             setup = Setup.draw(layouts[episodes % len(layouts)], random, device)
-            calls = _draw_calls(random, random.randint(*_EPISODE_STEPS))[: steps - done]
+            calls = _draw_calls(setup, random, random.randint(*_EPISODE_STEPS))[: steps - done]
             failure = _run(setup, calls, totals)
             ran = len(failure.calls if failure else calls)
             done, episodes = done + ran, episodes + 1
@@ -123,10 +123,10 @@ def quiet() -> Iterator[None]:
         logger.disabled = disabled
 
 
-def _draw_calls(random: Random, count: int) -> list[Call]:
+def _draw_calls(setup: Setup, random: Random, count: int) -> list[Call]:
     # Each episode has its own mix: some states are reached only while a rule stays away.
-    weights = [rule.weight * random.choice((0.1, 1, 1, 1, 2)) for rule in RULES.values()]
-    names = random.choices(list(RULES), cum_weights=list(accumulate(weights)), k=count)
+    weights = [r.weight * r.applies(setup) * random.choice(_MIXES) for r in RULES.values()]
+    names = random.choices(list(RULES), weights, k=count)
     draw = random.random
     return [
         Call(

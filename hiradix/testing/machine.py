@@ -12,7 +12,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import asdict
 from typing import Any, NamedTuple, Self, TypeVar, cast
 
-from hiradix.errors import ClosedError
+from hiradix.errors import ClosedError, InvalidArgumentError
 from hiradix.keys import Media, Namespace
 from hiradix.plans import PLANES, Direction
 from hiradix.testing import faults
@@ -27,6 +27,7 @@ class Rule(NamedTuple):
 
     weight: float
     arguments: dict[str, Sequence[int]]
+    applies: Callable[[Setup], bool]
 
 
 RULES: dict[str, Rule] = {}
@@ -56,17 +57,22 @@ _BATCH = _STEP | {"first": range(MAX_CLIENTS), "more": (0, 0, 1, 2, 3), "draft":
 Method = TypeVar("Method", bound=Callable[..., None])
 
 
-def rule(weight: float, **arguments: Sequence[int]) -> Callable[[Method], Method]:
-    """Register a rule. An argument that is left out is 0."""
+def rule(
+    weight: float, applies: Callable[[Setup], bool] = lambda _: True, /, **arguments: Sequence[int]
+) -> Callable[[Method], Method]:
+    """Register a rule for the setups to which it `applies`. An argument that is left out is 0."""
 
     def register(method: Method) -> Method:
-        RULES[method.__name__] = Rule(weight, arguments)
+        RULES[method.__name__] = Rule(weight, arguments, applies)
         zeros = dict.fromkeys(arguments, 0)
 
         @functools.wraps(method)
         def apply(self: Machine, **given: int) -> None:
-            method(self, **(zeros | given))
-            self.driver.audit()
+            if unknown := given.keys() - zeros.keys():
+                raise InvalidArgumentError(f"{method.__name__} takes {[*zeros]}, not {unknown}")
+            if applies(self.setup):
+                method(self, **(zeros | given))
+                self.driver.audit()
 
         return cast(Method, apply)
 
@@ -124,7 +130,7 @@ class Machine:
         if turn and chunk % 2 and (forward := self._prepare([turn], 0, **options)):
             forward.run(1)
 
-    @rule(5, chunk=_ANY, decode=(0, 0, 1, 2), **(_PROMPT | _STEP))
+    @rule(4, chunk=_ANY, decode=(0, 0, 1, 2), **(_PROMPT | _STEP))
     def serve(self, chunk: int, decode: int, **both: int) -> None:
         """A request from its start to its end."""
         client = self._acquire(chunk, **{name: both[name] for name in _PROMPT})
@@ -138,7 +144,7 @@ class Machine:
             elif client in self.driver.clients:
                 self._release(client)
 
-    @rule(18, accept=(0,) * 12 + tuple(range(1, 9)), **_BATCH)
+    @rule(16, accept=(0,) * 12 + tuple(range(1, 9)), **_BATCH)
     def forward(self, accept: int, first: int, more: int, draft: int, **options: int) -> None:
         """A whole step, for a batch."""
         if forward := self._prepare(self._batch(first, more), draft, **options):
@@ -212,17 +218,21 @@ class Machine:
     def let_run(self, restore: int, copies: int, planes: int) -> None:
         self.driver.rig.let_run(_DIRECTIONS[restore], copies, planes)
 
-    @rule(3, restore=_FLAG, pages=range(5), at_launch=_RARELY)
+    @rule(
+        3,
+        lambda s: s.faults and s.device == "cpu",
+        restore=_FLAG,
+        pages=range(5),
+        at_launch=_RARELY,
+    )
     def fail_copy(self, restore: int, pages: int, at_launch: int) -> None:
-        if self.setup.faults and at_launch:
+        if at_launch:
             self.driver.rig.reject()
-        elif self.setup.faults:
+        else:
             self.driver.rig.fail(_DIRECTIONS[restore], pages)
 
-    @rule(1, where=_ANY, remap=_FLAG, **_PROMPT)
+    @rule(4, lambda s: s.faults and s.verify != "off", where=_ANY, remap=_FLAG, **_PROMPT)
     def damage(self, where: int, remap: int, **prompt: int) -> None:
-        if not self.setup.faults or self.setup.verify == "off":
-            return
         client = self._acquire(1, **prompt)
         if client and (forward := self._prepare([client], 0, token=0, style=Style.WRITE)):
             faults.damage(self.driver, forward, where, remap=bool(remap))
@@ -239,7 +249,7 @@ class Machine:
     def count(self) -> None:
         self.driver.audit_counts()
 
-    @rule(1.5)
+    @rule(1)
     def check(self) -> None:
         self.driver.cache.check()
 

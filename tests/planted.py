@@ -1,0 +1,183 @@
+"""Bugs to plant in the cache. Each wraps a method, so that it survives changes to that method."""
+
+import torch
+
+from hiradix import CacheFullError, Layout, PrefixCache, StepBuffers
+from hiradix.keys import Key
+from hiradix.planner.planner import Planner
+from hiradix.planner.requests import Batch, Requests
+from hiradix.step.write import Writer
+from hiradix.store.pages import OwnPages
+from hiradix.transfer import executor
+from hiradix.transfer.executor import Executor
+from hiradix.tree.radix import Radix
+from hiradix.verify.canary import Canary
+
+PLANTS = {}
+"""By name: what plants the bug, and the kinds of check that may be the first to see it."""
+
+
+def plant(owner, attribute, *kinds):
+    """The decorated function replaces the attribute, and takes the original first."""
+
+    def register(bug):
+        def install(monkeypatch):
+            original = getattr(owner, attribute)
+            monkeypatch.setattr(owner, attribute, lambda *a, **k: bug(original, *a, **k))
+
+        PLANTS[bug.__name__] = install, kinds
+        return bug
+
+    return register
+
+
+@plant(Planner, "acquire", "bytes")
+def translation_not_rebuilt(acquire, planner, *args):
+    planner.backend.link = lambda *_: None
+    try:
+        return acquire(planner, *args)
+    finally:
+        del planner.backend.link
+
+
+@plant(OwnPages, "translate", "bytes")
+def translation_memoised(translate, pages, component, full):
+    if full.ndim < 2:  # Only the steps' tables come from the memo.
+        return translate(pages, component, full)
+    memo = vars(pages).setdefault("memo", {})
+    return memo.setdefault(
+        (component, full.shape, full.tobytes()), translate(pages, component, full)
+    ).copy()
+
+
+@plant(Layout, "first_page", "bytes", "hit", "restore", "refusal")
+def held_window_one_page_short(first_page, layout, component, position):
+    page = first_page(layout, component, position)
+    return min(page + bool(page), position // layout.page_size)
+
+
+@plant(Layout, "first_page_of_each", "bytes")
+def table_window_one_page_short(first_pages, layout, component, positions):
+    pages = first_pages(layout, component, positions)
+    return pages + (pages > 0)
+
+
+@plant(Executor, "wait", "bytes")
+def source_freed_during_its_copy(wait, executor, restore, fence, layer=None):
+    wait(executor, restore, 0, layer)
+
+
+@plant(Executor, "wait", "bytes")
+def missing_stream_wait(wait, executor, restore, fence, layer=None):
+    wait(executor, 0, fence, layer)
+
+
+@plant(Executor, "submit", "bytes")
+def restore_overtakes_its_backup(submit, executor, plan):
+    submit(executor, plan._replace(after=0))
+
+
+@plant(executor, "last_planes", "bytes")
+def layer_waits_one_plane_early(last_planes, layout):
+    return {layer: max(0, plane - 1) for layer, plane in last_planes(layout).items()}
+
+
+@plant(PrefixCache, "prepare", "bytes")
+def graph_replay_does_not_wait(prepare, cache, batch, **options):
+    return prepare(cache, batch, **options | {"layerwise": True})
+
+
+@plant(Planner, "hold", "bytes")
+def no_wait_for_the_restore_of_another_lease(take, planner, *args):
+    hold = take(planner, *args)
+    hold.restore = 0
+    return hold
+
+
+def _fill_all_but(padding, fill, buffers, batch, pages):
+    used = buffers._batch is not None
+    stale = padding(buffers._fields)[..., len(batch.tokens) :]
+    before = stale.clone()
+    host = fill(buffers, batch, pages)
+    if used:
+        stale.copy_(before)
+    return host
+
+
+@plant(StepBuffers, "_fill", "padding")
+def padded_positions_not_reset(*args):
+    return _fill_all_but(lambda fields: fields.positions, *args)
+
+
+@plant(StepBuffers, "_fill", "padding", "bytes")
+def padded_slots_not_reset(*args):
+    return _fill_all_but(lambda fields: fields.slots, *args)
+
+
+@plant(Writer, "write", "bytes")
+def padding_is_written(write, writer, layer, sources, slots, real_tokens):
+    write(writer, layer, sources, slots, torch.full_like(real_tokens, slots.shape[1]))
+
+
+@plant(Radix, "lookup", "hit")
+def hit_too_short(lookup, radix, key, limit):
+    found = lookup(radix, key, limit)
+    return lookup(radix, key, found.hit - 1) if found.hit > found.device_hit else found
+
+
+@plant(Key, "media_in", "hit", "bytes")
+def media_ignored(media_in, key, start, end):
+    return ()
+
+
+@plant(Planner, "flush", "hit", "leak")
+def flush_misses_salted_requests(flush, planner):
+    roots = planner.radix.roots
+    salted = {label: roots.pop(label) for label in list(roots) if label[0]}
+    flush(planner)
+    roots.update(salted)
+
+
+@plant(Planner, "retire", "leak", "refusal")
+def restore_leaks_a_lock(retire, planner, results):
+    results = list(results)
+    for result in results:
+        if (hold := planner.ledger.in_flight[result.id].hold) is not None:
+            planner.hold_node(hold.tip)
+    retire(planner, results)
+
+
+@plant(Planner, "retire", "failure")
+def failed_copy_counts_as_done(retire, planner, results):
+    retire(planner, [result._replace(error=None) for result in results])
+
+
+@plant(Planner, "acquire", "refusal")
+def refusal_evicts(acquire, planner, *args):
+    try:
+        return acquire(planner, *args)
+    except CacheFullError:
+        planner.evict_device(0, 1)
+        raise
+
+
+@plant(Requests, "commit", "step", "hit")
+def rejected_drafts_are_kept(commit, requests, batch, accepted):
+    pairs = zip(accepted, batch.counts, strict=True)
+    commit(requests, batch, [count if taken else 0 for taken, count in pairs])
+
+
+@plant(Batch, "require_fresh", "misuse")
+def superseded_step_is_accepted(require_fresh, batch):
+    if all(request.batch is None for request in batch.requests):
+        require_fresh(batch)
+
+
+@plant(Canary, "check", "canary")
+def canary_reads_no_bytes(check, canary, *args, read_bytes):
+    check(canary, *args, read_bytes=False)
+
+
+@plant(Canary, "seal", "canary", "CorruptionError")
+def canary_raises_false_alarms(seal, canary, component, key, start, pages):
+    seal(canary, component, key, start, pages[:2])

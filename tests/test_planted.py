@@ -1,0 +1,59 @@
+"""The stress machine's checks can fail: each planted bug is caught by the check meant for it."""
+
+import pytest
+from hypothesis import Phase, settings
+from hypothesis.stateful import run_state_machine_as_test
+from planted import PLANTS
+
+from hiradix import InvariantError, PrefixCache
+from hiradix.testing import LAYOUTS, BrokenPromise, setups, state_machine, stress
+
+BUDGET = 10_000
+
+
+@pytest.fixture
+def oracle_only(monkeypatch):
+    """Neither the cache's invariant check nor its canary may take the credit."""
+    monkeypatch.setattr(PrefixCache, "check", lambda cache: None)
+    monkeypatch.setattr(setups, "_MODES", ("off",))
+
+
+def assert_caught(name, monkeypatch, **options):
+    install, kinds = PLANTS[name]
+    install(monkeypatch)
+    failure = stress(BUDGET, shrink_seconds=0, **options).failure
+    assert failure is not None
+    assert failure.kind in kinds, failure.error
+
+
+@pytest.mark.parametrize("name", [name for name in PLANTS if "canary" not in name])
+def test_the_oracle_alone_catches(name, monkeypatch, oracle_only):
+    assert_caught(name, monkeypatch)
+
+
+@pytest.mark.parametrize("name", [name for name in PLANTS if "canary" in name])
+def test_a_faulty_canary_is_caught(name, monkeypatch):
+    monkeypatch.setattr(setups, "_MODES", ("log", "raise"))
+    assert_caught(name, monkeypatch)
+
+
+def test_without_a_bug_the_oracle_alone_finds_nothing(oracle_only):
+    assert stress(3000).failure is None
+
+
+@pytest.mark.gpu
+def test_a_missing_stream_wait_is_caught_on_real_streams(monkeypatch, oracle_only):
+    assert_caught("missing_stream_wait", monkeypatch, device="cuda")
+
+
+@pytest.mark.parametrize(
+    ("name", "error"),
+    [("missing_stream_wait", BrokenPromise), ("translation_not_rebuilt", InvariantError)],
+)
+def test_the_hypothesis_machine_catches(name, error, monkeypatch):
+    monkeypatch.setattr(setups, "_MODES", ("off",))
+    PLANTS[name][0](monkeypatch)
+    machine = state_machine(LAYOUTS["hybrid"])
+    options = {"derandomize": True, "phases": [Phase.generate], "report_multiple_bugs": False}
+    with pytest.raises((BrokenPromise, error)):
+        run_state_machine_as_test(machine, settings=settings(machine.TestCase.settings, **options))

@@ -1,0 +1,129 @@
+"""The seeded loop and `hiradix stress`."""
+
+import ast
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import typer
+from planted import PLANTS
+from support import small_layout
+from typer.testing import CliRunner
+
+from hiradix import InvalidArgumentError
+from hiradix.cli.stress import stress as stress_command
+from hiradix.testing import LAYOUTS, BrokenPromise, Machine, Setup, oracle, stress
+
+
+def invoke(*arguments):
+    app = typer.Typer()
+    app.command()(stress_command)
+    return CliRunner().invoke(app, arguments)
+
+
+def pasted(script):
+    names = {}
+    exec(script, names)
+    return names["test_shrunk_failure"]
+
+
+def test_a_seeded_run_of_the_command_finds_no_violation():
+    without_pytest = (
+        "import sys; sys.modules['pytest'] = None; from hiradix.cli import main; main()"
+    )
+    command = [
+        sys.executable,
+        "-c",
+        without_pytest,
+        "stress",
+        "--steps=15000",
+        "--seed=1",
+        "--json",
+    ]
+    run = subprocess.run(command, capture_output=True, text=True)
+    assert run.returncode == 0, run.stderr
+    report = json.loads(run.stdout)
+    assert (report["steps"], report["violations"], report["failure"]) == (15000, 0, None)
+    assert report["restores"] > 100 and report["evictions"] > 1000
+    assert report["failed_copies"] > 10 and report["canary_reports"] > 0
+    assert "15000/15000" in run.stderr
+
+
+@pytest.mark.gpu
+def test_a_seeded_run_on_real_streams_finds_no_violation():
+    report = stress(3500, device="cuda", shrink_seconds=0)
+    assert report.failure is None, report.failure.error
+    assert report.totals["restores"] > 20
+
+
+def test_a_seed_repeats_its_run():
+    first, again, other = (stress(700, seed).totals for seed in (5, 5, 6))
+    assert first == again != other
+
+
+def test_a_failure_exits_with_a_short_test_that_can_be_pasted(monkeypatch):
+    with monkeypatch.context() as planted:
+        PLANTS["missing_stream_wait"][0](planted)
+        result = invoke("--json")
+        report = json.loads(result.stdout)
+        assert (result.exit_code, report["violations"]) == (1, 1)
+        script = report["failure"]["test"]
+        assert script in result.stderr
+        assert script.count("machine.") <= 8 < report["steps"]
+        with pytest.raises(BrokenPromise, match="bytes"):
+            pasted(script)()
+    pasted(script)()  # It passes once the bug is gone.
+
+
+def test_a_failure_on_an_own_layout_can_be_pasted(monkeypatch):
+    PLANTS["hit_too_short"][0](monkeypatch)
+    failure = stress(5000, layouts=[small_layout((5, None), 2)], shrink_seconds=1).failure
+    assert "Component(" in failure.script
+    with pytest.raises(BrokenPromise, match="hit"):
+        pasted(failure.script)()
+
+
+def test_the_table_has_the_counts():
+    result = invoke("--steps", "200")
+    rows = dict(line.rsplit(maxsplit=1) for line in result.stdout.splitlines())
+    assert (result.exit_code, rows["steps"], rows["violations"]) == (0, "200", "0")
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        ({"steps": 0}, "steps"),
+        ({"seed": -1}, "seed"),
+        ({"device": "tpu"}, "device"),
+        ({"layouts": []}, "at least one Layout"),
+        ({"layouts": ["hybrid"]}, "must be a Layout"),
+    ],
+)
+def test_bad_arguments_are_named(options, cause):
+    with pytest.raises(InvalidArgumentError, match=cause):
+        stress(**{"steps": 10} | options)
+
+
+def test_a_bad_setup_or_rule_argument_is_named():
+    with pytest.raises(InvalidArgumentError, match="each of 2 components"):
+        Setup(LAYOUTS["hybrid"], (8,))
+    with (
+        Machine(Setup(LAYOUTS["hybrid"], (8, 8))) as machine,
+        pytest.raises(InvalidArgumentError, match="leese"),
+    ):
+        machine.release(leese=1)
+
+
+def test_the_oracle_imports_nothing_from_the_cache():
+    nodes = ast.walk(ast.parse(Path(oracle.__file__).read_text()))
+    imports = [ast.unparse(n) for n in nodes if isinstance(n, ast.Import | ast.ImportFrom)]
+    assert imports and not any("hiradix" in line or "from ." in line for line in imports)
+
+
+def test_the_oracle_finds_a_hit_below_a_gap_in_the_window():
+    tiers = ["DDDHHH", "DH---H"]  # Pages of 4 tokens, and a window of 8.
+    assert oracle.longest_hit(tiers, [None, 8], 4, 6, oracle.ABSENT) == 2
+    assert oracle.longest_hit(tiers, [None, 8], 4, 6, oracle.ABSENT + oracle.ON_HOST) == 1
+    assert oracle.longest_hit(tiers, [None, 5], 4, 6, oracle.ABSENT) == 6
