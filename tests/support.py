@@ -1,5 +1,6 @@
 """A model whose KV is a function of the namespace, the token prefix and the buffer."""
 
+import struct
 import zlib
 
 import numpy as np
@@ -26,17 +27,18 @@ def prompt(tag, length):
     return list(range(tag * 1_000_000, tag * 1_000_000 + length))
 
 
-def kv_bytes(buffer, tokens, namespace=None):
-    """The right row for each of `tokens`, as (tokens, row bytes)."""
-    ids = np.array(tokens, np.uint64) + np.uint64(1)
+def kv_bytes(buffer, tokens, namespace=None, at=slice(None)):
+    """The right row for each of `tokens`, or for those `at` some positions, as bytes."""
+    ids = np.frombuffer(struct.Struct(f"{len(tokens)}Q").pack(*tokens), np.uint64) + np.uint64(1)
     for media in namespace.media if namespace else ():
         ids[media.position : media.position + 1] += np.uint64(zlib.crc32(repr(media).encode()))
     space = (namespace.salt, namespace.adapter) if namespace else (None, None)
     seed = np.uint64(zlib.crc32(repr((space, buffer.layer, buffer.name)).encode()))
-    places = np.arange(1, len(ids) + 1, dtype=np.uint64) * np.uint64(0x9E3779B97F4A7C15)
-    state = np.cumsum(ids * (places | np.uint64(1))) + seed
-    columns = np.arange(1, 2 * buffer.row_bytes, 2, dtype=np.uint64) * np.uint64(0xD1342543DE82EF95)
-    return torch.from_numpy((state[:, None] * columns >> np.uint64(56)).astype(np.uint8))
+    places = np.arange(1, 2 * len(ids), 2, dtype=np.uint64) * np.uint64(0x9E3779B97F4A7C15)
+    state = np.cumsum(ids * places)[at] + seed
+    columns = np.arange(1, buffer.row_bytes // 2 + 2, 2, dtype=np.uint64)
+    words = state[:, None] * (columns * np.uint64(0xD1342543DE82EF95)) >> np.uint64(32)
+    return torch.from_numpy(words.astype(np.uint32).view(np.uint8)[:, : buffer.row_bytes].copy())
 
 
 def kv_rows(buffer, tokens, namespace=None):
@@ -90,7 +92,10 @@ def new_rows(cache, batch, layer, padded_to=None):
     """The tensors for `step.write`. Padding has all bits set, which is NaN."""
     tensors = []
     for buffer in (b for b in cache.layout.buffers if b.layer == layer):
-        rows = [kv_bytes(buffer, r.tokens + new, r.namespace)[len(r.tokens) :] for r, new in batch]
+        rows = [
+            kv_bytes(buffer, r.tokens + new, r.namespace, np.s_[len(r.tokens) :])
+            for r, new in batch
+        ]
         real = sum(map(len, rows))
         rows.append(
             torch.full(((padded_to or real) - real, buffer.row_bytes), 255, dtype=torch.uint8)
@@ -121,7 +126,7 @@ def assert_reads(cache, step, batch):
                 raw = pool.view(torch.uint8)[
                     pages.table[row].cpu()[at // size], at % size // period
                 ]
-                expected = kv_bytes(buffer, tokens, request.namespace)[at]
+                expected = kv_bytes(buffer, tokens, request.namespace, at.numpy())
                 assert torch.equal(raw.cpu().reshape(expected.shape), expected), (buffer, row)
 
 

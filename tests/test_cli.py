@@ -1,0 +1,89 @@
+import json
+import sys
+
+import pytest
+import torch
+from typer.testing import CliRunner
+
+from hiradix import InvariantError
+from hiradix.benchmark.restore import Case, Rig
+from hiradix.cli.app import app, main
+from hiradix.store.pages import OwnPages
+
+SMALL_BENCH = [
+    "bench",
+    "--size",
+    "4MiB",
+    "--row-bytes",
+    "584",
+    "--page-size",
+    "16",
+    "--repeats",
+    "1",
+]
+
+
+def run(*arguments):
+    result = CliRunner().invoke(app, list(arguments), catch_exceptions=False)
+    assert result.exit_code == 0, result.output
+    return result.stdout
+
+
+def test_bench_reports_each_case_beside_its_link_and_peers():
+    report = json.loads(run(*SMALL_BENCH, "--device", "cpu", "--json"))
+    large, small = report["cases"]
+    assert (large["row_bytes"], large["page_size"], small["bytes"]) == (584, 16, 1 << 20)
+    assert large["bytes"] >= 4 << 20
+    for case in report["cases"]:
+        speeds = [case[f"{name}_gbps"] for name in ("link", "restore", "backup")]
+        assert min(*speeds, case["peers"]["torch"], case["median_run_bytes"]) > 0
+        assert case["peers"]["sglang"] is None
+
+
+def test_bench_prints_a_table():
+    assert "The small restore took" in run(*SMALL_BENCH, "--device", "cpu")
+
+
+def test_bench_fails_on_wrong_bytes(monkeypatch):
+    rig = Rig(Case(4 << 20, 256, 16, 16 << 20), torch.device("cpu"))
+    restore = type(rig)._restore
+
+    def with_a_reversed_translation(*arguments, **options):
+        link = OwnPages.link
+        monkeypatch.setattr(OwnPages, "link", lambda s, c, full, swa: link(s, c, full, swa[::-1]))
+        return restore(*arguments, **options)
+
+    monkeypatch.setattr(Rig, "_restore", with_a_reversed_translation)
+    with pytest.raises(InvariantError, match="wrong bytes"):
+        rig.measure(1, gemms=False)
+
+
+def test_doctor_names_the_path_and_each_fix(monkeypatch):
+    monkeypatch.setitem(sys.modules, "cupy", None)
+    report = json.loads(run("doctor", "--json"))
+    findings = {finding["name"]: finding for finding in report["findings"]}
+    assert report["path"] == ("torch" if torch.cuda.is_available() else "cpu")
+    assert {"GPU", "Extension", "CuPy", "Lockable memory", "Link"} <= findings.keys()
+    assert "extra [cuda1" in findings["CuPy"]["fix"]
+    assert "[cuda1" in run("doctor")
+
+
+@pytest.mark.gpu
+def test_doctor_finds_the_fast_path():
+    report = json.loads(run("doctor", "--json"))
+    assert report["path"] == "cuda"
+    assert [finding for finding in report["findings"] if finding["fix"]] == []
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        (["--size", "big"], "--size must be a size"),
+        (["--size", "1"], "at least"),
+        (["--row-bytes", "9"], "multiples of 8"),
+    ],
+)
+def test_an_error_is_one_line_and_a_failing_exit(monkeypatch, arguments, cause):
+    monkeypatch.setattr(sys, "argv", ["hiradix", "bench", *arguments])
+    with pytest.raises(SystemExit, match=f"^hiradix: .*{cause}"):
+        main()

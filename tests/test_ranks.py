@@ -1,0 +1,95 @@
+"""Two real gloo processes make the same calls, and their copies end at different steps."""
+
+import os
+from dataclasses import astuple, replace
+from datetime import timedelta
+
+import pytest
+import torch
+import torch.distributed as dist
+from support import Request, assert_idle, overwrite_pools, prompt, serve, small_cache
+
+from hiradix import InvalidArgumentError
+from hiradix.testing.engine import ManualCopies
+
+A = prompt(1, 16)
+
+
+def state(cache):
+    stats = replace(cache.stats(), backup_seconds=0, restore_seconds=0)
+    return astuple(cache.capacity()), astuple(stats), cache.match([*A, 0]).hit
+
+
+def late_copy(rank, cache, copies):
+    serve(cache, A)
+    states = []
+    for step in range(8):
+        if step == (3, 6)[rank]:
+            copies.complete()  # From step 3 to step 6, rank 0 has nothing queued.
+        cache.poll()
+        cache.evict_host()
+        states.append((cache.capacity().copies_in_flight, state(cache)))
+    return states
+
+
+def one_sided_failure(rank, cache, copies):
+    serve(cache, A)
+    overwrite_pools(cache)
+    with cache.acquire([*A, 0]) as lease:
+        copies.fail() if rank else copies.complete()
+        cache.poll()
+        return type(lease.error).__name__, state(cache)
+
+
+def one_sided_damage(rank, cache, copies):
+    serve(cache, A)
+    with Request(cache, [*A, 0]).lease as lease:
+        step = cache.prepare([(lease, [0])])
+        pages = step.pages(0)
+        pages.kv[0].view(torch.uint8)[pages.table[0, 2], 0, 0, 0] ^= rank
+        step.commit()
+        before = cache.match([*A, 0]).hit
+        found = [(v.rank, v.expected_position) for v in cache.verdict()]
+        return before, found, type(lease.error).__name__, state(cache)
+
+
+def run_rank(rank, folder):
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+    store = f"file://{folder}/store"
+    dist.init_process_group("gloo", store, timedelta(seconds=120), world_size=2, rank=rank)
+    results = {}
+    for scenario in (late_copy, one_sided_failure, one_sided_damage):
+        copies = ManualCopies()
+        with small_cache(engine=copies, group=dist.group.WORLD, verify="log") as cache:
+            results[scenario.__name__] = scenario(rank, cache, copies)
+            assert_idle(cache)
+    torch.save(results, f"{folder}/{rank}")
+    dist.destroy_process_group()
+
+
+@pytest.fixture(scope="module")
+def agreed(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("ranks")
+    torch.multiprocessing.spawn(run_rank, (folder,), nprocs=2)
+    first, second = (torch.load(folder / str(rank)) for rank in (0, 1))
+    assert first == second
+    return first
+
+
+def test_07_ranks_diverge(agreed):
+    assert [in_flight for in_flight, _ in agreed["late_copy"]] == [1] * 6 + [0] * 2
+
+
+def test_a_copy_that_fails_on_one_rank_fails_on_all(agreed):
+    error, (*_, hit) = agreed["one_sided_failure"]
+    assert (error, hit) == ("CopyError", 0)
+
+
+def test_a_verdict_is_agreed_before_the_tree_changes(agreed):
+    before, found, error, (*_, hit) = agreed["one_sided_damage"]
+    assert (before, found, error, hit) == (16, [(1, 8)], "CorruptionError", 8)
+
+
+def test_a_group_must_be_a_gloo_group():
+    with pytest.raises(InvalidArgumentError, match="gloo"):
+        small_cache(group="world")
