@@ -1,0 +1,246 @@
+"""Starts an SGLang server on loopback and talks to it. The benchmark and the tests share it."""
+
+import contextlib
+import os
+import random
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+import uuid
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+
+import psutil
+import requests
+from prometheus_client.parser import text_string_to_metric_families
+
+HIRADIX = "--radix-cache-backend hiradix"
+
+
+class ServerStopped(RuntimeError):
+    pass
+
+
+@dataclass
+class Reply:
+    prompt: list[int]
+    output: list[int]
+    logprobs: list[float]
+    device: int
+    host: int
+    aborted: bool
+    retractions: int
+    seconds: float
+
+    @property
+    def cached(self):
+        return self.device + self.host
+
+
+class Server:
+    """Starts at once, and stops after `lifetime` seconds at the latest."""
+
+    def __init__(self, model, flags, log, env=None, lifetime=600):
+        with socket.socket() as probe:
+            probe.bind(("127.0.0.1", 0))
+            port = probe.getsockname()[1]
+        self.url, self.log = f"http://127.0.0.1:{port}", Path(log)
+        self._folder = tempfile.TemporaryDirectory()
+        env = {
+            **os.environ,
+            "SGLANG_HOST_IP": "127.0.0.1",
+            "GLOO_SOCKET_IFNAME": "lo",
+            "NCCL_SOCKET_IFNAME": "lo",
+            # torch's TCP store would listen on every interface.
+            "SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE": f"file://{self._folder.name}/store",
+            "SGLANG_LOG_MS": "1",
+            "HF_HUB_OFFLINE": "1",
+            "DO_NOT_TRACK": "1",
+            **(env or {}),
+        }
+        command = (
+            f"-m sglang.launch_server --host 127.0.0.1 --port {port} --skip-tokenizer-init "
+            "--skip-server-warmup --sampling-backend pytorch --grammar-backend none "
+            f"--enable-cache-report --sleep-on-idle --log-level-http warning {flags}"
+        )
+        with self.log.open("w") as output:
+            self.process = subprocess.Popen(
+                [sys.executable, *command.split(), "--model-path", str(model)],
+                env=env,
+                stdout=output,
+                stderr=subprocess.STDOUT,
+                start_new_session=True,
+            )
+        self._timer = threading.Timer(lifetime, self.stop)
+        self._timer.daemon = True
+        self._timer.start()
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self.stop()
+
+    def stop(self):
+        self._timer.cancel()
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(self.process.pid, signal.SIGKILL)
+        self.process.wait()
+        self._folder.cleanup()
+
+    def require_alive(self):
+        text = self.log.read_text(errors="replace")
+        # After a scheduler's exception the server lingers for a while.
+        if self.process.poll() is not None or "Scheduler hit an exception" in text:
+            raise ServerStopped(f"the server of {self.log.name} has stopped:\n{text[-6000:]}")
+
+    def wait_until_ready(self):
+        while True:
+            self.require_alive()
+            with contextlib.suppress(requests.RequestException):
+                if self.call("GET", "/model_info", timeout=5).ok:
+                    return self
+            time.sleep(0.25)
+
+    def listeners(self):
+        """The addresses on which its processes accept TCP connections."""
+        top = psutil.Process(self.process.pid)
+        return {
+            connection.laddr.ip
+            for process in (top, *top.children(recursive=True))
+            for connection in process.net_connections("tcp")
+            if connection.status == psutil.CONN_LISTEN
+        }
+
+    def call(self, method, path, body=None, timeout=180):
+        with requests.Session() as session:
+            session.trust_env = False  # No proxy.
+            return session.request(method, self.url + path, json=body, timeout=timeout)
+
+    def generate(self, prompt, tokens=1, *, logprobs=True, abort_after=None, **fields):
+        rid = uuid.uuid4().hex
+        sampling = {"max_new_tokens": tokens, "temperature": 0, "ignore_eos": True}
+        body = {"input_ids": prompt, "sampling_params": sampling, "return_logprob": logprobs}
+        if abort_after is not None:
+            threading.Timer(
+                abort_after, self.call, ("POST", "/abort_request", {"rid": rid})
+            ).start()
+        started = time.perf_counter()
+        try:
+            response = self.call("POST", "/generate", {**body, "rid": rid, **fields})
+        except requests.RequestException:
+            self.require_alive()
+            raise
+        seconds = time.perf_counter() - started
+        if not response.ok:
+            self.require_alive()
+            raise RuntimeError(f"/generate gave {response.status_code}: {response.text[:500]}")
+        answer = response.json()
+        meta = answer["meta_info"]
+        tiers = meta.get("cached_tokens_details") or {}
+        return Reply(
+            prompt,
+            answer.get("output_ids") or [],
+            [entry[0] for entry in meta.get("output_token_logprobs") or ()],
+            tiers.get("device", 0),
+            tiers.get("host", 0),
+            meta["finish_reason"]["type"] == "abort",
+            meta.get("num_retractions", 0),
+            seconds,
+        )
+
+    def flush(self):
+        response = self.call("POST", "/flush_cache?timeout=30")
+        if not response.ok:
+            raise RuntimeError(f"/flush_cache gave {response.status_code}: {response.text}")
+
+    def metrics(self):
+        """A function from a name and some labels to the sum of the samples that have them."""
+        families = text_string_to_metric_families(self.call("GET", "/metrics").text)
+        samples = [sample for family in families for sample in family.samples]
+
+        def total(name, **labels):
+            found = [s for s in samples if s.name == name and labels.items() <= s.labels.items()]
+            if not found:
+                raise KeyError(f"/metrics has no {name} with {labels}")
+            return sum(sample.value for sample in found)
+
+        return total
+
+
+def save_gemma(folder, layers, vocabulary, device="cuda"):
+    """Random bf16 weights with Gemma-3-4B's widths, which has 34 layers."""
+    import torch
+    import transformers
+
+    config = transformers.Gemma3TextConfig(
+        vocab_size=vocabulary,
+        hidden_size=2560,
+        intermediate_size=10240,
+        num_hidden_layers=layers,
+        num_attention_heads=8,
+        num_key_value_heads=4,
+        head_dim=256,
+        sliding_window=1024,
+        max_position_embeddings=131072,
+    )
+    torch.manual_seed(0)
+    with torch.device(device):
+        model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
+    model.save_pretrained(folder)
+    del model
+    torch.cuda.empty_cache()
+
+
+def random_tokens(rng, count, vocabulary):
+    return rng.choices(range(10, vocabulary), k=count)
+
+
+@dataclass
+class Chat:
+    """Multi-turn traffic. Lengths are in tokens, and pairs are ranges."""
+
+    vocabulary: int
+    system: int
+    opening: tuple[int, int]
+    question: tuple[int, int]
+    answer: tuple[int, int]
+    turns: int
+    abort_within: float
+    """One turn in six is first sent with a long answer, and aborted within these seconds."""
+
+    def run(self, server, conversations, workers, *, seed=0, seconds=0, logprobs=True):
+        """Each worker takes its conversations in turn, and starts over until `seconds` pass."""
+        deadline = time.monotonic() + seconds
+        system = random_tokens(random.Random(0), self.system, self.vocabulary)
+
+        def work(worker):
+            rng, replies = random.Random(f"{seed} {worker}"), []
+            while not replies or time.monotonic() < deadline:
+                histories = [
+                    system + random_tokens(rng, rng.randint(*self.opening), self.vocabulary)
+                    for _ in range(conversations // workers)
+                ]
+                for history in histories * self.turns:
+                    replies += self._turn(server, rng, history, logprobs)
+                    if seconds and time.monotonic() > deadline:
+                        break
+            return replies
+
+        with ThreadPoolExecutor(workers) as pool:
+            return [reply for replies in pool.map(work, range(workers)) for reply in replies]
+
+    def _turn(self, server, rng, history, logprobs):
+        prompt = history + random_tokens(rng, rng.randint(*self.question), self.vocabulary)
+        replies = []
+        if rng.randrange(6) == 0:
+            tokens, delay = 4 * self.answer[1], self.abort_within * rng.uniform(0.1, 1)
+            replies.append(server.generate(prompt, tokens, logprobs=logprobs, abort_after=delay))
+        replies.append(server.generate(prompt, rng.randint(*self.answer), logprobs=logprobs))
+        history[:] = prompt + replies[-1].output
+        return replies

@@ -1,0 +1,168 @@
+"""Prometheus metrics for a cache in any server. Needs the extra [metrics].
+
+    REGISTRY.register(Collector(cache, labels={"model": name}))
+
+A server in prometheus_client's multiprocess mode never asks a worker's collectors, so there the
+worker makes a `Publisher` and calls its `update`.
+"""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator, Mapping
+from typing import NamedTuple, Protocol
+
+from prometheus_client import Counter, Gauge
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+
+from hiradix.errors import ClosedError, InvalidArgumentError
+from hiradix.stats import Capacity, Stats, Usage
+
+_LABEL_NAME = re.compile(r"(?!__)[a-zA-Z_][a-zA-Z0-9_]*")
+_OWN_LABELS = ("tier", "reason", "direction", "component", "state")
+
+
+class Source(Protocol):
+    """A `PrefixCache`, or anything else that reports like one."""
+
+    def stats(self) -> Stats: ...
+
+    def capacity(self) -> Capacity: ...
+
+
+class _Family(NamedTuple):
+    name: str
+    help: str
+    labels: tuple[str, ...]
+    values: Mapping[tuple[str, ...], float]
+
+    @property
+    def is_counter(self) -> bool:
+        return self.name.endswith("_total")
+
+
+def _one(name: str, help_: str, value: float) -> _Family:
+    return _Family(f"hiradix_{name}", help_, (), {(): value})
+
+
+def _by(name: str, help_: str, label: str, **values: float) -> _Family:
+    return _Family(f"hiradix_{name}", help_, (label,), {(k,): v for k, v in values.items()})
+
+
+def _states(usage: Usage) -> dict[str, int]:
+    return {"free": usage.free, "evictable": usage.evictable, "held": usage.held}
+
+
+def _families(source: Source) -> Iterator[_Family]:
+    s = source.stats()
+    yield _one("requests_total", "Requests admitted.", s.requests)
+    yield _one("prompt_tokens_total", "Their prompt tokens: hits and misses.", s.prompt_tokens)
+    yield _by(
+        "hit_tokens_total",
+        "Prompt tokens served from the cache.",
+        "tier",
+        device=s.hit_device,
+        host=s.hit_host,
+    )
+    yield _by(
+        "miss_tokens_total",
+        "Prompt tokens computed: never seen, FULL pages evicted, or a window missing.",
+        "reason",
+        unseen=s.miss_unseen,
+        evicted=s.miss_evicted,
+        window=s.miss_window,
+    )
+    for name, help_, backup, restore in (
+        ("copies_total", "Copies that succeeded.", s.backups, s.restores),
+        ("copy_bytes_total", "The bytes that they moved.", s.backup_bytes, s.restore_bytes),
+        ("copy_seconds_total", "The time that they took.", s.backup_seconds, s.restore_seconds),
+    ):
+        yield _by(name, help_, "direction", backup=backup, restore=restore)
+    yield _one("failed_copies_total", "Copies that failed.", s.failed_copies)
+    yield _by(
+        "evicted_pages_total",
+        "Pages evicted, of all components.",
+        "tier",
+        device=s.device_evicted_pages,
+        host=s.host_evicted_pages,
+    )
+    yield _one("canary_violations_total", "Pages that failed the canary's check.", s.violations)
+    try:
+        capacity = source.capacity()
+    except ClosedError:
+        return  # A closed cache keeps its counts, and must not fail the whole scrape.
+    yield _Family(
+        "hiradix_device_tokens",
+        "Occupancy of the device pools.",
+        ("component", "state"),
+        {
+            (component, state): tokens
+            for component, usage in capacity.device.items()
+            for state, tokens in _states(usage).items()
+        },
+    )
+    yield _by("host_bytes", "Occupancy of the host tier.", "state", **_states(capacity.host))
+    yield _one("copies_in_flight", "Copies not yet retired.", capacity.copies_in_flight)
+
+
+def _checked(labels: Mapping[str, object] | None) -> dict[str, str]:
+    for name in labels or ():
+        if not isinstance(name, str) or not _LABEL_NAME.fullmatch(name):
+            raise InvalidArgumentError(f"{name!r} is not a valid Prometheus label name")
+        if name in _OWN_LABELS:
+            raise InvalidArgumentError(f"the label {name!r} is one of hiradix's own: {_OWN_LABELS}")
+    return {name: str(value) for name, value in (labels or {}).items()}
+
+
+class Collector:
+    """Reads `source` at each scrape. `labels` go on every sample."""
+
+    def __init__(self, source: Source, labels: Mapping[str, object] | None = None) -> None:
+        self._source, self._labels = source, _checked(labels)
+
+    def describe(self) -> list[Metric]:
+        """Claims no names, so that caches with different labels can share a registry."""
+        return []
+
+    def collect(self) -> Iterator[Metric]:
+        for family in _families(self._source):
+            kind = CounterMetricFamily if family.is_counter else GaugeMetricFamily
+            metric = kind(family.name, family.help, labels=[*self._labels, *family.labels])
+            for labels, value in family.values.items():
+                metric.add_metric([*self._labels.values(), *labels], value)
+            yield metric
+
+
+class Publisher:
+    """Writes the same metrics to the files under PROMETHEUS_MULTIPROC_DIR."""
+
+    def __init__(self, source: Source, labels: Mapping[str, object] | None = None) -> None:
+        self._source, self._labels = source, _checked(labels)
+        self._metrics: dict[str, Counter | Gauge] = {}
+        self._written: dict[tuple[str, ...], float] = {}
+        self.update()
+
+    def update(self) -> None:
+        for family in _families(self._source):
+            for labels, value in family.values.items():
+                before = self._written.get(key := (family.name, *labels))
+                if value == before:
+                    continue
+                self._written[key] = value
+                metric = self._metric(family)
+                if values := (*self._labels.values(), *labels):
+                    metric = metric.labels(*values)
+                if isinstance(metric, Counter):
+                    metric.inc(value - (before or 0))
+                else:
+                    metric.set(value)
+
+    def _metric(self, family: _Family) -> Counter | Gauge:
+        if family.name not in self._metrics:
+            what = (family.name, family.help, [*self._labels, *family.labels])
+            self._metrics[family.name] = (
+                Counter(*what, registry=None)
+                if family.is_counter
+                else Gauge(*what, registry=None, multiprocess_mode="livesum")
+            )
+        return self._metrics[family.name]

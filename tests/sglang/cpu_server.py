@@ -1,0 +1,102 @@
+"""Tiny random models, a real SGLang server for them on the CPU, and transformers' answers."""
+
+import os
+import random
+from pathlib import Path
+
+import torch
+import transformers
+from sglang_server import HIRADIX, Chat, Server, random_tokens
+
+VOCABULARY, WINDOW, DEVICE_TOKENS = 512, 32, 768
+TOLERANCE = 1e-4
+
+# Ten of these outgrow the device pools three times over.
+CHAT = Chat(VOCABULARY, 24, (40, 110), (5, 30), (3, 14), turns=4, abort_within=0.4)
+
+_SHAPE = {
+    "vocab_size": VOCABULARY,
+    "hidden_size": 128,
+    "intermediate_size": 128,
+    "num_attention_heads": 2,
+    "num_key_value_heads": 2,
+    "head_dim": 64,
+    "max_position_embeddings": 1024,
+    "initializer_range": 0.15,  # Large enough that wrong KV moves the log-probabilities.
+}
+
+
+class Model:
+    def __init__(self, folder, kind="gemma3", seed=0):
+        torch.manual_seed(seed)
+        if kind == "gemma3":
+            layers = ["sliding_attention", "full_attention"] * 2
+            config = transformers.Gemma3TextConfig(
+                **_SHAPE, num_hidden_layers=4, layer_types=layers, sliding_window=WINDOW
+            )
+        else:
+            config = transformers.LlamaConfig(**_SHAPE, num_hidden_layers=2)
+        self.module = transformers.AutoModelForCausalLM.from_config(config).eval()
+        self.folder = folder
+        self.module.save_pretrained(folder)
+
+    @torch.inference_mode()
+    def error(self, reply):
+        """The reply's largest distance from transformers' log-probabilities."""
+        tokens = torch.tensor([reply.prompt + reply.output])
+        logits = self.module(tokens, use_cache=False).logits[0, len(reply.prompt) - 1 : -1]
+        expected = logits.log_softmax(-1).gather(1, torch.tensor(reply.output)[:, None])[:, 0]
+        return (expected - torch.tensor(reply.logprobs)).abs().max().item()
+
+    def worst(self, replies):
+        return max(self.error(reply) for reply in replies if not reply.aborted)
+
+
+def start(model, log, flags, **env):
+    paths = [str(Path(__file__).with_name("rig")), os.environ.get("PYTHONPATH")]
+    env = {
+        "PYTHONPATH": os.pathsep.join(filter(None, paths)),
+        "SGLANG_PLATFORM": "hiradix_rig",
+        "OMP_NUM_THREADS": "1",
+        # SGLang counts every pool's pages on each step, and has the cache check itself when idle.
+        "SGLANG_ENABLE_STRICT_MEM_CHECK_DURING_BUSY": "1",
+        "SGLANG_ENABLE_TREE_CACHE_SANITY_CHECK": "1",
+        "HIRADIX_VERIFY": "raise",
+        **env,
+    }
+    common = (
+        "--device cpu --attention-backend torch_native --dtype float32 --mem-fraction-static 0.5 "
+        f"--max-total-tokens {DEVICE_TOKENS} --swa-full-tokens-ratio 0.6 --context-length 512 "
+        f"--max-running-requests 4 --chunked-prefill-size 64 --enable-metrics {HIRADIX}"
+    )
+    return Server(model.folder, f"{common} {flags}", log, env, lifetime=400)
+
+
+def prompt(seed, length=150):
+    return random_tokens(random.Random(f"prompt {seed}"), length, VOCABULARY)
+
+
+def overwrite_device(server):
+    """Other traffic takes every device page."""
+    for _ in range(4):
+        server.generate(prompt(random.random(), DEVICE_TOKENS // 3))
+
+
+def require_conversations_work(server, model):
+    """Ten at once, with aborts, a flush, and the same ten again."""
+    first = CHAT.run(server, 10, 10)
+    server.flush()
+    assert server.generate(first[-1].prompt).cached == 0
+    replies = first + CHAT.run(server, 10, 10)
+    assert model.worst(replies) < TOLERANCE
+    assert sum(reply.host > 0 for reply in replies) >= 10
+    assert any(reply.device > 0 for reply in replies)
+    assert any(reply.aborted for reply in replies)
+    server.flush()
+    metric = server.metrics()
+    assert metric("hiradix_canary_violations_total") == 0
+    for state in ("held", "evictable"):
+        assert metric("hiradix_device_tokens", state=state) == 0
+        assert metric("hiradix_host_bytes", state=state) == 0
+    assert server.listeners() <= {"127.0.0.1", "::1", "::ffff:127.0.0.1"}
+    return replies

@@ -1,0 +1,15 @@
+"""A device for SGLang on which every operator is plain torch."""
+
+from sglang.srt.platforms import cpu, device_mixin, interface
+
+
+class TorchOnly(cpu.CpuDeviceMixin, interface.SRTPlatform):
+    # SGLang's own CPU platform expects its compiled AMX kernels.
+    _enum = device_mixin.PlatformEnum.OOT
+    capabilities = interface.PlatformCapabilities()
+
+    def is_pin_memory_available(self, device=None):
+        return False
+
+    def get_default_attention_backend(self):
+        return "torch_native"
