@@ -5,7 +5,7 @@ from hypothesis import Phase, settings
 from hypothesis.stateful import run_state_machine_as_test
 from planted import PLANTS
 
-from hiradix import InvariantError, PrefixCache
+from hiradix import PrefixCache
 from hiradix.testing import LAYOUTS, BrokenPromise, setups, state_machine, stress
 
 BUDGET = 10_000
@@ -46,14 +46,10 @@ def test_a_missing_stream_wait_is_caught_on_real_streams(monkeypatch, oracle_onl
     assert_caught("missing_stream_wait", monkeypatch, device="cuda")
 
 
-@pytest.mark.parametrize(
-    ("name", "error"),
-    [("missing_stream_wait", BrokenPromise), ("translation_not_rebuilt", InvariantError)],
-)
-def test_the_hypothesis_machine_catches(name, error, monkeypatch):
-    monkeypatch.setattr(setups, "_MODES", ("off",))
+@pytest.mark.parametrize("name", ["missing_stream_wait", "translation_not_rebuilt"])
+def test_the_hypothesis_machine_catches(name, monkeypatch, oracle_only):
     PLANTS[name][0](monkeypatch)
     machine = state_machine(LAYOUTS["hybrid"])
     options = {"derandomize": True, "phases": [Phase.generate], "report_multiple_bugs": False}
-    with pytest.raises((BrokenPromise, error)):
+    with pytest.raises(BrokenPromise, match="bytes"):
         run_state_machine_as_test(machine, settings=settings(machine.TestCase.settings, **options))

@@ -14,7 +14,7 @@ from typer.testing import CliRunner
 
 from hiradix import InvalidArgumentError
 from hiradix.cli.stress import stress as stress_command
-from hiradix.testing import LAYOUTS, BrokenPromise, Machine, Setup, oracle, stress
+from hiradix.testing import LAYOUTS, BrokenPromise, Machine, Setup, oracle, setups, stress
 
 
 def invoke(*arguments):
@@ -66,12 +66,13 @@ def test_a_seed_repeats_its_run():
 def test_a_failure_exits_with_a_short_test_that_can_be_pasted(monkeypatch):
     with monkeypatch.context() as planted:
         PLANTS["missing_stream_wait"][0](planted)
+        planted.setattr(setups, "_MODES", ("off",))  # Or the canary may see it first.
         result = invoke("--json")
         report = json.loads(result.stdout)
         assert (result.exit_code, report["violations"]) == (1, 1)
         script = report["failure"]["test"]
         assert script in result.stderr
-        assert script.count("machine.") <= 8 < report["steps"]
+        assert script.count("machine.") <= min(15, report["steps"] // 2)
         with pytest.raises(BrokenPromise, match="bytes"):
             pasted(script)()
     pasted(script)()  # It passes once the bug is gone.

@@ -142,6 +142,22 @@ class Driver:
         self.open.append(forward)
         return forward
 
+    def idle_step(self) -> None:
+        """A step of nothing but padding, as a capture or a rank without requests makes."""
+        before, step = self.state(), self.cache.prepare([], buffers=self.buffers)
+        for other in [forward for forward in self.open if forward.graph is not None]:
+            self._end(other)
+        self.rig.observe(
+            lambda *arrays: require(
+                not any(array.any() for array in arrays), "padding", "an empty step has content"
+            ),
+            step.tokens,
+            step.positions,
+            step.query_starts,
+        )
+        step.commit()
+        self.require_unchanged(before, "an empty step")
+
     def commit(self, forward: Forward, accepted: list[int] | None = None) -> bool:
         forward.run()
         try:

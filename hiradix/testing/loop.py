@@ -170,7 +170,8 @@ class _Shrinker:
         if time.perf_counter() > self._deadline:
             return False
         failure = _run(setup or self._best.setup, calls, Counter())
-        if failure is None or failure.kind != self._best.kind:
+        # With the canary off, another check may see the same bug.
+        if failure is None or (setup is None and failure.kind != self._best.kind):
             return False
         self._best = failure
         return True

@@ -155,6 +155,10 @@ class Machine:
         """Leave a step open across other rules."""
         self._prepare(self._batch(first, more), draft, **options)
 
+    @rule(0.3)
+    def idle_step(self) -> None:
+        self.driver.idle_step()
+
     @rule(3, step=_FLAG)
     def run_layer(self, step: int) -> None:
         for forward in _pick(self.driver.open, step):
