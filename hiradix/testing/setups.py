@@ -9,6 +9,7 @@ from hiradix.errors import InvalidArgumentError
 from hiradix.layout import Buffer, Layout, group_by_window
 from hiradix.plans import PLANES, PageFormat
 from hiradix.runtime import Verify, stored_layout
+from hiradix.store.pools import resolve_device
 from hiradix.transfer.cuda_engine import Tuning
 
 
@@ -67,6 +68,7 @@ class Setup:
 
     def __post_init__(self) -> None:
         _require_layout(self.layout)
+        object.__setattr__(self, "device", str(resolve_device(self.device)))
         if len(self.pages) != (count := len(self.layout.components)):
             raise InvalidArgumentError(f"pages must have a count for each of {count} components")
 
