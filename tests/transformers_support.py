@@ -42,6 +42,7 @@ CONFIGS = {
         "vocab_size_per_layer_input": VOCABULARY,
         "hidden_size_per_layer_input": 8,
     },
+    "mimo_v2_flash": {**_HYBRID, "head_dim": 12, "v_head_dim": 4, "mlp_layer_types": ["dense"] * 4},
     "deepseek_v3": {
         **_COMMON,
         "num_key_value_heads": 4,

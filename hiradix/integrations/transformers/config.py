@@ -32,7 +32,7 @@ def layout_from_config(config: Any, *, page_size: int = 16, dtype: Any = None) -
         buffers = [
             (window, Buffer(layer, buffer, shape, dtype))
             for layer, window in _windows(text).items()
-            for buffer, shape in zip("kv", _rows(text.per_layer_config[layer]), strict=True)
+            for buffer, shape in zip("kv", _rows(text.per_layer_config[layer], window), strict=True)
         ]
     except AttributeError as error:
         raise UnsupportedError(
@@ -106,12 +106,14 @@ def _windows(text: Any) -> dict[int, int | None]:
     }
 
 
-def _rows(layer: Any) -> tuple[tuple[int, int], tuple[int, int]]:
+def _rows(layer: Any, window: int | None) -> tuple[tuple[int, int], tuple[int, int]]:
     """(heads, size) of one token's K and V. For MLA they are the latent and its RoPE part."""
     if rank := getattr(layer, "kv_lora_rank", None):
         return (1, rank), (1, layer.qk_rope_head_dim)
     heads = getattr(layer, "num_key_value_heads", None) or layer.num_attention_heads
     if getattr(layer, "multi_query", False) and not getattr(layer, "new_decoder_architecture", 0):
         heads = 1
+    if layer.model_type == "mimo_v2_flash" and window is not None:
+        heads *= 2  # Only its modelling code says so.
     size = getattr(layer, "head_dim", None) or layer.hidden_size // layer.num_attention_heads
     return (heads, size), (heads, getattr(layer, "v_head_dim", None) or size)

@@ -68,7 +68,7 @@ class PagedLayer(CacheLayerMixin):
     supports_early_init = False
 
     def __init__(self, forwards: Forwards, layer: int, window: int | None) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self._forwards, self._layer, self._window = forwards, layer, window
         self.is_sliding = window is not None
         self.is_initialized = True
