@@ -86,6 +86,17 @@ def test_a_failure_on_an_own_layout_can_be_pasted(monkeypatch):
         pasted(failure.script)()
 
 
+def test_damage_is_reported_when_the_same_commit_fails_to_start_a_backup():
+    setup = Setup(LAYOUTS["page-1"], pages=(19, 6), host_bytes=12800, verify="raise", faults=True)
+    with Machine(setup) as machine:
+        machine.come_back()
+        machine.forward()
+        machine.come_back()
+        machine.fail_copy(at_launch=1)
+        machine.damage()
+    assert (machine.totals["violations"], machine.totals["failed_copies"]) == (1, 1)
+
+
 def test_the_table_has_the_counts():
     result = invoke("--steps", "200")
     rows = dict(line.rsplit(maxsplit=1) for line in result.stdout.splitlines())

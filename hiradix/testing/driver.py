@@ -158,13 +158,14 @@ class Driver:
         step.commit()
         self.require_unchanged(before, "an empty step")
 
-    def commit(self, forward: Forward, accepted: list[int] | None = None) -> bool:
+    def commit(self, forward: Forward, accepted: list[int] | None = None) -> Sequence[Violation]:
+        """Returns what the canary has found, if a failed copy may have given it cause."""
         forward.run()
         try:
             forward.step.commit(accepted)
         except (CopyError, CorruptionError):
             self._drop_failed(forward.clients)
-            return False
+            return ()
         require(not any(map(self._failed, forward.clients)), "failure", "a failed lease committed")
         self._end(forward)
         for i, (client, new) in enumerate(zip(forward.clients, forward.news, strict=True)):
@@ -175,8 +176,8 @@ class Driver:
                 if start < min(len(client.prompt), len(client.tokens)):
                     self._require_shared(client, start)
         if self.setup.verify != "off" and self.rig.failure_unseen:
-            self.findings(self.cache.verdict)  # The canary may rightly have seen the garbage.
-        return True
+            return self.findings(self.cache.verdict)
+        return ()
 
     def cancel(self, forward: Forward) -> None:
         forward.step.cancel()

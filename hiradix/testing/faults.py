@@ -119,10 +119,10 @@ def damage(driver: Driver, forward: Forward, where: int, *, remap: bool) -> None
         data = driver.rig.as_bytes(pages.kv[siblings.index(buffer)])[page].view(-1)
         data[where % len(data) :][:1].bitwise_xor_(torch.ones_like(data[:1]) << where % 8)
     client.tainted = True
-    driver.commit(forward)
+    reports = [*driver.commit(forward), *driver.findings(driver.cache.verdict)]
     found = [
         (v.kind, v.component, v.slot, v.expected_position, None if remap else (v.layer, v.buffer))
-        for v in driver.findings(driver.cache.verdict)
+        for v in reports
     ]
     culprit = None if remap else (buffer.layer, buffer.name)
     expected = ("tag" if remap else "bytes", component.name, page * size, column * size, culprit)
