@@ -1,7 +1,8 @@
 // hiradix._cuda. It takes addresses and stream handles as integers, so one build serves every
 // version of torch. Its callers in hiradix have checked them.
 #include <nanobind/nanobind.h>
-#include <nanobind/stl/pair.h>
+#include <nanobind/stl/function.h>
+#include <nanobind/stl/tuple.h>
 #include <nanobind/stl/unique_ptr.h>
 #include <nanobind/stl/vector.h>
 
@@ -43,19 +44,6 @@ void bind_copies(nb::module_& m) {
       },
       NoGil());
 
-  nb::class_<Transfer>(m, "Transfer")
-      .def("__init__", [](Transfer* self, Address buffers, int buffer_count, int64_t slice_bytes,
-                          Address numbers, std::vector<std::pair<int64_t, int64_t>> runs,
-                          Address fragment_offsets, int64_t fragments) {
-        int64_t count = fragments;
-        for (const auto& run : runs) count += run.second;
-        new (self) Transfer{{at<BufferRef>(buffers), buffer_count, at<int32_t>(numbers), count},
-                            slice_bytes,
-                            std::move(runs),
-                            at<int64_t>(fragment_offsets),
-                            fragments};
-      });
-
   nb::class_<Job>(m, "Job")
       .def(
           "wait",
@@ -69,24 +57,37 @@ void bind_copies(nb::module_& m) {
       .def(
           "__init__",
           [](Mover* self, int device, bool restore, Address dma, Address kernels, Address ring,
-             int64_t stage_bytes, int stages, Address host, int64_t plane_bytes) {
+             int64_t stage_bytes, int stages, int64_t dma_bytes, Address host,
+             int64_t plane_bytes) {
             new (self) Mover(device, restore, stream_at(dma), stream_at(kernels), at<char>(ring),
-                             stage_bytes, stages, at<char>(host), plane_bytes);
+                             stage_bytes, stages, dma_bytes, at<char>(host), plane_bytes);
           },
           "device"_a, "restore"_a, "dma_stream"_a, "kernel_stream"_a, "ring"_a, "stage_bytes"_a,
-          "stages"_a, "host"_a, "plane_bytes"_a)
+          "stages"_a, "dma_bytes"_a, "host"_a, "plane_bytes"_a)
       .def(
           "submit",
-          [](Mover& mover, const std::vector<Transfer>& transfers, int planes_per_wave,
-             const std::vector<Address>& handles, const Job* after) {
+          [](Mover& mover, std::vector<std::tuple<Address, int, decltype(Transfer::extents)>> parts,
+             int planes_per_wave, const std::vector<Address>& handles, const Job* after,
+             const Resolve& resolve) {
+            std::vector<Transfer> transfers;
+            for (auto& [buffers, count, extents] : parts)
+              transfers.push_back({{at<BufferRef>(buffers), count, nullptr}, std::move(extents)});
             std::vector<cudaStream_t> streams;
             for (Address handle : handles) streams.push_back(stream_at(handle));
-            return mover.submit(transfers, planes_per_wave, streams, after);
+            nb::gil_scoped_release released;  // `resolve` takes it back for its own call.
+            return mover.submit(transfers, planes_per_wave, streams, after, resolve);
           },
-          "transfers"_a, "planes_per_wave"_a, "streams"_a, "after"_a.none(), NoGil());
+          "transfers"_a, "planes_per_wave"_a, "streams"_a, "after"_a.none(), "resolve"_a);
 }
 
 void bind_kernels(nb::module_& m) {
+  m.def(
+      "upload",
+      [](int device, Address stream, Address to, Address from, size_t size) {
+        OnDevice on(device);
+        upload(at<void>(to), at<void>(from), size, stream_at(stream));
+      },
+      NoGil());
   m.def(
       "write_rows",
       [](int device, Address stream, Address pool, int64_t pool_pages, int64_t page_stride,
@@ -104,7 +105,7 @@ void bind_kernels(nb::module_& m) {
       [](int device, Address stream, Address buffers, int buffer_count, Address numbers,
          int64_t count, Address sums) {
         OnDevice on(device);
-        checksum_pages({at<BufferRef>(buffers), buffer_count, at<int32_t>(numbers), count},
+        checksum_pages({at<BufferRef>(buffers), buffer_count, at<int32_t>(numbers)}, count,
                        at<uint64_t>(sums), stream_at(stream));
       },
       NoGil());
@@ -116,6 +117,7 @@ NB_MODULE(_cuda, m) {
   // A cache that lives until the interpreter exits is no leak.
   nb::set_leak_warnings(false);
   m.attr("cuda_version") = CUDART_VERSION;
+  m.attr("run_bytes") = sizeof(Run);
   m.def("probe", &probe, NoGil());
   bind_copies(m);
   bind_kernels(m);

@@ -49,6 +49,11 @@ class Event {
   void block(cudaStream_t stream) const {
     if (event_) check(cudaStreamWaitEvent(stream, event_), "cudaStreamWaitEvent");
   }
+  bool passed() const {
+    const cudaError_t status = event_ ? cudaEventQuery(event_) : cudaSuccess;
+    if (status != cudaErrorNotReady) check(status, "cudaEventQuery");
+    return status == cudaSuccess;
+  }
   cudaEvent_t get() const { return event_; }
 
  private:

@@ -16,9 +16,9 @@ __device__ uint64_t weight(uint64_t word) {
   return (x ^ (x >> 27)) | 1;
 }
 
-__global__ void checksum_kernel(Pages pages, uint64_t* sums) {
+__global__ void checksum_kernel(Pages pages, int64_t count, uint64_t* sums) {
   const int64_t item = int64_t{blockIdx.x} * kWarps + threadIdx.y;
-  if (item >= pages.count * pages.buffer_count) return;
+  if (item >= count * pages.buffer_count) return;
   const BufferRef buffer = pages.buffers[item % pages.buffer_count];
   const char* bytes = buffer.base + pages.numbers[item / pages.buffer_count] * buffer.stride;
   uint64_t sum = 0;
@@ -34,10 +34,10 @@ __global__ void checksum_kernel(Pages pages, uint64_t* sums) {
 
 }  // namespace
 
-void checksum_pages(Pages pages, uint64_t* sums, cudaStream_t stream) {
-  const int64_t blocks = (pages.count * pages.buffer_count + kWarps - 1) / kWarps;
+void checksum_pages(Pages pages, int64_t count, uint64_t* sums, cudaStream_t stream) {
+  const int64_t blocks = (count * pages.buffer_count + kWarps - 1) / kWarps;
   if (blocks == 0) return;
-  checksum_kernel<<<blocks, dim3(kWarp, kWarps), 0, stream>>>(pages, sums);
+  checksum_kernel<<<blocks, dim3(kWarp, kWarps), 0, stream>>>(pages, count, sums);
   check(cudaGetLastError(), "launching the checksum kernel");
 }
 

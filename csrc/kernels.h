@@ -19,19 +19,30 @@ struct Pages {
   const BufferRef* buffers;  // in order of start
   int buffer_count;
   const int32_t* numbers;
-  int64_t count;
 };
 
-// Pages in the host format, on the host itself or in a stage. Page i's slice of plane
-// first_plane + p is at base + p * plane_bytes + (offsets ? offsets[i] : i * slice_bytes).
+// Consecutive host pages. In a list of runs, `first` counts the pages of the earlier ones.
+struct Run {
+  int32_t first, index;  // index: of its first page in Pages::numbers
+  int64_t offset;        // in the host arena
+};
+
+// Pages [first, first + count) of a list of runs, in the host format. Plane first_plane + p
+// starts at base + p * plane_bytes. In a stage the slices lie end to end, and on the host at
+// their runs' offsets.
 struct Slices {
+  const Run* runs;
+  int run_count, first, count;
+  bool staged;
   char* base;
-  const int64_t* offsets;
   int64_t slice_bytes, plane_bytes;
   int first_plane, planes;
 };
 
 void move_pages(bool to_pools, Pages pages, Slices slices, int blocks, cudaStream_t stream);
+
+// In stream order, without a copy engine. `from` may be any host memory, and is free on return.
+void upload(void* to, const void* from, size_t size, cudaStream_t stream);
 
 // Throws unless the kernels were built for the current device.
 void require_kernel_image();
@@ -49,6 +60,6 @@ struct RowWrite {
 void write_rows(RowWrite write, cudaStream_t stream);
 
 // Fills sums[page][buffer].
-void checksum_pages(Pages pages, uint64_t* sums, cudaStream_t stream);
+void checksum_pages(Pages pages, int64_t count, uint64_t* sums, cudaStream_t stream);
 
 }  // namespace hiradix

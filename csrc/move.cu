@@ -2,7 +2,7 @@
 //
 // Threads are laid over the slices, not over the buffers: that side may be host memory, where
 // only wide, consecutive accesses fill the link, and it is aligned whatever the rows are. Each
-// thread pays for this with a search of the buffer table, which stays in L1. A read over the
+// thread pays for this with a search of the buffers and of the runs, both in L1. A read over the
 // link takes microseconds, so a thread issues several before it uses the first.
 #include <algorithm>
 
@@ -21,21 +21,35 @@ struct Place {
   int size;  // 0 in the padding between buffers
 };
 
-__device__ Place locate(const Pages& pages, const Slices& slices, uint32_t index) {
-  const uint32_t units = slices.slice_bytes / kUnit;
-  const uint32_t page = index / units;
-  const int64_t in_slice = int64_t{index % units} * kUnit;
-  const int64_t in_page = (slices.first_plane + blockIdx.y) * slices.slice_bytes + in_slice;
+// The last of `count` items that does not come after the wanted one.
+template <typename T, typename NotAfter>
+__device__ const T& search(const T* items, int count, NotAfter not_after) {
   int low = 0;
-  for (int high = pages.buffer_count; high - low > 1;) {
-    const int middle = (low + high) / 2;
-    (pages.buffers[middle].start <= in_page ? low : high) = middle;
+  while (count - low > 1) {
+    const int middle = (low + count) / 2;
+    if (not_after(items[middle]))
+      low = middle;
+    else
+      count = middle;
   }
-  const BufferRef buffer = pages.buffers[low];
-  const int64_t offset = slices.offsets ? slices.offsets[page] : page * slices.slice_bytes;
+  return items[low];
+}
+
+__device__ Place locate(const Pages& pages, const Slices& slices, uint32_t unit) {
+  const uint32_t units = slices.slice_bytes / kUnit;
+  const int nth = unit / units, page = slices.first + nth;
+  const int64_t in_slice = int64_t{unit % units} * kUnit;
+  const int64_t in_page = (slices.first_plane + blockIdx.y) * slices.slice_bytes + in_slice;
+  const BufferRef buffer = search(pages.buffers, pages.buffer_count,
+                                  [=](const BufferRef& b) { return b.start <= in_page; });
+  const Run run =
+      search(slices.runs, slices.run_count, [=](const Run& r) { return r.first <= page; });
+  const int in_run = page - run.first;
+  const int64_t offset =
+      slices.staged ? nth * slices.slice_bytes : run.offset + in_run * slices.slice_bytes;
   const int64_t in_buffer = in_page - buffer.start;
   return {slices.base + blockIdx.y * slices.plane_bytes + offset + in_slice,
-          buffer.base + pages.numbers[page] * buffer.stride + in_buffer,
+          buffer.base + pages.numbers[run.index + in_run] * buffer.stride + in_buffer,
           unit_bytes(buffer.size - in_buffer)};
 }
 
@@ -70,7 +84,7 @@ __global__ void __launch_bounds__(kThreads)
 }  // namespace
 
 void move_pages(bool to_pools, Pages pages, Slices slices, int blocks, cudaStream_t stream) {
-  const int64_t total = pages.count * (slices.slice_bytes / kUnit);
+  const int64_t total = slices.count * (slices.slice_bytes / kUnit);
   if (total > INT32_MAX) throw std::runtime_error("a copy has more than 32 GiB in one plane");
   const int64_t tiles = (total + kThreads * kInFlight - 1) / (kThreads * kInFlight);
   const dim3 grid(std::max<int64_t>(1, std::min<int64_t>(tiles, blocks / slices.planes)),

@@ -19,7 +19,7 @@ from hiradix.errors import (
     InvalidArgumentError,
     Violation,
 )
-from hiradix.keys import Key, Namespace, Tokens, TokensLike, as_tokens
+from hiradix.keys import Key, Namespace, Tokens, TokensLike, as_tokens, as_unchecked_tokens
 from hiradix.layout import Layout
 from hiradix.lease import Lease
 from hiradix.native import upload
@@ -97,7 +97,7 @@ class PrefixCache:
 
     def match(self, prompt: TokensLike, namespace: Namespace | None = None) -> Match:
         """What `acquire` would hit now. Changes nothing."""
-        key = Key(as_tokens(prompt), namespace)
+        key = Key(as_unchecked_tokens(prompt), namespace)
         with self._lock:
             found = self._context.runtime.planner.lookup(key)
         return Match(found.hit * self.layout.page_size, found.device_hit * self.layout.page_size)
@@ -110,7 +110,7 @@ class PrefixCache:
         `chunk` is the most tokens that one prefill step will have; SWA pages are reserved only
         for the first such step. Raises `CacheFullError` or `NeverFitsError`.
         """
-        key = Key(as_tokens(prompt).copy(), namespace)
+        key = Key(as_unchecked_tokens(prompt), namespace)
         with self._lock:
             requests = self._polled().requests
             return Lease(requests.acquire(key, chunk), requests, self._lock)

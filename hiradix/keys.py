@@ -66,20 +66,28 @@ _NO_HASHES: NDArray[np.int64] = np.empty(0, np.int64)
 
 def as_tokens(tokens: TokensLike) -> Tokens:
     """Token ids as a contiguous int64 array, which may share the argument's memory."""
-    if isinstance(tokens, list | tuple | range):
-        try:
-            # Three times as fast as numpy's own conversion, and it refuses floats.
-            array = np.frombuffer(struct.Struct(f"{len(tokens)}q").pack(*tokens), np.int64)
-        except (struct.error, TypeError) as error:
-            raise InvalidArgumentError(
-                f"token ids must be a flat list of 64-bit integers: {error}"
-            ) from None
-    else:
-        array = _from_array(tokens)
-    if len(array) and array.min() < 0:
-        index = int(np.argmax(array < 0))
-        raise InvalidArgumentError(f"token id {array[index]} at index {index} is negative")
+    array = as_unchecked_tokens(tokens)
+    require_valid(array)
     return array
+
+
+def as_unchecked_tokens(tokens: TokensLike) -> Tokens:
+    """`as_tokens` without the pass over the values, for a prompt that `lookup` will check."""
+    if not isinstance(tokens, list | tuple | range):
+        return _from_array(tokens)
+    try:
+        # Three times as fast as numpy's own conversion, and it refuses floats.
+        return np.frombuffer(struct.Struct(f"{len(tokens)}q").pack(*tokens), np.int64)
+    except (struct.error, TypeError) as error:
+        raise InvalidArgumentError(
+            f"token ids must be a flat list of 64-bit integers: {error}"
+        ) from None
+
+
+def require_valid(tokens: Tokens, start: int = 0) -> None:
+    if len(tokens) > start and tokens[start:].min() < 0:
+        index = int(np.argmax(tokens < 0))
+        raise InvalidArgumentError(f"token id {tokens[index]} at index {index} is negative")
 
 
 def _from_array(tokens: TokensLike) -> Tokens:
@@ -111,6 +119,11 @@ class Key:
         self.media = tuple(namespace.media)
         self.tokens = self._buffer = tokens
         self.hashes = _NO_HASHES  # The canary's, by page, as far as it has needed them.
+
+    def own_tokens(self) -> None:
+        """Stop sharing memory that the caller may change."""
+        if not isinstance(self.tokens.base, bytes):
+            self.tokens = self._buffer = self.tokens.copy()
 
     def extend(self, tokens: Sequence[int]) -> None:
         old, new = len(self.tokens), len(self.tokens) + len(tokens)

@@ -6,6 +6,7 @@ import functools
 import importlib
 from typing import Any
 
+import numpy as np
 import torch
 from numpy.typing import NDArray
 
@@ -42,14 +43,26 @@ def extension(device: torch.device) -> Any:
 
 
 def current_stream(device: torch.device) -> int:
-    return int(torch.cuda.current_stream(device).cuda_stream)
+    """The stream's handle. The public call makes an object, at twenty times the cost."""
+    return int(torch._C._cuda_getCurrentRawStream(device.index))
 
 
 def upload(array: NDArray[Any], device: torch.device) -> torch.Tensor:
     """A copy of `array` on `device`, made in stream order without waiting for the GPU."""
     if device.type == "cpu":
         return torch.from_numpy(array.copy())
-    # torch reuses a pinned block only after the copy from it has run.
-    staged = torch.empty(array.shape, dtype=getattr(torch, array.dtype.name), pin_memory=True)
-    staged.numpy()[...] = array
-    return staged.to(device, non_blocking=True)
+    tensor = torch.empty(array.shape, dtype=getattr(torch, array.dtype.name), device=device)
+    upload_into(tensor, array)
+    return tensor
+
+
+def upload_into(tensor: torch.Tensor, array: NDArray[Any]) -> None:
+    """`tensor` is contiguous, with the array's shape and type. The array is free on return."""
+    device, array = tensor.device, np.ascontiguousarray(array)
+    if (native := extension(device)) is not None:
+        source = array.__array_interface__["data"][0]
+        native.upload(device.index, current_stream(device), tensor.data_ptr(), source, array.nbytes)
+    elif tensor.is_cuda:  # torch reuses a pinned block only after the copy from it has run.
+        tensor.copy_(torch.tensor(array).pin_memory(), non_blocking=True)
+    else:
+        tensor.numpy()[...] = array

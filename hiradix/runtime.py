@@ -56,6 +56,8 @@ class Runtime:
 
         Returns the canary's new findings, or raises them if it is told to.
         """
+        if self.agreement.alone and self.canary is None and not self.planner.ledger.in_flight:
+            return []
         backups, restores, verdicts = self.agreement.agree(
             [
                 self._finished("backup", copies),

@@ -6,7 +6,7 @@ import warnings
 import numpy as np
 import pytest
 import torch
-from support import assert_idle, odd_layout, overwrite_pools, prompt, serve, small_cache
+from support import assert_idle, odd_layout, overwrite_pools, prompt, serve, small_cache, stall
 
 from hiradix import native
 from hiradix.plans import ArenaShape, CopyPlan, Extent, Transfer
@@ -96,6 +96,18 @@ def test_the_checksum_kernel_equals_its_reference(page_size):
     for c, buffers in enumerate(pools.raw):
         expected = reference_checksums([raw.cpu() for raw in buffers], pages.cpu())
         assert torch.equal(checksums(pools, c, len(buffers), pages).cpu(), expected)
+
+
+def test_uploads_of_any_size_keep_their_bytes_behind_a_stall(device):
+    where = torch.empty(0, device=device).device
+    random, uploads = np.random.default_rng(0), []
+    if device == "cuda":
+        stall(torch.cuda.current_stream())
+    for size in (0, 1, 17, 3999, 4000, 4001, 5000, 5000, 3_000_001):
+        array = random.integers(256, size=size, dtype=np.uint8)
+        uploads.append((native.upload(array, where), array.copy()))
+        array[:] = 0
+    assert all(np.array_equal(tensor.cpu(), expected) for tensor, expected in uploads)
 
 
 @pytest.mark.gpu

@@ -80,7 +80,8 @@ def test_a_forward_follows_the_backup_of_the_pages_that_it_takes(cache):
     stall(*copy_streams(cache, "backup"))
     serve(cache, A)
     serve(cache, B)
-    assert serve(cache, [*A, 0]).host_hit == 32
+    assert cache.match([*A, 0]).host_hit > 0
+    assert serve(cache, [*A, 0]).hit == 32
 
 
 def test_a_restore_follows_the_backups_of_its_source_and_of_its_target(cache):

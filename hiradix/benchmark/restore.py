@@ -92,26 +92,23 @@ class Rig:
         run_bytes = self.median_run_bytes()
         samples = [self._round(gemms) for _ in range(repeats + 1)][1:]
         medians = {key: statistics.median(s[key] for s in samples) for key in samples[0]}
-        return medians | {"bytes": int(medians["bytes"]), "median_run_bytes": int(run_bytes)}
+        medians["median_run_bytes"] = run_bytes
+        return {key: int(v) if key.endswith("bytes") else v for key, v in medians.items()}
 
     def _round(self, gemms: bool) -> dict[str, float]:
         cache = self.cache
-        self._churn(self.case.bytes)
-        cache.evict_device()
-        cache.synchronize()
+        self._empty_device_into_full_host()
         self._scramble()
         prompt = self._prompt(self._length + 1)
-        before, started = cache.stats(), time.perf_counter()
         self._prefill(prompt)
         cache.synchronize()
-        # What found free room has gone already. If that is all of it, its time includes prefill.
-        if (stats := cache.stats()).backup_bytes - before.backup_bytes < self.case.bytes:
-            settle(self._device)
-            before, started = stats, time.perf_counter()
-            cache.backup()
-            cache.synchronize()
+        settle(self._device)
+        before, started = cache.stats(), time.perf_counter()
+        cache.backup()
+        cache.synchronize()
         seconds = time.perf_counter() - started
-        sample = {"backup_gbps": (cache.stats().backup_bytes - before.backup_bytes) / seconds / 1e9}
+        moved = cache.stats().backup_bytes - before.backup_bytes
+        sample = {"backup_bytes": moved, "backup_gbps": moved / seconds / 1e9}
         with cache.acquire(prompt) as lease:
             expected = self._read(cache.prepare([(lease, prompt[lease.hit :])]))
         sample |= self._restore(prompt, expected, gemms=False)
@@ -127,33 +124,40 @@ class Rig:
         cache.evict_device()
         cache.synchronize()
         self._scramble()
-        before = cache.stats().restore_bytes
+        before = cache.stats()
         busy = self._queue_gemms() if gemms else None
         started = time.perf_counter()
         with cache.acquire(prompt) as lease:
             submitted = time.perf_counter()
             step = cache.prepare([(lease, prompt[lease.hit :])])
             step.wait(0)
-            if self._device.type == "cuda":
-                torch.cuda.current_stream(self._device).synchronize()
+            self._finish_compute()
             first_layer = time.perf_counter()
             step.commit()  # With the canary on, this checks every restored byte.
-            cache.synchronize()
+            if cache.verify != "off":
+                cache.verdict()
+            self._finish_compute()
             ended = time.perf_counter()
             if busy is not None and busy.query():
                 raise InvariantError("the GEMMs ended before the restore did")
+            cache.synchronize()
         with cache.acquire(prompt) as again:
             found = self._read(cache.prepare([(again, prompt[again.hit :])]))
-        moved = cache.stats().restore_bytes - before
+        moved = cache.stats().restore_bytes - before.restore_bytes
         if lease.host_hit != self._length or not all(map(torch.equal, found, expected)):
             raise InvariantError(f"the restore gave wrong bytes in {self.case}")
         return {
             "bytes": moved,
             "restore_gbps": moved / (ended - started) / 1e9,
             "restore_ms": (ended - started) * 1e3,
+            "copy_ms": (cache.stats().restore_seconds - before.restore_seconds) * 1e3,
             "start_ms": (submitted - started) * 1e3,
             "first_layer_ms": (first_layer - started) * 1e3,
         }
+
+    def _finish_compute(self) -> None:
+        if self._device.type == "cuda":
+            torch.cuda.current_stream(self._device).synchronize()
 
     def _queue_gemms(self) -> torch.cuda.Stream:
         """Keep the GPU busy for as long as a restore at 10 GB/s would take."""
@@ -199,6 +203,18 @@ class Rig:
         with self.cache.acquire(prompt, chunk=_CHUNK) as lease:
             while lease.length < len(prompt):
                 self.cache.prepare([(lease, prompt[lease.length :][:_CHUNK])]).commit()
+
+    def _empty_device_into_full_host(self) -> None:
+        """With no room to spare on the host, nothing is backed up before the clock starts."""
+        planner = self.cache._context.runtime.planner
+        arena, size = planner.tiers.arena, self.case.bytes
+        while True:
+            self._churn(size)
+            self.cache.evict_device()
+            self.cache.synchronize()
+            if arena.free + planner.radix.order.spare_host_bytes < arena.capacity // 20:
+                return
+            size = 1
 
     def _churn(self, size: int) -> None:
         """Serve log-uniform lengths until `size` more bytes have gone to the host.

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from itertools import count
+from itertools import chain, count
 
 import numpy as np
 
@@ -38,8 +38,8 @@ class Ledger:
         for component, page_bytes in enumerate(self._page_bytes):
             ours = [piece for piece in pieces if piece[0] == component]
             if ours:
-                handles = np.concatenate([piece[1] for piece in ours])
-                extents = _join(extent for piece in ours for extent in piece[2])
+                handles = np.concatenate([p[1] for p in ours]) if len(ours) > 1 else ours[0][1]
+                extents = tuple(chain.from_iterable(piece[2] for piece in ours))
                 transfers.append(Transfer(component, handles, extents))
                 copy.bytes += len(handles) * page_bytes
         if copy.after not in self.in_flight:
@@ -82,16 +82,3 @@ class Ledger:
             stats.restores += 1
             stats.restore_bytes += copy.bytes
             stats.restore_seconds += result.seconds
-
-
-def _join(extents: Iterable[Extent]) -> tuple[Extent, ...]:
-    """Merge neighbours, so that splits do not shorten the runs."""
-    runs: list[Extent] = []
-    for extent in extents:
-        if runs:
-            offset, pages, stride = runs[-1]
-            if stride == extent.stride and offset + pages * stride == extent.offset:
-                runs[-1] = Extent(offset, pages + extent.pages, stride)
-                continue
-        runs.append(extent)
-    return tuple(runs)

@@ -7,14 +7,14 @@ from collections.abc import Callable, Iterable, Sequence
 import numpy as np
 
 from hiradix.errors import CacheFullError, CopyError, HiradixError
-from hiradix.keys import Key
+from hiradix.keys import Key, require_valid
 from hiradix.layout import FULL, Layout
 from hiradix.planner.copies import Ledger, Piece
 from hiradix.planner.tiers import Tiers
 from hiradix.plans import PLANES, ArenaShape, CopyPlan, CopyResult, Handles
 from hiradix.stats import Capacity, Stats, Usage
 from hiradix.store.pages import Backend
-from hiradix.tree.node import Hold, Node, Part
+from hiradix.tree.node import Copy, Hold, Node, Part
 from hiradix.tree.radix import Lookup, Radix
 from hiradix.tree.retention import Retention
 
@@ -46,7 +46,10 @@ class Planner:
 
     def lookup(self, key: Key) -> Lookup:
         """Match a prompt, short of its last token, which must be computed to give logits."""
-        return self.radix.lookup(key, max(len(key.tokens) - 1, 0) // self.layout.page_size)
+        size = self.layout.page_size
+        found = self.radix.lookup(key, max(len(key.tokens) - 1, 0) // size)
+        require_valid(key.tokens, found.seen * size)  # The others equal tokens that were checked.
+        return found
 
     def available(self, component: int) -> int:
         return self.backend.free_pages(component) + self._order.device[component].weight
@@ -78,10 +81,19 @@ class Planner:
                 elif not node.parts[c].locks:
                     claimed += pages
             self._require(c, missing[c] + claimed + extra[c])
-        hold = self.hold(key, found.path, found.hit)
-        self._evict_for([a + b for a, b in zip(missing, extra, strict=True)])
-        if any(missing):
-            self._restore(hold)
+        hold = self._frame(self._tip(key, found.path, found.hit))
+        needed = [a + b for a, b in zip(missing, extra, strict=True)]
+        # The link is idle until the restore starts, so the locks come first only if they must.
+        crowded = any(needed[c] > self.backend.free_pages(c) for c in self.components)
+        if crowded:
+            self._take(hold)
+            self._evict_for(needed)
+        restore = self._start_restore(hold) if any(missing) else None
+        if not crowded:
+            self._take(hold)
+        if restore is not None:
+            hold.restore = restore.id
+            restore.hold = self.hold_node(hold.tip)
         return hold
 
     def admit(self, hold: Hold, tokens: int, found: Lookup) -> None:
@@ -99,18 +111,10 @@ class Planner:
 
     def hold(self, key: Key, path: Sequence[Node], end: int) -> Hold:
         """Lock what a request needs to resume at `end`, in whichever tier it is."""
-        return self.hold_node(self.radix.cut(path[-1], end) if end else self.radix.root(key))
+        return self.hold_node(self._tip(key, path, end))
 
     def hold_node(self, tip: Node) -> Hold:
-        hold = Hold(tip, self.layout.first_pages(tip.end * self.layout.page_size))
-        for start in hold.starts:
-            self.radix.cut(tip, start)
-        self._clock += 1
-        _root(tip).parts[FULL].locks += 1
-        for part in self.held_parts(hold):
-            self._lock(hold, part)
-        self.holds[hold] = None
-        return hold
+        return self._take(self._frame(tip))
 
     def held_parts(self, hold: Hold) -> list[Part]:
         """By component, from the top down."""
@@ -223,9 +227,10 @@ class Planner:
         self.tiers.settle()
 
     def back_up_all(self) -> None:
-        roots = self.radix.roots.values()
-        nodes = [node for root in roots for node in root.subtree()]
-        self.tiers.back_up(n.parts[c] for c in self.components for n in nodes if n.parts[c].kept)
+        """Hottest first, in case the host cannot take it all."""
+        held = [part for hold in self.holds for part in self.held_parts(hold)]
+        cached = [entry[-1] for queue in self._order.device for entry in reversed(queue.entries)]
+        self.tiers.back_up(part for part in held + cached if part.kept and not part.node.dead)
         self.tiers.settle()
 
     def evict_device(self, component: int, pages: int) -> None:
@@ -243,6 +248,24 @@ class Planner:
             self.tiers.discard(root)
         self.tiers.settle()
 
+    def _tip(self, key: Key, path: Sequence[Node], end: int) -> Node:
+        return self.radix.cut(path[-1], end) if end else self.radix.root(key)
+
+    def _frame(self, tip: Node) -> Hold:
+        """A hold without its locks yet."""
+        hold = Hold(tip, self.layout.first_pages(tip.end * self.layout.page_size))
+        for start in hold.starts[1:]:
+            self.radix.cut(tip, start)
+        return hold
+
+    def _take(self, hold: Hold) -> Hold:
+        self._clock += 1
+        _root(hold.tip).parts[FULL].locks += 1
+        for part in self.held_parts(hold):
+            self._lock(hold, part)
+        self.holds[hold] = None
+        return hold
+
     def _require(self, component: int, pages: int) -> None:
         if pages > (available := self.available(component)):
             raise CacheFullError(
@@ -255,7 +278,7 @@ class Planner:
         for c in self.components:
             self.evict_device(c, pages[c] - self.backend.free_pages(c))
 
-    def _restore(self, hold: Hold) -> None:
+    def _start_restore(self, hold: Hold) -> Copy:
         missing = [part for part in self.held_parts(hold) if part.device is None]
         pieces: list[Piece] = []
         links = []
@@ -274,16 +297,15 @@ class Planner:
         copy = self.ledger.open("restore")
         copy.parts = missing
         copy.after = max([self.ledger.fence, *(p.backup.id for p in missing if p.backup)])
-        # The link is idle until this call, so the rest of the bookkeeping comes after it.
         self.ledger.start(copy, pieces)
         for c, parts, handles in links:
             full = np.concatenate([_on_device(part.node.parts[FULL]) for part in parts])
             self.backend.link(c, full, handles)
         for part in missing:
             part.restore = copy
-            self._order.file(part)
-        hold.restore = copy.id
-        copy.hold = self.hold_node(hold.tip)
+            if part.locks:  # The others are filed as they are locked.
+                self._order.file(part)
+        return copy
 
     def _adopt(self, node: Node, ours: Sequence[Handles | None]) -> None:
         full, our_full = node.parts[FULL], ours[FULL]

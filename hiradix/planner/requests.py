@@ -94,6 +94,7 @@ class Requests:
         ends[FULL] = layout.pages_for(tokens)
         hold = planner.acquire(key, found, [end - found.hit for end in ends])
         planner.admit(hold, tokens, found)
+        key.own_tokens()
 
         pages = full_pages(hold.tip)
         match = Match(hit, found.device_hit * layout.page_size)
@@ -221,7 +222,8 @@ class Requests:
 
     def _grow(self, request: Request, ends: Sequence[int]) -> None:
         if ends[FULL] > len(request.pages):
-            request.pages = np.concatenate([request.pages, np.zeros(ends[FULL], np.int32)])
+            old, request.pages = request.pages, np.empty(2 * ends[FULL], np.int32)
+            request.pages[: len(old)] = old
         for c, end in enumerate(ends):
             if end > (start := request.ends[c]):
                 handles = self.pages.allocate(c, end - start)
@@ -238,9 +240,7 @@ class Requests:
             if end < request.ends[c]:
                 full = request.pages[end : request.ends[c]]
                 handles = self.pages.translate(c, full)
-                if c == FULL:
-                    full[:] = 0
-                else:
+                if c != FULL:
                     self.pages.unlink(c, full)
                 self.pages.free(c, handles)
                 request.ends[c] = end

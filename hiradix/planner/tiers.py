@@ -17,6 +17,7 @@ from hiradix.tree.radix import Radix
 
 _GRAIN = 128  # Evict at least this fraction of a pool, or decoding would shred the nodes.
 _HEADROOM = 16  # Early backups leave this fraction of the host free.
+_BATCH_BYTES = 64 << 20  # A backup starts at this size, so the link works while we plan on.
 _RESERVE_TOKENS = 16384  # Two usual prefill chunks.
 
 
@@ -45,6 +46,7 @@ class Tiers:
         )
         self._backup: Copy | None = None
         self._pieces: list[Piece] = []
+        self._staged_bytes = 0
         self._frees: list[tuple[int, Handles, Handles]] = []
         self._suspects: list[Node] = []
 
@@ -79,6 +81,8 @@ class Tiers:
         for part in parts:
             if part.device is not None and part.host is None:
                 self._stage(part, part.device, self._host_room(part))
+                if self._staged_bytes >= _BATCH_BYTES:
+                    self._start_backup()
 
     def back_up_early(self, parts: Iterable[Part]) -> None:
         """Back up these parts as far as the host has room that nothing better wants."""
@@ -136,14 +140,18 @@ class Tiers:
         while self._order.ghosts.weight > self._ghost_limit:
             self._radix.detach(self._order.ghosts.first().node)
         # The backup takes its slots before the frees clear the translation and recycle handles.
-        if self._backup is not None:
-            backup, pieces, self._backup, self._pieces = self._backup, self._pieces, None, []
-            self._ledger.start(backup, pieces)
+        self._start_backup()
         for component, handles, full in self._frees:
             if component != FULL:
                 self._backend.unlink(component, full)
             self._backend.free(component, handles)
         self._frees.clear()
+
+    def _start_backup(self) -> None:
+        if self._backup is not None:
+            backup, pieces = self._backup, self._pieces
+            self._backup, self._pieces, self._staged_bytes = None, [], 0
+            self._ledger.start(backup, pieces)
 
     def _secure(self, component: int, pages: int) -> None:
         """Give the coldest `pages` of a device pool, and what leaves with them, a host copy."""
@@ -199,6 +207,7 @@ class Tiers:
             part.backup = self._backup = self._backup or self._ledger.open("backup")
             part.backup.parts.append(part)
             self._pieces.append((part.component, pages, extents))
+            self._staged_bytes += len(pages) * self._strides[part.component] * PLANES
         self._order.file(part)
 
     def _evict_from_host(self, part: Part) -> None:

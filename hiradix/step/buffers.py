@@ -11,7 +11,8 @@ import torch
 from numpy.typing import NDArray
 
 from hiradix.errors import InvalidArgumentError
-from hiradix.layout import Layout
+from hiradix.layout import FULL, Layout
+from hiradix.native import upload_into
 from hiradix.planner.requests import Batch
 from hiradix.store.pages import OwnPages
 
@@ -78,13 +79,10 @@ class StepBuffers:
         if self._batch is not None and self._batch.stale is None:
             self._batch.stale = "its buffers hold a newer step"
         self._batch = batch
-        # torch reuses a pinned block only after the copy from it has run.
-        staged = torch.empty_like(self._block, device="cpu", pin_memory=self._block.is_cuda)
-        block = staged.numpy()
-        block[:] = 0
+        block = np.zeros(len(self._block), np.uint8)
         host = self._carve(lambda at, dtype: block[at].view(dtype))
         _describe(self._layout, batch, pages, host)
-        self._block.copy_(staged, non_blocking=True)
+        upload_into(self._block, block)
         return host
 
     def _carve(self, view: Callable[[slice, str], Any]) -> Fields[Any]:
@@ -110,21 +108,17 @@ def _describe(layout: Layout, batch: Batch, pages: OwnPages, out: Fields[NDArray
     if not requests:
         return
 
-    widths = -(-lengths // size)
-    columns = np.arange(widths.max())
-    full = np.zeros((requests, len(columns)), np.int32)
-    full[columns < widths[:, None]] = np.concatenate(
-        [
-            request.pages[:width]
-            for request, width in zip(batch.requests, widths.tolist(), strict=True)
-        ]
-    )
+    widths, full = -(-lengths // size), out.tables[FULL]
+    for row, request, width in zip(full, batch.requests, widths.tolist(), strict=False):
+        row[:width] = request.pages[:width]
+    everyone = np.arange(requests)[:, None]
+    for c in range(1, len(layout.components)):
+        # The pages behind the window stay 0: they are not locked, so they may change.
+        firsts = layout.first_page_of_each(c, starts)
+        columns = firsts[:, None] + np.arange((widths - firsts).max())
+        columns = np.minimum(columns, widths[:, None] - 1)
+        out.tables[c, everyone, columns] = pages.translate(c, full[everyone, columns])
     page, offset = np.divmod(positions, size)
-    for c in range(len(layout.components)):
-        table = pages.translate(c, full)
-        if c:  # The pages behind the window are not locked, so they may change under the step.
-            table *= columns >= layout.first_page_of_each(c, starts)[:, None]
-        out.tables[c, :requests, : len(columns)] = table
-        out.slots[c, :tokens] = table[rows, page].astype(np.int64) * size + offset
+    out.slots[:, :tokens] = out.tables[:, rows, page].astype(np.int64) * size + offset
     if ranks > 1:
         out.slots[:, :tokens][:, positions % ranks != rank] = NO_SLOT

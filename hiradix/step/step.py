@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 
 from hiradix.errors import InvalidArgumentError
 from hiradix.layout import Layout
-from hiradix.native import upload
+from hiradix.native import current_stream, upload
 from hiradix.planner.requests import Batch, Requests
 from hiradix.runtime import Runtime
 from hiradix.step.buffers import Fields
@@ -155,10 +155,10 @@ class Step:
                     if not self._fixed:
                         raise InvalidArgumentError("only a step with buffers can be captured")
                     return
-                stream = torch.cuda.current_stream(device)
+                stream = current_stream(device)
             waited = self._progress.waited
             if (layer, stream) not in waited and (None, stream) not in waited:
-                self._executor.follow(stream)
+                self._executor.follow()
                 self._executor.wait(self._restore, self._fence, layer)
                 waited.add((layer, stream))
 

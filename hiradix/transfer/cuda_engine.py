@@ -6,18 +6,17 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
 import torch
 
-from hiradix.native import current_stream, extension, upload
-from hiradix.plans import ALIGN, PLANES, CopyPlan, Transfer
+from hiradix.native import current_stream, extension
+from hiradix.plans import ALIGN, PLANES, CopyPlan
 from hiradix.transfer.engine import Job, Memory
 
 
 @dataclass(frozen=True)
 class Tuning:
     stage_bytes: int = 32 << 20
-    stages: int = 3
+    stages: int = 6
     """The ring in each direction. It lets DMA run on while a kernel waits behind a GEMM."""
     dma_bytes: int = 128 << 10
     """Runs shorter than this, in one plane, cost DMA too much host time."""
@@ -60,7 +59,7 @@ class CudaEngine:
         self._movers = {}
         for direction, ring in zip(("backup", "restore"), self._rings, strict=True):
             # High priority: a short kernel that waits behind compute leaves the link idle.
-            dma, kernels = (torch.cuda.Stream(device, priority=-1) for _ in range(2))
+            dma, kernels = torch.cuda.Stream(device), torch.cuda.Stream(device, priority=-1)
             self.streams[direction] = [dma, kernels]
             self._movers[direction] = self._native.Mover(
                 device=device.index,
@@ -70,6 +69,7 @@ class CudaEngine:
                 ring=ring.data_ptr(),
                 stage_bytes=self._stage_bytes,
                 stages=stages,
+                dma_bytes=self._tuning.dma_bytes,
                 host=host.bytes.data_ptr(),
                 plane_bytes=host.shape.plane_bytes,
             )
@@ -83,31 +83,20 @@ class CudaEngine:
         while planes < PLANES and planes * plane < self._tuning.wave_bytes:
             planes *= 2
         tensors: list[torch.Tensor] = []
-        transfers = [self._describe(transfer, planes, tensors) for transfer in plan.transfers]
+
+        def resolve() -> list[int]:
+            tensors.extend(
+                self._memory.resolve(t.component, t.handles).int() for t in plan.transfers
+            )
+            size = self._native.run_bytes * sum(len(t.extents) for t in plan.transfers)
+            tensors.append(torch.empty(size, dtype=torch.uint8, device=self._device))
+            return [tensor.data_ptr() for tensor in tensors]
+
         native = self._movers[plan.direction].submit(
-            transfers,
+            [(*self._tables[t.component], t.extents) for t in plan.transfers],
             planes,
             [stream.cuda_stream for stream in streams],
             after.native if isinstance(after, _Job) else None,
+            resolve,
         )
         return _Job(native, self._device, tensors)
-
-    def _describe(self, transfer: Transfer, planes: int, tensors: list[torch.Tensor]) -> Any:
-        """The transfer with the pages of its long runs first, and its fragments after them."""
-        component, handles, extents = transfer
-        stride = self._memory.pools.formats[component].slice_bytes
-        shortest = self._tuning.dma_bytes if stride * planes <= self._stage_bytes else np.inf
-        runs = [(e.offset, e.pages) for e in extents if e.pages * stride >= shortest]
-        fragments, address = 0, 0
-        if len(runs) < len(extents):
-            offsets, counts, _ = np.array(extents, np.int64).T
-            short = np.repeat(counts * stride < shortest, counts)
-            bases = offsets - (np.cumsum(counts) - counts) * stride
-            places = np.repeat(bases, counts)[short] + np.flatnonzero(short) * stride
-            tensors.append(upload(places, self._device))
-            fragments, address = len(places), tensors[-1].data_ptr()
-            handles = np.concatenate([handles[~short], handles[short]])
-        tensors.append(self._memory.resolve(component, handles).int())
-        return self._native.Transfer(
-            *self._tables[component], stride, tensors[-1].data_ptr(), runs, address, fragments
-        )

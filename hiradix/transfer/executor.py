@@ -8,7 +8,7 @@ import weakref
 
 import torch
 
-from hiradix.native import extension_problem, upload
+from hiradix.native import current_stream, extension_problem, upload
 from hiradix.plans import PLANES, ArenaShape, CopyPlan, CopyResult, Direction, last_planes
 from hiradix.store.pools import Pools
 from hiradix.transfer.cuda_engine import CudaEngine
@@ -36,7 +36,7 @@ class Executor:
         self.device = device = pools.device
         self._planes = last_planes(pools.layout)
         self._jobs: dict[Direction, dict[int, Job]] = {"backup": {}, "restore": {}}
-        self._streams: dict[torch.cuda.Stream, None] = {}
+        self._streams: dict[int, torch.cuda.Stream] = {}
         host = HostMemory(shape)
         self.memory = Memory(pools, host, resolve or (lambda _, pages: upload(pages, device)))
         # Unmapping memory under a running copy would corrupt whatever takes its place.
@@ -57,13 +57,17 @@ class Executor:
 
     def follow(self, stream: torch.cuda.Stream | None = None) -> None:
         """From now on, every copy waits for the work that is queued on this stream."""
-        if self.device.type == "cuda":
-            self._streams[stream or torch.cuda.current_stream(self.device)] = None
+        if stream is not None:
+            self._streams[stream.cuda_stream] = stream
+        elif self.device.type == "cuda" and current_stream(self.device) not in self._streams:
+            self.follow(torch.cuda.current_stream(self.device))
 
     def submit(self, plan: CopyPlan) -> None:
         self.follow()
         try:
-            job = self.engine.submit(plan, self._job_up_to("backup", plan.after), [*self._streams])
+            job = self.engine.submit(
+                plan, self._job_up_to("backup", plan.after), [*self._streams.values()]
+            )
         except RuntimeError as error:
             job = FinishedJob(error=error)
         self._jobs[plan.direction][plan.id] = job

@@ -83,6 +83,8 @@ class Canary:
             for c, component in enumerate(pools.layout.components)
             for tag in component.buffers[-1:]
         }
+        # A copy to the host can queue behind a whole backup, which compute must not wait for.
+        self._readback = torch.cuda.Stream(self._device) if self._device.type == "cuda" else None
         self._ids = count(1)
         self._running: deque[_Check] = deque()
         self._spans: dict[int, Sequence[Span]] = {}
@@ -109,9 +111,12 @@ class Canary:
         found = tags[:, : expected.shape[1]].index_select(0, pages)
         wrong = found != expected
         any_wrong, ready = wrong.any(), None
-        if self._device.type == "cuda":
-            any_wrong = any_wrong.to("cpu", non_blocking=True)
-            ready = torch.cuda.current_stream(self._device).record_event()
+        if self._readback is not None:
+            self._readback.wait_stream(torch.cuda.current_stream(self._device))
+            any_wrong.record_stream(self._readback)
+            with torch.cuda.stream(self._readback):
+                any_wrong = any_wrong.to("cpu", non_blocking=True)
+            ready = self._readback.record_event()
         check = _Check(next(self._ids), component, spans, pages, found, wrong, any_wrong, ready)
         self._running.append(check)
         self._spans[check.id] = spans
