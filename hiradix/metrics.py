@@ -120,10 +120,6 @@ class Collector:
     def __init__(self, source: Source, labels: Mapping[str, object] | None = None) -> None:
         self._source, self._labels = source, _checked(labels)
 
-    def describe(self) -> list[Metric]:
-        """Claims no names, so that caches with different labels can share a registry."""
-        return []
-
     def collect(self) -> Iterator[Metric]:
         for family in _families(self._source):
             kind = CounterMetricFamily if family.is_counter else GaugeMetricFamily

@@ -42,6 +42,7 @@ class Driven:
         self.planner, self.layout = planner, planner.layout
         self.last_restore = 0
         self._fresh: list[tuple[Node, int]] = []
+        self._reserve_used = False
 
     def match(self, key: Key, tokens: int) -> Prefix:
         """The hit within the first `tokens`. Changes nothing."""
@@ -80,6 +81,15 @@ class Driven:
         planner.release(hold)
         return True
 
+    def evict(self, tokens: Sequence[int]) -> None:
+        """Free at least `tokens` of each component, or all that is unlocked."""
+        planner, free = self.planner, self.planner.backend.free_pages
+        # SWA pages leave with their FULL pages, and count towards their own goal.
+        goals = [free(c) + self.layout.pages_for(tokens[c]) for c in planner.components]
+        for c, goal in enumerate(goals):
+            planner.evict_device(c, goal - free(c))
+        self._reserve_used = True
+
     def admit(self, prefix: Prefix, hold: Hold) -> None:
         """The request is about to run. Only the first call counts."""
         if not prefix.admitted:
@@ -99,13 +109,16 @@ class Driven:
         """Unlock the SWA pages that the query at position `tokens` does not read."""
         self.planner.slide(hold, self.layout.first_pages(tokens))
 
-    def back_up_fresh(self) -> None:
-        """Offer the host what was published since the last call, in one copy."""
-        if not self._fresh:
+    def back_up(self) -> None:
+        """Start one copy for what was published since the last call and what will leave next.
+
+        Call it after a forward was launched, so that the forward does not wait for the planning.
+        """
+        if not (self._fresh or self._reserve_used):
             return
         planner = self.planner
         nodes = [node for tip, start in self._fresh for node in reversed([*tip.ancestry(start)])]
-        self._fresh.clear()
+        self._fresh, self._reserve_used = [], False
         # Spare pages are the first to leave a full pool, and whoever got them would have to
         # wait for their backup.
         planner.tiers.back_up_early(

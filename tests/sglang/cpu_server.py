@@ -1,11 +1,13 @@
 """Tiny random models, a real SGLang server for them on the CPU, and transformers' answers."""
 
+import json
 import os
 import random
 from pathlib import Path
 
 import torch
 import transformers
+from safetensors.torch import save_file
 from sglang_server import HIRADIX, Chat, Server, random_tokens
 
 VOCABULARY, WINDOW, DEVICE_TOKENS = 512, 32, 768
@@ -40,6 +42,22 @@ class Model:
         self.folder = folder
         self.module.save_pretrained(folder)
 
+    @torch.no_grad()
+    def add_lora(self, folder):
+        """Saves a random adapter for Q, K and V, and merges it into transformers' weights."""
+        targets, rank, tensors = ["q_proj", "k_proj", "v_proj"], 8, {}
+        for name, layer in self.module.named_modules():
+            if name.rpartition(".")[2] in targets:
+                a = 0.2 * torch.randn(rank, layer.in_features)
+                b = 0.2 * torch.randn(layer.out_features, rank)
+                layer.weight += b @ a
+                tensors[f"base_model.model.{name}.lora_A.weight"] = a
+                tensors[f"base_model.model.{name}.lora_B.weight"] = b
+        config = {"peft_type": "LORA", "r": rank, "lora_alpha": rank, "target_modules": targets}
+        folder.mkdir()
+        (folder / "adapter_config.json").write_text(json.dumps(config))
+        save_file(tensors, folder / "adapter_model.safetensors")
+
     @torch.inference_mode()
     def error(self, reply):
         """The reply's largest distance from transformers' log-probabilities."""
@@ -70,6 +88,12 @@ def start(model, log, flags, **env):
         f"--max-running-requests 4 --chunked-prefill-size 64 --enable-metrics {HIRADIX}"
     )
     return Server(model.folder, f"{common} {flags}", log, env, lifetime=400)
+
+
+def one_core_each(ranks):
+    """Without this, SGLang wants a NUMA node for each rank."""
+    cores = sorted(os.sched_getaffinity(0)) * ranks
+    return {"SGLANG_CPU_OMP_THREADS_BIND": "|".join(map(str, cores[:ranks]))}
 
 
 def prompt(seed, length=150):

@@ -4,6 +4,8 @@ import contextlib
 import random
 
 import pytest
+import torch
+import transformers
 from sglang_server import HIRADIX, Chat, Server, random_tokens, save_gemma
 
 pytestmark = pytest.mark.gpu
@@ -12,6 +14,7 @@ VOCABULARY, PROMPT = 32000, 3073
 OPTIONS = {
     "fp8": "--page-size 16 --kv-cache-dtype fp8_e4m3",
     "ngram": "--page-size 1 --speculative-algorithm NGRAM --speculative-num-draft-tokens 8",
+    "mla": "--page-size 64 --disable-prefill-cuda-graph",
 }
 COMMON = (
     "--attention-backend triton --context-length 8000 --max-running-requests 8 "
@@ -21,16 +24,36 @@ COMMON = (
 )
 
 
+def save_deepseek(folder):
+    """DeepSeek-V3's latent attention, in a few dense layers."""
+    config = transformers.DeepseekV3Config(
+        vocab_size=VOCABULARY,
+        hidden_size=1024,
+        intermediate_size=1024,
+        num_hidden_layers=3,
+        first_k_dense_replace=3,
+        moe_layer_freq=1,
+        num_attention_heads=16,
+        num_key_value_heads=16,
+        q_lora_rank=None,
+        max_position_embeddings=8192,
+    )
+    model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
+    model.save_pretrained(folder)
+
+
 @pytest.fixture(scope="module")
 def servers(tmp_path_factory):
     """They start together, as each takes minutes."""
     folder = tmp_path_factory.mktemp("gpu")
-    save_gemma(folder / "model", layers=6, vocabulary=VOCABULARY)
+    save_gemma(folder / "gemma", layers=6, vocabulary=VOCABULARY)
+    save_deepseek(folder / "deepseek")
+    models = {name: folder / ("deepseek" if name == "mla" else "gemma") for name in OPTIONS}
     env = {"HIRADIX_VERIFY": "raise"}
     with contextlib.ExitStack() as stack:
         yield {
             name: stack.enter_context(
-                Server(folder / "model", f"{COMMON} {flags}", folder / f"{name}.log", env, 900)
+                Server(models[name], f"{COMMON} {flags}", folder / f"{name}.log", env, 900)
             )
             for name, flags in OPTIONS.items()
         }

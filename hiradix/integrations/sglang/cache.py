@@ -99,16 +99,10 @@ class HiradixCache(Reports):
 
     def evict(self, params: Any) -> Any:
         wanted = [params.num_tokens, params.window_num_tokens.get(self.window, 0)]
-        components, owned = self.planner.components, self.pages.owned
-        before = [owned(c) for c in components]
-        # SWA pages leave with their FULL pages, and count towards what is wanted.
-        goals = [
-            self.pages.free_pages(c) + self.planner.layout.pages_for(wanted[c]) for c in components
-        ]
+        owned = self.pages.owned
+        before = [owned(c) for c in self.planner.components]
         with self.pages.batched():
-            for c, goal in enumerate(goals):
-                self.planner.evict_device(c, goal - self.pages.free_pages(c))
-            self.planner.top_up_reserve()
+            self.driven.evict(wanted)
         self.streams.fence()
         self._changed = True
         freed = [(count - owned(c)) * self.page_size for c, count in enumerate(before)]
@@ -164,7 +158,7 @@ class HiradixCache(Reports):
 
     def flush_pending_backups(self) -> None:
         """After each batch's results."""
-        self.driven.back_up_fresh()
+        self.driven.back_up()
         self.streams.fence()
         if self._changed:
             self._publish_metrics()

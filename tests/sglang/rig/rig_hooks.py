@@ -3,6 +3,8 @@
 import inspect
 import os
 
+import torch
+
 _ATTENTION = "sglang.srt.layers.attention.torch_native_backend.TorchNativeAttnBackend"
 
 
@@ -15,9 +17,17 @@ def install():
 
     for name in ("_run_sdpa_forward_extend", "_run_sdpa_forward_decode"):
         HookRegistry.register(f"{_ATTENTION}.{name}", _read_swa_slots, HookType.AROUND)
+    if os.environ.get("RIG_LORA"):  # SGLang's LoRA code pins memory, which needs a GPU.
+        for name in ("tensor", "zeros", "empty"):
+            setattr(torch, name, _unpinned(getattr(torch, name)))
+        torch.Tensor.pin_memory = torch.Tensor.clone
     if os.environ.get("RIG_FAULT") == "translation":
         link = "hiradix.integrations.sglang.allocator.SglangAllocator.link"
         HookRegistry.register(link, _rotate_pages, HookType.AROUND)
+
+
+def _unpinned(make):
+    return lambda *args, pin_memory=False, **kwargs: make(*args, **kwargs)
 
 
 def _read_swa_slots(attend, *args, **kwargs):

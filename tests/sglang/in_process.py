@@ -1,0 +1,168 @@
+"""SGLang's real pools, allocators and requests, with a scheduler of a few lines and no model."""
+
+import contextlib
+import uuid
+from array import array
+from types import SimpleNamespace
+
+import torch
+import torch.distributed as dist
+from sglang.srt.managers.req import Req
+from sglang.srt.managers.req_types import FINISH_LENGTH
+from sglang.srt.mem_cache import allocator as allocators
+from sglang.srt.mem_cache import memory_pool
+from sglang.srt.mem_cache.allocator.swa import SWATokenToKVPoolAllocator
+from sglang.srt.mem_cache.base_prefix_cache import EvictParams, InitLoadBackParams
+from sglang.srt.mem_cache.cache_init_params import CacheInitParams
+from sglang.srt.mem_cache.common import release_kv_cache
+from sglang.srt.mem_cache.registry import get_radix_cache_factory
+from sglang.srt.mem_cache.static_kv_storage import kv_storage_of
+from sglang.srt.mem_cache.swa_memory_pool import SWAKVPool
+from sglang.srt.runtime_context import get_context
+from sglang.srt.sampling.sampling_params import SamplingParams
+
+from hiradix.integrations.sglang import register
+
+PAGES, WINDOW = 24, 128
+
+if get_radix_cache_factory("hiradix") is None:
+    register()
+
+
+@contextlib.contextmanager
+def configured(**options):
+    """A server's options, and a process group of one."""
+    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    try:
+        with get_context().override_server_args(**{"hicache_ratio": 2.0, **options}):
+            yield
+    finally:
+        dist.destroy_process_group()
+
+
+def mha(device, page=16, dtype=torch.bfloat16, kind=memory_pool.MHATokenToKVPool, **more):
+    return kind(PAGES * page, page, dtype, 2, 64, 3, device, False, **more)
+
+
+def mla(device, page=16):
+    return memory_pool.MLATokenToKVPool(
+        PAGES * page, page, torch.bfloat16, 512, 64, 3, device, False
+    )
+
+
+def hybrid(device, page=16, dtype=torch.bfloat16):
+    size = max(PAGES * page, 4 * WINDOW)
+    return SWAKVPool(size, size, page, dtype, 2, 64, [0, 1, 3], [2], device)
+
+
+def context_for(pool, **params):
+    page, device = pool.page_size, pool.device
+    common = {"dtype": pool.dtype, "device": device, "kvcache": pool, "need_sort": False}
+    if has_window := hasattr(pool, "swa_kv_pool"):
+        allocator = SWATokenToKVPoolAllocator(pool.size, pool.size, page, **common)
+    elif page == 1:
+        allocator = allocators.TokenToKVPoolAllocator(pool.size, **common)
+    else:
+        allocator = allocators.PagedTokenToKVPoolAllocator(pool.size, page, **common)
+    table, window = memory_pool.ReqToTokenPool(4, pool.size, device, False), None
+    if has_window:
+        kv_storage_of(table, allocator).bind_window_retention(window := WINDOW - 1, None)
+    runner = SimpleNamespace(
+        forward_stream=torch.get_device_module(device).Stream(), prefill_aware_swa=False
+    )
+    return SimpleNamespace(
+        params=CacheInitParams(
+            disable=False,
+            req_to_token_pool=table,
+            token_to_kv_pool_allocator=allocator,
+            page_size=page,
+            sliding_window_size=window,
+            **params,
+        ),
+        tp_worker=SimpleNamespace(
+            model_runner=runner, register_hicache_layer_transfer_counter=lambda _: None
+        ),
+        model_config=SimpleNamespace(is_generation=True),
+        enable_hierarchical_cache=True,
+        disable_radix_cache=False,
+        is_hybrid_ssm=False,
+    )
+
+
+def create(context):
+    return get_radix_cache_factory("hiradix")(context)
+
+
+class Scheduler:
+    """Calls the cache in the order in which SGLang's does."""
+
+    def __init__(self, pool):
+        context = context_for(pool)
+        self.pool, self.cache = pool, create(context)
+        self.allocator = context.params.token_to_kv_pool_allocator
+        self.table = context.params.req_to_token_pool
+        self._stream = context.tp_worker.model_runner.forward_stream
+        self._consumer = -1
+
+    def match(self, tokens, media=None, **fields):
+        req = Req(uuid.uuid4().hex, "", array("q", tokens), SamplingParams(), **fields)
+        if media is not None:
+            req.media_prefix_identity = media
+        req.init_next_round_input(self.cache)
+        return req
+
+    def admit(self, req):
+        """Returns the request's row."""
+        cache, page = self.cache, self.pool.page_size
+        pin = cache.lock(req.last_node)
+        if req.needs_host_load_back():
+            load = InitLoadBackParams(req.best_match_node, req.host_hit_length, req=req)
+            loaded, req.last_node = cache.init_load_back(load)
+            req.prefix_len += loaded
+            req.kv.protect_prefix(req.prefix_len)
+        req.lock = cache.lock(req.last_node)
+        cache.unlock(pin)
+        self._consumer = cache.ready_to_load_host_cache()
+        (index,) = self.table.alloc([req])
+        row, hit, length = self.table.req_to_token[index], req.prefix_len, len(req.origin_input_ids)
+        if hit:
+            row[:hit] = cache.prefix_device_indices(req)
+        row[hit:length] = self.allocate(-((hit - length) // page) * page)[: length - hit]
+        req.kv.set_row_len(length)
+        cache.maybe_hand_to_session(req)
+        return row[:length]
+
+    def allocate(self, tokens):
+        self.allocator.evict_to_free_tokens(self.cache, tokens)
+        if not self.allocator.has_window_pool:
+            return self.allocator.alloc(tokens)
+        slots = self.allocator.full_attn_allocator.alloc(tokens)
+        swa = self.allocator.swa_attn_allocator.alloc(tokens)
+        self.allocator.set_full_to_swa_mapping(slots, swa)
+        return slots
+
+    @contextlib.contextmanager
+    def forward(self, delay=0):
+        """On a GPU, a stream of its own that runs `delay` cycles late."""
+        with contextlib.ExitStack() as stack:
+            if self.pool.device == "cuda":
+                self._stream.wait_stream(torch.cuda.current_stream())
+                stack.enter_context(torch.cuda.stream(self._stream))
+                torch.cuda._sleep(delay)
+            self.pool.layer_transfer_counter.set_consumer(self._consumer)
+            yield
+
+    def finish(self, req):
+        req.finished_reason = FINISH_LENGTH(0)
+        release_kv_cache(req, self.cache, checkpoint=True)
+        self.cache.flush_pending_backups()
+
+    def run(self, tokens, **fields):
+        """Returns the hit."""
+        req = self.match(tokens, **fields)
+        self.admit(req)
+        self.finish(req)
+        return req.prefix_len
+
+    def evict_all(self):
+        return self.cache.evict(EvictParams(self.cache.full_evictable_size()))
