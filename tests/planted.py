@@ -87,10 +87,12 @@ def graph_replay_does_not_wait(prepare, cache, batch, **options):
     return prepare(cache, batch, **options | {"layerwise": True})
 
 
-@plant(Planner, "hold", "bytes")
-def no_wait_for_the_restore_of_another_lease(take, planner, *args):
-    hold = take(planner, *args)
-    hold.restore = 0
+@plant(Planner, "acquire", "bytes")
+def no_wait_for_the_restore_of_another_lease(acquire, planner, *args):
+    earlier = set(planner.ledger.in_flight)
+    hold = acquire(planner, *args)
+    if hold.restore in earlier:
+        hold.restore = 0
     return hold
 
 
