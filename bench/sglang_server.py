@@ -76,6 +76,7 @@ class Server:
                 stderr=subprocess.STDOUT,
                 start_new_session=True,
             )
+        self._stopped = False
         self._timer = threading.Timer(lifetime, self.stop)
         self._timer.daemon = True
         self._timer.start()
@@ -88,8 +89,10 @@ class Server:
 
     def stop(self):
         self._timer.cancel()
-        with contextlib.suppress(ProcessLookupError):
-            os.killpg(self.process.pid, signal.SIGKILL)
+        if not self._stopped:  # Its id may be another process's by now.
+            self._stopped = True
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(self.process.pid, signal.SIGKILL)
         self.process.wait()
         self._folder.cleanup()
 
@@ -127,9 +130,7 @@ class Server:
         sampling = {"max_new_tokens": tokens, "temperature": 0, "ignore_eos": True}
         body = {"input_ids": prompt, "sampling_params": sampling, "return_logprob": logprobs}
         if abort_after is not None:
-            threading.Timer(
-                abort_after, self.call, ("POST", "/abort_request", {"rid": rid})
-            ).start()
+            threading.Timer(abort_after, self._abort, [rid]).start()
         started = time.perf_counter()
         try:
             response = self.call("POST", "/generate", {**body, "rid": rid, **fields})
@@ -153,6 +154,11 @@ class Server:
             meta.get("num_retractions", 0),
             seconds,
         )
+
+    def _abort(self, rid):
+        # The request may have ended long ago, and the server with it.
+        with contextlib.suppress(requests.ConnectionError):
+            self.call("POST", "/abort_request", {"rid": rid})
 
     def flush(self):
         response = self.call("POST", "/flush_cache?timeout=30")
