@@ -1,0 +1,130 @@
+import json
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+from xml.etree import ElementTree
+
+import pytest
+from typer.testing import CliRunner
+
+from hiradix import InvalidArgumentError, UnsupportedError
+from hiradix.cli.app import app
+
+SAMPLE = Path(__file__).parents[1] / "examples" / "sample_trace.jsonl"
+
+
+def run(*options, trace=SAMPLE):
+    arguments = ["replay", trace, "--limit", "40", *options]
+    result = CliRunner().invoke(app, list(map(str, arguments)), catch_exceptions=False)
+    assert result.exit_code == 0, result.output
+    return result
+
+
+def report(*options):
+    return json.loads(run("--json", *options).stdout)
+
+
+def test_the_command_prints_json_and_progress_apart_and_loads_no_torch():
+    program = "import sys; sys.modules['torch'] = None; from hiradix.cli import main; main()"
+    options = (
+        "--block-size 512 --layers 1:5 --window 1024 --page-size 64 --device-full 1048576 "
+        "--device-swa 262144 --host-ratio 4 --limit 40 --json"
+    )
+    command = [sys.executable, "-c", program, "replay", SAMPLE, *options.split()]
+    done = subprocess.run(command, capture_output=True, text=True, check=True)
+    result = json.loads(done.stdout)
+    lengths = [json.loads(line)["input_length"] for line in SAMPLE.read_text().splitlines()]
+    assert "40/40" in done.stderr
+    assert (result["requests"], result["prompt_tokens"]) == (40, sum(lengths[:40]))
+    assert (result["device_bytes"], result["host_bytes"]) == (9 << 30, 36 << 30)
+    assert result["us_per_request"] > 0
+    assert report() | {"us_per_request": 0} == result | {"us_per_request": 0}  # The defaults.
+
+
+def test_a_sweep_adds_the_given_sizes_and_repeats_single_runs():
+    sweep = report("--sweep", "--device-full", 65536, "--host", "100MB")["sweep"]
+    device = sweep[0]["device_bytes"]
+    sizes = [0, 10**8, device // 2, *(device << n for n in range(5))]
+    assert [point["host_bytes"] for point in sweep] == sizes
+    assert sweep[0]["hits"]["host"] == 0 < sweep[-1]["hits"]["host"]
+    assert sweep[4]["hits"] == report("--device-full", 65536, "--host-ratio", 2)["hits"]
+
+
+def test_names_stay_text_in_the_table_and_the_plot(tmp_path):
+    trace = shutil.copy(SAMPLE, tmp_path / "[red]$\\bad{$ :smile: <b>\x1b.jsonl")
+    name = "[red]$\\bad{$ :smile: <b>?.jsonl"
+    shown = run("--host", 0, "--host", "1GiB", "--plot", tmp_path / "a.svg", trace=trace).stdout
+    assert name in shown
+    assert {name, "1 GiB"} <= set(ElementTree.parse(tmp_path / "a.svg").getroot().itertext())
+
+
+def test_the_table_tells_of_requests_that_never_fit():
+    shown = run("--device-full", 64).stdout
+    assert "never fit the device: 40, with 100.0% of the tokens" in shown
+
+
+def test_a_trace_out_of_order_gets_a_warning(tmp_path):
+    (trace := tmp_path / "t").write_text("\n".join(reversed(SAMPLE.read_text().splitlines())))
+    assert "line 2 goes back in time" in run(trace=trace).stderr
+
+
+def test_a_model_gives_the_layers_and_their_bytes(tmp_path):
+    config = {
+        "model_type": "gemma3_text",
+        "num_hidden_layers": 3,
+        "layer_types": ["sliding_attention", "sliding_attention", "full_attention"],
+        "sliding_window": 256,
+        "num_key_value_heads": 2,
+        "head_dim": 32,
+        "dtype": "bfloat16",
+    }
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    sizes = ("--device", "64MiB", "--host", "0.25GiB")
+    for model, layer_bytes in (
+        (["--model", tmp_path], 256),
+        (["--model", tmp_path / "config.json", "--kv-dtype", "float8_e4m3fn"], 128),
+    ):
+        ours = report(*model, *sizes)
+        same = report("--layers", "1:2", "--window", 256, "--layer-bytes", layer_bytes, *sizes)
+        assert ours | {"us_per_request": 0} == same | {"us_per_request": 0}
+        assert 63 << 20 < ours["device_bytes"] <= 64 << 20
+
+    (tmp_path / "config.json").write_text('{"model_type": "mamba"}')
+    with pytest.raises(UnsupportedError, match="recurrent state"):
+        run("--model", tmp_path)
+    (tmp_path / "config.json").write_text("{")
+    with pytest.raises(InvalidArgumentError, match="has no usable config"):
+        run("--model", tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        ("--layers 5", "FULL:SWA"),
+        ("--layers 0:0", "FULL:SWA"),
+        ("--model x --window 4", "--model or --window, not both"),
+        ("--kv-dtype int8", "needs --model"),
+        ("--device 1GiB --device-swa 4", "--device or --device-swa, not both"),
+        ("--device cuda", "--device must be a size"),
+        ("--device 1KiB", "one page takes"),
+        ("--device-full 1000000000 --page-size 1", "at most 134,217,728 pages"),
+        ("--host lots", "--host must be a size"),
+        ("--host 999999TiB", "at most 256 TiB"),
+        ("--host-ratio nan", "host ratio"),
+        ("--host-ratio -1", "host ratio"),
+        ("--plot a.png", "needs --sweep"),
+        ("--sweep --plot a.txt", "must end in"),
+        ("--sweep --plot absent/a.png", "no folder absent"),
+        ("--block-size 64", "line 1: .* --block-size gives a block size of 64"),
+    ],
+)
+def test_bad_options_name_their_cause(options, cause):
+    with pytest.raises(InvalidArgumentError, match=cause):
+        run(*options.split())
+
+
+def test_a_plot_without_matplotlib_names_the_extra(monkeypatch, tmp_path):
+    monkeypatch.setitem(sys.modules, "matplotlib", None)
+    with pytest.raises(UnsupportedError, match=r"hiradix\[plot\]"):
+        run("--sweep", "--plot", tmp_path / "a.png")
