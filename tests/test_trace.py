@@ -49,6 +49,7 @@ SPELLINGS = {
     "gzip": gzip.compress(CLEAN.encode()),
     "xz": lzma.compress(CLEAN.encode()),
     "joined gzips": b"".join(gzip.compress(text_of([row]).encode("utf-8-sig")) for row in ROWS),
+    "joined, padded xzs": b"".join(lzma.compress(text_of([r]).encode()) + bytes(8) for r in ROWS),
     "byte-order mark": CLEAN.encode("utf-8-sig"),
     "UTF-16 in xz": lzma.compress(CLEAN.encode("utf-16")),
     "UTF-32": CLEAN.encode("utf-32"),
@@ -79,8 +80,8 @@ def changed(**fields):
     [
         ('{"input_length": 8, "hash_ids": [1, 2', "not one JSON object a line .* column 38"),
         (FIRST.strip() * 2, "Extra data"),
-        ("[1, 2]", "but a list"),
-        ("null", "but null"),
+        ("[1, 2]", "for a JSON array"),
+        ("# a comment", "starts with '# a comment'"),
         ('{"hash_ids": [1]}', "input_length is missing"),
         ('{"input_length": 4}', "hash_ids is missing"),
         ('{"input_length": 4, "hash_ids": [1], "hash_ids": [2]}', "hash_ids appears twice"),
@@ -101,8 +102,8 @@ def changed(**fields):
         (changed(input_length=4, hash_ids=[1, 2, 3]), "fit no block size"),
         ('{"input_length": ' + "9" * 5000 + "}", "too many digits"),
         ('{"a": ' + "[" * 64 + "]" * 64 + "}", "nested more than 64 deep"),
-        ("[" * 1_000_000, "nested more than 64 deep"),
-        ("[" * 60 + '"' + '[\\"' * 300_000, "Unterminated string"),
+        ('{"a":' * 1_000_000, "nested more than 64 deep"),
+        ('{"a": "' + '[\\"' * 300_000, "Unterminated string"),
     ],
     ids=lambda value: value[:40],
 )
@@ -127,6 +128,8 @@ def test_cut_and_damaged_archives_are_refused(write, compress):
             Trace(write(packed[:size]))
     with pytest.raises(TraceError, match="damaged"):
         Trace(write(packed[:-6] + b"\xff" * 6))
+    with pytest.raises(TraceError, match="damaged"):
+        Trace(write(packed + b"?" + packed[1:]))
 
 
 @pytest.mark.parametrize(

@@ -16,6 +16,7 @@ from hiradix.errors import InvalidArgumentError
 
 MAX_LINE = 1 << 24
 MAX_BLANK_LINES = 100_000
+_BLANKS_PER_LINE = 10  # More blank lines that each filled one allows.
 MAX_EXPANSION = 1000
 _ANY_EXPANSION = 32 << 20  # Up to this much text is quick to read, however well it was packed.
 
@@ -53,6 +54,32 @@ class _Counted(io.RawIOBase):
         return size
 
 
+class _Xz(io.RawIOBase):
+    """`lzma.LZMAFile` stops without a word at padding, or at a damaged stream after the first."""
+
+    def __init__(self, source: io.BufferedReader[Any]) -> None:
+        self._source, self._stream = source, lzma.LZMADecompressor(lzma.FORMAT_XZ)
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        text = b""
+        while not text:
+            packed = b""
+            if self._stream.eof:
+                packed = self._stream.unused_data
+                while not (packed := packed.lstrip(b"\0")):
+                    if not (packed := self._source.read1()):
+                        return 0
+                self._stream = lzma.LZMADecompressor(lzma.FORMAT_XZ)
+            elif self._stream.needs_input and not (packed := self._source.read1()):
+                raise EOFError
+            text = self._stream.decompress(packed, len(buffer))
+        buffer[: len(text)] = text
+        return len(text)
+
+
 def read_lines(path: Path) -> Generator[tuple[int, str], None, None]:
     """Each line that is not blank, with its number. The content tells the format, not the name."""
     number = None
@@ -60,7 +87,7 @@ def read_lines(path: Path) -> Generator[tuple[int, str], None, None]:
         with path.open("rb") as file:
             source = _Counted(file)
             text = _as_text(path, io.BufferedReader(source))
-            characters = last_filled = 0
+            characters, blanks_left = 0, MAX_BLANK_LINES
             for number in count(1):
                 if not (line := text.readline(MAX_LINE + 1)):
                     return
@@ -72,10 +99,10 @@ def read_lines(path: Path) -> Generator[tuple[int, str], None, None]:
                     raise TraceError(path, number, f"{cause}; if that is right, unpack it first")
                 # Files that were joined with `cat` have byte-order marks in the middle.
                 if (line := line.removeprefix("\ufeff").rstrip()) != "":
-                    last_filled = number
+                    blanks_left += _BLANKS_PER_LINE
                     yield number, line
-                elif number - last_filled > MAX_BLANK_LINES:
-                    raise TraceError(path, number, f"over {MAX_BLANK_LINES:,} blank lines in a row")
+                elif (blanks_left := blanks_left - 1) < 0:
+                    raise TraceError(path, number, f"over {MAX_BLANK_LINES:,} blank lines")
     except EOFError:
         raise TraceError(path, number, "the compressed file is cut short") from None
     except (gzip.BadGzipFile, lzma.LZMAError, zlib.error) as error:
@@ -89,7 +116,7 @@ def _as_text(path: Path, raw: io.BufferedReader[Any]) -> io.TextIOWrapper:
     if raw.peek(6).startswith(b"\x1f\x8b"):
         stream = gzip.GzipFile(fileobj=raw)
     elif raw.peek(6).startswith(b"\xfd7zXZ\0"):
-        stream = lzma.LZMAFile(raw)  # noqa: SIM115
+        stream = io.BufferedReader(_Xz(raw))
     head = stream.peek(6)
     for magic, name in _OTHER_FORMATS.items():
         if head.startswith(magic):

@@ -59,6 +59,9 @@ def parse_record(line: str) -> Record:
 
 
 def _fields(line: str) -> dict[str, Any]:
+    if not (start := line.lstrip()[:20]).startswith("{"):
+        hint = "; for a JSON array, use jq -c '.[]'" if start.startswith("[") else ""
+        raise ValueError(f"not one JSON object a line (this one starts with {start!r}{hint})")
     if line.count("[") + line.count("{") > MAX_DEPTH:
         outside = np.frombuffer(_STRING.sub("", line).encode(), np.uint8)
         if _DEPTH_STEP[outside].cumsum(dtype=np.int32).max(initial=0) > MAX_DEPTH:
@@ -71,8 +74,6 @@ def _fields(line: str) -> dict[str, Any]:
         ) from None
     except ValueError:
         raise ValueError("a number has too many digits") from None
-    if not isinstance(pairs, _Pairs):
-        raise ValueError(f"not one JSON object a line, but {_show(pairs)}")
     fields = {}
     for key, value in pairs:
         if key in fields:
