@@ -1,0 +1,75 @@
+"""hiradix's and its peers' real cache classes behind one interface, with no model and no GPU."""
+
+from __future__ import annotations
+
+import importlib
+import os
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from importlib.metadata import version
+from typing import Protocol
+
+from hiradix.keys import Tokens
+from hiradix.layout import Layout
+from hiradix.replay import layouts
+from hiradix.replay.run import CHUNK
+
+# Before torch and the peers load: one thread, and no usage reports.
+os.environ.update(OMP_NUM_THREADS="1", DO_NOT_TRACK="1", VLLM_LOGGING_LEVEL="ERROR")
+
+Prompt = list[int] | Tokens
+
+NAMES = ("hiradix", "sglang", "vllm")
+NEXT_TOKEN = 11
+"""What the absent model generates."""
+
+
+@dataclass(frozen=True)
+class Case:
+    """The defaults are the reference setting without its host. There is one FULL layer."""
+
+    swa_layers: int = 5
+    window: int = layouts.WINDOW
+    page_size: int = layouts.PAGE_SIZE
+    full_tokens: int = layouts.FULL_TOKENS
+    swa_tokens: int = layouts.FULL_TOKENS // 4
+    chunk: int = CHUNK
+    host_ratio: float = 0
+    write_policy: str | None = None
+    """SGLang's."""
+    running: int = 4
+    longest: int = 1 << 18
+    """SGLang's request table has `running` rows of `longest` tokens."""
+
+    def layout(self, layer_bytes: int = layouts.LAYER_BYTES) -> Layout:
+        layers = f"1:{self.swa_layers}"
+        return layouts.uniform_layout(layers, self.window, self.page_size, layer_bytes)
+
+
+class Cache(Protocol):
+    untimed_ns: int
+    """CPU time so far in code that only stands in for a GPU kernel."""
+    copied: dict[str, int]
+    """Bytes "to_host" and "to_device", at `layouts.LAYER_BYTES` for a token in a layer."""
+
+    def serve(self, prompt: Prompt) -> int:
+        """Match, prefill in chunks and release. Returns the hit."""
+
+    def matcher(self, prompt: list[int]) -> Callable[[], int]:
+        """Puts the prompt in the cache's own form, and returns a call that only matches it."""
+
+    def decoder(self, prompts: Sequence[list[int]]) -> Callable[[], None]:
+        """Prefills the prompts, and returns a call that adds one token to each."""
+
+
+def open_cache(name: str, case: Case) -> AbstractContextManager[Cache]:
+    """Only the cache that is asked for needs to be installed."""
+    opened: AbstractContextManager[Cache]
+    opened = importlib.import_module(f"{__name__}.on_{name}").opened(case)
+    return opened
+
+
+def version_of(name: str) -> str | None:
+    """A peer's. hiradix's is that of the checkout."""
+    return None if name == "hiradix" else version(name)
