@@ -35,6 +35,7 @@ from hiradix.store.pools import Pools, Tensors, resolve_device
 from hiradix.store.sizing import pages_for_memory, pages_for_tokens, virtual_pages
 from hiradix.transfer.engine import MakeEngine
 from hiradix.transfer.host import require_memory
+from hiradix.tree.node import Hints
 from hiradix.units import format_size, parse_size, whole_number
 from hiradix.verify.invariants import check_requests
 
@@ -103,17 +104,29 @@ class PrefixCache:
         return Match(found.hit * self.layout.page_size, found.device_hit * self.layout.page_size)
 
     def acquire(
-        self, prompt: TokensLike, namespace: Namespace | None = None, *, chunk: int | None = None
+        self,
+        prompt: TokensLike,
+        namespace: Namespace | None = None,
+        *,
+        chunk: int | None = None,
+        priority: int = 0,
+        keep: bool = True,
     ) -> Lease:
         """Match, lock, start the restore, and reserve pages for the prompt: all or nothing.
 
         `chunk` is the most tokens that one prefill step will have; SWA pages are reserved only
         for the first such step. Raises `CacheFullError` or `NeverFitsError`.
+
+        Two soft hints steer eviction. Each step of `priority` keeps the request's pages for about
+        one more turnover of the cache. Without `keep`, what it adds is the first to go.
         """
+        if not isinstance(keep, bool):
+            raise InvalidArgumentError(f"keep must be True or False, got {keep!r}")
+        hints = Hints(whole_number(priority, "priority"), keep)
         key = Key(as_unchecked_tokens(prompt), namespace)
         with self._lock:
             requests = self._polled().requests
-            return Lease(requests.acquire(key, chunk), requests, self._lock)
+            return Lease(requests.acquire(key, chunk, hints), requests, self._lock)
 
     def prepare(
         self,

@@ -14,7 +14,7 @@ from hiradix.planner.tiers import Tiers
 from hiradix.plans import PLANES, ArenaShape, CopyPlan, CopyResult, Handles
 from hiradix.stats import Capacity, Stats, Usage
 from hiradix.store.pages import Backend
-from hiradix.tree.node import Copy, Hold, Node, Part
+from hiradix.tree.node import CHECKPOINT, KEPT, NO_HINTS, Copy, Hints, Hold, Node, Part, Resume
 from hiradix.tree.radix import Lookup, Radix
 from hiradix.tree.retention import Retention
 
@@ -38,11 +38,12 @@ class Planner:
         self.radix = Radix(layout)
         self.ledger = Ledger(layout, self.stats, submit)
         self.tiers = Tiers(self.radix, backend, shape, self.ledger, self.stats)
-        self.retention = Retention(layout)
         self.holds: dict[Hold, None] = {}
         self.components = range(len(layout.components))
+        self.retention = Retention(layout, [backend.capacity(c) for c in self.components[1:]])
         self._order = self.radix.order
         self._clock = 0
+        """Ticks for each hold, and for each page that is inserted."""
 
     def lookup(self, key: Key) -> Lookup:
         """Match a prompt, short of its last token, which must be computed to give logits."""
@@ -67,7 +68,9 @@ class Planner:
         host = Usage(arena.capacity * PLANES, arena.free * PLANES, self._order.host.weight * PLANES)
         return Capacity(device, host, len(self.ledger.in_flight))
 
-    def acquire(self, key: Key, found: Lookup, extra: Sequence[int]) -> Hold:
+    def acquire(
+        self, key: Key, found: Lookup, extra: Sequence[int], hints: Hints = NO_HINTS
+    ) -> Hold:
         """Hold the hit, start its restore, and leave `extra` pages free: all or nothing."""
         missing = [0] * len(extra)
         for c, first in enumerate(self.layout.first_pages(found.hit * self.layout.page_size)):
@@ -81,7 +84,7 @@ class Planner:
                 elif not node.parts[c].locks:
                     claimed += pages
             self._require(c, missing[c] + claimed + extra[c])
-        hold = self._frame(self._tip(key, found.path, found.hit))
+        hold = self._frame(self._tip(key, found.path, found.hit), hints)
         needed = [a + b for a, b in zip(missing, extra, strict=True)]
         # The link is idle until the restore starts, so the locks come first only if they must.
         crowded = any(needed[c] > self.backend.free_pages(c) for c in self.components)
@@ -93,7 +96,7 @@ class Planner:
             self._take(hold)
         if restore is not None:
             hold.restore = restore.id
-            restore.hold = self.hold_node(hold.tip)
+            restore.hold = self.hold_node(hold.tip, hints)
         return hold
 
     def admit(self, hold: Hold, tokens: int, found: Lookup) -> None:
@@ -106,15 +109,15 @@ class Planner:
         stats.miss_window += (found.stored - found.hit) * size
         stats.miss_evicted += (found.seen - found.stored) * size
         stats.miss_unseen += tokens - found.seen * size
-        hold.resume_ranges = self.retention.for_prompt(tokens, found)
-        self._keep(hold, found.hit, found.hit)
+        hold.resumes = self.retention.for_prompt(tokens, found)
+        self.keep_windows(hold, found.hit - 1)
 
     def hold(self, key: Key, path: Sequence[Node], end: int) -> Hold:
         """Lock what a request needs to resume at `end`, in whichever tier it is."""
         return self.hold_node(self._tip(key, path, end))
 
-    def hold_node(self, tip: Node) -> Hold:
-        return self._take(self._frame(tip))
+    def hold_node(self, tip: Node, hints: Hints = NO_HINTS) -> Hold:
+        return self._take(self._frame(tip, hints))
 
     def held_parts(self, hold: Hold) -> list[Part]:
         """By component, from the top down."""
@@ -143,7 +146,7 @@ class Planner:
         start = hold.tip.end
         end = start + len(pages[FULL])
         firsts = [end - len(handles) for handles in pages]
-        self._clock += 1
+        self._clock += end - start
         while (top := hold.tip.end) < end:
             node = self.radix.descend(hold.tip, key, min(p for p in (*firsts, end) if p > top))
             ours = [
@@ -162,13 +165,17 @@ class Planner:
 
     def keep_windows(self, hold: Hold, start: int) -> None:
         """Mark the hold's wanted windows, as far as they lie after `start`."""
-        for first, last in hold.resume_ranges:
-            if last > start:
-                self._keep(hold, first, last)
+        for resume in hold.resumes:
+            if resume.last > start:
+                self._keep(hold, resume)
+
+    def checkpoint(self, hold: Hold) -> None:
+        """Prefer the window at the hold's tip to other SWA in mid-prompt."""
+        self._keep(hold, Resume(hold.tip.end, hold.tip.end, rank=CHECKPOINT))
 
     def back_up_early(self, hold: Hold, start: int) -> None:
         """Start to back up the hold's pages after `start`, if the host has room to spare."""
-        if self.tiers.arena.capacity:
+        if self.tiers.arena.capacity and hold.hints.keep:
             nodes = list(hold.tip.ancestry(start))[::-1]
             self.tiers.back_up_early(node.parts[c] for c in self.components for node in nodes)
             self.tiers.settle()
@@ -179,13 +186,13 @@ class Planner:
             start = min(start, hold.tip.end)
             if start > hold.starts[c]:
                 for node in self.radix.cut(hold.tip, start).ancestry(hold.starts[c]):
-                    self._unlock(node.parts[c])
+                    self._unlock(hold, node.parts[c])
                 hold.starts[c] = start
         self.tiers.settle()
 
     def finish(self, hold: Hold) -> None:
         """The request has ended at the hold's tip, where its next turn may resume."""
-        self._keep(hold, *self.retention.for_end(hold.tip.end))
+        self._keep(hold, self.retention.for_end(hold.tip.end))
 
     def release(self, hold: Hold) -> None:
         """A second release changes nothing."""
@@ -195,7 +202,7 @@ class Planner:
         del self.holds[hold]
         self._clock += 1
         for part in reversed(self.held_parts(hold)):
-            self._unlock(part)
+            self._unlock(hold, part)
         root = _root(hold.tip)
         root.parts[FULL].locks -= 1
         self.radix.drop_if_empty(root)
@@ -251,9 +258,9 @@ class Planner:
     def _tip(self, key: Key, path: Sequence[Node], end: int) -> Node:
         return self.radix.cut(path[-1], end) if end else self.radix.root(key)
 
-    def _frame(self, tip: Node) -> Hold:
+    def _frame(self, tip: Node, hints: Hints) -> Hold:
         """A hold without its locks yet."""
-        hold = Hold(tip, self.layout.first_pages(tip.end * self.layout.page_size))
+        hold = Hold(tip, self.layout.first_pages(tip.end * self.layout.page_size), hints)
         for start in hold.starts[1:]:
             self.radix.cut(tip, start)
         return hold
@@ -330,35 +337,42 @@ class Planner:
         if duplicate:
             self.backend.free(FULL, our_full)
 
-    def _keep(self, hold: Hold, first: int, last: int) -> None:
+    def _keep(self, hold: Hold, resume: Resume) -> None:
+        end = min(resume.last, hold.tip.end)
+        if not hold.hints.keep or not end:
+            return
         for c in self.components[1:]:
-            start = self.layout.first_page(c, first * self.layout.page_size)
-            end = min(last, hold.tip.end)
-            if start >= end:
-                continue
-            self.radix.cut(hold.tip, start)
-            for node in self.radix.cut(hold.tip, end).ancestry(start):
-                part = node.parts[c]
-                part.kept, part.used = True, self._clock
-                self._order.file(part)
+            start = self.layout.first_page(c, resume.first * self.layout.page_size)
+            if start < end:
+                self.radix.cut(hold.tip, start)
+                for node in self.radix.cut(hold.tip, end).ancestry(start):
+                    part = node.parts[c]
+                    part.rank = max(part.rank, resume.rank)
+                    self._stamp(hold, part)
+        if resume.is_end and end == resume.last and len(self.components) > 1:
+            self.radix.cut(hold.tip, end).open_end = True
+
+    def _stamp(self, hold: Hold, part: Part) -> None:
+        part.used = max(part.used, self._clock + hold.hints.priority * self.tiers.turnover)
+        self._order.file(part)
 
     def _lock(self, hold: Hold, part: Part) -> None:
         part.locks += 1
         if part.restore is not None:
             hold.restore = max(hold.restore, part.restore.id)
-        if part.locks == 1:
-            part.used, part.cold = self._clock, False
-            self._order.file(part)
+        promoted = part.component == FULL and part.rank != KEPT and hold.hints.keep
+        if promoted:
+            part.rank = KEPT
+        if part.locks == 1 or promoted:
+            part.cold = False
+            self._stamp(hold, part)
 
-    def _unlock(self, part: Part) -> None:
+    def _unlock(self, hold: Hold, part: Part) -> None:
         part.locks -= 1
-        if part.locks:
-            return
-        part.used = self._clock
-        if part.node.dead:
+        if not part.locks and part.node.dead:
             self.tiers.drop(part)
-        else:
-            self._order.file(part)
+        elif not part.locks or hold.hints.priority:
+            self._stamp(hold, part)
 
 
 def full_pages(tip: Node, start: int = 0) -> Handles:

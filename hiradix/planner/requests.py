@@ -21,7 +21,7 @@ from hiradix.planner.planner import Planner, full_pages
 from hiradix.plans import Handles
 from hiradix.stats import Match
 from hiradix.store.pages import OwnPages
-from hiradix.tree.node import Hold
+from hiradix.tree.node import NO_HINTS, Hints, Hold
 from hiradix.units import whole_number
 
 _MAX_STRIDE = 64
@@ -81,7 +81,7 @@ class Requests:
         self.stride = max(1, min([_MAX_STRIDE, *windows]) // size) * size
         """Decoded tokens enter the tree this many at a time: a node for each would be slow."""
 
-    def acquire(self, key: Key, chunk: int | None) -> Request:
+    def acquire(self, key: Key, chunk: int | None, hints: Hints = NO_HINTS) -> Request:
         """Reserve the hit, FULL pages for the prompt, and SWA pages for its first chunk."""
         layout, planner, tokens = self.layout, self.planner, len(key.tokens)
         if not tokens:
@@ -92,7 +92,7 @@ class Requests:
         self._require_fit([self._peak(c, hit, tokens, chunk) for c in planner.components], chunk)
         ends = [layout.pages_for(min(tokens, hit + chunk))] * len(layout.components)
         ends[FULL] = layout.pages_for(tokens)
-        hold = planner.acquire(key, found, [end - found.hit for end in ends])
+        hold = planner.acquire(key, found, [end - found.hit for end in ends], hints)
         planner.admit(hold, tokens, found)
         key.own_tokens()
 
@@ -160,6 +160,8 @@ class Requests:
                 self._shrink(request, max(end, prompt), end)
             if start < min(prompt, end) or start // stride < end // stride:
                 self._publish(request)
+                if end < prompt:
+                    self.planner.checkpoint(request.hold)
                 if start < prompt:
                     self._back_up(request)
             offset += count

@@ -11,8 +11,8 @@ from hiradix.plans import PLANES, ArenaShape, Extent, Handles, PageFormat
 from hiradix.stats import Stats
 from hiradix.store.arena import Arena
 from hiradix.store.pages import Backend
-from hiradix.tree.node import Copy, Node, Part
-from hiradix.tree.order import DUPLICATE, entry
+from hiradix.tree.node import DUPLICATE, Copy, Node, Part
+from hiradix.tree.order import entry
 from hiradix.tree.radix import Radix
 
 _GRAIN = 128  # Evict at least this fraction of a pool, or decoding would shred the nodes.
@@ -40,10 +40,10 @@ class Tiers:
             else 0
             for pages, stride in zip(pools, self._strides, strict=True)
         ]
-        # Ghosts cover as many tokens as the cache could hold.
-        self._ghost_limit = pools[FULL] + self.arena.capacity // (
+        self.turnover = pools[FULL] + self.arena.capacity // (
             self._strides[FULL] or sum(self._strides)
         )
+        """The most FULL pages that both tiers could hold. Ghosts may cover as many."""
         self._backup: Copy | None = None
         self._pieces: list[Piece] = []
         self._staged_bytes = 0
@@ -137,7 +137,7 @@ class Tiers:
     def settle(self) -> None:
         while self._suspects:
             self._prune(self._suspects.pop())
-        while self._order.ghosts.weight > self._ghost_limit:
+        while self._order.ghosts.weight > self.turnover:
             self._radix.detach(self._order.ghosts.first().node)
         # The backup takes its slots before the frees clear the translation and recycle handles.
         self._start_backup()

@@ -14,6 +14,7 @@ from hiradix.testing.model import Client, Forward, Graph, Style
 from hiradix.testing.oracle import ABSENT, ON_HOST, require, require_equal
 from hiradix.testing.rig import Rig
 from hiradix.testing.setups import Setup
+from hiradix.tree.node import Hints
 
 MAX_CLIENTS = 4
 
@@ -66,7 +67,9 @@ class Driver:
         missing = [need.count(ON_HOST) for need in oracle.needed(tiers, self.windows, size, hit)]
         return Match(hit * size, on_device * size), missing
 
-    def acquire(self, prompt: list[int], namespace: Namespace, chunk: int | None) -> Client | None:
+    def acquire(
+        self, prompt: list[int], namespace: Namespace, chunk: int | None, hints: Hints
+    ) -> Client | None:
         before = self.state()
         match, missing = self.expect(prompt, namespace)
         step, restored = chunk or len(prompt), self.rig.restored.copy()
@@ -79,7 +82,7 @@ class Driver:
         ]
         fits = all(peak <= pool for peak, pool in zip(peaks, self.setup.pages, strict=True))
         try:
-            lease = self.cache.acquire(prompt, namespace, chunk=chunk)
+            lease = self.cache.acquire(prompt, namespace, chunk=chunk, **hints._asdict())
         except (CacheFullError, NeverFitsError) as error:
             require_equal(isinstance(error, CacheFullError), fits, "refusal", "whether it can fit")
             if fits:

@@ -20,6 +20,7 @@ from hiradix.testing.driver import MAX_CLIENTS, Driver
 from hiradix.testing.model import Client, Forward, Style
 from hiradix.testing.oracle import require, require_equal
 from hiradix.testing.setups import Setup
+from hiradix.tree.node import Hints
 
 
 class Rule(NamedTuple):
@@ -36,6 +37,7 @@ _ANY = range(1 << 14)
 _FLAG = (0, 1)
 _RARELY = (0, 0, 0, 1)
 # Few distinct tokens, so that requests often compute the same pages. Two differ only in bit 32.
+_HINTS = (*[Hints()] * 8, Hints(priority=1), Hints(priority=3), Hints(keep=False))
 _TOKENS = (0, 1, 1 << 32)
 _DIRECTIONS: tuple[Direction, ...] = ("backup", "restore")
 _PROMPT: dict[str, Sequence[int]] = {
@@ -310,7 +312,8 @@ class Machine:
         if len(self.driver.clients) == MAX_CLIENTS:
             self._release(self.driver.clients[0])
         most = min(self.setup.pages) * self.driver.size
-        client = self.driver.acquire(tokens, namespace, chunk % (most + 1) or None)
+        hints = _HINTS[chunk % len(_HINTS)]
+        client = self.driver.acquire(tokens, namespace, chunk % (most + 1) or None, hints)
         if client is not None:
             self._remember(tokens, namespace)
         return client

@@ -4,11 +4,36 @@ from __future__ import annotations
 
 from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from hiradix.errors import HiradixError
 from hiradix.keys import Media
 from hiradix.plans import Direction, Extent, Handles
+
+# What a part is worth. Lower ranks are evicted first, and only KEPT displaces its like.
+SPARE = 0  # SWA in mid-prompt, and whatever a request asked not to keep
+CHECKPOINT = 1  # the window at the end of a prefill chunk
+DUPLICATE = 2  # the host copy of a KEPT part that the device will hold for a while yet
+KEPT = 3  # FULL, and the windows where a request is likely to resume
+
+
+class Resume(NamedTuple):
+    """A later request may resume at any page boundary from `first` to `last`."""
+
+    first: int
+    last: int
+    is_end: bool = False
+    rank: int = KEPT
+
+
+class Hints(NamedTuple):
+    """Each step of `priority` keeps pages for one more turnover of the cache."""
+
+    priority: int = 0
+    keep: bool = True
+
+
+NO_HINTS = Hints()
 
 
 @dataclass(eq=False, slots=True)
@@ -24,12 +49,15 @@ class Part:
     restore: Copy | None = None
     used: int = 0
     """The logical time of the last use."""
-    kept: bool = False
-    """A request is likely to need it. Other parts stay only while memory is free."""
+    rank: int = SPARE
     cold: bool = False
     """About to leave the device, so its host copy is not a mere duplicate."""
     device_entry: Any = field(default=None, repr=False)
     host_entry: Any = field(default=None, repr=False)
+
+    @property
+    def kept(self) -> bool:
+        return self.rank == KEPT
 
     @property
     def resident(self) -> bool:
@@ -55,6 +83,8 @@ class Node:
     children: dict[Hashable, Node] = field(default_factory=dict, repr=False)
     live_children: int = 0
     """The children that are not ghosts."""
+    open_end: bool = False
+    """A prompt or a request ended here, and none has gone on from it yet."""
     dead: bool = False
     """Cut from the tree. Its pages are freed as soon as they are unlocked."""
     error: HiradixError | None = None
@@ -89,10 +119,10 @@ class Hold:
 
     tip: Node
     starts: list[int]
+    hints: Hints
     restore: int = 0
     """The id of the last restore that fills any of its pages."""
-    resume_ranges: list[tuple[int, int]] = field(default_factory=list)
-    """Ranges of pages (first, last) at which a later request is likely to resume."""
+    resumes: list[Resume] = field(default_factory=list)
     checked: int = 0
     """The canary has read the bytes of its pages before this one."""
     released: bool = False

@@ -8,10 +8,7 @@ from typing import TypeAlias
 from sortedcontainers import SortedList
 
 from hiradix.layout import FULL
-from hiradix.tree.node import Node, Part
-
-# Lower ranks go first.
-SPARE, DUPLICATE, KEPT = range(3)
+from hiradix.tree.node import DUPLICATE, Node, Part
 
 Entry: TypeAlias = tuple[int, int, int, int, int, Part]
 
@@ -74,7 +71,7 @@ class Order:
         if part.host_entry:
             queue, filed, weight = part.host_entry
             _remove(queue, filed, weight)
-            if filed[0] == SPARE:
+            if queue is self.host and filed[0] < DUPLICATE:
                 self.spare_host_bytes -= weight
             part.host_entry = None
 
@@ -93,7 +90,7 @@ def entry(part: Part) -> Entry:
     """The part's place in line once it is in one tier only."""
     node = part.node
     depth = -node.end if part.component == FULL else node.end
-    return (KEPT if part.kept else SPARE, part.used, depth, node.serial, part.component, part)
+    return (part.rank, part.used, depth, node.serial, part.component, part)
 
 
 def _add(queue: Queue, filed: Entry, weight: int) -> tuple[Queue, Entry, int]:

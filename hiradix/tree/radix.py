@@ -139,7 +139,7 @@ class Radix:
         media: tuple[Media, ...],
     ) -> Node:
         node = Node(next(self._serials), parent, label, start, end, tokens, media)
-        node.parts = [Part(node, c, kept=c == FULL) for c in range(len(self.layout.components))]
+        node.parts = [Part(node, c) for c in range(len(self.layout.components))]
         return node
 
     def _label(self, key: Key, view: memoryview, page: int) -> Hashable:
@@ -191,7 +191,7 @@ def _label(tokens: bytes, media: tuple[Media, ...]) -> Hashable:
 
 
 def _split_part(top: Part, bottom: Part, pages: int) -> None:
-    top.locks, top.used, top.kept, top.cold = bottom.locks, bottom.used, bottom.kept, bottom.cold
+    top.locks, top.used, top.rank, top.cold = bottom.locks, bottom.used, bottom.rank, bottom.cold
     top.backup, top.restore = bottom.backup, bottom.restore
     for copy in (top.backup, top.restore):
         if copy is not None:

@@ -107,6 +107,7 @@ def _check_node(planner: Planner, node: Node) -> None:
         _require(not full.resident or above.resident, "pages follow a ghost at", node)
         _require(full.device is None or above.device is not None, "a gap on the device at", node)
         _require(above.locks or above.used >= full.used, "a parent is older than", node)
+        _require(above.rank >= full.rank, "a parent is worth less than", node)
 
 
 def _check_locks(planner: Planner, nodes: list[Node]) -> None:
