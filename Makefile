@@ -1,14 +1,18 @@
 PYTHON ?= python3
 BIN := .venv/bin
+SGLANG_VENV ?= .venv-sglang
 NATIVE := CMakeLists.txt pyproject.toml $(wildcard csrc/*)
 
-.PHONY: demo test lint format extension test-gpu sanitize
+.PHONY: demo test test-sglang lint format extension test-gpu sanitize
 
 demo: .venv/.installed
 	$(BIN)/hiradix demo
 
 test: .venv/.installed
 	$(BIN)/pytest
+
+test-sglang: $(SGLANG_VENV)/.installed
+	$(SGLANG_VENV)/bin/pytest tests/sglang $(ARGS)
 
 lint: .venv/.installed
 	$(BIN)/ruff check .
@@ -43,6 +47,14 @@ sanitize: build/gpu/.installed
 
 .venv/.installed: .venv/.tools $(NATIVE)
 	$(BIN)/pip install -q --no-build-isolation --no-deps -Cbuild-dir=build/dev -e .
+	touch $@
+
+# SGLang's own requirements are those of a GPU server, so the CPU rig lists what it needs.
+$(SGLANG_VENV)/.installed: pyproject.toml $(wildcard tests/sglang/requirements*.txt)
+	$(PYTHON) -m venv $(SGLANG_VENV)
+	$(SGLANG_VENV)/bin/pip install -q -r tests/sglang/requirements.txt
+	HIRADIX_CUDA=OFF $(SGLANG_VENV)/bin/pip install -q --no-deps \
+		-r tests/sglang/requirements-no-deps.txt -e .
 	touch $@
 
 # The extension goes beside the sources, so that nothing is installed into $(PYTHON).

@@ -7,6 +7,7 @@ import typer
 from hiradix.cli.bench import bench
 from hiradix.cli.demo import demo
 from hiradix.cli.doctor import doctor
+from hiradix.cli.replay import replay
 from hiradix.cli.stress import stress
 from hiradix.errors import HiradixError
 
@@ -16,7 +17,7 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-for command in (demo, doctor, bench, stress):
+for command in (demo, doctor, bench, replay, stress):
     app.command()(command)
 
 
