@@ -51,6 +51,7 @@ class Server:
             port = probe.getsockname()[1]
         self.url, self.log = f"http://127.0.0.1:{port}", Path(log)
         self._folder = tempfile.TemporaryDirectory()
+        self._key = uuid.uuid4().hex  # SGLang updates weights only on a server that has one.
         env = {
             **os.environ,
             "SGLANG_HOST_IP": "127.0.0.1",
@@ -66,7 +67,8 @@ class Server:
         command = (
             f"-m sglang.launch_server --host 127.0.0.1 --port {port} --skip-tokenizer-init "
             "--skip-server-warmup --sampling-backend pytorch --grammar-backend none "
-            f"--enable-cache-report --sleep-on-idle --log-level-http warning {flags}"
+            "--enable-cache-report --sleep-on-idle --log-level-http warning "
+            f"--admin-api-key {self._key} {flags}"
         )
         with self.log.open("w") as output:
             self.process = subprocess.Popen(
@@ -123,6 +125,7 @@ class Server:
     def call(self, method, path, body=None, timeout=180):
         with requests.Session() as session:
             session.trust_env = False  # No proxy.
+            session.headers["Authorization"] = f"Bearer {self._key}"
             return session.request(method, self.url + path, json=body, timeout=timeout)
 
     def generate(self, prompt, tokens=1, *, logprobs=True, abort_after=None, **fields):
