@@ -279,6 +279,8 @@ def _unpack(batch: Iterable[tuple[Lease, TokensLike]]) -> tuple[list[Request], T
         counts = list(map(len, pieces))
     except (AttributeError, TypeError, ValueError):
         raise InvalidArgumentError("a batch is a list of (lease, sequence of tokens)") from None
+    if len(pieces) == 1 and isinstance(pieces[0], list):
+        return requests, as_tokens(pieces[0]), counts
     if set(map(type, pieces)) <= {list, tuple}:  # One conversion for a whole decode batch.
         return requests, as_tokens(list(chain.from_iterable(pieces))), counts
     return requests, np.concatenate([as_tokens(piece) for piece in pieces]), counts

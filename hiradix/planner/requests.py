@@ -149,21 +149,25 @@ class Requests:
         """Keep the first `accepted[i]` tokens of each request, and roll the rest back."""
         batch.stale = "it has ended"
         stride, offset = self.stride, 0
+        # One conversion for a whole decode batch, and none for the long chunks of a prefill.
+        short = len(batch.tokens) <= _MAX_STRIDE * len(batch.requests)
+        tokens = batch.tokens.tolist() if short else batch.tokens
         for request, count, taken in zip(batch.requests, batch.counts, accepted, strict=True):
             start, prompt = request.length, request.prompt_length
             request.length = end = start + taken
             request.batch = None
-            if end > prompt:
-                first = offset if start >= prompt else offset + prompt - start
-                request.generated += batch.tokens[first : offset + taken].tolist()
             if taken < count:
                 self._shrink(request, max(end, prompt), end)
-            if start < min(prompt, end) or start // stride < end // stride:
+            if start >= prompt:
+                request.generated.extend(tokens[offset : offset + taken])
+                if start // stride < end // stride:
+                    self._publish(request)
+            elif taken:
+                request.generated.extend(tokens[offset + prompt - start : offset + taken])
                 self._publish(request)
                 if end < prompt:
                     self.planner.checkpoint(request.hold)
-                if start < prompt:
-                    self._back_up(request)
+                self._back_up(request)
             offset += count
 
     def release(self, request: Request) -> None:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
 from typing import Any, Generic, NamedTuple, TypeVar
 
 import numpy as np
@@ -42,23 +41,27 @@ class StepBuffers:
         self._limits = {"tokens": tokens, "requests": requests, "length": length}
         components, pages = len(layout.components), layout.pages_for(length)
         shapes = Fields(
-            tokens=("int64", (tokens,)),
-            positions=("int64", (tokens,)),
-            slots=("int64", (components, tokens)),
-            real_tokens=("int32", (1,)),
-            lengths=("int32", (requests,)),
-            query_starts=("int32", (requests + 1,)),
-            tables=("int32", (components, requests, pages)),
+            tokens=(8, (tokens,)),
+            positions=(8, (tokens,)),
+            slots=(8, (components, tokens)),
+            real_tokens=(4, (1,)),
+            lengths=(4, (requests,)),
+            query_starts=(4, (requests + 1,)),
+            tables=(4, (components, requests, pages)),
         )
-        self._places, size = [], 0
-        for dtype, shape in shapes:
-            end = size + math.prod(shape) * np.dtype(dtype).itemsize
-            self._places.append((slice(size, end), dtype, shape))
-            size = -(-end // 16) * 16  # Attention kernels may load tables as vectors.
+        self._places, self._size = [], 0
+        for item, shape in shapes:
+            self._places.append((self._size, item, shape))
+            # Attention kernels may load tables as vectors.
+            self._size += -(-item * math.prod(shape) // 16) * 16
         with torch.inference_mode(False):  # Or they could not be refilled outside that mode.
-            self._block = torch.empty(size, dtype=torch.uint8, device=device)
-            self._fields = self._carve(
-                lambda at, dtype: self._block[at].view(getattr(torch, dtype))
+            self._block = torch.empty(self._size, dtype=torch.uint8, device=device)
+            typed = {8: self._block.view(torch.int64), 4: self._block.view(torch.int32)}
+            self._fields = Fields(
+                *(
+                    typed[item].as_strided(shape, _strides(shape), start // item)
+                    for start, item, shape in self._places
+                )
             )
         self._batch: Batch | None = None
 
@@ -79,46 +82,47 @@ class StepBuffers:
         if self._batch is not None and self._batch.stale is None:
             self._batch.stale = "its buffers hold a newer step"
         self._batch = batch
-        block = np.zeros(len(self._block), np.uint8)
-        host = self._carve(lambda at, dtype: block[at].view(dtype))
+        block = np.zeros(self._size, np.uint8)
+        host: Fields[NDArray[Any]] = Fields(
+            *(np.ndarray(shape, f"i{item}", block.data, at) for at, item, shape in self._places)
+        )
         _describe(self._layout, batch, pages, host)
         upload_into(self._block, block)
         return host
 
-    def _carve(self, view: Callable[[slice, str], Any]) -> Fields[Any]:
-        return Fields(*(view(at, dtype).reshape(shape) for at, dtype, shape in self._places))
+
+def _strides(shape: tuple[int, ...]) -> list[int]:
+    return [math.prod(shape[i + 1 :]) for i in range(len(shape))]
 
 
 def _describe(layout: Layout, batch: Batch, pages: OwnPages, out: Fields[NDArray[Any]]) -> None:
     size, tokens, requests = layout.page_size, len(batch.tokens), len(batch.requests)
-    starts, counts = np.array(batch.starts, np.int64), np.array(batch.counts, np.int64)
-    lengths, ends = starts + counts, np.cumsum(counts)
-    rows = np.repeat(np.arange(requests), counts)
-    positions = np.arange(tokens) + (lengths - ends)[rows]
-    out.tokens[:tokens], out.positions[:tokens], out.real_tokens[0] = (
-        batch.tokens,
-        positions,
-        tokens,
-    )
-    out.query_starts[1:] = tokens
-    out.query_starts[1 : requests + 1] = ends
-    out.slots[:] = NO_SLOT
-    ranks, rank = layout.context_parallel
-    out.lengths[:requests] = (lengths + ranks - 1 - rank) // ranks
+    out.real_tokens[0] = tokens
+    out.query_starts[requests:] = tokens
+    out.slots[:, tokens:] = NO_SLOT
     if not requests:
         return
+    starts, counts = np.array([batch.starts, batch.counts], np.int64)
+    lengths, ends = starts + counts, counts.cumsum()
+    positions = np.add(np.arange(tokens), (lengths - ends).repeat(counts), out.positions[:tokens])
+    out.tokens[:tokens] = batch.tokens
+    out.query_starts[1 : requests + 1] = ends
+    ranks, rank = layout.context_parallel
+    out.lengths[:requests] = (lengths + (ranks - 1 - rank)) // ranks
 
-    widths, full = -(-lengths // size), out.tables[FULL]
-    for row, request, width in zip(full, batch.requests, widths.tolist(), strict=False):
-        row[:width] = request.pages[:width]
-    everyone = np.arange(requests)[:, None]
-    for c in range(1, len(layout.components)):
+    # Flat indices are several times as fast as pairs.
+    tables = out.tables.reshape(len(out.tables), -1)
+    rows, widths = np.arange(requests) * out.tables.shape[2], -(-lengths // size)
+    full = tables[FULL]
+    for row, width, request in zip(rows.tolist(), widths.tolist(), batch.requests, strict=True):
+        full[row : row + width] = request.pages[:width]
+    for c in range(1, len(tables)):
         # The pages behind the window stay 0: they are not locked, so they may change.
         firsts = layout.first_page_of_each(c, starts)
-        columns = firsts[:, None] + np.arange((widths - firsts).max())
-        columns = np.minimum(columns, widths[:, None] - 1)
-        out.tables[c, everyone, columns] = pages.translate(c, full[everyone, columns])
-    page, offset = np.divmod(positions, size)
-    out.slots[:, :tokens] = out.tables[:, rows, page].astype(np.int64) * size + offset
+        cells = (rows + firsts)[:, None] + np.arange((widths - firsts).max())
+        cells = np.minimum(cells, (rows + widths - 1)[:, None])
+        tables[c][cells] = pages.translate(c, full.take(cells))
+    page = positions // size
+    out.slots[:, :tokens] = (tables.take(page + rows.repeat(counts), 1) - page) * size + positions
     if ranks > 1:
         out.slots[:, :tokens][:, positions % ranks != rank] = NO_SLOT

@@ -44,18 +44,30 @@ class Radix:
         seen = stored = on_device = 0
         view = key.tokens.data.cast("B")
         node = self.roots.get(key.root)
+        size, plain = self._page_bytes, not key.media
         while node is not None and seen == node.end < limit:
-            node = node.children.get(self._label(key, view, seen))
-            if node is not None:
-                path.append(node)
-                seen = self._common(node, key, view, limit)
-                full = node.parts[FULL]
-                if full.device is not None:
-                    stored = on_device = seen
-                elif full.host is not None:
-                    stored = seen
+            if len(node.children) == 1:  # Most nodes: the comparison below makes a label needless.
+                (node,) = node.children.values()
+            elif (node := node.children.get(self._label(key, view, seen))) is None:
+                break
+            end = node.end
+            whole = plain and end <= limit and not node.media
+            if not (whole and node.tokens.startswith(view[seen * size : end * size])):
+                end = self._common(node, key, view, limit)
+                if end == seen:
+                    break
+            path.append(node)
+            seen, full = end, node.parts[FULL]
+            if full.device is not None:
+                stored = on_device = seen
+            elif full.host is not None:
+                stored = seen
         hit = self.resumable(reversed(path), stored)
-        device_hit = self.resumable(reversed(path), min(hit, on_device), device_only=True)
+        device_hit = (
+            self.resumable(reversed(path), min(hit, on_device), device_only=True)
+            if on_device
+            else 0
+        )
         return Lookup(path, device_hit, hit, stored, seen)
 
     def resumable(
