@@ -3,7 +3,6 @@
 #include <nanobind/nanobind.h>
 #include <nanobind/stl/function.h>
 #include <nanobind/stl/tuple.h>
-#include <nanobind/stl/unique_ptr.h>
 #include <nanobind/stl/vector.h>
 
 #include "check.h"
@@ -56,14 +55,15 @@ void bind_copies(nb::module_& m) {
   nb::class_<Mover>(m, "Mover")
       .def(
           "__init__",
-          [](Mover* self, int device, bool restore, Address dma, Address kernels, Address ring,
-             int64_t stage_bytes, int stages, int64_t dma_bytes, Address host,
-             int64_t plane_bytes) {
-            new (self) Mover(device, restore, stream_at(dma), stream_at(kernels), at<char>(ring),
-                             stage_bytes, stages, dma_bytes, at<char>(host), plane_bytes);
+          [](Mover* self, int device, bool restore, const std::vector<Address>& streams,
+             Address ring, Address host, int64_t stages, int64_t stage_bytes, int64_t plane_bytes,
+             int64_t dma_bytes) {
+            new (self) Mover({device, restore, stream_at(streams.at(0)), stream_at(streams.at(1)),
+                              stream_at(streams.at(2)), at<char>(ring), at<char>(host), stages,
+                              stage_bytes, plane_bytes, dma_bytes});
           },
-          "device"_a, "restore"_a, "dma_stream"_a, "kernel_stream"_a, "ring"_a, "stage_bytes"_a,
-          "stages"_a, "dma_bytes"_a, "host"_a, "plane_bytes"_a)
+          "device"_a, "restore"_a, "streams"_a, "ring"_a, "host"_a, "stages"_a, "stage_bytes"_a,
+          "plane_bytes"_a, "dma_bytes"_a)
       .def(
           "submit",
           [](Mover& mover, std::vector<std::tuple<Address, int, decltype(Transfer::extents)>> parts,
@@ -75,7 +75,7 @@ void bind_copies(nb::module_& m) {
             std::vector<cudaStream_t> streams;
             for (Address handle : handles) streams.push_back(stream_at(handle));
             nb::gil_scoped_release released;  // `resolve` takes it back for its own call.
-            return mover.submit(transfers, planes_per_wave, streams, after, resolve);
+            return mover.submit(std::move(transfers), planes_per_wave, streams, after, resolve);
           },
           "transfers"_a, "planes_per_wave"_a, "streams"_a, "after"_a.none(), "resolve"_a);
 }

@@ -4,6 +4,7 @@
 #include <cuda_runtime.h>
 
 #include <cstdint>
+#include <vector>
 
 namespace hiradix {
 
@@ -31,15 +32,17 @@ struct Run {
 // starts at base + p * plane_bytes. In a stage the slices lie end to end, and on the host at
 // their runs' offsets.
 struct Slices {
+  Pages pages;
   const Run* runs;
   int run_count, first, count;
+  int blocks;  // the most that may work on them, over all planes
   bool staged;
   char* base;
   int64_t slice_bytes, plane_bytes;
-  int first_plane, planes;
 };
 
-void move_pages(bool to_pools, Pages pages, Slices slices, int blocks, cudaStream_t stream);
+void move_pages(bool to_pools, std::vector<Slices> all, int first_plane, int planes,
+                cudaStream_t stream);
 
 // In stream order, without a copy engine. `from` may be any host memory, and is free on return.
 void upload(void* to, const void* from, size_t size, cudaStream_t stream);

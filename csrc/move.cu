@@ -15,6 +15,14 @@ namespace {
 
 constexpr int kThreads = 512;
 constexpr int kInFlight = 4;
+constexpr uint32_t kTile = kThreads * kInFlight;
+constexpr size_t kMaxSlices = 8;
+
+// blockIdx.z picks the slices, and blockIdx.y the plane.
+struct Launch {
+  Slices slices[kMaxSlices];
+  int first_plane;
+};
 
 struct Place {
   char *slice, *pool;
@@ -35,11 +43,12 @@ __device__ const T& search(const T* items, int count, NotAfter not_after) {
   return items[low];
 }
 
-__device__ Place locate(const Pages& pages, const Slices& slices, uint32_t unit) {
+__device__ Place locate(const Slices& slices, int plane, uint32_t unit) {
+  const Pages& pages = slices.pages;
   const uint32_t units = slices.slice_bytes / kUnit;
   const int nth = unit / units, page = slices.first + nth;
   const int64_t in_slice = int64_t{unit % units} * kUnit;
-  const int64_t in_page = (slices.first_plane + blockIdx.y) * slices.slice_bytes + in_slice;
+  const int64_t in_page = plane * slices.slice_bytes + in_slice;
   const BufferRef buffer = search(pages.buffers, pages.buffer_count,
                                   [=](const BufferRef& b) { return b.start <= in_page; });
   const Run run =
@@ -54,17 +63,18 @@ __device__ Place locate(const Pages& pages, const Slices& slices, uint32_t unit)
 }
 
 template <bool kToPools>
-__global__ void __launch_bounds__(kThreads)
-    move_kernel(Pages pages, Slices slices, uint32_t total) {
-  constexpr uint32_t kTile = kThreads * kInFlight;
+__global__ void __launch_bounds__(kThreads) move_kernel(const __grid_constant__ Launch launch) {
+  const Slices& slices = launch.slices[blockIdx.z];
+  if (blockIdx.x >= slices.blocks) return;
+  const uint32_t total = slices.count * (slices.slice_bytes / kUnit);
   for (uint32_t first = blockIdx.x * kTile + threadIdx.x; first < total;
-       first += gridDim.x * kTile) {
+       first += slices.blocks * kTile) {
     Place places[kInFlight];
     Unit units[kInFlight];
 #pragma unroll
     for (int i = 0; i < kInFlight; ++i) {
       if (first + i * kThreads >= total) break;
-      places[i] = locate(pages, slices, first + i * kThreads);
+      places[i] = locate(slices, launch.first_plane + blockIdx.y, first + i * kThreads);
       if (kToPools)
         units[i].whole = *reinterpret_cast<const uint4*>(places[i].slice);
       else
@@ -83,17 +93,25 @@ __global__ void __launch_bounds__(kThreads)
 
 }  // namespace
 
-void move_pages(bool to_pools, Pages pages, Slices slices, int blocks, cudaStream_t stream) {
-  const int64_t total = slices.count * (slices.slice_bytes / kUnit);
-  if (total > INT32_MAX) throw std::runtime_error("a copy has more than 32 GiB in one plane");
-  const int64_t tiles = (total + kThreads * kInFlight - 1) / (kThreads * kInFlight);
-  const dim3 grid(std::max<int64_t>(1, std::min<int64_t>(tiles, blocks / slices.planes)),
-                  slices.planes);
-  if (to_pools)
-    move_kernel<true><<<grid, kThreads, 0, stream>>>(pages, slices, total);
-  else
-    move_kernel<false><<<grid, kThreads, 0, stream>>>(pages, slices, total);
-  check(cudaGetLastError(), "launching the copy kernel");
+void move_pages(bool to_pools, std::vector<Slices> all, int first_plane, int planes,
+                cudaStream_t stream) {
+  while (!all.empty()) {
+    Launch launch{{}, first_plane};
+    dim3 grid(1, planes, 0);
+    // From the back, so that fragments, which wait on the link, start first.
+    for (; grid.z < kMaxSlices && !all.empty(); ++grid.z, all.pop_back()) {
+      Slices& slices = launch.slices[grid.z] = all.back();
+      const int64_t total = slices.count * (slices.slice_bytes / kUnit);
+      if (total > INT32_MAX) throw std::runtime_error("a copy has more than 32 GiB in one plane");
+      slices.blocks = std::clamp<int64_t>(slices.blocks / planes, 1, (total + kTile - 1) / kTile);
+      grid.x = std::max<unsigned>(grid.x, slices.blocks);
+    }
+    if (to_pools)
+      move_kernel<true><<<grid, kThreads, 0, stream>>>(launch);
+    else
+      move_kernel<false><<<grid, kThreads, 0, stream>>>(launch);
+    check(cudaGetLastError(), "launching the copy kernel");
+  }
 }
 
 void require_kernel_image() {

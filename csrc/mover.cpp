@@ -10,107 +10,92 @@ constexpr int kFragmentBlocks = 16;
 
 }  // namespace
 
-void Job::wait(int plane, cudaStream_t stream) const {
-  OnDevice on(device_);
-  waves_.at(plane / planes_per_wave_).block(stream);
-}
+struct Mover::Work {
+  std::vector<Transfer> transfers;
+  int planes;  // in each wave
+  Job job;
+  std::optional<Job> after{};
+  std::vector<Run> runs{};
+  std::vector<List> long_runs{}, fragments{};
+  std::function<void(Work&)> resolve{};  // Null once it has set the next two.
+  std::vector<Event> producers{};
+  Run* runs_on_device = nullptr;
+  bool launched = false;
+};
 
-bool Job::done() const { return waves_.back().passed(); }
-
-void Job::synchronize() const {
-  check(cudaEventSynchronize(waves_.back().get()), "cudaEventSynchronize");
-}
-
-double Job::seconds() const {
-  float milliseconds = 0;
-  check(cudaEventElapsedTime(&milliseconds, start_.get(), waves_.back().get()),
-        "cudaEventElapsedTime");
-  return milliseconds / 1e3;
-}
-
-Mover::Mover(int device, bool restore, cudaStream_t dma, cudaStream_t kernels, char* ring,
-             int64_t stage_bytes, int stages, int64_t dma_bytes, char* host, int64_t plane_bytes)
-    : device_(device),
-      restore_(restore),
-      dma_(dma),
-      kernels_(kernels),
-      first_(restore ? dma : kernels),
-      last_(restore ? kernels : dma),
-      stage_bytes_(stage_bytes),
-      dma_bytes_(dma_bytes),
-      plane_bytes_(plane_bytes),
-      host_(host) {
-  OnDevice on(device_);
-  for (int i = 0; i < stages; ++i) stages_.push_back({ring + i * stage_bytes});
+Mover::Mover(const Setup& setup)
+    : setup_(setup),
+      first_(setup.restore ? setup.dma : setup.kernels),
+      last_(setup.restore ? setup.kernels : setup.dma) {
+  for (int i = 0; i < setup.stages; ++i) stages_.push_back({setup.ring + i * setup.stage_bytes});
   // Wide and short: such a kernel fits between GEMMs, where a narrow one falls behind.
-  check(cudaDeviceGetAttribute(&stage_blocks_, cudaDevAttrMultiProcessorCount, device_),
+  check(cudaDeviceGetAttribute(&stage_blocks_, cudaDevAttrMultiProcessorCount, setup.device),
         "cudaDeviceGetAttribute");
   stage_blocks_ *= 2;
 }
 
-struct Mover::Submission {
-  const std::vector<Transfer>& transfers;
-  int planes;  // in each wave
-  const std::vector<cudaStream_t>& streams;
-  const Resolve& resolve;
-  std::vector<Run> runs{};
-  std::vector<List> lists{};
-  std::vector<uintptr_t> addresses{};  // empty until the first kernel
-};
-
-std::unique_ptr<Job> Mover::submit(const std::vector<Transfer>& transfers, int planes_per_wave,
-                                   const std::vector<cudaStream_t>& streams, const Job* after,
-                                   const Resolve& resolve) {
+Job Mover::submit(std::vector<Transfer> transfers, int planes_per_wave,
+                  const std::vector<cudaStream_t>& streams, const Job* after,
+                  const Resolve& resolve) {
   if (planes_per_wave < 1 || kPlanes % planes_per_wave)
     throw std::invalid_argument("planes_per_wave must divide the number of planes");
-  OnDevice on(device_);
-  Submission work{transfers, planes_per_wave, streams, resolve};
+  OnDevice on(setup_.device);
+  const Job job(setup_.device, planes_per_wave);
+  Work work{std::move(transfers), planes_per_wave, job};
+  if (after) work.after = *after;
   sort_runs(work);
-  auto job = std::make_unique<Job>(device_, planes_per_wave);
+  work.resolve = [&](Work& self) {
+    const std::vector<uintptr_t> addresses = resolve();
+    for (size_t t = 0; t < self.transfers.size(); ++t)
+      self.transfers[t].pages.numbers = reinterpret_cast<int32_t*>(addresses.at(t));
+    self.runs_on_device = reinterpret_cast<Run*>(addresses.at(self.transfers.size()));
+    for (cudaStream_t stream : streams) self.producers.emplace_back().record(stream);
+  };
   try {
-    job->start_.record(dma_);
-    for (int plane = 0; plane < kPlanes; plane += planes_per_wave) {
-      const int end = plane + planes_per_wave;
-      if (after) {
-        after->wait(end - 1, dma_);
-        after->wait(end - 1, kernels_);
+    if (!thread_.valid() || thread_.wait_for(std::chrono::seconds(0)) == std::future_status::ready)
+      queue_wave(work);
+    if (work.resolve) std::exchange(work.resolve, nullptr)(work);
+    if (job.next_plane() == kPlanes) return job;
+    // Each thread first joins the one before it, which keeps the copies in order.
+    thread_ = std::async(std::launch::async, [this, work = std::move(work),
+                                              earlier = std::move(thread_)]() mutable {
+      if (earlier.valid()) earlier.get();
+      try {
+        check(cudaSetDevice(setup_.device), "cudaSetDevice");
+        auto mode = cudaStreamCaptureModeRelaxed;  // Another thread may be capturing a graph.
+        check(cudaThreadExchangeStreamCaptureMode(&mode), "cudaThreadExchangeStreamCaptureMode");
+        while (work.job.next_plane() < kPlanes) queue_wave(work);
+      } catch (const std::exception& error) {
+        drain();
+        work.job.fail(error.what());
       }
-      for (const List& list : work.lists) {
-        if (list.staged)
-          queue_staged(work, list, plane);
-        else
-          launch(work, list,
-                 {nullptr, 0, 0, list.pages, false, host_ + plane * plane_bytes_, list.slice_bytes,
-                  plane_bytes_, plane, planes_per_wave});
-      }
-      if (work.lists.empty() || !work.lists.back().staged) {
-        handover_.record(first_);
-        handover_.block(last_);
-      }
-      job->waves_.emplace_back(end == kPlanes ? cudaEventDefault : cudaEventDisableTiming);
-      job->waves_.back().record(last_);
-    }
+    });
   } catch (...) {
-    // The planner will reuse both ends. These fail only if the GPU has stopped for good.
-    cudaStreamSynchronize(dma_);
-    cudaStreamSynchronize(kernels_);
+    drain();
     throw;
   }
   return job;
 }
 
-// Joins neighbouring extents, and lists all long runs before all fragments.
-void Mover::sort_runs(Submission& work) const {
-  for (bool staged : {true, false}) {
-    for (size_t t = 0; t < work.transfers.size(); ++t) {
+// The planner will reuse both ends of a failed copy. These fail only if the GPU has stopped.
+void Mover::drain() const {
+  cudaStreamSynchronize(setup_.dma);
+  cudaStreamSynchronize(setup_.kernels);
+}
+
+// Joins neighbouring extents, and parts long runs from fragments.
+void Mover::sort_runs(Work& work) const {
+  for (size_t t = 0; t < work.transfers.size(); ++t) {
+    for (bool staged : {true, false}) {
       const auto& extents = work.transfers[t].extents;
-      List list{t, work.runs.size(), 0, 0, 0, staged};
+      List list{t, work.runs.size(), 0, 0, 0};
       int32_t index = 0;
       for (size_t i = 0; i < extents.size();) {
         auto [offset, pages, slice] = extents[i];
         while (++i < extents.size() && std::get<0>(extents[i]) == offset + pages * slice)
           pages += std::get<1>(extents[i]);
-        if (staged == (pages * slice >= dma_bytes_ && slice * work.planes <= stage_bytes_)) {
+        const bool fits = slice * work.planes <= setup_.stage_bytes;
+        if (staged == (fits && pages * slice >= setup_.dma_bytes)) {
           work.runs.push_back({list.pages, index, offset});
           list.pages += pages;
           list.slice_bytes = slice;
@@ -118,74 +103,116 @@ void Mover::sort_runs(Submission& work) const {
         index += pages;
       }
       list.end = work.runs.size();
-      if (list.pages) work.lists.push_back(list);
+      if (list.pages) (staged ? work.long_runs : work.fragments).push_back(list);
     }
   }
 }
 
-void Mover::queue_staged(Submission& work, const List& list, int first_plane) {
-  const int64_t slice = list.slice_bytes;
-  // Equal shares: a last stage that is nearly empty would waste a place in the ring.
-  const int most = stage_bytes_ / (slice * work.planes), stages = (list.pages + most - 1) / most;
-  const int share = (list.pages + stages - 1) / stages;
+void Mover::queue_wave(Work& work) {
+  const int plane = work.job.next_plane();
+  if (work.after)
+    for (cudaStream_t stream : {setup_.dma, setup_.kernels})
+      work.after->wait(plane + work.planes - 1, stream);
+  if (plane == 0) work.job.start(setup_.dma);
+
+  // Stages of about equal size: a last one that is nearly empty would waste a launch.
+  int64_t total = 0, page = 0;
+  for (const List& list : work.long_runs) {
+    total += list.pages * list.slice_bytes * work.planes;
+    page = std::max(page, list.slice_bytes * work.planes);
+  }
+  const int64_t limit =
+      std::min(setup_.stage_bytes, total / (total / setup_.stage_bytes + 1) + page);
+
+  std::vector<Share> shares;
+  Stage* stage = nullptr;
+  int64_t used = 0;
+  for (const List& list : work.long_runs) {
+    const int64_t page_bytes = list.slice_bytes * work.planes;
+    for (int first = 0; first < list.pages;) {
+      if (!stage || used + page_bytes > limit) {
+        if (stage) queue_stage(work, *stage, std::exchange(shares, {}));
+        stage = &stages_[next_stage_++ % stages_.size()];
+        used = 0;
+      }
+      const int count = std::min<int64_t>((limit - used) / page_bytes, list.pages - first);
+      shares.push_back({&list, first, count, stage->memory + used});
+      first += count;
+      used += count * page_bytes;
+    }
+  }
+  for (const List& list : work.fragments) shares.push_back({&list, 0, list.pages, nullptr});
+  if (stage) {
+    queue_stage(work, *stage, shares);
+  } else {
+    launch(work, shares);
+    handover_.record(first_);
+    handover_.block(last_);
+  }
+  work.job.end_wave(last_);
+}
+
+void Mover::queue_stage(Work& work, Stage& stage, const std::vector<Share>& shares) {
+  stage.drained.block(first_);
+  setup_.restore ? queue_dma(work, shares) : launch(work, shares);
+  stage.filled.record(first_);
+  stage.filled.block(last_);
+  setup_.restore ? launch(work, shares) : queue_dma(work, shares);
+  stage.drained.record(last_);
+  if (!setup_.restore) {
+    // A copy engine serves one stream until that has to wait. Make it wait for a moment, or a
+    // server's read of its sampled tokens would queue behind the whole backup.
+    stage.drained.block(setup_.detour);
+    handover_.record(setup_.detour);
+    handover_.block(setup_.dma);
+  }
+}
+
+void Mover::queue_dma(const Work& work, const std::vector<Share>& shares) {
   std::vector<void*> staged, host;
   std::vector<size_t> sizes;
-  size_t run = list.begin;
-  for (int first = 0; first < list.pages; first += share) {
-    Stage& stage = stages_[next_stage_++ % stages_.size()];
-    const int count = std::min(share, list.pages - first);
-    const Slices slices{nullptr,      0,     first,         count,       true,
-                        stage.memory, slice, count * slice, first_plane, work.planes};
-
-    staged.clear(), host.clear(), sizes.clear();
-    for (int page = first; page < first + count;) {
-      const Run& from = work.runs[run];
-      const int run_end = run + 1 < list.end ? work.runs[run + 1].first : list.pages;
-      const int end = std::min(run_end, first + count);
-      for (int p = 0; p < work.planes; ++p) {
-        staged.push_back(stage.memory + p * slices.plane_bytes + (page - first) * slice);
-        host.push_back(host_ + (first_plane + p) * plane_bytes_ + from.offset +
-                       (page - from.first) * slice);
-        sizes.push_back((end - page) * slice);
+  char* planes = setup_.host + work.job.next_plane() * setup_.plane_bytes;
+  for (const auto& [list, first, count, memory] : shares) {
+    const int64_t slice = list->slice_bytes;
+    for (size_t r = list->begin; memory && r < list->end; ++r) {
+      const Run& run = work.runs[r];
+      const int begin = std::max(run.first, first);
+      const int end =
+          std::min(r + 1 < list->end ? work.runs[r + 1].first : list->pages, first + count);
+      for (int p = 0; begin < end && p < work.planes; ++p) {
+        staged.push_back(memory + (p * count + begin - first) * slice);
+        host.push_back(planes + p * setup_.plane_bytes + run.offset + (begin - run.first) * slice);
+        sizes.push_back((end - begin) * slice);
       }
-      page = end;
-      run += end == run_end;
     }
-
-    stage.drained.block(first_);
-    if (restore_)
-      copy_pieces(staged.data(), host.data(), sizes.data(), sizes.size(), dma_);
-    else
-      launch(work, list, slices);
-    stage.filled.record(first_);
-    stage.filled.block(last_);
-    if (restore_)
-      launch(work, list, slices);
-    else
-      copy_pieces(host.data(), staged.data(), sizes.data(), sizes.size(), dma_);
-    stage.drained.record(last_);
   }
+  auto &to = setup_.restore ? staged : host, &from = setup_.restore ? host : staged;
+  copy_pieces(to.data(), from.data(), sizes.data(), sizes.size(), setup_.dma);
 }
 
-// Fills in the runs of `slices`.
-void Mover::launch(Submission& work, const List& list, Slices slices) {
-  if (work.addresses.empty()) {
-    work.addresses = work.resolve();
-    if (work.addresses.size() != work.transfers.size() + 1)
-      throw std::invalid_argument("resolve must give an address for each transfer, and one more");
+void Mover::launch(Work& work, const std::vector<Share>& shares) {
+  if (!std::exchange(work.launched, true)) {
+    if (work.resolve) std::exchange(work.resolve, nullptr)(work);
     // Only kernels touch the pools, so a restore's DMA may start while a forward still runs.
-    for (cudaStream_t stream : work.streams) {
-      handover_.record(stream);
-      handover_.block(kernels_);
-    }
-    upload(reinterpret_cast<Run*>(work.addresses.back()), work.runs.data(),
-           work.runs.size() * sizeof(Run), kernels_);
+    for (const Event& producer : work.producers) producer.block(setup_.kernels);
+    upload(work.runs_on_device, work.runs.data(), work.runs.size() * sizeof(Run), setup_.kernels);
   }
-  Pages pages = work.transfers[list.transfer].pages;
-  pages.numbers = reinterpret_cast<const int32_t*>(work.addresses[list.transfer]);
-  slices.runs = reinterpret_cast<const Run*>(work.addresses.back()) + list.begin;
-  slices.run_count = list.end - list.begin;
-  move_pages(restore_, pages, slices, list.staged ? stage_blocks_ : kFragmentBlocks, kernels_);
+  const int plane = work.job.next_plane();
+  std::vector<Slices> slices;
+  for (const auto& [list, first, count, staged] : shares) {
+    Slices& share = slices.emplace_back();
+    share.pages = work.transfers[list->transfer].pages;
+    share.runs = work.runs_on_device + list->begin;
+    share.run_count = list->end - list->begin;
+    share.first = first;
+    share.count = count;
+    share.slice_bytes = list->slice_bytes;
+    share.staged = staged;
+    share.base = staged ? staged : setup_.host + plane * setup_.plane_bytes;
+    share.plane_bytes = staged ? count * list->slice_bytes : setup_.plane_bytes;
+    share.blocks = staged ? stage_blocks_ : kFragmentBlocks;
+  }
+  move_pages(setup_.restore, std::move(slices), plane, work.planes, setup_.kernels);
 }
 
 void copy_pieces(void** to, void** from, size_t* sizes, size_t count, cudaStream_t stream) {

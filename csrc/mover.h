@@ -6,16 +6,22 @@
 //   restore:  host --DMA--> stage --kernel--> pools
 //   backup:   pools --kernel--> stage --DMA--> host
 //
-// with DMA and kernels on a stream each. Fragments go by a kernel that touches the host itself.
+// with DMA and kernels on a stream each. For fragments the kernel touches the host itself.
+//
+// Two measured costs fix the rest. A kernel gets the GPU only between two GEMMs, so each stage
+// has one launch for all components and fragments. A DMA piece takes a microsecond to queue, so
+// the caller queues only the first wave, and a thread the others.
 #pragma once
 
 #include <cstdint>
 #include <functional>
-#include <memory>
+#include <future>
+#include <optional>
 #include <tuple>
 #include <vector>
 
 #include "check.h"
+#include "job.h"
 #include "kernels.h"
 
 namespace hiradix {
@@ -27,67 +33,64 @@ struct Transfer {
 };
 
 // Gives device addresses: each transfer's page numbers, and then a Run's room for each extent.
-// It is called as late as can be, so that a restore's first DMA hides its cost.
+// It is called on the caller's thread, but late, so that a restore's first DMA hides its cost.
 using Resolve = std::function<std::vector<uintptr_t>()>;
 
 // DMA of `count` pieces, in one call where CUDA has one. Not on the legacy default stream.
 void copy_pieces(void** to, void** from, size_t* sizes, size_t count, cudaStream_t stream);
 
-class Job {
- public:
-  Job(int device, int planes_per_wave) : device_(device), planes_per_wave_(planes_per_wave) {}
-  Job(const Job&) = delete;
-  void wait(int plane, cudaStream_t stream) const;
-  bool done() const;
-  void synchronize() const;
-  double seconds() const;
-
- private:
-  friend class Mover;
-  int device_, planes_per_wave_;
-  Event start_{cudaEventDefault};
-  std::vector<Event> waves_;
-};
-
 class Mover {
  public:
-  // Runs shorter than `dma_bytes` in one plane are fragments.
-  Mover(int device, bool restore, cudaStream_t dma, cudaStream_t kernels, char* ring,
-        int64_t stage_bytes, int stages, int64_t dma_bytes, char* host, int64_t plane_bytes);
+  struct Setup {
+    int device;
+    bool restore;
+    cudaStream_t dma, kernels, detour;
+    char *ring, *host;
+    int64_t stages, stage_bytes, plane_bytes;
+    int64_t dma_bytes;  // Runs shorter than this in one plane are fragments.
+  };
+
+  explicit Mover(const Setup& setup);
   Mover(const Mover&) = delete;
 
   // The pools are touched after the work on `streams`, and each plane after `after` is done with
   // it. If this throws, what it had queued has ended.
-  std::unique_ptr<Job> submit(const std::vector<Transfer>& transfers, int planes_per_wave,
-                              const std::vector<cudaStream_t>& streams, const Job* after,
-                              const Resolve& resolve);
+  Job submit(std::vector<Transfer> transfers, int planes_per_wave,
+             const std::vector<cudaStream_t>& streams, const Job* after, const Resolve& resolve);
 
  private:
   struct Stage {
     char* memory;
     Event filled{}, drained{};
   };
-  // A transfer's long runs or its fragments, as a range of the submission's runs.
+  // A transfer's long runs or its fragments, as a range of the copy's runs.
   struct List {
     size_t transfer, begin, end;
     int pages;
     int64_t slice_bytes;
-    bool staged;
   };
-  struct Submission;
+  // Pages [first, first + count) of a list, in a stage or, if that is null, on the host.
+  struct Share {
+    const List* list;
+    int first, count;
+    char* staged;
+  };
+  struct Work;
 
-  void sort_runs(Submission& work) const;
-  void queue_staged(Submission& work, const List& list, int first_plane);
-  void launch(Submission& work, const List& list, Slices slices);
+  void sort_runs(Work& work) const;
+  void queue_wave(Work& work);
+  void queue_stage(Work& work, Stage& stage, const std::vector<Share>& shares);
+  void queue_dma(const Work& work, const std::vector<Share>& shares);
+  void launch(Work& work, const std::vector<Share>& shares);
+  void drain() const;
 
-  int device_, stage_blocks_ = 0;
-  bool restore_;
-  cudaStream_t dma_, kernels_, first_, last_;
-  int64_t stage_bytes_, dma_bytes_, plane_bytes_;
-  char* host_;
+  const Setup setup_;
+  const cudaStream_t first_, last_;
+  int stage_blocks_ = 0;
   std::vector<Stage> stages_;
   size_t next_stage_ = 0;
   Event handover_;
+  std::future<void> thread_;  // Last, so that it is joined before the rest is destroyed.
 };
 
 }  // namespace hiradix

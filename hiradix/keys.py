@@ -120,10 +120,12 @@ class Key:
         self.tokens = self._buffer = tokens
         self.hashes = _NO_HASHES  # The canary's, by page, as far as it has needed them.
 
-    def own_tokens(self) -> None:
-        """Stop sharing memory that the caller may change."""
+    def own_tokens(self, start: int) -> None:
+        """Stop sharing memory that the caller may change. Tokens before `start` are given up."""
         if not isinstance(self.tokens.base, bytes):
-            self.tokens = self._buffer = self.tokens.copy()
+            shared, self._buffer = self.tokens, np.empty_like(self.tokens)
+            self._buffer[start:] = shared[start:]
+            self.tokens = self._buffer
 
     def extend(self, tokens: Sequence[int]) -> None:
         old, new = len(self.tokens), len(self.tokens) + len(tokens)

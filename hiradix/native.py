@@ -47,11 +47,16 @@ def current_stream(device: torch.device) -> int:
     return int(torch._C._cuda_getCurrentRawStream(device.index))
 
 
+@functools.cache
+def _torch_dtype(dtype: np.dtype[Any]) -> Any:
+    return getattr(torch, dtype.name)  # numpy works the name out in Python, each time.
+
+
 def upload(array: NDArray[Any], device: torch.device) -> torch.Tensor:
     """A copy of `array` on `device`, made in stream order without waiting for the GPU."""
     if device.type == "cpu":
         return torch.from_numpy(array.copy())
-    tensor = torch.empty(array.shape, dtype=getattr(torch, array.dtype.name), device=device)
+    tensor = torch.empty(array.shape, dtype=_torch_dtype(array.dtype), device=device)
     upload_into(tensor, array)
     return tensor
 

@@ -160,6 +160,14 @@ def test_a_whole_request_never_waits_for_the_gpu():
         assert_idle(cache)
 
 
+def test_many_components_go_in_one_copy():
+    engine = functools.partial(CudaEngine, tuning=Tuning(dma_bytes=40, wave_bytes=1))
+    with small_cache(small_layout([None, *range(2, 14)]), device="cuda", engine=engine) as cache:
+        serve(cache, A[:24])
+        overwrite_pools(cache)
+        assert serve(cache, A[:25]).host_hit == 24
+
+
 def test_copies_cross_the_chunks_of_an_arena(monkeypatch):
     monkeypatch.setattr(plans, "_MAX_CHUNK", 1 << 16)
     engine = functools.partial(CudaEngine, tuning=Tuning(dma_bytes=0))

@@ -94,7 +94,7 @@ class Requests:
         ends[FULL] = layout.pages_for(tokens)
         hold = planner.acquire(key, found, [end - found.hit for end in ends], hints)
         planner.admit(hold, tokens, found)
-        key.own_tokens()
+        key.own_tokens(hit if self.seal is None else 0)  # Only the canary reads the hit again.
 
         pages = full_pages(hold.tip)
         match = Match(hit, found.device_hit * layout.page_size)

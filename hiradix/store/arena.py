@@ -1,4 +1,4 @@
-"""The host budget as offsets: one best-fit, coalescing allocator for all components."""
+"""The host budget as offsets: one coalescing allocator for all components."""
 
 from __future__ import annotations
 
@@ -8,8 +8,8 @@ from sortedcontainers import SortedList
 
 from hiradix.plans import ArenaShape, Extent
 
-_LONG_RUN = 1 << 20  # DMA reaches link speed from about half of this.
-_SLACK = 64  # Up to this fraction of the arena stays free, so that holes can merge.
+_LONG_RUN = 2 << 20  # From about this size, a DMA piece's own cost no longer shows.
+_SLACK = 32  # Up to this fraction of the arena stays free, so that holes can merge.
 
 
 class Arena:
@@ -17,7 +17,7 @@ class Arena:
 
     def __init__(self, shape: ArenaShape) -> None:
         self.capacity = shape.chunks * shape.plane_bytes
-        self.free = 0
+        self.free = self._next = 0
         self._by_size: SortedList[tuple[int, int]] = SortedList()
         self._end_of: dict[int, int] = {}
         self._start_of: dict[int, int] = {}
@@ -26,30 +26,32 @@ class Arena:
             self._add(chunk * shape.chunk_bytes, shape.plane_bytes)
 
     def allocate(self, pages: int, stride: int, *, scraps: bool) -> tuple[Extent, ...] | None:
-        """Room for `pages` in as few runs as possible, or None.
+        """Room for `pages`, or None: after the last allocation, and then in the largest holes.
 
-        Without `scraps`, short runs are refused while the arena is nearly full. Filling every
-        last hole would shorten the runs with each turnover; evicting a little more does not.
+        Pages that come together tend to leave together, so this leaves far longer holes than
+        best fit does. Without `scraps`, short runs are refused while the arena is nearly full:
+        filling every last hole would shorten the runs with each turnover.
         """
         spare = self.free - pages * stride
         if spare < 0:
             return None
         shortest = 0 if scraps or spare >= self.capacity // _SLACK else _LONG_RUN
-        extents, left = [], pages
+        extents = []
+        if count := min(pages, (self._end_of.get(self._next, self._next) - self._next) // stride):
+            extents.append(Extent(self._next, count, stride))
+            pages -= count
         for size, offset in reversed(self._by_size):
-            if size >= left * stride:
+            if not pages or size < max(stride, min(shortest, pages * stride)):
                 break
-            if size < max(stride, shortest):
-                return None
-            extents.append(Extent(offset, size // stride, stride))
-            left -= size // stride
-        else:
+            if offset != self._next:
+                extents.append(Extent(offset, min(pages, size // stride), stride))
+                pages -= extents[-1].pages
+        if pages:
             return None
-        for extent in extents:
-            self._take(extent)
-        _, offset = self._by_size[self._by_size.bisect_left((left * stride, 0))]
-        extents.append(Extent(offset, left, stride))
-        self._take(extents[-1])
+        for offset, count, _ in extents:
+            end, self._next = self._remove(offset), offset + count * stride
+            if self._next < end:
+                self._add(self._next, end - self._next)
         return tuple(extents)
 
     def room(self, stride: int) -> int:
@@ -69,12 +71,6 @@ class Arena:
     def holes(self) -> list[tuple[int, int]]:
         """The free ranges, as (start, end) in order."""
         return sorted(self._end_of.items())
-
-    def _take(self, extent: Extent) -> None:
-        used = extent.offset + extent.pages * extent.stride
-        end = self._remove(extent.offset)
-        if used < end:
-            self._add(used, end - used)
 
     def _add(self, start: int, size: int) -> None:
         self._by_size.add((size, start))

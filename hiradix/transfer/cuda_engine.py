@@ -15,12 +15,12 @@ from hiradix.transfer.engine import Job, Memory
 
 @dataclass(frozen=True)
 class Tuning:
-    stage_bytes: int = 32 << 20
-    stages: int = 6
+    stage_bytes: int = 48 << 20
+    stages: int = 4
     """The ring in each direction. It lets DMA run on while a kernel waits behind a GEMM."""
     dma_bytes: int = 128 << 10
     """Runs shorter than this, in one plane, cost DMA too much host time."""
-    wave_bytes: int = 16 << 20
+    wave_bytes: int = 32 << 20
     """Planes go together until a wave has this much."""
 
 
@@ -59,13 +59,12 @@ class CudaEngine:
         self._movers = {}
         for direction, ring in zip(("backup", "restore"), self._rings, strict=True):
             # High priority: a short kernel that waits behind compute leaves the link idle.
-            dma, kernels = torch.cuda.Stream(device), torch.cuda.Stream(device, priority=-1)
+            dma, kernels, detour = (torch.cuda.Stream(device, priority=-1) for _ in range(3))
             self.streams[direction] = [dma, kernels]
             self._movers[direction] = self._native.Mover(
                 device=device.index,
                 restore=direction == "restore",
-                dma_stream=dma.cuda_stream,
-                kernel_stream=kernels.cuda_stream,
+                streams=[stream.cuda_stream for stream in (dma, kernels, detour)],
                 ring=ring.data_ptr(),
                 stage_bytes=self._stage_bytes,
                 stages=stages,
