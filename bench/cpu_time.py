@@ -20,6 +20,7 @@ from pathlib import Path
 
 import numpy as np
 from caches import NAMES, NEXT_TOKEN, Cache, Case, open_cache
+from token_ids import as_ids
 
 from hiradix.errors import HiradixError
 from hiradix.replay import Trace
@@ -31,11 +32,7 @@ _TURN = 50
 
 def as_list(tokens: np.ndarray) -> list[int]:
     """Varied ids of a real vocabulary's size, as the cost of a Python int depends on its value."""
-    mixed = (tokens.astype(np.uint64) << np.uint64(24)) + np.arange(len(tokens), dtype=np.uint64)
-    for _ in range(2):
-        mixed *= np.uint64(0x9E3779B97F4A7C15)
-        mixed ^= mixed >> np.uint64(32)
-    ids: list[int] = (mixed % np.uint64(VOCABULARY)).tolist()
+    ids: list[int] = as_ids(tokens, VOCABULARY).tolist()
     return ids
 
 

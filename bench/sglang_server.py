@@ -20,6 +20,7 @@ import requests
 from prometheus_client.parser import text_string_to_metric_families
 
 HIRADIX = "--radix-cache-backend hiradix"
+_PORTS = iter(random.sample(range(10_000, 16_000), 1000))
 
 
 class ServerStopped(RuntimeError):
@@ -42,13 +43,20 @@ class Reply:
         return self.device + self.host
 
 
+def _free_port():
+    """Below the ephemeral ranges, where any socket could take it while the server starts."""
+    for port in _PORTS:
+        with socket.socket() as probe, contextlib.suppress(OSError):
+            probe.bind(("127.0.0.1", port))
+            return port
+    raise OSError("no free port is left for a server")
+
+
 class Server:
     """Starts at once, and stops after `lifetime` seconds at the latest."""
 
     def __init__(self, model, flags, log, env=None, lifetime=600):
-        with socket.socket() as probe:
-            probe.bind(("127.0.0.1", 0))
-            port = probe.getsockname()[1]
+        port = _free_port()
         self.url, self.log = f"http://127.0.0.1:{port}", Path(log)
         self._folder = tempfile.TemporaryDirectory()
         self._key = uuid.uuid4().hex  # SGLang updates weights only on a server that has one.
@@ -62,6 +70,8 @@ class Server:
             "SGLANG_LOG_MS": "1",
             "HF_HUB_OFFLINE": "1",
             "DO_NOT_TRACK": "1",
+            # Each server would start a compile worker for each core, to compile one small kernel.
+            "TORCHINDUCTOR_COMPILE_THREADS": "1",
             **(env or {}),
         }
         command = (
@@ -70,9 +80,11 @@ class Server:
             "--enable-cache-report --sleep-on-idle --log-level-http warning "
             f"--admin-api-key {self._key} {flags}"
         )
+        # This ends the whole group even if the timer below has died with its process.
+        limit = f"timeout -s KILL {max(lifetime, 0) + 10:.0f}"
         with self.log.open("w") as output:
             self.process = subprocess.Popen(
-                [sys.executable, *command.split(), "--model-path", str(model)],
+                [*limit.split(), sys.executable, *command.split(), "--model-path", str(model)],
                 env=env,
                 stdout=output,
                 stderr=subprocess.STDOUT,
@@ -173,16 +185,16 @@ class Server:
         families = text_string_to_metric_families(self.call("GET", "/metrics").text)
         samples = [sample for family in families for sample in family.samples]
 
-        def total(name, **labels):
+        def total(name, default=None, /, **labels):
             found = [s for s in samples if s.name == name and labels.items() <= s.labels.items()]
-            if not found:
+            if not found and default is None:
                 raise KeyError(f"/metrics has no {name} with {labels}")
-            return sum(sample.value for sample in found)
+            return sum(sample.value for sample in found) if found else default
 
         return total
 
 
-def save_gemma(folder, layers, vocabulary, device="cuda"):
+def save_gemma(folder, layers, vocabulary, window=1024, device="cuda"):
     """Random bf16 weights with Gemma-3-4B's widths, which has 34 layers."""
     import torch
     import transformers
@@ -195,7 +207,7 @@ def save_gemma(folder, layers, vocabulary, device="cuda"):
         num_attention_heads=8,
         num_key_value_heads=4,
         head_dim=256,
-        sliding_window=1024,
+        sliding_window=window,
         max_position_embeddings=131072,
     )
     torch.manual_seed(0)

@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import importlib
 import os
+import sys
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from importlib.metadata import version
+from types import ModuleType
 from typing import Protocol
 
 from hiradix.keys import Tokens
@@ -17,6 +19,8 @@ from hiradix.replay.run import CHUNK
 
 # Before torch and the peers load: one thread, and no usage reports.
 os.environ.update(OMP_NUM_THREADS="1", DO_NOT_TRACK="1", VLLM_LOGGING_LEVEL="ERROR")
+# The peers import torchvision, whose operators fail to register beside a CPU build of torch.
+sys.modules.setdefault("torchvision._meta_registrations", ModuleType("unused"))
 
 Prompt = list[int] | Tokens
 
