@@ -16,6 +16,7 @@ using namespace hiradix;
 namespace {
 
 using Address = uintptr_t;
+using Part = std::tuple<Address, int, int64_t, int64_t, decltype(Transfer::extents)>;
 using NoGil = nb::call_guard<nb::gil_scoped_release>;
 
 template <typename T>
@@ -66,18 +67,24 @@ void bind_copies(nb::module_& m) {
           "plane_bytes"_a, "dma_bytes"_a)
       .def(
           "submit",
-          [](Mover& mover, std::vector<std::tuple<Address, int, decltype(Transfer::extents)>> parts,
-             int planes_per_wave, const std::vector<Address>& handles, const Job* after,
-             const Resolve& resolve) {
+          [](Mover& mover, std::vector<Part> parts, Address flags, int planes_per_wave,
+             const std::vector<Address>& handles, const Job* after, const Resolve& resolve) {
             std::vector<Transfer> transfers;
-            for (auto& [buffers, count, extents] : parts)
-              transfers.push_back({{at<BufferRef>(buffers), count, nullptr}, std::move(extents)});
+            for (auto& [buffers, count, raw_bytes, value_bytes, extents] : parts) {
+              transfers.push_back({{at<BufferRef>(buffers), count, nullptr},
+                                   {raw_bytes, value_bytes},
+                                   at<bool>(flags),
+                                   std::move(extents)});
+              for (const auto& extent : transfers.back().extents)
+                if (flags) flags += std::get<1>(extent);
+            }
             std::vector<cudaStream_t> streams;
             for (Address handle : handles) streams.push_back(stream_at(handle));
             nb::gil_scoped_release released;  // `resolve` takes it back for its own call.
             return mover.submit(std::move(transfers), planes_per_wave, streams, after, resolve);
           },
-          "transfers"_a, "planes_per_wave"_a, "streams"_a, "after"_a.none(), "resolve"_a);
+          "transfers"_a, "flags"_a, "planes_per_wave"_a, "streams"_a, "after"_a.none(),
+          "resolve"_a);
 }
 
 void bind_kernels(nb::module_& m) {

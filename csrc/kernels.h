@@ -22,6 +22,11 @@ struct Pages {
   const int32_t* numbers;
 };
 
+// A component's hiradix.plans.PageFormat. Slices of any other size than `raw_bytes` are packed.
+struct Format {
+  int64_t raw_bytes, value_bytes;
+};
+
 // Consecutive host pages. In a list of runs, `first` counts the pages of the earlier ones.
 struct Run {
   int32_t first, index;  // index: of its first page in Pages::numbers
@@ -33,6 +38,8 @@ struct Run {
 // their runs' offsets.
 struct Slices {
   Pages pages;
+  Format format;
+  bool* overflowed;  // on the host, beside Pages::numbers
   const Run* runs;
   int run_count, first, count;
   int blocks;  // the most that may work on them, over all planes

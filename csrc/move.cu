@@ -1,4 +1,4 @@
-// Scatters slices into the pools, or gathers them.
+// Scatters slices into the pools, or gathers them, unpacking and packing on the way.
 //
 // Threads are laid over the slices, not over the buffers: that side may be host memory, where
 // only wide, consecutive accesses fill the link, and it is aligned whatever the rows are. Each
@@ -8,12 +8,14 @@
 
 #include "bytes.cuh"
 #include "check.h"
+#include "codec.cuh"
 #include "kernels.h"
 
 namespace hiradix {
 namespace {
 
 constexpr int kThreads = 512;
+constexpr int kWarps = kThreads / kWarp;
 constexpr int kInFlight = 4;
 constexpr uint32_t kTile = kThreads * kInFlight;
 constexpr size_t kMaxSlices = 8;
@@ -24,8 +26,14 @@ struct Launch {
   int first_plane;
 };
 
+// A page's slice in this block's plane, and where Pages::numbers has the page.
+struct Slice {
+  char* bytes;
+  int index;
+};
+
 struct Place {
-  char *slice, *pool;
+  char* pool;
   int size;  // 0 in the padding between buffers
 };
 
@@ -43,40 +51,44 @@ __device__ const T& search(const T* items, int count, NotAfter not_after) {
   return items[low];
 }
 
-__device__ Place locate(const Slices& slices, int plane, uint32_t unit) {
-  const Pages& pages = slices.pages;
-  const uint32_t units = slices.slice_bytes / kUnit;
-  const int nth = unit / units, page = slices.first + nth;
-  const int64_t in_slice = int64_t{unit % units} * kUnit;
-  const int64_t in_page = plane * slices.slice_bytes + in_slice;
-  const BufferRef buffer = search(pages.buffers, pages.buffer_count,
-                                  [=](const BufferRef& b) { return b.start <= in_page; });
+__device__ Slice find_slice(const Slices& slices, int nth) {
+  const int page = slices.first + nth;
   const Run run =
       search(slices.runs, slices.run_count, [=](const Run& r) { return r.first <= page; });
   const int in_run = page - run.first;
   const int64_t offset =
       slices.staged ? nth * slices.slice_bytes : run.offset + in_run * slices.slice_bytes;
+  return {slices.base + blockIdx.y * slices.plane_bytes + offset, run.index + in_run};
+}
+
+__device__ Place find_place(const Pages& pages, int index, int64_t in_page) {
+  const BufferRef buffer = search(pages.buffers, pages.buffer_count,
+                                  [=](const BufferRef& b) { return b.start <= in_page; });
   const int64_t in_buffer = in_page - buffer.start;
-  return {slices.base + blockIdx.y * slices.plane_bytes + offset + in_slice,
-          buffer.base + pages.numbers[run.index + in_run] * buffer.stride + in_buffer,
+  return {buffer.base + pages.numbers[index] * buffer.stride + in_buffer,
           unit_bytes(buffer.size - in_buffer)};
 }
 
 template <bool kToPools>
-__global__ void __launch_bounds__(kThreads) move_kernel(const __grid_constant__ Launch launch) {
+__global__ void __launch_bounds__(kThreads) move_raw(const __grid_constant__ Launch launch) {
   const Slices& slices = launch.slices[blockIdx.z];
   if (blockIdx.x >= slices.blocks) return;
-  const uint32_t total = slices.count * (slices.slice_bytes / kUnit);
+  const uint32_t in_slice = slices.slice_bytes / kUnit, total = slices.count * in_slice;
+  const int64_t start = (launch.first_plane + blockIdx.y) * slices.slice_bytes;
   for (uint32_t first = blockIdx.x * kTile + threadIdx.x; first < total;
        first += slices.blocks * kTile) {
+    uint4* others[kInFlight];
     Place places[kInFlight];
     Unit units[kInFlight];
 #pragma unroll
     for (int i = 0; i < kInFlight; ++i) {
-      if (first + i * kThreads >= total) break;
-      places[i] = locate(slices, launch.first_plane + blockIdx.y, first + i * kThreads);
+      const uint32_t unit = first + i * kThreads;
+      if (unit >= total) break;
+      const Slice slice = find_slice(slices, unit / in_slice);
+      others[i] = reinterpret_cast<uint4*>(slice.bytes) + unit % in_slice;
+      places[i] = find_place(slices.pages, slice.index, start + int64_t{unit % in_slice} * kUnit);
       if (kToPools)
-        units[i].whole = *reinterpret_cast<const uint4*>(places[i].slice);
+        units[i].whole = *others[i];
       else
         units[i] = load_unit(places[i].pool, places[i].size);
     }
@@ -86,30 +98,118 @@ __global__ void __launch_bounds__(kThreads) move_kernel(const __grid_constant__ 
       if (kToPools)
         store_unit(places[i].pool, places[i].size, units[i]);
       else
-        *reinterpret_cast<uint4*>(places[i].slice) = units[i].whole;
+        *others[i] = units[i].whole;
     }
   }
 }
+
+// The codec's blocks in a slice, and then one for the bytes that stay raw, if there are any.
+__host__ __device__ uint32_t tasks_in(const Format& format) {
+  const uint32_t blocks = (format.value_bytes / kUnit + kBlockUnits - 1) / kBlockUnits;
+  return blocks + (format.raw_bytes > format.value_bytes);
+}
+
+template <bool kToPools>
+__device__ void move_rest(const Slices& slices, const Slice& slice, int plane) {
+  const int64_t size = slices.format.raw_bytes - slices.format.value_bytes;
+  const int64_t start = kPlanes * slices.format.value_bytes + plane * size;
+  for (int64_t at = lane() * kUnit; at < size; at += kWarp * kUnit) {
+    auto& other = *reinterpret_cast<uint4*>(slice.bytes + slices.slice_bytes - size + at);
+    const Place place = find_place(slices.pages, slice.index, start + at);
+    if (kToPools)
+      store_unit(place.pool, place.size, {other});
+    else
+      other = load_unit(place.pool, place.size).whole;
+  }
+}
+
+// By whole units and with all loads first, as one side may be the host.
+__device__ void copy_block(uint4* to, const uint4* from, int units) {
+  uint4 loaded[kRounds];
+#pragma unroll
+  for (int i = 0; i < kRounds; ++i)
+    if (unit_in(i) < units) loaded[i] = from[unit_in(i)];
+#pragma unroll
+  for (int i = 0; i < kRounds; ++i)
+    if (unit_in(i) < units) to[unit_in(i)] = loaded[i];
+}
+
+// A warp takes one block at a time, and has it in shared memory while it is packed.
+template <bool kToPools>
+__global__ void __launch_bounds__(kThreads, 2) move_packed(const __grid_constant__ Launch launch) {
+  constexpr int kStride = packed_units(kBlockUnits);
+  __shared__ uint4 blocks[kWarps][kStride];
+  const Slices& slices = launch.slices[blockIdx.z];
+  if (blockIdx.x >= slices.blocks) return;
+  const int plane = launch.first_plane + blockIdx.y, warp = threadIdx.x / kWarp;
+  const uint32_t in_slice = tasks_in(slices.format), total = slices.count * in_slice;
+  for (uint32_t task = blockIdx.x * kWarps + warp; task < total; task += slices.blocks * kWarps) {
+    const Slice slice = find_slice(slices, task / in_slice);
+    const int nth = task % in_slice;
+    const int left = slices.format.value_bytes / kUnit - nth * kBlockUnits;
+    if (left <= 0) {
+      move_rest<kToPools>(slices, slice, plane);
+      continue;
+    }
+    const int count = left < kBlockUnits ? left : kBlockUnits;
+    const int64_t start = plane * slices.format.value_bytes + int64_t{nth} * kBlockUnits * kUnit;
+    const auto place_of = [&](int round) {
+      return find_place(slices.pages, slice.index, start + unit_in(round) * kUnit);
+    };
+    uint4* other = reinterpret_cast<uint4*>(slice.bytes) + nth * kStride;
+    Unit units[kRounds] = {};
+    if (kToPools) {
+      copy_block(blocks[warp], other, packed_units(count));
+      __syncwarp();
+      unpack(blocks[warp], count, units);
+    }
+#pragma unroll
+    for (int i = 0; i < kRounds; ++i) {
+      if (unit_in(i) >= count) continue;
+      const Place place = place_of(i);
+      if (kToPools)
+        store_unit(place.pool, place.size, units[i]);
+      else
+        units[i] = load_unit(place.pool, place.size);
+    }
+    if (!kToPools) {
+      if (!pack(units, count, blocks[warp]) && lane() == 0) slices.overflowed[slice.index] = true;
+      __syncwarp();
+      copy_block(other, blocks[warp], packed_units(count));
+    }
+    __syncwarp();
+  }
+}
+
+using Kernel = void (*)(Launch);
+
+Kernel kernel_for(bool packed, bool to_pools) {
+  if (packed) return to_pools ? move_packed<true> : move_packed<false>;
+  return to_pools ? move_raw<true> : move_raw<false>;
+}
+
+bool is_packed(const Slices& slices) { return slices.slice_bytes != slices.format.raw_bytes; }
 
 }  // namespace
 
 void move_pages(bool to_pools, std::vector<Slices> all, int first_plane, int planes,
                 cudaStream_t stream) {
+  std::stable_partition(all.begin(), all.end(), is_packed);
   while (!all.empty()) {
+    const bool packed = is_packed(all.back());
     Launch launch{{}, first_plane};
     dim3 grid(1, planes, 0);
     // From the back, so that fragments, which wait on the link, start first.
-    for (; grid.z < kMaxSlices && !all.empty(); ++grid.z, all.pop_back()) {
-      Slices& slices = launch.slices[grid.z] = all.back();
-      const int64_t total = slices.count * (slices.slice_bytes / kUnit);
+    for (; grid.z < kMaxSlices && !all.empty() && is_packed(all.back()) == packed; all.pop_back()) {
+      Slices& slices = launch.slices[grid.z++] = all.back();
+      const int64_t total =
+          slices.count * (packed ? int64_t{tasks_in(slices.format)} : slices.slice_bytes / kUnit);
       if (total > INT32_MAX) throw std::runtime_error("a copy has more than 32 GiB in one plane");
-      slices.blocks = std::clamp<int64_t>(slices.blocks / planes, 1, (total + kTile - 1) / kTile);
+      const int64_t tile = packed ? kWarps : kTile;
+      slices.blocks = std::clamp<int64_t>(slices.blocks / planes, 1, (total + tile - 1) / tile);
       grid.x = std::max<unsigned>(grid.x, slices.blocks);
     }
-    if (to_pools)
-      move_kernel<true><<<grid, kThreads, 0, stream>>>(launch);
-    else
-      move_kernel<false><<<grid, kThreads, 0, stream>>>(launch);
+    kernel_for(packed, to_pools)<<<grid, kThreads, 0, stream>>>(launch);
     check(cudaGetLastError(), "launching the copy kernel");
   }
 }
@@ -117,8 +217,10 @@ void move_pages(bool to_pools, std::vector<Slices> all, int first_plane, int pla
 void require_kernel_image() {
   // This also loads them, which on first launch could wait for the kernels that are running.
   cudaFuncAttributes attributes;
-  check(cudaFuncGetAttributes(&attributes, move_kernel<true>), "loading the copy kernel");
-  check(cudaFuncGetAttributes(&attributes, move_kernel<false>), "loading the copy kernel");
+  for (bool packed : {false, true})
+    for (bool to_pools : {false, true})
+      check(cudaFuncGetAttributes(&attributes, kernel_for(packed, to_pools)),
+            "loading a copy kernel");
 }
 
 }  // namespace hiradix

@@ -43,7 +43,9 @@ Job Mover::submit(std::vector<Transfer> transfers, int planes_per_wave,
   const Job job(setup_.device, planes_per_wave);
   Work work{std::move(transfers), planes_per_wave, job};
   if (after) work.after = *after;
-  sort_runs(work);
+  for (size_t t = 0; t < work.transfers.size(); ++t)
+    for (bool staged : {true, false})
+      for (bool packed : {true, false}) list_runs(work, t, staged, packed);
   work.resolve = [&](Work& self) {
     const std::vector<uintptr_t> addresses = resolve();
     for (size_t t = 0; t < self.transfers.size(); ++t)
@@ -83,29 +85,27 @@ void Mover::drain() const {
   cudaStreamSynchronize(setup_.kernels);
 }
 
-// Joins neighbouring extents, and parts long runs from fragments.
-void Mover::sort_runs(Work& work) const {
-  for (size_t t = 0; t < work.transfers.size(); ++t) {
-    for (bool staged : {true, false}) {
-      const auto& extents = work.transfers[t].extents;
-      List list{t, work.runs.size(), 0, 0, 0};
-      int32_t index = 0;
-      for (size_t i = 0; i < extents.size();) {
-        auto [offset, pages, slice] = extents[i];
-        while (++i < extents.size() && std::get<0>(extents[i]) == offset + pages * slice)
-          pages += std::get<1>(extents[i]);
-        const bool fits = slice * work.planes <= setup_.stage_bytes;
-        if (staged == (fits && pages * slice >= setup_.dma_bytes)) {
-          work.runs.push_back({list.pages, index, offset});
-          list.pages += pages;
-          list.slice_bytes = slice;
-        }
-        index += pages;
-      }
-      list.end = work.runs.size();
-      if (list.pages) (staged ? work.long_runs : work.fragments).push_back(list);
+// Joins neighbouring extents, and lists those of one kind.
+void Mover::list_runs(Work& work, size_t transfer, bool staged, bool packed) const {
+  const auto& extents = work.transfers[transfer].extents;
+  List list{transfer, work.runs.size(), 0, 0, 0};
+  int32_t index = 0;
+  for (size_t i = 0; i < extents.size();) {
+    auto [offset, pages, slice] = extents[i];
+    while (++i < extents.size() && std::get<0>(extents[i]) == offset + pages * slice &&
+           std::get<2>(extents[i]) == slice)
+      pages += std::get<1>(extents[i]);
+    const bool fits = slice * work.planes <= setup_.stage_bytes;
+    if (staged == (fits && pages * slice >= setup_.dma_bytes) &&
+        packed == (slice != work.transfers[transfer].format.raw_bytes)) {
+      work.runs.push_back({list.pages, index, offset});
+      list.pages += pages;
+      list.slice_bytes = slice;
     }
+    index += pages;
   }
+  list.end = work.runs.size();
+  if (list.pages) (staged ? work.long_runs : work.fragments).push_back(list);
 }
 
 void Mover::queue_wave(Work& work) {
@@ -201,7 +201,10 @@ void Mover::launch(Work& work, const std::vector<Share>& shares) {
   std::vector<Slices> slices;
   for (const auto& [list, first, count, staged] : shares) {
     Slices& share = slices.emplace_back();
-    share.pages = work.transfers[list->transfer].pages;
+    const Transfer& transfer = work.transfers[list->transfer];
+    share.pages = transfer.pages;
+    share.format = transfer.format;
+    share.overflowed = transfer.overflowed;
     share.runs = work.runs_on_device + list->begin;
     share.run_count = list->end - list->begin;
     share.first = first;

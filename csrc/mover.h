@@ -29,6 +29,8 @@ namespace hiradix {
 // One component's share of a copy: its host extents, in the order of its page numbers.
 struct Transfer {
   Pages pages;
+  Format format;
+  bool* overflowed;                                            // Null unless the copy packs.
   std::vector<std::tuple<int64_t, int32_t, int64_t>> extents;  // hiradix.plans.Extent
 };
 
@@ -63,7 +65,7 @@ class Mover {
     char* memory;
     Event filled{}, drained{};
   };
-  // A transfer's long runs or its fragments, as a range of the copy's runs.
+  // A transfer's long runs or its fragments, raw or packed, as a range of the copy's runs.
   struct List {
     size_t transfer, begin, end;
     int pages;
@@ -77,7 +79,7 @@ class Mover {
   };
   struct Work;
 
-  void sort_runs(Work& work) const;
+  void list_runs(Work& work, size_t transfer, bool staged, bool packed) const;
   void queue_wave(Work& work);
   void queue_stage(Work& work, Stage& stage, const std::vector<Share>& shares);
   void queue_dma(const Work& work, const std::vector<Share>& shares);

@@ -23,6 +23,7 @@ from hiradix.keys import Key, Namespace, Tokens, TokensLike, as_tokens, as_unche
 from hiradix.layout import Layout
 from hiradix.lease import Lease
 from hiradix.native import upload
+from hiradix.planner.packing import UnconfirmedError
 from hiradix.planner.requests import Request, Requests
 from hiradix.plans import Handles
 from hiradix.runtime import Runtime, Verify, stored_layout
@@ -52,6 +53,7 @@ class PrefixCache:
         device: by default that of `pools`, or else the GPU if there is one.
         host_memory: the host tier's budget, for all components of this rank.
         verify: the canary's mode.
+        pack: whether the host tier packs bf16, without loss. By default it does on a GPU.
         group: the gloo group of the ranks that make the same calls. See `poll`.
         engine: makes the copy engine, for tests.
     """
@@ -66,17 +68,22 @@ class PrefixCache:
         pools: Tensors | None = None,
         host_memory: int | str = 0,
         verify: Verify = "off",
+        pack: bool | None = None,
         group: dist.ProcessGroup | None = None,
         engine: MakeEngine | None = None,
     ) -> None:
         if not isinstance(layout, Layout):
             raise InvalidArgumentError(f"layout must be a Layout, got {type(layout).__name__}")
+        if pack is not None and not isinstance(pack, bool):
+            raise InvalidArgumentError(f"pack must be True, False or None, got {pack!r}")
         stored = stored_layout(layout, verify)
         host_bytes = parse_size(host_memory, "host_memory")
         require_memory(host_bytes)
         ours = _make_pools(layout, stored, device, device_memory, device_tokens, pools)
         pages = OwnPages(ours.pages)
-        runtime = Runtime(ours, pages, host_bytes, verify=verify, group=group, engine=engine)
+        runtime = Runtime(
+            ours, pages, host_bytes, verify=verify, pack=pack, group=group, engine=engine
+        )
         with torch.inference_mode():
             for raw in chain.from_iterable(ours.raw):
                 raw[0] = 0
@@ -125,8 +132,13 @@ class PrefixCache:
         hints = Hints(whole_number(priority, "priority"), keep)
         key = Key(as_unchecked_tokens(prompt), namespace)
         with self._lock:
-            requests = self._polled().requests
-            return Lease(requests.acquire(key, chunk, hints), requests, self._lock)
+            context = self._polled()
+            try:
+                request = context.requests.acquire(key, chunk, hints)
+            except UnconfirmedError:  # Rare: its pages left the device moments ago.
+                context.runtime.poll(copies=True)
+                request = context.requests.acquire(key, chunk, hints)
+            return Lease(request, context.requests, self._lock)
 
     def prepare(
         self,
@@ -181,7 +193,7 @@ class PrefixCache:
         """Take in the copies and checks that have ended, and return the canary's findings.
 
         A lone rank need not call it. With a `group`, every rank must, at the same points: this,
-        `verdict`, `synchronize` and `close` are collective.
+        `verdict`, `synchronize` and `close` are collective, and with packing so is `acquire`.
         """
         with self._lock:
             return self._context.runtime.poll()

@@ -19,7 +19,7 @@ from hiradix.errors import ClosedError, InvalidArgumentError
 from hiradix.stats import Capacity, Stats, Usage
 
 _LABEL_NAME = re.compile(r"(?!__)[a-zA-Z_][a-zA-Z0-9_]*")
-_OWN_LABELS = ("tier", "reason", "direction", "component", "state")
+_OWN_LABELS = ("tier", "reason", "direction", "component", "state", "result")
 
 
 class Source(Protocol):
@@ -79,6 +79,14 @@ def _families(source: Source) -> Iterator[_Family]:
     ):
         yield _by(name, help_, "direction", backup=backup, restore=restore)
     yield _one("failed_copies_total", "Copies that failed.", s.failed_copies)
+    yield _by(
+        "packed_pages_total",
+        "Packed backups of pages: they fit, or overflowed and were redone raw or dropped.",
+        "result",
+        fit=s.packed_pages,
+        redone=s.overflow_redone_pages,
+        dropped=s.overflow_dropped_pages,
+    )
     yield _by(
         "evicted_pages_total",
         "Pages evicted, of all components.",

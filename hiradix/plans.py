@@ -11,12 +11,17 @@ of each plane:
 
 So consecutive pages form one long run in every plane, early layers can be copied before late
 ones without shortening the runs, and splitting a run moves no bytes.
+
+A packed page has shorter slices, and its extent's stride tells which kind it is. Each has a
+sixteenth of the page's bf16 buffers in the blocks of `transfer.codec`, and then a sixteenth of
+the rest, such as the canary's tag, as it is.
 """
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import accumulate
+from itertools import accumulate, takewhile
 from typing import Literal, NamedTuple, TypeAlias
 
 import numpy as np
@@ -28,6 +33,11 @@ PLANES = 16
 ALIGN = 16
 """Buffers and slices start at multiples of the widest GPU load."""
 
+BLOCK_UNITS = 128
+GROUP_UNITS = 16
+"""In units of `ALIGN` bytes: the values that share an escape area, and a base exponent."""
+
+_MAX_PACKED = 0.78
 _MAX_CHUNK = 4 << 30  # Very large single registrations fail, and several can run in parallel.
 
 Handles: TypeAlias = NDArray[np.int32]
@@ -65,11 +75,15 @@ class CopyPlan(NamedTuple):
 
 
 class CopyResult(NamedTuple):
-    """A copy that no longer touches either end. `error` says why it failed."""
+    """A copy that no longer touches either end. `error` says why it failed.
+
+    `overflowed` has the host offsets of a backup's pages that did not pack. They hold nothing.
+    """
 
     id: int
     error: str | None = None
     seconds: float = 0.0
+    overflowed: tuple[int, ...] = ()
 
 
 def _round_up(value: int, unit: int) -> int:
@@ -98,6 +112,16 @@ class ArenaShape:
         return self.chunk_bytes * self.chunks
 
 
+def packed_size(size: int) -> int:
+    """What `size` bytes of bf16 take: 12 bits a value, the bases, and room for 2-4% of escapes."""
+
+    def block(units: int) -> int:
+        return _round_up(12 * units + -(-units // GROUP_UNITS) + max(8, units // 4 - 4), ALIGN)
+
+    whole, rest = divmod(size // ALIGN, BLOCK_UNITS)
+    return whole * block(BLOCK_UNITS) + (block(rest) if rest else 0)
+
+
 @dataclass(frozen=True)
 class PageFormat:
     """Where one component's buffers lie in a host page."""
@@ -105,15 +129,39 @@ class PageFormat:
     starts: tuple[int, ...]
     sizes: tuple[int, ...]
     slice_bytes: int
+    value_bytes: int = 0
+    """The page starts with `PLANES` times this many bytes of bf16 that are worth packing."""
+
+    @property
+    def packed_bytes(self) -> int:
+        """A packed page's slice. It equals `slice_bytes` for a page that cannot be packed."""
+        return packed_size(self.value_bytes) + self.slice_bytes - self.value_bytes
 
     @classmethod
     def of(cls, layout: Layout) -> tuple[PageFormat, ...]:
         formats = []
         for component in layout.components:
             sizes = tuple(map(layout.buffer_bytes, component.buffers))
-            *starts, end = accumulate((_round_up(size, ALIGN) for size in sizes), initial=0)
-            formats.append(cls(tuple(starts), sizes, _round_up(end, ALIGN * PLANES) // PLANES))
+            leading = len([*takewhile(lambda b: b.dtype == "bfloat16", component.buffers)])
+            head, values = _lay_out(sizes[:leading], 0)
+            tail, size = _lay_out(sizes[leading:], values * PLANES)
+            if 2 * values > size and packed_size(values) <= _MAX_PACKED * values:
+                formats.append(cls(head + tail, sizes, size, values))
+            else:
+                starts, size = _lay_out(sizes, 0)
+                formats.append(cls(starts, sizes, size))
         return tuple(formats)
+
+    def plane_of(self, byte: int) -> int:
+        """The plane by which a byte of the page has arrived, whether it is packed or not."""
+        packed = byte // self.value_bytes if self.value_bytes else 0
+        return min(max(byte // self.slice_bytes, packed), PLANES - 1)
+
+
+def _lay_out(sizes: Sequence[int], start: int) -> tuple[tuple[int, ...], int]:
+    """The buffers' starts, and the slice size of a page that ends with them."""
+    *starts, end = accumulate((_round_up(size, ALIGN) for size in sizes), initial=start)
+    return tuple(starts), _round_up(end, ALIGN * PLANES) // PLANES
 
 
 def last_planes(layout: Layout) -> dict[int, int]:
@@ -121,6 +169,6 @@ def last_planes(layout: Layout) -> dict[int, int]:
     planes: dict[int, int] = {}
     for component, page in zip(layout.components, PageFormat.of(layout), strict=True):
         for buffer, start, size in zip(component.buffers, page.starts, page.sizes, strict=True):
-            plane = (start + size - 1) // page.slice_bytes
+            plane = page.plane_of(start + size - 1)
             planes[buffer.layer] = max(plane, planes.get(buffer.layer, 0))
     return planes

@@ -40,6 +40,7 @@ class Runtime:
         host_bytes: int,
         *,
         verify: Verify = "off",
+        pack: bool | None = None,
         group: dist.ProcessGroup | None = None,
         resolve: Resolve | None = None,
         engine: MakeEngine | None = None,
@@ -48,7 +49,8 @@ class Runtime:
         self.pools, self.verify = pools, verify
         self.agreement = Agreement(group, lanes=3)
         self.executor = Executor(pools, shape, resolve, engine)
-        self.planner = Planner(pools.layout, backend, shape, self.executor.submit)
+        pack = pools.device.type == "cuda" if pack is None else pack
+        self.planner = Planner(pools.layout, backend, shape, self.executor.submit, pack=pack)
         self.canary = None if verify == "off" else Canary(pools, self.agreement.rank)
 
     def poll(self, *, copies: bool = False, checks: bool = False) -> list[Violation]:
@@ -66,13 +68,10 @@ class Runtime:
             ]
         )
         if backups or restores:
-            for outcome in (*backups, *restores):
-                if outcome.problems:
-                    logger.error("copy %d failed: %r", outcome.id, outcome.problems[0])
-            self.planner.retire(
-                CopyResult(o.id, o.problems[0] if o.problems else None, o.seconds)
-                for o in (*backups, *restores)
-            )
+            self.planner.retire(map(_result, (*backups, *restores)))
+            if copies and self.planner.ledger.in_flight:  # Pages that overflowed, going again.
+                redone, *_ = self.agreement.agree([self._finished("backup", True), [], []])
+                self.planner.retire(map(_result, redone))
         violations = list(dict.fromkeys(v for verdict in verdicts for v in self._judge(verdict)))
         self.planner.stats.violations += len(violations)
         for violation in violations:
@@ -83,8 +82,8 @@ class Runtime:
 
     def _finished(self, direction: Direction, wait: bool) -> list[Outcome]:
         return [
-            Outcome(id_, () if error is None else (error,), seconds)
-            for id_, error, seconds in self.executor.finished(direction, wait=wait)
+            Outcome(id_, overflowed if error is None else (error,), seconds)
+            for id_, error, seconds, overflowed in self.executor.finished(direction, wait=wait)
         ]
 
     def _judge(self, verdict: Outcome) -> list[Violation]:
@@ -96,3 +95,12 @@ class Runtime:
             self.planner.condemn(spans[index].tip, page, CorruptionError(ours))
             violations += ours
         return violations
+
+
+def _result(outcome: Outcome) -> CopyResult:
+    """A copy's problems, from all ranks, are errors as text and overflowed pages as offsets."""
+    for problem in outcome.problems:
+        if isinstance(problem, str):
+            logger.error("copy %d failed: %r", outcome.id, problem)
+            return CopyResult(outcome.id, problem)
+    return CopyResult(outcome.id, None, outcome.seconds, tuple(set(outcome.problems)))

@@ -8,7 +8,7 @@ class Stats:
     """Counts since the cache was made.
 
     Each prompt token is in exactly one of the five `hit_` and `miss_` counts. A host hit is a
-    token that the device alone could not have served.
+    token that the device alone could not have served. Copies count their bytes as unpacked.
     """
 
     requests: int = 0
@@ -25,6 +25,9 @@ class Stats:
     backup_seconds: float = 0.0
     restore_seconds: float = 0.0
     failed_copies: int = 0
+    packed_pages: int = 0
+    overflow_redone_pages: int = 0
+    overflow_dropped_pages: int = 0
     device_evicted_pages: int = 0
     host_evicted_pages: int = 0
     violations: int = 0

@@ -8,6 +8,8 @@ import torch
 
 from hiradix import Buffer, Component, Layout, PrefixCache
 
+WILD = 1 << 50
+
 
 def small_layout(windows=(None, 8), page_size=4):
     return Layout.for_attention(
@@ -27,6 +29,13 @@ def prompt(tag, length):
     return list(range(tag * 1_000_000, tag * 1_000_000 + length))
 
 
+def packable_layout(windows=(None, 8), page_size=4, head_dim=768):
+    """Its pages pack, but for those with a token from `WILD` on."""
+    return Layout.for_attention(
+        windows, kv_heads=1, head_dim=head_dim, dtype="bfloat16", page_size=page_size
+    )
+
+
 def kv_bytes(buffer, tokens, namespace=None, at=slice(None)):
     """The right row for each of `tokens`, or for those `at` some positions, as bytes."""
     ids = np.frombuffer(struct.Struct(f"{len(tokens)}Q").pack(*tokens), np.uint64) + np.uint64(1)
@@ -38,7 +47,11 @@ def kv_bytes(buffer, tokens, namespace=None, at=slice(None)):
     state = np.cumsum(ids * places)[at] + seed
     columns = np.arange(1, buffer.row_bytes // 2 + 2, 2, dtype=np.uint64)
     words = state[:, None] * (columns * np.uint64(0xD1342543DE82EF95)) >> np.uint64(32)
-    return torch.from_numpy(words.astype(np.uint32).view(np.uint8)[:, : buffer.row_bytes].copy())
+    rows = words.astype(np.uint32).view(np.uint8)[:, : buffer.row_bytes].copy()
+    if buffer.dtype == "bfloat16":  # Eight exponents.
+        tame = np.array(tokens, np.uint64)[at] < WILD
+        rows[tame, 1::2] = rows[tame, 1::2] & 0x83 | 0x3C
+    return torch.from_numpy(rows)
 
 
 def kv_rows(buffer, tokens, namespace=None):

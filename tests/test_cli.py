@@ -6,9 +6,11 @@ import torch
 from typer.testing import CliRunner
 
 from hiradix import InvariantError
+from hiradix.benchmark.kv import load_sample
 from hiradix.benchmark.restore import Case, Rig
 from hiradix.cli.app import app, main
 from hiradix.store.pages import OwnPages
+from hiradix.transfer.codec import pack, unpack
 
 SMALL_BENCH = [
     "bench",
@@ -20,6 +22,8 @@ SMALL_BENCH = [
     "16",
     "--repeats",
     "1",
+    "--kv",
+    "normal",
 ]
 
 
@@ -38,6 +42,18 @@ def test_bench_reports_each_case_beside_its_link_and_peers():
         speeds = [case[f"{name}_gbps"] for name in ("link", "restore", "backup")]
         assert min(*speeds, case["peers"]["torch"], case["median_run_bytes"]) > 0
         assert case["peers"]["sglang"] is None
+        assert min(case["packed_restore_gbps"], case["packed_backup_gbps"]) > 0
+        assert case["pack_ratio"] >= 1.28
+    assert report["data"]["packed"] == "normally distributed values"
+
+
+def test_a_real_models_kv_packs_without_overflow(tmp_path):
+    torch.save(load_sample("EleutherAI/gpt-neo-125m")._asdict(), tmp_path / "kv.pt")
+    source, values = load_sample(str(tmp_path / "kv.pt"))
+    slices = values[:, : 1 << 17].reshape(-1, 4096).view(torch.uint8)
+    packed, overflowed = pack(slices)
+    assert (source, len(values)) == ("KV of EleutherAI/gpt-neo-125m", 24)
+    assert not overflowed.any() and torch.equal(unpack(packed, 8192), slices)
 
 
 def test_bench_prints_a_table():
@@ -81,6 +97,7 @@ def test_doctor_finds_the_fast_path():
         (["--size", "big"], "--size must be a size"),
         (["--size", "1"], "at least"),
         (["--row-bytes", "9"], "multiples of 8"),
+        (["--kv", __file__], "gave no KV"),
     ],
 )
 def test_an_error_is_one_line_and_a_failing_exit(monkeypatch, arguments, cause):

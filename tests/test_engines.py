@@ -1,42 +1,19 @@
 """Every engine and kernel moves exactly the right bytes. `make sanitize` runs this file."""
 
-import functools
 import warnings
 
 import numpy as np
 import pytest
 import torch
+from engines import ENGINES
 from support import assert_idle, odd_layout, overwrite_pools, prompt, serve, small_cache, stall
 
 from hiradix import native
 from hiradix.plans import ArenaShape, CopyPlan, Extent, Transfer
 from hiradix.store.pools import Pools
 from hiradix.transfer import executor
-from hiradix.transfer.cuda_engine import CudaEngine, Tuning
 from hiradix.transfer.executor import Executor
-from hiradix.transfer.torch_engine import TorchEngine
 from hiradix.verify.checksum import checksums, reference_checksums
-
-
-def on_gpu(name, engine):
-    return pytest.param("cuda", engine, marks=pytest.mark.gpu, id=name)
-
-
-def tuned(**tuning):
-    return functools.partial(CudaEngine, tuning=Tuning(**tuning))
-
-
-ENGINES = pytest.mark.parametrize(
-    ("where", "engine"),
-    [
-        pytest.param("cpu", None, id="cpu"),
-        on_gpu("torch", TorchEngine),
-        on_gpu("kernel", tuned(dma_bytes=1 << 40)),
-        on_gpu("dma", tuned(dma_bytes=0)),
-        on_gpu("dma-in-waves", tuned(dma_bytes=0, stage_bytes=16384, wave_bytes=1)),
-        on_gpu("mixed", tuned(dma_bytes=512, stage_bytes=8192, wave_bytes=20000)),
-    ],
-)
 
 
 def random_pools(layout, device, pages=40):

@@ -7,7 +7,15 @@ from datetime import timedelta
 import pytest
 import torch
 import torch.distributed as dist
-from support import Request, assert_idle, overwrite_pools, prompt, serve, small_cache
+from support import (
+    Request,
+    assert_idle,
+    overwrite_pools,
+    packable_layout,
+    prompt,
+    serve,
+    small_cache,
+)
 
 from hiradix import InvalidArgumentError
 from hiradix.testing.engine import ManualCopies
@@ -53,14 +61,46 @@ def one_sided_damage(rank, cache, copies):
         return before, found, type(lease.error).__name__, state(cache)
 
 
+def overflow_on_one_rank(rank, cache, copies):
+    """Page 2 of A does not pack on rank 1. Returns A's FULL bytes."""
+    with cache.acquire(A) as lease:
+        step = cache.prepare([(lease, A)])
+        values = torch.ones((16, 1, 768), dtype=torch.bfloat16).cumsum(0)
+        if rank:
+            values[9].view(torch.uint8).random_()
+        for layer in (0, 1):
+            step.write(layer, values, values)
+        step.commit()
+    return values.view(torch.uint8)
+
+
+def overflow_with_source(rank, cache, copies):
+    written = overflow_on_one_rank(rank, cache, copies)
+    cache.synchronize()
+    overwrite_pools(cache)
+    with cache.acquire([*A, 0]) as lease:
+        pages = cache.prepare([(lease, [0])]).pages(0)
+        found = pages.kv[0].view(torch.uint8)[pages.table[0, :4]].flatten(0, 1)
+        return torch.equal(found, written), cache.stats().overflow_redone_pages, state(cache)
+
+
+def overflow_without_source(rank, cache, copies):
+    overflow_on_one_rank(rank, cache, copies)
+    cache.evict_device()
+    with cache.acquire([*A, 0]) as lease:
+        return lease.hit, cache.stats().overflow_dropped_pages, state(cache)
+
+
 def run_rank(rank, folder):
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     store = f"file://{folder}/store"
     dist.init_process_group("gloo", store, timedelta(seconds=120), world_size=2, rank=rank)
     results = {}
-    for scenario in (late_copy, one_sided_failure, one_sided_damage):
-        copies = ManualCopies()
-        with small_cache(engine=copies, group=dist.group.WORLD, verify="log") as cache:
+    packed = (overflow_with_source, overflow_without_source)
+    for scenario in (late_copy, one_sided_failure, one_sided_damage, *packed):
+        copies, layout = ManualCopies(), packable_layout() if scenario in packed else None
+        options = {"engine": copies, "group": dist.group.WORLD, "verify": "log", "pack": True}
+        with small_cache(layout, **options) as cache:
             results[scenario.__name__] = scenario(rank, cache, copies)
             assert_idle(cache)
     torch.save(results, f"{folder}/{rank}")
@@ -88,6 +128,14 @@ def test_a_copy_that_fails_on_one_rank_fails_on_all(agreed):
 def test_a_verdict_is_agreed_before_the_tree_changes(agreed):
     before, found, error, (*_, hit) = agreed["one_sided_damage"]
     assert (before, found, error, hit) == (16, [(1, 8)], "CorruptionError", 8)
+
+
+def test_a_page_that_overflows_on_one_rank_is_redone_on_all(agreed):
+    assert agreed["overflow_with_source"][:2] == (True, 2)
+
+
+def test_a_page_that_overflows_on_one_rank_is_dropped_on_all_if_its_source_is_gone(agreed):
+    assert agreed["overflow_without_source"][:2] == (8, 2)
 
 
 def test_a_group_must_be_a_gloo_group():

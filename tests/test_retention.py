@@ -103,6 +103,7 @@ def test_priority_outlasts_newer_traffic_but_not_for_ever():
                 return count
             run(cache, prompt(2 + count, 16))
             cache.check()
+        raise AssertionError("it was kept for ever")
 
     assert survivors(0) < survivors(1) < survivors(2)
 

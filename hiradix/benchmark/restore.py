@@ -17,6 +17,7 @@ from hiradix.cache import PrefixCache
 from hiradix.errors import InvariantError
 from hiradix.keys import Tokens
 from hiradix.layout import FULL, Layout
+from hiradix.plans import PLANES, Extent
 from hiradix.runtime import Verify
 from hiradix.step.step import Step
 
@@ -39,12 +40,20 @@ class Case:
 
 
 class Rig:
-    """A cache with scattered device pages, whose full host arena has been turned over."""
+    """A cache with scattered device pages, whose full host arena has been turned over.
+
+    It packs the rows of `kv`, tiled over its pools. Without that it moves random bits, raw.
+    """
 
     def __init__(
-        self, case: Case, device: torch.device, verify: Verify = "off", **options: Any
+        self,
+        case: Case,
+        device: torch.device,
+        verify: Verify = "off",
+        kv: torch.Tensor | None = None,
+        **options: Any,
     ) -> None:
-        self.case, self._device = case, device
+        self.case, self._device, self._kv = case, device, kv
         self._layout = layout = Layout.for_attention(
             [_WINDOW, None] * (LAYERS // 2),
             kv_heads=1,
@@ -68,7 +77,12 @@ class Rig:
             for buffer in component.buffers
         }
         self.cache = PrefixCache(
-            layout, pools=self._pools, host_memory=case.host_bytes, verify=verify, **options
+            layout,
+            pools=self._pools,
+            host_memory=case.host_bytes,
+            verify=verify,
+            pack=kv is not None,
+            **options,
         )
         for pages in self.cache._context.requests.pages.free_lists:
             self._random.shuffle(pages.contents())
@@ -78,14 +92,13 @@ class Rig:
 
     def median_run_bytes(self) -> float:
         """Of the arena's extents, in one plane: what one DMA descriptor can move."""
-        roots = self.cache._context.runtime.planner.radix.roots.values()
-        return statistics.median(
-            extent.pages * extent.stride
-            for root in roots
-            for node in root.subtree()
-            for part in node.parts
-            for extent in part.host or ()
-        )
+        return statistics.median(extent.pages * extent.stride for _, extent in self._extents())
+
+    def pack_ratio(self) -> float:
+        """The bytes of KV on the host, over the bytes that they take there."""
+        extents = self._extents()
+        held = sum(extent.pages * self._layout.page_bytes[c] for c, extent in extents)
+        return held / sum(PLANES * extent.pages * extent.stride for _, extent in extents)
 
     def measure(self, repeats: int, *, gemms: bool) -> dict[str, Any]:
         """Medians. Each repeat has a new prompt, and the first one only warms up."""
@@ -94,6 +107,15 @@ class Rig:
         medians = {key: statistics.median(s[key] for s in samples) for key in samples[0]}
         medians["median_run_bytes"] = run_bytes
         return {key: int(v) if key.endswith("bytes") else v for key, v in medians.items()}
+
+    def _extents(self) -> list[tuple[int, Extent]]:
+        return [
+            (part.component, extent)
+            for root in self.cache._context.runtime.planner.radix.roots.values()
+            for node in root.subtree()
+            for part in node.parts
+            for extent in part.host or ()
+        ]
 
     def _round(self, gemms: bool) -> dict[str, float]:
         cache = self.cache
@@ -108,6 +130,8 @@ class Rig:
         cache.synchronize()
         seconds = time.perf_counter() - started
         moved = cache.stats().backup_bytes - before.backup_bytes
+        redone = cache.stats().overflow_redone_pages - before.overflow_redone_pages
+        moved -= redone * self._layout.page_bytes[FULL]  # These went twice.
         sample = {"backup_bytes": moved, "backup_gbps": moved / seconds / 1e9}
         with cache.acquire(prompt) as lease:
             expected = self._read(cache.prepare([(lease, prompt[lease.hit :])]))
@@ -191,15 +215,20 @@ class Rig:
         return page * max(-(-pages // 2), pages - (_WINDOW - 1) // page)
 
     def _scramble(self) -> None:
-        for pool in self._pools.values():
-            pool.view(torch.int32).random_(-(2**31), 2**31)
+        for i, pool in enumerate(self._pools.values()):
+            if self._kv is None:
+                pool.view(torch.int32).random_(-(2**31), 2**31)
+            else:  # An odd period and a new start, so that a misplaced or stale page shows.
+                row = self._kv[i % len(self._kv), : self._kv.shape[1] - 1 + self._kv.shape[1] % 2]
+                row = row.roll(int(self._random.integers(len(row))))
+                pool.view(-1).copy_(row.repeat(pool.numel() // len(row) + 1)[: pool.numel()])
         settle(self._device)
 
     def _prompt(self, length: int) -> Tokens:
         return np.arange(length) + next(self._tags)
 
     def _prefill(self, prompt: Tokens) -> None:
-        """The pools' random bytes stand in for the KV."""
+        """The pools' bytes stand in for the KV."""
         with self.cache.acquire(prompt, chunk=_CHUNK) as lease:
             while lease.length < len(prompt):
                 self.cache.prepare([(lease, prompt[lease.length :][:_CHUNK])]).commit()

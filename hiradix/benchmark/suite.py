@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from hiradix.benchmark.kv import Sample
 from hiradix.benchmark.link import measure_link, measure_pinning, random_host_bytes
 from hiradix.benchmark.peers import measure_peers
 from hiradix.benchmark.restore import Case, Rig
@@ -25,6 +26,7 @@ def run_suite(
     row_bytes: Sequence[int],
     page_sizes: Sequence[int],
     repeats: int,
+    sample: Sample,
     track: Callable[[list[Case]], Iterable[Case]],
 ) -> dict[str, Any]:
     host_bytes = max(4 * size, _MIN_HOST_BYTES)
@@ -36,6 +38,7 @@ def run_suite(
         "device": torch.cuda.get_device_name(device) if on_gpu else "cpu",
         "torch": torch.__version__,
         "host_bytes": host_bytes,
+        "data": {"raw": "random bits", "packed": sample.source},
         "pinning": measure_pinning(host_bytes, device) if on_gpu and load_cupy()[0] else None,
         "cases": [],
     }
@@ -46,6 +49,17 @@ def run_suite(
         with rig.cache:
             report["engine"] = rig.cache._context.runtime.executor.engine.name
             return rig.measure(repeats, gemms=on_gpu and verify == "off")
+
+    def measure_packed(case: Case) -> dict[str, Any]:
+        rig = Rig(case, device, kv=sample.values.to(device))
+        with rig.cache:
+            found, stats = rig.measure(repeats, gemms=on_gpu), rig.cache.stats()
+            return {
+                **{f"packed_{key}": found[key] for key in found if key.endswith(("gbps", "ms"))},
+                "pack_ratio": rig.pack_ratio(),
+                "packed_pages": stats.packed_pages,
+                "overflowed_pages": stats.overflow_redone_pages + stats.overflow_dropped_pages,
+            }
 
     for case in track(cases):
         source = host[: case.bytes]
@@ -59,6 +73,7 @@ def run_suite(
                 "link_gbps": link.to_device_gbps,
                 "link_to_host_gbps": link.to_host_gbps,
                 **measure(case, "off"),
+                **measure_packed(case),
                 "canary_restore_gbps": measure(case, "raise")["restore_gbps"] if canary else None,
                 "peers": measure_peers(source, device, case.row_bytes, case.page_size),
             }

@@ -6,7 +6,8 @@ from typing import Annotated, Any
 import typer
 from rich.console import Console
 from rich.progress import track
-from rich.table import Table
+from rich.table import Column, Table
+from rich.text import Text
 
 from hiradix.errors import InvalidArgumentError
 from hiradix.units import format_size, parse_size
@@ -25,10 +26,19 @@ def bench(
         list[int] | None, typer.Option(min=1, max=256, help="Repeatable: 1, 16, 64.")
     ] = None,
     repeats: Annotated[int, typer.Option(min=1, help="Timed runs for each median.")] = 5,
+    kv: Annotated[
+        str | None,
+        typer.Option(
+            metavar="NAME|PATH",
+            help="What to pack: a model's KV, a saved sample, or 'normal' values. "
+            "Default: gpt-neo-125m if it is on disk, or else normal.",
+        ),
+    ] = None,
     device: Annotated[str | None, typer.Option(help="The GPU if there is one.")] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
 ) -> None:
     """Time restore and backup beside the link and the peers."""
+    from hiradix.benchmark.kv import default_sample, load_sample
     from hiradix.benchmark.suite import PAGE_SIZES, ROW_BYTES, run_suite
     from hiradix.store.pools import resolve_device
 
@@ -46,6 +56,7 @@ def bench(
         rows,
         pages,
         repeats,
+        default_sample() if kv is None else load_sample(kv),
         # No refresh thread: it would compete with what is being timed.
         lambda cases: track(
             cases, "Measuring", auto_refresh=False, console=progress, transient=True
@@ -86,6 +97,7 @@ def _show(report: dict[str, Any]) -> None:
         )
     console = Console()
     console.print(table)
+    console.print(_packed_table(report))
     console.print(f"The small restore took {report['cases'][-1]['restore_ms']:.2f} ms.")
     runs = [case["median_run_bytes"] for case in report["cases"]]
     console.print(f"Median host runs: {format_size(min(runs))} to {format_size(max(runs))}.")
@@ -94,6 +106,29 @@ def _show(report: dict[str, Any]) -> None:
             f"Pinning {format_size(pinning['bytes'])}: {pinning['hiradix_seconds']:.2f} s, against "
             f"{pinning['cuda_host_alloc_seconds']:.2f} s for cudaHostAlloc."
         )
+
+
+def _packed_table(report: dict[str, Any]) -> Table:
+    titles = ("size", "row", "page", "restore", "beside GEMMs", "backup", "capacity", "overflows")
+    table = Table(
+        *(Column(title, justify="right") for title in titles),
+        title=Text(f"Packed: {report['data']['packed']}"),
+        caption="Speeds count unpacked bytes.",
+        box=None,
+        pad_edge=False,
+    )
+    for case in report["cases"]:
+        table.add_row(
+            format_size(case["bytes"]),
+            str(case["row_bytes"]),
+            str(case["page_size"]),
+            _ratio(case["packed_restore_gbps"], case["link_gbps"]),
+            _ratio(case.get("packed_restore_beside_gemms_gbps"), case["link_gbps"]),
+            _ratio(case["packed_backup_gbps"], case["link_to_host_gbps"]),
+            f"{case['pack_ratio']:.3f}",
+            str(case["overflowed_pages"]),
+        )
+    return table
 
 
 def _ratio(speed: float | None, link: float) -> str:

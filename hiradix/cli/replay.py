@@ -69,6 +69,9 @@ def replay(
         list[float] | None,
         _option("Cache", f"Host bytes over device bytes. Repeatable. Default: {_HOST_RATIO}."),
     ] = None,
+    pack: Annotated[
+        bool, typer.Option("--pack", help="Pack bf16 on the host.", rich_help_panel="Cache")
+    ] = False,
     sweep: Annotated[
         bool, typer.Option("--sweep", help="Also replay host ratios from 0 to 16.")
     ] = False,
@@ -95,7 +98,9 @@ def replay(
         pages = layouts.device_pages(layout, device_full, device_swa)
     else:
         pages = pages_for_memory(layout, parse_size(device, "--device"))
-    settings = _hosts(Setting(layout, pages, chunk=chunk), host or [], host_ratio or [], sweep)
+    settings = _hosts(
+        Setting(layout, pages, chunk=chunk, pack=pack), host or [], host_ratio or [], sweep
+    )
     if plot is not None:
         if len(settings) < 2:
             raise InvalidArgumentError("--plot needs --sweep, or more than one host size")

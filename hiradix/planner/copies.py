@@ -46,8 +46,8 @@ class Ledger:
             copy.after = 0
         self._submit(CopyPlan(copy.id, copy.direction, tuple(transfers), copy.after))
 
-    def finish(self, results: Iterable[CopyResult]) -> Iterator[tuple[Copy, str | None]]:
-        """The copies that `results` end, each with its error.
+    def finish(self, results: Iterable[CopyResult]) -> Iterator[tuple[Copy, CopyResult]]:
+        """The copies that `results` end, each with its result.
 
         A restore may have read what an earlier backup wrote, so it ends only after that backup
         has, and never succeeds before the backup is known to have failed.
@@ -68,7 +68,7 @@ class Ledger:
             del self.in_flight[id_]
             result = self._early.pop(id_)
             self._count(copy, result)
-            yield copy, result.error
+            yield copy, result
 
     def _count(self, copy: Copy, result: CopyResult) -> None:
         stats = self._stats

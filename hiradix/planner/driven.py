@@ -10,6 +10,7 @@ import numpy as np
 from hiradix.errors import CacheFullError
 from hiradix.keys import Key
 from hiradix.layout import FULL
+from hiradix.planner.packing import UnconfirmedError
 from hiradix.planner.planner import Planner
 from hiradix.plans import Handles
 from hiradix.tree.node import Hold, Node
@@ -66,6 +67,7 @@ class Driven:
         """Start to bring in the rest of the hit, and move `prefix` to its end: all or nothing.
 
         The copy holds the pages until it is retired, so lock them before the next poll.
+        After an `UnconfirmedError`, wait for the copies and call again.
         """
         planner = self.planner
         # A lock since the match may have split the path.
@@ -74,6 +76,8 @@ class Driven:
             return False
         try:
             hold = planner.acquire(prefix.key, found, [0] * len(planner.components))
+        except UnconfirmedError:
+            raise
         except CacheFullError:
             return False
         self.last_restore = max(self.last_restore, hold.restore)

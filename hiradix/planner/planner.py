@@ -10,6 +10,7 @@ from hiradix.errors import CacheFullError, CopyError, HiradixError
 from hiradix.keys import Key, require_valid
 from hiradix.layout import FULL, Layout
 from hiradix.planner.copies import Ledger, Piece
+from hiradix.planner.packing import Packing, UnconfirmedError
 from hiradix.planner.tiers import Tiers
 from hiradix.plans import PLANES, ArenaShape, CopyPlan, CopyResult, Handles
 from hiradix.stats import Capacity, Stats, Usage
@@ -32,12 +33,15 @@ class Planner:
         backend: Backend,
         shape: ArenaShape,
         submit: Callable[[CopyPlan], None],
+        *,
+        pack: bool = False,
     ) -> None:
         self.layout, self.backend = layout, backend
         self.stats = Stats()
         self.radix = Radix(layout)
         self.ledger = Ledger(layout, self.stats, submit)
-        self.tiers = Tiers(self.radix, backend, shape, self.ledger, self.stats)
+        self.packing = Packing(layout, self.stats, enabled=pack)
+        self.tiers = Tiers(self.radix, backend, shape, self.ledger, self.stats, self.packing)
         self.holds: dict[Hold, None] = {}
         self.components = range(len(layout.components))
         self.retention = Retention(layout, [backend.capacity(c) for c in self.components[1:]])
@@ -51,6 +55,18 @@ class Planner:
         found = self.radix.lookup(key, max(len(key.tokens) - 1, 0) // size)
         require_valid(key.tokens, found.seen * size)  # The others equal tokens that were checked.
         return found
+
+    def unconfirmed(self, found: Lookup) -> bool:
+        """Whether the hit needs a packed page whose backup may yet turn out to have overflowed."""
+        if found.hit == found.device_hit or not self.ledger.in_flight:
+            return False
+        return any(
+            part.backup is not None and part.device is None and self.packing.is_packed(part)
+            for c, first in enumerate(self.layout.first_pages(found.hit * self.layout.page_size))
+            for node in found.path
+            if max(first, node.start) < min(node.end, found.hit)
+            for part in [node.parts[c]]
+        )
 
     def available(self, component: int) -> int:
         return self.backend.free_pages(component) + self._order.device[component].weight
@@ -72,6 +88,8 @@ class Planner:
         self, key: Key, found: Lookup, extra: Sequence[int], hints: Hints = NO_HINTS
     ) -> Hold:
         """Hold the hit, start its restore, and leave `extra` pages free: all or nothing."""
+        if self.unconfirmed(found):
+            raise UnconfirmedError("the hit needs a packed backup that has not ended")
         missing = [0] * len(extra)
         for c, first in enumerate(self.layout.first_pages(found.hit * self.layout.page_size)):
             claimed = 0
@@ -211,10 +229,11 @@ class Planner:
 
     def retire(self, results: Iterable[CopyResult]) -> None:
         """The one way in which copies end."""
-        for copy, cause in self.ledger.finish(results):
+        for copy, result in self.ledger.finish(results):
+            cause = result.error
             error = None if cause is None else CopyError(f"a {copy.direction} failed: {cause}")
             if copy.hold is None:
-                self.tiers.backup_ended(copy, error)
+                self.tiers.backup_ended(copy, error, result.overflowed)
                 continue
             for part in copy.parts:
                 part.restore = None

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections import Counter
+from collections.abc import Iterable, Sequence
 
 from hiradix.errors import HiradixError
 from hiradix.layout import FULL
 from hiradix.planner.copies import Ledger, Piece
-from hiradix.plans import PLANES, ArenaShape, Extent, Handles, PageFormat
+from hiradix.planner.packing import Packing, overflowed_runs
+from hiradix.plans import PLANES, ArenaShape, Extent, Handles
 from hiradix.stats import Stats
 from hiradix.store.arena import Arena
 from hiradix.store.pages import Backend
@@ -25,24 +27,28 @@ class Tiers:
     """Backups and frees are gathered, and carried out by `settle`, which ends every operation."""
 
     def __init__(
-        self, radix: Radix, backend: Backend, shape: ArenaShape, ledger: Ledger, stats: Stats
+        self,
+        radix: Radix,
+        backend: Backend,
+        shape: ArenaShape,
+        ledger: Ledger,
+        stats: Stats,
+        packing: Packing,
     ) -> None:
         self.arena = Arena(shape)
         self._radix, self._order = radix, radix.order
         self._backend, self._ledger, self._stats = backend, ledger, stats
         layout = radix.layout
-        self._strides = [page.slice_bytes for page in PageFormat.of(layout)]
-        pools = [backend.capacity(c) for c in range(len(self._strides))]
+        self._packing, strides = packing, packing.strides
+        pools = [backend.capacity(c) for c in range(len(strides))]
         self._grains = [max(1, pages // _GRAIN) for pages in pools]
         self._reserves = [
             min(layout.pages_for(_RESERVE_TOKENS), pages // 4, self.arena.capacity // (4 * stride))
             if stride
             else 0
-            for pages, stride in zip(pools, self._strides, strict=True)
+            for pages, stride in zip(pools, strides, strict=True)
         ]
-        self.turnover = pools[FULL] + self.arena.capacity // (
-            self._strides[FULL] or sum(self._strides)
-        )
+        self.turnover = pools[FULL] + self.arena.capacity // (strides[FULL] or sum(strides))
         """The most FULL pages that both tiers could hold. Ghosts may cover as many."""
         self._backup: Copy | None = None
         self._pieces: list[Piece] = []
@@ -89,7 +95,7 @@ class Tiers:
         for part in parts:
             if part.device is not None and part.host is None and not part.node.dead:
                 room = self.arena.free + (self._order.spare_host_bytes if part.kept else 0)
-                size = len(part.device) * self._strides[part.component]
+                size = len(part.device) * self._packing.stride(part)
                 if room - size > self.arena.capacity // _HEADROOM:
                     self.back_up([part])
 
@@ -97,7 +103,10 @@ class Tiers:
         """Back up the part from device pages that the tree does not own."""
         self._stage(part, pages, self._host_room(part))
 
-    def backup_ended(self, copy: Copy, error: HiradixError | None) -> None:
+    def backup_ended(
+        self, copy: Copy, error: HiradixError | None, overflowed: Sequence[int]
+    ) -> None:
+        redo = self._drop_overflowed(copy, overflowed) if copy.packed and error is None else []
         for part in copy.parts:
             if part.backup is not copy:
                 continue
@@ -110,6 +119,7 @@ class Tiers:
                 self._drop_host(part)
                 self._after_loss(part)
         self.arena.release(copy.abandoned)  # Last, as each loss may abandon more of this copy.
+        self.back_up(part for part in redo if not part.node.dead)
 
     def discard(self, node: Node, error: HiradixError | None = None) -> None:
         """Cut off a subtree. With `error`, whoever holds any of it has wrong KV."""
@@ -147,6 +157,26 @@ class Tiers:
             self._backend.free(component, handles)
         self._frees.clear()
 
+    def _drop_overflowed(self, copy: Copy, offsets: Sequence[int]) -> list[Part]:
+        """Returns the parts that can be redone raw. No restore has read any of these pages."""
+        offsets, bad = sorted(offsets), []
+        for part in [part for part in copy.parts if offsets and part.backup is copy]:
+            for start, end in overflowed_runs(part, offsets):
+                self._radix.cut(part.node, start)
+                bad.append(self._radix.cut(part.node, end).parts[part.component])
+        redone: Counter[int] = Counter()
+        dropped: Counter[int] = Counter()
+        for part in bad:
+            counts = dropped if part.device is None else redone
+            counts[part.component] += part.node.end - part.node.start
+            part.overflows = True
+            if part.host is not None:  # It may have left with an earlier one.
+                self._drop_host(part)
+                self._after_loss(part)
+        for component, pages in copy.packed.items():
+            self._packing.record(component, pages, redone[component], dropped[component])
+        return bad
+
     def _start_backup(self) -> None:
         if self._backup is not None:
             backup, pieces = self._backup, self._pieces
@@ -179,7 +209,7 @@ class Tiers:
 
     def _host_room(self, part: Part) -> tuple[Extent, ...] | None:
         """Host pages for the part, taken from whatever is worth less."""
-        pages, stride = part.node.end - part.node.start, self._strides[part.component]
+        pages, stride = part.node.end - part.node.start, self._packing.stride(part)
         if not stride:
             return ()
         queue, worth = self._order.host, entry(part)
@@ -195,7 +225,7 @@ class Tiers:
 
     def _save_head(self, part: Part) -> None:
         """The host cannot take a whole FULL part, but a prefix of it is still of use."""
-        pages = self.arena.room(self._strides[part.component])
+        pages = self.arena.room(self._packing.stride(part))
         if part.component == FULL and part.device is not None and pages:
             self.back_up([self._radix.cut(part.node, part.node.start + pages).parts[FULL]])
 
@@ -207,7 +237,10 @@ class Tiers:
             part.backup = self._backup = self._backup or self._ledger.open("backup")
             part.backup.parts.append(part)
             self._pieces.append((part.component, pages, extents))
-            self._staged_bytes += len(pages) * self._strides[part.component] * PLANES
+            self._staged_bytes += len(pages) * extents[0].stride * PLANES
+            if self._packing.is_packed(part):
+                packed = part.backup.packed
+                packed[part.component] = packed.get(part.component, 0) + len(pages)
         self._order.file(part)
 
     def _evict_from_host(self, part: Part) -> None:

@@ -24,7 +24,8 @@ def uniform_layout(
             f"--layers must be FULL:SWA such as 1:5, with 1 to 999 of either, got {layers!r}"
         )
     windows = [None] * int(counts[1]) + [window] * int(counts[2])
-    buffers = [(w, Buffer(layer, "kv", (layer_bytes,), "uint8")) for layer, w in enumerate(windows)]
+    row = ((layer_bytes,), "uint8") if layer_bytes % 2 else ((layer_bytes // 2,), "bfloat16")
+    buffers = [(w, Buffer(layer, "kv", *row)) for layer, w in enumerate(windows)]
     return Layout(group_by_window(buffers), page_size)
 
 

@@ -12,7 +12,7 @@ from hiradix.keys import Key, Tokens
 from hiradix.layout import Layout
 from hiradix.planner.planner import Planner
 from hiradix.planner.requests import Requests
-from hiradix.plans import ArenaShape, CopyResult
+from hiradix.plans import ArenaShape, CopyResult, PageFormat
 from hiradix.store.pages import OwnPages
 from hiradix.units import format_size, whole_number
 
@@ -26,17 +26,22 @@ T = TypeVar("T")
 @dataclass(frozen=True)
 class Setting:
     """A cache to replay on. `pages` are the device pools by component, and `chunk` the most
-    tokens in a prefill step."""
+    tokens in a prefill step. With `pack`, bf16 pages are taken to pack without overflow."""
 
     layout: Layout
     pages: Sequence[int]
     host_bytes: int = 0
     chunk: int = CHUNK
+    pack: bool = False
 
     def __post_init__(self) -> None:
         whole_number(self.chunk, "the chunk", 1)
         if len(self.pages) != len(self.layout.components):
             raise InvalidArgumentError("pages must have one count for each component")
+        if self.pack and not any(page.value_bytes for page in PageFormat.of(self.layout)):
+            raise InvalidArgumentError(
+                "nothing would be packed: that takes bfloat16 pages of 12 KiB or more"
+            )
         # The free lists and the arena's records are real, even though the pages are not.
         if max(whole_number(count, "a pool's pages", 1) for count in self.pages) > MAX_PAGES:
             raise InvalidArgumentError(f"a replayed pool has at most {MAX_PAGES:,} pages")
@@ -77,7 +82,11 @@ class Replayer:
         self._in_flight: list[int] = []
         pages, shape = OwnPages(setting.pages), ArenaShape.for_budget(setting.host_bytes)
         self._planner = Planner(
-            setting.layout, pages, shape, lambda plan: self._in_flight.append(plan.id)
+            setting.layout,
+            pages,
+            shape,
+            lambda plan: self._in_flight.append(plan.id),
+            pack=setting.pack,
         )
         self.requests = Requests(self._planner, pages)
         self._overdue = self._waits = self._never_fit = self._never_fit_tokens = 0
@@ -127,6 +136,7 @@ class Replayer:
             },
             "device_bytes": setting.device_bytes,
             "host_bytes": setting.host_bytes,
+            "packed": setting.pack,
         }
 
     def _prefill(self, prompt: Tokens) -> int:

@@ -50,6 +50,9 @@ class _SampledJob:
     def seconds(self) -> float:
         return self.real.seconds()
 
+    def overflowed(self) -> tuple[int, ...]:
+        return self.real.overflowed()
+
 
 class CudaRig(Rig):
     """Reads are snapshots in stream order, judged much later: waiting would hide every race."""

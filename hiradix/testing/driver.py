@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 
 from hiradix.errors import CacheFullError, CopyError, CorruptionError, NeverFitsError, Violation
 from hiradix.keys import Namespace
+from hiradix.lease import Lease
 from hiradix.stats import Capacity, Match, Stats
 from hiradix.testing import oracle
 from hiradix.testing.cuda_rig import CudaRig
@@ -73,6 +74,19 @@ class Driver:
         before = self.state()
         match, missing = self.expect(prompt, namespace)
         step, restored = chunk or len(prompt), self.rig.restored.copy()
+
+        def look_again() -> None:
+            nonlocal before, match, missing
+            require(self.setup.pack and match.host_hit, "wait", "an acquire waited for nothing")
+            before = self.cache.capacity(), self.cache.stats()
+            match, missing = self.expect(prompt, namespace)
+
+        lease: Lease | CacheFullError | NeverFitsError
+        try:
+            with self.rig.after_waits(look_again):
+                lease = self.cache.acquire(prompt, namespace, chunk=chunk, **hints._asdict())
+        except (CacheFullError, NeverFitsError) as error:
+            lease = error
         peaks = [
             max(
                 oracle.pages_touched(window, self.size, start, min(start + step, len(prompt)))
@@ -81,10 +95,8 @@ class Driver:
             for window in self.windows
         ]
         fits = all(peak <= pool for peak, pool in zip(peaks, self.setup.pages, strict=True))
-        try:
-            lease = self.cache.acquire(prompt, namespace, chunk=chunk, **hints._asdict())
-        except (CacheFullError, NeverFitsError) as error:
-            require_equal(isinstance(error, CacheFullError), fits, "refusal", "whether it can fit")
+        if not isinstance(lease, Lease):
+            require_equal(isinstance(lease, CacheFullError), fits, "refusal", "whether it can fit")
             if fits:
                 self._require_shortage(before[0], peaks, others=len(self.clients))
             self.require_unchanged(before, "a refused acquire")

@@ -10,7 +10,8 @@ import torch
 from numpy.typing import NDArray
 
 from hiradix.errors import InvalidArgumentError, UnsupportedError
-from hiradix.plans import PLANES, CopyPlan, Direction, Extent
+from hiradix.plans import PLANES, CopyPlan, Direction, Extent, packed_size
+from hiradix.transfer.codec import pack, unpack
 from hiradix.transfer.engine import Job, Memory
 
 GARBAGE = 0xEE
@@ -29,6 +30,7 @@ class ManualJob:
     ) -> None:
         self.plan, self.pages, self.after = plan, pages, after
         self.landed, self.ended, self.failed = 0, False, False
+        self.offsets: set[int] = set()
         self._engine = engine
 
     def wait(self, plane: int) -> None:
@@ -45,6 +47,9 @@ class ManualJob:
         if self.failed:
             raise RuntimeError("the test failed this copy")
         return 0.0
+
+    def overflowed(self) -> tuple[int, ...]:
+        return tuple(sorted(self.offsets))
 
 
 class ManualEngine:
@@ -161,23 +166,60 @@ class ManualEngine:
         if planes <= job.landed:
             return
         first, job.landed = job.landed, planes
-        restore = job.plan.direction == "restore"
         for transfer, numbers in zip(job.plan.transfers, job.pages, strict=True):
-            page, raws = self._formats[transfer.component], self._raw[transfer.component]
-            low, high = first * page.slice_bytes, planes * page.slice_bytes
-            views = [self._view(extent)[:, first:planes] for extent in transfer.extents]
-            staged = np.concatenate(views)
-            flat = staged.reshape(len(numbers), -1)
-            for raw, start, size in zip(raws, page.starts, page.sizes, strict=True):
-                a, b = max(start, low), min(start + size, high)
-                if a < b and restore:
-                    raw[numbers, a - start : b - start] = flat[:, a - low : b - low]
-                elif a < b:
-                    flat[:, a - low : b - low] = raw[numbers, a - start : b - start]
+            done = 0
+            for extent in transfer.extents:
+                pages = numbers[done : (done := done + extent.pages)]
+                self._move_extent(job, transfer.component, extent, pages, first, planes)
+
+    def _move_extent(
+        self,
+        job: ManualJob,
+        component: int,
+        extent: Extent,
+        pages: NDArray[np.intp],
+        first: int,
+        end: int,
+    ) -> None:
+        page, restore = self._formats[component], job.plan.direction == "restore"
+        values = 0 if extent.stride == page.slice_bytes else page.value_bytes
+        view, split = self._view(extent)[:, first:end], packed_size(values)
+        packed, rest = view[:, :, :split], view[:, :, split:]
+        if rest.size:
+            start, data = (
+                PLANES * values + first * rest.shape[2],
+                rest.copy() if restore else np.zeros(rest.shape, np.uint8),
+            )
+            self._exchange(component, pages, start, data, restore)
             if not restore:
-                staged = flat.reshape(staged.shape)
-                for view in views:
-                    view[:], staged = staged[: len(view)], staged[len(view) :]
+                rest[:] = data
+        if values and restore:
+            data = unpack(torch.from_numpy(packed.copy()).flatten(0, 1), values).numpy()
+            self._exchange(component, pages, first * values, data, restore)
+        elif values:
+            data = np.zeros((len(pages) * (end - first), values), np.uint8)
+            self._exchange(component, pages, first * values, data, restore)
+            slices, flags = pack(torch.from_numpy(data))
+            packed[:] = slices.numpy().reshape(packed.shape)
+            bad = np.flatnonzero(flags.view(len(pages), -1).any(1).numpy())
+            job.offsets.update((extent.offset + bad * extent.stride).tolist())
+
+    def _exchange(
+        self,
+        component: int,
+        pages: NDArray[np.intp],
+        low: int,
+        data: NDArray[np.uint8],
+        restore: bool,
+    ) -> None:
+        """Between `data` and the pages' bytes from `low` on."""
+        page, flat = self._formats[component], data.reshape(len(pages), -1)
+        for raw, start, size in zip(self._raw[component], page.starts, page.sizes, strict=True):
+            a, b = max(start, low), min(start + size, low + flat.shape[1])
+            if a < b and restore:
+                raw[pages, a - start : b - start] = flat[:, a - low : b - low]
+            elif a < b:
+                flat[:, a - low : b - low] = raw[pages, a - start : b - start]
 
     def _view(self, extent: Extent) -> NDArray[np.uint8]:
         """The extent's bytes as (pages, planes, slice bytes)."""

@@ -142,13 +142,17 @@ class Forward:
         ranks, rank = self.layout.context_parallel
         return (ranks, rank) if ranks > 1 else (buffer.tokens_per_row, buffer.tokens_per_row - 1)
 
+    def _kv(self, states: oracle.Prefixes, buffer: Buffer) -> Array:
+        tame = self.rig.setup.pack and buffer.dtype == "bfloat16"
+        return oracle.kv(states, buffer.layer, buffer.name, buffer.row_bytes, tame=tame)
+
     def _rows(self, buffer: Buffer, total: int) -> Array:
         states = [
             ~states[start:] if client.tainted else states[start:]
             for client, start, states in zip(self.clients, self.starts, self.states, strict=True)
         ]
         joined = np.concatenate(states) if len(states) > 1 else states[0]
-        rows = oracle.kv(joined, buffer.layer, buffer.name, buffer.row_bytes)
+        rows = self._kv(joined, buffer)
         if total == len(rows):
             return rows
         padded = np.full((total, buffer.row_bytes), POISON, np.uint8)
@@ -195,7 +199,7 @@ class Forward:
             columns, offsets = np.divmod(positions, size)
             pages = table[rows, columns]
             found = pool[pages, offsets // (size // pool.shape[1])]
-            expected = oracle.kv(states, buffer.layer, buffer.name, buffer.row_bytes)
+            expected = self._kv(states, buffer)
             if found.tobytes() != expected.tobytes():
                 for i in np.flatnonzero((found != expected).any(1)):
                     if not excused[rows[i]]:

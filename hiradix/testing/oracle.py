@@ -55,10 +55,19 @@ def prefixes(tokens: Sequence[int], namespace: Any) -> Prefixes:
     return terms.cumsum()
 
 
-def kv(states: Prefixes, layer: int, name: str, row_bytes: int) -> NDArray[np.uint8]:
-    """A buffer's row for each of the prefixes `states`."""
+def kv(
+    states: Prefixes, layer: int, name: str, row_bytes: int, *, tame: bool = False
+) -> NDArray[np.uint8]:
+    """A buffer's row for each of the prefixes `states`.
+
+    Random bits never pack. Most `tame` rows are bf16 with few exponents, but for an outlier.
+    """
     mixed = states[:, None] * _noise(f"{layer} {name}", row_bytes)
-    return (mixed >> np.uint64(56)).astype(np.uint8)
+    rows = (mixed >> np.uint64(56)).astype(np.uint8)
+    if tame:
+        most = (states >> np.uint64(32)) % np.uint64(29) > 0
+        rows[most, 3::2] = rows[most, 3::2] & 0x83 | 0x3C
+    return rows
 
 
 def first_read(window: int | None, position: int) -> int:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from itertools import accumulate
 from typing import Any
 
@@ -43,6 +44,7 @@ class Rig:
             pools=_interleaved_pools(setup) if setup.adopt else None,
             host_memory=setup.host_bytes,
             verify=setup.verify,
+            pack=setup.pack,
             engine=self._attach,
         )
         requests = self.cache._context.requests
@@ -86,6 +88,24 @@ class Rig:
 
     def reject(self) -> None:
         self._manual.reject_next()
+
+    @contextmanager
+    def after_waits(self, call: Callable[[], None]) -> Iterator[None]:
+        """Meanwhile, `call` runs whenever the cache has waited for its copies."""
+        runtime: Any = self.cache._context.runtime
+        poll = runtime.poll
+
+        def watched(**waits: bool) -> object:
+            found = poll(**waits)
+            if waits.get("copies"):
+                call()
+            return found
+
+        runtime.poll = watched
+        try:
+            yield
+        finally:
+            del runtime.poll
 
     def upload(self, array: NDArray[Any]) -> torch.Tensor:
         return torch.from_numpy(array)

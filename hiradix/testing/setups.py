@@ -45,6 +45,8 @@ LAYOUTS = {
         (None, Buffer(1, "index", (5,), "float32", tokens_per_row=8)),
     ),
     "context-parallel": _layout(4, _kv(0, None), _kv(1, 6), shard=(2, 1)),
+    # Smaller pages are not worth packing.
+    "packed": _layout(2, _kv(0, None, 1536), _kv(1, 5, 3076), _kv(2, None, 1536)),
 }
 """What `hiradix stress` runs on."""
 
@@ -54,7 +56,8 @@ class Setup:
     """A cache with `pages` device pages for each component.
 
     With `adopt` the pools are an engine's tensors, interleaved page by page. With `faults` copies
-    fail and pages get damaged. `tuning` applies on a GPU.
+    fail and pages get damaged. `tuning` applies on a GPU. With `pack` most bf16 pages
+    pack, and some overflow.
     """
 
     layout: Layout
@@ -65,6 +68,7 @@ class Setup:
     faults: bool = False
     device: str = "cpu"
     tuning: Tuning | None = None
+    pack: bool = False
 
     def __post_init__(self) -> None:
         _require_layout(self.layout)
@@ -90,14 +94,16 @@ class Setup:
         full = random.randint(2 * unit, 4 * unit + 12)
         pages = (full, *(random.randint(w + 2, max(3 * w + 6, full)) for w in windows))
         verify = random.choice(_MODES)
-        slices = [page.slice_bytes for page in PageFormat.of(stored_layout(layout, verify))]
+        formats = PageFormat.of(stored_layout(layout, verify))
+        slices = [page.slice_bytes for page in formats]
         pools = PLANES * sum(count * size for count, size in zip(pages, slices, strict=True))
         host = int(pools * random.choice((1, 2, 4, 0.1, 0.3, 0.6, 1.5, 3, 6, 0)))
         # An adopted model without FULL layers gets millions of FULL pages.
         adopt = random.random() > 0.7 and bool(layout.components[0].buffers)
         faults = random.random() > 0.6
         tuning = None if device == "cpu" else _draw_tuning(random, max(slices))
-        return cls(layout, pages, host, verify, adopt, faults, device, tuning)
+        pack = any(page.value_bytes for page in formats) and random.random() > 0.1
+        return cls(layout, pages, host, verify, adopt, faults, device, tuning, pack)
 
 
 _MODES: tuple[Verify, ...] = ("off", "off", "off", "off", "log", "raise")

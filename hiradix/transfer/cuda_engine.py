@@ -10,7 +10,7 @@ import torch
 
 from hiradix.native import current_stream, extension
 from hiradix.plans import ALIGN, PLANES, CopyPlan
-from hiradix.transfer.engine import Job, Memory
+from hiradix.transfer.engine import Job, Memory, flagged_offsets, overflow_flags
 
 
 @dataclass(frozen=True)
@@ -25,8 +25,15 @@ class Tuning:
 
 
 class _Job:
-    def __init__(self, native: Any, device: torch.device, tensors: list[torch.Tensor]) -> None:
-        self.native, self._device = native, device
+    def __init__(
+        self,
+        native: Any,
+        device: torch.device,
+        plan: CopyPlan,
+        flags: torch.Tensor,
+        tensors: list[torch.Tensor],
+    ) -> None:
+        self.native, self._device, self._plan, self._flags = native, device, plan, flags
         self._tensors = tensors  # Kept, as the copy streams read them.
 
     def wait(self, plane: int) -> None:
@@ -41,6 +48,9 @@ class _Job:
     def seconds(self) -> float:
         return float(self.native.seconds())
 
+    def overflowed(self) -> tuple[int, ...]:
+        return flagged_offsets(self._plan, self._flags.numpy())
+
 
 class CudaEngine:
     name = "cuda"
@@ -49,7 +59,10 @@ class CudaEngine:
         self._memory, self._tuning = memory, tuning or Tuning()
         self._device = device = memory.pools.device
         self._native = extension(device)
-        self._tables = [(table.data_ptr(), len(table)) for table in memory.pools.tables]
+        self._formats = [
+            (table.data_ptr(), len(table), page.slice_bytes, page.value_bytes)
+            for table, page in zip(memory.pools.tables, memory.pools.formats, strict=True)
+        ]
         host, stages = memory.host, self._tuning.stages
         self._stage_bytes = min(self._tuning.stage_bytes, host.shape.total_bytes) // ALIGN * ALIGN
         self._rings = torch.empty((2, stages, self._stage_bytes), dtype=torch.uint8, device=device)
@@ -81,6 +94,7 @@ class CudaEngine:
         planes = 1
         while planes < PLANES and planes * plane < self._tuning.wave_bytes:
             planes *= 2
+        flags = overflow_flags(self._memory, plan)
         tensors: list[torch.Tensor] = []
 
         def resolve() -> list[int]:
@@ -92,10 +106,11 @@ class CudaEngine:
             return [tensor.data_ptr() for tensor in tensors]
 
         native = self._movers[plan.direction].submit(
-            [(*self._tables[t.component], t.extents) for t in plan.transfers],
+            [(*self._formats[t.component], t.extents) for t in plan.transfers],
+            flags.data_ptr() if len(flags) else 0,
             planes,
             [stream.cuda_stream for stream in streams],
             after.native if isinstance(after, _Job) else None,
             resolve,
         )
-        return _Job(native, self._device, tensors)
+        return _Job(native, self._device, plan, flags, tensors)

@@ -6,7 +6,9 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 
 from hiradix.plans import CopyPlan, Handles
 from hiradix.store.pools import Pools
@@ -39,6 +41,9 @@ class Job(Protocol):
     def seconds(self) -> float:
         """How long a finished copy took."""
 
+    def overflowed(self) -> tuple[int, ...]:
+        """The host offsets of a finished backup's pages that did not pack."""
+
 
 class Engine(Protocol):
     name: str
@@ -55,3 +60,25 @@ class Engine(Protocol):
 
 
 MakeEngine = Callable[[Memory], Engine]
+
+
+def flagged_offsets(plan: CopyPlan, flags: NDArray[np.bool_]) -> tuple[int, ...]:
+    """`flags` has an item for each page of the plan, in order."""
+    if not flags.any():
+        return ()
+    extents = [extent for transfer in plan.transfers for extent in transfer.extents]
+    offsets = np.concatenate([first + np.arange(n) * stride for first, n, stride in extents])
+    return tuple(offsets[flags].tolist())
+
+
+def overflow_flags(memory: Memory, plan: CopyPlan) -> torch.Tensor:
+    """A cleared flag for each page, which a GPU can set. Empty unless the plan packs any."""
+    formats = memory.pools.formats
+    packs = plan.direction == "backup" and any(
+        extent.stride != formats[t.component].slice_bytes
+        for t in plan.transfers
+        for extent in t.extents
+    )
+    pages = sum(len(t.handles) for t in plan.transfers) if packs else 0
+    pinned = packs and memory.pools.device.type == "cuda"
+    return torch.zeros(pages, dtype=torch.bool, device="cpu", pin_memory=pinned)

@@ -88,7 +88,7 @@ class Executor:
                     job.synchronize()
                 if not job.done():
                     break
-                results.append(CopyResult(id_, None, job.seconds()))
+                results.append(CopyResult(id_, None, job.seconds(), job.overflowed()))
             except RuntimeError as error:
                 results.append(CopyResult(id_, str(error)))
         for result in results:

@@ -8,15 +8,19 @@ from collections.abc import Iterator, Sequence
 import torch
 
 from hiradix.plans import PLANES, CopyPlan, Extent
-from hiradix.transfer.engine import Job, Memory
+from hiradix.transfer.codec import pack_pages, unpack_pages
+from hiradix.transfer.engine import Job, Memory, flagged_offsets, overflow_flags
 
-_PIECE_BYTES = 32 << 20  # Bounds the temporary tensors.
+_PIECE_BYTES = 8 << 20  # Bounds the temporary tensors.
 
 
 @torch.inference_mode()
-def copy_pages(memory: Memory, plan: CopyPlan, pages: Sequence[torch.Tensor]) -> None:
-    """Carry out `plan` on the current stream. `pages` are its transfers' resolved handles."""
-    pools = memory.pools
+def copy_pages(memory: Memory, plan: CopyPlan, pages: Sequence[torch.Tensor]) -> torch.Tensor:
+    """Carry out `plan` on the current stream. `pages` are its transfers' resolved handles.
+
+    Returns its overflow flags.
+    """
+    pools, flags, first = memory.pools, overflow_flags(memory, plan), 0
     for transfer, numbers in zip(plan.transfers, pages, strict=True):
         page = pools.formats[transfer.component]
         buffers = list(zip(pools.raw[transfer.component], page.starts, page.sizes, strict=True))
@@ -24,17 +28,26 @@ def copy_pages(memory: Memory, plan: CopyPlan, pages: Sequence[torch.Tensor]) ->
         for extent in _pieces(transfer.extents):
             index = numbers[done : (done := done + extent.pages)].long()
             host = memory.host.view(extent)
-            staged = torch.zeros(host.shape, dtype=torch.uint8, device=pools.device)
+            packed = extent.stride != page.slice_bytes
             if plan.direction == "restore":
+                staged = torch.empty(host.shape, dtype=torch.uint8, device=pools.device)
                 _copy_planes(staged, host)
-                whole = staged.transpose(0, 1).reshape(extent.pages, -1)
+                slices = staged.transpose(0, 1)
+                whole = unpack_pages(slices, page) if packed else slices.flatten(1)
                 for raw, start, size in buffers:
                     raw.index_copy_(0, index, whole[:, start : start + size])
             else:
-                whole = staged.view(extent.pages, -1)
+                shape = (extent.pages, PLANES * page.slice_bytes)
+                whole = torch.zeros(shape, dtype=torch.uint8, device=pools.device)
                 for raw, start, size in buffers:
                     whole[:, start : start + size] = raw.index_select(0, index)
-                _copy_planes(host, whole.view(extent.pages, PLANES, -1).transpose(0, 1))
+                slices = whole.view(extent.pages, PLANES, -1)
+                if packed:
+                    slices, overflowed = pack_pages(whole, page)
+                    flags[first : first + extent.pages].copy_(overflowed, non_blocking=True)
+                _copy_planes(host, slices.transpose(0, 1))
+            first += extent.pages
+    return flags
 
 
 def _copy_planes(target: torch.Tensor, source: torch.Tensor) -> None:
@@ -55,8 +68,13 @@ def _pieces(extents: Sequence[Extent]) -> Iterator[Extent]:
 class FinishedJob:
     """A copy that ended within `submit`."""
 
-    def __init__(self, seconds: float = 0.0, error: RuntimeError | None = None) -> None:
-        self._seconds, self._error = seconds, error
+    def __init__(
+        self,
+        seconds: float = 0.0,
+        error: RuntimeError | None = None,
+        overflowed: tuple[int, ...] = (),
+    ) -> None:
+        self._seconds, self._error, self._overflowed = seconds, error, overflowed
 
     def wait(self, plane: int) -> None:
         pass
@@ -72,6 +90,9 @@ class FinishedJob:
             raise self._error
         return self._seconds
 
+    def overflowed(self) -> tuple[int, ...]:
+        return self._overflowed
+
 
 class CpuEngine:
     name = "cpu"
@@ -84,12 +105,15 @@ class CpuEngine:
     ) -> Job:
         started = time.perf_counter()
         pages = [self._memory.resolve(t.component, t.handles) for t in plan.transfers]
-        copy_pages(self._memory, plan, pages)
-        return FinishedJob(time.perf_counter() - started)
+        overflowed = flagged_offsets(plan, copy_pages(self._memory, plan, pages).numpy())
+        return FinishedJob(time.perf_counter() - started, overflowed=overflowed)
 
 
 class _StreamJob:
-    def __init__(self, device: torch.device, pages: Sequence[torch.Tensor]) -> None:
+    flags: torch.Tensor
+
+    def __init__(self, device: torch.device, plan: CopyPlan, pages: Sequence[torch.Tensor]) -> None:
+        self._plan = plan
         self._device, self._pages = device, pages  # Kept, as another stream reads them.
         self.start = torch.cuda.Event(enable_timing=True)
         self.end = torch.cuda.Event(enable_timing=True)
@@ -106,6 +130,9 @@ class _StreamJob:
     def seconds(self) -> float:
         return float(self.start.elapsed_time(self.end)) / 1e3
 
+    def overflowed(self) -> tuple[int, ...]:
+        return flagged_offsets(self._plan, self.flags.numpy())
+
 
 class TorchEngine:
     """One side stream for both directions, and no overlap between layers."""
@@ -120,13 +147,13 @@ class TorchEngine:
         self, plan: CopyPlan, after: Job | None, streams: Sequence[torch.cuda.Stream]
     ) -> Job:
         pages = [self._memory.resolve(t.component, t.handles) for t in plan.transfers]
-        job = _StreamJob(self._memory.pools.device, pages)
+        job = _StreamJob(self._memory.pools.device, plan, pages)
         for stream in streams:
             self.stream.wait_stream(stream)
         with torch.cuda.stream(self.stream):
             try:
                 job.start.record()
-                copy_pages(self._memory, plan, pages)
+                job.flags = copy_pages(self._memory, plan, pages)
                 job.end.record()
             except RuntimeError:
                 self.stream.synchronize()

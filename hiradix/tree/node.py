@@ -52,6 +52,8 @@ class Part:
     rank: int = SPARE
     cold: bool = False
     """About to leave the device, so its host copy is not a mere duplicate."""
+    overflows: bool = False
+    """Its bytes are known not to pack."""
     device_entry: Any = field(default=None, repr=False)
     host_entry: Any = field(default=None, repr=False)
 
@@ -137,6 +139,8 @@ class Copy:
     parts: list[Part] = field(default_factory=list, repr=False)
     bytes: int = 0
     after: int = 0
+    packed: dict[int, int] = field(default_factory=dict)
+    """How many pages this backup packs, by component."""
     hold: Hold | None = field(default=None, repr=False)
     """Keeps both ends of a restore in place."""
     abandoned: list[Extent] = field(default_factory=list)

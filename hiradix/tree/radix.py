@@ -204,7 +204,7 @@ def _label(tokens: bytes, media: tuple[Media, ...]) -> Hashable:
 
 def _split_part(top: Part, bottom: Part, pages: int) -> None:
     top.locks, top.used, top.rank, top.cold = bottom.locks, bottom.used, bottom.rank, bottom.cold
-    top.backup, top.restore = bottom.backup, bottom.restore
+    top.backup, top.restore, top.overflows = bottom.backup, bottom.restore, bottom.overflows
     for copy in (top.backup, top.restore):
         if copy is not None:
             copy.parts.append(top)

@@ -89,6 +89,8 @@ def _check_node(planner: Planner, node: Node) -> None:
         _require(part.device is None or len(part.device) == pages, "wrong device pages at", node)
         on_host = sum(extent.pages for extent in part.host or ())
         _require(not part.host or on_host == pages, "wrong host pages at", node)
+        strides = {extent.stride for extent in part.host or ()}
+        _require(len(strides) < 2, "raw and packed pages are mixed at", node)
         _require(part.device is None or full.device is not None, "SWA outlived its FULL at", node)
         _require(not part.resident or full.resident, "a ghost has pages at", node)
         _require(not (node.dead and part.resident and not part.locks), "a leak at dead", node)

@@ -22,6 +22,7 @@ from hiradix.integrations.sglang.rows import Rows
 from hiradix.integrations.sglang.streams import Controller, Streams
 from hiradix.layout import FULL
 from hiradix.planner.driven import Driven, Prefix
+from hiradix.planner.packing import UnconfirmedError
 from hiradix.planner.planner import full_pages
 from hiradix.runtime import Runtime
 from hiradix.store.slots import EnginePages
@@ -83,8 +84,12 @@ class HiradixCache(Reports):
 
     def init_load_back(self, params: Any) -> tuple[int, Prefix] | None:
         prefix = params.best_match_node
-        with self.pages.batched():
-            restored = self.driven.restore(prefix)
+        try:
+            with self.pages.batched():
+                restored = self.driven.restore(prefix)
+        except UnconfirmedError:  # Rare: its pages left the device moments ago.
+            self._poll(wait=True)
+            return self.init_load_back(params)
         self.streams.fence()
         return (params.host_hit_length, prefix) if restored else None
 

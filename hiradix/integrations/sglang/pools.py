@@ -47,8 +47,9 @@ def adopt(pool: Any, page_size: int, pages: Sequence[int], window: int | None) -
                 f"{name} of layer {layer} in SGLang's {type(pool).__name__} has shape "
                 f"{tuple(tensor.shape)}, which is not {count} contiguous pages of {rows} rows"
             )
-        raw = tensors[layer, name] = as_bytes(tensor[: count * rows].view(count, -1))
-        buffers[component].append(Buffer(layer, name, (raw.shape[1],), "uint8", page_size))
+        dtype = torch.bfloat16 if tensor.dtype == torch.bfloat16 else torch.uint8  # For packing.
+        raw = tensors[layer, name] = as_bytes(tensor[: count * rows].view(count, -1)).view(dtype)
+        buffers[component].append(Buffer(layer, name, (raw.shape[1],), dtype, page_size))
     components = [Component("full", buffers[FULL])]
     if window is not None:
         components.append(Component("swa", buffers[SWA], window))

@@ -14,7 +14,6 @@ from hiradix.integrations.sglang.pools import SWA
 from hiradix.layout import FULL
 from hiradix.planner.driven import Prefix
 from hiradix.planner.planner import Planner
-from hiradix.plans import PageFormat
 from hiradix.runtime import Runtime
 from hiradix.stats import Capacity, Stats
 from hiradix.store.slots import EnginePages
@@ -36,7 +35,7 @@ class _HostPool:
 
     def __init__(self, planner: Planner) -> None:
         self._arena, self._size = planner.tiers.arena, planner.layout.page_size
-        self._stride = next(p.slice_bytes for p in PageFormat.of(planner.layout) if p.slice_bytes)
+        self._stride = next(filter(None, planner.packing.strides))
         self.logical_size = self._arena.capacity // self._stride * self._size
 
     def available_size(self) -> int:

@@ -27,7 +27,7 @@ logger = logging.getLogger("hiradix")
 
 
 def create(context: Any) -> HiradixCache:
-    verify, params = _verify_mode(), context.params
+    verify, pack, params = _verify_mode(), _pack_mode(), context.params
     require_supported(context)
     allocator = SglangAllocator(params.token_to_kv_pool_allocator)
     components = range(allocator.components)
@@ -45,12 +45,19 @@ def create(context: Any) -> HiradixCache:
     pools = Pools(stored_layout(theirs.layout, verify), theirs.device, theirs.pages, theirs.tensors)
     pages = EnginePages(allocator, len(components), pools.device)
     runtime = Runtime(
-        pools, pages, host_bytes, verify=verify, group=params.tp_cache_group, resolve=pages.resolve
+        pools,
+        pages,
+        host_bytes,
+        verify=verify,
+        pack=pack,
+        group=params.tp_cache_group,
+        resolve=pages.resolve,
     )
     logger.info(
-        "hiradix: ready in %.2f s, with the %s copy engine and the canary set to %r",
+        "hiradix: ready in %.2f s, with the %s copy engine, packing %s and the canary set to %r",
         time.perf_counter() - started,
         runtime.executor.engine.name,
+        "on" if runtime.planner.packing.active else "off",
         verify,
     )
     cache = HiradixCache(context, runtime, allocator, pages)
@@ -88,6 +95,13 @@ def _verify_mode() -> Verify:
     if mode not in get_args(Verify):
         raise InvalidArgumentError(f"HIRADIX_VERIFY must be off, log or raise, got {mode!r}")
     return cast(Verify, mode)
+
+
+def _pack_mode() -> bool | None:
+    modes = {"auto": None, "on": True, "off": False}
+    if (mode := os.environ.get("HIRADIX_PACK") or "auto") not in modes:
+        raise InvalidArgumentError(f"HIRADIX_PACK must be auto, on or off, got {mode!r}")
+    return modes[mode]
 
 
 def _host_budget(pools: Pools) -> int:
