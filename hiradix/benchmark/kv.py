@@ -8,7 +8,7 @@ from __future__ import annotations
 import sys
 from pathlib import Path
 from pydoc_data.topics import topics
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -51,17 +51,15 @@ def load_sample(name: str) -> Sample:
 
 
 @torch.inference_mode()
-def _from_model(name: str, **options: bool) -> Sample:
+def _from_model(name: str, **options: Any) -> Sample:
     """The KV of English text: Python's own manual."""
-    from transformers import AutoModel, AutoTokenizer, DynamicCache
+    from transformers import AutoModel, AutoTokenizer, Cache
 
     ids = AutoTokenizer.from_pretrained(name, **options)(
         topics["execmodel"], truncation=True, max_length=_TOKENS, return_tensors="pt"
     ).input_ids
-    cache = DynamicCache()  # Without a config it keeps every token of every layer.
-    AutoModel.from_pretrained(name, dtype=torch.float32, **options)(
-        ids, cache=cache, use_cache=True
-    )
+    output = AutoModel.from_pretrained(name, dtype=torch.float32, **options)(ids, use_cache=True)
+    cache: Any = next(value for value in output.values() if isinstance(value, Cache))
     rows = [
         tensor[0].transpose(0, 1).flatten()
         for keys, values, *_ in cache
