@@ -33,6 +33,23 @@ def pages_of(buffer, tokens):
     return kv_rows(buffer, tokens).view(torch.int32).unflatten(0, (-1, 4))
 
 
+def rows(tables):
+    return lambda start, end: np.array(tables, np.int32)[:, start:end]
+
+
+def save(planner, tokens, tables):
+    run = planner.begin(key(tokens))
+    planner.save(run, len(tokens) // 4, rows(tables))
+    planner.end(run)
+
+
+def load(planner, tokens, start, tables):
+    run = planner.begin(key(tokens))
+    planner.load(run, start, rows(tables))
+    planner.end(run)
+    return run.offered
+
+
 def worker(pipe):
     """Holds the bytes. Obeys plans, and stands in for the model."""
     pools = Pools(LAYOUT, torch.device("cpu"), [15, 15], {})
@@ -72,17 +89,17 @@ def test_a_host_only_planner_drives_an_executor_in_another_process():
     old = np.array([[1, 2, 3, 4, 5], [0, 0, 3, 4, 5]], np.int32)
     for tokens in (a, b):
         assert ask("compute", tokens, old)
-        planner.save(key(tokens), old)
+        save(planner, tokens, old)
         planner.retire(ask("copy", plans.pop()))
 
     new = np.array([[9, 3, 14, 1, 6], [0, 0, 0, 11, 2]], np.int32)
     assert not ask("read", a, new)
-    assert planner.load(key([*a, 0]), 0, new) == 5
+    assert load(planner, [*a, 0], 0, new) == 5
     assert [len(t.handles) for t in plans[0].transfers] == [5, 2]
     planner.retire(ask("copy", plans.pop()))
     assert ask("read", a, new)
 
-    assert planner.load(key([*b, 0]), 4, new) == 5
+    assert load(planner, [*b, 0], 4, new) == 5
     assert [t.handles.tolist() for t in plans[0].transfers] == [[6], [2]]
     planner.retire(ask("copy", plans.pop()))
     check_planner(planner)
@@ -95,14 +112,90 @@ def test_a_host_only_planner_drives_an_executor_in_another_process():
 def test_the_host_only_planner_refuses_bad_tables_and_results():
     plans = []
     planner = HostOnlyPlanner(LAYOUT, SHAPE, plans.append)
+    run = planner.begin(key(prompt(1, 8)))
     with pytest.raises(InvalidArgumentError, match="'full' table"):
-        planner.save(key(prompt(1, 8)), np.array([[1, 0], [1, 2]], np.int32))
-    planner.save(key(prompt(1, 8)), np.array([[1, 2], [1, 2]], np.int32))
+        planner.save(run, 2, rows([[1, 0], [1, 2]]))
+    with pytest.raises(InvalidArgumentError, match="8 tokens do not fill 3 pages"):
+        planner.save(run, 3, rows([[1, 2, 3], [1, 2, 3]]))
+    assert not plans
+    planner.save(run, 2, rows([[1, 2], [1, 2]]))
+    planner.end(run)
     with pytest.raises(InvalidArgumentError, match="copy 7 is not in flight"):
         planner.retire([CopyResult(1), CopyResult(7)])
     planner.retire([CopyResult(1, "the worker died")])
-    assert planner.lookup(key(prompt(1, 9))).hit == 0
+    assert planner.match(key(prompt(1, 9)), 0) == 0
     check_planner(planner)
+
+
+def test_a_hit_waits_for_the_backups_that_it_needs():
+    planner, table = HostOnlyPlanner(LAYOUT, SHAPE, lambda plan: None), [[1, 2], [1, 2]]
+    save(planner, prompt(1, 8), table)
+    assert [planner.match(key(prompt(1, 9)), start) for start in (0, 1, 2)] == [None, None, 2]
+    with pytest.raises(InvalidArgumentError, match="no confirmed hit"):
+        load(planner, prompt(1, 9), 0, table)
+    planner.retire([CopyResult(1)])
+    assert planner.match(key(prompt(1, 9)), 0) == 2
+
+
+class Engine:
+    """Has every page of every request, and its copies end at once."""
+
+    def __init__(self, pages):
+        self.plans, self.copied = [], 0
+        shape = ArenaShape.for_budget(pages * LAYOUT.page_bytes[0])
+        self.planner = HostOnlyPlanner(LAYOUT, shape, self.plans.append)
+
+    def serve(self, tokens, chunk=1 << 20):
+        run, end = self.planner.begin(key(tokens)), len(tokens) // 4
+        for page in (*range(run.offered + chunk, end, chunk), end):
+            self.planner.save(run, page, rows([range(1, end + 1)] * 2))
+            self.retire()
+        self.planner.end(run)
+        check_planner(self.planner)
+
+    def retire(self):
+        self.copied += sum(len(t.handles) for plan in self.plans for t in plan.transfers)
+        self.planner.retire([CopyResult(plan.id) for plan in self.plans])
+        self.plans.clear()
+
+    def hit(self, tokens):
+        return self.planner.match(key([*tokens, 0]), 0) * 4
+
+
+def test_a_full_host_takes_only_the_windows_that_are_likely_to_be_used():
+    engine = Engine(pages=64)
+    engine.serve(prompt(0, 80))
+    assert (engine.copied, engine.hit(prompt(0, 40))) == (40, 40)
+    for tag in range(1, 6):
+        engine.copied = 0
+        engine.serve(prompt(tag, 80))
+    assert (engine.copied, engine.hit(prompt(5, 80)), engine.hit(prompt(5, 40))) == (23, 80, 0)
+    engine.serve(prompt(5, 40) + prompt(6, 40))
+    assert engine.hit(prompt(5, 40)) == 40
+
+
+@pytest.mark.parametrize("chunk", [4, 1000])
+def test_a_prompt_that_is_larger_than_the_host_keeps_its_head(chunk):
+    engine = Engine(pages=32)
+    engine.serve(prompt(1, 400), chunk)
+    assert 96 <= engine.hit(prompt(1, 400)) <= 120
+
+
+def test_a_run_that_found_no_room_catches_up_once_there_is():
+    engine, table = Engine(pages=16), rows([range(1, 13)] * 2)
+    planner = engine.planner
+    first, second = (planner.begin(key(prompt(tag, 48))) for tag in (1, 2))
+    planner.save(first, 12, table)
+    planner.save(second, 8, table)
+    engine.retire()
+    check_planner(planner)
+    assert (engine.hit(prompt(1, 48)), engine.hit(prompt(2, 48))) == (48, 0)
+    planner.end(first)
+    planner.save(second, 12, table)
+    engine.retire()
+    planner.end(second)
+    check_planner(planner)
+    assert engine.hit(prompt(2, 48)) == 48
 
 
 def test_a_planner_loads_no_torch():

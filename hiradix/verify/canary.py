@@ -11,7 +11,7 @@ from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import count
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 import torch
@@ -28,6 +28,14 @@ from hiradix.verify.checksum import checksums, page_hashes
 
 _HEAD = 2  # Columns before the checksums.
 _MAX_REPORTS = 8  # For one span. A wrong mapping can spoil every page of it.
+
+Heads: TypeAlias = NDArray[np.int64]
+"""The first two columns of pages' tags. They can be made where there are no pools."""
+
+
+def page_heads(key: Key, page_size: int, start: int, end: int) -> Heads:
+    positions = np.arange(start, end) * page_size + 1
+    return np.stack([positions, page_hashes(key, page_size, end)[start:]], 1)
 
 
 def with_tags(layout: Layout) -> Layout:
@@ -63,7 +71,7 @@ class Finding(NamedTuple):
 class _Check:
     id: int
     component: int
-    spans: Sequence[Span]
+    heads: Sequence[Heads]
     pages: torch.Tensor
     found: torch.Tensor
     wrong: torch.Tensor
@@ -92,20 +100,29 @@ class Canary:
     def seal(self, component: int, key: Key, start: int, pages: torch.Tensor) -> None:
         """Tag `pages`, which hold the pages of `key` from `start`."""
         if component in self._tags and len(pages):
-            head = upload(self._head(key, start, start + len(pages)), self._device)
-            tags = torch.cat([head, self._checksums(component, pages.int())], 1)
-            self._tags[component].index_copy_(0, pages.long(), tags)
+            heads = page_heads(key, self._layout.page_size, start, start + len(pages))
+            self.seal_as(component, heads, pages)
+
+    def seal_as(self, component: int, heads: Heads, pages: torch.Tensor) -> None:
+        tags = [upload(heads, self._device), self._checksums(component, pages.int())]
+        self._tags[component].index_copy_(0, pages.long(), torch.cat(tags, 1))
 
     def check(
         self, component: int, spans: Sequence[Span], pages: torch.Tensor, *, read_bytes: bool
     ) -> None:
         """Queue a check that `pages`, as attention finds them, are those of `spans` in turn."""
-        if component not in self._tags or not len(pages):
-            return
+        if component in self._tags and len(pages):
+            size = self._layout.page_size
+            heads = [page_heads(span.key, size, span.start, span.end) for span in spans]
+            self._spans[self.check_as(component, heads, pages, read_bytes=read_bytes)] = spans
+
+    def check_as(
+        self, component: int, heads: Sequence[Heads], pages: torch.Tensor, *, read_bytes: bool
+    ) -> int:
+        """`check`, with the heads of each span. Returns the check's id, which needs no `retire`."""
         tags = self._tags[component]
         pages = pages.clamp(0, len(tags) - 1).int()  # A ruined table must be reported, not crash.
-        heads = np.concatenate([self._head(span.key, span.start, span.end) for span in spans])
-        expected = upload(heads, self._device)
+        expected = upload(np.concatenate(heads), self._device)
         if read_bytes:
             expected = torch.cat([expected, self._checksums(component, pages)], 1)
         found = tags[:, : expected.shape[1]].index_select(0, pages)
@@ -117,9 +134,9 @@ class Canary:
             with torch.cuda.stream(self._readback):
                 any_wrong = any_wrong.to("cpu", non_blocking=True)
             ready = self._readback.record_event()
-        check = _Check(next(self._ids), component, spans, pages, found, wrong, any_wrong, ready)
+        check = _Check(next(self._ids), component, heads, pages, found, wrong, any_wrong, ready)
         self._running.append(check)
-        self._spans[check.id] = spans
+        return check.id
 
     def finished(self, *, wait: bool = False) -> list[Outcome]:
         """The checks that have ended, in order, with a `Finding` for each bad page."""
@@ -138,10 +155,6 @@ class Canary:
     def retire(self, check: int) -> Sequence[Span]:
         return self._spans.pop(check)
 
-    def _head(self, key: Key, start: int, end: int) -> NDArray[np.int64]:
-        size = self._layout.page_size
-        return np.stack([np.arange(start, end) * size + 1, page_hashes(key, size, end)[start:]], 1)
-
     def _checksums(self, component: int, pages: torch.Tensor) -> torch.Tensor:
         return checksums(self._pools, component, self._tags[component].shape[1] - _HEAD, pages)
 
@@ -149,8 +162,8 @@ class Canary:
         component, size = self._layout.components[check.component], self._layout.page_size
         pages, found, wrong = (t.cpu().numpy() for t in (check.pages, check.found, check.wrong))
         findings, first = [], 0
-        for index, span in enumerate(check.spans):
-            rows = wrong[first : first + span.end - span.start]
+        for index, heads in enumerate(check.heads):
+            rows = wrong[first : first + len(heads)]
             for row in np.flatnonzero(rows.any(1))[:_MAX_REPORTS].tolist():
                 column = int(rows[row].argmax())
                 buffer = component.buffers[max(0, column - _HEAD)]
@@ -162,7 +175,7 @@ class Canary:
                     buffer=buffer.name,
                     slot=int(pages[first + row]) * size,
                     found_position=position - 1 if position else None,
-                    expected_position=(span.start + row) * size,
+                    expected_position=int(heads[row, 0]) - 1,
                     rank=self._rank,
                 )
                 findings.append(Finding(index, violation))

@@ -1,0 +1,215 @@
+"""The worker's half of the vLLM connector, on tensors in vLLM's layouts. It needs no vLLM."""
+
+import pickle
+import subprocess
+import sys
+import time
+
+import numpy as np
+import pytest
+import torch
+from support import prompt, stall
+from vllm_layouts import BY_HEAD, LAYOUTS, allocate
+
+from hiradix import LayoutError
+from hiradix.integrations.vllm.geometry import Geometry, Group, Layer
+from hiradix.integrations.vllm.messages import Batch, Order
+from hiradix.integrations.vllm.options import Options
+from hiradix.integrations.vllm.worker import Worker
+from hiradix.keys import Key, as_tokens
+from hiradix.planner.host_only import HostOnlyPlanner
+from hiradix.verify.canary import page_heads
+
+BLOCKS, HEADS, TOKENS, WIDTH, PAGES = 64, 4, 16, 256, 8
+NAMES = [[f"model.layers.{i}.attn" for i in pair] for pair in ((0, 3), (1, 4), (2, 5))]
+WINDOWS = [33, 33, None]
+KEY = Key(as_tokens(prompt(1, PAGES * TOKENS + 1)))
+
+# By component: vLLM's last group is the FULL one. Blocks behind the window are null.
+_SHUFFLED = np.random.default_rng(0).permutation(np.arange(1, BLOCKS, dtype=np.int32))
+OLD, NEW = _SHUFFLED[: 6 * PAGES].reshape(2, 3, PAGES)
+OLD[1:, :4] = NEW[1:, :6] = 0
+
+
+class Rig:
+    """A worker, and a planner in place of the scheduler's half."""
+
+    def __init__(self, device, layout="LBNHC", dtype=torch.bfloat16, **options):
+        self.options = options = Options(8 << 20, **options)
+        self.memory, self.caches = allocate(
+            layout,
+            NAMES,
+            blocks=BLOCKS,
+            heads=HEADS,
+            tokens=TOKENS,
+            width=WIDTH,
+            dtype=dtype,
+            device=device,
+        )
+        size, runs = HEADS * TOKENS * WIDTH * dtype.itemsize, HEADS if layout in BY_HEAD else 1
+        groups = [
+            Group([Layer(name, dtype, size, runs) for name in names], TOKENS, window)
+            for names, window in zip(NAMES, WINDOWS, strict=True)
+        ]
+        self.geometry = Geometry(groups, 4096, options.verify)
+        self.worker = Worker(self.geometry, options, self.caches, BLOCKS, rank=3)
+        self.plans = []
+        arena = self.geometry.arena(options.host_memory)
+        self.planner = HostOnlyPlanner(self.geometry.layout, arena, self.plans.append)
+        values = torch.randn(self.memory.shape, generator=torch.Generator().manual_seed(1))
+        self.computed = (values if dtype.is_floating_point else values * 20 + 128).to(dtype)
+        self.computed = self.computed.to(device)
+        self._layout = layout
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *error):
+        self.worker.executor.close()
+
+    def forward(self):
+        self.memory.copy_(self.computed)
+
+    def backup(self):
+        run = self.planner.begin(KEY)
+        self.planner.save(run, PAGES, lambda start, end: OLD[:, start:end])
+        self.planner.end(run)
+        return self._batch(OLD)
+
+    def restore(self):
+        run = self.planner.begin(KEY)
+        self.planner.load(run, 0, lambda start, end: NEW[:, start:end])
+        self.planner.end(run)
+        return self._batch(NEW)
+
+    def step(self, batch, forward=lambda: None):
+        self.worker.before_forward(batch)
+        forward()
+        self.worker.after_forward(batch)
+
+    def report(self):
+        """Polls as vLLM does, and retires the one copy in flight."""
+        deadline, self.loads = time.monotonic() + 20, {}
+        while time.monotonic() < deadline:
+            self.loads.update(self.worker.finished_loads())
+            if reports := self.worker.take_reports():
+                (report,) = pickle.loads(pickle.dumps(reports))
+                self.planner.retire([report.result])
+                return report
+        raise TimeoutError
+
+    def assert_restored(self):
+        """The new blocks have the old ones' bytes, and nothing else was written."""
+        axis, expected = self._layout.index("B"), torch.zeros_like(self.memory)
+        for old, new in zip(OLD[NEW > 0].tolist(), NEW[NEW > 0].tolist(), strict=True):
+            expected.select(axis, new).copy_(self.computed.select(axis, old))
+        assert torch.equal(self.memory.view(torch.uint8), expected.view(torch.uint8))
+
+    def finish(self):
+        self.memory.zero_()
+        self.step(self.restore())
+        assert not self.report().failed
+        assert self.loads == {"request": True}
+        self.assert_restored()
+
+    def _batch(self, tables):
+        plan, heads = self.plans.pop(), page_heads(KEY, TOKENS, 0, PAGES)
+        ours = [
+            heads[[tables[t.component].tolist().index(block) for block in t.handles]]
+            for t in plan.transfers
+        ]
+        order = Order("request", plan, () if self.options.verify == "off" else tuple(ours))
+        return pickle.loads(pickle.dumps(Batch((order,))))
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize(
+    ("dtype", "verify"), [(torch.bfloat16, "off"), (torch.bfloat16, "log"), (torch.uint8, "log")]
+)
+def test_blocks_come_back_in_other_places(device, layout, dtype, verify):
+    with torch.inference_mode(), Rig(device, layout, dtype, verify=verify) as rig:
+        assert rig.worker.executor.engine.name == device
+        rig.step(rig.backup(), rig.forward)
+        assert not rig.report().failed
+        rig.finish()
+
+
+def test_the_canary_fails_a_load_of_damaged_bytes(device):
+    with Rig(device, verify="log") as rig:
+        rig.step(rig.backup(), rig.forward)
+        rig.report()
+        batch = rig.restore()
+        (extent, *_) = batch.orders[0].plan.transfers[0].extents
+        rig.worker.executor.memory.host.view(extent)[0, 1, 0] ^= 1
+        rig.step(batch)
+        (violation,) = rig.report().violations
+        assert rig.loads == {"request": False}
+        assert (violation.kind, violation.buffer, violation.rank) == ("bytes", NAMES[2][0], 3)
+        assert (violation.expected_position, violation.slot) == (TOKENS, NEW[0, 1] * TOKENS)
+
+
+def test_a_copy_that_cannot_start_fails_its_load(device, monkeypatch):
+    def refuse(*arguments):
+        raise RuntimeError("out of memory")
+
+    with Rig(device, verify="log") as rig:
+        rig.step(rig.backup(), rig.forward)
+        rig.report()
+        monkeypatch.setattr(rig.worker.executor.engine, "submit", refuse)
+        rig.step(rig.restore())
+        assert rig.report().result.error == "out of memory"
+        assert rig.loads == {"request": False}
+
+
+def test_a_forward_that_may_overwrite_a_backups_source_follows_it(device):
+    with Rig(device) as rig:
+        rig.forward()
+        batch = rig.backup()
+        if device == "cuda":
+            stall(*rig.worker.executor.engine.streams["backup"])
+        rig.step(batch._replace(fence=batch.orders[0].plan.id), rig.memory.zero_)
+        rig.report()
+        rig.finish()
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("verify", ["off", "log"])
+def test_copies_follow_the_forwards_before_them_and_nobody_waits(verify):
+    with Rig("cuda", verify=verify) as warm:  # A kernel's first launch may wait for the GPU.
+        warm.step(warm.backup(), warm.forward)
+        warm.report()
+        warm.finish()
+    with Rig("cuda", verify=verify) as rig:
+        batch = rig.backup()
+        stall(torch.cuda.current_stream())
+        rig.step(batch, rig.forward)
+        assert rig.worker.take_reports() == []
+        rig.report()
+
+        batch = rig.restore()
+        stall(torch.cuda.current_stream())
+        rig.memory.zero_()  # The last forward of the blocks' previous owner.
+        rig.step(batch)
+        assert rig.worker.finished_loads() == {}
+        assert not rig.report().failed
+        rig.assert_restored()
+
+
+def test_tensors_that_are_not_as_described_are_refused():
+    with Rig("cpu") as rig:
+        name, by_head = NAMES[0][0], Rig("cpu", "LHBNC").caches
+        for caches, message in (
+            ({k: v for k, v in rig.caches.items() if k != name}, "registered no KV cache"),
+            ({**rig.caches, name: rig.caches[name].float()}, "is not 64 blocks of torch.bfloat16"),
+            ({**rig.caches, name: rig.caches[name][1:]}, "is not 64 blocks"),
+            (by_head, "does not have 1 contiguous runs"),
+        ):
+            with pytest.raises(LayoutError, match=message):
+                Worker(rig.geometry, rig.options, caches, BLOCKS)
+
+
+def test_the_workers_half_loads_no_vllm():
+    code = "import sys, hiradix.integrations.vllm.worker; print(*sys.modules)"
+    loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()
+    assert "hiradix.transfer.executor" in loaded
+    assert "vllm" not in loaded
