@@ -87,7 +87,7 @@ class Comparison:
         self.setting, self.models, self.folder, self.prompts = setting, models, folder, prompts
         self.results, self.servers, self.failed = {}, {}, set()
         self._started, self._deadline = time.monotonic(), deadline
-        self._lock = threading.Lock()
+        self._lock, self._slow = threading.Lock(), set()
 
     def run(self, parts):
         launches = launches_of(self.setting, parts)
@@ -101,6 +101,7 @@ class Comparison:
                     self.servers[name] = Server(model, launch.line, log, launch.env, self.left)
                     starting[pool.submit(self.prepare, name, launch, kept)] = name
                 for future in wait(starting, self.left - kept).not_done:
+                    self._slow.add(starting[future])
                     self.servers[starting[future]].stop()
                 wait(starting)
                 for part in timed:
@@ -131,7 +132,7 @@ class Comparison:
             self.measure("soak", soak, max(1, min(self.setting.soak_seconds, self.left - kept - 8)))
 
     def measure(self, part, function, *arguments):
-        if missing := self.failed.intersection(PARTS[part]):
+        if missing := (self.failed | self._slow).intersection(PARTS[part]):
             self.fail(part, f"{', '.join(sorted(missing))} did not start")
         elif self.left <= 0:
             self.fail(part, "the deadline came first")
@@ -144,7 +145,7 @@ class Comparison:
             for result in results:
                 self.record(name, result)
         except Exception:
-            late = self.left <= 0
+            late = self.left <= 0 or name in self._slow
             self.fail(name, "cut short by the deadline" if late else traceback.format_exc(-2))
 
     def fail(self, name, cause):

@@ -65,7 +65,9 @@ def test_a_host_hit_equals_a_device_hit(servers, option):
     prompt, *others = (random_tokens(rng, PROMPT, VOCABULARY) for _ in range(8))
     server.generate(prompt)
     device = server.generate(prompt)
-    assert device.logprobs not in [server.generate(other).logprobs for other in others]
+    # They end alike, so only the KV before the last token can tell them apart.
+    evicting = [server.generate(other[:-1] + prompt[-1:]) for other in others]
+    assert device.logprobs not in [reply.logprobs for reply in evicting]
     host = server.generate(prompt)
     assert (device.device, host.host) == (PROMPT - 1, PROMPT - 1)
     assert host.logprobs == device.logprobs
@@ -75,5 +77,6 @@ def test_a_host_hit_equals_a_device_hit(servers, option):
     assert any(reply.host for reply in replies)
     server.flush()
     metric = server.metrics()
+    assert metric("hiradix_failed_copies_total") == 0
     assert metric("hiradix_canary_violations_total") == 0
     assert metric("hiradix_device_tokens") == metric("hiradix_device_tokens", state="free")
