@@ -55,7 +55,9 @@ class Rig:
         self.worker = Worker(self.geometry, options, self.caches, BLOCKS, rank=3)
         self.plans = []
         arena = self.geometry.arena(options.host_memory)
-        self.planner = HostOnlyPlanner(self.geometry.layout, arena, self.plans.append)
+        self.planner = HostOnlyPlanner(
+            self.geometry.layout, arena, self.plans.append, pack=options.pack
+        )
         values = torch.randn(self.memory.shape, generator=torch.Generator().manual_seed(1))
         self.computed = (values if dtype.is_floating_point else values * 20 + 128).to(dtype)
         self.computed = self.computed.to(device)
@@ -124,18 +126,32 @@ class Rig:
 
 @pytest.mark.parametrize("layout", LAYOUTS)
 @pytest.mark.parametrize(
-    ("dtype", "verify"), [(torch.bfloat16, "off"), (torch.bfloat16, "log"), (torch.uint8, "log")]
+    ("dtype", "verify", "pack"),
+    [(torch.bfloat16, "off", False), (torch.bfloat16, "log", True), (torch.uint8, "log", True)],
 )
-def test_blocks_come_back_in_other_places(device, layout, dtype, verify):
-    with torch.inference_mode(), Rig(device, layout, dtype, verify=verify) as rig:
+def test_blocks_come_back_in_other_places(device, layout, dtype, verify, pack):
+    with torch.inference_mode(), Rig(device, layout, dtype, verify=verify, pack=pack) as rig:
         assert rig.worker.executor.engine.name == device
         rig.step(rig.backup(), rig.forward)
         assert not rig.report().failed
+        assert rig.planner.stats.packed_pages == (16 if pack and dtype.is_floating_point else 0)
+        rig.finish()
+
+
+def test_a_page_that_does_not_pack_is_no_hit_until_it_has_gone_raw(device):
+    with Rig(device, pack=True) as rig:
+        wild = rig.computed.select(1, int(OLD[0, 6])).view(torch.int16)
+        wild.copy_(torch.randint(1 << 15, wild.shape, dtype=torch.int16))
+        rig.step(rig.backup(), rig.forward)
+        assert len(rig.report().result.overflowed) == 1
+        assert rig.planner.match(KEY, 0) == 6
+        rig.step(rig.backup())
+        assert rig.report().result.overflowed == ()
         rig.finish()
 
 
 def test_the_canary_fails_a_load_of_damaged_bytes(device):
-    with Rig(device, verify="log") as rig:
+    with Rig(device, verify="log", pack=True) as rig:
         rig.step(rig.backup(), rig.forward)
         rig.report()
         batch = rig.restore()
@@ -162,7 +178,7 @@ def test_a_copy_that_cannot_start_fails_its_load(device, monkeypatch):
 
 
 def test_a_forward_that_may_overwrite_a_backups_source_follows_it(device):
-    with Rig(device) as rig:
+    with Rig(device, pack=True) as rig:
         rig.forward()
         batch = rig.backup()
         if device == "cuda":
@@ -175,11 +191,13 @@ def test_a_forward_that_may_overwrite_a_backups_source_follows_it(device):
 @pytest.mark.gpu
 @pytest.mark.parametrize("verify", ["off", "log"])
 def test_copies_follow_the_forwards_before_them_and_nobody_waits(verify):
-    with Rig("cuda", verify=verify) as warm:  # A kernel's first launch may wait for the GPU.
+    with Rig(
+        "cuda", verify=verify, pack=True
+    ) as warm:  # A kernel's first launch may wait for the GPU.
         warm.step(warm.backup(), warm.forward)
         warm.report()
         warm.finish()
-    with Rig("cuda", verify=verify) as rig:
+    with Rig("cuda", verify=verify, pack=True) as rig:
         batch = rig.backup()
         stall(torch.cuda.current_stream())
         rig.step(batch, rig.forward)

@@ -14,7 +14,7 @@ from hiradix.keys import Key
 from hiradix.layout import FULL, Layout
 from hiradix.planner.copies import Piece
 from hiradix.planner.planner import Planner
-from hiradix.plans import ArenaShape, CopyPlan, Handles, PageFormat
+from hiradix.plans import ArenaShape, CopyPlan, Handles
 from hiradix.store.pages import OwnPages
 from hiradix.tree.node import KEPT, Hold, Node, Part, Resume
 from hiradix.tree.radix import Lookup
@@ -47,10 +47,14 @@ class HostOnlyPlanner(Planner):
     """The engine leaves the pages of a plan alone until it has retired that plan."""
 
     def __init__(
-        self, layout: Layout, shape: ArenaShape, submit: Callable[[CopyPlan], None]
+        self,
+        layout: Layout,
+        shape: ArenaShape,
+        submit: Callable[[CopyPlan], None],
+        *,
+        pack: bool = False,
     ) -> None:
-        super().__init__(layout, OwnPages([0] * len(layout.components)), shape, submit)
-        self._strides = [page.slice_bytes for page in PageFormat.of(layout)]
+        super().__init__(layout, OwnPages([0] * len(layout.components)), shape, submit, pack=pack)
         capacity, size = self.tiers.arena.capacity, layout.page_size
         self._longest = bisect_right(range(1, 1 << 31), capacity, key=self._size_of_prefix)
         """The longest prefix that fits with its windows. More would only flush the host."""
@@ -195,11 +199,11 @@ class HostOnlyPlanner(Planner):
             self._order.file(part)
 
     def _size(self, part: Part) -> int:
-        return (part.node.end - part.node.start) * self._strides[part.component]
+        return (part.node.end - part.node.start) * self.packing.stride(part)
 
     def _size_of_prefix(self, pages: int) -> int:
-        firsts = self._firsts(0, pages)
-        return sum((pages - p) * stride for p, stride in zip(firsts, self._strides, strict=True))
+        firsts, strides = self._firsts(0, pages), self.packing.strides
+        return sum((pages - p) * stride for p, stride in zip(firsts, strides, strict=True))
 
     def _firsts(self, start: int, end: int) -> list[int]:
         """Where each component's restore of pages [start, end) begins."""

@@ -51,7 +51,9 @@ class Scheduler:
     def __init__(self, geometry: Geometry, options: Options, manager: Any, workers: int) -> None:
         self._plans: list[CopyPlan] = []
         arena = geometry.arena(options.host_memory)
-        self.planner = HostOnlyPlanner(geometry.layout, arena, self._plans.append)
+        self.planner = HostOnlyPlanner(
+            geometry.layout, arena, self._plans.append, pack=options.pack
+        )
         self._geometry, self._verify, self._size = (
             geometry,
             options.verify,
@@ -210,4 +212,6 @@ class Scheduler:
 
 def _merge(results: Sequence[CopyResult]) -> CopyResult:
     errors = (result.error for result in results if result.error is not None)
-    return CopyResult(results[0].id, next(errors, None), max(r.seconds for r in results))
+    seconds = max(result.seconds for result in results)
+    overflowed = sorted({offset for result in results for offset in result.overflowed})
+    return CopyResult(results[0].id, next(errors, None), seconds, tuple(overflowed))
