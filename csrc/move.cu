@@ -61,20 +61,26 @@ __device__ Slice find_slice(const Slices& slices, int nth) {
   return {slices.base + blockIdx.y * slices.plane_bytes + offset, run.index + in_run};
 }
 
-__device__ Place find_place(const Pages& pages, int index, int64_t in_page) {
-  const BufferRef buffer = search(pages.buffers, pages.buffer_count,
-                                  [=](const BufferRef& b) { return b.start <= in_page; });
-  const int64_t in_buffer = in_page - buffer.start;
+__device__ Place find_place(const Pages& pages, int index, int64_t at) {
+  const BufferRef buffer =
+      search(pages.buffers, pages.buffer_count, [=](const BufferRef& b) { return b.start <= at; });
+  const int64_t in_buffer = at - buffer.start;
   return {buffer.base + pages.numbers[index] * buffer.stride + in_buffer,
           unit_bytes(buffer.size - in_buffer)};
 }
 
+// Where the page has byte `at` of a raw slice.
+__device__ int64_t in_page(const Format& format, int plane, int64_t at) {
+  const int64_t values = format.value_bytes, rest = format.raw_bytes - values;
+  return at < values ? plane * values + at : kPlanes * values + plane * rest + at - values;
+}
+
 template <bool kToPools>
-__global__ void __launch_bounds__(kThreads) move_raw(const __grid_constant__ Launch launch) {
+__global__ void __launch_bounds__(kThreads, 2) move_raw(const __grid_constant__ Launch launch) {
   const Slices& slices = launch.slices[blockIdx.z];
   if (blockIdx.x >= slices.blocks) return;
   const uint32_t in_slice = slices.slice_bytes / kUnit, total = slices.count * in_slice;
-  const int64_t start = (launch.first_plane + blockIdx.y) * slices.slice_bytes;
+  const int plane = launch.first_plane + blockIdx.y;
   for (uint32_t first = blockIdx.x * kTile + threadIdx.x; first < total;
        first += slices.blocks * kTile) {
     uint4* others[kInFlight];
@@ -86,7 +92,8 @@ __global__ void __launch_bounds__(kThreads) move_raw(const __grid_constant__ Lau
       if (unit >= total) break;
       const Slice slice = find_slice(slices, unit / in_slice);
       others[i] = reinterpret_cast<uint4*>(slice.bytes) + unit % in_slice;
-      places[i] = find_place(slices.pages, slice.index, start + int64_t{unit % in_slice} * kUnit);
+      places[i] = find_place(slices.pages, slice.index,
+                             in_page(slices.format, plane, int64_t{unit % in_slice} * kUnit));
       if (kToPools)
         units[i].whole = *others[i];
       else
@@ -112,7 +119,7 @@ __host__ __device__ uint32_t tasks_in(const Format& format) {
 template <bool kToPools>
 __device__ void move_rest(const Slices& slices, const Slice& slice, int plane) {
   const int64_t size = slices.format.raw_bytes - slices.format.value_bytes;
-  const int64_t start = kPlanes * slices.format.value_bytes + plane * size;
+  const int64_t start = in_page(slices.format, plane, slices.format.value_bytes);
   for (int64_t at = lane() * kUnit; at < size; at += kWarp * kUnit) {
     auto& other = *reinterpret_cast<uint4*>(slice.bytes + slices.slice_bytes - size + at);
     const Place place = find_place(slices.pages, slice.index, start + at);

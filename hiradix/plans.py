@@ -12,9 +12,10 @@ of each plane:
 So consecutive pages form one long run in every plane, early layers can be copied before late
 ones without shortening the runs, and splitting a run moves no bytes.
 
-A packed page has shorter slices, and its extent's stride tells which kind it is. Each has a
-sixteenth of the page's bf16 buffers in the blocks of `transfer.codec`, and then a sixteenth of
-the rest, such as the canary's tag, as it is.
+Where a page can be packed, each slice has a sixteenth of its bf16 buffers and then a sixteenth
+of the rest, such as the canary's tag. Packing shortens the first of these, so an extent's stride
+tells whether it is packed. A byte lies in the same plane either way, which lets one copy follow
+another plane by plane.
 """
 
 from __future__ import annotations
@@ -133,9 +134,13 @@ class PageFormat:
     """The page starts with `PLANES` times this many bytes of bf16 that are worth packing."""
 
     @property
+    def rest_bytes(self) -> int:
+        return self.slice_bytes - self.value_bytes
+
+    @property
     def packed_bytes(self) -> int:
         """A packed page's slice. It equals `slice_bytes` for a page that cannot be packed."""
-        return packed_size(self.value_bytes) + self.slice_bytes - self.value_bytes
+        return packed_size(self.value_bytes) + self.rest_bytes
 
     @classmethod
     def of(cls, layout: Layout) -> tuple[PageFormat, ...]:
@@ -153,9 +158,9 @@ class PageFormat:
         return tuple(formats)
 
     def plane_of(self, byte: int) -> int:
-        """The plane by which a byte of the page has arrived, whether it is packed or not."""
-        packed = byte // self.value_bytes if self.value_bytes else 0
-        return min(max(byte // self.slice_bytes, packed), PLANES - 1)
+        if byte < PLANES * self.value_bytes:
+            return byte // self.value_bytes
+        return (byte - PLANES * self.value_bytes) // self.rest_bytes
 
 
 def _lay_out(sizes: Sequence[int], start: int) -> tuple[tuple[int, ...], int]:

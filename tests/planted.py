@@ -40,6 +40,16 @@ def translation_not_rebuilt(acquire, planner, *args):
         del planner.backend.link
 
 
+@plant(Planner, "unconfirmed", "bytes")
+def packed_page_restored_before_its_result(unconfirmed, planner, found):
+    return False
+
+
+@plant(Planner, "retire", "bytes")
+def packed_overflow_ignored(retire, planner, results):
+    retire(planner, [result._replace(overflowed=()) for result in results])
+
+
 @plant(OwnPages, "translate", "bytes")
 def translation_memoised(translate, pages, component, full):
     if full.ndim < 2:  # Only the steps' tables come from the memo.

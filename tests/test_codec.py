@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from hiradix import Buffer, Component, Layout
 from hiradix.plans import PLANES, ArenaShape, CopyPlan, Extent, PageFormat, Transfer, packed_size
 from hiradix.store.pools import Pools
-from hiradix.transfer.codec import pack, pack_pages, unpack
+from hiradix.transfer.codec import pack, to_slices, unpack
 from hiradix.transfer.executor import Executor
 
 SPECIALS = [0x8000, 0x0001, 0x807F, 0x7F80, 0xFF80, 0x7FC0, 0x7F81, 0xFFFF, 0x7F7F, 0x0080]
@@ -82,12 +82,13 @@ def round_trip(where, engine, layout, contents, runs):
     (restore,), (backup,) = (copier.finished(way, wait=True) for way in ("restore", "backup"))
     assert (backup.error, restore.error, restore.overflowed) == (None, None, ())
 
-    reference, flags = pack_pages(whole, page)
+    (plain, _), (reference, flags) = (to_slices(whole, page, packed=p) for p in (False, True))
     singles = [Extent(at + i * stride, 1, stride) for at, n, stride in extents for i in range(n)]
     for i, extent in enumerate(singles):
         if extent.stride == page.packed_bytes:
             assert torch.equal(copier.memory.host.view(extent)[:, 0], reference[i]), i
         else:
+            assert torch.equal(copier.memory.host.view(extent)[:, 0], plain[i]), i
             flags[i] = False
     assert backup.overflowed == tuple(
         e.offset for e, bad in zip(singles, flags, strict=True) if bad

@@ -14,7 +14,7 @@ from support import (
 )
 
 from hiradix import InvalidArgumentError
-from hiradix.testing.engine import ManualCopies
+from hiradix.testing import LAYOUTS, Machine, ManualCopies, Setup
 
 A = prompt(1, 24)
 
@@ -102,7 +102,7 @@ def test_a_page_that_overflowed_is_not_packed_again():
         cache.synchronize()
         cache.evict_host()
         overwrite_pools(cache)
-        assert overflows(cache) == (1, 0)
+        assert overflows(cache) == (2, 0)
         assert serve(cache, [*tokens, 0]).host_hit == 24
 
 
@@ -131,6 +131,17 @@ def test_rare_overflows_leave_packing_on(caplog):
             serve(cache, wild(prompt(tag, 4), 4 * (tag % 10)))
             cache.synchronize()
         assert (overflows(cache), caplog.records) == ((12, 0), [])
+
+
+def test_cutting_out_a_full_page_does_not_hide_an_swa_page_that_overflowed():
+    with Machine(Setup(LAYOUTS["packed"], (24, 20), 1637376, pack=True)) as machine:
+        machine.serve(decode=1)
+        machine.acquire(space=3)
+        machine.acquire(grow=31)
+        machine.serve(base=4, grow=14821, token=2)
+        machine.forward(more=1, draft=6)
+        machine.serve(base=5, grow=6, token=2)
+    assert machine.totals["overflow_dropped_pages"] == 1
 
 
 def test_pack_must_be_a_bool():

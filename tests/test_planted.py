@@ -28,7 +28,8 @@ def assert_caught(name, monkeypatch, **options):
 
 @pytest.mark.parametrize("name", [name for name in PLANTS if "canary" not in name])
 def test_the_oracle_alone_catches(name, monkeypatch, oracle_only):
-    assert_caught(name, monkeypatch)
+    layouts = [LAYOUTS["packed"]] if name.startswith("packed") else list(LAYOUTS.values())
+    assert_caught(name, monkeypatch, layouts=layouts)
 
 
 @pytest.mark.parametrize("name", [name for name in PLANTS if "canary" in name])

@@ -159,11 +159,21 @@ class Tiers:
 
     def _drop_overflowed(self, copy: Copy, offsets: Sequence[int]) -> list[Part]:
         """Returns the parts that can be redone raw. No restore has read any of these pages."""
-        offsets, bad = sorted(offsets), []
-        for part in [part for part in copy.parts if offsets and part.backup is copy]:
-            for start, end in overflowed_runs(part, offsets):
-                self._radix.cut(part.node, start)
-                bad.append(self._radix.cut(part.node, end).parts[part.component])
+        offsets = sorted(offsets)
+        runs = [
+            (part, *run)
+            for part in copy.parts
+            if offsets and part.backup is copy
+            for run in overflowed_runs(part, offsets)
+        ]
+        for part, start, end in runs:  # All cuts come first, as each splits every component.
+            self._radix.cut(part.node, start)
+            self._radix.cut(part.node, end)
+        bad = [
+            node.parts[part.component]
+            for part, start, end in runs
+            for node in self._radix.cut(part.node, end).ancestry(start)
+        ]
         redone: Counter[int] = Counter()
         dropped: Counter[int] = Counter()
         for part in bad:

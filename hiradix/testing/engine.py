@@ -10,7 +10,7 @@ import torch
 from numpy.typing import NDArray
 
 from hiradix.errors import InvalidArgumentError, UnsupportedError
-from hiradix.plans import PLANES, CopyPlan, Direction, Extent, packed_size
+from hiradix.plans import PLANES, CopyPlan, Direction, Extent
 from hiradix.transfer.codec import pack, unpack
 from hiradix.transfer.engine import Job, Memory
 
@@ -182,27 +182,24 @@ class ManualEngine:
         end: int,
     ) -> None:
         page, restore = self._formats[component], job.plan.direction == "restore"
-        values = 0 if extent.stride == page.slice_bytes else page.value_bytes
-        view, split = self._view(extent)[:, first:end], packed_size(values)
-        packed, rest = view[:, :, :split], view[:, :, split:]
-        if rest.size:
-            start, data = (
-                PLANES * values + first * rest.shape[2],
-                rest.copy() if restore else np.zeros(rest.shape, np.uint8),
-            )
-            self._exchange(component, pages, start, data, restore)
+        view, split = self._view(extent)[:, first:end], extent.stride - page.rest_bytes
+        for host, start, size in (
+            (view[:, :, :split], 0, page.value_bytes),
+            (view[:, :, split:], PLANES * page.value_bytes, page.rest_bytes),
+        ):
+            if not size:
+                continue
+            packed, rows = host.shape[2] != size, len(pages) * (end - first)
+            data = host.reshape(rows, -1).copy() if restore else np.zeros((rows, size), np.uint8)
+            if packed and restore:
+                data = unpack(torch.from_numpy(data), size).numpy()
+            self._exchange(component, pages, start + first * size, data, restore)
+            if packed and not restore:
+                data, flags = (tensor.numpy() for tensor in pack(torch.from_numpy(data)))
+                bad = np.flatnonzero(flags.reshape(len(pages), -1).any(1))
+                job.offsets.update((extent.offset + bad * extent.stride).tolist())
             if not restore:
-                rest[:] = data
-        if values and restore:
-            data = unpack(torch.from_numpy(packed.copy()).flatten(0, 1), values).numpy()
-            self._exchange(component, pages, first * values, data, restore)
-        elif values:
-            data = np.zeros((len(pages) * (end - first), values), np.uint8)
-            self._exchange(component, pages, first * values, data, restore)
-            slices, flags = pack(torch.from_numpy(data))
-            packed[:] = slices.numpy().reshape(packed.shape)
-            bad = np.flatnonzero(flags.view(len(pages), -1).any(1).numpy())
-            job.offsets.update((extent.offset + bad * extent.stride).tolist())
+                host[:] = data.reshape(host.shape)
 
     def _exchange(
         self,

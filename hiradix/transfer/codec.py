@@ -23,18 +23,25 @@ _ESCAPE = 15
 _HEADROOM = 7  # Exponents further above their group's mean escape, and do not move its base.
 
 
-def pack_pages(pages: torch.Tensor, page: PageFormat) -> tuple[torch.Tensor, torch.Tensor]:
-    """From (pages, bytes) to (pages, planes, packed bytes), and whether each overflowed."""
-    count, split = len(pages), PLANES * page.value_bytes
-    slices, overflowed = pack(pages[:, :split].reshape(count * PLANES, -1))
-    rest = pages[:, split:].reshape(count, PLANES, page.slice_bytes - page.value_bytes)
-    return torch.cat([slices.view(count, PLANES, -1), rest], 2), overflowed.view(count, -1).any(1)
+def to_slices(
+    pages: torch.Tensor, page: PageFormat, *, packed: bool
+) -> tuple[torch.Tensor, torch.Tensor | None]:
+    """From (pages, bytes) to (pages, planes, stride), and whether each packed one overflowed."""
+    count, split, overflowed = len(pages), PLANES * page.value_bytes, None
+    values = pages[:, :split].reshape(count * PLANES, page.value_bytes)
+    if packed:
+        values, flags = pack(values)
+        overflowed = flags.view(count, PLANES).any(1)
+    rest = pages[:, split:].reshape(count, PLANES, page.rest_bytes)
+    return torch.cat([values.unflatten(0, (count, PLANES)), rest], 2), overflowed
 
 
-def unpack_pages(slices: torch.Tensor, page: PageFormat) -> torch.Tensor:
-    split = packed_size(page.value_bytes)
-    values = unpack(slices[:, :, :split].flatten(0, 1), page.value_bytes)
-    return torch.cat([values.view(len(slices), -1), slices[:, :, split:].flatten(1)], 1)
+def from_slices(slices: torch.Tensor, page: PageFormat) -> torch.Tensor:
+    split = slices.shape[2] - page.rest_bytes
+    values = slices[:, :, :split]
+    if split != page.value_bytes:
+        values = unpack(values.flatten(0, 1), page.value_bytes).unflatten(0, (-1, PLANES))
+    return torch.cat([values.flatten(1), slices[:, :, split:].flatten(1)], 1)
 
 
 def pack(slices: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:

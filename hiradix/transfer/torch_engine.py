@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 import torch
 
 from hiradix.plans import PLANES, CopyPlan, Extent
-from hiradix.transfer.codec import pack_pages, unpack_pages
+from hiradix.transfer.codec import from_slices, to_slices
 from hiradix.transfer.engine import Job, Memory, flagged_offsets, overflow_flags
 
 _PIECE_BYTES = 8 << 20  # Bounds the temporary tensors.
@@ -28,12 +28,10 @@ def copy_pages(memory: Memory, plan: CopyPlan, pages: Sequence[torch.Tensor]) ->
         for extent in _pieces(transfer.extents):
             index = numbers[done : (done := done + extent.pages)].long()
             host = memory.host.view(extent)
-            packed = extent.stride != page.slice_bytes
             if plan.direction == "restore":
                 staged = torch.empty(host.shape, dtype=torch.uint8, device=pools.device)
                 _copy_planes(staged, host)
-                slices = staged.transpose(0, 1)
-                whole = unpack_pages(slices, page) if packed else slices.flatten(1)
+                whole = from_slices(staged.transpose(0, 1), page)
                 for raw, start, size in buffers:
                     raw.index_copy_(0, index, whole[:, start : start + size])
             else:
@@ -41,9 +39,9 @@ def copy_pages(memory: Memory, plan: CopyPlan, pages: Sequence[torch.Tensor]) ->
                 whole = torch.zeros(shape, dtype=torch.uint8, device=pools.device)
                 for raw, start, size in buffers:
                     whole[:, start : start + size] = raw.index_select(0, index)
-                slices = whole.view(extent.pages, PLANES, -1)
-                if packed:
-                    slices, overflowed = pack_pages(whole, page)
+                packed = extent.stride != page.slice_bytes
+                slices, overflowed = to_slices(whole, page, packed=packed)
+                if overflowed is not None:
                     flags[first : first + extent.pages].copy_(overflowed, non_blocking=True)
                 _copy_planes(host, slices.transpose(0, 1))
             first += extent.pages
