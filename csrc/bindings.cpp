@@ -67,7 +67,7 @@ void bind_copies(nb::module_& m) {
           "plane_bytes"_a, "dma_bytes"_a)
       .def(
           "submit",
-          [](Mover& mover, std::vector<Part> parts, Address flags, int planes_per_wave,
+          [](Mover& mover, std::vector<Part> parts, Address flags, const std::vector<int>& waves,
              const std::vector<Address>& handles, const Job* after, const Resolve& resolve) {
             std::vector<Transfer> transfers;
             for (auto& [buffers, count, raw_bytes, value_bytes, extents] : parts) {
@@ -81,10 +81,9 @@ void bind_copies(nb::module_& m) {
             std::vector<cudaStream_t> streams;
             for (Address handle : handles) streams.push_back(stream_at(handle));
             nb::gil_scoped_release released;  // `resolve` takes it back for its own call.
-            return mover.submit(std::move(transfers), planes_per_wave, streams, after, resolve);
+            return mover.submit(std::move(transfers), waves, streams, after, resolve);
           },
-          "transfers"_a, "flags"_a, "planes_per_wave"_a, "streams"_a, "after"_a.none(),
-          "resolve"_a);
+          "transfers"_a, "flags"_a, "waves"_a, "streams"_a, "after"_a.none(), "resolve"_a);
 }
 
 void bind_kernels(nb::module_& m) {

@@ -1,6 +1,7 @@
 // A copy as Python holds it. Another thread may still be queueing its later waves.
 #pragma once
 
+#include <algorithm>
 #include <condition_variable>
 #include <memory>
 #include <mutex>
@@ -14,17 +15,24 @@ namespace hiradix {
 
 class Job {
  public:
-  Job(int device, int planes_per_wave) : state_(std::make_shared<State>()) {
+  // `waves` has the number of planes in each.
+  Job(int device, const std::vector<int>& waves) : state_(std::make_shared<State>()) {
     state_->device = device;
-    state_->planes_per_wave = planes_per_wave;
-    for (int end = planes_per_wave; end <= kPlanes; end += planes_per_wave)
-      state_->waves.emplace_back(end == kPlanes ? cudaEventDefault : cudaEventDisableTiming);
+    for (int planes : waves) {
+      if (planes < 1) throw std::invalid_argument("a wave needs a plane");
+      state_->starts.push_back(state_->starts.back() + planes);
+      const bool last = state_->starts.back() == kPlanes;
+      state_->waves.emplace_back(last ? cudaEventDefault : cudaEventDisableTiming);
+    }
+    if (state_->starts.back() != kPlanes) throw std::invalid_argument("the waves miss planes");
   }
 
   // Orders `stream` after the plane's wave. The CPU waits only until that wave is queued.
   void wait(int plane, cudaStream_t stream) const {
     OnDevice on(state_->device);
-    if (const Event* wave = queued(plane / state_->planes_per_wave)) wave->block(stream);
+    const auto& starts = state_->starts;
+    const size_t index = std::upper_bound(starts.begin(), starts.end(), plane) - starts.begin() - 1;
+    if (const Event* wave = queued(index)) wave->block(stream);
   }
 
   bool done() const {
@@ -49,7 +57,9 @@ class Job {
   }
 
   // The rest is for the one thread that queues the copy.
-  int next_plane() const { return state_->queued * state_->planes_per_wave; }
+  int next_plane() const { return state_->starts[state_->queued]; }
+
+  int next_planes() const { return state_->starts.at(state_->queued + 1) - next_plane(); }
 
   void start(cudaStream_t stream) { state_->start.record(stream); }
 
@@ -69,7 +79,8 @@ class Job {
 
  private:
   struct State {
-    int device = 0, planes_per_wave = 0;
+    int device = 0;
+    std::vector<int> starts{0};
     Event start{cudaEventDefault};
     std::vector<Event> waves;
     std::mutex mutex;

@@ -12,7 +12,7 @@ constexpr int kFragmentBlocks = 16;
 
 struct Mover::Work {
   std::vector<Transfer> transfers;
-  int planes;  // in each wave
+  int most_planes;  // in any wave
   Job job;
   std::optional<Job> after{};
   std::vector<Run> runs{};
@@ -34,14 +34,12 @@ Mover::Mover(const Setup& setup)
   stage_blocks_ *= 2;
 }
 
-Job Mover::submit(std::vector<Transfer> transfers, int planes_per_wave,
+Job Mover::submit(std::vector<Transfer> transfers, const std::vector<int>& waves,
                   const std::vector<cudaStream_t>& streams, const Job* after,
                   const Resolve& resolve) {
-  if (planes_per_wave < 1 || kPlanes % planes_per_wave)
-    throw std::invalid_argument("planes_per_wave must divide the number of planes");
   OnDevice on(setup_.device);
-  const Job job(setup_.device, planes_per_wave);
-  Work work{std::move(transfers), planes_per_wave, job};
+  const Job job(setup_.device, waves);
+  Work work{std::move(transfers), *std::max_element(waves.begin(), waves.end()), job};
   if (after) work.after = *after;
   for (size_t t = 0; t < work.transfers.size(); ++t)
     for (bool staged : {true, false})
@@ -95,7 +93,7 @@ void Mover::list_runs(Work& work, size_t transfer, bool staged, bool packed) con
     while (++i < extents.size() && std::get<0>(extents[i]) == offset + pages * slice &&
            std::get<2>(extents[i]) == slice)
       pages += std::get<1>(extents[i]);
-    const bool fits = slice * work.planes <= setup_.stage_bytes;
+    const bool fits = slice * work.most_planes <= setup_.stage_bytes;
     if (staged == (fits && pages * slice >= setup_.dma_bytes) &&
         packed == (slice != work.transfers[transfer].format.raw_bytes)) {
       work.runs.push_back({list.pages, index, offset});
@@ -109,17 +107,17 @@ void Mover::list_runs(Work& work, size_t transfer, bool staged, bool packed) con
 }
 
 void Mover::queue_wave(Work& work) {
-  const int plane = work.job.next_plane();
+  const int plane = work.job.next_plane(), planes = work.job.next_planes();
   if (work.after)
     for (cudaStream_t stream : {setup_.dma, setup_.kernels})
-      work.after->wait(plane + work.planes - 1, stream);
+      work.after->wait(plane + planes - 1, stream);
   if (plane == 0) work.job.start(setup_.dma);
 
   // Stages of about equal size: a last one that is nearly empty would waste a launch.
   int64_t total = 0, page = 0;
   for (const List& list : work.long_runs) {
-    total += list.pages * list.slice_bytes * work.planes;
-    page = std::max(page, list.slice_bytes * work.planes);
+    total += list.pages * list.slice_bytes * planes;
+    page = std::max(page, list.slice_bytes * planes);
   }
   const int64_t limit =
       std::min(setup_.stage_bytes, total / (total / setup_.stage_bytes + 1) + page);
@@ -128,7 +126,7 @@ void Mover::queue_wave(Work& work) {
   Stage* stage = nullptr;
   int64_t used = 0;
   for (const List& list : work.long_runs) {
-    const int64_t page_bytes = list.slice_bytes * work.planes;
+    const int64_t page_bytes = list.slice_bytes * planes;
     for (int first = 0; first < list.pages;) {
       if (!stage || used + page_bytes > limit) {
         if (stage) queue_stage(work, *stage, std::exchange(shares, {}));
@@ -179,7 +177,7 @@ void Mover::queue_dma(const Work& work, const std::vector<Share>& shares) {
       const int begin = std::max(run.first, first);
       const int end =
           std::min(r + 1 < list->end ? work.runs[r + 1].first : list->pages, first + count);
-      for (int p = 0; begin < end && p < work.planes; ++p) {
+      for (int p = 0; begin < end && p < work.job.next_planes(); ++p) {
         staged.push_back(memory + (p * count + begin - first) * slice);
         host.push_back(planes + p * setup_.plane_bytes + run.offset + (begin - run.first) * slice);
         sizes.push_back((end - begin) * slice);
@@ -215,7 +213,7 @@ void Mover::launch(Work& work, const std::vector<Share>& shares) {
     share.plane_bytes = staged ? count * list->slice_bytes : setup_.plane_bytes;
     share.blocks = staged ? stage_blocks_ : kFragmentBlocks;
   }
-  move_pages(setup_.restore, std::move(slices), plane, work.planes, setup_.kernels);
+  move_pages(setup_.restore, std::move(slices), plane, work.job.next_planes(), setup_.kernels);
 }
 
 void copy_pieces(void** to, void** from, size_t* sizes, size_t count, cudaStream_t stream) {

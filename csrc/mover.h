@@ -8,9 +8,9 @@
 //
 // with DMA and kernels on a stream each. For fragments the kernel touches the host itself.
 //
-// Two measured costs fix the rest. A kernel gets the GPU only between two GEMMs, so each stage
-// has one launch for all components and fragments. A DMA piece takes a microsecond to queue, so
-// the caller queues only the first wave, and a thread the others.
+// Two measured costs fix the rest. Only one kernel gets the GPU between two GEMMs, so a stage
+// is large and has one launch for all components and fragments. A DMA piece takes a microsecond to
+// queue, so the caller queues only the first wave, and a thread the others.
 #pragma once
 
 #include <cstdint>
@@ -57,7 +57,7 @@ class Mover {
 
   // The pools are touched after the work on `streams`, and each plane after `after` is done with
   // it. If this throws, what it had queued has ended.
-  Job submit(std::vector<Transfer> transfers, int planes_per_wave,
+  Job submit(std::vector<Transfer> transfers, const std::vector<int>& waves,
              const std::vector<cudaStream_t>& streams, const Job* after, const Resolve& resolve);
 
  private:

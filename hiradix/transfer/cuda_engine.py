@@ -15,13 +15,14 @@ from hiradix.transfer.engine import Job, Memory, flagged_offsets, overflow_flags
 
 @dataclass(frozen=True)
 class Tuning:
-    stage_bytes: int = 48 << 20
-    stages: int = 4
-    """The ring in each direction. It lets DMA run on while a kernel waits behind a GEMM."""
+    stage_bytes: int = 136 << 20
+    stages: int = 2
+    """The ring for restores. A stage's DMA must outlast the GEMM that a kernel waits behind.
+    Nothing waits for most backups, so their stages are half as large."""
     dma_bytes: int = 128 << 10
     """Runs shorter than this, in one plane, cost DMA too much host time."""
     wave_bytes: int = 32 << 20
-    """Planes go together until a wave has this much."""
+    """The first wave has about this much. The others double, until they fill a stage."""
 
 
 class _Job:
@@ -64,13 +65,16 @@ class CudaEngine:
             for table, page in zip(memory.pools.tables, memory.pools.formats, strict=True)
         ]
         host, stages = memory.host, self._tuning.stages
-        self._stage_bytes = min(self._tuning.stage_bytes, host.shape.total_bytes) // ALIGN * ALIGN
-        self._rings = torch.empty((2, stages, self._stage_bytes), dtype=torch.uint8, device=device)
+        size = min(self._tuning.stage_bytes, host.shape.total_bytes)
+        self._rings = {
+            direction: torch.empty((stages, n // ALIGN * ALIGN), dtype=torch.uint8, device=device)
+            for direction, n in (("backup", size // 2), ("restore", size))
+        }
         # torch may have given the ring memory that queued work still uses.
         torch.cuda.current_stream(device).synchronize()
         self.streams: dict[str, list[torch.cuda.Stream]] = {}
         self._movers = {}
-        for direction, ring in zip(("backup", "restore"), self._rings, strict=True):
+        for direction, ring in self._rings.items():
             # High priority: a short kernel that waits behind compute leaves the link idle.
             dma, kernels, detour = (torch.cuda.Stream(device, priority=-1) for _ in range(3))
             self.streams[direction] = [dma, kernels]
@@ -79,7 +83,7 @@ class CudaEngine:
                 restore=direction == "restore",
                 streams=[stream.cuda_stream for stream in (dma, kernels, detour)],
                 ring=ring.data_ptr(),
-                stage_bytes=self._stage_bytes,
+                stage_bytes=ring.shape[1],
                 stages=stages,
                 dma_bytes=self._tuning.dma_bytes,
                 host=host.bytes.data_ptr(),
@@ -89,11 +93,6 @@ class CudaEngine:
     def submit(
         self, plan: CopyPlan, after: Job | None, streams: Sequence[torch.cuda.Stream]
     ) -> Job:
-        formats = self._memory.pools.formats
-        plane = sum(len(t.handles) * formats[t.component].slice_bytes for t in plan.transfers)
-        planes = 1
-        while planes < PLANES and planes * plane < self._tuning.wave_bytes:
-            planes *= 2
         flags = overflow_flags(self._memory, plan)
         tensors: list[torch.Tensor] = []
 
@@ -108,9 +107,20 @@ class CudaEngine:
         native = self._movers[plan.direction].submit(
             [(*self._formats[t.component], t.extents) for t in plan.transfers],
             flags.data_ptr() if len(flags) else 0,
-            planes,
+            self._waves(plan),
             [stream.cuda_stream for stream in streams],
             after.native if isinstance(after, _Job) else None,
             resolve,
         )
         return _Job(native, self._device, plan, flags, tensors)
+
+    def _waves(self, plan: CopyPlan) -> list[int]:
+        """The planes in each: few at first, for the first layer, and then many for each launch."""
+        formats = self._memory.pools.formats
+        plane = sum(len(t.handles) * formats[t.component].slice_bytes for t in plan.transfers) or 1
+        least = -(-self._tuning.wave_bytes // plane)
+        most = self._rings[plan.direction].shape[1] // plane
+        waves: list[int] = []
+        while (done := sum(waves)) < PLANES:
+            waves.append(min(max(least, min(done, most)), PLANES - done))
+        return waves
