@@ -6,6 +6,7 @@ from functools import partial
 import pytest
 import torch
 from in_process import PAGES, WINDOW, Scheduler, configured, hybrid, mha, mla
+from sglang.srt.mem_cache.base_prefix_cache import InitLoadBackParams
 from sglang.srt.mem_cache.deepseek_v4_memory_pool import DeepSeekV4TokenToKVPool
 from sglang.srt.multimodal.cache.prefix_identity import MediaPrefixIdentity
 
@@ -75,7 +76,10 @@ def buffers(pool):
 
 def scribble(tensors):
     for _, _, tensor, _ in tensors:
-        tensor.view(torch.uint8).random_(256)
+        if tensor.dtype == torch.bfloat16:  # Random bits would not pack.
+            tensor.normal_()
+        else:
+            tensor.view(torch.uint8).random_(256)
 
 
 def rows_of(pool, tensors, slots):
@@ -111,8 +115,10 @@ def never_waiting(device):
 
 
 @pytest.mark.parametrize("verify", ["off", "raise"])
+@pytest.mark.parametrize("pack", ["off", "on"])
 @pytest.mark.parametrize("kind", POOLS)
-def test_round_trip_into_other_slots(kind, verify, device, monkeypatch):
+def test_round_trip_into_other_slots(kind, pack, verify, device, monkeypatch):
+    monkeypatch.setenv("HIRADIX_PACK", pack)
     monkeypatch.setenv("HIRADIX_VERIFY", verify)
     if kind == "deepseek-v4":  # Servers refuse it, as no test has run the model.
         monkeypatch.setattr(startup, "require_supported", lambda _: None)
@@ -146,6 +152,24 @@ def test_round_trip_into_other_slots(kind, verify, device, monkeypatch):
         scheduler.finish(second)
         scheduler.cache.reset()  # Raises what the canary has found.
         assert scheduler.cache.total_size() == 0
+        packs = pack == "on" and kind.endswith(("mha", "first", "V", "mla", "hybrid"))
+        assert bool(scheduler.cache.stats().packed_pages) == packs
+
+
+def test_a_hit_that_overflows_under_a_request_is_not_loaded(monkeypatch):
+    monkeypatch.setenv("HIRADIX_PACK", "on")
+    with configured():
+        scheduler = Scheduler(pool := mha("cpu"))
+        first = scheduler.match(range(70))
+        pool.get_key_buffer(1).view(torch.uint8)[scheduler.admit(first)[32:48]] = torch.randint(
+            256, (16, 2, 128), dtype=torch.uint8
+        )
+        scheduler.finish(first)
+        scheduler.evict_all()
+        early = scheduler.match(range(70))
+        load = InitLoadBackParams(early.best_match_node, early.host_hit_length, req=early)
+        assert (early.host_hit_length, scheduler.cache.init_load_back(load)) == (64, None)
+        assert scheduler.run(range(70)) == 32
 
 
 @pytest.mark.parametrize("fault", ["byte", "one slot's translation"])
