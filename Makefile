@@ -1,9 +1,10 @@
 PYTHON ?= python3
 BIN := .venv/bin
 SGLANG_VENV ?= .venv-sglang
+VLLM_VENV ?= .venv-vllm
 NATIVE := CMakeLists.txt pyproject.toml $(wildcard csrc/*)
 
-.PHONY: demo test test-sglang lint format extension test-gpu sanitize
+.PHONY: demo test test-sglang test-vllm lint format extension test-gpu sanitize
 
 demo: .venv/.installed
 	$(BIN)/hiradix demo
@@ -13,6 +14,9 @@ test: .venv/.installed
 
 test-sglang: $(SGLANG_VENV)/.installed
 	$(SGLANG_VENV)/bin/pytest tests/sglang $(ARGS)
+
+test-vllm: $(VLLM_VENV)/.installed
+	$(VLLM_VENV)/bin/pytest tests/vllm $(ARGS)
 
 lint: .venv/.installed
 	$(BIN)/ruff check .
@@ -55,6 +59,14 @@ $(SGLANG_VENV)/.installed: pyproject.toml $(wildcard tests/sglang/requirements*.
 	$(SGLANG_VENV)/bin/pip install -q -r tests/sglang/requirements.txt
 	HIRADIX_CUDA=OFF $(SGLANG_VENV)/bin/pip install -q --no-deps \
 		-r tests/sglang/requirements-no-deps.txt -e .
+	touch $@
+
+# The same goes for vLLM's.
+$(VLLM_VENV)/.installed: pyproject.toml $(wildcard tests/vllm/requirements*.txt)
+	$(PYTHON) -m venv $(VLLM_VENV)
+	$(VLLM_VENV)/bin/pip install -q -r tests/vllm/requirements.txt
+	HIRADIX_CUDA=OFF $(VLLM_VENV)/bin/pip install -q --no-deps \
+		-r tests/vllm/requirements-no-deps.txt -e .
 	touch $@
 
 # The extension goes beside the sources, so that nothing is installed into $(PYTHON).

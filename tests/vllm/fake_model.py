@@ -1,0 +1,160 @@
+"""A worker whose model writes KV that depends on the whole prefix, and checks all that it reads.
+
+The tensors, the connector and the calls around a forward are vLLM's own.
+"""
+
+import functools
+import zlib
+from typing import NamedTuple
+from unittest import mock
+
+import numpy as np
+import torch
+from vllm.distributed.kv_transfer import kv_transfer_state
+from vllm.distributed.kv_transfer.kv_connector.factory import KVConnectorFactory
+from vllm.distributed.kv_transfer.kv_connector.v1 import KVConnectorRole
+from vllm.v1.outputs import ModelRunnerOutput
+from vllm.v1.worker.gpu.kv_connector import ActiveKVConnector
+from vllm.v1.worker.utils import allocate_kv_cache
+
+from hiradix.transfer import executor
+from hiradix.transfer.torch_engine import CpuEngine
+
+ROWS = 2039
+WILD = 999_999_999
+"""This token's KV is random bits, which do not pack, on one of the ranks."""
+
+
+class Work(NamedTuple):
+    """A forward computes `tokens[start:]`. `content` also stands for salt, adapter and media."""
+
+    tokens: list[int]
+    content: np.ndarray
+    start: int
+    tables: tuple[list[int], ...]
+
+
+class LateCopies:
+    """Copies read and write memory only `delay` steps after they start, as a slow link would."""
+
+    name = "late"
+
+    def __init__(self, memory):
+        self.engine, self.queues = CpuEngine(memory), {"backup": [], "restore": []}
+        self.delay, self.failing, self.pages = 0, None, {"backup": 0, "restore": 0}
+
+    def submit(self, plan, after, streams):
+        self.pages[plan.direction] += sum(len(transfer.handles) for transfer in plan.transfers)
+        self.queues[plan.direction].append(job := LateJob(self, plan))
+        return job
+
+    def tick(self):
+        for job in [job for queue in self.queues.values() for job in queue]:
+            job.steps -= 1
+            if job.steps < 0:
+                job.synchronize()
+
+
+class LateJob:
+    def __init__(self, copies, plan):
+        self.copies, self.plan, self.steps, self.ran = copies, plan, copies.delay, None
+        self.fails = copies.failing == plan.direction
+
+    def synchronize(self, plane=None):
+        while self.ran is None:
+            job = self.copies.queues[self.plan.direction].pop(0)
+            job.ran = job.fails or self.copies.engine.submit(job.plan, None, ())
+
+    wait = synchronize
+
+    def done(self):
+        return self.ran is not None
+
+    def seconds(self):
+        if self.fails:
+            raise RuntimeError("the link is down")
+        return self.ran.seconds()
+
+    def overflowed(self):
+        return self.ran.overflowed()
+
+
+class FakeWorker:
+    def __init__(self, config, cache, rank, kernel_block=None):
+        self.groups, self.rank, self.blocks = cache.kv_cache_groups, rank, cache.num_blocks
+        layout = config.cache_config.get_resolved_kv_cache_layout()
+        kernel_blocks = kernel_block and [kernel_block] * len(self.groups)
+        self.caches = allocate_kv_cache(cache, torch.device("cpu"), layout, kernel_blocks)
+        config.parallel_config.rank, self.ranks = rank, config.parallel_config.world_size
+        self.connector = KVConnectorFactory.create_connector(config, KVConnectorRole.WORKER, cache)
+        with (
+            mock.patch.object(kv_transfer_state, "_KV_CONNECTOR_AGENT", self.connector),
+            mock.patch.object(executor, "CpuEngine", LateCopies),
+        ):
+            self.hooks = ActiveKVConnector(config, self.caches)
+        self.executor = self.connector._worker.executor
+        self.copies, self.weights = self.executor.engine, 0
+
+    def execute(self, scheduled, work):
+        if not work:
+            self.copies.tick()
+            return self.hooks.no_forward(scheduled).kv_connector_output
+        self.hooks.pre_forward(scheduled)
+        for item in work:
+            self._attend(item, write=True)
+        for item in work:
+            self._attend(item, write=False)
+        self.hooks.finish_forward()
+        take = self.hooks.transfer_results_taker()
+        output = ModelRunnerOutput([], kv_connector_output=self.hooks.post_forward(set()))
+        self.copies.tick()
+        take(output)
+        return output.kv_connector_output
+
+    def set_copies(self, **settings):
+        vars(self.copies).update(settings)
+
+    def copied(self):
+        return dict(self.copies.pages)
+
+    def update_weights(self):
+        self.weights += 1
+
+    def damage_host(self):
+        self.executor.memory.host.bytes[0] ^= 1
+
+    def _attend(self, work, write):
+        places = np.arange(1, 2 * len(work.content), 2, dtype=np.uint64)
+        state = np.cumsum(work.content * places * np.uint64(0x9E3779B97F4A7C15))
+        wild = (np.array(work.tokens) == WILD) & (self.rank == self.ranks // 2)
+        for group, table in zip(self.groups, work.tables, strict=True):
+            window = getattr(group.manager_config.params, "sliding_window", len(state))
+            at = np.arange(work.start if write else max(0, work.start - window + 1), len(state))
+            blocks = np.array(table)[at // group.block_size]
+            assert blocks.all(), "attention needs the null block"
+            for name in group.layer_names:
+                cache = self.caches[name].view(torch.int64).unflatten(0, (self.blocks, -1)).numpy()
+                kernel, offset = divmod(at % group.block_size, cache.shape[3])
+                seed = zlib.crc32(repr((name, self.rank, self.weights)).encode())
+                index = ((state[at] >> np.uint64(20)) + np.uint64(seed)) % np.uint64(ROWS)
+                rows = _rows(cache.shape[2], cache.shape[4])[index.astype(int) + ROWS * wild[at]]
+                if write:
+                    cache[blocks, kernel, :, offset] = rows
+                else:
+                    right = np.array_equal(cache[blocks, kernel, :, offset], rows)
+                    assert right, f"{name} has wrong KV"
+
+
+@functools.cache
+def _rows(heads, words):
+    generator = torch.Generator().manual_seed(0)
+    tame = torch.randn((ROWS, heads, 4 * words), generator=generator).bfloat16().view(torch.uint8)
+    wild = torch.randint(256, tame.shape, generator=generator).byte()
+    return torch.cat([tame, wild]).view(torch.int64).numpy()
+
+
+def serve(pipe, *arguments):
+    """A worker in a process of its own. It ends with its pipe."""
+    worker = FakeWorker(*arguments)
+    for method, positional, named in iter(pipe.recv, None):
+        pipe.send(getattr(worker, method)(*positional, **named))

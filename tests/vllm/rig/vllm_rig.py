@@ -1,0 +1,44 @@
+"""A platform plug-in with which vLLM's official wheel runs on an x86 CPU without Triton."""
+
+import os
+from unittest import mock
+
+
+def platform():
+    return "vllm_rig.Platform"
+
+
+def __getattr__(name):
+    # vLLM calls `platform` while it is still importing the base class's package.
+    if name != "Platform":
+        raise AttributeError(name)
+    import torch
+    from vllm.platforms import CpuArchEnum
+    from vllm.platforms.cpu import CpuPlatform
+
+    class Platform(CpuPlatform):
+        @classmethod
+        def check_and_update_config(cls, vllm_config):
+            with mock.patch.object(cls, "get_cpu_architecture", lambda: CpuArchEnum.OTHER):
+                super().check_and_update_config(vllm_config)
+
+        @classmethod
+        def uses_standalone_cpu_model_runner(cls):
+            return True
+
+        @classmethod
+        def import_kernels(cls):
+            if path := os.environ.get("HIRADIX_VLLM_KERNELS"):
+                torch.ops.load_library(path)
+
+    globals()[name] = Platform
+    return Platform
+
+
+class Tools:
+    """Methods that vLLM adds to its workers."""
+
+    def damage_host_tier(self):
+        from vllm.distributed.kv_transfer import get_kv_transfer_group
+
+        get_kv_transfer_group()._worker.executor.memory.host.bytes[: 64 << 10] = 0

@@ -1,0 +1,268 @@
+"""vLLM's real scheduler and cache manager, driven as its engine does, over fake workers."""
+
+import copy
+import functools
+import multiprocessing
+import pickle
+import random
+import tempfile
+import zlib
+from collections import deque
+from itertools import count
+
+import numpy as np
+import torch
+import transformers
+from fake_model import FakeWorker, Work, serve
+from vllm import SamplingParams
+from vllm.config import KVTransferConfig, SpeculativeConfig
+from vllm.distributed.kv_transfer.kv_connector.utils import KVOutputAggregator
+from vllm.engine.arg_utils import EngineArgs
+from vllm.multimodal.inputs import MultiModalFeatureSpec, PlaceholderRange
+from vllm.utils.hashing import get_hash_fn_by_name
+from vllm.v1.core import kv_cache_planning, kv_cache_utils
+from vllm.v1.core.sched.async_scheduler import AsyncScheduler
+from vllm.v1.core.sched.scheduler import Scheduler
+from vllm.v1.core.single_type_kv_cache_manager import FullAttentionManager, SlidingWindowManager
+from vllm.v1.kv_cache_interface import AttentionSpec
+from vllm.v1.outputs import DraftTokenIds, ModelRunnerOutput
+from vllm.v1.request import Request, RequestStatus
+from vllm.v1.structured_output import StructuredOutputManager
+
+from hiradix.verify.invariants import check_planner
+
+BLOCK, WINDOW, HEADS, HEAD_SIZE = 16, 64, 4, 64
+HYBRID = (WINDOW, WINDOW, None) * 2
+BLOCK_BYTES = 2 * BLOCK * HEADS * 2 * HEAD_SIZE * 2
+"""Of a group of `HYBRID`, which has two SWA groups and a FULL one, of two layers each."""
+
+
+def transfer_config(role="kv_both", policy="recompute", **options):
+    return KVTransferConfig(
+        kv_connector="HiradixConnector",
+        kv_connector_module_path="hiradix.integrations.vllm",
+        kv_role=role,
+        kv_load_failure_policy=policy,
+        kv_connector_extra_config=options,
+    )
+
+
+@functools.cache
+def model_folder():
+    folder = tempfile.TemporaryDirectory()
+    transformers.Gemma3TextConfig(architectures=["Gemma3ForCausalLM"]).save_pretrained(folder.name)
+    return folder
+
+
+@functools.cache
+def _engine_config(chunk):
+    return EngineArgs(
+        model=model_folder().name,
+        skip_tokenizer_init=True,
+        enforce_eager=True,
+        block_size=BLOCK,
+        max_model_len=2048,
+        max_num_batched_tokens=chunk,
+        max_num_seqs=8,
+        kv_transfer_config=transfer_config(),
+    ).create_engine_config()
+
+
+def layer(window, spec=AttentionSpec, **changes):
+    shape = {"num_kv_heads": HEADS, "head_size": HEAD_SIZE, "dtype": torch.bfloat16}
+    spec = spec(**{"block_size": BLOCK, **shape, **changes})
+    if window is None:
+        return FullAttentionManager.layer_config(spec)
+    return SlidingWindowManager.layer_config(spec, sliding_window=window)
+
+
+def configure(
+    layers=HYBRID, *, blocks=160, layout="LBNHC", chunk=128, drafts=0, overlap=False, **options
+):
+    """vLLM's two configurations. `layers` has a window or a whole `layer` for each."""
+    config = copy.deepcopy(_engine_config(chunk))
+    if drafts:  # Set afterwards, like `overlap`, as vLLM's CPU platform would refuse it.
+        config.speculative_config = SpeculativeConfig(
+            method="ngram",
+            num_speculative_tokens=drafts,
+            prompt_lookup_max=2,
+            target_model_config=config.model_config,
+            target_parallel_config=config.parallel_config,
+        )
+    config.kv_transfer_config = transfer_config(**{"host_memory": "32MiB", **options})
+    config.scheduler_config.async_scheduling = overlap
+    config.cache_config.kv_cache_layout = layout
+    config.cache_config.num_gpu_blocks = blocks
+    named = {
+        f"model.layers.{i}.attn": layer(item) if isinstance(item, int | None) else item
+        for i, item in enumerate(layers)
+    }
+    groups = kv_cache_planning.get_global_kv_cache_groups(config, [named])
+    return config, kv_cache_planning.get_kv_cache_config_from_groups(config, groups, blocks)
+
+
+class Turn:
+    """A request, and the answer that the model is going to give."""
+
+    def __init__(self, request, script, media):
+        self.request, self.script, self.media = request, script, media
+        self.prefill, self.position, self.draw = request.prefill_stats, 0, random.Random(0)
+
+    def advance(self, known, drafts, tables):
+        """Feed `known` tokens and `drafts`, of which a changing number are right."""
+        start, request, right = self.position, self.request, self.draw.randint(0, drafts)
+        self.position += known + right
+        tokens = (self.script + [0] * 16)[: self.position] + [5] * (drafts - right)
+        content = np.array(tokens, np.uint64) + np.uint64(1)
+        lora = request.lora_request
+        space = (request.cache_salt, lora and (lora.lora_name, lora.lora_path))
+        for position, identity in ((0, space), *self.media.items()):
+            content[position : position + 1] += np.uint64(zlib.crc32(repr(identity).encode()))
+        return Work(tokens, content, start, tables)
+
+
+class Remote:
+    def __init__(self, *arguments):
+        context = multiprocessing.get_context("spawn")
+        self.pipe, theirs = context.Pipe()
+        self.process = context.Process(target=serve, args=(theirs, *arguments), daemon=True)
+        self.process.start()
+        theirs.close()
+
+    def __getattr__(self, method):
+        def call(*positional, **named):
+            self.pipe.send((method, positional, named))
+            assert self.pipe.poll(300)
+            return self.pipe.recv()
+
+        return call
+
+    def stop(self):
+        self.pipe.send(None)
+        self.process.join(60)
+
+
+class Engine:
+    def __init__(self, *layers, ranks=1, remote=False, delay=2, kernel_block=None, **options):
+        config, cache = configure(*layers, **options)
+        config.parallel_config.world_size = config.parallel_config.tensor_parallel_size = ranks
+        size, hashed = kv_cache_utils.resolve_kv_cache_block_sizes(cache, config)
+        cache.hash_block_size = hashed
+        cache.cache_hit_alignment_tokens = kv_cache_utils.resolve_cache_hit_alignment_tokens(
+            cache, config, size, hashed
+        )
+        self.workers = [
+            (Remote if remote else FakeWorker)(*copy.deepcopy((config, cache)), rank, kernel_block)
+            for rank in range(ranks)
+        ]
+        self.set_copies(delay=delay)
+        kind = AsyncScheduler if config.scheduler_config.async_scheduling else Scheduler
+        self.scheduler = kind(config, cache, StructuredOutputManager(config), size, hashed)
+        self.manager, self.half = (
+            self.scheduler.kv_cache_manager,
+            self.scheduler.connector._scheduler,
+        )
+        self.planner, self.stats = self.half.planner, self.half.planner.stats
+        self.turns, self.preemptions = {}, 0
+        self._depth, self._drafts = config.max_concurrent_batches, options.get("drafts", 0)
+        self._aggregator, self._queue, self._ids = KVOutputAggregator(ranks), deque(), count()
+        sha256 = get_hash_fn_by_name("sha256")
+        kv_cache_utils.init_none_hash(sha256)
+        self._hasher = kv_cache_utils.get_request_block_hasher(hashed, sha256)
+
+    def set_copies(self, **settings):
+        for worker in self.workers:
+            worker.set_copies(**settings)
+
+    def add(self, prompt, answer=(7,), *, media=None, sampling=None, **options):
+        """`media` maps positions to identities. Their encoder is taken to have run."""
+        features = [
+            MultiModalFeatureSpec(None, "image", identity, PlaceholderRange(position, 8))
+            for position, identity in (media or {}).items()
+        ]
+        sampling = SamplingParams(max_tokens=len(answer), ignore_eos=True, **sampling or {})
+        request = NoEncoder(
+            str(next(self._ids)),
+            list(prompt),
+            sampling,
+            None,
+            mm_features=features,
+            block_hasher=self._hasher,
+            **options,
+        )
+        turn = self.turns[request.request_id] = Turn(request, [*prompt, *answer], media or {})
+        self.scheduler.add_request(request)
+        return turn
+
+    def abort(self, turn):
+        self.scheduler.finish_requests(turn.request.request_id, RequestStatus.FINISHED_ABORTED)
+
+    def step(self):
+        scheduled = self.scheduler.schedule()
+        self.preemptions += len(scheduled.preempted_req_ids)
+        for new in scheduled.scheduled_new_reqs:
+            self.turns[new.req_id].position = new.num_computed_tokens
+        work, sampled = [], []
+        for id_, tokens in scheduled.num_scheduled_tokens.items():
+            turn, drafts = self.turns[id_], len(scheduled.scheduled_spec_decode_tokens.get(id_, ()))
+            work.append(turn.advance(tokens - drafts, drafts, self.manager.get_block_ids(id_)))
+            answered = (turn.script + [0] * 16)[
+                work[-1].start + tokens - drafts : turn.position + 1
+            ]
+            sampled.append([] if turn.request.is_prefill_chunk else answered)
+        sent = pickle.loads(pickle.dumps(scheduled))
+        outputs = [
+            ModelRunnerOutput(
+                list(scheduled.num_scheduled_tokens),
+                sampled,
+                kv_connector_output=pickle.loads(pickle.dumps(worker.execute(sent, work))),
+            )
+            for worker in self.workers
+        ]
+        self._queue.append((scheduled, self._aggregator.aggregate(outputs)))
+        if len(self._queue) == self._depth:
+            self._update()
+
+    def run(self, until=None):
+        for _ in range(5000):
+            if until() if until else not (self.scheduler.has_requests() or self._queue):
+                return
+            self.step() if self.scheduler.has_requests() else self._update()
+        raise TimeoutError("the engine is stuck")
+
+    def pause(self):
+        """Take the outputs of the steps in flight."""
+        while self._queue:
+            self._update()
+
+    def serve(self, *positional, **named):
+        """Run a request, and return the tokens that it got from vLLM's cache and from the host."""
+        turn = self.add(*positional, **named)
+        self.run()
+        assert list(turn.request.all_token_ids) == turn.script
+        self.assert_idle()
+        return turn.prefill.num_local_cached_tokens, turn.prefill.num_external_cached_tokens
+
+    def host_hit(self, *positional, **named):
+        """Serve a request that only the host can help."""
+        assert self.scheduler.reset_prefix_cache()
+        local, host = self.serve(*positional, **named)
+        assert local == 0
+        return host
+
+    def assert_idle(self):
+        pool = self.manager.block_pool
+        assert pool.get_num_free_blocks() == pool.num_gpu_blocks - 1
+        assert not (self.planner.holds or self.planner.ledger.in_flight or self.half._requests)
+        check_planner(self.planner)
+
+    def _update(self):
+        self.scheduler.update_from_output(*self._queue.popleft())
+        if self._drafts and self._depth == 1:  # Only their number matters.
+            ids = [request.request_id for request in self.scheduler.running]
+            drafts = DraftTokenIds(ids, [[0] * self._drafts for _ in ids])
+            self.scheduler.update_draft_token_ids(drafts)
+
+
+class NoEncoder(Request):
+    has_encoder_inputs = False

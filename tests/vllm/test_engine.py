@@ -1,0 +1,129 @@
+"""A whole vLLM engine on the CPU, beside transformers. docs/vllm.md says how to get its kernels."""
+
+import os
+import random
+
+import pytest
+import torch
+import transformers
+from scheduled import transfer_config
+from vllm import LLM, SamplingParams, TokensPrompt
+
+pytestmark = pytest.mark.skipif(
+    not os.environ.get("HIRADIX_VLLM_KERNELS"), reason="HIRADIX_VLLM_KERNELS is not set"
+)
+
+VOCABULARY, TOLERANCE = 512, 1e-4
+SAMPLING = SamplingParams(
+    max_tokens=40, temperature=0, logprobs=0, ignore_eos=True, detokenize=False
+)
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    torch.manual_seed(0)
+    config = transformers.Gemma3TextConfig(
+        vocab_size=VOCABULARY,
+        hidden_size=128,
+        intermediate_size=128,
+        num_attention_heads=2,
+        num_key_value_heads=2,
+        head_dim=64,
+        max_position_embeddings=1024,
+        initializer_range=0.15,  # Large enough that wrong KV moves the log-probabilities.
+        num_hidden_layers=6,
+        layer_types=["sliding_attention", "sliding_attention", "full_attention"] * 2,
+        sliding_window=64,
+    )
+    model = transformers.AutoModelForCausalLM.from_config(config).eval()
+    model.folder = tmp_path_factory.mktemp("gemma3")
+    model.save_pretrained(model.folder)
+    return model
+
+
+@pytest.fixture
+def start(model, monkeypatch):
+    """The scheduler and each worker get a process of their own."""
+    monkeypatch.setenv("VLLM_CPU_OMP_THREADS_BIND", "nobind")
+    monkeypatch.setenv("OMP_NUM_THREADS", "1")
+    engines = []
+
+    def start(ranks=1, **options):
+        llm = LLM(
+            str(model.folder),
+            skip_tokenizer_init=True,
+            dtype="float32",
+            enforce_eager=True,
+            block_size=32,
+            max_model_len=640,
+            max_num_batched_tokens=128,
+            max_num_seqs=4,
+            num_gpu_blocks_override=64,
+            kv_cache_memory_bytes=64 << 20,
+            tensor_parallel_size=ranks,
+            worker_extension_cls="vllm_rig.Tools",
+            kv_transfer_config=transfer_config(host_memory="32MiB", **options),
+        )
+        engines.append(llm)
+        return llm
+
+    yield start
+    for llm in engines:
+        llm.llm_engine.engine_core.shutdown()
+
+
+def generate(llm, prompts):
+    return llm.generate(
+        [TokensPrompt(prompt_token_ids=p) for p in prompts], SAMPLING, use_tqdm=False
+    )
+
+
+@torch.inference_mode()
+def error(model, reply):
+    """The reply's largest distance from transformers' log-probabilities."""
+    (output,), prompt = reply.outputs, reply.prompt_token_ids
+    logits = model(torch.tensor([[*prompt, *output.token_ids]]), use_cache=False).logits[0]
+    rows = zip(
+        logits[len(prompt) - 1 :].log_softmax(-1), output.token_ids, output.logprobs, strict=False
+    )
+    return max(abs(row[token].item() - theirs[token].logprob) for row, token, theirs in rows)
+
+
+def text(seed, length):
+    return random.Random(seed).choices(range(3, VOCABULARY), k=length)
+
+
+def test_conversations_that_outgrow_vllms_cache(model, start):
+    llm, prompts = start(verify="raise"), [text(i, 100 + 20 * i) for i in range(8)]
+    worst, cached, expected = 0, [], [0] * len(prompts)
+    for turn in range(3):
+        replies = generate(llm, prompts)
+        worst = max(worst, *(error(model, reply) for reply in replies))
+        cached += [reply.num_cached_tokens for reply in replies]
+        assert cached[-len(prompts) :] == expected
+        prompts = [[*reply.prompt_token_ids, *reply.outputs[0].token_ids] for reply in replies]
+        expected = [(len(prompt) - 1) // 32 * 32 for prompt in prompts]
+        prompts = [prompt + text(100 + turn, 30) for prompt in prompts]
+        # The first hits compete with vLLM's own cache. The last can only come from the host.
+        assert turn != 1 or llm.reset_prefix_cache()
+    print(f"cached tokens: {cached}; largest error: {worst:.2g}")
+    assert worst < TOLERANCE
+
+    assert llm.reset_prefix_cache(reset_connector=True)
+    assert generate(llm, prompts[:1])[0].num_cached_tokens == 0
+
+
+@pytest.mark.parametrize(("verify", "ranks"), [("off", 1), ("log", 2)])
+def test_damage_on_the_host_shows_unless_the_canary_is_on(model, start, verify, ranks):
+    llm, prompts = start(ranks, verify=verify), [text(0, 300)]
+    generate(llm, prompts)
+    assert llm.reset_prefix_cache()
+    (sound,) = generate(llm, prompts)
+    assert sound.num_cached_tokens == 288
+    assert llm.reset_prefix_cache()
+    llm.collective_rpc("damage_host_tier")
+    (damaged,) = generate(llm, prompts)
+    errors = error(model, sound), error(model, damaged)
+    print(f"errors before and after the damage: {errors[0]:.2g}, {errors[1]:.2g}")
+    assert errors[0] < TOLERANCE
+    assert errors[1] > 10 * TOLERANCE if verify == "off" else errors[1] < TOLERANCE

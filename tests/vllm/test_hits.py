@@ -1,0 +1,171 @@
+"""What the host tier gives vLLM's scheduler. Every forward checks every byte that it reads."""
+
+import pytest
+import torch
+from scheduled import BLOCK, BLOCK_BYTES, HEAD_SIZE, HEADS, HYBRID, WINDOW, Engine, layer
+from support import prompt
+from vllm.lora.request import LoRARequest
+from vllm.v1.kv_cache_interface import MLAAttentionSpec
+from vllm_layouts import LAYOUTS, allocate
+
+A = prompt(1, 300)
+
+
+def test_a_restore_moves_all_of_full_and_only_the_last_windows():
+    engine = Engine()
+    assert [group.sliding_window_reach for group in engine.workers[0].groups][:2] == [63, 63]
+    assert engine.serve(A) == (0, 0)
+    assert engine.host_hit(A) == 288
+    assert engine.workers[0].copied()["restore"] == 18 + 4 + 4
+    assert engine.stats.restore_bytes == 26 * BLOCK_BYTES
+
+
+def test_the_checks_of_the_fake_model_can_fail():
+    engine = Engine()
+    engine.serve(A)
+    engine.workers[0].damage_host()
+    with pytest.raises(AssertionError, match="wrong KV"):
+        engine.host_hit(A)
+
+
+@pytest.mark.parametrize("local", [160, 272])
+def test_the_host_adds_to_vllms_own_hit(local):
+    engine = Engine()
+    engine.serve(A)
+    engine.host_hit([*A[:local], 0])
+    before = engine.workers[0].copied()["restore"]
+    assert engine.serve(A) == (local, 288 - local)
+    missing = (288 - local) // BLOCK
+    assert engine.workers[0].copied()["restore"] - before == missing + 2 * min(missing, 4)
+
+
+def test_pages_that_only_vllm_has_are_saved_when_they_are_hit():
+    engine = Engine()
+    engine.serve(A)
+    assert engine.scheduler.reset_connector_cache()
+    assert engine.serve(A) == (288, 0)
+    assert engine.host_hit(A) == 288
+
+
+def fill(engine):
+    """Leaves the host no room for spare SWA pages."""
+    for tag in range(100, 106):
+        engine.serve(prompt(tag, 600))
+    assert engine.stats.host_evicted_pages
+
+
+@pytest.mark.parametrize("overlap", [False, True])
+def test_generated_tokens_are_kept(overlap):
+    engine, answer = Engine(overlap=overlap, host_memory=160 * BLOCK_BYTES), prompt(2, 213)
+    fill(engine)
+    backups = engine.stats.backups
+    engine.serve(A, answer)
+    assert engine.stats.backups - backups <= 3 + 4  # Not one for each of the 14 new pages.
+    assert engine.host_hit(A + answer + prompt(3, 20)) == 512
+    assert engine.host_hit(A) == 288
+
+
+def test_the_slack_before_a_window_is_learned_and_kept_though_vllm_frees_it():
+    engine, hits = Engine(host_memory=160 * BLOCK_BYTES), []
+    fill(engine)
+    for tag in range(10, 14):
+        first, answer = prompt(tag, 100), prompt(2, 157)
+        engine.serve(first, answer)
+        hits.append(engine.host_hit(first + answer[:-45] + prompt(3, 60)))
+    assert engine.planner.retention.slack == 3
+    assert hits[-1] == 208
+
+
+def test_a_branch_leaves_a_window_for_the_next():
+    engine = Engine(host_memory=160 * BLOCK_BYTES, chunk=512)
+    fill(engine)
+    for tag in (5, 6):  # What is not kept goes first.
+        engine.serve(prompt(tag, 900))
+    engine.serve(A)
+    assert [engine.host_hit(A[:160] + prompt(tag, 40)) for tag in (2, 3)] == [0, 160]
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_every_layout_is_restored_and_equals_that_of_the_gpu_tests(layout):
+    engine = Engine(layout=layout, verify="raise")
+    engine.serve(A)
+    assert engine.host_hit(A) == 288
+
+    (worker,) = engine.workers
+    _, ours = allocate(
+        layout,
+        [group.layer_names for group in worker.groups],
+        blocks=worker.blocks,
+        heads=HEADS,
+        tokens=BLOCK,
+        width=2 * HEAD_SIZE,
+        dtype=torch.bfloat16,
+    )
+
+    def placed(caches):
+        return {k: (v.shape, v.stride(), v.storage_offset(), v.dtype) for k, v in caches.items()}
+
+    assert placed(ours) == placed(worker.caches)
+    assert len({cache.untyped_storage().data_ptr() for cache in worker.caches.values()}) == 1
+
+
+MODELS = {
+    "only FULL": ([None, None], {}),
+    "only SWA": ([WINDOW, WINDOW], {}),
+    "two windows": ([40, 100, None], {}),
+    "a window within a block": ([7, None], {}),
+    "three FULL groups": ([None, None, None, WINDOW], {"blocks": 256}),
+    "MLA": ([layer(None, MLAAttentionSpec, num_kv_heads=1, head_size=576)] * 2, {}),
+    "FP8": ([layer(window, dtype=torch.uint8) for window in HYBRID], {}),
+    "padded blocks": ([layer(window, page_size_padded=20480) for window in HYBRID], {}),
+    "kernel blocks": (HYBRID, {"kernel_block": 4}),
+    "longer FULL blocks": ([layer(WINDOW), layer(40), layer(None, num_kv_heads=2)], {}),
+    "longer SWA blocks": ([layer(WINDOW, num_kv_heads=2), layer(None)], {}),
+}
+
+
+@pytest.mark.parametrize("model", MODELS)
+def test_kinds_of_model(model):
+    layers, options = MODELS[model]
+    engine, answer = Engine(layers, verify="raise", **options), prompt(2, 85)
+    sizes = {group.block_size for group in engine.workers[0].groups}
+    assert sizes == ({16, 32} if model.startswith("longer") else {16})
+    engine.serve(A, answer)
+    assert engine.host_hit(A) == 288
+    assert engine.host_hit(A + answer) == 384
+
+
+def test_salts_adapters_and_media_never_share():
+    engine = Engine()
+    spaces = [
+        {},
+        {"cache_salt": "x"},
+        {"cache_salt": "y"},
+        {"lora_request": LoRARequest("x", 1, "one")},
+        {"lora_request": LoRARequest("x", 1, "two")},
+        {"lora_request": LoRARequest("y", 1, "one")},
+        {"media": {3: "x"}},
+        {"media": {3: "y"}},
+        {"media": {4: "x"}},
+    ]
+    assert [engine.host_hit(A[:100], **space) for space in spaces] == [0] * len(spaces)
+    assert [engine.host_hit(A[:100], **space) for space in spaces] == [96] * len(spaces)
+    assert engine.host_hit(A[:100], media={3: "x", 70: "y"}) == 64
+
+
+def test_requests_that_may_not_use_a_cache_get_no_hit():
+    engine = Engine()
+    engine.serve(A)
+    assert engine.host_hit(A, sampling={"prompt_logprobs": 1}) == 0
+    assert engine.host_hit(A, prompt_embeds=torch.zeros(300, 2)) == 0
+    engine.serve(prompt(2, 300), prompt_embeds=torch.zeros(300, 2))
+    assert engine.host_hit(prompt(2, 300)) == 0
+    assert engine.stats.restores == 0
+
+
+@pytest.mark.parametrize("overlap", [False, True])
+def test_rejected_drafts_never_reach_the_host(overlap):
+    engine, answer = Engine(drafts=3, overlap=overlap, verify="raise"), prompt(2, 229)
+    engine.serve(A, answer)
+    assert len(answer) / 4 < engine.scheduler.current_step - 10 < len(answer) * 3 / 4
+    assert engine.host_hit(A + answer) == 528

@@ -1,0 +1,114 @@
+"""What the connector refuses before the server runs."""
+
+import functools
+from types import SimpleNamespace
+
+import psutil
+import pytest
+import torch
+import vllm
+from fake_model import FakeWorker
+from scheduled import BLOCK, WINDOW, configure, layer
+from vllm.distributed.kv_transfer.kv_connector.factory import KVConnectorFactory
+from vllm.distributed.kv_transfer.kv_connector.v1 import KVConnectorRole
+from vllm.v1.core import single_type_kv_cache_manager as managers
+from vllm.v1.kv_cache_interface import HiddenStateCacheSpec, KVCacheGroup, MambaSpec
+
+from hiradix import HostMemoryError, InvalidArgumentError, UnsupportedError
+from hiradix.integrations.vllm.options import parse_options
+
+
+def create(config, cache):
+    return KVConnectorFactory.create_connector(config, KVConnectorRole.WORKER, cache)
+
+
+def test_another_version(monkeypatch):
+    config, cache = configure()
+    monkeypatch.setattr(vllm, "__version__", "0.35.0+cu130")
+    assert type(create(config, cache)).__name__ == "HiradixConnector"
+    monkeypatch.setattr(vllm, "__version__", "0.36.0")
+    with pytest.raises(UnsupportedError, match=r"supports vLLM 0.35.0, but this is vLLM 0.36.0"):
+        create(config, cache)
+
+
+def test_sleep_mode():
+    config, _ = configure()
+    config._verify_kv_transfer_compat()
+    config.model_config.enable_sleep_mode = True
+    with pytest.raises(ValueError, match="HiradixConnector does not support sleep mode"):
+        config._verify_kv_transfer_compat()
+
+
+@pytest.mark.parametrize(
+    ("path", "value", "name"),
+    [
+        ("kv_transfer_config.kv_role", "kv_producer", "kv_role 'kv_producer'"),
+        ("device_config.device_type", "xpu", "the device xpu"),
+        ("parallel_config.pipeline_parallel_size", 2, "pipeline parallelism"),
+        ("parallel_config.decode_context_parallel_size", 2, "context parallelism"),
+        ("parallel_config.prefill_context_parallel_size", 2, "context parallelism"),
+        ("parallel_config.distributed_executor_backend", "external_launcher", "external_launcher"),
+        ("parallel_config.enable_elastic_ep", True, "--enable-elastic-ep"),
+        ("parallel_config.enable_fault_tolerance", True, "--enable-fault-tolerance"),
+        ("speculative_config", SimpleNamespace(method="eagle3"), "method 'eagle3'"),
+        ("aux_output_config", SimpleNamespace(enabled=True), "auxiliary outputs"),
+        ("model_config.is_diffusion", True, "diffusion models"),
+    ],
+)
+def test_options_of_the_server(path, value, name):
+    config, cache = configure()
+    *parents, last = path.split(".")
+    assert hasattr(parent := functools.reduce(getattr, parents, config), last)
+    setattr(parent, last, value)
+    with pytest.raises(UnsupportedError, match=name):
+        create(config, cache)
+
+
+def test_other_kinds_of_group_are_all_named_at_once():
+    config, cache = configure()
+    spec, sliding = layer(None).spec, managers.SlidingWindowManager
+    others = [
+        managers.MambaManager.layer_config(MambaSpec(BLOCK, ((4, 4),), (torch.float32,))),
+        managers.ChunkedLocalAttentionManager.layer_config(spec, attention_chunk_size=64),
+        managers.RSWAManager.layer_config(spec, rswa_window=64),
+        sliding.layer_config(spec, sliding_window=WINDOW, bounded_replay=True),
+        layer(None, HiddenStateCacheSpec),
+        layer(None, tokens_per_state=4),
+    ]
+    cache.kv_cache_groups += [KVCacheGroup.from_layers({"other": other}) for other in others]
+    with pytest.raises(UnsupportedError) as refusal:
+        create(config, cache)
+    for name in ("Mamba", "ChunkedLocal", "RSWA", "replayed", "HiddenState", "compressed KV"):
+        assert name in str(refusal.value)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({}, "needs the host memory"),
+        ({"host_memory": "lots"}, "host_memory must be a size"),
+        ({"host_memory": 1.5}, "host_memory must be an integer"),
+        ({"host_memory": "1GiB", "cpu_bytes_to_use": 1}, r"has \['cpu_bytes_to_use'\]"),
+        ({"host_memory": "1GiB", "verify": True}, "verify must be"),
+        ({"host_memory": "1GiB", "pack": "off"}, "pack must be true or false"),
+        ({"host_memory": 64}, "host_memory is 64 B, but one page of 16 tokens takes 96 KiB"),
+    ],
+)
+def test_options_of_the_connector(options, message):
+    config, cache = configure()
+    config.kv_transfer_config.kv_connector_extra_config = options
+    with pytest.raises(InvalidArgumentError, match=message):
+        FakeWorker(config, cache, 0)
+
+
+def test_packing_is_on_for_a_gpu_unless_it_is_turned_off():
+    size = {"host_memory": "1GiB"}
+    cases = [(size, "cuda"), ({**size, "pack": False}, "cuda"), (size, "cpu")]
+    assert [parse_options(*case).pack for case in cases] == [True, False, False]
+
+
+def test_the_workers_of_one_machine_must_fit_together():
+    config, cache = configure(host_memory=psutil.virtual_memory().total // 7)
+    config.parallel_config.world_size = 8
+    with pytest.raises(HostMemoryError, match="host_memory for 8 workers"):
+        FakeWorker(config, cache, 0)
