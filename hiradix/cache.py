@@ -5,7 +5,9 @@ from __future__ import annotations
 import threading
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
+from functools import reduce
 from itertools import chain
+from operator import add, iadd
 from typing import Self
 
 import numpy as np
@@ -155,7 +157,7 @@ class PrefixCache:
         members, tokens, counts = _unpack(batch)
         with self._lock:
             context = self._polled()
-            longest = max([r.length + n for r, n in zip(members, counts, strict=True)], default=0)
+            longest = max(map(add, [request.length for request in members], counts), default=0)
             sizes = {"tokens": len(tokens), "requests": len(members), "length": longest}
             if buffers is not None:
                 if not isinstance(buffers, StepBuffers):
@@ -285,16 +287,17 @@ class PrefixCache:
 
 def _unpack(batch: Iterable[tuple[Lease, TokensLike]]) -> tuple[list[Request], Tokens, list[int]]:
     try:
-        pairs = list(batch)
-        requests = [lease._request for lease, _ in pairs]
-        pieces = [tokens for _, tokens in pairs]
+        requests, pieces = [], []
+        for lease, tokens in batch:
+            requests.append(lease._request)
+            pieces.append(tokens)
         counts = list(map(len, pieces))
     except (AttributeError, TypeError, ValueError):
         raise InvalidArgumentError("a batch is a list of (lease, sequence of tokens)") from None
     if len(pieces) == 1 and isinstance(pieces[0], list):
         return requests, as_tokens(pieces[0]), counts
     if set(map(type, pieces)) <= {list, tuple}:  # One conversion for a whole decode batch.
-        return requests, as_tokens(list(chain.from_iterable(pieces))), counts
+        return requests, as_tokens(reduce(iadd, pieces, [])), counts
     return requests, np.concatenate([as_tokens(piece) for piece in pieces]), counts
 
 

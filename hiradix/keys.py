@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import struct
+from array import array as packed
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
@@ -66,8 +67,8 @@ _NO_HASHES: NDArray[np.int64] = np.empty(0, np.int64)
 
 def as_tokens(tokens: TokensLike) -> Tokens:
     """Token ids as a contiguous int64 array, which may share the argument's memory."""
-    array = as_unchecked_tokens(tokens)
-    require_valid(array)
+    if (array := _from_small_ints(tokens)) is None:
+        require_valid(array := as_unchecked_tokens(tokens))
     return array
 
 
@@ -75,8 +76,9 @@ def as_unchecked_tokens(tokens: TokensLike) -> Tokens:
     """`as_tokens` without the pass over the values, for a prompt that `lookup` will check."""
     if not isinstance(tokens, list | tuple | range):
         return _from_array(tokens)
+    if (array := _from_small_ints(tokens)) is not None:
+        return array
     try:
-        # Three times as fast as numpy's own conversion, and it refuses floats.
         return np.frombuffer(struct.Struct(f"{len(tokens)}q").pack(*tokens), np.int64)
     except (struct.error, TypeError) as error:
         raise InvalidArgumentError(
@@ -85,9 +87,20 @@ def as_unchecked_tokens(tokens: TokensLike) -> Tokens:
 
 
 def require_valid(tokens: Tokens, start: int = 0) -> None:
-    if len(tokens) > start and tokens[start:].min() < 0:
+    rest = tokens[start:]
+    if len(rest) and rest[rest.argmin()] < 0:  # `min` takes several times as long to start.
         index = int(np.argmax(tokens < 0))
         raise InvalidArgumentError(f"token id {tokens[index]} at index {index} is negative")
+
+
+def _from_small_ints(tokens: TokensLike) -> Tokens | None:
+    """The usual case: a list of valid ids. No conversion in Python or numpy is faster."""
+    if type(tokens) is not list:
+        return None
+    try:
+        return np.frombuffer(packed("I", tokens), np.uintc).astype(np.int64)
+    except (OverflowError, TypeError):
+        return None
 
 
 def _from_array(tokens: TokensLike) -> Tokens:

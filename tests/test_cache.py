@@ -115,10 +115,10 @@ def test_swa_pages_are_freed_as_the_window_moves_on():
 
 def test_decoded_tokens_are_shared_in_batches_and_at_release():
     cache = small_cache(small_layout((None, 1024), page_size=1), full=256, swa=256)
-    request = Request(cache, A).prefill().decode(range(60))
-    assert cache.match([*request.tokens, 0]).hit == 64
+    request = Request(cache, A).prefill().decode(range(124))
+    assert cache.match([*request.tokens, 0]).hit == 128
     request.lease.release()
-    assert cache.match([*request.tokens, 0]).hit == 76
+    assert cache.match([*request.tokens, 0]).hit == 140
 
 
 @pytest.mark.parametrize("point", range(4))

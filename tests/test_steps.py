@@ -22,6 +22,7 @@ from support import (
 )
 
 from hiradix import InvalidArgumentError, LayoutError, StaleStepError
+from hiradix.keys import Key, as_tokens
 
 
 def test_a_step_describes_a_mixed_batch(device):
@@ -42,6 +43,41 @@ def test_a_step_describes_a_mixed_batch(device):
         assert ragged.indptr.tolist() == [0, 4, 5]
         assert ragged.indices.tolist() == full.table[full.table > 0].tolist()
         assert ragged.last_page_len.tolist() == [2, 3]
+
+
+@pytest.mark.parametrize("page_size", [1, 4])
+@pytest.mark.parametrize("count", [1, 7])
+def test_a_request_is_described_alike_alone_and_in_a_batch(page_size, count):
+    cache = small_cache(small_layout(page_size=page_size), full=128, swa=128)
+    ours, other = (Request(cache, prompt(n, 13 + 9 * n)).prefill().lease for n in (1, 2))
+
+    def described(*leases):
+        step = cache.prepare([(lease, [5] * count) for lease in leases])
+        width = -(-(ours.length + count) // page_size)
+        tensors = [step.positions[-count:]]
+        for layer in (0, 1):
+            pages = step.pages(layer)
+            assert not pages.table[-1, width:].any()
+            tensors += [step.slots(layer)[-count:], pages.table[-1, :width], pages.lengths[-1:]]
+        return [tensor.tolist() for tensor in tensors]
+
+    assert described(ours) == described(other, ours)
+
+
+@pytest.mark.parametrize("host", [0, "1MiB"])
+def test_other_requests_windows_do_not_shred_a_shared_prefix(host):
+    cache = small_cache(small_layout((None, 48), page_size=1), full=4096, swa=4096, host=host)
+    shared = prompt(1, 40)
+    for length in range(10, 46):  # Each window starts one token further into the prefix.
+        serve(cache, shared + prompt(length, length))
+        cache.synchronize()
+    serve(cache, [*shared, 0])
+    cache.check()
+    found = cache._context.runtime.planner.lookup(Key(as_tokens([*shared, 0])))
+    assert len(found.path) <= 2
+    cache.evict_device()
+    assert serve(cache, [*shared, 1]).hit == (40 if host else 0)
+    assert_idle(cache)
 
 
 def test_buffers_keep_their_addresses_and_reset_all_padding(device):

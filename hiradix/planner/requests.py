@@ -24,7 +24,7 @@ from hiradix.store.pages import OwnPages
 from hiradix.tree.node import NO_HINTS, Hints, Hold
 from hiradix.units import whole_number
 
-_MAX_STRIDE = 64
+_MAX_STRIDE = 128
 
 
 @dataclass(eq=False, slots=True)
@@ -42,6 +42,8 @@ class Request:
     length: int
     pages: Handles
     ends: list[int]
+    row: memoryview
+    """The reserved part of `pages`. Joining these is the fastest way to a batch's table."""
     room: int = 0
     """The tokens for which every component has a page."""
     generated: list[int] = field(default_factory=list)
@@ -98,7 +100,7 @@ class Requests:
 
         pages = full_pages(hold.tip)
         match = Match(hit, found.device_hit * layout.page_size)
-        request = Request(key, hold, match, tokens, hit, pages, [found.hit] * len(ends))
+        request = Request(key, hold, match, tokens, hit, pages, [found.hit] * len(ends), pages.data)
         request.backed_up = found.hit
         self._grow(request, ends)
         self.live[request] = None
@@ -109,10 +111,11 @@ class Requests:
         """Reserve pages for `counts[i]` more tokens of each request: all or nothing."""
         if len(set(requests)) < len(requests):
             raise InvalidArgumentError("a lease appears twice in the batch")
-        starts, growing, offset = [], [], 0
+        starts = [request.length for request in requests]
+        live, growing, offset = self.live, [], 0
         for request, count in zip(requests, counts, strict=True):
             start = request.length
-            if request not in self.live or request.hold.tip.error is not None:
+            if request not in live or request.hold.tip.error is not None:
                 self.require_usable(request)
             if start < request.prompt_length or not count:
                 self._check_tokens(request, tokens[offset : offset + count])
@@ -120,16 +123,9 @@ class Requests:
                 end = self.layout.pages_for(start + count)
                 self._require_fit([end - first for first in request.hold.starts], count)
                 growing.append((request, end))
-            starts.append(start)
             offset += count
         if growing:
-            components = self.planner.components
-            self.planner.make_room(
-                [sum(max(0, end - request.ends[c]) for request, end in growing) for c in components]
-            )
-            for request, end in growing:
-                self._grow(request, [end] * len(components))
-            self.planner.top_up_reserve()
+            self._grow_all(growing)
         batch = Batch(requests, tokens, counts, starts)
         for request in requests:
             if request.batch is not None:
@@ -149,6 +145,9 @@ class Requests:
         """Keep the first `accepted[i]` tokens of each request, and roll the rest back."""
         batch.stale = "it has ended"
         stride, offset = self.stride, 0
+        if accepted is batch.counts and len(batch.tokens) == len(batch.requests):
+            self._commit_one_each(batch)
+            return
         # One conversion for a whole decode batch, and none for the long chunks of a prefill.
         short = len(batch.tokens) <= _MAX_STRIDE * len(batch.requests)
         tokens = batch.tokens.tolist() if short else batch.tokens
@@ -164,10 +163,7 @@ class Requests:
                     self._publish(request)
             elif taken:
                 request.generated.extend(tokens[offset + prompt - start : offset + taken])
-                self._publish(request)
-                if end < prompt:
-                    self.planner.checkpoint(request.hold)
-                self._back_up(request)
+                self._prefilled(request)
             offset += count
 
     def release(self, request: Request) -> None:
@@ -182,6 +178,8 @@ class Requests:
         cached = request.hold.tip.end * self.layout.page_size
         self._shrink(request, cached, cached)
         self.planner.release(request.hold)
+        if self.seal is None:  # The canary's pending checks refer to nodes.
+            self.planner.radix.join_slivers(request.hold.tip)
         del self.live[request]
 
     def require_usable(self, request: Request) -> None:
@@ -192,12 +190,31 @@ class Requests:
         if isinstance(error := request.hold.tip.error, self.fatal):
             raise error.with_traceback(None)
 
+    def _commit_one_each(self, batch: Batch) -> None:
+        """`commit` for a plain decode step, which is most steps."""
+        stride = self.stride
+        for request, token in zip(batch.requests, batch.tokens.tolist(), strict=True):
+            request.length = end = request.length + 1
+            request.batch = None
+            if end <= request.prompt_length:
+                self._prefilled(request)
+            else:
+                request.generated.append(token)
+                if not end % stride:
+                    self._publish(request)
+
+    def _prefilled(self, request: Request) -> None:
+        self._publish(request)
+        if request.length < request.prompt_length:
+            self.planner.checkpoint(request.hold)
+        self._back_up(request)
+
     def _check_tokens(self, request: Request, tokens: Tokens) -> None:
         if not len(tokens):
             raise InvalidArgumentError("each lease in a batch needs at least one token")
         start = request.length
         expected = request.key.tokens[start : min(request.prompt_length, start + len(tokens))]
-        if not np.array_equal(expected, tokens[: len(expected)]):
+        if not (expected == tokens[: len(expected)]).all():
             raise InvalidArgumentError(
                 f"the lease has {start} tokens, so the step must go on with prompt[{start}:]"
             )
@@ -226,6 +243,15 @@ class Requests:
                     f"device pool has {capacity}" + (": use a smaller chunk" if smaller else "")
                 )
 
+    def _grow_all(self, growing: Sequence[tuple[Request, int]]) -> None:
+        components = self.planner.components
+        self.planner.make_room(
+            [sum([max(0, end - request.ends[c]) for request, end in growing]) for c in components]
+        )
+        for request, end in growing:
+            self._grow(request, [end] * len(components))
+        self.planner.top_up_reserve()
+
     def _grow(self, request: Request, ends: Sequence[int]) -> None:
         if ends[FULL] > len(request.pages):
             old, request.pages = request.pages, np.empty(2 * ends[FULL], np.int32)
@@ -238,7 +264,7 @@ class Requests:
                 else:
                     self.pages.link(c, request.pages[start:end], handles)
                 request.ends[c] = end
-        request.room = min(request.ends) * self.layout.page_size
+        self._resized(request)
 
     def _shrink(self, request: Request, full_tokens: int, swa_tokens: int) -> None:
         for c in reversed(self.planner.components):
@@ -250,13 +276,18 @@ class Requests:
                     self.pages.unlink(c, full)
                 self.pages.free(c, handles)
                 request.ends[c] = end
+        self._resized(request)
+
+    def _resized(self, request: Request) -> None:
         request.room = min(request.ends) * self.layout.page_size
+        request.row = request.pages.data[: request.ends[FULL]]
 
     def _publish(self, request: Request) -> None:
         """Put the computed whole pages in the tree, and unlock SWA pages behind the window."""
         hold, size = request.hold, self.layout.page_size
-        request.key.extend(request.generated)
-        request.generated.clear()
+        if request.generated:
+            request.key.extend(request.generated)
+            request.generated.clear()
         start, end = hold.tip.end, request.length // size
         if end > start:
             own = [

@@ -1,34 +1,22 @@
-"""One block of device memory that holds all of a step's tensors, and filling it."""
+"""One block of device memory that holds all of a step's tensors."""
 
 from __future__ import annotations
 
-import math
-from typing import Any, Generic, NamedTuple, TypeVar
+from contextlib import nullcontext
+from typing import Any
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
 from hiradix.errors import InvalidArgumentError
-from hiradix.layout import FULL, Layout
+from hiradix.layout import Layout
 from hiradix.native import upload_into
 from hiradix.planner.requests import Batch
+from hiradix.step.fields import Fields, describe
 from hiradix.store.pages import OwnPages
 
-NO_SLOT = -1
-"""The slot of a padded token, and of one that another context-parallel rank owns."""
-
-T = TypeVar("T")
-
-
-class Fields(NamedTuple, Generic[T]):
-    tokens: T
-    positions: T
-    slots: T  # (components, tokens)
-    real_tokens: T
-    lengths: T
-    query_starts: T
-    tables: T  # (components, requests, pages)
+_TYPES: dict[int, np.dtype[Any]] = {4: np.dtype(np.int32), 8: np.dtype(np.int64)}
 
 
 class StepBuffers:
@@ -41,27 +29,28 @@ class StepBuffers:
         self._limits = {"tokens": tokens, "requests": requests, "length": length}
         components, pages = len(layout.components), layout.pages_for(length)
         shapes = Fields(
-            tokens=(8, (tokens,)),
-            positions=(8, (tokens,)),
-            slots=(8, (components, tokens)),
-            real_tokens=(4, (1,)),
-            lengths=(4, (requests,)),
-            query_starts=(4, (requests + 1,)),
-            tables=(4, (components, requests, pages)),
+            tokens=(8, (tokens,), (1,)),
+            positions=(8, (tokens,), (1,)),
+            slots=(8, (components, tokens), (tokens, 1)),
+            real_tokens=(4, (1,), (1,)),
+            lengths=(4, (requests,), (1,)),
+            query_starts=(4, (requests + 1,), (1,)),
+            tables=(4, (components, requests, pages), (requests * pages, pages, 1)),
         )
         self._places, self._size = [], 0
-        for item, shape in shapes:
-            self._places.append((self._size, item, shape))
+        for item, shape, strides in shapes:
+            self._places.append((self._size, item, shape, strides))
             # Attention kernels may load tables as vectors.
-            self._size += -(-item * math.prod(shape) // 16) * 16
-        with torch.inference_mode(False):  # Or they could not be refilled outside that mode.
+            self._size += -(-item * shape[0] * strides[0] // 16) * 16
+        # Tensors made in inference mode could not be refilled outside it.
+        with torch.inference_mode(False) if torch.is_inference_mode_enabled() else nullcontext():
             self._block = torch.empty(self._size, dtype=torch.uint8, device=device)
             typed = {8: self._block.view(torch.int64), 4: self._block.view(torch.int32)}
-            self._fields = Fields(
-                *(
-                    typed[item].as_strided(shape, _strides(shape), start // item)
-                    for start, item, shape in self._places
-                )
+            self._fields: Fields[torch.Tensor] = Fields._make(
+                [
+                    typed[item].as_strided(shape, strides, start // item)
+                    for start, item, shape, strides in self._places
+                ]
             )
         self._batch: Batch | None = None
 
@@ -83,46 +72,9 @@ class StepBuffers:
             self._batch.stale = "its buffers hold a newer step"
         self._batch = batch
         block = np.zeros(self._size, np.uint8)
-        host: Fields[NDArray[Any]] = Fields(
-            *(np.ndarray(shape, f"i{item}", block.data, at) for at, item, shape in self._places)
+        host: Fields[NDArray[Any]] = Fields._make(
+            [np.ndarray(shape, _TYPES[item], block, at) for at, item, shape, _ in self._places]
         )
-        _describe(self._layout, batch, pages, host)
+        describe(self._layout, batch, pages, host)
         upload_into(self._block, block)
         return host
-
-
-def _strides(shape: tuple[int, ...]) -> list[int]:
-    return [math.prod(shape[i + 1 :]) for i in range(len(shape))]
-
-
-def _describe(layout: Layout, batch: Batch, pages: OwnPages, out: Fields[NDArray[Any]]) -> None:
-    size, tokens, requests = layout.page_size, len(batch.tokens), len(batch.requests)
-    out.real_tokens[0] = tokens
-    out.query_starts[requests:] = tokens
-    out.slots[:, tokens:] = NO_SLOT
-    if not requests:
-        return
-    starts, counts = np.array([batch.starts, batch.counts], np.int64)
-    lengths, ends = starts + counts, counts.cumsum()
-    positions = np.add(np.arange(tokens), (lengths - ends).repeat(counts), out.positions[:tokens])
-    out.tokens[:tokens] = batch.tokens
-    out.query_starts[1 : requests + 1] = ends
-    ranks, rank = layout.context_parallel
-    out.lengths[:requests] = (lengths + (ranks - 1 - rank)) // ranks
-
-    # Flat indices are several times as fast as pairs.
-    tables = out.tables.reshape(len(out.tables), -1)
-    rows, widths = np.arange(requests) * out.tables.shape[2], -(-lengths // size)
-    full = tables[FULL]
-    for row, width, request in zip(rows.tolist(), widths.tolist(), batch.requests, strict=True):
-        full[row : row + width] = request.pages[:width]
-    for c in range(1, len(tables)):
-        # The pages behind the window stay 0: they are not locked, so they may change.
-        firsts = layout.first_page_of_each(c, starts)
-        cells = (rows + firsts)[:, None] + np.arange((widths - firsts).max())
-        cells = np.minimum(cells, (rows + widths - 1)[:, None])
-        tables[c][cells] = pages.translate(c, full.take(cells))
-    page = positions // size
-    out.slots[:, :tokens] = (tables.take(page + rows.repeat(counts), 1) - page) * size + positions
-    if ranks > 1:
-        out.slots[:, :tokens][:, positions % ranks != rank] = NO_SLOT

@@ -17,7 +17,7 @@ from hiradix.layout import Layout
 from hiradix.native import current_stream, upload
 from hiradix.planner.requests import Batch, Requests
 from hiradix.runtime import Runtime
-from hiradix.step.buffers import Fields
+from hiradix.step.fields import Fields
 from hiradix.step.write import Writer
 from hiradix.verify.canary import Canary, Span
 
@@ -80,8 +80,10 @@ class Step:
         self._context, self._batch, self._fixed = context, batch, fixed
         self._fields, self._host = fields, host
         self._executor = context.runtime.executor
-        self._fence = context.runtime.planner.ledger.fence
-        self._restore = max([request.hold.restore for request in batch.requests], default=0)
+        ledger = context.runtime.planner.ledger
+        self._fence, self._restore = ledger.fence, 0
+        if ledger.in_flight:
+            self._restore = max([request.hold.restore for request in batch.requests], default=0)
         self._progress = _Progress()
 
     @property

@@ -14,6 +14,8 @@ from hiradix.plans import Extent
 from hiradix.tree.node import Node, Part
 from hiradix.tree.order import Order
 
+_SLIVER_TOKENS = 64  # A shorter node costs more to walk than to compare.
+
 
 class Lookup(NamedTuple):
     """What the tree has of a sequence, in pages. It is valid until the tree changes.
@@ -45,7 +47,7 @@ class Radix:
         view = key.tokens.data.cast("B")
         node = self.roots.get(key.root)
         size, plain = self._page_bytes, not key.media
-        while node is not None and seen == node.end < limit:
+        while node is not None and seen < limit:
             if len(node.children) == 1:  # Most nodes: the comparison below makes a label needless.
                 (node,) = node.children.values()
             elif (node := node.children.get(self._label(key, view, seen))) is None:
@@ -56,18 +58,17 @@ class Radix:
                 end = self._common(node, key, view, limit)
                 if end == seen:
                     break
+                if end < node.end:
+                    limit = end
             path.append(node)
             seen, full = end, node.parts[FULL]
             if full.device is not None:
                 stored = on_device = seen
             elif full.host is not None:
                 stored = seen
-        hit = self.resumable(reversed(path), stored)
-        device_hit = (
-            self.resumable(reversed(path), min(hit, on_device), device_only=True)
-            if on_device
-            else 0
-        )
+        device_hit = hit = self.resumable(reversed(path), on_device, device_only=True)
+        if hit < stored:
+            hit = self.resumable(reversed(path), stored)
         return Lookup(path, device_hit, hit, stored, seen)
 
     def resumable(
@@ -81,16 +82,17 @@ class Radix:
         size = self.layout.page_size
         firsts = self.layout.first_pages(end * size)[1:]
         for node in upward:
-            if end < floor or node.end <= min(firsts, default=node.end):
+            if end < floor or not firsts or node.end <= min(firsts):
                 break
-            if node.start < end and any(
-                first < min(node.end, end)
-                and part.device is None
-                and (device_only or part.host is None)
-                for first, part in zip(firsts, node.parts[1:], strict=True)
-            ):
-                end = node.start
-                firsts = self.layout.first_pages(end * size)[1:]
+            if node.start >= end:
+                continue
+            for c, first in enumerate(firsts, 1):
+                part = node.parts[c]
+                missing = part.device is None and (device_only or part.host is None)
+                if missing and first < min(node.end, end):
+                    end = node.start
+                    firsts = self.layout.first_pages(end * size)[1:]
+                    break
         return end
 
     def root(self, key: Key) -> Node:
@@ -119,6 +121,20 @@ class Radix:
         while node.parent is not None and node.start >= page:
             node = node.parent
         return node if node.end == page else self._split(node, page)
+
+    def join_slivers(self, node: Node) -> None:
+        """Undo the splits above `node` that left a few tokens in the same state as their child.
+
+        With small pages, every request cuts a shared prefix at a new place for its window, and
+        each later request would pay for all those nodes. Nobody may still refer to an unlocked
+        ancestor of `node`.
+        """
+        longest = (_SLIVER_TOKENS - 1) // self.layout.page_size
+        while longest and not node.dead and (upper := node.parent) and upper.parent is not None:
+            if upper.end - upper.start <= longest and _alike(upper, node):
+                self._join(upper, node)
+            else:
+                node = upper
 
     def detach(self, node: Node) -> None:
         """Take a subtree out of reach. It keeps its links, for the holds that end in it."""
@@ -196,6 +212,35 @@ class Radix:
             self.order.file(top)
             self.order.file(bottom)
         return upper
+
+    def _join(self, upper: Node, lower: Node) -> None:
+        assert upper.parent is not None
+        lower.parent, lower.label, lower.start = upper.parent, upper.label, upper.start
+        lower.tokens = upper.tokens + lower.tokens
+        upper.parent.children[upper.label] = lower
+        for top, bottom in zip(upper.parts, lower.parts, strict=True):
+            if top.device is not None and bottom.device is not None:
+                bottom.device = np.concatenate([top.device, bottom.device])
+            if top.host and bottom.host:
+                bottom.host = top.host + bottom.host
+            self.order.unfile(top)
+            self.order.file(bottom)
+
+
+def _alike(upper: Node, lower: Node) -> bool:
+    if len(upper.children) > 1 or upper.open_end or not lower.parts[FULL].resident:
+        return False
+    if upper.media or lower.media or upper.notes or lower.notes:
+        return False
+    return all(
+        not (top.locks or top.backup or top.restore) and _state(top) == _state(bottom)
+        for top, bottom in zip(upper.parts, lower.parts, strict=True)
+    )
+
+
+def _state(part: Part) -> tuple[object, ...]:
+    tiers = (part.device is None, part.host and part.host[0].stride, part.backup, part.restore)
+    return (part.used, part.rank, part.locks, part.cold, part.overflows, tiers)
 
 
 def _label(tokens: bytes, media: tuple[Media, ...]) -> Hashable:
