@@ -71,7 +71,9 @@ def test_cold_device_and_host_match_plain_transformers(kind):
         assert checked_ask(model, cache, prompt, 12)[0] == Match(0, 0)
         assert checked_ask(model, cache, prompt, 12)[0] == Match(24, 24)
         before = overwrite(model, cache, prompt)
-        assert checked_ask(model, cache, prompt, 12)[0] == Match(24, 0)
+        # This takes some free pages, or the restore may happen to get its old ones back.
+        with cache.acquire(text(1, 5)):
+            assert checked_ask(model, cache, prompt, 12)[0] == Match(24, 0)
         after = held_pages(cache, prompt)
         for (_, old_pages, old), (_, new_pages, new) in zip(before, after, strict=True):
             assert not torch.equal(old_pages, new_pages)
