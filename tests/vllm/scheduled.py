@@ -108,11 +108,15 @@ class Turn:
         self.request, self.script, self.media = request, script, media
         self.prefill, self.position, self.draw = request.prefill_stats, 0, random.Random(0)
 
+    def tokens(self, count):
+        """Steps in flight may run past the end of the answer."""
+        return self.script[:count] + [0] * (count - len(self.script))
+
     def advance(self, known, drafts, tables):
         """Feed `known` tokens and `drafts`, of which a changing number are right."""
         start, request, right = self.position, self.request, self.draw.randint(0, drafts)
         self.position += known + right
-        tokens = (self.script + [0] * 16)[: self.position] + [5] * (drafts - right)
+        tokens = self.tokens(self.position) + [5] * (drafts - right)
         content = np.array(tokens, np.uint64) + np.uint64(1)
         lora = request.lora_request
         space = (request.cache_salt, lora and (lora.lora_name, lora.lora_path))
@@ -206,9 +210,7 @@ class Engine:
         for id_, tokens in scheduled.num_scheduled_tokens.items():
             turn, drafts = self.turns[id_], len(scheduled.scheduled_spec_decode_tokens.get(id_, ()))
             work.append(turn.advance(tokens - drafts, drafts, self.manager.get_block_ids(id_)))
-            answered = (turn.script + [0] * 16)[
-                work[-1].start + tokens - drafts : turn.position + 1
-            ]
+            answered = turn.tokens(turn.position + 1)[work[-1].start + tokens - drafts :]
             sampled.append([] if turn.request.is_prefill_chunk else answered)
         sent = pickle.loads(pickle.dumps(scheduled))
         outputs = [

@@ -83,9 +83,8 @@ def error(model, reply):
     """The reply's largest distance from transformers' log-probabilities."""
     (output,), prompt = reply.outputs, reply.prompt_token_ids
     logits = model(torch.tensor([[*prompt, *output.token_ids]]), use_cache=False).logits[0]
-    rows = zip(
-        logits[len(prompt) - 1 :].log_softmax(-1), output.token_ids, output.logprobs, strict=False
-    )
+    expected = logits[len(prompt) - 1 : -1].log_softmax(-1)
+    rows = zip(expected, output.token_ids, output.logprobs, strict=True)
     return max(abs(row[token].item() - theirs[token].logprob) for row, token, theirs in rows)
 
 

@@ -65,6 +65,14 @@ def test_generated_tokens_are_kept(overlap):
     assert engine.host_hit(A) == 288
 
 
+@pytest.mark.parametrize("overlap", [False, True])
+def test_every_generated_block_is_saved_before_vllm_frees_it(overlap):
+    engine, tokens = Engine(overlap=overlap), prompt(1, 400)
+    engine.serve(tokens[:20], tokens[20:])
+    hits = [engine.host_hit(tokens[: end + 1]) for end in range(384, 0, -64)]
+    assert hits == list(range(384, 0, -64))
+
+
 def test_the_slack_before_a_window_is_learned_and_kept_though_vllm_frees_it():
     engine, hits = Engine(host_memory=160 * BLOCK_BYTES), []
     fill(engine)

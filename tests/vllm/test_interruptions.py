@@ -87,6 +87,16 @@ def test_an_abort_during_a_load_frees_its_blocks_only_afterwards(overlap):
     assert engine.host_hit([*A, *B[:100]]) == 288
 
 
+def test_an_abort_during_another_connectors_load_saves_nothing(monkeypatch):
+    engine = Engine()
+    connector = engine.scheduler.connector
+    admit = connector.update_state_after_alloc
+    monkeypatch.setattr(connector, "get_num_new_matched_tokens", lambda *_: (288, True))
+    monkeypatch.setattr(connector, "update_state_after_alloc", lambda *ours: admit(*ours[:2], 0))
+    engine.abort(loading(engine, A))
+    assert not engine.half.busy
+
+
 @OVERLAP
 def test_an_abort_in_mid_prefill_keeps_what_was_computed(overlap):
     engine = Engine(overlap=overlap)
@@ -95,6 +105,13 @@ def test_an_abort_in_mid_prefill_keeps_what_was_computed(overlap):
     engine.abort(turn)
     engine.run()
     assert engine.host_hit(A) == 128
+
+
+def test_only_a_request_with_a_host_hit_asks_for_an_early_load():
+    engine = Engine()
+    engine.serve(A)
+    requests = [engine.add(tokens).request for tokens in (A, B)]
+    assert list(map(engine.scheduler.connector.may_load_async, requests)) == [True, False]
 
 
 def test_a_failed_backup_is_no_hit():
@@ -194,8 +211,10 @@ def test_what_a_request_computes_after_a_reset_of_the_host_alone_is_not_saved():
     turn = engine.add(A, prompt(3, 100))
     engine.run(until=lambda: turn.request.num_output_tokens > 1)
     assert engine.scheduler.reset_connector_cache()
+    before = engine.workers[0].copied()
     engine.run()
     engine.assert_idle()
+    assert engine.workers[0].copied() == before
     assert engine.host_hit(turn.script) == 0
 
 

@@ -16,6 +16,7 @@ from vllm.v1.kv_cache_interface import HiddenStateCacheSpec, KVCacheGroup, Mamba
 
 from hiradix import HostMemoryError, InvalidArgumentError, UnsupportedError
 from hiradix.integrations.vllm.options import parse_options
+from hiradix.integrations.vllm.support import groups_of
 
 
 def create(config, cache):
@@ -43,6 +44,7 @@ def test_sleep_mode():
     ("path", "value", "name"),
     [
         ("kv_transfer_config.kv_role", "kv_producer", "kv_role 'kv_producer'"),
+        ("cache_config.enable_prefix_caching", False, "without prefix caching"),
         ("device_config.device_type", "xpu", "the device xpu"),
         ("parallel_config.pipeline_parallel_size", 2, "pipeline parallelism"),
         ("parallel_config.decode_context_parallel_size", 2, "context parallelism"),
@@ -58,7 +60,8 @@ def test_sleep_mode():
 def test_options_of_the_server(path, value, name):
     config, cache = configure()
     *parents, last = path.split(".")
-    assert hasattr(parent := functools.reduce(getattr, parents, config), last)
+    parent = functools.reduce(getattr, parents, config)
+    assert hasattr(parent, last)
     setattr(parent, last, value)
     with pytest.raises(UnsupportedError, match=name):
         create(config, cache)
@@ -99,6 +102,13 @@ def test_options_of_the_connector(options, message):
     config.kv_transfer_config.kv_connector_extra_config = options
     with pytest.raises(InvalidArgumentError, match=message):
         FakeWorker(config, cache, 0)
+
+
+def test_a_layer_that_reads_anothers_kv_is_not_stored():
+    config, cache = configure()
+    before = groups_of(config, cache)
+    cache.kv_cache_groups[0].kv_cache_specs["model.layers.6.attn"] = layer(WINDOW).spec
+    assert groups_of(config, cache) == before
 
 
 def test_packing_is_on_for_a_gpu_unless_it_is_turned_off():

@@ -31,7 +31,7 @@ class _Request:
     preemptions: int | None = None
     """vLLM's count when the last run began."""
     computing: bool = False
-    """The run has been in a forward, so vLLM's count of computed tokens is no mere promise."""
+    """It has been in a forward. Until then, vLLM counts what any connector has yet to load."""
 
 
 @dataclass(eq=False)
@@ -94,7 +94,7 @@ class Scheduler:
             self._copies[plan.id] = _Copy(ours, tip=tip, start=start)
 
     def step(self, output: Any) -> Batch:
-        """Save what the step is about to compute. It calls for vLLM's counts before the step."""
+        """Save what the step is about to compute. vLLM has not counted the step yet."""
         for id_ in output.preempted_req_ids or ():
             # It may have been admitted again within the step.
             if (
@@ -176,11 +176,8 @@ class Scheduler:
 
     def _heads(self, ours: _Request, plan: CopyPlan, end: int) -> tuple[Heads, ...]:
         """Each block's place comes from vLLM's tables, so the canary also checks the plan."""
-        heads, tables, ordered = (
-            page_heads(ours.key, self._size, 0, end),
-            self._tables(ours)(0, end),
-            [],
-        )
+        heads, tables = page_heads(ours.key, self._size, 0, end), self._tables(ours)(0, end)
+        ordered = []
         for component, blocks, _ in plan.transfers:
             places = dict(zip(tables[component].tolist(), count()))
             ordered.append(heads[[places[block] for block in blocks.tolist()]])

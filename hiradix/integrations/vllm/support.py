@@ -48,6 +48,10 @@ def _options(config: Any) -> Iterator[str]:
     device = config.device_config.device_type
     refused = {
         f"the kv_role {role!r} (it must be 'kv_both')": role != "kv_both",
+        # vLLM turns it off for models whose KV is not a function of the prefix.
+        "running without prefix caching (--no-enable-prefix-caching, or implied by the model)": (
+            not config.cache_config.enable_prefix_caching
+        ),
         f"the device {device}": device not in ("cuda", "cpu"),
         "pipeline parallelism (--pipeline-parallel-size)": parallel.pipeline_parallel_size > 1,
         "context parallelism (--decode-context-parallel-size, --prefill-context-parallel-size)": (

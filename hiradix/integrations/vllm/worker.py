@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import deque
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
+from functools import partial
 
 import torch
 
@@ -14,8 +15,13 @@ from hiradix.integrations.vllm.messages import Batch, Order, Report
 from hiradix.integrations.vllm.options import Options
 from hiradix.native import upload
 from hiradix.plans import CopyResult
-from hiradix.transfer.executor import Executor
+from hiradix.transfer.cuda_engine import CudaEngine, Tuning
+from hiradix.transfer.executor import Executor, gpu_problems
 from hiradix.verify.canary import Canary, Heads
+
+# vLLM has filled the GPU before a connector starts, but for 512 MiB that torch may still take.
+# These stages take 240 MiB.
+_TUNING = Tuning(stage_bytes=80 << 20, stages=2)
 
 
 @dataclass
@@ -40,7 +46,10 @@ class Worker:
         rank: int = 0,
     ) -> None:
         pools = geometry.pools(caches, blocks)
-        self.executor = Executor(pools, geometry.arena(options.host_memory))
+        engine = None
+        if pools.device.type == "cuda" and not gpu_problems(pools.device):
+            engine = partial(CudaEngine, tuning=_TUNING)
+        self.executor = Executor(pools, geometry.arena(options.host_memory), engine=engine)
         self._canary = None if options.verify == "off" else Canary(pools, rank)
         self._restoring: dict[int, Order] = {}
         self._restored: deque[_Restored] = deque()
