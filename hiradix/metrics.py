@@ -18,6 +18,8 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from hiradix.errors import ClosedError, InvalidArgumentError
 from hiradix.stats import Capacity, Stats, Usage
 
+__all__ = ["Collector", "Publisher"]
+
 _LABEL_NAME = re.compile(r"(?!__)[a-zA-Z_][a-zA-Z0-9_]*")
 _OWN_LABELS = ("tier", "reason", "direction", "component", "state", "result")
 

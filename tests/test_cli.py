@@ -48,7 +48,7 @@ def test_bench_reports_each_case_beside_its_link_and_peers():
 
 
 def test_a_real_models_kv_packs_without_overflow(tmp_path):
-    torch.save(load_sample("EleutherAI/gpt-neo-125m")._asdict(), tmp_path / "kv.pt")
+    run("bench", "--kv", "EleutherAI/gpt-neo-125m", "--save-kv", str(tmp_path / "kv.pt"))
     source, values = load_sample(str(tmp_path / "kv.pt"))
     slices = values[:, : 1 << 17].reshape(-1, 4096).view(torch.uint8)
     packed, overflowed = pack(slices)
@@ -98,6 +98,7 @@ def test_doctor_finds_the_fast_path():
         (["--size", "1"], "at least"),
         (["--row-bytes", "9"], "multiples of 8"),
         (["--kv", __file__], "gave no KV"),
+        (["--kv", "normal", "--save-kv", __file__], "File exists"),
     ],
 )
 def test_an_error_is_one_line_and_a_failing_exit(monkeypatch, arguments, cause):

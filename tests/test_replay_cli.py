@@ -42,6 +42,15 @@ def test_the_command_prints_json_and_progress_apart_and_loads_no_torch():
     assert report() | {"us_per_request": 0} == result | {"us_per_request": 0}  # The defaults.
 
 
+def test_packing_is_assumed_only_when_asked_for():
+    options = ("--device-full", 8192, "--host-ratio", 0.5)
+    raw, packed = report(*options), report(*options, "--pack")
+    assert (raw["packed"], packed["packed"]) == (False, True)
+    assert packed["hit_rate"] > raw["hit_rate"]
+    with pytest.raises(InvalidArgumentError, match="nothing would be packed"):
+        run("--pack", "--layer-bytes", 4097)
+
+
 def test_a_sweep_adds_the_given_sizes_and_repeats_single_runs():
     sweep = report("--sweep", "--device-full", 65536, "--host", "100MB")["sweep"]
     device = sweep[0]["device_bytes"]

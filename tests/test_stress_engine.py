@@ -5,7 +5,8 @@ import torch
 from support import Request, assert_idle, kv_bytes, prompt, serve, small_cache, small_layout
 
 from hiradix import CopyError, InvalidArgumentError, PrefixCache
-from hiradix.testing import ManualCopies, ManualEngine
+from hiradix.testing import ManualCopies
+from hiradix.testing.engine import ManualEngine
 from hiradix.testing.engine import GARBAGE
 
 TOKENS = prompt(1, 17)

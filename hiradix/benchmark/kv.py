@@ -1,11 +1,7 @@
-"""bf16 values for the packing benchmark. How well they pack depends on where they are from.
-
-python -m hiradix.benchmark.kv MODEL FILE    saves a sample, for a machine that is offline
-"""
+"""bf16 values for the packing benchmark. How well they pack depends on where they are from."""
 
 from __future__ import annotations
 
-import sys
 from pathlib import Path
 from pydoc_data.topics import topics
 from typing import Any, NamedTuple
@@ -24,6 +20,13 @@ class Sample(NamedTuple):
 
     source: str
     values: torch.Tensor
+
+    def save(self, path: Path) -> None:
+        try:
+            with path.open("xb") as file:
+                torch.save(self._asdict(), file)
+        except OSError as error:
+            raise InvalidArgumentError(f"--save-kv cannot make its file: {error}") from None
 
 
 def default_sample() -> Sample:
@@ -67,9 +70,3 @@ def _from_model(name: str, **options: Any) -> Sample:
     ]
     length = min(_KEPT_VALUES // len(rows), *map(len, rows))
     return Sample(f"KV of {name}", torch.stack([row[:length] for row in rows]).bfloat16())
-
-
-if __name__ == "__main__":
-    if len(sys.argv) != 3:
-        sys.exit(__doc__)
-    torch.save(load_sample(sys.argv[1])._asdict(), sys.argv[2])

@@ -1,6 +1,7 @@
 """`hiradix bench`."""
 
 import json
+from pathlib import Path
 from typing import Annotated, Any
 
 import typer
@@ -34,6 +35,10 @@ def bench(
             "Default: gpt-neo-125m if it is on disk, or else normal.",
         ),
     ] = None,
+    save_kv: Annotated[
+        Path | None,
+        typer.Option(metavar="FILE", help="Only save that sample, for a machine that is offline."),
+    ] = None,
     device: Annotated[str | None, typer.Option(help="The GPU if there is one.")] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
 ) -> None:
@@ -49,6 +54,11 @@ def bench(
         raise InvalidArgumentError(f"--row-bytes must be multiples of 8, got {list(rows)}")
     if wanted < (least := max(_SMALLEST, 64 * max(rows) * max(pages))):
         raise InvalidArgumentError(f"--size must be at least {format_size(least)} for these shapes")
+    sample = default_sample() if kv is None else load_sample(kv)
+    if save_kv is not None:
+        sample.save(save_kv)
+        print(f"Saved: {sample.source}")
+        return
     progress = Console(stderr=True)
     report = run_suite(
         where,
@@ -56,7 +66,7 @@ def bench(
         rows,
         pages,
         repeats,
-        default_sample() if kv is None else load_sample(kv),
+        sample,
         # No refresh thread: it would compete with what is being timed.
         lambda cases: track(
             cases, "Measuring", auto_refresh=False, console=progress, transient=True

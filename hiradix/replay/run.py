@@ -40,7 +40,7 @@ class Setting:
             raise InvalidArgumentError("pages must have one count for each component")
         if self.pack and not any(page.value_bytes for page in PageFormat.of(self.layout)):
             raise InvalidArgumentError(
-                "nothing would be packed: that takes bfloat16 pages of 12 KiB or more"
+                "nothing would be packed: that takes bfloat16 pages of about 12 KiB or more"
             )
         # The free lists and the arena's records are real, even though the pages are not.
         if max(whole_number(count, "a pool's pages", 1) for count in self.pages) > MAX_PAGES:

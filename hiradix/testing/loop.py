@@ -58,7 +58,7 @@ class Failure:
                 lines[0].replace("LAYOUTS, ", ""),
             ]
         if self.setup.tuning is not None:
-            lines.append("from hiradix.transfer.cuda_engine import Tuning")
+            lines[-1] += ", Tuning"
         lines += ["", "", "def test_shrunk_failure():", f"    setup = {setup}"]
         lines.append("    with Machine(setup) as machine:")
         lines += [f"        machine.{call}" for call in self.calls or [Call("check", {})]]

@@ -5,6 +5,8 @@ SGLang imports this module in every process of every server, so it imports nothi
 
 from typing import Any
 
+__all__ = ["register"]
+
 SGLANG_VERSION = "1.0.1"
 
 
