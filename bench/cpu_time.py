@@ -12,10 +12,11 @@ import statistics
 import sys
 import time
 import tracemalloc
+from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
-from itertools import islice
+from itertools import islice, product
 from pathlib import Path
 
 import numpy as np
@@ -69,9 +70,11 @@ def samples(calls: Mapping[str, Callable[[], object]], turns: int) -> dict[str, 
 def per_request(names: Sequence[str], trace: Trace, page_size: int) -> dict[str, float]:
     totals, prompts = dict.fromkeys(names, 0.0), map(as_list, trace)
     with opened(names, Case(page_size=page_size)) as caches:
+        order = deque(names)
         while turn := list(islice(prompts, _TURN)):
-            for name, cache in caches.items():
-                totals[name] += serve(cache, turn)
+            for name in order:
+                totals[name] += serve(caches[name], turn)
+            order.rotate()  # The first pays for the garbage collector's visits to the new prompts.
     return {name: total / len(trace) for name, total in totals.items()}
 
 
@@ -115,9 +118,10 @@ def scaling(trace: Trace, factor: int = 10, warm: int = 400, timed: int = 400) -
             gc.collect()
             memory[scale] = tracemalloc.get_traced_memory()[0] / 2**20
             tracemalloc.stop()
-        for prompt in head[warm:]:
+        # With one request a turn, only the small cache would always find the CPU's caches cold.
+        for start in range(warm, len(head), _TURN):
             for scale, cache in caches.items():
-                for stream in range(scale):
+                for prompt, stream in product(head[start : start + _TURN], range(scale)):
                     totals[scale] += serve(cache, [(prompt + (stream << 48)).tolist()]) / scale
     for what, small, large, unit, target in (
         ("time per request", totals[1] / timed, totals[factor] / timed, "ms", 1.5),
