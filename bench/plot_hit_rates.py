@@ -34,14 +34,14 @@ def draw(results: Path, out: Path) -> None:
             if points:
                 axes.plot(*zip(*points, strict=True), style, color=color, label=label)
             for point in points if cache == "hiradix" else ():
-                place = {"xytext": (-3, 7), "textcoords": "offset points", "ha": "center"}
+                place = {"xytext": (4, 7), "textcoords": "offset points", "ha": "right"}
                 axes.annotate(f"{point[1]:.1%}", point, color=color, **place)
         ratios, device = sorted({row["host_ratio"] for row in ours}), ours[0]["device_bytes"]
         labels = [f"{(1 + r) * device / 2**30:.0f} GiB\nhost {r}x" for r in ratios]
         axes.set_xscale("log")
         axes.set_xticks([1 + ratio for ratio in ratios], labels)
         axes.minorticks_off()
-        axes.margins(x=0.1)
+        axes.margins(x=0.12)
         axes.yaxis.set_major_formatter(PercentFormatter(1, decimals=0))
         axes.set_ylim(0, 1.12 * max(row["hit_rate"] for row in ours))
         axes.set(title=f"{trace}, {requests:,} requests", xlabel="Device and host memory")
