@@ -15,10 +15,10 @@ from typing import Any
 
 from caches import NAMES, Case, open_cache, version_of
 
-from hiradix.errors import HiradixError
+from hiradix._errors import HiradixError
+from hiradix._units import format_size
 from hiradix.replay import Replayer, Setting, Trace
-from hiradix.replay.layouts import device_pages
-from hiradix.units import format_size
+from hiradix.replay._layouts import device_pages
 
 RESULTS = Path(__file__).with_suffix(".json")
 CASES = (

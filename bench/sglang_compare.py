@@ -27,7 +27,7 @@ from sglang_server import Server, save_gemma
 from sglang_setting import VOCABULARY, Setting
 from sglang_trace import read_prompts, replay
 
-from hiradix.errors import HiradixError
+from hiradix._errors import HiradixError
 
 # The most important first, and within a part SGLang's server first.
 PARTS = {

@@ -6,7 +6,7 @@
 
 namespace hiradix {
 
-constexpr int kUnit = 16;  // hiradix.plans.ALIGN
+constexpr int kUnit = 16;  // hiradix._plans.ALIGN
 
 union Unit {
   uint4 whole;

@@ -1,4 +1,4 @@
-// One block of packed bf16, by a whole warp. hiradix/transfer/codec.py defines the format.
+// One block of packed bf16, by a whole warp. hiradix/_transfer/codec.py defines the format.
 //
 // An escape's place is its rank among the block's escapes. That costs a scan, but no position
 // is stored and no atomic decides the order, so the same values always give the same bytes.
@@ -9,7 +9,7 @@
 namespace hiradix {
 
 constexpr int kWarp = 32;
-constexpr int kBlockUnits = 128, kGroupUnits = 16;  // as in hiradix.plans
+constexpr int kBlockUnits = 128, kGroupUnits = 16;  // as in hiradix._plans
 constexpr int kRounds = kBlockUnits / kWarp;
 constexpr int kValues = kUnit / 2;
 constexpr unsigned kEscape = 15, kHeadroom = 7, kAllLanes = ~0u;

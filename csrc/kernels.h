@@ -8,7 +8,7 @@
 
 namespace hiradix {
 
-constexpr int kPlanes = 16;  // hiradix.plans.PLANES
+constexpr int kPlanes = 16;  // hiradix._plans.PLANES
 
 // A buffer's pages on the device, and its place in a host page. Made by Pools.tables.
 struct BufferRef {
@@ -22,7 +22,7 @@ struct Pages {
   const int32_t* numbers;
 };
 
-// A component's hiradix.plans.PageFormat. Slices of any other size than `raw_bytes` are packed.
+// A component's hiradix._plans.PageFormat. Slices of any other size than `raw_bytes` are packed.
 struct Format {
   int64_t raw_bytes, value_bytes;
 };

@@ -31,7 +31,7 @@ struct Transfer {
   Pages pages;
   Format format;
   bool* overflowed;                                            // Null unless the copy packs.
-  std::vector<std::tuple<int64_t, int32_t, int64_t>> extents;  // hiradix.plans.Extent
+  std::vector<std::tuple<int64_t, int32_t, int64_t>> extents;  // hiradix._plans.Extent
 };
 
 // Gives device addresses: each transfer's page numbers, and then a Run's room for each extent.

@@ -3,7 +3,7 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from hiradix.errors import (
+from hiradix._errors import (
     CacheFullError,
     ClosedError,
     CopyError,
@@ -18,22 +18,22 @@ from hiradix.errors import (
     UnsupportedError,
     Violation,
 )
-from hiradix.keys import Media, Namespace
-from hiradix.layout import Buffer, Component, Layout
-from hiradix.stats import Capacity, Match, Stats, Usage
+from hiradix._keys import Media, Namespace
+from hiradix._layout import Buffer, Component, Layout
+from hiradix._stats import Capacity, Match, Stats, Usage
 
 if TYPE_CHECKING:
-    from hiradix.cache import PrefixCache
-    from hiradix.lease import Lease
-    from hiradix.step.buffers import StepBuffers
-    from hiradix.step.step import Pages, RaggedPages, Step
+    from hiradix._cache import PrefixCache
+    from hiradix._lease import Lease
+    from hiradix._step.buffers import StepBuffers
+    from hiradix._step.step import Pages, RaggedPages, Step
 
 # Imported on first use, so that a process with only a planner never loads torch.
 _LAZY = {
-    "PrefixCache": "hiradix.cache",
-    "Lease": "hiradix.lease",
-    "StepBuffers": "hiradix.step.buffers",
-    **dict.fromkeys(("Pages", "RaggedPages", "Step"), "hiradix.step.step"),
+    "PrefixCache": "hiradix._cache",
+    "Lease": "hiradix._lease",
+    "StepBuffers": "hiradix._step.buffers",
+    **dict.fromkeys(("Pages", "RaggedPages", "Step"), "hiradix._step.step"),
 }
 
 __all__ = [

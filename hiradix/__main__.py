@@ -1,3 +1,3 @@
-from hiradix.cli import main
+from hiradix._cli import main
 
 main()

@@ -15,8 +15,8 @@ from typing import NamedTuple, Protocol
 from prometheus_client import Counter, Gauge
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 
-from hiradix.errors import ClosedError, InvalidArgumentError
-from hiradix.stats import Capacity, Stats, Usage
+from hiradix._errors import ClosedError, InvalidArgumentError
+from hiradix._stats import Capacity, Stats, Usage
 
 __all__ = ["Collector", "Publisher"]
 
@@ -24,7 +24,7 @@ _LABEL_NAME = re.compile(r"(?!__)[a-zA-Z_][a-zA-Z0-9_]*")
 _OWN_LABELS = ("tier", "reason", "direction", "component", "state", "result")
 
 
-class Source(Protocol):
+class _Source(Protocol):
     """A `PrefixCache`, or anything else that reports like one."""
 
     def stats(self) -> Stats: ...
@@ -55,7 +55,7 @@ def _states(usage: Usage) -> dict[str, int]:
     return {"free": usage.free, "evictable": usage.evictable, "held": usage.held}
 
 
-def _families(source: Source) -> Iterator[_Family]:
+def _families(source: _Source) -> Iterator[_Family]:
     s = source.stats()
     yield _one("requests_total", "Requests admitted.", s.requests)
     yield _one("prompt_tokens_total", "Their prompt tokens: hits and misses.", s.prompt_tokens)
@@ -127,7 +127,7 @@ def _checked(labels: Mapping[str, object] | None) -> dict[str, str]:
 class Collector:
     """Reads `source` at each scrape. `labels` go on every sample."""
 
-    def __init__(self, source: Source, labels: Mapping[str, object] | None = None) -> None:
+    def __init__(self, source: _Source, labels: Mapping[str, object] | None = None) -> None:
         self._source, self._labels = source, _checked(labels)
 
     def collect(self) -> Iterator[Metric]:
@@ -142,7 +142,7 @@ class Collector:
 class Publisher:
     """Writes the same metrics to the files under PROMETHEUS_MULTIPROC_DIR."""
 
-    def __init__(self, source: Source, labels: Mapping[str, object] | None = None) -> None:
+    def __init__(self, source: _Source, labels: Mapping[str, object] | None = None) -> None:
         self._source, self._labels = source, _checked(labels)
         self._metrics: dict[str, Counter | Gauge] = {}
         self._written: dict[tuple[str, ...], float] = {}

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from hiradix.transfer.executor import gpu_problems
+from hiradix._transfer.executor import gpu_problems
 
 pytest.register_assert_rewrite("support")
 

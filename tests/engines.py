@@ -4,9 +4,9 @@ import functools
 
 import pytest
 
-from hiradix.testing.engine import ManualEngine
-from hiradix.transfer.cuda_engine import CudaEngine, Tuning
-from hiradix.transfer.torch_engine import TorchEngine
+from hiradix._transfer.cuda_engine import CudaEngine, Tuning
+from hiradix._transfer.torch_engine import TorchEngine
+from hiradix.testing._engine import ManualEngine
 
 
 def on_gpu(name, engine):

@@ -3,15 +3,15 @@
 import torch
 
 from hiradix import CacheFullError, Layout, PrefixCache, StepBuffers
-from hiradix.keys import Key
-from hiradix.planner.planner import Planner
-from hiradix.planner.requests import Batch, Requests
-from hiradix.step.write import Writer
-from hiradix.store.pages import OwnPages
-from hiradix.transfer import executor
-from hiradix.transfer.executor import Executor
-from hiradix.tree.radix import Radix
-from hiradix.verify.canary import Canary
+from hiradix._keys import Key
+from hiradix._planner.planner import Planner
+from hiradix._planner.requests import Batch, Requests
+from hiradix._step.write import Writer
+from hiradix._store.pages import OwnPages
+from hiradix._transfer import executor
+from hiradix._transfer.executor import Executor
+from hiradix._tree.radix import Radix
+from hiradix._verify.canary import Canary
 
 PLANTS = {}
 """By name: what plants the bug, and the kinds of check that may be the first to see it."""
@@ -66,7 +66,7 @@ def held_window_one_page_short(first_page, layout, component, position):
     return min(page + bool(page), position // layout.page_size)
 
 
-@plant(Layout, "first_page_of_each", "bytes")
+@plant(Layout, "_first_page_of_each", "bytes")
 def table_window_one_page_short(first_pages, layout, component, positions):
     pages = first_pages(layout, component, positions)
     return pages + (pages > 0)

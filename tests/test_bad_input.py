@@ -18,7 +18,7 @@ from hiradix import (
     Namespace,
     PrefixCache,
 )
-from hiradix.units import parse_size
+from hiradix._units import parse_size
 
 A = prompt(1, 16)
 K = Buffer(0, "k", (8,), "float32")

@@ -28,7 +28,7 @@ from hiradix import (
     PrefixCache,
     StaleStepError,
 )
-from hiradix.testing.engine import ManualCopies
+from hiradix.testing._engine import ManualCopies
 
 A, B = prompt(1, 16), prompt(2, 16)
 PAGE_BYTES = 256

@@ -16,9 +16,9 @@ from support import (
 )
 
 from hiradix import CorruptionError, InvariantError, Media, Namespace, Violation
-from hiradix.keys import Key, as_tokens
-from hiradix.store.pages import OwnPages
-from hiradix.verify.checksum import page_hashes, reference_checksums
+from hiradix._keys import Key, as_tokens
+from hiradix._store.pages import OwnPages
+from hiradix._verify.checksum import page_hashes, reference_checksums
 
 A = prompt(1, 16)
 

@@ -6,11 +6,11 @@ import torch
 from typer.testing import CliRunner
 
 from hiradix import InvariantError
-from hiradix.benchmark.kv import load_sample
-from hiradix.benchmark.restore import Case, Rig
-from hiradix.cli.app import app, main
-from hiradix.store.pages import OwnPages
-from hiradix.transfer.codec import pack, unpack
+from hiradix._benchmark.kv import load_sample
+from hiradix._benchmark.restore import Case, Rig
+from hiradix._cli.app import app, main
+from hiradix._store.pages import OwnPages
+from hiradix._transfer.codec import pack, unpack
 
 SMALL_BENCH = [
     "bench",

@@ -8,10 +8,10 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from hiradix import Buffer, Component, Layout
-from hiradix.plans import PLANES, ArenaShape, CopyPlan, Extent, PageFormat, Transfer, packed_size
-from hiradix.store.pools import Pools
-from hiradix.transfer.codec import pack, to_slices, unpack
-from hiradix.transfer.executor import Executor
+from hiradix._plans import PLANES, ArenaShape, CopyPlan, Extent, PageFormat, Transfer, packed_size
+from hiradix._store.pools import Pools
+from hiradix._transfer.codec import pack, to_slices, unpack
+from hiradix._transfer.executor import Executor
 
 SPECIALS = [0x8000, 0x0001, 0x807F, 0x7F80, 0xFF80, 0x7FC0, 0x7F81, 0xFFFF, 0x7F7F, 0x0080]
 

@@ -13,11 +13,11 @@ from transformers_support import VOCABULARY, tiny_config, tiny_model
 from typer.testing import CliRunner
 
 from hiradix import HiradixError
-from hiradix.cli import demo_run
-from hiradix.cli.demo import demo
-from hiradix.cli.demo_models import read_config
+from hiradix._cli import demo_run
+from hiradix._cli.demo import demo
+from hiradix._cli.demo_models import read_config
+from hiradix._store.pages import OwnPages
 from hiradix.integrations.transformers import layout_from_config
-from hiradix.store.pages import OwnPages
 
 app = typer.Typer()
 app.command()(demo)
@@ -114,7 +114,7 @@ def test_the_shape_of_gemma3_4b():
     [("torch", "--help", "--model"), ("transformers", "--json", "hiradix[transformers]")],
 )
 def test_without_a_heavy_package(missing, argument, expected):
-    code = f"import sys; sys.modules[{missing!r}] = None; from hiradix.cli import main; main()"
+    code = f"import sys; sys.modules[{missing!r}] = None; from hiradix._cli import main; main()"
     done = subprocess.run(
         [sys.executable, "-c", code, "demo", argument], capture_output=True, text=True
     )

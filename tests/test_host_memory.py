@@ -12,12 +12,13 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from support import small_cache
 
-from hiradix import HostMemoryError, plans
-from hiradix.plans import ArenaShape
-from hiradix.store.arena import Arena
-from hiradix.transfer import host, machine
-from hiradix.transfer.host import HostMemory
-from hiradix.transfer.machine import available_memory, cpus_near
+from hiradix import HostMemoryError
+from hiradix import _plans as plans
+from hiradix._plans import ArenaShape
+from hiradix._store.arena import Arena
+from hiradix._transfer import host, machine
+from hiradix._transfer.host import HostMemory
+from hiradix._transfer.machine import available_memory, cpus_near
 
 MIB = 1 << 20
 

@@ -11,15 +11,15 @@ import torch
 from support import kv_rows, prompt, small_layout
 
 from hiradix import InvalidArgumentError
-from hiradix.keys import Key, as_tokens
-from hiradix.planner.host_only import HostOnlyPlanner
-from hiradix.planner.planner import full_pages
-from hiradix.plans import ArenaShape, CopyResult
-from hiradix.runtime import Runtime
-from hiradix.store.pools import Pools
-from hiradix.store.slots import EnginePages
-from hiradix.transfer.executor import Executor
-from hiradix.verify.invariants import check_planner
+from hiradix._keys import Key, as_tokens
+from hiradix._planner.host_only import HostOnlyPlanner
+from hiradix._planner.planner import full_pages
+from hiradix._plans import ArenaShape, CopyResult
+from hiradix._runtime import Runtime
+from hiradix._store.pools import Pools
+from hiradix._store.slots import EnginePages
+from hiradix._transfer.executor import Executor
+from hiradix._verify.invariants import check_planner
 
 LAYOUT = small_layout()
 SHAPE = ArenaShape.for_budget(1 << 16)
@@ -199,9 +199,9 @@ def test_a_run_that_found_no_room_catches_up_once_there_is():
 
 
 def test_a_planner_loads_no_torch():
-    code = "import sys, hiradix.planner.host_only, hiradix.planner.requests; print(*sys.modules)"
+    code = "import sys, hiradix._planner.host_only, hiradix._planner.requests; print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()
-    assert "hiradix.tree.radix" in loaded
+    assert "hiradix._tree.radix" in loaded
     assert "torch" not in loaded
 
 

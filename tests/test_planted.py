@@ -6,7 +6,8 @@ from hypothesis.stateful import run_state_machine_as_test
 from planted import PLANTS
 
 from hiradix import PrefixCache
-from hiradix.testing import LAYOUTS, BrokenPromise, setups, state_machine, stress
+from hiradix.testing import LAYOUTS, BrokenPromise, state_machine, stress
+from hiradix.testing import _setups as setups
 
 BUDGET = 10_000
 

@@ -18,7 +18,7 @@ from support import (
 )
 
 from hiradix import InvalidArgumentError
-from hiradix.testing.engine import ManualCopies
+from hiradix.testing._engine import ManualCopies
 
 A = prompt(1, 16)
 

@@ -7,10 +7,10 @@ import numpy as np
 import pytest
 
 from hiradix import CacheFullError, InvalidArgumentError, Layout, PrefixCache
+from hiradix._verify.invariants import check_requests
 from hiradix.replay import Replayer, Setting, Trace
-from hiradix.replay.layouts import device_pages, uniform_layout
-from hiradix.testing.engine import ManualCopies
-from hiradix.verify.invariants import check_requests
+from hiradix.replay._layouts import device_pages, uniform_layout
+from hiradix.testing._engine import ManualCopies
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
 SAMPLE = EXAMPLES / "sample_trace.jsonl"

@@ -9,7 +9,7 @@ import pytest
 from typer.testing import CliRunner
 
 from hiradix import InvalidArgumentError, UnsupportedError
-from hiradix.cli.app import app
+from hiradix._cli.app import app
 
 SAMPLE = Path(__file__).parents[1] / "examples" / "sample_trace.jsonl"
 
@@ -26,7 +26,7 @@ def report(*options):
 
 
 def test_the_command_prints_json_and_progress_apart_and_loads_no_torch():
-    program = "import sys; sys.modules['torch'] = None; from hiradix.cli import main; main()"
+    program = "import sys; sys.modules['torch'] = None; from hiradix._cli import main; main()"
     options = (
         "--block-size 512 --layers 1:5 --window 1024 --page-size 64 --device-full 1048576 "
         "--device-swa 262144 --host-ratio 4 --limit 40 --json"

@@ -22,7 +22,7 @@ from support import (
 )
 
 from hiradix import InvalidArgumentError, LayoutError, StaleStepError
-from hiradix.keys import Key, as_tokens
+from hiradix._keys import Key, as_tokens
 
 
 def test_a_step_describes_a_mixed_batch(device):

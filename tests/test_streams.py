@@ -19,10 +19,11 @@ from support import (
     write_all,
 )
 
-from hiradix import HostMemoryError, plans
-from hiradix.plans import ArenaShape
-from hiradix.transfer.cuda_engine import CudaEngine, Tuning
-from hiradix.transfer.host import HostMemory, load_cupy
+from hiradix import HostMemoryError
+from hiradix import _plans as plans
+from hiradix._plans import ArenaShape
+from hiradix._transfer.cuda_engine import CudaEngine, Tuning
+from hiradix._transfer.host import HostMemory, load_cupy
 
 pytestmark = pytest.mark.gpu
 

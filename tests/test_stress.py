@@ -13,8 +13,10 @@ from support import small_layout
 from typer.testing import CliRunner
 
 from hiradix import InvalidArgumentError
-from hiradix.cli.stress import stress as stress_command
-from hiradix.testing import LAYOUTS, BrokenPromise, Machine, Setup, oracle, setups, stress
+from hiradix._cli.stress import stress as stress_command
+from hiradix.testing import LAYOUTS, BrokenPromise, Machine, Setup, stress
+from hiradix.testing import _oracle as oracle
+from hiradix.testing import _setups as setups
 
 
 def invoke(*arguments):
@@ -31,7 +33,7 @@ def pasted(script):
 
 def test_a_seeded_run_of_the_command_finds_no_violation():
     without_pytest = (
-        "import sys; sys.modules['pytest'] = None; from hiradix.cli import main; main()"
+        "import sys; sys.modules['pytest'] = None; from hiradix._cli import main; main()"
     )
     command = [
         sys.executable,

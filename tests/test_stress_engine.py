@@ -6,8 +6,7 @@ from support import Request, assert_idle, kv_bytes, prompt, serve, small_cache, 
 
 from hiradix import CopyError, InvalidArgumentError, PrefixCache
 from hiradix.testing import ManualCopies
-from hiradix.testing.engine import ManualEngine
-from hiradix.testing.engine import GARBAGE
+from hiradix.testing._engine import GARBAGE, ManualEngine
 
 TOKENS = prompt(1, 17)
 LAYOUT = small_layout((None,) * 4)

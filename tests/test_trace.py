@@ -11,7 +11,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from hiradix import InvalidArgumentError
-from hiradix.replay import Trace, TraceError, lines, records
+from hiradix.replay import Trace, TraceError
+from hiradix.replay import _lines as lines
+from hiradix.replay import _records as records
 
 ROWS = [
     {"timestamp": 0, "input_length": 8, "output_length": 3, "hash_ids": [1, 2]},

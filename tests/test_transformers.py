@@ -26,8 +26,8 @@ from transformers_support import (
 )
 
 from hiradix import CorruptionError, Match, Namespace, NeverFitsError, Step
+from hiradix._store.pages import OwnPages
 from hiradix.integrations.transformers import generate
-from hiradix.store.pages import OwnPages
 
 
 def held_pages(cache, prompt):

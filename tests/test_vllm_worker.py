@@ -12,13 +12,13 @@ from support import prompt, stall
 from vllm_layouts import BY_HEAD, LAYOUTS, allocate
 
 from hiradix import LayoutError
-from hiradix.integrations.vllm.geometry import Geometry, Group, Layer
-from hiradix.integrations.vllm.messages import Batch, Order
-from hiradix.integrations.vllm.options import Options
-from hiradix.integrations.vllm.worker import Worker
-from hiradix.keys import Key, as_tokens
-from hiradix.planner.host_only import HostOnlyPlanner
-from hiradix.verify.canary import page_heads
+from hiradix._keys import Key, as_tokens
+from hiradix._planner.host_only import HostOnlyPlanner
+from hiradix._verify.canary import page_heads
+from hiradix.integrations.vllm._geometry import Geometry, Group, Layer
+from hiradix.integrations.vllm._messages import Batch, Order
+from hiradix.integrations.vllm._options import Options
+from hiradix.integrations.vllm._worker import Worker
 
 BLOCKS, HEADS, TOKENS, WIDTH, PAGES = 64, 4, 16, 256, 8
 NAMES = [[f"model.layers.{i}.attn" for i in pair] for pair in ((0, 3), (1, 4), (2, 5))]
@@ -227,7 +227,7 @@ def test_tensors_that_are_not_as_described_are_refused():
 
 
 def test_the_workers_half_loads_no_vllm():
-    code = "import sys, hiradix.integrations.vllm.worker; print(*sys.modules)"
+    code = "import sys, hiradix.integrations.vllm._worker; print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()
-    assert "hiradix.transfer.executor" in loaded
+    assert "hiradix._transfer.executor" in loaded
     assert "vllm" not in loaded

@@ -12,10 +12,10 @@ from importlib.metadata import version
 from types import ModuleType
 from typing import Protocol
 
-from hiradix.keys import Tokens
-from hiradix.layout import Layout
-from hiradix.replay import layouts
-from hiradix.replay.run import CHUNK
+from hiradix._keys import Tokens
+from hiradix._layout import Layout
+from hiradix.replay import _layouts as layouts
+from hiradix.replay._run import CHUNK
 
 # Before torch and the peers load: one thread, and no usage reports.
 os.environ.update(OMP_NUM_THREADS="1", DO_NOT_TRACK="1", VLLM_LOGGING_LEVEL="ERROR")

@@ -37,7 +37,7 @@ from sglang.srt.runtime_context import get_context, get_server_args
 from sglang.srt.sampling.sampling_params import SamplingParams
 
 from caches import NEXT_TOKEN, Case, Prompt
-from hiradix.replay.layouts import LAYER_BYTES
+from hiradix.replay._layouts import LAYER_BYTES
 
 
 @contextmanager

@@ -1,12 +1,12 @@
 """The stress machine, and a copy engine that tests control."""
 
-from hiradix.testing.engine import ManualCopies
-from hiradix.testing.loop import Failure, Report, stress
-from hiradix.testing.machine import Machine
-from hiradix.testing.oracle import BrokenPromise
-from hiradix.testing.setups import LAYOUTS, Setup
-from hiradix.testing.stateful import state_machine
-from hiradix.transfer.cuda_engine import Tuning
+from hiradix._transfer.cuda_engine import Tuning
+from hiradix.testing._engine import ManualCopies
+from hiradix.testing._loop import Failure, Report, stress
+from hiradix.testing._machine import Machine
+from hiradix.testing._oracle import BrokenPromise
+from hiradix.testing._setups import LAYOUTS, Setup
+from hiradix.testing._stateful import state_machine
 
 __all__ = [
     "LAYOUTS",

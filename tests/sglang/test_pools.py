@@ -11,7 +11,7 @@ from sglang.srt.mem_cache.deepseek_v4_memory_pool import DeepSeekV4TokenToKVPool
 from sglang.srt.multimodal.cache.prefix_identity import MediaPrefixIdentity
 
 from hiradix import CopyError, CorruptionError
-from hiradix.integrations.sglang import startup
+from hiradix.integrations.sglang import _startup as startup
 
 LATE = 100_000_000  # GPU cycles: a copy or a write that does not wait gets there first.
 

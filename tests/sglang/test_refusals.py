@@ -13,8 +13,8 @@ from sglang.srt.mem_cache.memory_pool import MHATokenToKVPool
 from test_pools import deepseek_v4
 
 from hiradix import HostMemoryError, InvalidArgumentError, UnsupportedError
-from hiradix.integrations.sglang import startup
-from hiradix.transfer.machine import Headroom
+from hiradix._transfer.machine import Headroom
+from hiradix.integrations.sglang import _startup as startup
 
 
 @pytest.mark.parametrize(
@@ -95,6 +95,6 @@ def test_the_entry_point_loads_nothing_heavy():
 import sys
 from importlib.metadata import entry_points
 entry_points(group="sglang.srt.plugins")["hiradix"].load()
-assert not {"torch", "sglang", "hiradix.planner", "prometheus_client"} & set(sys.modules)
+assert not {"torch", "sglang", "hiradix._planner", "prometheus_client"} & set(sys.modules)
 """
     subprocess.run([sys.executable, "-c", script], check=True, timeout=60)

@@ -5,7 +5,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from hiradix.integrations.sglang.streams import Streams
+from hiradix.integrations.sglang._streams import Streams
 
 WHOLE = None
 

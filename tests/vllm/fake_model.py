@@ -17,8 +17,8 @@ from vllm.v1.outputs import ModelRunnerOutput
 from vllm.v1.worker.gpu.kv_connector import ActiveKVConnector
 from vllm.v1.worker.utils import allocate_kv_cache
 
-from hiradix.transfer import executor
-from hiradix.transfer.torch_engine import CpuEngine
+from hiradix._transfer import executor
+from hiradix._transfer.torch_engine import CpuEngine
 
 ROWS = 2039
 WILD = 999_999_999

@@ -10,7 +10,7 @@ from support import prompt
 from vllm.v1.request import RequestStatus
 
 from hiradix import CorruptionError
-from hiradix.verify.invariants import check_planner
+from hiradix._verify.invariants import check_planner
 
 A, B = prompt(1, 300), prompt(2, 300)
 OVERLAP = pytest.mark.parametrize("overlap", [False, True])

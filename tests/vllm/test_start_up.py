@@ -15,8 +15,8 @@ from vllm.v1.core import single_type_kv_cache_manager as managers
 from vllm.v1.kv_cache_interface import HiddenStateCacheSpec, KVCacheGroup, MambaSpec
 
 from hiradix import HostMemoryError, InvalidArgumentError, UnsupportedError
-from hiradix.integrations.vllm.options import parse_options
-from hiradix.integrations.vllm.support import groups_of
+from hiradix.integrations.vllm._options import parse_options
+from hiradix.integrations.vllm._support import groups_of
 
 
 def create(config, cache):

@@ -7,7 +7,7 @@ from typing import Any
 
 __all__ = ["register"]
 
-SGLANG_VERSION = "1.0.1"
+_SGLANG_VERSION = "1.0.1"
 
 
 def register() -> None:
@@ -21,13 +21,13 @@ def _create(context: Any) -> Any:
     # SGLang only logs what a plug-in raises, so refusals belong here and not in `register`.
     import sglang
 
-    from hiradix.errors import UnsupportedError
+    from hiradix._errors import UnsupportedError
 
-    if sglang.__version__.partition("+")[0] != SGLANG_VERSION:
+    if sglang.__version__.partition("+")[0] != _SGLANG_VERSION:
         raise UnsupportedError(
-            f"hiradix supports SGLang {SGLANG_VERSION}, but this is SGLang {sglang.__version__}: "
+            f"hiradix supports SGLang {_SGLANG_VERSION}, but this is SGLang {sglang.__version__}: "
             "its cache interface changes with every release"
         )
-    from hiradix.integrations.sglang.startup import create
+    from hiradix.integrations.sglang._startup import create
 
     return create(context)

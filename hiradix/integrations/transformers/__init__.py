@@ -4,7 +4,7 @@ cache = cache_for(model, device_memory="1GiB", host_memory="8GiB")
 output = generate(model, cache, **tokenizer(text, return_tensors="pt"), max_new_tokens=64)
 """
 
-from hiradix.errors import UnsupportedError
+from hiradix._errors import UnsupportedError
 
 try:
     import transformers  # noqa: F401
@@ -13,8 +13,8 @@ except ImportError as error:
         f"transformers cannot be imported ({error}): pip install 'hiradix[transformers]'"
     ) from error
 
-from hiradix.integrations.transformers.config import layout_from_config
-from hiradix.integrations.transformers.generation import generate
-from hiradix.integrations.transformers.models import cache_for
+from hiradix.integrations.transformers._config import layout_from_config
+from hiradix.integrations.transformers._generation import generate
+from hiradix.integrations.transformers._models import cache_for
 
 __all__ = ["cache_for", "generate", "layout_from_config"]

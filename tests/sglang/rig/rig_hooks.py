@@ -22,7 +22,7 @@ def install():
             setattr(torch, name, _unpinned(getattr(torch, name)))
         torch.Tensor.pin_memory = torch.Tensor.clone
     if os.environ.get("RIG_FAULT") == "translation":
-        link = "hiradix.integrations.sglang.allocator.SglangAllocator.link"
+        link = "hiradix.integrations.sglang._allocator.SglangAllocator.link"
         HookRegistry.register(link, _rotate_pages, HookType.AROUND)
 
 

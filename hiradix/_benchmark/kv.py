@@ -1,0 +1,72 @@
+"""bf16 values for the packing benchmark. How well they pack depends on where they are from."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from pydoc_data.topics import topics
+from typing import Any, NamedTuple
+
+import torch
+
+from hiradix._errors import InvalidArgumentError
+
+_DEFAULT_MODEL = "EleutherAI/gpt-neo-125m"
+_TOKENS = 1024
+_KEPT_VALUES = 4 << 20
+
+
+class Sample(NamedTuple):
+    """`values` has a row for each K and V buffer, token by token."""
+
+    source: str
+    values: torch.Tensor
+
+    def save(self, path: Path) -> None:
+        try:
+            with path.open("xb") as file:
+                torch.save(self._asdict(), file)
+        except OSError as error:
+            raise InvalidArgumentError(f"--save-kv cannot make its file: {error}") from None
+
+
+def default_sample() -> Sample:
+    """The demo's model if it has been downloaded: a benchmark should not need the network."""
+    try:
+        return _from_model(_DEFAULT_MODEL, local_files_only=True)
+    except (ImportError, OSError):
+        return load_sample("normal")
+
+
+def load_sample(name: str) -> Sample:
+    try:
+        if name == "normal":
+            values = torch.randn((4, 1 << 18), generator=torch.Generator().manual_seed(0))
+            return Sample("normally distributed values", values.bfloat16())
+        sample = Sample(**torch.load(name)) if Path(name).is_file() else _from_model(name)
+        if sample.values.dtype != torch.bfloat16 or sample.values.ndim != 2:
+            raise ValueError("it does not hold rows of bfloat16")
+    except Exception as error:  # Whatever the loaders meet.
+        raise InvalidArgumentError(
+            f"--kv {name!r} gave no KV: {' '.join(str(error).split())}. A model needs the extra "
+            "[transformers]; --kv normal needs nothing"
+        ) from None
+    return sample
+
+
+@torch.inference_mode()
+def _from_model(name: str, **options: Any) -> Sample:
+    """The KV of English text: Python's own manual."""
+    from transformers import AutoModel, AutoTokenizer, Cache
+
+    ids = AutoTokenizer.from_pretrained(name, **options)(
+        topics["execmodel"], truncation=True, max_length=_TOKENS, return_tensors="pt"
+    ).input_ids
+    output = AutoModel.from_pretrained(name, dtype=torch.float32, **options)(ids, use_cache=True)
+    cache: Any = next(value for value in output.values() if isinstance(value, Cache))
+    rows = [
+        tensor[0].transpose(0, 1).flatten()
+        for keys, values, *_ in cache
+        for tensor in (keys, values)
+    ]
+    length = min(_KEPT_VALUES // len(rows), *map(len, rows))
+    return Sample(f"KV of {name}", torch.stack([row[:length] for row in rows]).bfloat16())

@@ -1,0 +1,81 @@
+"""All of `hiradix bench`."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import torch
+
+from hiradix._benchmark.kv import Sample
+from hiradix._benchmark.link import measure_link, measure_pinning, random_host_bytes
+from hiradix._benchmark.peers import measure_peers
+from hiradix._benchmark.restore import Case, Rig
+from hiradix._runtime import Verify
+from hiradix._transfer.host import load_cupy, require_memory
+
+ROW_BYTES = (256, 584, 1024, 2048)
+PAGE_SIZES = (1, 16, 64)
+_SMALL_BYTES = 1 << 20
+_MIN_HOST_BYTES = 128 << 20
+
+
+def run_suite(
+    device: torch.device,
+    size: int,
+    row_bytes: Sequence[int],
+    page_sizes: Sequence[int],
+    repeats: int,
+    sample: Sample,
+    track: Callable[[list[Case]], Iterable[Case]],
+) -> dict[str, Any]:
+    host_bytes = max(4 * size, _MIN_HOST_BYTES)
+    require_memory(host_bytes + size, "the benchmark's host memory")
+    cases = [Case(size, row, page, host_bytes) for row in row_bytes for page in page_sizes]
+    cases.append(Case(_SMALL_BYTES, 1024, 16, host_bytes))
+    on_gpu = device.type == "cuda"
+    report: dict[str, Any] = {
+        "device": torch.cuda.get_device_name(device) if on_gpu else "cpu",
+        "torch": torch.__version__,
+        "host_bytes": host_bytes,
+        "data": {"raw": "random bits", "packed": sample.source},
+        "pinning": measure_pinning(host_bytes, device) if on_gpu and load_cupy()[0] else None,
+        "cases": [],
+    }
+    host = random_host_bytes(size, device)
+
+    def measure(case: Case, verify: Verify) -> dict[str, Any]:
+        rig = Rig(case, device, verify)
+        with rig.cache:
+            report["engine"] = rig.cache._context.runtime.executor.engine.name
+            return rig.measure(repeats, gemms=on_gpu and verify == "off")
+
+    def measure_packed(case: Case) -> dict[str, Any]:
+        rig = Rig(case, device, kv=sample.values.to(device))
+        with rig.cache:
+            found, stats = rig.measure(repeats, gemms=on_gpu), rig.cache.stats()
+            return {
+                **{f"packed_{key}": found[key] for key in found if key.endswith(("gbps", "ms"))},
+                "pack_ratio": rig.pack_ratio(),
+                "packed_pages": stats.packed_pages,
+                "overflowed_pages": stats.overflow_redone_pages + stats.overflow_dropped_pages,
+            }
+
+    for case in track(cases):
+        source = host[: case.bytes]
+        link = measure_link(source, device)
+        # The canary costs most where rows and pages are smallest, so the first row size shows it.
+        canary = case.row_bytes == row_bytes[0] and case.bytes == size
+        report["cases"].append(
+            {
+                "row_bytes": case.row_bytes,
+                "page_size": case.page_size,
+                "link_gbps": link.to_device_gbps,
+                "link_to_host_gbps": link.to_host_gbps,
+                **measure(case, "off"),
+                **measure_packed(case),
+                "canary_restore_gbps": measure(case, "raise")["restore_gbps"] if canary else None,
+                "peers": measure_peers(source, device, case.row_bytes, case.page_size),
+            }
+        )
+    return report

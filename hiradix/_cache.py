@@ -1,0 +1,331 @@
+"""The public face. It checks arguments and orders the work."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
+from functools import reduce
+from itertools import chain
+from operator import add, iadd
+from typing import Self
+
+import numpy as np
+import torch
+import torch.distributed as dist
+
+from hiradix._errors import (
+    CacheFullError,
+    ClosedError,
+    CorruptionError,
+    InvalidArgumentError,
+    Violation,
+)
+from hiradix._keys import Key, Namespace, Tokens, TokensLike, as_tokens, as_unchecked_tokens
+from hiradix._layout import Layout
+from hiradix._lease import Lease
+from hiradix._native import upload
+from hiradix._planner.packing import UnconfirmedError
+from hiradix._planner.requests import Request, Requests
+from hiradix._plans import Handles
+from hiradix._runtime import Runtime, Verify, stored_layout
+from hiradix._stats import Capacity, Match, Stats
+from hiradix._step.buffers import StepBuffers
+from hiradix._step.step import Context, Step
+from hiradix._step.write import Writer
+from hiradix._store.pages import OwnPages
+from hiradix._store.pools import Pools, Tensors, resolve_device
+from hiradix._store.sizing import pages_for_memory, pages_for_tokens, virtual_pages
+from hiradix._transfer.engine import MakeEngine
+from hiradix._transfer.host import require_memory
+from hiradix._tree.node import Hints
+from hiradix._units import format_size, parse_size, whole_number
+from hiradix._verify.invariants import check_requests
+
+
+class PrefixCache:
+    """The KV of past requests, on a device and in host memory. Any thread may call it.
+
+    Size the device pools with one of:
+        device_memory: bytes, or text such as "20GiB", shared out between the components.
+        device_tokens: tokens for every component, or by component name.
+        pools: an engine's tensors by (layer, buffer name). Their first page is zeroed.
+
+    Args:
+        device: by default that of `pools`, or else the GPU if there is one.
+        host_memory: the host tier's budget, for all components of this rank.
+        verify: the canary's mode.
+        pack: whether the host tier packs bf16, without loss. By default it does on a GPU.
+        group: the gloo group of the ranks that make the same calls. See `poll`.
+        engine: makes the copy engine, for tests.
+    """
+
+    def __init__(
+        self,
+        layout: Layout,
+        *,
+        device: str | torch.device | None = None,
+        device_memory: int | str | None = None,
+        device_tokens: int | Mapping[str, int] | None = None,
+        pools: Tensors | None = None,
+        host_memory: int | str = 0,
+        verify: Verify = "off",
+        pack: bool | None = None,
+        group: dist.ProcessGroup | None = None,
+        engine: MakeEngine | None = None,
+    ) -> None:
+        if not isinstance(layout, Layout):
+            raise InvalidArgumentError(f"layout must be a Layout, got {type(layout).__name__}")
+        if pack is not None and not isinstance(pack, bool):
+            raise InvalidArgumentError(f"pack must be True, False or None, got {pack!r}")
+        stored = stored_layout(layout, verify)
+        host_bytes = parse_size(host_memory, "host_memory")
+        require_memory(host_bytes)
+        ours = _make_pools(layout, stored, device, device_memory, device_tokens, pools)
+        pages = OwnPages(ours.pages)
+        runtime = Runtime(
+            ours, pages, host_bytes, verify=verify, pack=pack, group=group, engine=engine
+        )
+        with torch.inference_mode():
+            for raw in chain.from_iterable(ours.raw):
+                raw[0] = 0
+        requests = Requests(runtime.planner, pages)
+        if verify == "raise":
+            requests.fatal += (CorruptionError,)
+        if (canary := runtime.canary) is not None:
+
+            def seal(component: int, key: Key, start: int, handles: Handles) -> None:
+                canary.seal(component, key, start, upload(handles, ours.device))
+
+            requests.seal = seal
+        self.layout, self.device, self.verify = layout, ours.device, verify
+        self._lock = threading.RLock()
+        self._open: Context | None = Context(
+            layout, runtime, requests, Writer(layout, ours), self._lock
+        )
+        self._stats = runtime.planner.stats
+
+    def match(self, prompt: TokensLike, namespace: Namespace | None = None) -> Match:
+        """What `acquire` would hit now. Changes nothing."""
+        key = Key(as_unchecked_tokens(prompt), namespace)
+        with self._lock:
+            found = self._context.runtime.planner.lookup(key)
+        return Match(found.hit * self.layout.page_size, found.device_hit * self.layout.page_size)
+
+    def acquire(
+        self,
+        prompt: TokensLike,
+        namespace: Namespace | None = None,
+        *,
+        chunk: int | None = None,
+        priority: int = 0,
+        keep: bool = True,
+    ) -> Lease:
+        """Match, lock, start the restore, and reserve pages for the prompt: all or nothing.
+
+        `chunk` is the most tokens that one prefill step will have; SWA pages are reserved only
+        for the first such step. Raises `CacheFullError` or `NeverFitsError`.
+
+        Two soft hints steer eviction. Each step of `priority` keeps the request's pages for about
+        one more turnover of the cache. Without `keep`, what it adds is the first to go.
+        """
+        if not isinstance(keep, bool):
+            raise InvalidArgumentError(f"keep must be True or False, got {keep!r}")
+        hints = Hints(whole_number(priority, "priority"), keep)
+        key = Key(as_unchecked_tokens(prompt), namespace)
+        with self._lock:
+            context = self._polled()
+            try:
+                request = context.requests.acquire(key, chunk, hints)
+            except UnconfirmedError:  # Rare: its pages left the device moments ago.
+                context.runtime.poll(copies=True)
+                request = context.requests.acquire(key, chunk, hints)
+            return Lease(request, context.requests, self._lock)
+
+    def prepare(
+        self,
+        batch: Iterable[tuple[Lease, TokensLike]],
+        *,
+        buffers: StepBuffers | None = None,
+        layerwise: bool = False,
+    ) -> Step:
+        """Reserve pages for each lease's next tokens, all or nothing, and make their step.
+
+        With `buffers` the step is padded, and the current stream waits here for all its layers,
+        as a captured graph cannot. Pass `layerwise` if only eager code touches the pools.
+        """
+        members, tokens, counts = _unpack(batch)
+        with self._lock:
+            context = self._polled()
+            longest = max(map(add, [request.length for request in members], counts), default=0)
+            sizes = {"tokens": len(tokens), "requests": len(members), "length": longest}
+            if buffers is not None:
+                if not isinstance(buffers, StepBuffers):
+                    raise InvalidArgumentError("buffers must come from step_buffers()")
+                buffers._require_room(self.layout, self.device, **sizes)
+            try:
+                planned = context.requests.prepare(members, tokens, counts)
+            except CacheFullError:
+                # A lease's own restore holds the window that it has moved on from.
+                restoring = context.runtime.planner.ledger.in_flight.keys()
+                if not context.runtime.agreement.alone or restoring.isdisjoint(
+                    request.hold.restore for request in members
+                ):
+                    raise
+                context.runtime.poll(copies=True)
+                planned = context.requests.prepare(members, tokens, counts)
+            block = buffers or StepBuffers(self.layout, self.device, **sizes)
+            host = block._fill(planned, context.requests.pages)
+            step = Step(context, planned, block._fields, host, fixed=buffers is not None)
+            if buffers is not None and not layerwise:
+                step.wait()
+            return step
+
+    def step_buffers(self, *, tokens: int, requests: int, length: int) -> StepBuffers:
+        """Room for steps of up to `tokens` in all, from `requests` of up to `length` tokens."""
+        return StepBuffers(
+            self._context.layout,
+            self.device,
+            whole_number(tokens, "tokens", 1),
+            whole_number(requests, "requests", 1),
+            whole_number(length, "length", 1),
+        )
+
+    def poll(self) -> list[Violation]:
+        """Take in the copies and checks that have ended, and return the canary's findings.
+
+        A lone rank need not call it. With a `group`, every rank must, at the same points: this,
+        `verdict`, `synchronize` and `close` are collective, and with packing so is `acquire`.
+        """
+        with self._lock:
+            return self._context.runtime.poll()
+
+    def verdict(self) -> list[Violation]:
+        """`poll`, after waiting for the canary to check every committed step."""
+        with self._lock:
+            return self._context.runtime.poll(checks=True)
+
+    def synchronize(self) -> list[Violation]:
+        """`poll`, after waiting for every copy and check."""
+        with self._lock:
+            return self._context.runtime.poll(copies=True, checks=True)
+
+    def backup(self) -> None:
+        """Start to copy to the host all that is worth keeping, without waiting for pressure."""
+        with self._lock:
+            self._polled().runtime.planner.back_up_all()
+
+    def evict_device(self, tokens: int | None = None, component: str | None = None) -> None:
+        """Move at least `tokens` of the coldest unheld tokens to the host, or all of them.
+
+        The component is FULL unless named. SWA pages leave with their FULL pages.
+        """
+        index = 0 if component is None else self.layout.index(component)
+        with self._lock:
+            pages = self._context.requests.pages.capacity(index)
+            if tokens is not None:
+                pages = self.layout.pages_for(whole_number(tokens, "tokens"))
+            self._polled().runtime.planner.evict_device(index, pages)
+
+    def evict_host(self, size: int | str | None = None) -> None:
+        """Free at least `size` bytes of the host tier, or all that no request or copy needs."""
+        with self._lock:
+            wanted = self.capacity().host.total if size is None else parse_size(size, "size")
+            self._polled().runtime.planner.evict_host(wanted)
+
+    def flush(self) -> None:
+        """Empty both tiers. Running requests go on, but nothing that they hold is hit again."""
+        with self._lock:
+            self._context.runtime.planner.flush()
+
+    def capacity(self) -> Capacity:
+        with self._lock:
+            return self._context.runtime.planner.capacity()
+
+    def stats(self) -> Stats:
+        """A snapshot. It stays available after `close`."""
+        with self._lock:
+            return replace(self._stats)
+
+    def check(self) -> None:
+        """Check all of the cache's records against each other. Raises `InvariantError`."""
+        with self._lock:
+            check_requests(self._context.requests)
+
+    def close(self) -> None:
+        """Release all leases, wait for all copies, and unpin. A second close does nothing."""
+        with self._lock:
+            context, self._open = self._open, None
+            if context is None:
+                return
+            try:
+                context.runtime.planner.flush()  # Or the releases would start new backups.
+                for request in list(context.requests.live):
+                    context.requests.release(request)
+                context.runtime.poll(copies=True, checks=True)
+            finally:
+                context.runtime.executor.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    @property
+    def _context(self) -> Context:
+        if self._open is None:
+            raise ClosedError("the cache is closed")
+        return self._open
+
+    def _polled(self) -> Context:
+        context = self._context
+        if context.runtime.agreement.alone:
+            context.runtime.poll()
+        return context
+
+
+def _unpack(batch: Iterable[tuple[Lease, TokensLike]]) -> tuple[list[Request], Tokens, list[int]]:
+    try:
+        requests, pieces = [], []
+        for lease, tokens in batch:
+            requests.append(lease._request)
+            pieces.append(tokens)
+        counts = list(map(len, pieces))
+    except (AttributeError, TypeError, ValueError):
+        raise InvalidArgumentError("a batch is a list of (lease, sequence of tokens)") from None
+    if len(pieces) == 1 and isinstance(pieces[0], list):
+        return requests, as_tokens(pieces[0]), counts
+    if set(map(type, pieces)) <= {list, tuple}:  # One conversion for a whole decode batch.
+        return requests, as_tokens(reduce(iadd, pieces, [])), counts
+    return requests, np.concatenate([as_tokens(piece) for piece in pieces]), counts
+
+
+def _make_pools(
+    layout: Layout,
+    stored: Layout,
+    device: str | torch.device | None,
+    memory: int | str | None,
+    tokens: int | Mapping[str, int] | None,
+    tensors: Tensors | None,
+) -> Pools:
+    if sum(option is not None for option in (memory, tokens, tensors)) != 1:
+        raise InvalidArgumentError("give exactly one of device_memory, device_tokens and pools")
+    if tensors is not None:
+        where = None if device is None else resolve_device(device)
+        theirs = Pools.adopt(layout, tensors, where, virtual_pages(layout))
+        return Pools(stored, theirs.device, theirs.pages, theirs.tensors)
+    where = resolve_device(device)
+    if memory is not None:
+        pages = pages_for_memory(stored, memory)
+    else:
+        assert tokens is not None
+        pages = pages_for_tokens(stored, tokens)
+    size = sum((count + 1) * page for count, page in zip(pages, stored.page_bytes, strict=True))
+    if where.type == "cpu":
+        require_memory(size, "the pools' size")
+    try:
+        return Pools(stored, where, pages, {})
+    except torch.OutOfMemoryError:
+        pass  # Raising in here would keep the pools made so far alive.
+    raise InvalidArgumentError(f"pools of {format_size(size)} do not fit on {where}")

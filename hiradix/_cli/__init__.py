@@ -1,0 +1,5 @@
+"""The `hiradix` command."""
+
+from hiradix._cli.app import main
+
+__all__ = ["main"]

@@ -1,0 +1,28 @@
+"""Joins the commands. Each imports what is slow to load only when it runs."""
+
+import sys
+
+import typer
+
+from hiradix._cli.bench import bench
+from hiradix._cli.demo import demo
+from hiradix._cli.doctor import doctor
+from hiradix._cli.replay import replay
+from hiradix._cli.stress import stress
+from hiradix._errors import HiradixError
+
+app = typer.Typer(
+    help="A prefix cache for the FULL and sliding-window KV of LLMs.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+)
+for command in (demo, doctor, bench, replay, stress):
+    app.command()(command)
+
+
+def main() -> None:
+    try:
+        app()
+    except HiradixError as error:
+        sys.exit(f"hiradix: {error}")

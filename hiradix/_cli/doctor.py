@@ -1,0 +1,112 @@
+"""`hiradix doctor`."""
+
+import json
+import resource
+from dataclasses import asdict, dataclass
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from hiradix._errors import HostMemoryError
+from hiradix._units import format_size
+
+if TYPE_CHECKING:
+    import torch
+
+_PROBE_BYTES = 256 << 20
+_PATHS = {
+    "cpu": "the CPU engine, on CPU tensors",
+    "torch": "plain torch copies: correct, but slow",
+    "cuda": "the CUDA extension, over pinned memory",
+}
+
+
+@dataclass(frozen=True)
+class Finding:
+    name: str
+    found: str
+    fix: str | None = None
+
+
+def doctor(as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False) -> None:
+    """Say what this machine has, which copy path will run, and how to fix what is missing."""
+    path, findings = _examine()
+    if as_json:
+        print(json.dumps({"path": path, "findings": [asdict(f) for f in findings]}, indent=2))
+        return
+    table = Table(show_header=False, box=None)
+    for finding in findings:
+        table.add_row(finding.name, Text(finding.found))
+        if finding.fix:
+            table.add_row("", Text(f"Fix: {finding.fix}", "yellow"))
+    table.add_row("Path", _PATHS[path], style="bold")
+    Console().print(table)
+
+
+def _examine() -> tuple[str, list[Finding]]:
+    import torch
+
+    from hiradix._native import extension_problem
+    from hiradix._store.pools import resolve_device
+    from hiradix._transfer.executor import gpu_problems
+    from hiradix._transfer.host import load_cupy
+    from hiradix._transfer.machine import available_memory
+
+    device = resolve_device(None)
+    on_gpu = device.type == "cuda"
+    if on_gpu:
+        gpu = torch.cuda.get_device_properties(device)
+        first = Finding("GPU", f"{gpu.name}, {format_size(gpu.total_memory)}")
+    elif torch.version.cuda is None:
+        first = Finding("GPU", "none", "to use one, install a CUDA build of torch")
+    else:
+        first = Finding("GPU", "none", "check nvidia-smi, and CUDA_VISIBLE_DEVICES")
+    problem = extension_problem(device if on_gpu else None)
+    cupy, no_cupy = load_cupy()
+    memory = available_memory()
+    findings = [
+        Finding("torch", torch.__version__),
+        first,
+        Finding("Extension", "not usable" if problem else "built", problem),
+        Finding("CuPy", "not usable" if no_cupy else cupy.__version__, no_cupy),
+        Finding("Host memory", f"{format_size(memory.bytes)}, by {memory.limited_by}"),
+        _lockable(device, min(_PROBE_BYTES, memory.bytes // 4)),
+        _link(device, min(_PROBE_BYTES, memory.bytes // 4)),
+    ]
+    return "cpu" if not on_gpu else "torch" if gpu_problems(device) else "cuda", findings
+
+
+def _lockable(device: "torch.device", size: int) -> Finding:
+    """Whether the limit binds CUDA depends on the driver, so try."""
+    from hiradix._plans import ArenaShape
+    from hiradix._transfer.host import HostMemory, load_cupy
+
+    limit = resource.getrlimit(resource.RLIMIT_MEMLOCK)[0]
+    found = "ulimit -l is " + (
+        "unlimited" if limit == resource.RLIM_INFINITY else format_size(limit)
+    )
+    if device.type == "cuda" and (cupy := load_cupy()[0]):
+        try:
+            memory = HostMemory(ArenaShape.for_budget(size))
+            memory.pin(cupy, device)
+            memory.unpin()
+        except HostMemoryError as error:
+            fix = "run `ulimit -l unlimited`, or start the container with --ulimit memlock=-1"
+            return Finding("Lockable memory", f"{found}; {error}", fix)
+        found += f"; pinning {format_size(size)} works"
+    return Finding("Lockable memory", found)
+
+
+def _link(device: "torch.device", size: int) -> Finding:
+    from hiradix._benchmark.link import measure_link, random_host_bytes
+
+    if device.type != "cuda":
+        return Finding("Link", "not measured without a GPU")
+    try:
+        up, down = measure_link(random_host_bytes(size, device), device)
+    except RuntimeError as error:
+        return Finding("Link", f"not measured: {error}", "free some GPU or host memory")
+    return Finding("Link", f"{up:.1f} GB/s to the GPU, {down:.1f} GB/s to the host")

@@ -1,0 +1,153 @@
+"""What identifies KV: a namespace, token ids, and the media behind placeholder tokens."""
+
+from __future__ import annotations
+
+import struct
+from array import array as packed
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from hiradix._errors import InvalidArgumentError
+from hiradix._units import whole_number
+
+Tokens: TypeAlias = NDArray[np.int64]
+TokensLike: TypeAlias = Any
+"""A list or tuple of ints, or a one-dimensional integer array or tensor."""
+
+TOKEN_BYTES = 8
+
+
+@dataclass(frozen=True)
+class Media:
+    """An image or a sound whose placeholder tokens start at `position`.
+
+    `identity` must differ whenever the content does: use a cryptographic digest.
+    """
+
+    position: int
+    identity: str | bytes
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "position", whole_number(self.position, "a media position"))
+        if not isinstance(self.identity, str | bytes):
+            raise InvalidArgumentError(
+                f"a media identity must be str or bytes, got {type(self.identity).__name__}"
+            )
+
+
+@dataclass(frozen=True)
+class Namespace:
+    """Requests share KV only if `salt` and `adapter` are equal, and only up to the first of
+    their `media` that differs."""
+
+    salt: str | bytes | None = None
+    adapter: str | bytes | None = None
+    media: Sequence[Media] = ()
+
+    def __post_init__(self) -> None:
+        for name, value in (("salt", self.salt), ("adapter", self.adapter)):
+            if not isinstance(value, str | bytes | None):
+                raise InvalidArgumentError(
+                    f"{name} must be str, bytes or None, got {type(value).__name__}"
+                )
+        if not isinstance(self.media, Sequence) or not all(
+            isinstance(item, Media) for item in self.media
+        ):
+            raise InvalidArgumentError("media must be a sequence of Media objects")
+        object.__setattr__(self, "media", tuple(sorted(self.media, key=lambda m: m.position)))
+
+
+_DEFAULT = Namespace()
+_NO_HASHES: NDArray[np.int64] = np.empty(0, np.int64)
+
+
+def as_tokens(tokens: TokensLike) -> Tokens:
+    """Token ids as a contiguous int64 array, which may share the argument's memory."""
+    if (array := _from_small_ints(tokens)) is None:
+        require_valid(array := as_unchecked_tokens(tokens))
+    return array
+
+
+def as_unchecked_tokens(tokens: TokensLike) -> Tokens:
+    """`as_tokens` without the pass over the values, for a prompt that `lookup` will check."""
+    if not isinstance(tokens, list | tuple | range):
+        return _from_array(tokens)
+    if (array := _from_small_ints(tokens)) is not None:
+        return array
+    try:
+        return np.frombuffer(struct.Struct(f"{len(tokens)}q").pack(*tokens), np.int64)
+    except (struct.error, TypeError) as error:
+        raise InvalidArgumentError(
+            f"token ids must be a flat list of 64-bit integers: {error}"
+        ) from None
+
+
+def require_valid(tokens: Tokens, start: int = 0) -> None:
+    rest = tokens[start:]
+    if len(rest) and rest[rest.argmin()] < 0:  # `min` takes several times as long to start.
+        index = int(np.argmax(tokens < 0))
+        raise InvalidArgumentError(f"token id {tokens[index]} at index {index} is negative")
+
+
+def _from_small_ints(tokens: TokensLike) -> Tokens | None:
+    """The usual case: a list of valid ids. No conversion in Python or numpy is faster."""
+    if type(tokens) is not list:
+        return None
+    try:
+        return np.frombuffer(packed("I", tokens), np.uintc).astype(np.int64)
+    except (OverflowError, TypeError):
+        return None
+
+
+def _from_array(tokens: TokensLike) -> Tokens:
+    try:
+        array = np.asarray(tokens.detach().cpu() if hasattr(tokens, "detach") else tokens)
+    except (TypeError, ValueError) as error:
+        raise InvalidArgumentError(f"token ids must be integers: {error}") from None
+    if array.ndim != 1 or (array.dtype.kind not in "iu" and array.size):
+        raise InvalidArgumentError(
+            "token ids must be a one-dimensional sequence of integers, got "
+            f"{type(tokens).__name__} of shape {array.shape} and type {array.dtype}"
+        )
+    return np.ascontiguousarray(array, np.int64)
+
+
+class Key:
+    """A growing token sequence in a namespace."""
+
+    __slots__ = ("_buffer", "hashes", "media", "root", "tokens")
+
+    def __init__(self, tokens: Tokens, namespace: Namespace | None = None) -> None:
+        if namespace is None:
+            namespace = _DEFAULT
+        elif not isinstance(namespace, Namespace):
+            raise InvalidArgumentError(
+                f"namespace must be a Namespace, got {type(namespace).__name__}"
+            )
+        self.root = (namespace.salt, namespace.adapter)
+        self.media = tuple(namespace.media)
+        self.tokens = self._buffer = tokens
+        self.hashes = _NO_HASHES  # The canary's, by page, as far as it has needed them.
+
+    def own_tokens(self, start: int) -> None:
+        """Stop sharing memory that the caller may change. Tokens before `start` are given up."""
+        if not isinstance(self.tokens.base, bytes):
+            shared, self._buffer = self.tokens, np.empty_like(self.tokens)
+            self._buffer[start:] = shared[start:]
+            self.tokens = self._buffer
+
+    def extend(self, tokens: Sequence[int]) -> None:
+        old, new = len(self.tokens), len(self.tokens) + len(tokens)
+        if new > len(self._buffer):
+            self._buffer = np.empty(2 * new, np.int64)
+            self._buffer[:old] = self.tokens
+        if tokens:
+            self._buffer[old:new] = tokens
+            self.tokens = self._buffer[:new]
+
+    def media_in(self, start: int, end: int) -> tuple[Media, ...]:
+        return self.media and tuple(m for m in self.media if start <= m.position < end)

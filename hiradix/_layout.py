@@ -1,0 +1,238 @@
+"""What a model keeps per token, and all window arithmetic."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from hiradix._errors import LayoutError
+from hiradix._units import whole_number
+
+FULL = 0
+"""The index of the FULL component in every layout."""
+
+_ITEM_BYTES = {
+    **dict.fromkeys(("float64", "int64"), 8),
+    **dict.fromkeys(("float32", "int32"), 4),
+    **dict.fromkeys(("bfloat16", "float16", "int16"), 2),
+    **dict.fromkeys(("uint8", "int8", "float8_e4m3fn", "float8_e4m3fnuz"), 1),
+    **dict.fromkeys(("float8_e5m2", "float8_e5m2fnuz", "float8_e8m0fnu"), 1),
+}
+
+
+def _set(record: object, **values: object) -> None:
+    for name, value in values.items():
+        object.__setattr__(record, name, value)
+
+
+@dataclass(frozen=True)
+class Buffer:
+    """One tensor of a layer: K, V, an MLA latent, scales. Its content is opaque.
+
+    `shape` is that of one row, `dtype` a torch dtype or its name. A compressed buffer has
+    one row for every `tokens_per_row` tokens.
+    """
+
+    layer: int
+    name: str
+    shape: tuple[int, ...]
+    dtype: Any
+    tokens_per_row: int = 1
+
+    def __post_init__(self) -> None:
+        what = f"buffer {self.name!r} of layer {self.layer!r}"
+        dtype = str(self.dtype).removeprefix("torch.")
+        if dtype not in _ITEM_BYTES:
+            raise LayoutError(f"{what}: dtype {dtype!r} is not one of {', '.join(_ITEM_BYTES)}")
+        if not isinstance(self.shape, Iterable):
+            raise LayoutError(f"{what}: shape must be a tuple, got {self.shape!r}")
+        _set(
+            self,
+            layer=whole_number(self.layer, f"{what}: layer", 0, LayoutError),
+            shape=tuple(whole_number(n, f"{what}: a size", 1, LayoutError) for n in self.shape),
+            dtype=dtype,
+            tokens_per_row=whole_number(
+                self.tokens_per_row, f"{what}: tokens_per_row", 1, LayoutError
+            ),
+        )
+
+    @cached_property
+    def row_bytes(self) -> int:
+        return math.prod(self.shape) * _ITEM_BYTES[self.dtype]
+
+
+@dataclass(frozen=True)
+class Component:
+    """Buffers that share a reuse rule: FULL, or SWA with a `window` that counts the query."""
+
+    name: str
+    buffers: Sequence[Buffer]
+    window: int | None = None
+
+    def __post_init__(self) -> None:
+        if not all(isinstance(buffer, Buffer) for buffer in self.buffers):
+            raise LayoutError(f"component {self.name!r}: buffers must be Buffer objects")
+        # Layer order is the order of a restore.
+        _set(self, buffers=tuple(sorted(self.buffers, key=lambda buffer: buffer.layer)))
+        if self.window is not None:
+            what = f"the window of component {self.name!r}"
+            _set(self, window=whole_number(self.window, what, 1, LayoutError))
+            if not self.buffers:
+                raise LayoutError(f"component {self.name!r} has no buffers")
+
+
+@dataclass(frozen=True)
+class Layout:
+    """A model's components, and the page size in tokens.
+
+    `components[0]` is always FULL. A model with only SWA layers gets an empty one, whose pages
+    take no memory and only key the translation.
+
+    With `context_parallel=(size, rank)` this rank stores only the tokens whose
+    `position % size == rank`, so a page has `page_size / size` rows.
+    """
+
+    components: Sequence[Component]
+    page_size: int = 16
+    context_parallel: tuple[int, int] = field(default=(1, 0), kw_only=True)
+
+    def __post_init__(self) -> None:
+        if not all(isinstance(component, Component) for component in self.components):
+            raise LayoutError("components must be Component objects")
+        full = [c for c in self.components if c.window is None] or [Component("full", ())]
+        if len(full) > 1:
+            raise LayoutError("only one component may have no window: merge the FULL layers")
+        _set(
+            self,
+            components=(*full, *(c for c in self.components if c.window is not None)),
+            page_size=whole_number(self.page_size, "page_size", 1, LayoutError),
+        )
+        if not self.buffers:
+            raise LayoutError("a layout needs at least one buffer")
+        _require_unique([c.name for c in self.components], "component")
+        _require_unique([(b.layer, b.name) for b in self.buffers], "buffer")
+        self._check_rows()
+
+    def _check_rows(self) -> None:
+        size, rank = self.context_parallel
+        whole_number(size, "the context-parallel size", 1, LayoutError)
+        if whole_number(rank, "the context-parallel rank", 0, LayoutError) >= size:
+            raise LayoutError(f"context-parallel rank {rank} is not below the size {size}")
+        for buffer in self.buffers:
+            what = f"buffer {buffer.name!r} of layer {buffer.layer}"
+            if size > 1 and buffer.tokens_per_row > 1:
+                raise LayoutError(f"{what} is compressed, which context parallelism cannot shard")
+            if self.page_size % (period := buffer.tokens_per_row * size):
+                raise LayoutError(
+                    f"{what} has one row per {period} tokens, so page_size must be a multiple "
+                    f"of {period}, got {self.page_size}"
+                )
+
+    @classmethod
+    def for_attention(
+        cls,
+        windows: Sequence[int | None],
+        *,
+        kv_heads: int,
+        head_dim: int,
+        dtype: Any,
+        page_size: int = 16,
+    ) -> Layout:
+        """Buffers "k" and "v" for each layer. `windows[layer]` is None for a FULL layer."""
+        buffers = [
+            (window, Buffer(layer, name, (kv_heads, head_dim), dtype))
+            for layer, window in enumerate(windows)
+            for name in "kv"
+        ]
+        return cls(group_by_window(buffers), page_size)
+
+    @cached_property
+    def buffers(self) -> tuple[Buffer, ...]:
+        return tuple(buffer for component in self.components for buffer in component.buffers)
+
+    @cached_property
+    def layers(self) -> tuple[int, ...]:
+        """The layers that own KV."""
+        return tuple(sorted({buffer.layer for buffer in self.buffers}))
+
+    def index(self, component: str) -> int:
+        """The position of the named component in `components`."""
+        names = [c.name for c in self.components]
+        if component not in names:
+            raise LayoutError(f"no component is named {component!r}; the layout has {names}")
+        return names.index(component)
+
+    def rows_per_page(self, buffer: Buffer) -> int:
+        return self.page_size // (buffer.tokens_per_row * self.context_parallel[0])
+
+    def buffer_bytes(self, buffer: Buffer) -> int:
+        """The bytes of one page in one buffer."""
+        return self.rows_per_page(buffer) * buffer.row_bytes
+
+    @cached_property
+    def page_bytes(self) -> tuple[int, ...]:
+        """The bytes of one page, for each component."""
+        return tuple(sum(map(self.buffer_bytes, c.buffers)) for c in self.components)
+
+    def pages_for(self, tokens: int) -> int:
+        return -(-tokens // self.page_size)
+
+    def first_page(self, component: int, position: int) -> int:
+        """The first page that the query at `position` reads.
+
+        A window of 8 counts the query, so with pages of 4 and position 13:
+
+            | 0 1 2 3 | 4 5 6 7 | 8 9 10 11 | 12 13
+                            ^--------------------^     tokens 6 to 13, from page 1
+        """
+        window = self.components[component].window
+        if window is None or position < window:
+            return 0
+        return (position - window + 1) // self.page_size
+
+    def first_pages(self, position: int) -> list[int]:
+        """`first_page` for each component."""
+        return [self.first_page(c, position) for c in range(len(self.components))]
+
+    def _first_page_of_each(
+        self, component: int, positions: NDArray[np.int64]
+    ) -> NDArray[np.int64]:
+        """`first_page` for many positions."""
+        window = self.components[component].window
+        if window is None:
+            return np.zeros_like(positions)
+        return np.maximum(positions - (window - 1), 0) // self.page_size
+
+    def _with_buffers(self, extra: Sequence[Sequence[Buffer]]) -> Layout:
+        """The same bytes as this rank stores them, with `extra[i]` added to component i."""
+        size, components = self.context_parallel[0], []
+        for component, more in zip(self.components, extra, strict=True):
+            ours = [replace(b, tokens_per_row=b.tokens_per_row * size) for b in component.buffers]
+            components.append(replace(component, buffers=(*ours, *more)))
+        return Layout(components, self.page_size)
+
+
+def group_by_window(buffers: Iterable[tuple[int | None, Buffer]]) -> list[Component]:
+    """One component for each window: "full", and "swa" or, if windows differ, "swa<window>"."""
+    groups: dict[int | None, list[Buffer]] = {}
+    for window, buffer in buffers:
+        groups.setdefault(window, []).append(buffer)
+    several = len(groups.keys() - {None}) > 1
+    return [
+        Component("full" if window is None else f"swa{window if several else ''}", group, window)
+        for window, group in groups.items()
+    ]
+
+
+def _require_unique(names: Sequence[object], kind: str) -> None:
+    seen = set()
+    for name in names:
+        if name in seen:
+            raise LayoutError(f"{kind} {name!r} appears twice")
+        seen.add(name)

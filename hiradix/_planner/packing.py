@@ -1,0 +1,73 @@
+"""Which pages go to the host packed, and when a component gives that up."""
+
+from __future__ import annotations
+
+import logging
+from bisect import bisect_left
+from collections.abc import Sequence
+
+from hiradix._errors import CacheFullError
+from hiradix._layout import Layout
+from hiradix._plans import PageFormat
+from hiradix._stats import Stats
+from hiradix._tree.node import Part
+
+logger = logging.getLogger("hiradix")
+
+_TOLERATED = 16  # A backup is bad if it redoes more than this fraction, or drops any page.
+_STRIKE = 8  # It takes this many good backups to make up for a bad one.
+_LIMIT = 8 * _STRIKE
+
+
+class UnconfirmedError(CacheFullError):
+    """Only the backup's result tells whether the hit's pages are on the host. Wait for it."""
+
+
+class Packing:
+    """`strides` are those that new host pages get, by component."""
+
+    def __init__(self, layout: Layout, stats: Stats, *, enabled: bool) -> None:
+        formats = PageFormat.of(layout)
+        self._layout, self._stats = layout, stats
+        self._raw = [page.slice_bytes for page in formats]
+        self.strides = [page.packed_bytes if enabled else page.slice_bytes for page in formats]
+        self._strikes = [0] * len(formats)
+
+    @property
+    def active(self) -> bool:
+        return self.strides != self._raw
+
+    def stride(self, part: Part) -> int:
+        return (self._raw if part.overflows else self.strides)[part.component]
+
+    def is_packed(self, part: Part) -> bool:
+        """A part's extents are all of one kind."""
+        return bool(part.host and part.host[0].stride != self._raw[part.component])
+
+    def record(self, component: int, pages: int, redone: int, dropped: int) -> None:
+        """A backup that packed `pages` has ended."""
+        self._stats.packed_pages += pages - redone - dropped
+        self._stats.overflow_redone_pages += redone
+        self._stats.overflow_dropped_pages += dropped
+        change = _STRIKE if dropped or redone * _TOLERATED > pages else -1
+        self._strikes[component] = strikes = max(0, self._strikes[component] + change)
+        if strikes >= _LIMIT and self.strides[component] != self._raw[component]:
+            self.strides[component] = self._raw[component]
+            logger.warning(
+                "hiradix: the pages of component %r keep overflowing when packed, so from now "
+                "on they are stored raw",
+                self._layout.components[component].name,
+            )
+
+
+def overflowed_runs(part: Part, offsets: Sequence[int]) -> list[tuple[int, int]]:
+    """The ranges of the part's pages whose host offsets are among the sorted `offsets`."""
+    runs: list[tuple[int, int]] = []
+    first = part.node.start
+    for start, pages, stride in part.host or ():
+        low, high = bisect_left(offsets, start), bisect_left(offsets, start + pages * stride)
+        for offset in offsets[low:high]:
+            page = first + (offset - start) // stride
+            runs.append((runs.pop()[0] if runs and runs[-1][1] >= page else page, page + 1))
+        first += pages
+    return runs

@@ -1,0 +1,126 @@
+"""Copies by the extension: staged DMA for long runs, and a kernel for fragments."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from hiradix._native import current_stream, extension
+from hiradix._plans import ALIGN, PLANES, CopyPlan
+from hiradix._transfer.engine import Job, Memory, flagged_offsets, overflow_flags
+
+
+@dataclass(frozen=True)
+class Tuning:
+    stage_bytes: int = 136 << 20
+    stages: int = 2
+    """The ring for restores. A stage's DMA must outlast the GEMM that a kernel waits behind.
+    Nothing waits for most backups, so their stages are half as large."""
+    dma_bytes: int = 128 << 10
+    """Runs shorter than this, in one plane, cost DMA too much host time."""
+    wave_bytes: int = 32 << 20
+    """The first wave has about this much. The others double, until they fill a stage."""
+
+
+class _Job:
+    def __init__(
+        self,
+        native: Any,
+        device: torch.device,
+        plan: CopyPlan,
+        flags: torch.Tensor,
+        tensors: list[torch.Tensor],
+    ) -> None:
+        self.native, self._device, self._plan, self._flags = native, device, plan, flags
+        self._tensors = tensors  # Kept, as the copy streams read them.
+
+    def wait(self, plane: int) -> None:
+        self.native.wait(plane, current_stream(self._device))
+
+    def done(self) -> bool:
+        return bool(self.native.done())
+
+    def synchronize(self) -> None:
+        self.native.synchronize()
+
+    def seconds(self) -> float:
+        return float(self.native.seconds())
+
+    def overflowed(self) -> tuple[int, ...]:
+        return flagged_offsets(self._plan, self._flags.numpy())
+
+
+class CudaEngine:
+    name = "cuda"
+
+    def __init__(self, memory: Memory, tuning: Tuning | None = None) -> None:
+        self._memory, self._tuning = memory, tuning or Tuning()
+        self._device = device = memory.pools.device
+        self._native = extension(device)
+        self._formats = [
+            (table.data_ptr(), len(table), page.slice_bytes, page.value_bytes)
+            for table, page in zip(memory.pools.tables, memory.pools.formats, strict=True)
+        ]
+        host, stages = memory.host, self._tuning.stages
+        size = min(self._tuning.stage_bytes, host.shape.total_bytes)
+        self._rings = {
+            direction: torch.empty((stages, n // ALIGN * ALIGN), dtype=torch.uint8, device=device)
+            for direction, n in (("backup", size // 2), ("restore", size))
+        }
+        # torch may have given the ring memory that queued work still uses.
+        torch.cuda.current_stream(device).synchronize()
+        self.streams: dict[str, list[torch.cuda.Stream]] = {}
+        self._movers = {}
+        for direction, ring in self._rings.items():
+            # High priority: a short kernel that waits behind compute leaves the link idle.
+            dma, kernels, detour = (torch.cuda.Stream(device, priority=-1) for _ in range(3))
+            self.streams[direction] = [dma, kernels]
+            self._movers[direction] = self._native.Mover(
+                device=device.index,
+                restore=direction == "restore",
+                streams=[stream.cuda_stream for stream in (dma, kernels, detour)],
+                ring=ring.data_ptr(),
+                stage_bytes=ring.shape[1],
+                stages=stages,
+                dma_bytes=self._tuning.dma_bytes,
+                host=host.bytes.data_ptr(),
+                plane_bytes=host.shape.plane_bytes,
+            )
+
+    def submit(
+        self, plan: CopyPlan, after: Job | None, streams: Sequence[torch.cuda.Stream]
+    ) -> Job:
+        flags = overflow_flags(self._memory, plan)
+        tensors: list[torch.Tensor] = []
+
+        def resolve() -> list[int]:
+            tensors.extend(
+                self._memory.resolve(t.component, t.handles).int() for t in plan.transfers
+            )
+            size = self._native.run_bytes * sum(len(t.extents) for t in plan.transfers)
+            tensors.append(torch.empty(size, dtype=torch.uint8, device=self._device))
+            return [tensor.data_ptr() for tensor in tensors]
+
+        native = self._movers[plan.direction].submit(
+            [(*self._formats[t.component], t.extents) for t in plan.transfers],
+            flags.data_ptr() if len(flags) else 0,
+            self._waves(plan),
+            [stream.cuda_stream for stream in streams],
+            after.native if isinstance(after, _Job) else None,
+            resolve,
+        )
+        return _Job(native, self._device, plan, flags, tensors)
+
+    def _waves(self, plan: CopyPlan) -> list[int]:
+        """The planes in each: few at first, for the first layer, and then many for each launch."""
+        formats = self._memory.pools.formats
+        plane = sum(len(t.handles) * formats[t.component].slice_bytes for t in plan.transfers) or 1
+        least = -(-self._tuning.wave_bytes // plane)
+        most = self._rings[plan.direction].shape[1] // plane
+        waves: list[int] = []
+        while (done := sum(waves)) < PLANES:
+            waves.append(min(max(least, min(done, most)), PLANES - done))
+        return waves

@@ -1,0 +1,102 @@
+"""The host arena's memory, and pinning it."""
+
+from __future__ import annotations
+
+import contextlib
+import importlib
+import mmap
+import os
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import numpy as np
+import torch
+
+from hiradix._errors import HostMemoryError
+from hiradix._plans import PLANES, ArenaShape, Extent
+from hiradix._transfer.machine import available_memory, cpus_near
+from hiradix._units import format_size
+
+_PORTABLE_AND_MAPPED = 3
+_TOUCH_BYTES = 32 << 20
+_TOUCH_THREADS = 16
+
+
+def load_cupy() -> tuple[Any, str | None]:
+    """CuPy, or else why it is missing and the remedy."""
+    extra = f"cuda{(torch.version.cuda or '13').split('.')[0]}"
+    try:
+        return importlib.import_module("cupy"), None
+    except ImportError as error:
+        return None, f"CuPy does not load ({error}): install hiradix with its extra [{extra}]"
+
+
+def require_memory(size: int, what: str = "host_memory") -> None:
+    headroom = available_memory()
+    if size > headroom.bytes:
+        raise HostMemoryError(
+            f"{what} is {format_size(size)}, but {headroom.limited_by} leaves only "
+            f"{format_size(headroom.bytes)}"
+        )
+
+
+class HostMemory:
+    """Exactly the arena's bytes. torch's and CuPy's own pinned allocators round sizes up."""
+
+    def __init__(self, shape: ArenaShape) -> None:
+        require_memory(shape.total_bytes)
+        self.shape = shape
+        try:
+            memory = mmap.mmap(-1, max(shape.total_bytes, 1), flags=mmap.MAP_PRIVATE)
+        except OSError as error:
+            size = format_size(shape.total_bytes)
+            raise HostMemoryError(f"{size} of host memory cannot be mapped: {error}") from error
+        with contextlib.suppress(OSError, AttributeError):  # Only speed depends on it.
+            memory.madvise(mmap.MADV_HUGEPAGE)
+        self.bytes = torch.frombuffer(memory, dtype=torch.uint8)
+        self._registered: list[int] = []
+        self._cuda: Any = None
+        self._device: Any = None
+
+    def view(self, extent: Extent) -> torch.Tensor:
+        """The extent's bytes as (planes, pages, slice bytes)."""
+        return self.bytes.as_strided(
+            (PLANES, extent.pages, extent.stride),
+            (self.shape.plane_bytes, extent.stride, 1),
+            extent.offset,
+        )
+
+    def pin(self, cupy: Any, device: torch.device) -> None:
+        """Page-lock all chunks, or none."""
+        self._touch(cpus_near(device))
+        self._cuda, self._device = cupy.cuda.runtime, cupy.cuda.Device(device.index)
+        size = self.shape.chunk_bytes
+        try:
+            with self._device:
+                for chunk in range(self.shape.chunks):
+                    address = self.bytes.data_ptr() + chunk * size
+                    self._cuda.hostRegister(address, size, _PORTABLE_AND_MAPPED)
+                    self._registered.append(address)
+        except RuntimeError as error:
+            done = format_size(len(self._registered) * size)
+            self.unpin()
+            raise HostMemoryError(
+                f"pinning {format_size(self.shape.total_bytes)} failed after {done}: {error}"
+            ) from error
+
+    def unpin(self) -> None:
+        while self._registered:
+            with self._device:
+                self._cuda.hostUnregister(self._registered.pop())
+
+    def _touch(self, cpus: set[int]) -> None:
+        """Fault the pages in. The driver would do it on one thread, and on any NUMA node."""
+        array: np.ndarray[Any, Any] = self.bytes.numpy()
+
+        def touch(start: int) -> None:
+            if cpus:
+                os.sched_setaffinity(0, cpus)  # This thread only. A page lands where it is touched.
+            array[start : start + _TOUCH_BYTES : mmap.PAGESIZE] = 0
+
+        with ThreadPoolExecutor(min(_TOUCH_THREADS, len(os.sched_getaffinity(0)))) as pool:
+            list(pool.map(touch, range(0, len(array), _TOUCH_BYTES)))

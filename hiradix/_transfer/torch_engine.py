@@ -1,0 +1,159 @@
+"""Copies by plain torch indexing: the CPU engine, and the fallback on a GPU."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Iterator, Sequence
+
+import torch
+
+from hiradix._plans import PLANES, CopyPlan, Extent
+from hiradix._transfer.codec import from_slices, to_slices
+from hiradix._transfer.engine import Job, Memory, flagged_offsets, overflow_flags
+
+_PIECE_BYTES = 8 << 20  # Bounds the temporary tensors.
+
+
+@torch.inference_mode()
+def copy_pages(memory: Memory, plan: CopyPlan, pages: Sequence[torch.Tensor]) -> torch.Tensor:
+    """Carry out `plan` on the current stream. `pages` are its transfers' resolved handles.
+
+    Returns its overflow flags.
+    """
+    pools, flags, first = memory.pools, overflow_flags(memory, plan), 0
+    for transfer, numbers in zip(plan.transfers, pages, strict=True):
+        page = pools.formats[transfer.component]
+        buffers = list(zip(pools.raw[transfer.component], page.starts, page.sizes, strict=True))
+        done = 0
+        for extent in _pieces(transfer.extents):
+            index = numbers[done : (done := done + extent.pages)].long()
+            host = memory.host.view(extent)
+            if plan.direction == "restore":
+                staged = torch.empty(host.shape, dtype=torch.uint8, device=pools.device)
+                _copy_planes(staged, host)
+                whole = from_slices(staged.transpose(0, 1), page)
+                for raw, start, size in buffers:
+                    raw.index_copy_(0, index, whole[:, start : start + size])
+            else:
+                shape = (extent.pages, PLANES * page.slice_bytes)
+                whole = torch.zeros(shape, dtype=torch.uint8, device=pools.device)
+                for raw, start, size in buffers:
+                    whole[:, start : start + size] = raw.index_select(0, index)
+                packed = extent.stride != page.slice_bytes
+                slices, overflowed = to_slices(whole, page, packed=packed)
+                if overflowed is not None:
+                    flags[first : first + extent.pages].copy_(overflowed, non_blocking=True)
+                _copy_planes(host, slices.transpose(0, 1))
+            first += extent.pages
+    return flags
+
+
+def _copy_planes(target: torch.Tensor, source: torch.Tensor) -> None:
+    if target.device == source.device:
+        target.copy_(source)
+    else:  # Only contiguous copies cross the link asynchronously.
+        for to, plane in zip(target, source, strict=True):
+            to.copy_(plane.contiguous(), non_blocking=True)
+
+
+def _pieces(extents: Sequence[Extent]) -> Iterator[Extent]:
+    for offset, pages, stride in extents:
+        most = max(1, _PIECE_BYTES // (stride * PLANES))
+        for first in range(0, pages, most):
+            yield Extent(offset + first * stride, min(most, pages - first), stride)
+
+
+class FinishedJob:
+    """A copy that ended within `submit`."""
+
+    def __init__(
+        self,
+        seconds: float = 0.0,
+        error: RuntimeError | None = None,
+        overflowed: tuple[int, ...] = (),
+    ) -> None:
+        self._seconds, self._error, self._overflowed = seconds, error, overflowed
+
+    def wait(self, plane: int) -> None:
+        pass
+
+    def done(self) -> bool:
+        return True
+
+    def synchronize(self) -> None:
+        pass
+
+    def seconds(self) -> float:
+        if self._error is not None:
+            raise self._error
+        return self._seconds
+
+    def overflowed(self) -> tuple[int, ...]:
+        return self._overflowed
+
+
+class CpuEngine:
+    name = "cpu"
+
+    def __init__(self, memory: Memory) -> None:
+        self._memory = memory
+
+    def submit(
+        self, plan: CopyPlan, after: Job | None, streams: Sequence[torch.cuda.Stream]
+    ) -> Job:
+        started = time.perf_counter()
+        pages = [self._memory.resolve(t.component, t.handles) for t in plan.transfers]
+        overflowed = flagged_offsets(plan, copy_pages(self._memory, plan, pages).numpy())
+        return FinishedJob(time.perf_counter() - started, overflowed=overflowed)
+
+
+class _StreamJob:
+    flags: torch.Tensor
+
+    def __init__(self, device: torch.device, plan: CopyPlan, pages: Sequence[torch.Tensor]) -> None:
+        self._plan = plan
+        self._device, self._pages = device, pages  # Kept, as another stream reads them.
+        self.start = torch.cuda.Event(enable_timing=True)
+        self.end = torch.cuda.Event(enable_timing=True)
+
+    def wait(self, plane: int) -> None:
+        torch.cuda.current_stream(self._device).wait_event(self.end)
+
+    def done(self) -> bool:
+        return bool(self.end.query())
+
+    def synchronize(self) -> None:
+        self.end.synchronize()
+
+    def seconds(self) -> float:
+        return float(self.start.elapsed_time(self.end)) / 1e3
+
+    def overflowed(self) -> tuple[int, ...]:
+        return flagged_offsets(self._plan, self.flags.numpy())
+
+
+class TorchEngine:
+    """One side stream for both directions, and no overlap between layers."""
+
+    name = "torch"
+
+    def __init__(self, memory: Memory) -> None:
+        self._memory = memory
+        self.stream = torch.cuda.Stream(memory.pools.device)
+
+    def submit(
+        self, plan: CopyPlan, after: Job | None, streams: Sequence[torch.cuda.Stream]
+    ) -> Job:
+        pages = [self._memory.resolve(t.component, t.handles) for t in plan.transfers]
+        job = _StreamJob(self._memory.pools.device, plan, pages)
+        for stream in streams:
+            self.stream.wait_stream(stream)
+        with torch.cuda.stream(self.stream):
+            try:
+                job.start.record()
+                job.flags = copy_pages(self._memory, plan, pages)
+                job.end.record()
+            except RuntimeError:
+                self.stream.synchronize()
+                raise
+        return job

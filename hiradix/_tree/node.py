@@ -1,0 +1,147 @@
+"""The tree's records. Positions are in pages."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Iterator
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from hiradix._errors import HiradixError
+from hiradix._keys import Media
+from hiradix._plans import Direction, Extent, Handles
+
+# What a part is worth. Lower ranks are evicted first, and only KEPT displaces its like.
+SPARE = 0  # SWA in mid-prompt, and whatever a request asked not to keep
+CHECKPOINT = 1  # the window at the end of a prefill chunk
+DUPLICATE = 2  # the host copy of a KEPT part that the device will hold for a while yet
+KEPT = 3  # FULL, and the windows where a request is likely to resume
+
+
+class Resume(NamedTuple):
+    """A later request may resume at any page boundary from `first` to `last`."""
+
+    first: int
+    last: int
+    is_end: bool = False
+    rank: int = KEPT
+
+
+class Hints(NamedTuple):
+    """Each step of `priority` keeps pages for one more turnover of the cache."""
+
+    priority: int = 0
+    keep: bool = True
+
+
+NO_HINTS = Hints()
+
+
+@dataclass(eq=False, slots=True)
+class Part:
+    """One component's pages of one node. In each tier they are all there or all absent."""
+
+    node: Node = field(repr=False)
+    component: int
+    device: Handles | None = None
+    host: tuple[Extent, ...] | None = None
+    locks: int = 0
+    backup: Copy | None = None
+    restore: Copy | None = None
+    used: int = 0
+    """The logical time of the last use."""
+    rank: int = SPARE
+    cold: bool = False
+    """About to leave the device, so its host copy is not a mere duplicate."""
+    overflows: bool = False
+    """Its bytes are known not to pack."""
+    device_entry: Any = field(default=None, repr=False)
+    host_entry: Any = field(default=None, repr=False)
+
+    @property
+    def kept(self) -> bool:
+        return self.rank == KEPT
+
+    @property
+    def resident(self) -> bool:
+        return self.device is not None or self.host is not None
+
+
+@dataclass(eq=False, slots=True)
+class Node:
+    """Pages [start, end) of every sequence that passes through it.
+
+    A node whose FULL part is in neither tier is a ghost: only its tokens are remembered.
+    """
+
+    serial: int
+    parent: Node | None = field(repr=False)
+    label: Hashable = field(repr=False)
+    """The key under which the parent, or for a root the tree, holds it."""
+    start: int
+    end: int
+    tokens: bytes = field(repr=False)
+    media: tuple[Media, ...]
+    parts: list[Part] = field(default_factory=list)
+    children: dict[Hashable, Node] = field(default_factory=dict, repr=False)
+    live_children: int = 0
+    """The children that are not ghosts."""
+    open_end: bool = False
+    """A prompt or a request ended here, and none has gone on from it yet."""
+    dead: bool = False
+    """Cut from the tree. Its pages are freed as soon as they are unlocked."""
+    error: HiradixError | None = None
+    """Why its KV cannot be trusted."""
+    notes: list[Any] | None = field(default=None, repr=False)
+    """A value for each page, kept for whoever reads `Order.touched`."""
+
+    def ancestry(self, above: int = 0) -> Iterator[Node]:
+        """This node and its ancestors, while they end after page `above`."""
+        node = self
+        while node.end > above:
+            yield node
+            assert node.parent is not None
+            node = node.parent
+
+    def subtree(self) -> Iterator[Node]:
+        """This node and its descendants, parents first."""
+        stack = [self]
+        while stack:
+            node = stack.pop()
+            yield node
+            stack.extend(node.children.values())
+
+
+@dataclass(eq=False, slots=True)
+class Hold:
+    """Locks on each component's pages from `starts[component]` to the end of `tip`.
+
+    A split leaves the lower half in the old node and gives both halves its locks, so a hold
+    stays right through splits.
+    """
+
+    tip: Node
+    starts: list[int]
+    hints: Hints
+    restore: int = 0
+    """The id of the last restore that fills any of its pages."""
+    resumes: list[Resume] = field(default_factory=list)
+    checked: int = 0
+    """The canary has read the bytes of its pages before this one."""
+    released: bool = False
+
+
+@dataclass(eq=False, slots=True)
+class Copy:
+    """A copy in flight. A split adds the new upper part to `parts`."""
+
+    id: int
+    direction: Direction
+    parts: list[Part] = field(default_factory=list, repr=False)
+    bytes: int = 0
+    after: int = 0
+    packed: dict[int, int] = field(default_factory=dict)
+    """How many pages this backup packs, by component."""
+    hold: Hold | None = field(default=None, repr=False)
+    """Keeps both ends of a restore in place."""
+    abandoned: list[Extent] = field(default_factory=list)
+    """Host pages that nobody wants any more, but that this backup may still write."""

@@ -1,0 +1,267 @@
+"""The radix tree's shape: walking, splitting, growing and cutting."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Iterable
+from itertools import count, zip_longest
+from typing import NamedTuple
+
+import numpy as np
+
+from hiradix._keys import TOKEN_BYTES, Key, Media
+from hiradix._layout import FULL, Layout
+from hiradix._plans import Extent
+from hiradix._tree.node import Node, Part
+from hiradix._tree.order import Order
+
+_SLIVER_TOKENS = 64  # A shorter node costs more to walk than to compare.
+
+
+class Lookup(NamedTuple):
+    """What the tree has of a sequence, in pages. It is valid until the tree changes.
+
+    0 ...... device_hit ...... hit ...... stored ...... seen
+             no restore needed  |  FULL is there,  |  ghosts: FULL
+                                |  a window is not |  was evicted
+    """
+
+    path: list[Node]
+    device_hit: int
+    hit: int
+    stored: int
+    seen: int
+
+
+class Radix:
+    def __init__(self, layout: Layout) -> None:
+        self.layout = layout
+        self.order = Order(len(layout.components))
+        self.roots: dict[Hashable, Node] = {}
+        self._serials = count()
+        self._page_bytes = layout.page_size * TOKEN_BYTES
+
+    def lookup(self, key: Key, limit: int) -> Lookup:
+        """Match up to `limit` pages. Changes nothing."""
+        path: list[Node] = []
+        seen = stored = on_device = 0
+        view = key.tokens.data.cast("B")
+        node = self.roots.get(key.root)
+        size, plain = self._page_bytes, not key.media
+        while node is not None and seen < limit:
+            if len(node.children) == 1:  # Most nodes: the comparison below makes a label needless.
+                (node,) = node.children.values()
+            elif (node := node.children.get(self._label(key, view, seen))) is None:
+                break
+            end = node.end
+            whole = plain and end <= limit and not node.media
+            if not (whole and node.tokens.startswith(view[seen * size : end * size])):
+                end = self._common(node, key, view, limit)
+                if end == seen:
+                    break
+                if end < node.end:
+                    limit = end
+            path.append(node)
+            seen, full = end, node.parts[FULL]
+            if full.device is not None:
+                stored = on_device = seen
+            elif full.host is not None:
+                stored = seen
+        device_hit = hit = self.resumable(reversed(path), on_device, device_only=True)
+        if hit < stored:
+            hit = self.resumable(reversed(path), stored)
+        return Lookup(path, device_hit, hit, stored, seen)
+
+    def resumable(
+        self, upward: Iterable[Node], end: int, *, device_only: bool = False, floor: int = 0
+    ) -> int:
+        """The last page boundary up to `end` at which every window is whole.
+
+        A gap in one component moves the boundary up, where another component may have a gap, so
+        this is no minimum over components. The search gives up below `floor`.
+        """
+        size = self.layout.page_size
+        firsts = self.layout.first_pages(end * size)[1:]
+        for node in upward:
+            if end < floor or not firsts or node.end <= min(firsts):
+                break
+            if node.start >= end:
+                continue
+            for c, first in enumerate(firsts, 1):
+                part = node.parts[c]
+                missing = part.device is None and (device_only or part.host is None)
+                if missing and first < min(node.end, end):
+                    end = node.start
+                    firsts = self.layout.first_pages(end * size)[1:]
+                    break
+        return end
+
+    def root(self, key: Key) -> Node:
+        """The namespace's root. The caller locks it, or else `drop_if_empty` would not run."""
+        if key.root not in self.roots:
+            self.roots[key.root] = self._node(None, key.root, 0, 0, b"", ())
+        return self.roots[key.root]
+
+    def descend(self, node: Node, key: Key, limit: int) -> Node:
+        """The child that follows `key` and ends by `limit`: found, split off, or a new ghost."""
+        view = key.tokens.data.cast("B")
+        label = self._label(key, view, node.end)
+        child = node.children.get(label)
+        if child is not None:
+            return self.cut(child, self._common(child, key, view, limit))
+        size = self.layout.page_size
+        tokens = bytes(view[node.end * self._page_bytes : limit * self._page_bytes])
+        media = key.media_in(node.end * size, limit * size)
+        child = node.children[label] = self._node(node, label, node.end, limit, tokens, media)
+        child.dead, child.error = node.dead, node.error
+        return child
+
+    def cut(self, below: Node, page: int) -> Node:
+        """The node that ends at `page` on the path to `below`, split off if need be."""
+        node = below
+        while node.parent is not None and node.start >= page:
+            node = node.parent
+        return node if node.end == page else self._split(node, page)
+
+    def join_slivers(self, node: Node) -> None:
+        """Undo the splits above `node` that left a few tokens in the same state as their child.
+
+        With small pages, every request cuts a shared prefix at a new place for its window, and
+        each later request would pay for all those nodes. Nobody may still refer to an unlocked
+        ancestor of `node`.
+        """
+        longest = (_SLIVER_TOKENS - 1) // self.layout.page_size
+        while longest and not node.dead and (upper := node.parent) and upper.parent is not None:
+            if upper.end - upper.start <= longest and _alike(upper, node):
+                self._join(upper, node)
+            else:
+                node = upper
+
+    def detach(self, node: Node) -> None:
+        """Take a subtree out of reach. It keeps its links, for the holds that end in it."""
+        if node.dead:
+            return
+        if node.parent is None:
+            del self.roots[node.label]
+        else:
+            del node.parent.children[node.label]
+            node.parent.live_children -= node.parts[FULL].resident
+        for member in node.subtree():
+            member.dead = True
+            for part in member.parts:
+                self.order.unfile(part)
+        if node.parent is not None:
+            self.drop_if_empty(node.parent)
+
+    def drop_if_empty(self, node: Node) -> None:
+        """Forget an unused namespace: there may be one for every user."""
+        if node.parent is None and not node.children and not node.parts[FULL].locks:
+            self.detach(node)
+
+    def _node(
+        self,
+        parent: Node | None,
+        label: Hashable,
+        start: int,
+        end: int,
+        tokens: bytes,
+        media: tuple[Media, ...],
+    ) -> Node:
+        node = Node(next(self._serials), parent, label, start, end, tokens, media)
+        node.parts = [Part(node, c) for c in range(len(self.layout.components))]
+        return node
+
+    def _label(self, key: Key, view: memoryview, page: int) -> Hashable:
+        size = self.layout.page_size
+        tokens = bytes(view[page * self._page_bytes : (page + 1) * self._page_bytes])
+        return _label(tokens, key.media_in(page * size, (page + 1) * size))
+
+    def _common(self, node: Node, key: Key, view: memoryview, limit: int) -> int:
+        """The page at which `key` leaves `node`."""
+        size, end = self.layout.page_size, min(node.end, limit)
+        if not node.tokens.startswith(view[node.start * self._page_bytes : end * self._page_bytes]):
+            theirs = key.tokens[node.start * size : end * size]
+            ours = np.frombuffer(node.tokens, np.int64, len(theirs))
+            end = node.start + int((ours != theirs).argmax()) // size
+        if node.media or key.media:
+            for pair in zip_longest(node.media, key.media_in(node.start * size, end * size)):
+                if pair[0] != pair[1]:
+                    return min(end, *(m.position // size for m in pair if m is not None))
+        return end
+
+    def _split(self, lower: Node, page: int) -> Node:
+        assert lower.parent is not None
+        size, pages = self.layout.page_size, page - lower.start
+        tokens, at = lower.tokens, pages * self._page_bytes
+        media = tuple(m for m in lower.media if m.position < page * size)
+        upper = self._node(lower.parent, lower.label, lower.start, page, tokens[:at], media)
+        upper.dead, upper.error = lower.dead, lower.error
+        upper.live_children = int(lower.parts[FULL].resident)
+        if lower.parent.children.get(lower.label) is lower:  # Not so for a detached node.
+            lower.parent.children[lower.label] = upper
+
+        if lower.notes is not None:
+            upper.notes, lower.notes = lower.notes[:pages], lower.notes[pages:]
+        lower.parent, lower.start = upper, page
+        lower.tokens, lower.media = tokens[at:], lower.media[len(media) :]
+        first_media = tuple(m for m in lower.media if m.position < (page + 1) * size)
+        lower.label = _label(lower.tokens[: self._page_bytes], first_media)
+        upper.children[lower.label] = lower
+
+        for top, bottom in zip(upper.parts, lower.parts, strict=True):
+            _split_part(top, bottom, pages)
+            self.order.file(top)
+            self.order.file(bottom)
+        return upper
+
+    def _join(self, upper: Node, lower: Node) -> None:
+        assert upper.parent is not None
+        lower.parent, lower.label, lower.start = upper.parent, upper.label, upper.start
+        lower.tokens = upper.tokens + lower.tokens
+        upper.parent.children[upper.label] = lower
+        for top, bottom in zip(upper.parts, lower.parts, strict=True):
+            if top.device is not None and bottom.device is not None:
+                bottom.device = np.concatenate([top.device, bottom.device])
+            if top.host and bottom.host:
+                bottom.host = top.host + bottom.host
+            self.order.unfile(top)
+            self.order.file(bottom)
+
+
+def _alike(upper: Node, lower: Node) -> bool:
+    if len(upper.children) > 1 or upper.open_end or not lower.parts[FULL].resident:
+        return False
+    if upper.media or lower.media or upper.notes or lower.notes:
+        return False
+    return all(
+        not (top.locks or top.backup or top.restore) and _state(top) == _state(bottom)
+        for top, bottom in zip(upper.parts, lower.parts, strict=True)
+    )
+
+
+def _state(part: Part) -> tuple[object, ...]:
+    tiers = (part.device is None, part.host and part.host[0].stride, part.backup, part.restore)
+    return (part.used, part.rank, part.locks, part.cold, part.overflows, tiers)
+
+
+def _label(tokens: bytes, media: tuple[Media, ...]) -> Hashable:
+    return (tokens, media) if media else tokens
+
+
+def _split_part(top: Part, bottom: Part, pages: int) -> None:
+    top.locks, top.used, top.rank, top.cold = bottom.locks, bottom.used, bottom.rank, bottom.cold
+    top.backup, top.restore, top.overflows = bottom.backup, bottom.restore, bottom.overflows
+    for copy in (top.backup, top.restore):
+        if copy is not None:
+            copy.parts.append(top)
+    if bottom.device is not None:
+        top.device, bottom.device = bottom.device[:pages].copy(), bottom.device[pages:].copy()
+    if bottom.host is not None:
+        head, tail = [], []
+        for offset, length, stride in bottom.host:
+            taken = min(length, pages)
+            pages -= taken
+            if taken:
+                head.append(Extent(offset, taken, stride))
+            if taken < length:
+                tail.append(Extent(offset + taken * stride, length - taken, stride))
+        top.host, bottom.host = tuple(head), tuple(tail)

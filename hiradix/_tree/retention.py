@@ -1,0 +1,102 @@
+"""Where requests are likely to resume, which is where SWA is worth its bytes."""
+
+from __future__ import annotations
+
+from collections import Counter, deque
+from collections.abc import Sequence
+from itertools import accumulate
+from typing import NamedTuple
+
+from hiradix._layout import FULL, Layout
+from hiradix._tree.node import Node, Resume
+from hiradix._tree.radix import Lookup
+
+_MEMORY = 1024  # The requests that the slack is learned from,
+_RELEARN = 64  # and how often.
+_FARTHEST_TOKENS = 8192  # A request that leaves a path earlier than this is no next turn.
+_POOL_SHARE = 8  # One end's slack takes at most this fraction of an SWA pool.
+
+
+class _Sample(NamedTuple):
+    """A request's pages: those that an earlier end gives it, those that `slack` more would add,
+    and those that are new."""
+
+    resumed: int
+    slack: int
+    gain: int
+    new: int
+
+
+class Retention:
+    """Windows are kept at the ends of prompts and of generated text, and where paths branch.
+
+    The next turn often leaves the last one a little before its end, so an end also keeps `slack`
+    pages before its window.
+    """
+
+    def __init__(self, layout: Layout, swa_pools: Sequence[int]) -> None:
+        self.slack = 0
+        self._layout = layout
+        shares = [pages // _POOL_SHARE for pages in swa_pools if pages]
+        self._farthest = min([layout.pages_for(_FARTHEST_TOKENS), *shares])
+        self._samples: deque[_Sample] = deque(maxlen=_MEMORY)
+        self._count = 0
+
+    def for_prompt(self, tokens: int, found: Lookup) -> list[Resume]:
+        """Learn from a prompt, and say what it should leave resumable."""
+        self._observe(tokens, found)
+        size = self._layout.page_size
+        return [
+            Resume(found.hit, found.hit),
+            # An earlier request came this far with it, so a third may too.
+            Resume(found.seen, found.seen),
+            # A repeat resumes before the last token, and the next turn after it.
+            Resume(max(0, (tokens - 1) // size - self.slack), tokens // size, is_end=True),
+        ]
+
+    def for_end(self, page: int) -> Resume:
+        return Resume(max(0, page - self.slack), page, is_end=True)
+
+    def _observe(self, tokens: int, found: Lookup) -> None:
+        passed = [node for node in found.path if node.open_end and node.end <= found.seen]
+        resumed = passed[-1].end if passed else 0
+        slack = gain = 0
+        if resumed < found.seen and (missed := self._end_after(found)) is not None:
+            slack, gain = missed.end - found.seen, found.seen - resumed
+            passed.append(missed)
+        for node in passed:
+            node.open_end = False
+        new = tokens // self._layout.page_size - found.seen
+        self._samples.append(_Sample(resumed, slack, gain, new))
+        self._count += 1
+        if self._count < _RELEARN or self._count % _RELEARN == 0:
+            self.slack = self._best_slack()
+
+    def _end_after(self, found: Lookup) -> Node | None:
+        """The end of the only path that the prompt has left, if that end is near."""
+        node = found.path[-1]
+        while node.end - found.seen <= self._farthest:
+            if node.open_end:
+                return node
+            if len(node.children) != 1:
+                break
+            (node,) = node.children.values()
+        return None
+
+    def _best_slack(self) -> int:
+        """Slack wins resumes and costs capacity, with which hits grow about as a square root."""
+        layout, samples = self._layout, self._samples
+        gains = Counter({0: sum(sample.resumed for sample in samples)})
+        for sample in samples:
+            gains[sample.slack] += sample.gain
+        swa_bytes = sum(layout.page_bytes[1:])
+        fixed = sum(s.new for s in samples) * layout.page_bytes[FULL] // len(samples) + sum(
+            layout.pages_for(component.window or 0) * size
+            for component, size in zip(layout.components, layout.page_bytes, strict=True)
+        )
+        slacks = sorted(gains)
+        worth = [
+            won * won / max(1, fixed + slack * swa_bytes)
+            for slack, won in zip(slacks, accumulate(gains[s] for s in slacks), strict=True)
+        ]
+        return slacks[worth.index(max(worth))]

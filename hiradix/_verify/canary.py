@@ -1,0 +1,183 @@
+"""Tags pages as they enter the tree, and checks them where attention finds them.
+
+A tag is one more buffer of its component, so every backup and restore carries it with the KV:
+
+    position + 1 (0 in a page that was never sealed) | chained hash | a checksum for each buffer
+"""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import count
+from typing import NamedTuple, TypeAlias
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from hiradix._errors import Violation
+from hiradix._keys import Key
+from hiradix._layout import Buffer, Layout
+from hiradix._native import upload
+from hiradix._store.pools import Pools
+from hiradix._transfer.ranks import Outcome
+from hiradix._tree.node import Node
+from hiradix._verify.checksum import checksums, page_hashes
+
+_HEAD = 2  # Columns before the checksums.
+_MAX_REPORTS = 8  # For one span. A wrong mapping can spoil every page of it.
+
+Heads: TypeAlias = NDArray[np.int64]
+"""The first two columns of pages' tags. They can be made where there are no pools."""
+
+
+def page_heads(key: Key, page_size: int, start: int, end: int) -> Heads:
+    positions = np.arange(start, end) * page_size + 1
+    return np.stack([positions, page_hashes(key, page_size, end)[start:]], 1)
+
+
+def with_tags(layout: Layout) -> Layout:
+    """The tags lie in a layer after the last, so that no real layer waits for them."""
+    layer = layout.layers[-1] + 1
+    return layout._with_buffers(
+        [
+            [Buffer(layer, c.name, (_HEAD + len(c.buffers),), "int64", layout.page_size)]
+            if c.buffers
+            else []
+            for c in layout.components
+        ]
+    )
+
+
+class Span(NamedTuple):
+    """Pages [start, end) of `key`, which lie on the path to `tip`."""
+
+    key: Key
+    tip: Node
+    start: int
+    end: int
+
+
+class Finding(NamedTuple):
+    """A violation, and which of its check's spans has it. The same spans exist on every rank."""
+
+    span: int
+    violation: Violation
+
+
+@dataclass
+class _Check:
+    id: int
+    component: int
+    heads: Sequence[Heads]
+    pages: torch.Tensor
+    found: torch.Tensor
+    wrong: torch.Tensor
+    any_wrong: torch.Tensor
+    """On the host, once `ready` has passed."""
+    ready: torch.cuda.Event | None
+
+
+class Canary:
+    """All work is queued on the current stream, which must follow the pages' restores."""
+
+    def __init__(self, pools: Pools, rank: int) -> None:
+        self._pools, self._rank = pools, rank
+        self._layout, self._device = pools.layout, pools.device
+        self._tags = {
+            c: pools.tensors[tag.layer, tag.name][:, 0]
+            for c, component in enumerate(pools.layout.components)
+            for tag in component.buffers[-1:]
+        }
+        # A copy to the host can queue behind a whole backup, which compute must not wait for.
+        self._readback = torch.cuda.Stream(self._device) if self._device.type == "cuda" else None
+        self._ids = count(1)
+        self._running: deque[_Check] = deque()
+        self._spans: dict[int, Sequence[Span]] = {}
+
+    def seal(self, component: int, key: Key, start: int, pages: torch.Tensor) -> None:
+        """Tag `pages`, which hold the pages of `key` from `start`."""
+        if component in self._tags and len(pages):
+            heads = page_heads(key, self._layout.page_size, start, start + len(pages))
+            self.seal_as(component, heads, pages)
+
+    def seal_as(self, component: int, heads: Heads, pages: torch.Tensor) -> None:
+        tags = [upload(heads, self._device), self._checksums(component, pages.int())]
+        self._tags[component].index_copy_(0, pages.long(), torch.cat(tags, 1))
+
+    def check(
+        self, component: int, spans: Sequence[Span], pages: torch.Tensor, *, read_bytes: bool
+    ) -> None:
+        """Queue a check that `pages`, as attention finds them, are those of `spans` in turn."""
+        if component in self._tags and len(pages):
+            size = self._layout.page_size
+            heads = [page_heads(span.key, size, span.start, span.end) for span in spans]
+            self._spans[self.check_as(component, heads, pages, read_bytes=read_bytes)] = spans
+
+    def check_as(
+        self, component: int, heads: Sequence[Heads], pages: torch.Tensor, *, read_bytes: bool
+    ) -> int:
+        """`check`, with the heads of each span. Returns the check's id, which needs no `retire`."""
+        tags = self._tags[component]
+        pages = pages.clamp(0, len(tags) - 1).int()  # A ruined table must be reported, not crash.
+        expected = upload(np.concatenate(heads), self._device)
+        if read_bytes:
+            expected = torch.cat([expected, self._checksums(component, pages)], 1)
+        found = tags[:, : expected.shape[1]].index_select(0, pages)
+        wrong = found != expected
+        any_wrong, ready = wrong.any(), None
+        if self._readback is not None:
+            self._readback.wait_stream(torch.cuda.current_stream(self._device))
+            any_wrong.record_stream(self._readback)
+            with torch.cuda.stream(self._readback):
+                any_wrong = any_wrong.to("cpu", non_blocking=True)
+            ready = self._readback.record_event()
+        check = _Check(next(self._ids), component, heads, pages, found, wrong, any_wrong, ready)
+        self._running.append(check)
+        return check.id
+
+    def finished(self, *, wait: bool = False) -> list[Outcome]:
+        """The checks that have ended, in order, with a `Finding` for each bad page."""
+        outcomes = []
+        while self._running:
+            check = self._running[0]
+            if check.ready is not None:
+                if wait:
+                    check.ready.synchronize()
+                elif not check.ready.query():
+                    break
+            outcomes.append(Outcome(check.id, self._findings(check) if check.any_wrong else ()))
+            self._running.popleft()
+        return outcomes
+
+    def retire(self, check: int) -> Sequence[Span]:
+        return self._spans.pop(check)
+
+    def _checksums(self, component: int, pages: torch.Tensor) -> torch.Tensor:
+        return checksums(self._pools, component, self._tags[component].shape[1] - _HEAD, pages)
+
+    def _findings(self, check: _Check) -> tuple[Finding, ...]:
+        component, size = self._layout.components[check.component], self._layout.page_size
+        pages, found, wrong = (t.cpu().numpy() for t in (check.pages, check.found, check.wrong))
+        findings, first = [], 0
+        for index, heads in enumerate(check.heads):
+            rows = wrong[first : first + len(heads)]
+            for row in np.flatnonzero(rows.any(1))[:_MAX_REPORTS].tolist():
+                column = int(rows[row].argmax())
+                buffer = component.buffers[max(0, column - _HEAD)]
+                position = int(found[first + row, 0])
+                violation = Violation(
+                    kind="tag" if column < _HEAD else "bytes",
+                    component=component.name,
+                    layer=buffer.layer,
+                    buffer=buffer.name,
+                    slot=int(pages[first + row]) * size,
+                    found_position=position - 1 if position else None,
+                    expected_position=int(heads[row, 0]) - 1,
+                    rank=self._rank,
+                )
+                findings.append(Finding(index, violation))
+            first += len(rows)
+        return tuple(findings)

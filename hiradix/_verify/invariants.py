@@ -1,0 +1,144 @@
+"""Recomputes the planner's records from first principles, and compares. It reads the whole tree."""
+
+from __future__ import annotations
+
+from collections import Counter
+from itertools import pairwise
+
+import numpy as np
+
+from hiradix._errors import InvariantError
+from hiradix._keys import TOKEN_BYTES
+from hiradix._layout import FULL
+from hiradix._planner.planner import Planner
+from hiradix._planner.requests import Requests
+from hiradix._plans import Handles
+from hiradix._tree.node import Node, Part
+
+
+def _require(condition: object, what: str, where: object = "") -> None:
+    if not condition:
+        raise InvariantError(f"{what} {where}".strip())
+
+
+def check_planner(planner: Planner) -> list[Node]:
+    """Check the tree, its locks, the eviction order and the arena. Returns every node."""
+    nodes = {node: None for root in planner.radix.roots.values() for node in root.subtree()}
+    _require(not any(node.dead for node in nodes), "a dead node can be matched")
+    for hold in planner.holds:
+        nodes.update(dict.fromkeys(hold.tip.ancestry()))
+    body = [node for node in nodes if node.parent is not None]
+    for node in body:
+        _check_node(planner, node)
+    _check_locks(planner, body)
+    _check_order(planner, body)
+    _check_arena(planner, body)
+    return body
+
+
+def check_requests(requests: Requests) -> None:
+    """`check_planner`, and that every device page has one owner and the right translation."""
+    planner, backend = requests.planner, requests.pages
+    nodes = check_planner(planner)
+    for request in requests.live:
+        for node in request.hold.tip.ancestry():
+            held = request.pages[node.start : node.end]
+            _require(
+                np.array_equal(held, _pages(node.parts[FULL])), "a lease lost the pages of", node
+            )
+    for c in planner.components:
+        owned = [_pages(node.parts[c]) for node in nodes]
+        for request in requests.live:
+            owned.append(
+                backend.translate(c, request.pages[request.hold.tip.end : request.ends[c]])
+            )
+        capacity = backend.capacity(c)
+        everything = np.sort(np.concatenate([*owned, backend.free_lists[c].contents()]))
+        _require(
+            np.array_equal(everything, np.arange(1, capacity + 1)),
+            "device pages are leaked or have two owners in component",
+            c,
+        )
+        if c == FULL:
+            continue
+        for node in nodes:
+            if node.parts[c].device is not None:
+                mapped = backend.translate(c, _pages(node.parts[FULL]))
+                _require(
+                    np.array_equal(mapped, _pages(node.parts[c])), "wrong translation at", node
+                )
+        table = backend.translate(c, np.arange(backend.capacity(FULL) + 1, dtype=np.int32))
+        _require(
+            np.count_nonzero(table) == sum(map(len, owned)),
+            "a translation outlived its page in component",
+            c,
+        )
+
+
+def _pages(part: Part) -> Handles:
+    return np.empty(0, np.int32) if part.device is None else part.device
+
+
+def _check_node(planner: Planner, node: Node) -> None:
+    parent, pages, full = node.parent, node.end - node.start, node.parts[FULL]
+    assert parent is not None
+    _require(pages > 0 and parent.end == node.start, "a gap in the tree at", node)
+    size = pages * planner.layout.page_size * TOKEN_BYTES
+    _require(len(node.tokens) == size, "wrong token count at", node)
+    for part in node.parts:
+        _require(part.device is None or len(part.device) == pages, "wrong device pages at", node)
+        on_host = sum(extent.pages for extent in part.host or ())
+        _require(not part.host or on_host == pages, "wrong host pages at", node)
+        strides = {extent.stride for extent in part.host or ()}
+        _require(len(strides) < 2, "raw and packed pages are mixed at", node)
+        _require(part.device is None or full.device is not None, "SWA outlived its FULL at", node)
+        _require(not part.resident or full.resident, "a ghost has pages at", node)
+        _require(not (node.dead and part.resident and not part.locks), "a leak at dead", node)
+        for copy in (part.backup, part.restore):
+            if copy is not None:
+                _require(planner.ledger.in_flight.get(copy.id) is copy, "a lost copy at", node)
+                _require(part in copy.parts and part.host is not None, "a stray copy at", node)
+        _require(part.restore is None or part.locks, "a restore's target is unlocked at", node)
+    if node.dead:
+        return
+    _require(parent.children.get(node.label) is node, "a broken link to", node)
+    live = sum(child.parts[FULL].resident for child in node.children.values())
+    _require(node.live_children == live, "wrong count of live children at", node)
+    if parent.parent is not None:
+        above = parent.parts[FULL]
+        _require(not full.resident or above.resident, "pages follow a ghost at", node)
+        _require(full.device is None or above.device is not None, "a gap on the device at", node)
+        _require(above.locks or above.used >= full.used, "a parent is older than", node)
+        _require(above.rank >= full.rank, "a parent is worth less than", node)
+
+
+def _check_locks(planner: Planner, nodes: list[Node]) -> None:
+    expected = Counter(part for hold in planner.holds for part in planner.held_parts(hold))
+    for node in nodes:
+        for part in node.parts:
+            _require(part.locks == expected[part], "locks differ from holds at", node)
+
+
+def _check_order(planner: Planner, nodes: list[Node]) -> None:
+    order = planner.radix.order
+    queues = [*order.device, order.host, order.ghosts]
+
+    def state() -> list[object]:
+        return [order.spare_host_bytes, *((q.weight, list(q.entries)) for q in queues)]
+
+    before, filed = state(), 0
+    for node in nodes:
+        for part in node.parts:
+            order.file(part)  # Changes nothing unless a change to the part was not filed.
+            filed += bool(part.device_entry) + bool(part.host_entry)
+    _require(state() == before, "the eviction order is out of date")
+    _require(filed == sum(len(q.entries) for q in queues), "the eviction order has stray parts")
+
+
+def _check_arena(planner: Planner, nodes: list[Node]) -> None:
+    arena = planner.tiers.arena
+    extents = [e for node in nodes for part in node.parts for e in part.host or ()]
+    extents += [e for copy in planner.ledger.in_flight.values() for e in copy.abandoned]
+    ranges = sorted([(e.offset, e.offset + e.pages * e.stride) for e in extents] + arena.holes())
+    _require(all(a[1] <= b[0] for a, b in pairwise(ranges)), "host extents overlap")
+    _require(sum(end - start for start, end in ranges) == arena.capacity, "host memory is leaked")

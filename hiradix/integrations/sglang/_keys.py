@@ -1,0 +1,35 @@
+"""SGLang's keys as hiradix's."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+from sglang.srt.mem_cache.radix_cache import RadixKey
+
+from hiradix._keys import Key, Media, Namespace
+from hiradix._planner.driven import Prefix
+
+
+def key_for(theirs: Any, last_match: object = None) -> Key:
+    """The whole sequence, whatever the limit of the match.
+
+    A waiting request is matched on every step, so the key of its `last_match` is used again.
+    """
+    if isinstance(last_match, Prefix) and not last_match.admitted:
+        key = last_match.key
+        if (len(key.tokens), *key.root) == (
+            len(theirs.token_ids),
+            theirs.cache_salt,
+            theirs.extra_key,
+        ):
+            return key
+    # SGLang puts the LoRA adapter's id in `extra_key`.
+    media = [Media(*boundary) for boundary in theirs.media_identity.boundaries]
+    namespace = Namespace(theirs.cache_salt, theirs.extra_key, media)
+    return Key(np.array(theirs.token_ids, np.int64), namespace)
+
+
+def of_request(req: Any) -> Any:
+    """SGLang's key for all of a request's tokens so far."""
+    return RadixKey.from_req(req, req.full_untruncated_fill_ids)

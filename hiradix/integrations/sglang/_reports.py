@@ -1,0 +1,124 @@
+"""The half of `BasePrefixCache` that only reads. The scheduler asks for sizes on every step."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Hashable, Sequence
+from typing import Any
+
+from sglang.srt.mem_cache import base_prefix_cache as base
+from sglang.srt.mem_cache.unified_cache.component_type import ComponentType
+
+from hiradix._layout import FULL
+from hiradix._planner.driven import Prefix
+from hiradix._planner.planner import Planner
+from hiradix._runtime import Runtime
+from hiradix._stats import Capacity, Stats
+from hiradix._store.slots import EnginePages
+from hiradix._tree.node import Node
+from hiradix._verify.invariants import check_planner
+from hiradix.integrations.sglang._events import Events
+from hiradix.integrations.sglang._pools import SWA
+
+logger = logging.getLogger("hiradix")
+
+
+class _Top:
+    """SGLang's root, above the namespaces' roots. As a node handle it means a miss."""
+
+    def __init__(self, roots: dict[Hashable, Node]) -> None:
+        self.children = roots
+
+
+class _HostPool:
+    """For SGLang's own gauges: the one host budget, as the FULL tokens that it could hold."""
+
+    def __init__(self, planner: Planner) -> None:
+        self._arena, self._size = planner.tiers.arena, planner.layout.page_size
+        self._stride = next(filter(None, planner.packing.strides))
+        self.logical_size = self._arena.capacity // self._stride * self._size
+
+    def available_size(self) -> int:
+        return self._arena.free // self._stride * self._size
+
+
+class Reports(base.BasePrefixCache):  # type: ignore[misc]
+    def __init__(self, params: Any, runtime: Runtime, pages: EnginePages) -> None:
+        self.runtime, self.planner, self.pages = runtime, runtime.planner, pages
+        self.req_to_token_pool = params.req_to_token_pool
+        self.token_to_kv_pool_allocator = params.token_to_kv_pool_allocator
+        self.page_size: int = params.page_size
+        self.logical_page_size, self.disable = self.page_size, False
+        self.sliding_window_size = params.sliding_window_size
+        self.supports_media_prefix = params.enable_media_prefix
+        self.window: str | None = self.token_to_kv_pool_allocator.target_window_pool()
+        """SGLang's name for the SWA pool."""
+        self.root_node = _Top(self.planner.radix.roots)
+        self.full_kv_pool_host = _HostPool(self.planner)
+        self.events = Events(self.planner.radix, params) if params.enable_kv_cache_events else None
+        self._retained = params.swa_retain_window
+        self._windows = ((self.window, self._retained),) if self.window else ()
+        self._evictable = self.planner.radix.order.device
+
+    def supports_swa(self) -> bool:
+        return self.window is not None
+
+    def window_slots(self) -> tuple[Any, ...]:
+        return (ComponentType.SWA,) if self.window else ()
+
+    @property
+    def swa_retain_window(self) -> Any:
+        return self._retained
+
+    def window_sub_pools(self) -> tuple[tuple[str, int], ...]:
+        return self._windows
+
+    window_lengths = window_sub_pools
+
+    def full_evictable_size(self) -> int:
+        return self._evictable[FULL].weight * self.page_size
+
+    def full_protected_size(self) -> int:
+        return self.total_size() - self.full_evictable_size()
+
+    evictable_size, protected_size = full_evictable_size, full_protected_size
+
+    def window_evictable_size(self, sub_pool: str) -> int:
+        return self._evictable[SWA].weight * self.page_size
+
+    def window_protected_size(self, sub_pool: str) -> int:
+        return self.pages.owned(SWA) * self.page_size - self.window_evictable_size(sub_pool)
+
+    def total_size(self) -> int:
+        return self.pages.owned(FULL) * self.page_size
+
+    def resolve_node_handle(self, handle: object) -> Node | _Top:
+        if isinstance(handle, Prefix) and handle.node is not None and handle.end:
+            return next(node for node in handle.node.ancestry() if node.start < handle.end)
+        return self.root_node
+
+    def path_token_lens(self, nodes: Sequence[Any]) -> list[tuple[tuple[int, int], ...]]:
+        paths = [
+            list(tip.ancestry()) if isinstance(tip, Node) else []
+            for tip in map(self.resolve_node_handle, nodes)
+        ]
+        size = self.page_size
+        return [tuple((n.serial, (n.end - n.start) * size) for n in path[::-1]) for path in paths]
+
+    def take_events(self) -> list[Any]:
+        return [] if self.events is None else self.events.take()
+
+    def stats(self) -> Stats:
+        return self.planner.stats
+
+    def capacity(self) -> Capacity:
+        return self.planner.capacity()
+
+    def sanity_check(self) -> None:
+        check_planner(self.planner)
+
+    def pretty_print(self) -> None:
+        logger.info("%s, %s", self.capacity(), self.stats())
+
+    def clear_storage_backend(self) -> None:
+        """An admin endpoint calls this. There is no storage backend, so it is clear already."""

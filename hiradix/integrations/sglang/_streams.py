@@ -1,0 +1,74 @@
+"""Orders SGLang's streams against hiradix's copies.
+
+The scheduler's stream writes the tables. Each forward waits for that stream, and with overlap
+scheduling runs on a stream of its own.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+
+from hiradix._runtime import Runtime
+
+
+class Controller:
+    """What SGLang reads from a `cache_controller`.
+
+    Having one tells it that copies wait for the forward stream themselves, which lets the
+    scheduler's stream run ahead of a prefill.
+    """
+
+    storage_backend = storage_backend_type = pp_prefetch_command_group = None
+
+
+class Streams:
+    """Also the layer counter, which SGLang calls on the forward's stream."""
+
+    def __init__(self, runtime: Runtime, forward_stream: Any, num_layers: int) -> None:
+        self.num_layers = num_layers
+        self.consumer_index = -1
+        """The restore that the current forward waits for, layer by layer."""
+        self._executor, self._ledger = runtime.executor, runtime.planner.ledger
+        self._layers = frozenset(runtime.pools.layout.layers) - {num_layers - 1}
+        self._forward = forward_stream if runtime.pools.device.type == "cuda" else None
+        self._fence = self._waited = self._announced = 0
+        self._last_layer = -1
+        self._executor.follow(self._forward)
+
+    def fence(self) -> None:
+        """Call after pages were freed. Whatever writes them next follows their backup."""
+        if self._ledger.fence > self._fence:
+            self._fence = self._ledger.fence
+            self._executor.wait(0, self._fence)
+
+    def after_forward(self) -> None:
+        """Order the scheduler's stream after the forwards launched so far."""
+        if self._forward is not None:
+            torch.cuda.current_stream().wait_stream(self._forward)
+
+    def after_restore(self, restore: int) -> None:
+        self._executor.wait(restore, 0)
+
+    def announce(self, restore: int) -> int:
+        """The next forward reads up to `restore`. Restores run in order, so that covers all."""
+        self._announced = restore
+        return restore if restore > self._waited else -1
+
+    def set_consumer(self, index: int) -> None:
+        """Before each forward. A batch that goes on to decode repeats its index."""
+        layerwise = index > self._waited
+        # A graph's replay calls nothing between layers, so it needs all earlier restores whole.
+        if self.consumer_index >= 0:
+            self.after_restore(self.consumer_index)
+        if not layerwise and self._announced > self._waited:
+            self.after_restore(self._announced)
+        self._waited = self._announced
+        self.consumer_index, self._last_layer = self._announced if layerwise else -1, -1
+
+    def wait_until(self, layer: int) -> None:
+        """Before a layer's KV is read. The last layer stands for all of them."""
+        if self.consumer_index >= 0 and layer != self._last_layer:
+            self._last_layer = layer
+            self._executor.wait(self.consumer_index, 0, layer if layer in self._layers else None)

@@ -1,0 +1,119 @@
+"""Reads a layout from a transformers config, and refuses models whose KV cannot be reused."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from transformers import PreTrainedConfig
+
+from hiradix._errors import InvalidArgumentError, UnsupportedError
+from hiradix._layout import Buffer, Layout, group_by_window
+
+_FULL, _SLIDING = "full_attention", "sliding_attention"
+_RECURRENT_FIELDS = ("state_size", "mamba_d_state", "lru_width", "rescale_every", "qk_dim_factor")
+
+
+def layout_from_config(config: Any, *, page_size: int = 16, dtype: Any = None) -> Layout:
+    """Buffers "k" and "v" for each layer that owns KV, as transformers hands them to its cache.
+
+    `dtype` is by default the config's, or else float32. Raises `UnsupportedError`.
+    """
+    if not isinstance(config, PreTrainedConfig):
+        raise InvalidArgumentError(
+            f"config must be a transformers config, got {type(config).__name__}"
+        )
+    text = config.get_text_config(decoder=True)
+    name = config.model_type or type(config).__name__
+    try:
+        for problem in _problems(config, text):
+            raise UnsupportedError(f"{name} cannot be served: it has {problem}")
+        dtype = dtype or text.dtype or config.dtype or "float32"
+        buffers = [
+            (window, Buffer(layer, buffer, shape, dtype))
+            for layer, window in _windows(text).items()
+            for buffer, shape in zip("kv", _rows(text.per_layer_config[layer], window), strict=True)
+        ]
+    except AttributeError as error:
+        raise UnsupportedError(
+            f"{name} cannot be served: its config does not describe its attention ({error})"
+        ) from None
+    return Layout(group_by_window(buffers), page_size)
+
+
+def has_one_mask(config: Any) -> bool:
+    """Whether the model's SWA layers want keys from position 0, and apply the window themselves."""
+    return bool(config.model_type == "gpt_neo")
+
+
+def _problems(config: Any, text: Any) -> Iterator[str]:
+    if config.is_encoder_decoder:
+        yield "an encoder-decoder architecture"
+    if getattr(text, "add_cross_attention", False) or getattr(text, "cross_attention_layers", None):
+        yield "cross-attention"
+    if any(hasattr(text, field) for field in _RECURRENT_FIELDS):
+        yield "recurrent state (Mamba or the like)"
+    if other := sorted(set(_layer_types(text)) - {_FULL, _SLIDING}):
+        yield f"layers of type {', '.join(other)}"
+    if getattr(text, "index_topk", None):
+        yield "sparse attention with an indexer"
+    if not getattr(text, "is_causal", True) or getattr(
+        text, "use_bidirectional_attention", None
+    ) in (True, "all"):
+        yield "bidirectional attention"
+    for layer in text.per_layer_config if text.is_heterogeneous else [text]:
+        for kind in _rope_types(getattr(layer, "rope_parameters", None)):
+            if "dynamic" in kind or kind == "longrope":
+                yield f"{kind} RoPE, whose keys depend on the length of the whole sequence"
+
+
+def _rope_types(parameters: object) -> Iterator[str]:
+    """The parameters are one mapping, or one for each layer type."""
+    if isinstance(parameters, Mapping):
+        yield str(parameters.get("rope_type"))
+        for nested in parameters.values():
+            yield from _rope_types(nested)
+
+
+def _layer_types(text: Any) -> list[str]:
+    if has_one_mask(text):
+        return [_SLIDING if kind == "local" else _FULL for kind in text.attention_layers]
+    if (types := getattr(text, "layer_types", None)) is not None:
+        return list(types)
+
+    def kind(layer: Any) -> str:
+        if getattr(layer, "sliding_window", None) is not None:
+            return _SLIDING
+        return "chunked_attention" if getattr(layer, "attention_chunk_size", None) else _FULL
+
+    return list(map(kind, text.per_layer_config))
+
+
+def _windows(text: Any) -> dict[int, int | None]:
+    """By layer. KV-shared layers come last, own nothing, and read what an earlier layer read."""
+    types = _layer_types(text)
+    owners = len(types) - (getattr(text, "num_kv_shared_layers", None) or 0)
+    field = "window_size" if has_one_mask(text) else "sliding_window"
+    if _SLIDING in types and not hasattr(type(text), field) and field not in text.attribute_map:
+        # transformers' cache would then drop keys that the model's mask still attends to.
+        raise UnsupportedError(
+            f"{text.model_type} cannot be served: its config has a {field} that the architecture "
+            "does not declare; set it to None"
+        )
+    return {
+        layer: getattr(text.per_layer_config[layer], field) if kind == _SLIDING else None
+        for layer, kind in enumerate(types[:owners])
+    }
+
+
+def _rows(layer: Any, window: int | None) -> tuple[tuple[int, int], tuple[int, int]]:
+    """(heads, size) of one token's K and V. For MLA they are the latent and its RoPE part."""
+    if rank := getattr(layer, "kv_lora_rank", None):
+        return (1, rank), (1, layer.qk_rope_head_dim)
+    heads = getattr(layer, "num_key_value_heads", None) or layer.num_attention_heads
+    if getattr(layer, "multi_query", False) and not getattr(layer, "new_decoder_architecture", 0):
+        heads = 1
+    if layer.model_type == "mimo_v2_flash" and window is not None:
+        heads *= 2  # Only its modelling code says so.
+    size = getattr(layer, "head_dim", None) or layer.hidden_size // layer.num_attention_heads
+    return (heads, size), (heads, getattr(layer, "v_head_dim", None) or size)

@@ -1,0 +1,153 @@
+"""`model.generate`, resumed after the longest cached prefix."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from transformers import (
+    GenerationMixin,
+    LogitsProcessor,
+    LogitsProcessorList,
+    StoppingCriteria,
+    StoppingCriteriaList,
+)
+
+from hiradix._cache import PrefixCache
+from hiradix._errors import CorruptionError, InvalidArgumentError
+from hiradix._keys import Namespace
+from hiradix._lease import Lease
+from hiradix._stats import Match
+from hiradix.integrations.transformers._adapters import with_adapters
+from hiradix.integrations.transformers._config import has_one_mask
+from hiradix.integrations.transformers._kv import Forwards, PagedCache
+from hiradix.integrations.transformers._models import base_model, require_match
+from hiradix.integrations.transformers._options import read_call
+
+DEFAULT_CHUNK = 2048
+"""Enough to keep a GPU busy. A masked SWA layer's cost for each token grows with the chunk."""
+
+# transformers renamed this argument within version 5, and warns of the old name.
+_CACHE_ARGUMENT = (
+    "cache"
+    if "cache" in inspect.signature(GenerationMixin.prepare_inputs_for_generation).parameters
+    else "past_key_values"
+)
+
+
+@torch.no_grad()
+def generate(
+    model: Any,
+    cache: PrefixCache,
+    /,
+    inputs: torch.Tensor | None = None,
+    *,
+    namespace: Namespace | None = None,
+    on_hit: Callable[[Match], object] | None = None,
+    **arguments: Any,
+) -> Any:
+    """Like `model.generate(inputs, **arguments)`, for one prompt, computing only what is new.
+
+    The prompt and the generated tokens stay cached, so pass the whole conversation each turn.
+
+    Args:
+        namespace: requests share KV only within one. Active PEFT adapters narrow it further.
+        on_hit: is told, before any computing, how many tokens are cached and in which tier.
+
+    Raises `UnsupportedError`, naming the model's feature or the argument that cannot be served.
+    """
+    if not isinstance(namespace, Namespace | None):
+        raise InvalidArgumentError(f"namespace must be a Namespace, got {type(namespace).__name__}")
+    if on_hit is not None and not callable(on_hit):
+        raise InvalidArgumentError(f"on_hit must be callable, got {type(on_hit).__name__}")
+    base, namespace = base_model(model), namespace or Namespace()
+    call = read_call(base, inputs, arguments)
+    require_match(base, cache, namespace.adapter)
+    prompt, options = call.prompt, call.options
+    chunk = _fitting_chunk(cache, len(prompt), call.chunk or DEFAULT_CHUNK)
+    input_ids = call.input_ids.to(cache.device)
+
+    with cache.acquire(prompt, with_adapters(model, namespace), chunk=chunk) as lease:
+        if on_hit is not None:
+            on_hit(Match(lease.hit, lease.hit - lease.host_hit))
+        forwards = Forwards(cache, lease)
+        kv = PagedCache(cache, forwards, one_mask=has_one_mask(base.config))
+        # transformers computes the last chunk, and takes the first token from its logits.
+        while (end := lease.length + chunk) < len(prompt):
+            forwards.announce(prompt[lease.length : end])
+            model(**_chunk_inputs(base, input_ids, lease.length, end), **{_CACHE_ARGUMENT: kv})
+            forwards.commit()
+        forwards.announce(prompt[lease.length :])
+        options["logits_processor"] = LogitsProcessorList(
+            [_Commit(cache, forwards), *(options.get("logits_processor") or ())]
+        )
+        options["stopping_criteria"] = StoppingCriteriaList(
+            [_Announce(forwards), *(options.get("stopping_criteria") or ())]
+        )
+        output = model.generate(
+            input_ids=input_ids,
+            attention_mask=torch.ones_like(input_ids),
+            **{_CACHE_ARGUMENT: kv},
+            **options,
+        )
+        _require_sound(cache, lease)
+    if isinstance(output, torch.Tensor):
+        return output.to(call.input_ids.device)
+    # The model's cache ends with the lease.
+    fields = {name: value for name, value in output.items() if value is not kv}
+    return type(output)(**fields | {"sequences": output.sequences.to(call.input_ids.device)})
+
+
+def _fitting_chunk(cache: PrefixCache, tokens: int, chunk: int) -> int:
+    """An SWA pool holds a chunk and the window before it, which may start inside a page."""
+    pools, size = cache.capacity().device, cache.layout.page_size
+    for component in cache.layout.components:
+        if component.window is not None and (total := pools[component.name].total) < tokens:
+            chunk = min(chunk, max(1, total - (component.window - 1) - (size - 1)))
+    return chunk
+
+
+def _chunk_inputs(base: Any, input_ids: torch.Tensor, start: int, end: int) -> dict[str, Any]:
+    optional = {
+        "position_ids": torch.arange(start, end, device=input_ids.device)[None],
+        "logits_to_keep": 1,
+    }
+    accepted = inspect.signature(base.forward).parameters
+    return {
+        "input_ids": input_ids[:, start:end],
+        "use_cache": True,
+        **{name: value for name, value in optional.items() if name in accepted},
+    }
+
+
+def _require_sound(cache: PrefixCache, lease: Lease) -> None:
+    cache.verdict()
+    # Another thread's poll may have taken the finding that concerns this lease.
+    error = lease.error
+    if error is not None and (cache.verify == "raise" or not isinstance(error, CorruptionError)):
+        raise error
+
+
+class _Commit(LogitsProcessor):
+    """Runs after each forward, before a token is chosen from it or streamed."""
+
+    def __init__(self, cache: PrefixCache, forwards: Forwards) -> None:
+        self._cache, self._forwards = cache, forwards
+
+    def __call__(self, input_ids: Any, scores: Any) -> Any:
+        self._forwards.commit()
+        _require_sound(self._cache, self._forwards.lease)
+        return scores
+
+
+class _Announce(StoppingCriteria):
+    """Runs once a token is chosen, where transformers waits for the GPU anyway. Never stops."""
+
+    def __init__(self, forwards: Forwards) -> None:
+        self._forwards = forwards
+
+    def __call__(self, input_ids: Any, scores: Any, **kwargs: Any) -> Any:
+        self._forwards.announce(input_ids[0, -1:].tolist())
+        return input_ids.new_zeros(1, dtype=torch.bool)

@@ -1,0 +1,87 @@
+"""Matches a model with a cache."""
+
+from __future__ import annotations
+
+import weakref
+from typing import Any
+
+import torch
+from transformers import PreTrainedModel
+
+from hiradix._cache import PrefixCache
+from hiradix._errors import InvalidArgumentError, UnsupportedError
+from hiradix._layout import Layout
+from hiradix.integrations.transformers._config import layout_from_config
+
+# Two checkpoints of one architecture have the same layout, and must not hit each other's KV.
+_owners: weakref.WeakKeyDictionary[PrefixCache, dict[object, weakref.ref[Any]]]
+_owners = weakref.WeakKeyDictionary()
+
+
+def cache_for(model: Any, *, page_size: int = 16, **options: Any) -> PrefixCache:
+    """A cache with the model's layout, dtype and device. `options` are `PrefixCache`'s."""
+    base = base_model(model)
+    return PrefixCache(_layout(base, page_size), **{"device": base.device, **options})
+
+
+def base_model(model: Any) -> Any:
+    """The transformers model inside torch.compile's and PEFT's wrappers."""
+    model = getattr(model, "_orig_mod", model)
+    base = model.get_base_model() if hasattr(model, "get_base_model") else model
+    if not isinstance(base, PreTrainedModel):
+        raise InvalidArgumentError(
+            f"model must be a transformers model, got {type(model).__name__}"
+        )
+    return base
+
+
+def require_match(base: Any, cache: PrefixCache, adapter: object) -> None:
+    """Check that the cache can hold this model's KV, and that `adapter` means no other model."""
+    if not isinstance(cache, PrefixCache):
+        raise InvalidArgumentError(f"cache must be a PrefixCache, got {type(cache).__name__}")
+    if base.training:
+        raise UnsupportedError("the model is in training mode, where KV is random: call eval()")
+    if torch.is_autocast_enabled(cache.device.type):
+        raise UnsupportedError("autocast changes the KV's dtype: load the model in that dtype")
+    owner = _owners.get(cache, {}).get(adapter)
+    if owner is not None and owner() is not base:
+        raise InvalidArgumentError(
+            "the cache holds the KV of another model: give each model its own cache, or its own "
+            "Namespace(adapter=...)"
+        )
+    # The whole check walks the model, so it is repeated only if the dtype or device has changed.
+    dtype = str(base.dtype).removeprefix("torch.")
+    if owner is not None and (dtype, base.device) == (cache.layout.buffers[0].dtype, cache.device):
+        return
+    layout = _layout(base, cache.layout.page_size)
+    if base.device != cache.device:
+        raise InvalidArgumentError(f"the model is on {base.device}, the cache on {cache.device}")
+    if layout != cache.layout:
+        raise InvalidArgumentError(
+            f"the cache's layout is not that of this {dtype} model: make it with cache_for(model)"
+        )
+    _owners.setdefault(cache, {})[adapter] = weakref.ref(base)
+
+
+def _layout(base: Any, page_size: int) -> Layout:
+    layout = layout_from_config(base.config, page_size=page_size, dtype=base.dtype)
+    devices = sorted({str(parameter.device) for parameter in base.parameters()})
+    problem = None
+    if not base.can_generate():
+        problem = "it has no language-model head that generates"
+    elif not base._supports_default_dynamic_cache():
+        problem = "it keeps state outside transformers' KV cache"
+    elif any(getattr(module, "is_decoder", None) is False for module in _text_modules(base)):
+        problem = "it has bidirectional attention"
+    elif len(devices) > 1 or devices == ["meta"]:
+        problem = f"it is split over devices or offloaded ({', '.join(devices)})"
+    elif (getattr(base, "tp_size", None) or 1) > 1:
+        problem = "it is split over devices by tensor parallelism"
+    if problem:
+        raise UnsupportedError(f"{type(base).__name__} cannot be served: {problem}")
+    return layout
+
+
+def _text_modules(base: Any) -> Any:
+    """A vision tower may be bidirectional: it does not run on text."""
+    return base.get_decoder().modules() if base.config.sub_configs else base.modules()

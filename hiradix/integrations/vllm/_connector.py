@@ -1,0 +1,182 @@
+"""vLLM's connector interface, over the scheduler's half or a worker's."""
+
+from __future__ import annotations
+
+import logging
+import time
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from vllm.distributed import parallel_state
+from vllm.distributed.kv_transfer.kv_connector.v1 import base
+from vllm.v1.metrics.cache_hit_source import CacheHitSource
+
+from hiradix._transfer.host import require_memory
+from hiradix._units import format_size
+from hiradix.integrations.vllm._geometry import Geometry
+from hiradix.integrations.vllm._messages import Batch, Report
+from hiradix.integrations.vllm._options import parse_options
+from hiradix.integrations.vllm._scheduler import Scheduler
+from hiradix.integrations.vllm._support import groups_of, require_supported
+from hiradix.integrations.vllm._worker import Worker
+
+logger = logging.getLogger("vllm.hiradix")  # vLLM prints only the loggers under its own name.
+
+
+@dataclass
+class _Orders(base.KVConnectorMetadata):  # type: ignore[misc]
+    batch: Batch
+
+
+@dataclass
+class _Reports(base.KVConnectorWorkerMetadata):  # type: ignore[misc]
+    reports: list[Report]
+
+    def aggregate(self, other: _Reports) -> _Reports:
+        return _Reports(self.reports + other.reports)
+
+
+class HiradixConnector(base.KVConnectorBase_V1, base.SupportsHMA):  # type: ignore[misc]
+    """vLLM makes one for its scheduler and one for each worker."""
+
+    _cache_hit_source = CacheHitSource.HOST
+    _scheduler: Scheduler
+    _worker: Worker | None = None
+
+    def __init__(self, vllm_config: Any, role: Any, kv_cache_config: Any) -> None:
+        super().__init__(vllm_config, role, kv_cache_config)
+        require_supported(vllm_config, kv_cache_config)
+        self._options = parse_options(
+            self._kv_transfer_config.kv_connector_extra_config,
+            vllm_config.device_config.device_type,
+        )
+        self._geometry = Geometry(
+            groups_of(vllm_config, kv_cache_config),
+            vllm_config.model_config.max_model_len,
+            self._options.verify,
+        )
+
+    @classmethod
+    def supports_sleep_mode(cls, kv_transfer_config: Any) -> bool:
+        return False
+
+    @classmethod
+    def only_restores_canonical_kv(cls, kv_transfer_config: Any) -> bool:
+        return True
+
+    @property
+    def requires_kv_delivery(self) -> bool:
+        return False
+
+    @property
+    def supports_transfer_polling(self) -> bool:
+        return True
+
+    # In the scheduler.
+
+    def bind_kv_cache_manager(self, kv_cache_manager: Any) -> None:
+        super().bind_kv_cache_manager(kv_cache_manager)
+        workers = self._vllm_config.parallel_config.world_size
+        self._scheduler = Scheduler(self._geometry, self._options, kv_cache_manager, workers)
+        cache, reset = self._kv_cache_config, kv_cache_manager.reset_prefix_cache
+        # vLLM zeroes blocks, and copies partly shared ones, before it calls any connector.
+        writes_early = cache.needs_kv_cache_zeroing or (
+            cache.cache_hit_alignment_tokens not in (None, self._geometry.layout.page_size)
+        )
+
+        def reset_prefix_cache() -> Any:
+            if self._scheduler.unpin() and writes_early:
+                self._scheduler.planner.flush()
+            return reset()
+
+        # vLLM keeps its whole cache if any block is in use, and has no hook before it looks. A
+        # reset right after the last request would fail, or not, with the speed of a backup.
+        kv_cache_manager.reset_prefix_cache = reset_prefix_cache
+
+    def may_load_async(self, request: Any) -> bool:
+        return self._scheduler.match(request, 0) != 0
+
+    def get_num_new_matched_tokens(
+        self, request: Any, num_computed_tokens: int
+    ) -> tuple[int | None, bool]:
+        tokens = self._scheduler.match(request, num_computed_tokens)
+        return tokens, bool(tokens)
+
+    def update_state_after_alloc(self, request: Any, blocks: Any, num_external_tokens: int) -> None:
+        self._scheduler.admit(request, num_external_tokens)
+
+    def build_connector_meta(self, scheduler_output: Any) -> _Orders:
+        return _Orders(self._scheduler.step(scheduler_output))
+
+    def update_connector_output(self, connector_output: Any) -> None:
+        if (theirs := connector_output.kv_connector_worker_meta) is not None:
+            self._scheduler.retire(theirs.reports)
+
+    def request_finished_all_groups(self, request: Any, block_ids: Any) -> tuple[bool, None]:
+        self._scheduler.finish(request)
+        return False, None
+
+    def has_pending_push_work(self) -> bool:
+        return self._scheduler.busy
+
+    def has_pending_block_frees(self) -> bool:
+        return self._scheduler.pins_free_blocks()
+
+    def reset_cache(self) -> bool:
+        self._scheduler.planner.flush()
+        return True
+
+    # In a worker.
+
+    def register_kv_caches(self, kv_caches: dict[str, torch.Tensor]) -> None:
+        parallel, options = self._vllm_config.parallel_config, self._options
+        if (here := parallel.local_world_size) > 1:
+            require_memory(here * options.host_memory, f"host_memory for {here} workers")
+            if parallel_state.model_parallel_is_initialized():
+                parallel_state.get_tp_group().barrier()  # All have looked before any pins.
+        started, blocks = time.perf_counter(), self._kv_cache_config.num_blocks
+        self._worker = Worker(self._geometry, options, kv_caches, blocks, parallel.rank)
+        logger.info(
+            "hiradix: %s ready in %.2f s, with the %s copy engine and the canary set to %r",
+            format_size(options.host_memory),
+            time.perf_counter() - started,
+            self._worker.executor.engine.name,
+            options.verify,
+        )
+
+    def handle_preemptions(self, kv_connector_metadata: _Orders) -> None:
+        """The one hook that comes before every forward."""
+        self._registered.before_forward(kv_connector_metadata.batch)
+
+    def wait_for_save(self) -> None:
+        self._registered.after_forward(self._get_connector_metadata().batch)
+
+    def get_transfer_results(self, finished_req_ids: set[str]) -> Any:
+        loads = self._registered.finished_loads()
+        failed = {request for request, succeeded in loads.items() if not succeeded}
+        return base.KVConnectorTransferResults(finished_recving=set(loads), failed_recving=failed)
+
+    def build_connector_worker_meta(self) -> _Reports | None:
+        reports = self._registered.take_reports()
+        return _Reports(reports) if reports else None
+
+    def shutdown(self) -> None:
+        if self._worker is not None:
+            self._worker.executor.close()
+
+    @property
+    def _registered(self) -> Worker:
+        assert self._worker is not None, "vLLM has not registered its KV cache"
+        return self._worker
+
+    # A request waits for its whole restore outside any forward, so CUDA graphs need no hooks.
+
+    def start_load_kv(self, forward_context: Any, **kwargs: Any) -> None:
+        pass
+
+    def wait_for_layer_load(self, layer_name: str) -> None:
+        pass
+
+    def save_kv_layer(self, *args: Any, **kwargs: Any) -> None:
+        pass

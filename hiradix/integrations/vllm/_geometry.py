@@ -1,0 +1,142 @@
+"""vLLM's cache groups as hiradix's components, and its tensors as their pools.
+
+Each group has a block table of its own, so each is a component. A page is as long as the least
+common multiple of the groups' blocks. A group with shorter blocks is several components over
+the same tensors, which take its blocks in turn:
+
+    page            |       0       |       1       |
+    blocks of 32    |   a   |   b   |   c   |   d   |     components (a, c) and (b, d)
+    blocks of 64    |       e       |       f       |     component (e, f)
+"""
+
+from __future__ import annotations
+
+import math
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from hiradix._errors import InvalidArgumentError, LayoutError
+from hiradix._layout import FULL, Buffer, Component, Layout
+from hiradix._plans import PLANES, ArenaShape, Handles, PageFormat
+from hiradix._runtime import Verify, stored_layout
+from hiradix._store.pools import Pools
+from hiradix._units import format_size
+
+
+class Layer(NamedTuple):
+    """A block of this layer has `block_bytes`, padding included, in `runs` contiguous pieces."""
+
+    name: str
+    dtype: torch.dtype
+    block_bytes: int
+    runs: int = 1
+
+
+class Group(NamedTuple):
+    """`window` counts the query, and is None for FULL layers."""
+
+    layers: Sequence[Layer]
+    block_size: int
+    window: int | None = None
+
+
+class _Track(NamedTuple):
+    """A component has every `step`-th block of its group, from the block `first`."""
+
+    group: int
+    first: int
+    step: int
+
+
+class Geometry:
+    """The same in the scheduler and in every worker. `longest` is the most tokens in a request."""
+
+    def __init__(self, groups: Sequence[Group], longest: int, verify: Verify = "off") -> None:
+        size = math.lcm(*(group.block_size for group in groups))
+        self._tracks: list[_Track | None] = [None]
+        self._sources: dict[tuple[int, str], tuple[Layer, int]] = {}
+        components = [Component("full", ())]
+        for g, group in enumerate(groups):
+            step = size // group.block_size
+            for first in range(step):
+                track, suffix = _Track(g, first, step), f" [{first}]" if step > 1 else ""
+                name, buffers = f"group {g}{suffix}", self._buffers(group, suffix, size)
+                if group.window is None and self._tracks[FULL] is None:
+                    self._tracks[FULL], components[FULL] = track, Component(name, buffers)
+                    continue
+                # A layout has one FULL component. To others, a window that nothing leaves is the
+                # same. A block that ends before its page does leaves the window that much sooner.
+                early = (step - 1 - first) * group.block_size
+                window = longest + 1 if group.window is None else max(1, group.window - early)
+                self._tracks.append(track)
+                components.append(Component(name, buffers, window))
+        self.layout = stored_layout(Layout(components, size), verify)
+
+    def arena(self, host_memory: int) -> ArenaShape:
+        shape = ArenaShape.for_budget(host_memory)
+        page = PLANES * sum(page.slice_bytes for page in PageFormat.of(self.layout))
+        if shape.total_bytes < page:
+            raise InvalidArgumentError(
+                f"host_memory is {format_size(host_memory)}, but one page of "
+                f"{self.layout.page_size} tokens takes {format_size(page)}"
+            )
+        return shape
+
+    def tables(self, blocks: Sequence[Sequence[Any]], start: int, end: int) -> list[Handles]:
+        """Pages [start, end) of each component, from a request's blocks in each group."""
+        tables = []
+        for track in self._tracks:
+            if track is None:
+                tables.append(np.zeros(end - start, np.int32))
+            else:
+                group, first, step = track
+                ours = blocks[group][start * step + first : end * step : step]
+                tables.append(np.array([block.block_id for block in ours], np.int32))
+        return tables
+
+    def pools(self, caches: Mapping[str, torch.Tensor], blocks: int) -> Pools:
+        """Groups lie over the same memory, as a block belongs to one of them at a time. Block 0,
+        vLLM's null block, is hiradix's reserved page."""
+        tensors = {}
+        for key, (layer, run) in self._sources.items():
+            if layer.name not in caches:
+                raise LayoutError(f"vLLM registered no KV cache for the layer {layer.name!r}")
+            tensors[key] = _paged(caches[layer.name], layer, run, blocks)
+        device = next(iter(tensors.values())).device
+        return Pools(self.layout, device, [blocks - 1] * len(self._tracks), tensors)
+
+    def _buffers(self, group: Group, suffix: str, page_size: int) -> list[Buffer]:
+        buffers = []
+        for layer in group.layers:
+            number = re.search(r"\d+", layer.name)  # Only reports and the order of a copy use it.
+            shape = (layer.block_bytes // layer.runs // layer.dtype.itemsize,)
+            for run in range(layer.runs):
+                name = layer.name + suffix + (f" head {run}" if layer.runs > 1 else "")
+                buffer = Buffer(
+                    int(number[0]) if number else 0, name, shape, layer.dtype, page_size
+                )
+                self._sources[buffer.layer, name] = layer, run
+                buffers.append(buffer)
+        return buffers
+
+
+def _paged(cache: torch.Tensor, layer: Layer, run: int, blocks: int) -> torch.Tensor:
+    """One run of every block as (blocks, 1, elements), from (kernel blocks, heads, tokens, K+V)."""
+    what = (
+        f"the KV cache of the layer {layer.name!r}, with dtype {cache.dtype}, shape "
+        f"{tuple(cache.shape)} and strides {cache.stride()},"
+    )
+    if cache.ndim != 4 or cache.dtype != layer.dtype or len(cache) % blocks:
+        raise LayoutError(f"{what} is not {blocks} blocks of {layer.dtype}")
+    view: torch.Tensor = cache.unflatten(0, (blocks, -1))
+    if layer.runs > 1:
+        view = view[:, :, run]
+    size = layer.block_bytes // layer.runs // layer.dtype.itemsize
+    span = 1 + sum((n - 1) * s for n, s in zip(view.shape[1:], view.stride()[1:], strict=True))
+    if not span <= size <= view.stride(0):
+        raise LayoutError(f"{what} does not have {layer.runs} contiguous runs in each block")
+    return view.as_strided((blocks, 1, size), (view.stride(0), size, 1))

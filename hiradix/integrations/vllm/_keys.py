@@ -1,0 +1,30 @@
+"""vLLM's requests as hiradix's keys."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from hiradix._keys import Key, Media, Namespace
+
+
+def cacheable(request: Any) -> bool:
+    """Embeddings have no token ids, and a streaming input takes tokens back."""
+    return request.prompt_embeds is None and not request.resumable
+
+
+def key_for(request: Any) -> Key:
+    lora = request.lora_request
+    # A server gives a new id to an adapter that is unloaded and loaded again.
+    adapter = lora and repr((lora.lora_int_id, lora.lora_name, lora.lora_path))
+    media = [Media(item.mm_position.offset, item.identifier) for item in request.mm_features]
+    # The public view of this int32 array would make a Python object of every token.
+    tokens = np.array(request._all_token_ids, np.int64)
+    return Key(tokens, Namespace(request.cache_salt or None, adapter, media))
+
+
+def catch_up(key: Key, request: Any) -> Key:
+    """Add the tokens that the request has generated since."""
+    key.extend(request.all_token_ids[len(key.tokens) :])
+    return key

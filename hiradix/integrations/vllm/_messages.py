@@ -1,0 +1,35 @@
+"""What the scheduler's half and the workers' halves send each other with every step."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from hiradix._errors import Violation
+from hiradix._plans import CopyPlan, CopyResult
+from hiradix._verify.canary import Heads
+
+
+class Order(NamedTuple):
+    """A copy for a request. With the canary on, `heads` has an item for each transfer."""
+
+    request: str
+    plan: CopyPlan
+    heads: tuple[Heads, ...] = ()
+
+
+class Batch(NamedTuple):
+    """A step's orders. Its forward may overwrite the sources of the backups up to `fence`."""
+
+    orders: tuple[Order, ...] = ()
+    fence: int = 0
+
+
+class Report(NamedTuple):
+    """How a copy ended on one worker."""
+
+    result: CopyResult
+    violations: tuple[Violation, ...] = ()
+
+    @property
+    def failed(self) -> bool:
+        return self.result.error is not None or bool(self.violations)

@@ -1,0 +1,36 @@
+"""What a user puts in `kv_connector_extra_config`."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple, get_args
+
+from hiradix._errors import InvalidArgumentError
+from hiradix._runtime import Verify
+from hiradix._units import parse_size
+
+
+class Options(NamedTuple):
+    host_memory: int
+    """Bytes for each worker."""
+    verify: Verify = "off"
+    pack: bool = False
+
+
+def parse_options(given: Mapping[str, Any], device: str) -> Options:
+    if unknown := given.keys() - set(Options._fields):
+        raise InvalidArgumentError(
+            f"kv_connector_extra_config has {sorted(unknown)}, but hiradix's options are "
+            f"{', '.join(Options._fields)}"
+        )
+    if "host_memory" not in given:
+        raise InvalidArgumentError(
+            'kv_connector_extra_config needs the host memory for each worker, as in {"host_memory":'
+            ' "64GiB"}'
+        )
+    verify, pack = given.get("verify", "off"), given.get("pack", device == "cuda")
+    if verify not in get_args(Verify):
+        raise InvalidArgumentError(f"verify must be 'off', 'log' or 'raise', got {verify!r}")
+    if not isinstance(pack, bool):
+        raise InvalidArgumentError(f"pack must be true or false, got {pack!r}")
+    return Options(parse_size(given["host_memory"], "host_memory"), verify, pack)

@@ -1,0 +1,214 @@
+"""The connector's half in the scheduler: follows vLLM's requests, and keeps their blocks alive."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from itertools import count
+from typing import Any
+
+from hiradix._errors import CopyError, CorruptionError, HiradixError, Violation
+from hiradix._keys import Key
+from hiradix._planner.host_only import HostOnlyPlanner, Run, Tables
+from hiradix._plans import CopyPlan, CopyResult
+from hiradix._tree.node import Node
+from hiradix._verify.canary import Heads, page_heads
+from hiradix.integrations.vllm._geometry import Geometry
+from hiradix.integrations.vllm._keys import cacheable, catch_up, key_for
+from hiradix.integrations.vllm._messages import Batch, Order, Report
+from hiradix.integrations.vllm._options import Options
+
+logger = logging.getLogger("hiradix")
+
+
+@dataclass(eq=False)
+class _Request:
+    theirs: Any
+    key: Key
+    run: Run | None = None
+    preemptions: int | None = None
+    """vLLM's count when the last run began."""
+    computing: bool = False
+    """It has been in a forward. Until then, vLLM counts what any connector has yet to load."""
+
+
+@dataclass(eq=False)
+class _Copy:
+    """A backup with its `pinned` source blocks, or a restore of the path to `tip` from `start`."""
+
+    request: _Request
+    pinned: list[Any] = field(default_factory=list)
+    tip: Node | None = None
+    start: int = 0
+    reports: list[Report] = field(default_factory=list)
+
+
+class Scheduler:
+    """`manager` is vLLM's `KVCacheManager`. A copy has ended once all `workers` report it."""
+
+    def __init__(self, geometry: Geometry, options: Options, manager: Any, workers: int) -> None:
+        self._plans: list[CopyPlan] = []
+        arena = geometry.arena(options.host_memory)
+        self.planner = HostOnlyPlanner(
+            geometry.layout, arena, self._plans.append, pack=options.pack
+        )
+        self._geometry, self._verify, self._size = (
+            geometry,
+            options.verify,
+            geometry.layout.page_size,
+        )
+        self._manager, self._pool, self._workers = manager, manager.block_pool, workers
+        self._requests: dict[str, _Request] = {}
+        self._copies: dict[int, _Copy] = {}
+        self._orders: list[Order] = []
+        self._fence = 0
+
+    @property
+    def busy(self) -> bool:
+        return bool(self._copies)
+
+    def match(self, request: Any, local: int) -> int | None:
+        """The tokens that the host adds to vLLM's `local` hit. None means ask again."""
+        if not cacheable(request) or request.skip_reading_external_kv:
+            return 0
+        hit = self.planner.match(self._track(request).key, local // self._size)
+        return None if hit is None else max(0, hit * self._size - local)
+
+    def admit(self, request: Any, external: int) -> None:
+        """vLLM has given the request its blocks. This comes a second time after a restore."""
+        if not cacheable(request):
+            return
+        ours = self._track(request)
+        if external or ours.preemptions != request.num_preemptions:
+            self._end(ours)
+        if ours.run is None:
+            ours.run = self.planner.begin(ours.key, again=ours.preemptions is not None)
+            ours.preemptions = request.num_preemptions
+        if external:
+            tip = ours.run.hold.tip
+            start = tip.end - external // self._size
+            self.planner.load(ours.run, start, self._tables(ours))
+            (plan,) = self._order(ours, tip.end)
+            self._copies[plan.id] = _Copy(ours, tip=tip, start=start)
+
+    def step(self, output: Any) -> Batch:
+        """Save what the step is about to compute. vLLM has not counted the step yet."""
+        for id_ in output.preempted_req_ids or ():
+            # It may have been admitted again within the step.
+            if (
+                ours := self._requests.get(id_)
+            ) and ours.preemptions != ours.theirs.num_preemptions:
+                self._end(ours)
+        for id_, tokens in output.num_scheduled_tokens.items():
+            if (ours := self._requests.get(id_)) and ours.run is not None:
+                ours.computing = True
+                if (reached := ours.theirs.num_computed_tokens + tokens) >= ours.run.due:
+                    self._save(ours, ours.run, reached)
+        batch = Batch(tuple(self._orders), self._fence)
+        self._orders, self._fence = [], 0
+        return batch
+
+    def finish(self, request: Any) -> None:
+        """vLLM is about to free the request's blocks."""
+        if ours := self._requests.pop(request.request_id, None):
+            if ours.run is not None and ours.computing:
+                reached = request.num_computed_tokens - request.num_in_flight_tokens
+                self._save(ours, ours.run, reached)
+            self._end(ours)
+
+    def retire(self, reports: Iterable[Report]) -> None:
+        violations: list[Violation] = []
+        for report in reports:
+            copy = self._copies[report.result.id]
+            copy.reports.append(report)
+            if len(copy.reports) == self._workers:
+                violations += self._retire(self._copies.pop(report.result.id))
+        if violations and self._verify == "raise":
+            raise CorruptionError(violations)
+
+    def pins_free_blocks(self) -> bool:
+        """Whether a backup is all that keeps some block from being free."""
+        return any(block.ref_cnt == 1 for copy in self._copies.values() for block in copy.pinned)
+
+    def unpin(self) -> bool:
+        """Give vLLM the sources of all backups back, and make its next forward wait for them."""
+        pinning = {id_: copy for id_, copy in self._copies.items() if copy.pinned}
+        for copy in pinning.values():
+            self._unpin(copy)
+        self._fence = max([self._fence, *pinning])
+        return bool(pinning)
+
+    def _track(self, request: Any) -> _Request:
+        if (ours := self._requests.get(request.request_id)) is None:
+            ours = self._requests[request.request_id] = _Request(request, key_for(request))
+        catch_up(ours.key, request)
+        return ours
+
+    def _end(self, ours: _Request) -> None:
+        if ours.run is not None:
+            self.planner.end(ours.run)
+        ours.run, ours.computing = None, False
+
+    def _tables(self, ours: _Request) -> Tables:
+        blocks = self._manager.get_blocks(ours.theirs.request_id).blocks
+        return partial(self._geometry.tables, blocks)
+
+    def _save(self, ours: _Request, run: Run, reached: int) -> None:
+        # Beyond the known tokens lie drafts, and tokens that a step in flight will sample.
+        end = min(reached, len(catch_up(ours.key, ours.theirs).tokens)) // self._size
+        self.planner.save(run, end, self._tables(ours))
+        for plan in self._order(ours, end):
+            ids = [id_ for transfer in plan.transfers for id_ in transfer.handles.tolist()]
+            blocks = [self._pool.blocks[id_] for id_ in ids]
+            self._pool.touch(blocks)
+            self._copies[plan.id] = _Copy(ours, pinned=blocks)
+
+    def _order(self, ours: _Request, end: int) -> Sequence[CopyPlan]:
+        """Queue the plans that were just made for the request's pages before `end`."""
+        plans = self._plans.copy()
+        self._plans.clear()
+        for plan in plans:
+            heads = () if self._verify == "off" else self._heads(ours, plan, end)
+            self._orders.append(Order(ours.theirs.request_id, plan, heads))
+        return plans
+
+    def _heads(self, ours: _Request, plan: CopyPlan, end: int) -> tuple[Heads, ...]:
+        """Each block's place comes from vLLM's tables, so the canary also checks the plan."""
+        heads, tables = page_heads(ours.key, self._size, 0, end), self._tables(ours)(0, end)
+        ordered = []
+        for component, blocks, _ in plan.transfers:
+            places = dict(zip(tables[component].tolist(), count()))
+            ordered.append(heads[[places[block] for block in blocks.tolist()]])
+        return tuple(ordered)
+
+    def _unpin(self, copy: _Copy) -> None:
+        self._pool.free_blocks(reversed(copy.pinned))  # vLLM evicts the ends of prefixes first.
+        copy.pinned = []
+
+    def _retire(self, copy: _Copy) -> list[Violation]:
+        result = _merge([report.result for report in copy.reports])
+        violations = [violation for report in copy.reports for violation in report.violations]
+        for problem in filter(None, (result.error, *violations)):
+            logger.error("hiradix: copy %d failed: %s", result.id, problem)
+        self.planner.stats.violations += len(violations)
+        self._unpin(copy)
+        if copy.tip is not None and (result.error is not None or violations):
+            # Otherwise vLLM, which looks the request up again, would get the same pages.
+            error: HiradixError = CopyError(f"a restore failed: {result.error}")
+            page = copy.start
+            if result.error is None:
+                error = CorruptionError(violations)
+                page = min(violation.expected_position for violation in violations) // self._size
+            self.planner.condemn(copy.tip, page, error)
+            self._end(copy.request)
+        self.planner.retire([result])
+        return violations
+
+
+def _merge(results: Sequence[CopyResult]) -> CopyResult:
+    errors = (result.error for result in results if result.error is not None)
+    seconds = max(result.seconds for result in results)
+    overflowed = sorted({offset for result in results for offset in result.overflowed})
+    return CopyResult(results[0].id, next(errors, None), seconds, tuple(overflowed))

@@ -1,0 +1,108 @@
+"""The connector's half in each worker. It owns the host memory, and imports nothing of vLLM."""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from functools import partial
+
+import torch
+
+from hiradix._errors import Violation
+from hiradix._native import upload
+from hiradix._plans import CopyResult
+from hiradix._transfer.cuda_engine import CudaEngine, Tuning
+from hiradix._transfer.executor import Executor, gpu_problems
+from hiradix._verify.canary import Canary, Heads
+from hiradix.integrations.vllm._geometry import Geometry
+from hiradix.integrations.vllm._messages import Batch, Order, Report
+from hiradix.integrations.vllm._options import Options
+
+# vLLM has filled the GPU before a connector starts, but for 512 MiB that torch may still take.
+# These stages take 240 MiB.
+_TUNING = Tuning(stage_bytes=80 << 20, stages=2)
+
+
+@dataclass
+class _Restored:
+    """A restore that has ended, and waits for `checks` verdicts of the canary."""
+
+    request: str
+    result: CopyResult
+    checks: int
+    violations: list[Violation] = field(default_factory=list)
+
+
+class Worker:
+    """Call it on the stream that runs the model. It never waits for the GPU."""
+
+    def __init__(
+        self,
+        geometry: Geometry,
+        options: Options,
+        caches: Mapping[str, torch.Tensor],
+        blocks: int,
+        rank: int = 0,
+    ) -> None:
+        pools = geometry.pools(caches, blocks)
+        engine = None
+        if pools.device.type == "cuda" and not gpu_problems(pools.device):
+            engine = partial(CudaEngine, tuning=_TUNING)
+        self.executor = Executor(pools, geometry.arena(options.host_memory), engine=engine)
+        self._canary = None if options.verify == "off" else Canary(pools, rank)
+        self._restoring: dict[int, Order] = {}
+        self._restored: deque[_Restored] = deque()
+        self._reports: list[Report] = []
+
+    def before_forward(self, batch: Batch) -> None:
+        """Restores start now, so that they run beside this forward and not after it."""
+        for order in batch.orders:
+            if order.plan.direction == "backup" and order.plan.id <= batch.fence:
+                self._back_up(order)
+        if batch.fence:
+            self.executor.wait(0, batch.fence)
+        for order in batch.orders:
+            if order.plan.direction == "restore":
+                self._restoring[order.plan.id] = order
+                self.executor.submit(order.plan)
+
+    def after_forward(self, batch: Batch) -> None:
+        for order in batch.orders:
+            if order.plan.direction == "backup" and order.plan.id > batch.fence:
+                self._back_up(order)
+
+    def finished_loads(self) -> dict[str, bool]:
+        """The requests whose restore has ended since the last call, and whether it succeeded."""
+        for result in self.executor.finished("restore"):
+            order, checks = self._restoring.pop(result.id), 0
+            if self._canary is not None and result.error is None:
+                for component, pages, heads in self._tagged(order):
+                    self._canary.check_as(component, [heads], pages, read_bytes=True)
+                    checks += 1
+            self._restored.append(_Restored(order.request, result, checks))
+        for verdict in self._canary.finished() if self._canary else ():
+            restored = next(restored for restored in self._restored if restored.checks)
+            restored.checks -= 1
+            restored.violations += (finding.violation for finding in verdict.problems)
+        loads = {}
+        while self._restored and not self._restored[0].checks:
+            restored = self._restored.popleft()
+            self._reports.append(report := Report(restored.result, tuple(restored.violations)))
+            loads[restored.request] = not report.failed
+        return loads
+
+    def take_reports(self) -> list[Report]:
+        """The backups that have ended, and the restores that `finished_loads` has returned."""
+        reports, self._reports = self._reports, []
+        return [*map(Report, self.executor.finished("backup")), *reports]
+
+    def _back_up(self, order: Order) -> None:
+        if self._canary is not None:
+            for component, pages, heads in self._tagged(order):
+                self._canary.seal_as(component, heads, pages)
+        self.executor.submit(order.plan)
+
+    def _tagged(self, order: Order) -> Iterator[tuple[int, torch.Tensor, Heads]]:
+        for transfer, heads in zip(order.plan.transfers, order.heads, strict=True):
+            yield transfer.component, upload(transfer.handles, self.executor.device), heads

@@ -1,0 +1,137 @@
+"""The test bench on a GPU: the real extension, on streams that are made to run late."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from random import Random
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from hiradix._errors import UnsupportedError
+from hiradix._native import upload
+from hiradix._plans import CopyPlan, Direction
+from hiradix._store.pools import resolve_device
+from hiradix._transfer.cuda_engine import CudaEngine
+from hiradix._transfer.engine import Engine, Job, Memory
+from hiradix._transfer.executor import gpu_problems
+from hiradix.testing._oracle import BrokenPromise
+from hiradix.testing._rig import POISON, Rig
+from hiradix.testing._setups import Setup
+
+_LATE_COPIES = 0.25
+_DELAY_CYCLES = (1_000_000, 4_000_000)  # About 0.5 to 2 ms, which outlasts a few rules.
+_MAX_UNJUDGED_BYTES = 64 << 20
+
+
+def require_gpu(device: str) -> None:
+    if problems := gpu_problems(resolve_device(device)):
+        raise UnsupportedError("the stress machine needs the fast path: " + "; ".join(problems))
+
+
+class _SampledJob:
+    """Ends only between rules, so that the machine knows which copies a call has seen end."""
+
+    def __init__(self, real: Job) -> None:
+        self.real, self.ended = real, False
+
+    def wait(self, plane: int) -> None:
+        self.real.wait(plane)
+
+    def done(self) -> bool:
+        return self.ended
+
+    def synchronize(self) -> None:
+        self.real.synchronize()
+        self.ended = True
+
+    def seconds(self) -> float:
+        return self.real.seconds()
+
+    def overflowed(self) -> tuple[int, ...]:
+        return self.real.overflowed()
+
+
+class CudaRig(Rig):
+    """Reads are snapshots in stream order, judged much later: waiting would hide every race."""
+
+    on_cpu = False
+
+    def __init__(self, setup: Setup) -> None:
+        require_gpu(setup.device)
+        self._random = Random(0)
+        self._running: list[_SampledJob] = []
+        self._unjudged: list[tuple[Callable[..., None], list[torch.Tensor]]] = []
+        self._unjudged_bytes = 0
+        super().__init__(setup)
+
+    @property
+    def failures(self) -> int:
+        return 0  # A real copy cannot be made to fail.
+
+    def let_run(self, direction: Direction, copies: int, planes: int) -> None:
+        """Real copies run by themselves. They get ahead when the compute stream is late."""
+        if planes % 2:
+            self._delay(torch.cuda.current_stream(self.cache.device))
+
+    def upload(self, array: NDArray[Any]) -> torch.Tensor:
+        return upload(array, self.cache.device)
+
+    def observe(self, judge: Callable[..., None], *tensors: torch.Tensor) -> None:
+        snapshots = [tensor.clone(memory_format=torch.contiguous_format) for tensor in tensors]
+        self._unjudged.append((judge, snapshots))
+        self._unjudged_bytes += sum(snapshot.nbytes for snapshot in snapshots)
+
+    def settle(self) -> None:
+        unjudged, self._unjudged, self._unjudged_bytes = self._unjudged, [], 0
+        by_type: dict[torch.dtype, list[torch.Tensor]] = {}
+        for _, snapshots in unjudged:
+            for snapshot in snapshots:
+                by_type.setdefault(snapshot.dtype, []).append(snapshot)
+        arrays = {dtype: _download(snapshots) for dtype, snapshots in by_type.items()}
+        for judge, snapshots in unjudged:
+            judge(*[next(arrays[snapshot.dtype]) for snapshot in snapshots])
+
+    def between_rules(self) -> None:
+        for job in self._running:
+            job.ended = job.ended or job.real.done()
+        self._running = [job for job in self._running if not job.ended]
+        super().between_rules()
+        if self._unjudged_bytes > _MAX_UNJUDGED_BYTES:
+            self.settle()
+
+    def _attach(self, memory: Memory) -> Engine:
+        self._memory = memory
+        if memory.host.shape.chunks:  # Without a host tier nothing is ever submitted.
+            self._engine = CudaEngine(memory, self.setup.tuning)
+        return self
+
+    def _start(
+        self, plan: CopyPlan, after: Job | None, streams: Sequence[torch.cuda.Stream]
+    ) -> Job:
+        if self._random.random() < _LATE_COPIES:
+            self._delay(self._random.choice(self._engine.streams[plan.direction]))
+        real_after = after.real if isinstance(after, _SampledJob) else after
+        try:
+            self._running.append(_SampledJob(self._engine.submit(plan, real_after, streams)))
+        except RuntimeError as error:  # The cache would only log it.
+            raise BrokenPromise("failure", f"a {plan.direction} did not start: {error}") from error
+        return self._running[-1]
+
+    def _delay(self, stream: torch.cuda.Stream) -> None:
+        with torch.cuda.stream(stream):
+            torch.cuda._sleep(self._random.randint(*_DELAY_CYCLES))
+
+    def _poison(self, buffers: Sequence[torch.Tensor], pages: NDArray[np.int64]) -> None:
+        index = self.upload(pages)
+        for raw in buffers:
+            raw.index_fill_(0, index, POISON)
+
+
+def _download(tensors: Sequence[torch.Tensor]) -> Iterator[NDArray[np.generic]]:
+    """The tensors as arrays, by one copy."""
+    flat, start = torch.cat([tensor.view(-1) for tensor in tensors]).cpu().numpy(), 0
+    for tensor in tensors:
+        yield flat[start : (start := start + tensor.numel())].reshape(tuple(tensor.shape))

@@ -1,0 +1,240 @@
+"""A copy engine that moves bytes as late as its contract allows, or when a test says so."""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from hiradix._errors import InvalidArgumentError, UnsupportedError
+from hiradix._plans import PLANES, CopyPlan, Direction, Extent
+from hiradix._transfer.codec import pack, unpack
+from hiradix._transfer.engine import Job, Memory
+
+GARBAGE = 0xEE
+"""What a failed copy leaves in the pages that it did not reach."""
+
+
+class ManualJob:
+    """A held copy. `landed` counts the planes that it has moved."""
+
+    def __init__(
+        self,
+        engine: ManualEngine,
+        plan: CopyPlan,
+        pages: Sequence[NDArray[np.intp]],
+        after: ManualJob | None,
+    ) -> None:
+        self.plan, self.pages, self.after = plan, pages, after
+        self.landed, self.ended, self.failed = 0, False, False
+        self.offsets: set[int] = set()
+        self._engine = engine
+
+    def wait(self, plane: int) -> None:
+        self._engine._land(self, plane + 1)
+
+    def done(self) -> bool:
+        return self.ended
+
+    def synchronize(self) -> None:
+        while not self.ended:
+            self._engine.complete_next(self.plan.direction)
+
+    def seconds(self) -> float:
+        if self.failed:
+            raise RuntimeError("the test failed this copy")
+        return 0.0
+
+    def overflowed(self) -> tuple[int, ...]:
+        return tuple(sorted(self.offsets))
+
+
+class ManualEngine:
+    """Holds every copy. The CPU stands for the compute stream, so a wait moves bytes at once.
+
+    A wait lands the planes that it names and whatever the copy follows, and nothing else. So a
+    wait that is missing, or is for too early a plane, gives wrong bytes every time.
+    """
+
+    name = "manual"
+
+    def __init__(self, memory: Memory | None = None) -> None:
+        self._lanes: dict[Direction, deque[ManualJob]] = {"backup": deque(), "restore": deque()}
+        self._rejections = 0
+        self.failures = 0
+        """How many copies have failed or been rejected."""
+        if memory is not None:
+            self._attach(memory)
+
+    @property
+    def pending(self) -> list[CopyPlan]:
+        """The copies that have not ended, oldest first."""
+        return [job.plan for job in self._jobs]
+
+    @property
+    def _jobs(self) -> list[ManualJob]:
+        return sorted((*self._lanes["backup"], *self._lanes["restore"]), key=lambda j: j.plan.id)
+
+    def complete(self, direction: Direction | None = None) -> None:
+        """End all copies, or those of one direction and the backups that they follow."""
+        while self._has(direction):
+            self.complete_next(direction)
+
+    def complete_next(self, direction: Direction | None = None) -> CopyPlan:
+        """End the oldest copy, or the oldest of one direction."""
+        return self._end(self._oldest(direction)).plan
+
+    def advance(self, direction: Direction | None = None, planes: int = PLANES) -> CopyPlan:
+        """Move the first `planes` of the oldest copy, without ending it."""
+        job = self._oldest(direction)
+        self._land(job, min(planes, PLANES))
+        return job.plan
+
+    def fail(self, direction: Direction | None = None, pages: int = 0) -> CopyPlan:
+        """End the oldest copy with an error: it moves `pages` pages and ruins the others."""
+        job = self._end(self._oldest(direction))
+        job.failed = True
+        self.failures += 1
+        for transfer, numbers in zip(job.plan.transfers, job.pages, strict=True):
+            if job.plan.direction == "restore":
+                for raw in self._raw[transfer.component]:
+                    raw[numbers[pages:]] = GARBAGE
+            else:
+                good = pages
+                for extent in transfer.extents:
+                    self._view(extent)[good:] = GARBAGE
+                    good = max(0, good - extent.pages)
+            pages = max(0, pages - len(numbers))
+        return job.plan
+
+    def reject_next(self) -> None:
+        """Make the next `submit` raise, as a failed launch does."""
+        self._rejections += 1
+
+    def submit(
+        self, plan: CopyPlan, after: Job | None, streams: Sequence[torch.cuda.Stream]
+    ) -> Job:
+        if self._rejections:
+            self._rejections -= 1
+            self.failures += 1
+            raise RuntimeError("the test rejected this copy")
+        resolved = (self._resolve(t.component, t.handles) for t in plan.transfers)
+        pages = [tensor.numpy().astype(np.intp) for tensor in resolved]
+        job = ManualJob(self, plan, pages, after if isinstance(after, ManualJob) else None)
+        self._lanes[plan.direction].append(job)
+        return job
+
+    def _attach(self, memory: Memory) -> None:
+        if memory.pools.device.type != "cpu":
+            raise UnsupportedError("the manual copy engine serves only a cache on the CPU")
+        self._resolve, self._formats = memory.resolve, memory.pools.formats
+        self._raw = [[raw.numpy() for raw in buffers] for buffers in memory.pools.raw]
+        self._host, self._plane_bytes = memory.host.bytes.numpy(), memory.host.shape.plane_bytes
+
+    def _has(self, direction: Direction | None) -> bool:
+        if direction is not None and direction not in self._lanes:
+            raise InvalidArgumentError(f"a direction is 'backup' or 'restore', got {direction!r}")
+        return bool(self._lanes[direction]) if direction else any(self._lanes.values())
+
+    def _oldest(self, direction: Direction | None) -> ManualJob:
+        if not self._has(direction):
+            raise InvalidArgumentError(f"no {direction or 'copy'} is pending")
+        return self._lanes[direction][0] if direction else self._jobs[0]
+
+    def _end(self, job: ManualJob) -> ManualJob:
+        if job.after is not None:
+            job.after.synchronize()
+        self._land(job, PLANES)
+        job.ended = True
+        return self._lanes[job.plan.direction].popleft()
+
+    def _land(self, job: ManualJob, planes: int) -> None:
+        if planes <= job.landed:
+            return
+        for other in self._lanes[job.plan.direction]:
+            upto = planes if other is job else PLANES
+            if other.after is not None:
+                self._land(other.after, upto)  # Plane by plane, as on a GPU.
+            self._move(other, upto)
+            if other is job:
+                break
+
+    def _move(self, job: ManualJob, planes: int) -> None:
+        if planes <= job.landed:
+            return
+        first, job.landed = job.landed, planes
+        for transfer, numbers in zip(job.plan.transfers, job.pages, strict=True):
+            done = 0
+            for extent in transfer.extents:
+                pages = numbers[done : (done := done + extent.pages)]
+                self._move_extent(job, transfer.component, extent, pages, first, planes)
+
+    def _move_extent(
+        self,
+        job: ManualJob,
+        component: int,
+        extent: Extent,
+        pages: NDArray[np.intp],
+        first: int,
+        end: int,
+    ) -> None:
+        page, restore = self._formats[component], job.plan.direction == "restore"
+        view, split = self._view(extent)[:, first:end], extent.stride - page.rest_bytes
+        for host, start, size in (
+            (view[:, :, :split], 0, page.value_bytes),
+            (view[:, :, split:], PLANES * page.value_bytes, page.rest_bytes),
+        ):
+            if not size:
+                continue
+            packed, rows = host.shape[2] != size, len(pages) * (end - first)
+            data = host.reshape(rows, -1).copy() if restore else np.zeros((rows, size), np.uint8)
+            if packed and restore:
+                data = unpack(torch.from_numpy(data), size).numpy()
+            self._exchange(component, pages, start + first * size, data, restore)
+            if packed and not restore:
+                data, flags = (tensor.numpy() for tensor in pack(torch.from_numpy(data)))
+                bad = np.flatnonzero(flags.reshape(len(pages), -1).any(1))
+                job.offsets.update((extent.offset + bad * extent.stride).tolist())
+            if not restore:
+                host[:] = data.reshape(host.shape)
+
+    def _exchange(
+        self,
+        component: int,
+        pages: NDArray[np.intp],
+        low: int,
+        data: NDArray[np.uint8],
+        restore: bool,
+    ) -> None:
+        """Between `data` and the pages' bytes from `low` on."""
+        page, flat = self._formats[component], data.reshape(len(pages), -1)
+        for raw, start, size in zip(self._raw[component], page.starts, page.sizes, strict=True):
+            a, b = max(start, low), min(start + size, low + flat.shape[1])
+            if a < b and restore:
+                raw[pages, a - start : b - start] = flat[:, a - low : b - low]
+            elif a < b:
+                flat[:, a - low : b - low] = raw[pages, a - start : b - start]
+
+    def _view(self, extent: Extent) -> NDArray[np.uint8]:
+        """The extent's bytes as (pages, planes, slice bytes)."""
+        offset, pages, stride = extent
+        strides = (stride, self._plane_bytes, 1)
+        return np.ndarray((pages, PLANES, stride), np.uint8, self._host.data, offset, strides)
+
+
+class ManualCopies(ManualEngine):
+    """A `ManualEngine` that the test makes first: `PrefixCache(..., engine=copies)`."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._attached = False
+
+    def __call__(self, memory: Memory) -> ManualEngine:
+        if self._attached:
+            raise InvalidArgumentError("a ManualCopies serves one cache: make another")
+        self._attach(memory)
+        self._attached = True
+        return self

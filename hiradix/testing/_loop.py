@@ -1,0 +1,211 @@
+"""Drives the rules from a seed, and shrinks a failure to a test."""
+
+from __future__ import annotations
+
+import logging
+import time
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from random import Random
+from typing import NamedTuple
+
+from hiradix._errors import InvalidArgumentError
+from hiradix._layout import Layout
+from hiradix._store.pools import resolve_device
+from hiradix._units import whole_number
+from hiradix.testing._cuda_rig import require_gpu
+from hiradix.testing._machine import RULES, Machine
+from hiradix.testing._oracle import BrokenPromise
+from hiradix.testing._setups import LAYOUTS, Setup
+
+_EPISODE_STEPS = (100, 500)
+_MIXES = (0.1, 1, 1, 1, 2)
+
+
+class Call(NamedTuple):
+    rule: str
+    arguments: dict[str, int]
+
+    def __str__(self) -> str:
+        given = ", ".join(f"{name}={value}" for name, value in self.arguments.items() if value)
+        return f"{self.rule}({given})"
+
+
+@dataclass(frozen=True)
+class Failure:
+    """Calls that end in `error`."""
+
+    setup: Setup
+    calls: Sequence[Call]
+    error: Exception
+
+    @property
+    def kind(self) -> str:
+        """The check that failed, or the type of an unexpected exception."""
+        error = self.error
+        return error.kind if isinstance(error, BrokenPromise) else type(error).__name__
+
+    @property
+    def script(self) -> str:
+        """A test that makes the same calls."""
+        setup = repr(self.setup)
+        lines = ["from hiradix.testing import LAYOUTS, Machine, Setup"]
+        if "LAYOUTS[" not in setup:
+            lines = [
+                "from hiradix import Buffer, Component, Layout",
+                lines[0].replace("LAYOUTS, ", ""),
+            ]
+        if self.setup.tuning is not None:
+            lines[-1] += ", Tuning"
+        lines += ["", "", "def test_shrunk_failure():", f"    setup = {setup}"]
+        lines.append("    with Machine(setup) as machine:")
+        lines += [f"        machine.{call}" for call in self.calls or [Call("check", {})]]
+        return "\n".join(lines) + "\n"
+
+
+@dataclass(frozen=True)
+class Report:
+    """`totals` sums the `Stats` of all episodes. A run stops at its first `failure`."""
+
+    steps: int
+    episodes: int
+    seconds: float
+    totals: Counter[str]
+    failure: Failure | None
+
+
+def stress(
+    steps: int,
+    seed: int = 0,
+    *,
+    device: str = "cpu",
+    layouts: Sequence[Layout] = tuple(LAYOUTS.values()),
+    shrink_seconds: float = 20.0,
+    progress: Callable[[int], None] | None = None,
+) -> Report:
+    """Apply `steps` random rules, in episodes that each have a new cache on one of `layouts`.
+
+    On the CPU a seed always gives the same run. `progress` is told each episode's steps.
+    """
+    steps, seed = whole_number(steps, "steps", 1), whole_number(seed, "seed")
+    if isinstance(layouts, Layout) or not layouts:
+        raise InvalidArgumentError("layouts must be a list of at least one Layout")
+    if resolve_device(device).type == "cuda":
+        require_gpu(device)
+    totals: Counter[str] = Counter()
+    started, done, episodes, failure = time.perf_counter(), 0, 0, None
+    with quiet():
+        while done < steps and failure is None:
+            random = Random(f"{seed} {episodes}")
+            setup = Setup.draw(layouts[episodes % len(layouts)], random, device)
+            calls = _draw_calls(setup, random, random.randint(*_EPISODE_STEPS))[: steps - done]
+            failure = _run(setup, calls, totals)
+            ran = len(failure.calls if failure else calls)
+            done, episodes = done + ran, episodes + 1
+            if progress is not None:
+                progress(ran)
+        seconds = time.perf_counter() - started
+        if failure is not None:
+            failure = _Shrinker(failure, shrink_seconds).shrink()
+    return Report(done, episodes, seconds, totals, failure)
+
+
+@contextmanager
+def quiet() -> Iterator[None]:
+    """Keep the failures that the machine causes on purpose out of the log."""
+    logger = logging.getLogger("hiradix")
+    disabled, logger.disabled = logger.disabled, True
+    try:
+        yield
+    finally:
+        logger.disabled = disabled
+
+
+def _draw_calls(setup: Setup, random: Random, count: int) -> list[Call]:
+    # Each episode has its own mix: some states are reached only while a rule stays away.
+    weights = [r.weight * r.applies(setup) * random.choice(_MIXES) for r in RULES.values()]
+    names = random.choices(list(RULES), weights, k=count)
+    draw = random.random
+    return [
+        Call(
+            name,
+            {key: pool[int(draw() * len(pool))] for key, pool in RULES[name].arguments.items()},
+        )
+        for name in names
+    ]
+
+
+def _run(setup: Setup, calls: Sequence[Call], totals: Counter[str]) -> Failure | None:
+    machine, done = Machine(setup), 0
+    try:
+        with machine:
+            for name, arguments in calls:
+                done += 1
+                getattr(machine, name)(**arguments)
+    except Exception as error:
+        return Failure(setup, calls[:done], error)
+    finally:
+        totals.update(machine.totals)
+    return None
+
+
+class _Shrinker:
+    """Drops calls and lowers numbers for as long as the same check fails."""
+
+    def __init__(self, failure: Failure, seconds: float) -> None:
+        self._best, self._deadline = failure, time.perf_counter() + seconds
+
+    def shrink(self) -> Failure:
+        previous = None
+        while previous is not self._best:
+            previous = self._best
+            self._drop_calls()
+            self._simplify_setup()
+            self._lower_arguments()
+        return self._best
+
+    def _attempt(self, calls: Sequence[Call], setup: Setup | None = None) -> bool:
+        if time.perf_counter() > self._deadline:
+            return False
+        failure = _run(setup or self._best.setup, calls, Counter())
+        # With the canary off, another check may see the same bug.
+        if failure is None or (setup is None and failure.kind != self._best.kind):
+            return False
+        self._best = failure
+        return True
+
+    def _drop_calls(self) -> None:
+        for name in RULES:  # Most rules have no part in a failure.
+            rest = [call for call in self._best.calls if call.rule != name]
+            if len(rest) < len(self._best.calls):
+                self._attempt(rest)
+        width = len(self._best.calls)
+        while width:
+            width, start = (width + 1) // 2, 0
+            while start < len(calls := self._best.calls):
+                if not self._attempt([*calls[:start], *calls[start + width :]]):
+                    start += width
+            width *= width > 1
+
+    def _simplify_setup(self) -> None:
+        changes: list[Callable[[Setup], Setup]] = [
+            lambda setup: replace(setup, verify="off"),
+            lambda setup: replace(setup, adopt=False),
+            lambda setup: replace(setup, faults=False),
+        ]
+        for change in changes:
+            if (simpler := change(self._best.setup)) != self._best.setup:
+                self._attempt(self._best.calls, simpler)
+
+    def _lower_arguments(self) -> None:
+        for i, call in enumerate(self._best.calls):
+            for name, value in call.arguments.items():
+                for lower in sorted({0, 1, value % 32, value // 2} - {value}) if value else ():
+                    calls = list(self._best.calls)
+                    if i >= len(calls):
+                        return
+                    calls[i] = Call(call.rule, calls[i].arguments | {name: lower})
+                    if self._attempt(calls):
+                        break

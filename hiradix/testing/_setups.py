@@ -1,0 +1,126 @@
+"""The caches that the machine runs on: tiny, so that every pool is always under pressure."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, fields
+from random import Random
+
+from hiradix._errors import InvalidArgumentError
+from hiradix._layout import Buffer, Layout, group_by_window
+from hiradix._plans import PLANES, PageFormat
+from hiradix._runtime import Verify, stored_layout
+from hiradix._store.pools import resolve_device
+from hiradix._transfer.cuda_engine import Tuning
+
+
+def _layout(
+    page_size: int, *buffers: tuple[int | None, Buffer], shard: tuple[int, int] = (1, 0)
+) -> Layout:
+    return Layout(group_by_window(buffers), page_size, context_parallel=shard)
+
+
+def _kv(layer: int, window: int | None, width: int = 16) -> tuple[int | None, Buffer]:
+    return window, Buffer(layer, "kv", (width,), "bfloat16")
+
+
+LAYOUTS = {
+    "hybrid": _layout(4, _kv(0, 8), _kv(1, None), _kv(2, 8), _kv(3, None)),
+    "page-1": _layout(1, _kv(0, None), _kv(1, 3)),
+    "page-16": _layout(16, _kv(0, 21, 4), _kv(1, None, 4)),
+    "two-windows": _layout(2, _kv(0, 3), _kv(1, None), _kv(2, 9)),
+    "wide-window": _layout(2, _kv(0, None, 4), _kv(1, 33, 4)),
+    "window-1": _layout(2, _kv(0, 1), _kv(1, None), _kv(2, 2)),
+    "full-only": _layout(4, _kv(0, None), _kv(1, None)),
+    "swa-only": _layout(3, _kv(0, 7), _kv(1, 7)),
+    "odd-rows": _layout(
+        2,
+        (None, Buffer(0, "packed", (584,), "uint8")),
+        (6, Buffer(1, "k", (1, 7), "float8_e4m3fn")),
+        (6, Buffer(1, "scale", (), "float32")),
+    ),
+    "compressed": _layout(
+        8,
+        (None, Buffer(0, "summary", (6,), "float16", tokens_per_row=4)),
+        _kv(0, 12, 4),
+        (None, Buffer(1, "index", (5,), "float32", tokens_per_row=8)),
+    ),
+    "context-parallel": _layout(4, _kv(0, None), _kv(1, 6), shard=(2, 1)),
+    # Smaller pages are not worth packing.
+    "packed": _layout(2, _kv(0, None, 1536), _kv(1, 5, 3076), _kv(2, None, 1536)),
+}
+"""What `hiradix stress` runs on."""
+
+
+@dataclass(frozen=True)
+class Setup:
+    """A cache with `pages` device pages for each component.
+
+    With `adopt` the pools are an engine's tensors, interleaved page by page. With `faults` copies
+    fail and pages get damaged. `tuning` applies on a GPU. With `pack` most bf16 pages
+    pack, and some overflow.
+    """
+
+    layout: Layout
+    pages: tuple[int, ...]
+    host_bytes: int = 0
+    verify: Verify = "off"
+    adopt: bool = False
+    faults: bool = False
+    device: str = "cpu"
+    tuning: Tuning | None = None
+    pack: bool = False
+
+    def __post_init__(self) -> None:
+        _require_layout(self.layout)
+        object.__setattr__(self, "device", str(resolve_device(self.device)))
+        if len(self.pages) != (count := len(self.layout.components)):
+            raise InvalidArgumentError(f"pages must have a count for each of {count} components")
+
+    def __repr__(self) -> str:
+        names = [f"LAYOUTS[{name!r}]" for name, known in LAYOUTS.items() if known == self.layout]
+        options = [
+            f"{field.name}={value!r}"
+            for field in fields(self)[1:]
+            if (value := getattr(self, field.name)) != field.default
+        ]
+        return f"Setup({', '.join([*(names or [repr(self.layout)]), *options])})"
+
+    @classmethod
+    def draw(cls, layout: Layout, random: Random, device: str = "cpu") -> Setup:
+        """Pools of a few windows, and a host from nothing to several times their size."""
+        _require_layout(layout)
+        windows = [layout.pages_for(c.window or 0) for c in layout.components[1:]]
+        unit = max([3, *windows])
+        full = random.randint(2 * unit, 4 * unit + 12)
+        pages = (full, *(random.randint(w + 2, max(3 * w + 6, full)) for w in windows))
+        verify = random.choice(_MODES)
+        formats = PageFormat.of(stored_layout(layout, verify))
+        slices = [page.slice_bytes for page in formats]
+        pools = PLANES * sum(count * size for count, size in zip(pages, slices, strict=True))
+        host = int(pools * random.choice((1, 2, 4, 0.1, 0.3, 0.6, 1.5, 3, 6, 0)))
+        # An adopted model without FULL layers gets millions of FULL pages.
+        adopt = random.random() > 0.7 and bool(layout.components[0].buffers)
+        faults = random.random() > 0.6
+        tuning = None if device == "cpu" else _draw_tuning(random, max(slices))
+        pack = any(page.value_bytes for page in formats) and random.random() > 0.1
+        return cls(layout, pages, host, verify, adopt, faults, device, tuning, pack)
+
+
+_MODES: tuple[Verify, ...] = ("off", "off", "off", "off", "log", "raise")
+
+
+def _draw_tuning(random: Random, slice_bytes: int) -> Tuning | None:
+    """With the default, copies this small would never be staged, nor have several waves."""
+    if random.random() < 0.25:
+        return None
+    return Tuning(
+        stage_bytes=slice_bytes * random.choice((4, 16, 32, 64)),
+        stages=random.choice((2, 3)),
+        dma_bytes=slice_bytes * random.choice((1, 1, 2, 3)),
+        wave_bytes=slice_bytes * random.choice((4, 16, 32, 64)),
+    )
+
+
+def _require_layout(layout: object) -> None:
+    if not isinstance(layout, Layout):
+        raise InvalidArgumentError(f"layout must be a Layout, got {type(layout).__name__}")

@@ -1,0 +1,66 @@
+"""The rules as a hypothesis state machine."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from contextlib import ExitStack
+from random import Random
+from typing import Any
+
+from hiradix._errors import UnsupportedError
+from hiradix._layout import Layout
+from hiradix.testing._loop import quiet
+from hiradix.testing._machine import RULES, Machine
+from hiradix.testing._setups import Setup
+
+
+def state_machine(layout: Layout, device: str = "cpu") -> Any:
+    """A `RuleBasedStateMachine` class for `layout`. pytest collects its `TestCase`."""
+    try:
+        from hypothesis import HealthCheck, settings, stateful, strategies
+    except ImportError as error:
+        raise UnsupportedError(
+            f"hypothesis does not load ({error}): install hiradix with its extra [testing]"
+        ) from None
+    Setup.draw(layout, Random(0), device)  # A bad layout is refused here, not in the first example.
+
+    def values(pool: Sequence[int]) -> Any:
+        if isinstance(pool, range):
+            return strategies.integers(pool[0], pool[-1])
+        return strategies.sampled_from(pool)
+
+    def as_rule(name: str) -> Any:
+        def apply(self: Any, **arguments: int) -> None:
+            self.call(name, arguments)
+
+        apply.__name__ = name
+        drawn = {key: values(pool) for key, pool in RULES[name].arguments.items()}
+        register: Any = stateful.rule(**drawn)
+        return register(apply)
+
+    setups = strategies.integers(0, 1 << 16).map(lambda n: Setup.draw(layout, Random(n), device))
+
+    class Base(stateful.RuleBasedStateMachine):
+        def __init__(self) -> None:
+            super().__init__()
+            self._stack = ExitStack()
+
+        @stateful.initialize(setup=setups)
+        def start(self, setup: Setup) -> None:
+            self._stack.enter_context(quiet())
+            self.machine = self._stack.enter_context(Machine(setup))
+
+        def call(self, name: str, arguments: dict[str, int]) -> None:
+            with self._stack as stack:  # A failure closes the cache, without the final checks.
+                getattr(self.machine, name)(**arguments)
+                self.machine.check()
+                self._stack = stack.pop_all()
+
+        def teardown(self) -> None:
+            self._stack.close()
+
+    machine: Any = type("CacheMachine", (Base,), {name: as_rule(name) for name in RULES})
+    machine.TestCase.settings = settings(
+        deadline=None, stateful_step_count=100, suppress_health_check=list(HealthCheck)
+    )
+    return machine

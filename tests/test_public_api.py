@@ -1,0 +1,82 @@
+"""The public API is a promise: `public_api.txt` may gain lines and optional arguments, no more.
+
+`python tests/test_public_api.py` prints the file anew.
+"""
+
+import dataclasses
+import importlib
+import inspect
+import pkgutil
+import re
+from pathlib import Path
+
+import typer
+
+import hiradix
+from hiradix._cli.app import app
+
+MODULES = [
+    "hiradix",
+    "hiradix.integrations.sglang",
+    "hiradix.integrations.transformers",
+    "hiradix.integrations.vllm",
+    "hiradix.metrics",
+    "hiradix.replay",
+    "hiradix.testing",
+]
+# Users get these from a call, and never make them.
+RETURNED = {"Lease", "Step", "StepBuffers"}
+
+
+def signature(function):
+    found = inspect.signature(function)
+    bare = [p.replace(annotation=p.empty) for p in found.parameters.values() if p.name != "self"]
+    long = [p.name for p in bare if len(repr(p.default)) > 40]
+    return str(inspect.Signature([p.replace(default=...) if p.name in long else p for p in bare]))
+
+
+def describe(name, value):
+    if not inspect.isclass(value):
+        yield name + (signature(value) if callable(value) else "")
+    elif issubclass(value, Exception):
+        yield f"{name}: {', '.join(base.__name__ for base in value.__bases__)}"
+    else:
+        yield name + ("" if value.__name__ in RETURNED else signature(value))
+        fields = getattr(value, "_fields", ())
+        if dataclasses.is_dataclass(value):
+            fields = [field.name for field in dataclasses.fields(value)]
+        for member, item in inspect.getmembers(value):
+            inherited = issubclass(value, tuple) and hasattr(tuple, member)
+            if not (member.startswith("_") or member in fields or inherited):
+                yield f"{name}.{member}" + (signature(item) if callable(item) else "")
+
+
+def surface():
+    for module in map(importlib.import_module, MODULES):
+        for name in module.__all__:
+            # The connector's methods are vLLM's interface, and it loads only beside vLLM.
+            value = None if name == "HiradixConnector" else getattr(module, name)
+            yield from describe(f"{module.__name__}.{name}", value)
+    for name, command in sorted(typer.main.get_command(app).commands.items()):
+        for parameter in command.params:
+            yield f"$ hiradix {name} {parameter.opts[0]}"
+
+
+def test_names_signatures_and_flags_are_the_pinned_ones():
+    assert list(surface()) == Path(__file__).with_name("public_api.txt").read_text().splitlines()
+
+
+def test_every_other_module_is_private():
+    found = [module.name for module in pkgutil.walk_packages(hiradix.__path__, "hiradix.")]
+    public = {name for name in found if "._" not in name}
+    assert public == {*MODULES[1:], "hiradix.integrations"}
+
+
+def test_the_docs_name_all_that_is_public():
+    text = (Path(__file__).parents[1] / "docs" / "library.md").read_text()
+    words = set(re.findall(r"`(\w+)", text))
+    assert {n for m in MODULES for n in importlib.import_module(m).__all__} <= words
+
+
+if __name__ == "__main__":
+    print("\n".join(surface()))
