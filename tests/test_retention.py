@@ -5,6 +5,11 @@ import pytest
 from support import assert_idle, prompt, serve, small_cache, small_layout
 
 from hiradix import InvalidArgumentError
+from hiradix._keys import Key
+from hiradix._planner.driven import Driven
+from hiradix._planner.planner import Planner
+from hiradix._plans import ArenaShape, CopyResult
+from hiradix._store.pages import OwnPages
 
 PAGE_BYTES = 256
 
@@ -69,6 +74,33 @@ def test_under_host_pressure_only_a_reserve_is_in_both_tiers():
         run(cache, prompt(tag, 16))
     cached = sum(hits(cache, prompt(tag, 16), (16,))[0] for tag in range(100))
     assert cached >= 256 + 512 - 256 // 4 - 16
+
+
+def stalled_prefills(chunk):
+    """Of 40 forwards of 16 x 512 tokens, those that get pages which the last one held up.
+
+    The pools and the order of calls are those of an SGLang server with overlap scheduling.
+    """
+    layout, pages, started = small_layout([None, 1024], 64), OwnPages([896, 784]), []
+    shape = ArenaShape.for_budget(2 * 1680 * layout.page_bytes[0])
+    planner = Planner(layout, pages, shape, lambda plan: started.append(plan.id))
+    driven, tags, stalls = Driven(planner, chunk), iter(range(10_000)), []
+    for _ in range(60):
+        driven.evict([max(0, 8192 - 64 * pages.free_pages(c)) for c in (0, 1)])
+        stalls.append(bool(started) and planner.ledger.fence >= started[0])
+        for _ in range(16):
+            prefix = driven.match(Key(np.array(prompt(next(tags), 512))), 511)
+            driven.admit(prefix, hold := driven.lock(prefix))
+            driven.publish(prefix, hold, [pages.allocate(c, 8) for c in (0, 1)])
+            planner.release(hold)
+        planner.retire(map(CopyResult, started))
+        started.clear()
+        driven.back_up()
+    return sum(stalls[20:])
+
+
+def test_a_known_chunk_gets_a_reserve_that_no_prefill_waits_for():
+    assert (stalled_prefills(chunk=0), stalled_prefills(chunk=8192)) == (40, 0)
 
 
 @pytest.mark.parametrize(

@@ -39,7 +39,11 @@ class Prefix:
 class Driven:
     """The engine decides what runs and asks for evictions. Positions are in pages."""
 
-    def __init__(self, planner: Planner) -> None:
+    def __init__(self, planner: Planner, chunk: int = 0) -> None:
+        """`chunk` is the most tokens that the engine prefills in one forward, if it has a limit."""
+        # A backup starts after the forward in flight, and so runs beside the next. Only the one
+        # after that can have its pages without waiting.
+        planner.tiers.widen_reserve(2 * chunk)
         self.planner, self.layout = planner, planner.layout
         self.last_restore = 0
         self._fresh: list[tuple[Node, int]] = []

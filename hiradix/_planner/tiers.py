@@ -38,16 +38,10 @@ class Tiers:
         self.arena = Arena(shape)
         self._radix, self._order = radix, radix.order
         self._backend, self._ledger, self._stats = backend, ledger, stats
-        layout = radix.layout
         self._packing, strides = packing, packing.strides
         pools = [backend.capacity(c) for c in range(len(strides))]
         self._grains = [max(1, pages // _GRAIN) for pages in pools]
-        self._reserves = [
-            min(layout.pages_for(_RESERVE_TOKENS), pages // 4, self.arena.capacity // (4 * stride))
-            if stride
-            else 0
-            for pages, stride in zip(pools, strides, strict=True)
-        ]
+        self._reserves = self._fitting_reserves(_RESERVE_TOKENS, pool_share=4)
         self.turnover = pools[FULL] + self.arena.capacity // (strides[FULL] or sum(strides))
         """The most FULL pages that both tiers could hold. Ghosts may cover as many."""
         self._backup: Copy | None = None
@@ -75,6 +69,11 @@ class Tiers:
         goal = self.arena.free + -(-size // PLANES)
         while self._order.host and self.arena.free < goal:
             self._evict_from_host(self._order.host.first())
+
+    def widen_reserve(self, tokens: int) -> None:
+        """For an engine that is known to need this many, even from a small pool."""
+        wanted = self._fitting_reserves(tokens, pool_share=2)
+        self._reserves = list(map(max, self._reserves, wanted))
 
     def top_up_reserve(self) -> None:
         """Back up the coldest device pages, so that the next allocation need not wait."""
@@ -186,6 +185,13 @@ class Tiers:
         for component, pages in copy.packed.items():
             self._packing.record(component, pages, redone[component], dropped[component])
         return bad
+
+    def _fitting_reserves(self, tokens: int, pool_share: int) -> list[int]:
+        pages, host = self._radix.layout.pages_for(tokens), self.arena.capacity // 4
+        return [
+            min(pages, self._backend.capacity(c) // pool_share, host // stride) if stride else 0
+            for c, stride in enumerate(self._packing.strides)
+        ]
 
     def _start_backup(self) -> None:
         if self._backup is not None:

@@ -38,7 +38,7 @@ class HiradixCache(Reports):
     ) -> None:
         super().__init__(context.params, runtime, pages)
         worker, pool = context.tp_worker, self.token_to_kv_pool_allocator.get_kvcache()
-        self.driven = Driven(runtime.planner)
+        self.driven = Driven(runtime.planner, max(0, context.params.chunked_prefill_size or 0))
         self.streams = Streams(runtime, worker.model_runner.forward_stream, pool.layer_num)
         self.rows = Rows(runtime, allocator, pages, self.streams)
         self.publisher: Publisher | None = None
