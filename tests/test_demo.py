@@ -42,6 +42,7 @@ def test_json(device, dtype):
         assert run["ttft_ms"] > 0
         assert run["max_logprob_error"] <= (1e-4 if dtype == "float32" else 0.1)
     assert report["host_equals_device"] and report["compared_tokens"] == 2
+    assert report["restored_kv_equal"]
     # Ten FULL pages of one layer and four SWA pages of five, with rows of 2 x 2 x 16 numbers.
     assert report["overwritten_pages"] == report["document_pages"] == 14
     assert report["restored_bytes"] == (10 + 4 * 5) * 16 * 64 * (4 if dtype == "float32" else 2)
@@ -77,7 +78,7 @@ def test_a_wrong_translation_after_the_restore_fails_the_demo(monkeypatch):
     assert result.exit_code != 0
     assert "host run's error" in str(result.exception)
     report = json.loads(result.stdout)
-    assert not report["host_equals_device"]
+    assert not report["host_equals_device"] and not report["restored_kv_equal"]
     assert [run["max_logprob_error"] > 1e-4 for run in report["runs"]] == [False, False, True]
 
 

@@ -96,6 +96,7 @@ def _show(report: Report) -> None:
         f"document's {report.document_pages:,} device pages.",
         f"The host run restored {report.restored_bytes / 2**20:,.1f} MiB, and "
         f"{report.moved_pages:,} pages came back in other slots.",
+        f"The restored KV equals the original: {'yes' if report.restored_kv_equal else 'NO'}",
         f"Host hit equals device hit bit for bit, in the logits of {report.compared_tokens} "
         f"tokens: {'yes' if report.host_equals_device else 'NO'}",
     ]

@@ -43,6 +43,7 @@ class Report:
     runs: list[Run]
     host_speedup: float
     host_equals_device: bool
+    restored_kv_equal: bool
     compared_tokens: int
     document_pages: int
     overwritten_pages: int
@@ -68,6 +69,7 @@ class _Round:
     overwritten: int
     moved: int
     restored_bytes: int
+    kv_equal: bool
 
 
 def run(subject: Subject, say: Callable[[str], None]) -> Report:
@@ -104,6 +106,7 @@ def run(subject: Subject, say: Callable[[str], None]) -> Report:
         runs=runs,
         host_speedup=cold.ttft_ms / host.ttft_ms,
         host_equals_device=same,
+        restored_kv_equal=result.kv_equal,
         compared_tokens=compared,
         document_pages=result.pages,
         overwritten_pages=result.overwritten,
@@ -136,6 +139,8 @@ def _failures(subject: Subject, result: _Round, runs: list[Run], same: bool) -> 
             )
     if result.overwritten < result.pages:
         failures.append(f"traffic overwrote only {result.overwritten} of {result.pages} pages")
+    if not result.kv_equal:
+        failures.append("the restored KV differs from what was on the device")
     if not same:
         failures.append("the host hit differs from the device hit")
     return failures
@@ -169,8 +174,9 @@ def _round(subject: Subject, cache: PrefixCache) -> _Round:
     answers.append(_answer(subject, cache))
     cache.synchronize()
     restored = cache.stats().restore_bytes - restored
-    moved = before.moved(_Footprint(cache, subject.prompt))
-    return _Round(answers, before.count, overwritten, moved, restored)
+    after = _Footprint(cache, subject.prompt)
+    moved, equal = before.moved(after), before.has_same_bytes(after)
+    return _Round(answers, before.count, overwritten, moved, restored, equal)
 
 
 def _traffic(subject: Subject, cache: PrefixCache, name: str) -> None:
@@ -247,11 +253,11 @@ def _plain(subject: Subject, answer: tuple[int, ...]) -> torch.Tensor:
 
 
 class _Footprint:
-    """The device pages that a hit on the prompt reads, and every layer's keys in them."""
+    """The device pages that a hit on the prompt reads, and every layer's KV in them."""
 
     def __init__(self, cache: PrefixCache, prompt: list[int]) -> None:
         self._tables: list[torch.Tensor] = []
-        self._keys: list[list[tuple[torch.Tensor, torch.Tensor]]] = []
+        self._kv: list[list[tuple[torch.Tensor, torch.Tensor]]] = []
         with cache.acquire(prompt, chunk=1) as lease:
             step = cache.prepare([(lease, prompt[lease.hit :][:1])])
             for c, component in enumerate(cache.layout.components):
@@ -260,17 +266,23 @@ class _Footprint:
                     first = cache.layout.first_page(c, lease.hit)
                     table = pages[0].table[0, first : lease.hit // PAGE_SIZE].long()
                     self._tables.append(table)
-                    self._keys.append([(p.kv[0], p.kv[0][table]) for p in pages])
+                    self._kv.append([(pool, pool[table]) for p in pages for pool in p.kv])
             step.cancel()
         self.count = sum(map(len, self._tables))
 
     def overwritten(self) -> int:
         """The pages whose content has since changed in every layer."""
         count = 0
-        for table, keys in zip(self._tables, self._keys, strict=True):
-            changed = [(pool[table] != old).flatten(1).any(1) for pool, old in keys]
+        for table, kv in zip(self._tables, self._kv, strict=True):
+            changed = [(pool[table] != old).flatten(1).any(1) for pool, old in kv]
             count += int(torch.stack(changed).all(0).sum())
         return count
+
+    def has_same_bytes(self, later: _Footprint) -> bool:
+        ours, theirs = (
+            [kv.view(torch.uint8) for part in f._kv for _, kv in part] for f in (self, later)
+        )
+        return all(map(torch.equal, ours, theirs))
 
     def moved(self, later: _Footprint) -> int:
         pairs = zip(self._tables, later._tables, strict=True)
