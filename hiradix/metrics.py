@@ -12,11 +12,16 @@ import re
 from collections.abc import Iterator, Mapping
 from typing import NamedTuple, Protocol
 
-from prometheus_client import Counter, Gauge
-from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
-
-from hiradix._errors import ClosedError, InvalidArgumentError
+from hiradix._errors import ClosedError, InvalidArgumentError, UnsupportedError
 from hiradix._stats import Capacity, Stats, Usage
+
+try:
+    from prometheus_client import Counter, Gauge
+    from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+except ImportError as error:
+    raise UnsupportedError(
+        f"prometheus_client cannot be imported ({error}): pip install 'hiradix[metrics]'"
+    ) from error
 
 __all__ = ["Collector", "Publisher"]
 

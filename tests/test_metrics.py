@@ -118,3 +118,9 @@ publisher.update()
     expected = scrape(registry_of(Collector(cache, {"rank": 0})))
     assert published.keys() == expected.keys()
     assert all(published[key] == expected[key] for key in expected if "seconds" not in key[0])
+
+
+def test_a_missing_extra_is_named():
+    code = "import sys; sys.modules['prometheus_client'] = None; import hiradix.metrics"
+    done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
+    assert "pip install 'hiradix[metrics]'" in done.stderr.splitlines()[-1]
