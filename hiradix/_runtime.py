@@ -23,10 +23,14 @@ Verify = Literal["off", "log", "raise"]
 logger = logging.getLogger("hiradix")
 
 
-def stored_layout(layout: Layout, verify: Verify) -> Layout:
-    """The layout with whatever else travels with its pages."""
+def require_mode(verify: object) -> None:
     if verify not in get_args(Verify):
         raise InvalidArgumentError(f"verify must be 'off', 'log' or 'raise', got {verify!r}")
+
+
+def stored_layout(layout: Layout, verify: Verify) -> Layout:
+    """The layout with whatever else travels with its pages."""
+    require_mode(verify)
     return layout if verify == "off" else with_tags(layout)
 
 

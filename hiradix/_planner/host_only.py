@@ -13,14 +13,13 @@ from hiradix._errors import InvalidArgumentError
 from hiradix._keys import Key
 from hiradix._layout import FULL, Layout
 from hiradix._planner.copies import Piece
-from hiradix._planner.planner import Planner
+from hiradix._planner.planner import Planner, under_backup
 from hiradix._plans import ArenaShape, CopyPlan, Handles
 from hiradix._store.pages import OwnPages
 from hiradix._tree.node import KEPT, Hold, Node, Part, Resume
 from hiradix._tree.radix import Lookup
 
 _BATCH_TOKENS = 256  # Generated tokens go to the host together, or each page would be a copy.
-_HEADROOM = 16  # Spare SWA pages leave this fraction of the host free.
 
 Tables: TypeAlias = Callable[[int, int], Sequence[Handles]]
 """The engine's pages for a request's pages [start, end), by component, and 0 where it has none."""
@@ -71,11 +70,7 @@ class HostOnlyPlanner(Planner):
         if found.hit <= start:
             return start
         firsts = self._firsts(start, found.hit)
-        unconfirmed = self.ledger.in_flight and any(
-            part.backup is not None and max(first, node.start) < min(node.end, found.hit)
-            for node in found.path
-            for part, first in zip(node.parts, firsts, strict=True)
-        )
+        unconfirmed = self.ledger.in_flight and any(under_backup(found, firsts))
         return None if unconfirmed else found.hit
 
     def begin(self, key: Key, *, again: bool = False) -> Run:
@@ -169,7 +164,7 @@ class HostOnlyPlanner(Planner):
     def _save_windows(self, run: Run, pages: Sequence[Handles], start: int) -> None:
         """Nobody knows where the run will end, and by then the engine has freed the slack. So
         the last window and its slack are always saved, and become spare as the run goes on."""
-        hold, arena = run.hold, self.tiers.arena
+        hold = run.hold
         self.keep_windows(hold, start)
         if hold.tip.end < run.prompt:
             self.checkpoint(hold)
@@ -186,20 +181,17 @@ class HostOnlyPlanner(Planner):
                 else:
                     spare.append((part, ours))
         for part, ours in spare:
-            if arena.free - self._size(part) > arena.capacity // _HEADROOM:
+            if self.tiers.leaves_headroom(part):
                 self.tiers.save(part, ours)
         self.slide(hold, firsts)
 
     def _save_kept(self, part: Part, pages: Handles) -> None:
         """Let the part displace older ones whatever its rank, but only if that can be enough."""
-        if self._size(part) <= self.tiers.arena.free + self._order.host.weight:
+        if self.packing.size(part) <= self.tiers.arena.free + self._order.host.weight:
             rank, part.rank = part.rank, KEPT
             self.tiers.save(part, pages)
             part.rank = rank
             self._order.file(part)
-
-    def _size(self, part: Part) -> int:
-        return (part.node.end - part.node.start) * self.packing.stride(part)
 
     def _size_of_prefix(self, pages: int) -> int:
         firsts, strides = self._firsts(0, pages), self.packing.strides

@@ -40,6 +40,10 @@ class Packing:
     def stride(self, part: Part) -> int:
         return (self._raw if part.overflows else self.strides)[part.component]
 
+    def size(self, part: Part) -> int:
+        """What a backup of the part would take of each plane."""
+        return (part.node.end - part.node.start) * self.stride(part)
+
     def is_packed(self, part: Part) -> bool:
         """A part's extents are all of one kind."""
         return bool(part.host and part.host[0].stride != self._raw[part.component])

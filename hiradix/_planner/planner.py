@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 import numpy as np
 
@@ -60,12 +60,10 @@ class Planner:
         """Whether the hit needs a packed page whose backup may yet turn out to have overflowed."""
         if found.hit == found.device_hit or not self.ledger.in_flight:
             return False
+        firsts = self.layout.first_pages(found.hit * self.layout.page_size)
         return any(
-            part.backup is not None and part.device is None and self.packing.is_packed(part)
-            for c, first in enumerate(self.layout.first_pages(found.hit * self.layout.page_size))
-            for node in found.path
-            if max(first, node.start) < min(node.end, found.hit)
-            for part in [node.parts[c]]
+            part.device is None and self.packing.is_packed(part)
+            for part in under_backup(found, firsts)
         )
 
     def available(self, component: int) -> int:
@@ -392,6 +390,14 @@ class Planner:
             self.tiers.drop(part)
         elif not part.locks or hold.hints.priority:
             self._stamp(hold, part)
+
+
+def under_backup(found: Lookup, firsts: Sequence[int]) -> Iterator[Part]:
+    """The hit's parts, from each component's first page on, whose backup is in flight."""
+    for node in found.path:
+        for part, first in zip(node.parts, firsts, strict=True):
+            if part.backup is not None and max(first, node.start) < min(node.end, found.hit):
+                yield part
 
 
 def full_pages(tip: Node, start: int = 0) -> Handles:

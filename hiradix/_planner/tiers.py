@@ -93,10 +93,14 @@ class Tiers:
         """Back up these parts as far as the host has room that nothing better wants."""
         for part in parts:
             if part.device is not None and part.host is None and not part.node.dead:
-                room = self.arena.free + (self._order.spare_host_bytes if part.kept else 0)
-                size = len(part.device) * self._packing.stride(part)
-                if room - size > self.arena.capacity // _HEADROOM:
+                displaced = self._order.spare_host_bytes if part.kept else 0
+                if self.leaves_headroom(part, displaced):
                     self.back_up([part])
+
+    def leaves_headroom(self, part: Part, displaced: int = 0) -> bool:
+        """Whether the host can spare room for the part, if `displaced` bytes may give way."""
+        room = self.arena.free + displaced
+        return room - self._packing.size(part) > self.arena.capacity // _HEADROOM
 
     def save(self, part: Part, pages: Handles) -> None:
         """Back up the part from device pages that the tree does not own."""

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import Any, NamedTuple, get_args
+from typing import Any, NamedTuple
 
 from hiradix._errors import InvalidArgumentError
-from hiradix._runtime import Verify
+from hiradix._runtime import Verify, require_mode
 from hiradix._units import parse_size
 
 
@@ -29,8 +29,7 @@ def parse_options(given: Mapping[str, Any], device: str) -> Options:
             ' "64GiB"}'
         )
     verify, pack = given.get("verify", "off"), given.get("pack", device == "cuda")
-    if verify not in get_args(Verify):
-        raise InvalidArgumentError(f"verify must be 'off', 'log' or 'raise', got {verify!r}")
+    require_mode(verify)
     if not isinstance(pack, bool):
         raise InvalidArgumentError(f"pack must be true or false, got {pack!r}")
     return Options(parse_size(given["host_memory"], "host_memory"), verify, pack)
