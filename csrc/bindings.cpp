@@ -122,7 +122,6 @@ void bind_kernels(nb::module_& m) {
 NB_MODULE(_cuda, m) {
   // A cache that lives until the interpreter exits is no leak.
   nb::set_leak_warnings(false);
-  m.attr("cuda_version") = CUDART_VERSION;
   m.attr("run_bytes") = sizeof(Run);
   m.def("probe", &probe, NoGil());
   bind_copies(m);
