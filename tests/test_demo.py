@@ -6,6 +6,7 @@ import sys
 
 import numpy as np
 import pytest
+import torch
 import typer
 from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
@@ -85,6 +86,26 @@ def test_a_wrong_translation_after_the_restore_fails_the_demo(monkeypatch):
 def test_eviction_without_overwriting_fails_the_demo(monkeypatch):
     monkeypatch.setattr(demo_run, "_traffic", lambda _, cache, __: cache.evict_device())
     assert "overwrote only 0 of 14" in str(invoke(*TINY).exception)
+
+
+def test_cudnn_attention_is_off_during_the_demo_only(monkeypatch):
+    attend, seen = torch.nn.functional.scaled_dot_product_attention, set()
+
+    def spy(*args, **kwargs):
+        seen.add(torch.backends.cuda.cudnn_sdp_enabled())
+        return attend(*args, **kwargs)
+
+    monkeypatch.setattr(torch.nn.functional, "scaled_dot_product_attention", spy)
+    assert invoke(*TINY).exit_code == 0
+    assert seen == {False} and torch.backends.cuda.cudnn_sdp_enabled()
+
+
+@pytest.mark.gpu
+def test_a_long_document_in_bf16_repeats_bit_for_bit():
+    result = invoke("--model", "random:gemma3-4b", "--json", device="cuda")
+    assert result.exit_code == 0, result.exception
+    report = json.loads(result.stdout)
+    assert report["host_equals_device"] and report["runs"][2]["cached_tokens"] == 32768
 
 
 def test_bad_input(tmp_path):

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from hiradix._cache import PrefixCache
 from hiradix._cli.demo_models import PAGE_SIZE, QUESTION, Subject, random_tokens
@@ -22,6 +23,12 @@ from hiradix.integrations.transformers._generation import DEFAULT_CHUNK
 FP32_TOLERANCE = 1e-4
 _TIERS = ("cold", "device", "host")
 _MAX_TRAFFIC = 8
+# All but cuDNN's, whose decode step can round differently from call to call on equal inputs.
+_REPEATABLE_ATTENTION = [
+    SDPBackend.FLASH_ATTENTION,
+    SDPBackend.EFFICIENT_ATTENTION,
+    SDPBackend.MATH,
+]
 
 
 @dataclass(frozen=True)
@@ -72,6 +79,7 @@ class _Round:
     kv_equal: bool
 
 
+@sdpa_kernel(_REPEATABLE_ATTENTION)
 def run(subject: Subject, say: Callable[[str], None]) -> Report:
     model, prompt = subject.model, subject.prompt
     try:
