@@ -400,10 +400,10 @@ def under_backup(found: Lookup, firsts: Sequence[int]) -> Iterator[Part]:
                 yield part
 
 
-def full_pages(tip: Node, start: int = 0) -> Handles:
+def full_pages(tip: Node, start: int = 0, out: Handles | None = None) -> Handles:
     """The FULL pages on the path to `tip`, from the node boundary `start`."""
     pages = [_on_device(node.parts[FULL]) for node in tip.ancestry(start)]
-    return np.concatenate([np.empty(0, np.int32), *reversed(pages)])
+    return np.concatenate([np.empty(0, np.int32), *reversed(pages)], out=out)
 
 
 def _root(node: Node) -> Node:

@@ -25,6 +25,7 @@ from hiradix._tree.node import NO_HINTS, Hints, Hold
 from hiradix._units import whole_number
 
 _MAX_STRIDE = 128
+_USUAL_ANSWER = 1024
 
 
 @dataclass(eq=False, slots=True)
@@ -98,7 +99,8 @@ class Requests:
         planner.admit(hold, tokens, found)
         key.own_tokens(hit if self.seal is None else 0)  # Only the canary reads the hit again.
 
-        pages = full_pages(hold.tip)
+        pages = np.empty(ends[FULL] + layout.pages_for(_USUAL_ANSWER), np.int32)
+        full_pages(hold.tip, out=pages[: found.hit])
         match = Match(hit, found.device_hit * layout.page_size)
         request = Request(key, hold, match, tokens, hit, pages, [found.hit] * len(ends), pages.data)
         request.backed_up = found.hit
