@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from support import assert_idle, prompt, serve, small_cache, small_layout
 
-from hiradix import InvalidArgumentError
+from hiradix import InvalidArgumentError, Layout
 from hiradix._keys import Key
 from hiradix._planner.driven import Driven
 from hiradix._planner.planner import Planner
@@ -76,31 +76,61 @@ def test_under_host_pressure_only_a_reserve_is_in_both_tiers():
     assert cached >= 256 + 512 - 256 // 4 - 16
 
 
-def stalled_prefills(chunk):
-    """Of 40 forwards of 16 x 512 tokens, those that get pages which the last one held up.
+class Engine:
+    """The pools and the order of calls of an SGLang server with overlap scheduling."""
 
-    The pools and the order of calls are those of an SGLang server with overlap scheduling.
-    """
-    layout, pages, started = small_layout([None, 1024], 64), OwnPages([896, 784]), []
-    shape = ArenaShape.for_budget(2 * 1680 * layout.page_bytes[0])
-    planner = Planner(layout, pages, shape, lambda plan: started.append(plan.id))
-    driven, tags, stalls = Driven(planner, chunk), iter(range(10_000)), []
-    for _ in range(60):
-        driven.evict([max(0, 8192 - 64 * pages.free_pages(c)) for c in (0, 1)])
-        stalls.append(bool(started) and planner.ledger.fence >= started[0])
+    def __init__(self, size, chunk):
+        self.size, self.started = size, []
+        layout = Layout.for_attention(
+            [None, 1024], kv_heads=4, head_dim=256, dtype="bfloat16", page_size=size
+        )
+        self.pages = OwnPages([57344 // size, 50176 // size])
+        shape = ArenaShape.for_budget(2 * 107520 // size * layout.page_bytes[0])
+        self.planner = Planner(layout, self.pages, shape, lambda plan: self.started.append(plan.id))
+        self.driven, self.tags = Driven(self.planner, chunk), iter(range(10_000))
+
+    def make_room(self, tokens):
+        """Returns whether the cache had to evict."""
+        short = [max(0, tokens - self.size * self.pages.free_pages(c)) for c in (0, 1)]
+        self.driven.evict(short)
+        return any(short)
+
+    def prefill(self):
+        """16 x 512 tokens. Returns whether they got pages that the last forward held up."""
+        driven, planner = self.driven, self.planner
+        self.make_room(16 * (512 + self.size))  # SGLang adds a page for each request.
+        stalled = bool(self.started) and planner.ledger.fence >= self.started[0]
         for _ in range(16):
-            prefix = driven.match(Key(np.array(prompt(next(tags), 512))), 511)
+            prefix = driven.match(Key(np.array(prompt(next(self.tags), 512))), 511)
             driven.admit(prefix, hold := driven.lock(prefix))
-            driven.publish(prefix, hold, [pages.allocate(c, 8) for c in (0, 1)])
+            driven.publish(prefix, hold, [self.pages.allocate(c, 512 // self.size) for c in (0, 1)])
             planner.release(hold)
-        planner.retire(map(CopyResult, started))
-        started.clear()
+        planner.retire(map(CopyResult, self.started))
+        self.started.clear()
         driven.back_up()
-    return sum(stalls[20:])
+        return stalled
 
 
-def test_a_known_chunk_gets_a_reserve_that_no_prefill_waits_for():
-    assert (stalled_prefills(chunk=0), stalled_prefills(chunk=8192)) == (40, 0)
+@pytest.mark.parametrize("size", [1, 64])
+@pytest.mark.parametrize(("chunk", "stalls"), [(0, 40), (8192, 0)])
+def test_a_known_chunk_gets_a_reserve_that_no_prefill_waits_for(size, chunk, stalls):
+    engine = Engine(size, chunk)
+    assert sum([engine.prefill() for _ in range(60)][20:]) == stalls
+
+
+def test_decoding_neither_evicts_nor_backs_up_on_every_step():
+    engine = Engine(1, 8192)
+    for _ in range(30):
+        engine.prefill()
+    engine.started.clear()
+    evictions = 0
+    for _ in range(128):
+        evictions += engine.make_room(64)
+        for c in (0, 1):
+            engine.pages.allocate(c, 64)
+        engine.driven.back_up()
+    assert 0 < evictions < 128 / 4
+    assert 0 < len(engine.started) < 128 / 16
 
 
 @pytest.mark.parametrize(

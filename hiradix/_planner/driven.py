@@ -42,12 +42,15 @@ class Driven:
     def __init__(self, planner: Planner, chunk: int = 0) -> None:
         """`chunk` is the most tokens that the engine prefills in one forward, if it has a limit."""
         # A backup starts after the forward in flight, and so runs beside the next. Only the one
-        # after that can have its pages without waiting.
-        planner.tiers.widen_reserve(2 * chunk)
+        # after that can have its pages without waiting. The third chunk is for an engine that
+        # asks for a page more than each request needs, and for topping up in batches.
+        planner.tiers.widen_reserve(3 * chunk)
         self.planner, self.layout = planner, planner.layout
         self.last_restore = 0
         self._fresh: list[tuple[Node, int]] = []
-        self._reserve_used = False
+        self._evicted = 0
+        """Pages, since the reserve was topped up."""
+        self._top_up_at = max(1, self.layout.pages_for(chunk // 2))
 
     def match(self, key: Key, tokens: int) -> Prefix:
         """The hit within the first `tokens`. Changes nothing."""
@@ -92,11 +95,16 @@ class Driven:
     def evict(self, tokens: Sequence[int]) -> None:
         """Free at least `tokens` of each component, or all that is unlocked."""
         planner, free = self.planner, self.planner.backend.free_pages
+        # A decoding engine asks for a page a request, and would be back on every step.
+        wanted = [
+            tokens[c] and max(self.layout.pages_for(tokens[c]), grain)
+            for c, grain in enumerate(planner.tiers.grains)
+        ]
         # SWA pages leave with their FULL pages, and count towards their own goal.
-        goals = [free(c) + self.layout.pages_for(tokens[c]) for c in planner.components]
+        goals = [free(c) + pages for c, pages in enumerate(wanted)]
         for c, goal in enumerate(goals):
             planner.evict_device(c, goal - free(c))
-        self._reserve_used = True
+        self._evicted += max(wanted)
 
     def admit(self, prefix: Prefix, hold: Hold) -> None:
         """The request is about to run. Only the first call counts."""
@@ -122,11 +130,11 @@ class Driven:
 
         Call it after a forward was launched, so that the forward does not wait for the planning.
         """
-        if not (self._fresh or self._reserve_used):
+        if not self._fresh and self._evicted < self._top_up_at:
             return
         planner = self.planner
         nodes = [node for tip, start in self._fresh for node in reversed([*tip.ancestry(start)])]
-        self._fresh, self._reserve_used = [], False
+        self._fresh, self._evicted = [], 0
         # Spare pages are the first to leave a full pool, and whoever got them would have to
         # wait for their backup.
         planner.tiers.back_up_early(

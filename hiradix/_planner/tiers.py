@@ -40,7 +40,7 @@ class Tiers:
         self._backend, self._ledger, self._stats = backend, ledger, stats
         self._packing, strides = packing, packing.strides
         pools = [backend.capacity(c) for c in range(len(strides))]
-        self._grains = [max(1, pages // _GRAIN) for pages in pools]
+        self.grains = [max(1, pages // _GRAIN) for pages in pools]
         self._reserves = self._fitting_reserves(_RESERVE_TOKENS, pool_share=4)
         self.turnover = pools[FULL] + self.arena.capacity // (strides[FULL] or sum(strides))
         """The most FULL pages that both tiers could hold. Ghosts may cover as many."""
@@ -205,7 +205,7 @@ class Tiers:
 
     def _secure(self, component: int, pages: int) -> None:
         """Give the coldest `pages` of a device pool, and what leaves with them, a host copy."""
-        coldest, grain = [], self._grains[component]
+        coldest, grain = [], self.grains[component]
         for part in self._order.device[component]:
             coldest.append(part)
             pages -= part.node.end - part.node.start

@@ -50,6 +50,8 @@ class HiradixCache(Reports):
             worker.register_hicache_layer_transfer_counter(self.streams)
 
     def check_hicache_events(self) -> None:
+        """Before each batch. SGLang skips `flush_pending_backups` after the first of a burst."""
+        self._back_up()
         # Every rank has the same copies in flight, so all of them skip the collective or none.
         if self.planner.ledger.in_flight:
             self._poll()
@@ -163,8 +165,7 @@ class HiradixCache(Reports):
 
     def flush_pending_backups(self) -> None:
         """After each batch's results."""
-        self.driven.back_up()
-        self.streams.fence()
+        self._back_up()
         if self._changed:
             self._publish_metrics()
 
@@ -203,6 +204,10 @@ class HiradixCache(Reports):
     def _row(self, req: Any) -> torch.Tensor:
         row: torch.Tensor = self.req_to_token_pool.req_to_token[req.kv.req_pool_idx]
         return row
+
+    def _back_up(self) -> None:
+        self.driven.back_up()
+        self.streams.fence()
 
     def _poll(self, *, wait: bool = False) -> None:
         failed, in_flight = self.planner.stats.failed_copies, len(self.planner.ledger.in_flight)
