@@ -126,6 +126,23 @@ def test_one_kind_of_layer_is_enough(layers):
     assert [replayer.serve(tokens(0, 21)) for _ in range(2)] == [0, 20]
 
 
+@pytest.mark.parametrize(
+    "given", [list(range(21)), np.arange(21, dtype=np.int32), np.arange(21).repeat(2)[::2]]
+)
+def test_a_prompt_may_come_in_any_form_that_a_cache_takes(given):
+    replayer = Replayer(small())
+    assert list(map(replayer.serve, [given, tokens(0, 21), given])) == [0, 20, 20]
+    check_requests(replayer.requests)
+
+
+@pytest.mark.parametrize("given", [[], [1, -1], np.arange(21) / 2, "text"])
+def test_a_bad_prompt_is_refused_and_not_counted(given):
+    replayer = Replayer(small())
+    with pytest.raises(InvalidArgumentError):
+        replayer.serve(given)
+    assert replayer.finish()["requests"] == 0
+
+
 def test_a_host_ratio_counts_the_bytes_of_all_pools():
     assert small(64, 32, layers="2:5").with_host_ratio(1.5).host_bytes == 1.5 * 64 * (128 + 160)
 

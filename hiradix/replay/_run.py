@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from typing import Any, Self, TypeVar
 
 from hiradix._errors import CacheFullError, InvalidArgumentError, NeverFitsError
-from hiradix._keys import Key, Tokens
+from hiradix._keys import Key, Tokens, TokensLike, as_unchecked_tokens
 from hiradix._layout import Layout
 from hiradix._planner.planner import Planner
 from hiradix._planner.requests import Requests
@@ -92,15 +92,16 @@ class Replayer:
         self._overdue = self._waits = self._never_fit = self._never_fit_tokens = 0
         self._nanoseconds = 0
 
-    def serve(self, prompt: Tokens) -> int:
+    def serve(self, prompt: TokensLike) -> int:
         """Prefill and release a prompt, and return its hit."""
+        tokens = as_unchecked_tokens(prompt)
         start = time.thread_time_ns()
         try:
-            hit = self._prefill(prompt)
+            hit = self._prefill(tokens)
         except NeverFitsError:
             hit = 0
             self._never_fit += 1
-            self._never_fit_tokens += len(prompt)
+            self._never_fit_tokens += len(tokens)
         self._retire(self._overdue)
         self._overdue = len(self._in_flight)
         self._nanoseconds += time.thread_time_ns() - start
