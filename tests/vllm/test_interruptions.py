@@ -7,6 +7,7 @@ import torch
 from fake_model import WILD
 from scheduled import BLOCK_BYTES, HYBRID, WINDOW, Engine, layer
 from support import prompt
+from vllm.lora.request import LoRARequest
 from vllm.v1.request import RequestStatus
 
 from hiradix import CorruptionError
@@ -174,6 +175,25 @@ def test_the_canary_finds_a_restore_of_other_pages():
     a.host, b.host = b.host, a.host
     with pytest.raises(CorruptionError, match="belongs to other tokens"):
         engine.host_hit(A[:100])
+
+
+SHARING = {
+    "a block shorter than a page": [(A[:40], None), (A[:16] + B[:24], None)],
+    "an adapter with a new id": [(A[:40], LoRARequest("x", id_, "path")) for id_ in (1, 2)],
+}
+
+
+@pytest.mark.parametrize("case", SHARING)
+def test_a_block_that_vllm_shares_between_two_pages_raises_no_alarm(case):
+    engine = Engine([layer(WINDOW, num_kv_heads=2), layer(None)], delay=9, verify="raise")
+    for tokens, lora in SHARING[case]:
+        engine.serve(tokens, lora_request=lora)
+    assert engine.scheduler.reset_connector_cache()
+    for tokens, lora in SHARING[case]:  # Both hit in vLLM's cache, and are saved in one step.
+        engine.add(tokens, lora_request=lora)
+    engine.run()
+    hits = [engine.host_hit(tokens, lora_request=lora) for tokens, lora in SHARING[case]]
+    assert hits == [32, 32]
 
 
 def test_a_page_that_overflows_on_one_rank_is_dropped_and_then_stored_raw():

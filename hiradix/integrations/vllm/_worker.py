@@ -7,6 +7,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import partial
 
+import numpy as np
 import torch
 
 from hiradix._errors import Violation
@@ -51,6 +52,8 @@ class Worker:
             engine = partial(CudaEngine, tuning=_TUNING)
         self.executor = Executor(pools, geometry.arena(options.host_memory), engine=engine)
         self._canary = None if options.verify == "off" else Canary(pools, rank)
+        self._last_backups = np.zeros((len(pools.pages), blocks), np.int64)
+        """With the canary on, the last backup to read each component's tag of each block."""
         self._restoring: dict[int, Order] = {}
         self._restored: deque[_Restored] = deque()
         self._reports: list[Report] = []
@@ -99,6 +102,10 @@ class Worker:
 
     def _back_up(self, order: Order) -> None:
         if self._canary is not None:
+            # vLLM shares blocks by a rule of its own, so one may be in two pages with two tags.
+            for component, blocks, _ in order.plan.transfers:
+                self.executor.wait(0, int(self._last_backups[component, blocks].max()))
+                self._last_backups[component, blocks] = order.plan.id
             for component, pages, heads in self._tagged(order):
                 self._canary.seal_as(component, heads, pages)
         self.executor.submit(order.plan)
