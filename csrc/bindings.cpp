@@ -56,15 +56,14 @@ void bind_copies(nb::module_& m) {
   nb::class_<Mover>(m, "Mover")
       .def(
           "__init__",
-          [](Mover* self, int device, bool restore, const std::vector<Address>& streams,
-             Address ring, Address host, int64_t stages, int64_t stage_bytes, int64_t plane_bytes,
+          [](Mover* self, int device, bool restore, Address dma, Address kernels, Address ring,
+             Address host, int64_t stages, int64_t stage_bytes, int64_t plane_bytes,
              int64_t dma_bytes) {
-            new (self) Mover({device, restore, stream_at(streams.at(0)), stream_at(streams.at(1)),
-                              stream_at(streams.at(2)), at<char>(ring), at<char>(host), stages,
-                              stage_bytes, plane_bytes, dma_bytes});
+            new (self) Mover({device, restore, stream_at(dma), stream_at(kernels), at<char>(ring),
+                              at<char>(host), stages, stage_bytes, plane_bytes, dma_bytes});
           },
-          "device"_a, "restore"_a, "streams"_a, "ring"_a, "host"_a, "stages"_a, "stage_bytes"_a,
-          "plane_bytes"_a, "dma_bytes"_a)
+          "device"_a, "restore"_a, "dma"_a, "kernels"_a, "ring"_a, "host"_a, "stages"_a,
+          "stage_bytes"_a, "plane_bytes"_a, "dma_bytes"_a)
       .def(
           "submit",
           [](Mover& mover, std::vector<Part> parts, Address flags, const std::vector<int>& waves,

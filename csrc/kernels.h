@@ -51,6 +51,9 @@ struct Slices {
 void move_pages(bool to_pools, std::vector<Slices> all, int first_plane, int planes,
                 cudaStream_t stream);
 
+// Makes the stream let go of its copy engine for a moment. A wait for an event does not.
+void pause_copies(cudaStream_t stream);
+
 // In stream order, without a copy engine. `from` may be any host memory, and is free on return.
 void upload(void* to, const void* from, size_t size, cudaStream_t stream);
 

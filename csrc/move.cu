@@ -188,6 +188,8 @@ __global__ void __launch_bounds__(kThreads, 2) move_packed(const __grid_constant
   }
 }
 
+__global__ void nothing() {}
+
 using Kernel = void (*)(Launch);
 
 Kernel kernel_for(bool packed, bool to_pools) {
@@ -221,9 +223,15 @@ void move_pages(bool to_pools, std::vector<Slices> all, int first_plane, int pla
   }
 }
 
+void pause_copies(cudaStream_t stream) {
+  nothing<<<1, 1, 0, stream>>>();
+  check(cudaGetLastError(), "launching the pause kernel");
+}
+
 void require_kernel_image() {
   // This also loads them, which on first launch could wait for the kernels that are running.
   cudaFuncAttributes attributes;
+  check(cudaFuncGetAttributes(&attributes, nothing), "loading the pause kernel");
   for (bool packed : {false, true})
     for (bool to_pools : {false, true})
       check(cudaFuncGetAttributes(&attributes, kernel_for(packed, to_pools)),

@@ -154,16 +154,12 @@ void Mover::queue_stage(Work& work, Stage& stage, const std::vector<Share>& shar
   stage.drained.block(first_);
   setup_.restore ? queue_dma(work, shares) : launch(work, shares);
   stage.filled.record(first_);
+  // A copy engine serves one stream until that has to wait. Without a pause, a server's read of
+  // one number from the GPU would wait for every backup that is queued.
+  if (!setup_.restore) pause_copies(setup_.dma);
   stage.filled.block(last_);
   setup_.restore ? launch(work, shares) : queue_dma(work, shares);
   stage.drained.record(last_);
-  if (!setup_.restore) {
-    // A copy engine serves one stream until that has to wait. Make it wait for a moment, or a
-    // server's read of its sampled tokens would queue behind the whole backup.
-    stage.drained.block(setup_.detour);
-    handover_.record(setup_.detour);
-    handover_.block(setup_.dma);
-  }
 }
 
 void Mover::queue_dma(const Work& work, const std::vector<Share>& shares) {

@@ -46,7 +46,7 @@ class Mover {
   struct Setup {
     int device;
     bool restore;
-    cudaStream_t dma, kernels, detour;
+    cudaStream_t dma, kernels;
     char *ring, *host;
     int64_t stages, stage_bytes, plane_bytes;
     int64_t dma_bytes;  // Runs shorter than this in one plane are fragments.

@@ -19,7 +19,7 @@ from support import (
     write_all,
 )
 
-from hiradix import HostMemoryError
+from hiradix import HostMemoryError, Layout
 from hiradix import _plans as plans
 from hiradix._plans import ArenaShape
 from hiradix._transfer.cuda_engine import CudaEngine, Tuning
@@ -159,6 +159,24 @@ def test_a_whole_request_never_waits_for_the_gpu():
             torch.cuda.set_sync_debug_mode("default")
         assert not stalled.query()
         assert_idle(cache)
+
+
+def test_a_read_from_the_gpu_does_not_wait_for_all_queued_backups():
+    """SGLang reads a length back as it starts a prefill, just when the backups start."""
+    layout = Layout.for_attention([None] * 32, kv_heads=8, head_dim=256, dtype="bfloat16")
+    number = torch.ones(1, device="cuda")
+    with small_cache(layout, full=8192, host="4GiB", device="cuda", pack=False) as cache:
+        for _ in range(2):  # The first lap loads the kernels.
+            cache.flush()
+            cache.synchronize()
+            stall(torch.cuda.current_stream())
+            for tag in range(16):
+                with cache.acquire(tokens := prompt(tag, 512)) as lease:
+                    cache.prepare([(lease, tokens)]).commit()
+            torch.cuda._sleep(1_000_000)  # The first of the backups gets the copy engine.
+            assert number.item() == 1
+            cache.poll()
+        assert cache.capacity().copies_in_flight > 4
 
 
 def test_many_components_go_in_one_copy():

@@ -76,12 +76,13 @@ class CudaEngine:
         self._movers = {}
         for direction, ring in self._rings.items():
             # High priority: a short kernel that waits behind compute leaves the link idle.
-            dma, kernels, detour = (torch.cuda.Stream(device, priority=-1) for _ in range(3))
+            dma, kernels = (torch.cuda.Stream(device, priority=-1) for _ in range(2))
             self.streams[direction] = [dma, kernels]
             self._movers[direction] = self._native.Mover(
                 device=device.index,
                 restore=direction == "restore",
-                streams=[stream.cuda_stream for stream in (dma, kernels, detour)],
+                dma=dma.cuda_stream,
+                kernels=kernels.cuda_stream,
                 ring=ring.data_ptr(),
                 stage_bytes=ring.shape[1],
                 stages=stages,
