@@ -80,7 +80,7 @@ class Engine:
     """The pools and the order of calls of an SGLang server with overlap scheduling."""
 
     def __init__(self, size, chunk):
-        self.size, self.started = size, []
+        self.size, self.started, self.computing, self.running = size, [], [], []
         layout = Layout.for_attention(
             [None, 1024], kv_heads=4, head_dim=256, dtype="bfloat16", page_size=size
         )
@@ -95,19 +95,36 @@ class Engine:
         self.driven.evict(short)
         return any(short)
 
-    def prefill(self):
-        """16 x 512 tokens. Returns whether they got pages that the last forward held up."""
-        driven, planner = self.driven, self.planner
-        self.make_room(16 * (512 + self.size))  # SGLang adds a page for each request.
-        stalled = bool(self.started) and planner.ledger.fence >= self.started[0]
-        for _ in range(16):
-            prefix = driven.match(Key(np.array(prompt(next(self.tags), 512))), 511)
-            driven.admit(prefix, hold := driven.lock(prefix))
-            driven.publish(prefix, hold, [self.pages.allocate(c, 512 // self.size) for c in (0, 1)])
-            planner.release(hold)
-        planner.retire(map(CopyResult, self.started))
+    def publish(self):
+        for prefix, hold, pages in self.computing:
+            self.driven.publish(prefix, hold, pages)
+            self.running.append(hold)
+        self.computing.clear()
+
+    def end_requests(self):
+        self.publish()
+        while self.running:
+            self.driven.finish(hold := self.running.pop(0))
+            self.planner.release(hold)
+
+    def end_step(self):
+        self.planner.retire(map(CopyResult, self.started))
         self.started.clear()
-        driven.back_up()
+        self.driven.back_up()
+
+    def prefill(self, *, end=True):
+        """16 x 512 tokens. Returns whether they got pages that the last forward held up."""
+        self.make_room(16 * (512 + self.size))  # SGLang adds a page for each request.
+        stalled = bool(self.started) and self.planner.ledger.fence >= self.started[0]
+        self.publish()
+        for _ in range(16):
+            prefix = self.driven.match(Key(np.array(prompt(next(self.tags), 512))), 511)
+            self.driven.admit(prefix, hold := self.driven.lock(prefix))
+            pages = [self.pages.allocate(c, 512 // self.size) for c in (0, 1)]
+            self.computing.append((prefix, hold, pages))
+        if end:
+            self.end_requests()
+        self.end_step()
         return stalled
 
 
@@ -116,6 +133,20 @@ class Engine:
 def test_a_known_chunk_gets_a_reserve_that_no_prefill_waits_for(size, chunk, stalls):
     engine = Engine(size, chunk)
     assert sum([engine.prefill() for _ in range(60)][20:]) == stalls
+
+
+@pytest.mark.parametrize("chunks", [4, 5])
+def test_the_reserve_follows_waves_of_requests_that_fill_the_pool(chunks):
+    engine, stalls = Engine(64, 8192), []
+    for _ in range(15):
+        stalls += [engine.prefill(end=False) for _ in range(chunks)]
+        engine.publish()
+        engine.make_room(8192)  # for the answers
+        engine.end_step()
+        engine.end_requests()
+        for _ in range(2):
+            engine.end_step()
+    assert sum(stalls[20:]) == 0
 
 
 def test_decoding_neither_evicts_nor_backs_up_on_every_step():

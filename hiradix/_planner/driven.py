@@ -48,8 +48,8 @@ class Driven:
         self.planner, self.layout = planner, planner.layout
         self.last_restore = 0
         self._fresh: list[tuple[Node, int]] = []
-        self._evicted = 0
-        """Pages, since the reserve was topped up."""
+        self._turned_over = 0
+        """The pages that were evicted, or whose request began or ended, since the last top-up."""
         self._top_up_at = max(1, self.layout.pages_for(chunk // 2))
 
     def match(self, key: Key, tokens: int) -> Prefix:
@@ -104,13 +104,14 @@ class Driven:
         goals = [free(c) + pages for c, pages in enumerate(wanted)]
         for c, goal in enumerate(goals):
             planner.evict_device(c, goal - free(c))
-        self._evicted += max(wanted)
+        self._turned_over += max(wanted)
 
     def admit(self, prefix: Prefix, hold: Hold) -> None:
         """The request is about to run. Only the first call counts."""
         if not prefix.admitted:
             prefix.admitted = True
             self.planner.admit(hold, len(prefix.key.tokens), prefix.found)
+            self._turned_over += self.layout.pages_for(len(prefix.key.tokens))
 
     def publish(self, prefix: Prefix, hold: Hold, pages: Sequence[Handles]) -> Handles | None:
         """`Planner.insert`. Returns the FULL pages to use if they are not the request's own."""
@@ -125,16 +126,21 @@ class Driven:
         """Unlock the SWA pages that the query at position `tokens` does not read."""
         self.planner.slide(hold, self.layout.first_pages(tokens))
 
+    def finish(self, hold: Hold) -> None:
+        """The request has ended. Where running requests fill a pool, its pages leave soon."""
+        self.planner.finish(hold)
+        self._turned_over += hold.tip.end
+
     def back_up(self) -> None:
         """Start one copy for what was published since the last call and what will leave next.
 
         Call it after a forward was launched, so that the forward does not wait for the planning.
         """
-        if not self._fresh and self._evicted < self._top_up_at:
+        if not self._fresh and self._turned_over < self._top_up_at:
             return
         planner = self.planner
         nodes = [node for tip, start in self._fresh for node in reversed([*tip.ancestry(start)])]
-        self._fresh, self._evicted = [], 0
+        self._fresh, self._turned_over = [], 0
         # Spare pages are the first to leave a full pool, and whoever got them would have to
         # wait for their backup.
         planner.tiers.back_up_early(

@@ -149,7 +149,7 @@ class HiradixCache(Reports):
             req.kv.protect_prefix(end * size)
             req.kv.record_insert(end * size)
         if req.finished():
-            self.planner.finish(hold)
+            self.driven.finish(hold)
         else:
             self.driven.slide(hold, up_to)
         self.streams.fence()
