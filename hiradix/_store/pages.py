@@ -30,23 +30,25 @@ class Backend(Protocol):
 
 
 class FreeList:
-    """The numbers 1 to `capacity`, as a stack."""
+    """The numbers 1 to `capacity`, as a stack whose top is first: reversed copies are slow."""
 
     def __init__(self, capacity: int) -> None:
         self.capacity = self.count = capacity
-        self._stack = np.arange(capacity, 0, -1, dtype=np.int32)
+        self._stack = np.arange(1, capacity + 1, dtype=np.int32)
 
     def take(self, count: int) -> Handles:
         assert count <= self.count
+        top = self.capacity - self.count
         self.count -= count
-        return self._stack[self.count : self.count + count][::-1].copy()
+        return self._stack[top : top + count].copy()
 
     def give(self, handles: Handles) -> None:
-        self._stack[self.count : self.count + len(handles)] = handles[::-1]
         self.count += len(handles)
+        top = self.capacity - self.count
+        self._stack[top : top + len(handles)] = handles
 
     def contents(self) -> Handles:
-        return self._stack[: self.count]
+        return self._stack[self.capacity - self.count :]
 
 
 class OwnPages:
