@@ -79,14 +79,11 @@ class HiradixConnector(base.KVConnectorBase_V1, base.SupportsHMA):  # type: igno
         super().bind_kv_cache_manager(kv_cache_manager)
         workers = self._vllm_config.parallel_config.world_size
         self._scheduler = Scheduler(self._geometry, self._options, kv_cache_manager, workers)
-        cache, reset = self._kv_cache_config, kv_cache_manager.reset_prefix_cache
-        # vLLM zeroes blocks, and copies partly shared ones, before it calls any connector.
-        writes_early = cache.needs_kv_cache_zeroing or (
-            cache.cache_hit_alignment_tokens not in (None, self._geometry.layout.page_size)
-        )
+        reset = kv_cache_manager.reset_prefix_cache
 
         def reset_prefix_cache() -> Any:
-            if self._scheduler.unpin() and writes_early:
+            # Where vLLM zeroes new blocks, it does so before any connector can make it wait.
+            if self._scheduler.unpin() and self._kv_cache_config.needs_kv_cache_zeroing:
                 self._scheduler.planner.flush()
             return reset()
 
