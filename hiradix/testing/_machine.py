@@ -36,8 +36,8 @@ RULES: dict[str, Rule] = {}
 _ANY = range(1 << 14)
 _FLAG = (0, 1)
 _RARELY = (0, 0, 0, 1)
-# Few distinct tokens, so that requests often compute the same pages. Two differ only in bit 32.
 _HINTS = (*[Hints()] * 8, Hints(priority=1), Hints(priority=3), Hints(keep=False))
+# Few distinct tokens, so that requests often compute the same pages. Two differ only in bit 32.
 _TOKENS = (0, 1, 1 << 32)
 _DIRECTIONS: tuple[Direction, ...] = ("backup", "restore")
 _PROMPT: dict[str, Sequence[int]] = {
