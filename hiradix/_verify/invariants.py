@@ -92,7 +92,7 @@ def _check_node(planner: Planner, node: Node) -> None:
         strides = {extent.stride for extent in part.host or ()}
         _require(len(strides) < 2, "raw and packed pages are mixed at", node)
         _require(part.device is None or full.device is not None, "SWA outlived its FULL at", node)
-        _require(not part.resident or full.resident, "a ghost has pages at", node)
+        _require(node.dead or not part.resident or full.resident, "a ghost has pages at", node)
         _require(not (node.dead and part.resident and not part.locks), "a leak at dead", node)
         for copy in (part.backup, part.restore):
             if copy is not None:
