@@ -26,6 +26,7 @@ MODULES = [
 ]
 # Users get these from a call, and never make them.
 RETURNED = {"Lease", "Step", "StepBuffers"}
+FOR_THE_CACHE = ("hiradix.testing.ManualCopies.name", "hiradix.testing.ManualCopies.submit")
 
 
 def signature(function):
@@ -47,7 +48,8 @@ def describe(name, value):
             fields = [field.name for field in dataclasses.fields(value)]
         for member, item in inspect.getmembers(value):
             inherited = issubclass(value, tuple) and hasattr(tuple, member)
-            if not (member.startswith("_") or member in fields or inherited):
+            private = member.startswith("_") or f"{name}.{member}" in FOR_THE_CACHE
+            if not (private or member in fields or inherited):
                 yield f"{name}.{member}" + (signature(item) if callable(item) else "")
 
 

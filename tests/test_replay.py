@@ -78,7 +78,7 @@ def test_replay_equals_a_real_cache(windows):
 
 def test_copies_end_one_request_late():
     replayer = Replayer(small(256, 256, host_bytes=1 << 20))
-    planner = replayer.requests.planner
+    planner = replayer._requests.planner
     replayer.serve(tokens(0, 17))
     first = set(planner.ledger.in_flight)
     assert first and planner.stats.backups == 0
@@ -94,7 +94,7 @@ def test_a_request_waits_for_the_copy_that_holds_its_pages():
     a, b = tokens(0, 61), tokens(100, 61)
     assert list(map(replayer.serve, [a, b, a, b])) == [0, 0, 60, 60]
     assert replayer.finish()["waits_for_copies"] > 0
-    check_requests(replayer.requests)
+    check_requests(replayer._requests)
 
 
 def test_a_request_that_never_fits_is_counted_as_a_miss():
@@ -132,7 +132,7 @@ def test_one_kind_of_layer_is_enough(layers):
 def test_a_prompt_may_come_in_any_form_that_a_cache_takes(given):
     replayer = Replayer(small())
     assert list(map(replayer.serve, [given, tokens(0, 21), given])) == [0, 20, 20]
-    check_requests(replayer.requests)
+    check_requests(replayer._requests)
 
 
 @pytest.mark.parametrize("given", [[], [1, -1], np.arange(21) / 2, "text"])

@@ -88,7 +88,7 @@ class Replayer:
             lambda plan: self._in_flight.append(plan.id),
             pack=setting.pack,
         )
-        self.requests = Requests(self._planner, pages)
+        self._requests = Requests(self._planner, pages)
         self._overdue = self._waits = self._never_fit = self._never_fit_tokens = 0
         self._nanoseconds = 0
 
@@ -141,7 +141,7 @@ class Replayer:
         }
 
     def _prefill(self, prompt: Tokens) -> int:
-        requests, chunk = self.requests, self._chunk
+        requests, chunk = self._requests, self._chunk
         request = self._patiently(requests.acquire, Key(prompt), chunk)
         for start in range(request.length, len(prompt), chunk):
             piece = prompt[start : start + chunk]
