@@ -23,6 +23,11 @@ class Lease:
         return self._request.match.hit
 
     @property
+    def device_hit(self) -> int:
+        """The part of `hit` that needs no restore."""
+        return self._request.match.device_hit
+
+    @property
     def host_hit(self) -> int:
         """The part of `hit` that the device alone could not have served."""
         return self._request.match.host_hit

@@ -193,3 +193,10 @@ def stall(*streams):
 
 def copy_streams(cache, direction):
     return cache._context.runtime.executor.engine.streams[direction]
+
+
+def commit_unwritten(cache, lease, tokens):
+    """For tests that read no KV."""
+    step = cache.prepare([(lease, tokens)])
+    step.wait()
+    step.commit()

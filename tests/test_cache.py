@@ -11,6 +11,7 @@ import torch
 from support import (
     Request,
     assert_idle,
+    commit_unwritten,
     forward,
     overwrite_pools,
     prompt,
@@ -47,7 +48,8 @@ def test_every_kind_of_model_hits_in_both_tiers(windows, page_size):
     assert serve(cache, tokens).hit == whole
     overwrite_pools(cache)
     assert cache.match(tokens) == Match(whole, 0)
-    assert serve(cache, tokens, generate=range(9)).host_hit == whole
+    lease = serve(cache, tokens, generate=range(9))
+    assert (lease.device_hit, lease.host_hit) == (0, whole)
     assert_idle(cache)
 
 
@@ -89,6 +91,7 @@ def test_the_caller_may_reuse_its_arrays():
     with cache.acquire(tokens) as lease:
         step = cache.prepare([(lease, tokens)])
         tokens[:] = 0
+        step.wait()
         step.commit()
     assert (cache.match(A).hit, cache.match([0] * 5).hit) == (4, 0)
 
@@ -269,7 +272,7 @@ def test_a_tree_deeper_than_the_recursion_limit():
     tokens = prompt(1, depth)
     with cache.acquire(tokens, chunk=1) as lease:
         for token in tokens:
-            cache.prepare([(lease, [token])]).commit()
+            commit_unwritten(cache, lease, [token])
     cache.evict_device()
     with cache.acquire(tokens) as lease:
         assert lease.host_hit == depth - 1

@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from support import assert_idle, prompt, serve, small_cache, small_layout
+from support import assert_idle, commit_unwritten, prompt, serve, small_cache, small_layout
 
 from hiradix import InvalidArgumentError, Layout
 from hiradix._keys import Key
@@ -18,9 +18,9 @@ def run(cache, tokens, generate=(), chunk=16, **hints):
     """A request that writes no KV. Returns its hit."""
     with cache.acquire(tokens, chunk=chunk, **hints) as lease:
         while lease.length < len(tokens):
-            cache.prepare([(lease, tokens[lease.length :][:chunk])]).commit()
+            commit_unwritten(cache, lease, tokens[lease.length :][:chunk])
         for token in generate:
-            cache.prepare([(lease, [token])]).commit()
+            commit_unwritten(cache, lease, [token])
     return lease.hit
 
 

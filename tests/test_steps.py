@@ -150,6 +150,7 @@ def test_a_step_too_large_for_its_buffers_changes_nothing(limits, named):
     buffers = cache.step_buffers(**dict(zip(("tokens", "requests", "length"), limits, strict=True)))
     with pytest.raises(InvalidArgumentError, match=named):
         cache.prepare(batch, buffers=buffers)
+    earlier.wait()
     earlier.commit()
 
 
@@ -160,6 +161,7 @@ def test_a_step_is_stale_once_its_buffers_or_its_lease_move_on():
     first = cache.prepare([(a, [1])], buffers=buffers)
     second = cache.prepare([(b, [2])], buffers=buffers)
     third = cache.prepare([(b, [2])])
+    third.wait()
     third.commit()
     for step, cause in ((first, "buffers hold"), (second, "newer step"), (third, "has ended")):
         for use in (step.commit, step.wait, lambda step=step: step.positions):

@@ -8,6 +8,7 @@ from support import (
     Request,
     assert_idle,
     assert_reads,
+    commit_unwritten,
     copy_streams,
     new_rows,
     overwrite_pools,
@@ -172,7 +173,7 @@ def test_a_read_from_the_gpu_does_not_wait_for_all_queued_backups():
             stall(torch.cuda.current_stream())
             for tag in range(16):
                 with cache.acquire(tokens := prompt(tag, 512)) as lease:
-                    cache.prepare([(lease, tokens)]).commit()
+                    commit_unwritten(cache, lease, tokens)
             torch.cuda._sleep(1_000_000)  # The first of the backups gets the copy engine.
             assert number.item() == 1
             cache.poll()

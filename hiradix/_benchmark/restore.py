@@ -231,7 +231,9 @@ class Rig:
         """The pools' bytes stand in for the KV."""
         with self.cache.acquire(prompt, chunk=_CHUNK) as lease:
             while lease.length < len(prompt):
-                self.cache.prepare([(lease, prompt[lease.length :][:_CHUNK])]).commit()
+                step = self.cache.prepare([(lease, prompt[lease.length :][:_CHUNK])])
+                step.wait()
+                step.commit()
 
     def _empty_device_into_full_host(self) -> None:
         """With no room to spare on the host, nothing is backed up before the clock starts."""

@@ -205,6 +205,12 @@ class Step:
             if written and not self._fixed and len(written) < len(context.layout.layers):
                 missing = [layer for layer in context.layout.layers if layer not in written]
                 raise InvalidArgumentError(f"the step has not written the layers {missing}")
+            if not self._progress.waited and not self._fixed and any(taken):
+                # Its pages still hold the KV of whoever had them last.
+                raise InvalidArgumentError(
+                    "the step has written no KV: run its forward first, or `cancel` it. A forward "
+                    "that writes the pools by other means must call `wait` before it does"
+                )
             self.wait()
             if context.runtime.canary is not None:
                 self._check(context.runtime.canary)
