@@ -69,6 +69,8 @@ __all__ = [
 
 
 def __getattr__(name: str) -> Any:
+    if name == "__version__":
+        return importlib.import_module("importlib.metadata").version("hiradix")
     if name not in _LAZY:
         raise AttributeError(f"module 'hiradix' has no attribute {name!r}")
     return getattr(importlib.import_module(_LAZY[name]), name)

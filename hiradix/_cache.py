@@ -27,7 +27,7 @@ from hiradix._lease import Lease
 from hiradix._native import upload
 from hiradix._planner.packing import UnconfirmedError
 from hiradix._planner.requests import Request, Requests
-from hiradix._plans import Handles
+from hiradix._plans import Handles, require_host_page
 from hiradix._runtime import Runtime, Verify, stored_layout
 from hiradix._stats import Capacity, Match, Stats
 from hiradix._step.buffers import StepBuffers
@@ -60,6 +60,10 @@ class PrefixCache:
         engine: makes the copy engine, for tests.
     """
 
+    layout: Layout
+    device: torch.device
+    verify: Verify
+
     def __init__(
         self,
         layout: Layout,
@@ -78,9 +82,13 @@ class PrefixCache:
             raise InvalidArgumentError(f"layout must be a Layout, got {type(layout).__name__}")
         if pack is not None and not isinstance(pack, bool):
             raise InvalidArgumentError(f"pack must be True, False or None, got {pack!r}")
+        if engine is not None and not callable(engine):
+            raise InvalidArgumentError(f"engine must be a ManualCopies or None, got {engine!r}")
         stored = stored_layout(layout, verify)
         host_bytes = parse_size(host_memory, "host_memory")
         require_memory(host_bytes)
+        if host_bytes:
+            require_host_page(stored, host_bytes)
         ours = _make_pools(layout, stored, device, device_memory, device_tokens, pools)
         pages = OwnPages(ours.pages)
         runtime = Runtime(

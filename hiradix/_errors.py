@@ -21,6 +21,14 @@ class UnsupportedError(HiradixError):
     """A model or an option that hiradix cannot serve correctly."""
 
 
+class MissingExtraError(UnsupportedError, ImportError):
+    """An optional package is not there."""
+
+
+def missing_extra(cause: ImportError, extra: str) -> MissingExtraError:
+    return MissingExtraError(f"{cause}: pip install 'hiradix[{extra}]'")
+
+
 class HostMemoryError(HiradixError):
     """The host tier cannot be allocated or pinned."""
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
@@ -76,8 +76,8 @@ class Component:
     window: int | None = None
 
     def __post_init__(self) -> None:
-        if not all(isinstance(buffer, Buffer) for buffer in self.buffers):
-            raise LayoutError(f"component {self.name!r}: buffers must be Buffer objects")
+        if not _is_list_of(self.buffers, Buffer):
+            raise LayoutError(f"component {self.name!r}: buffers must be a list of Buffer objects")
         # Layer order is the order of a restore.
         _set(self, buffers=tuple(sorted(self.buffers, key=lambda buffer: buffer.layer)))
         if self.window is not None:
@@ -103,8 +103,8 @@ class Layout:
     context_parallel: tuple[int, int] = field(default=(1, 0), kw_only=True)
 
     def __post_init__(self) -> None:
-        if not all(isinstance(component, Component) for component in self.components):
-            raise LayoutError("components must be Component objects")
+        if not _is_list_of(self.components, Component):
+            raise LayoutError("components must be a list of Component objects")
         full = [c for c in self.components if c.window is None] or [Component("full", ())]
         if len(full) > 1:
             raise LayoutError("only one component may have no window: merge the FULL layers")
@@ -120,6 +120,8 @@ class Layout:
         self._check_rows()
 
     def _check_rows(self) -> None:
+        if not isinstance(self.context_parallel, tuple) or len(self.context_parallel) != 2:
+            raise LayoutError(f"context_parallel must be (size, rank), got {self.context_parallel}")
         size, rank = self.context_parallel
         whole_number(size, "the context-parallel size", 1, LayoutError)
         if whole_number(rank, "the context-parallel rank", 0, LayoutError) >= size:
@@ -145,6 +147,8 @@ class Layout:
         page_size: int = 16,
     ) -> Layout:
         """Buffers "k" and "v" for each layer. `windows[layer]` is None for a FULL layer."""
+        if not _is_list_of(windows, object):
+            raise LayoutError(f"windows must list a window or None for each layer, got {windows!r}")
         buffers = [
             (window, Buffer(layer, name, (kv_heads, head_dim), dtype))
             for layer, window in enumerate(windows)
@@ -228,6 +232,11 @@ def group_by_window(buffers: Iterable[tuple[int | None, Buffer]]) -> list[Compon
         Component("full" if window is None else f"swa{window if several else ''}", group, window)
         for window, group in groups.items()
     ]
+
+
+def _is_list_of(items: object, kind: type) -> bool:
+    """An iterator is not: checking it would use it up."""
+    return isinstance(items, Collection) and all(isinstance(item, kind) for item in items)
 
 
 def _require_unique(names: Sequence[object], kind: str) -> None:

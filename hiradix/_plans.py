@@ -28,7 +28,9 @@ from typing import Literal, NamedTuple, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
+from hiradix._errors import InvalidArgumentError
 from hiradix._layout import Layout
+from hiradix._units import format_size
 
 PLANES = 16
 ALIGN = 16
@@ -161,6 +163,16 @@ class PageFormat:
         if byte < PLANES * self.value_bytes:
             return byte // self.value_bytes
         return (byte - PLANES * self.value_bytes) // self.rest_bytes
+
+
+def require_host_page(layout: Layout, budget: int) -> None:
+    """A budget that holds nothing is most likely a size without its unit."""
+    page = PLANES * sum(page.slice_bytes for page in PageFormat.of(layout))
+    if ArenaShape.for_budget(budget).total_bytes < page:
+        raise InvalidArgumentError(
+            f"host_memory is {format_size(budget)}, but one page of {layout.page_size} tokens "
+            f'takes {format_size(page)}. Give bytes, or text such as "64GiB".'
+        )
 
 
 def _lay_out(sizes: Sequence[int], start: int) -> tuple[tuple[int, ...], int]:

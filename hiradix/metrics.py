@@ -12,16 +12,14 @@ import re
 from collections.abc import Iterator, Mapping
 from typing import NamedTuple, Protocol
 
-from hiradix._errors import ClosedError, InvalidArgumentError, UnsupportedError
+from hiradix._errors import ClosedError, InvalidArgumentError, missing_extra
 from hiradix._stats import Capacity, Stats, Usage
 
 try:
     from prometheus_client import Counter, Gauge
     from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 except ImportError as error:
-    raise UnsupportedError(
-        f"prometheus_client cannot be imported ({error}): pip install 'hiradix[metrics]'"
-    ) from error
+    raise missing_extra(error, "metrics") from error
 
 __all__ = ["Collector", "Publisher"]
 
@@ -29,7 +27,7 @@ _LABEL_NAME = re.compile(r"(?!__)[a-zA-Z_][a-zA-Z0-9_]*")
 _OWN_LABELS = ("tier", "reason", "direction", "component", "state", "result")
 
 
-class _Source(Protocol):
+class _Cache(Protocol):
     """A `PrefixCache`, or anything else that reports like one."""
 
     def stats(self) -> Stats: ...
@@ -60,8 +58,8 @@ def _states(usage: Usage) -> dict[str, int]:
     return {"free": usage.free, "evictable": usage.evictable, "held": usage.held}
 
 
-def _families(source: _Source) -> Iterator[_Family]:
-    s = source.stats()
+def _families(cache: _Cache) -> Iterator[_Family]:
+    s = cache.stats()
     yield _one("requests_total", "Requests admitted.", s.requests)
     yield _one("prompt_tokens_total", "Their prompt tokens: hits and misses.", s.prompt_tokens)
     yield _by(
@@ -103,7 +101,7 @@ def _families(source: _Source) -> Iterator[_Family]:
     )
     yield _one("canary_violations_total", "Pages that failed the canary's check.", s.violations)
     try:
-        capacity = source.capacity()
+        capacity = cache.capacity()
     except ClosedError:
         return  # A closed cache keeps its counts, and must not fail the whole scrape.
     yield _Family(
@@ -130,13 +128,13 @@ def _checked(labels: Mapping[str, object] | None) -> dict[str, str]:
 
 
 class Collector:
-    """Reads `source` at each scrape. `labels` go on every sample."""
+    """Reads `cache` at each scrape. `labels` go on every sample."""
 
-    def __init__(self, source: _Source, labels: Mapping[str, object] | None = None) -> None:
-        self._source, self._labels = source, _checked(labels)
+    def __init__(self, cache: _Cache, labels: Mapping[str, object] | None = None) -> None:
+        self._cache, self._labels = cache, _checked(labels)
 
     def collect(self) -> Iterator[Metric]:
-        for family in _families(self._source):
+        for family in _families(self._cache):
             kind = CounterMetricFamily if family.is_counter else GaugeMetricFamily
             metric = kind(family.name, family.help, labels=[*self._labels, *family.labels])
             for labels, value in family.values.items():
@@ -147,14 +145,14 @@ class Collector:
 class Publisher:
     """Writes the same metrics to the files under PROMETHEUS_MULTIPROC_DIR."""
 
-    def __init__(self, source: _Source, labels: Mapping[str, object] | None = None) -> None:
-        self._source, self._labels = source, _checked(labels)
+    def __init__(self, cache: _Cache, labels: Mapping[str, object] | None = None) -> None:
+        self._cache, self._labels = cache, _checked(labels)
         self._metrics: dict[str, Counter | Gauge] = {}
         self._written: dict[tuple[str, ...], float] = {}
         self.update()
 
     def update(self) -> None:
-        for family in _families(self._source):
+        for family in _families(self._cache):
             for labels, value in family.values.items():
                 before = self._written.get(key := (family.name, *labels))
                 if value == before:

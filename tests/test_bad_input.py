@@ -84,6 +84,17 @@ def test_a_bad_call_changes_nothing(cause):
     request.step.commit()
 
 
+def test_a_step_that_ran_no_forward_cannot_cache_the_last_owners_kv():
+    cache = small_cache(full=20, host=0)
+    serve(cache, A)
+    with cache.acquire(tokens := prompt(2, 17), Namespace(salt="other")) as lease:
+        step = cache.prepare([(lease, tokens)])
+        with pytest.raises(InvalidArgumentError, match="has written no KV"):
+            step.commit()
+        step.commit([0])
+    assert cache.match(tokens, Namespace(salt="other")).hit == 0
+
+
 def test_a_released_lease_is_refused():
     cache = small_cache()
     with pytest.raises(ClosedError, match="released"):
@@ -97,6 +108,12 @@ BAD_LAYOUTS = {
     "window of component": lambda: Component("swa", [K], 0),
     "has no buffers": lambda: Component("swa", [], 8),
     "Buffer objects": lambda: Component("swa", ["k"], 8),
+    "list of Buffer": lambda: Component("swa", iter([K]), 8),
+    "list of Component": lambda: Layout(Component("a", [K])),
+    "for each layer, got 32": lambda: Layout.for_attention(
+        32, kv_heads=1, head_dim=8, dtype="int8"
+    ),
+    r"\(size, rank\), got 2": lambda: Layout([Component("a", [K])], context_parallel=2),
     "at least one buffer": lambda: Layout([]),
     "page_size must be an integer": lambda: Layout([Component("a", [K])], 0),
     "appears twice": lambda: Layout([Component("a", [K]), Component("b", [K], 8)]),
@@ -127,6 +144,8 @@ def test_a_bad_layout_is_refused(cause):
         ({"device_tokens": 8, "device": "tpu"}, "device must be"),
         ({"device_tokens": 8, "device": "cuda:99"}, "torch sees"),
         ({"device_tokens": 8, "host_memory": "-1GiB"}, "host_memory must be"),
+        ({"device_tokens": 8, "host_memory": 64}, "host_memory is 64 B, but one page"),
+        ({"device_tokens": 8, "engine": "torch"}, "engine must be"),
         ({"device_tokens": 8, "verify": True}, "verify must be"),
     ],
 )

@@ -1,5 +1,6 @@
 import json
 import sys
+from importlib.metadata import version
 
 import pytest
 import torch
@@ -56,6 +57,10 @@ def test_a_real_models_kv_packs_without_overflow(tmp_path):
     assert not overflowed.any() and torch.equal(unpack(packed, 8192), slices)
 
 
+def test_the_version():
+    assert run("--version") == f"{version('hiradix')}\n"
+
+
 def test_bench_prints_a_table():
     assert "The small restore took" in run(*SMALL_BENCH, "--device", "cpu")
 
@@ -97,7 +102,8 @@ def test_doctor_finds_the_fast_path():
         (["--size", "big"], "--size must be a size"),
         (["--size", "1"], "at least"),
         (["--row-bytes", "9"], "multiples of 8"),
-        (["--kv", __file__], "gave no KV"),
+        (["--kv", __file__], "not a file from --save-kv"),
+        (["--kv", "nope.pt"], "no such file"),
         (["--kv", "normal", "--save-kv", __file__], "File exists"),
     ],
 )

@@ -121,6 +121,10 @@ publisher.update()
 
 
 def test_a_missing_extra_is_named():
-    code = "import sys; sys.modules['prometheus_client'] = None; import hiradix.metrics"
+    code = (
+        "import sys; sys.modules['prometheus_client'] = None\n"
+        "try: import hiradix.metrics\n"
+        "except ImportError as error: print(error)"
+    )
     done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
-    assert "pip install 'hiradix[metrics]'" in done.stderr.splitlines()[-1]
+    assert "pip install 'hiradix[metrics]'" in done.stdout

@@ -112,7 +112,8 @@ def test_the_table_has_the_counts():
         ({"seed": -1}, "seed"),
         ({"device": "tpu"}, "device"),
         ({"layouts": []}, "at least one Layout"),
-        ({"layouts": ["hybrid"]}, "must be a Layout"),
+        ({"layouts": ["hybrid"]}, "at least one Layout"),
+        ({"layouts": LAYOUTS}, "must be a list"),
     ],
 )
 def test_bad_arguments_are_named(options, cause):

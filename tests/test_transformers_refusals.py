@@ -86,6 +86,7 @@ def test_configs(kind, changes, cause):
         {"adapter_names": ["a"]},
         {"cache_implementation": "static"},
         {"use_cache": False},
+        {"keep": False},
         {"token_healing": True},
         {"output_attentions": True},
         {"output_hidden_states": True},

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
 from pathlib import Path
 from pydoc_data.topics import topics
 from typing import Any, NamedTuple
 
 import torch
 
-from hiradix._errors import InvalidArgumentError
+from hiradix._errors import InvalidArgumentError, missing_extra
 
 _DEFAULT_MODEL = "EleutherAI/gpt-neo-125m"
 _TOKENS = 1024
@@ -38,19 +39,28 @@ def default_sample() -> Sample:
 
 
 def load_sample(name: str) -> Sample:
+    if name == "normal":
+        values = torch.randn((4, 1 << 18), generator=torch.Generator().manual_seed(0))
+        return Sample("normally distributed values", values.bfloat16())
+    if (path := Path(name)).is_file():
+        return _from_file(path)
+    if not path.exists() and (name.startswith(("/", ".")) or path.suffix == ".pt"):
+        raise InvalidArgumentError(f"--kv {name!r} gave no KV: there is no such file or folder")
     try:
-        if name == "normal":
-            values = torch.randn((4, 1 << 18), generator=torch.Generator().manual_seed(0))
-            return Sample("normally distributed values", values.bfloat16())
-        sample = Sample(**torch.load(name)) if Path(name).is_file() else _from_model(name)
-        if sample.values.dtype != torch.bfloat16 or sample.values.ndim != 2:
-            raise ValueError("it does not hold rows of bfloat16")
-    except Exception as error:  # Whatever the loaders meet.
-        raise InvalidArgumentError(
-            f"--kv {name!r} gave no KV: {' '.join(str(error).split())}. A model needs the extra "
-            "[transformers]; --kv normal needs nothing"
-        ) from None
-    return sample
+        return _from_model(name)
+    except ImportError as error:
+        raise missing_extra(error, "transformers") from None
+    except Exception as error:  # The hub, the tokenizers and safetensors share no base class.
+        cause = " ".join(str(error).split())
+        raise InvalidArgumentError(f"--kv {name!r} gave no KV: {cause}") from None
+
+
+def _from_file(path: Path) -> Sample:
+    with contextlib.suppress(Exception):  # Whatever unpickling meets.
+        sample = Sample(**torch.load(path))
+        if sample.values.dtype == torch.bfloat16 and sample.values.ndim == 2:
+            return sample
+    raise InvalidArgumentError(f"--kv {str(path)!r} gave no KV: it is not a file from --save-kv")
 
 
 @torch.inference_mode()

@@ -1,9 +1,11 @@
 """Joins the commands. Each imports what is slow to load only when it runs."""
 
 import sys
+from typing import Annotated
 
 import typer
 
+import hiradix
 from hiradix._cli.bench import bench
 from hiradix._cli.demo import demo
 from hiradix._cli.doctor import doctor
@@ -19,6 +21,21 @@ app = typer.Typer(
 )
 for command in (demo, doctor, bench, replay, stress):
     app.command()(command)
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        print(hiradix.__version__)
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, help="Print the version.")
+    ] = False,
+) -> None:
+    pass
 
 
 def main() -> None:

@@ -57,7 +57,7 @@ def bench(
     sample = default_sample() if kv is None else load_sample(kv)
     if save_kv is not None:
         sample.save(save_kv)
-        print(f"Saved: {sample.source}")
+        print(json.dumps({"saved": sample.source}) if as_json else f"Saved: {sample.source}")
         return
     progress = Console(stderr=True)
     report = run_suite(

@@ -90,7 +90,7 @@ def stress(
     On the CPU a seed always gives the same run. `progress` is told each episode's steps.
     """
     steps, seed = whole_number(steps, "steps", 1), whole_number(seed, "seed")
-    if isinstance(layouts, Layout) or not layouts:
+    if not (isinstance(layouts, Sequence) and {type(layout) for layout in layouts} == {Layout}):
         raise InvalidArgumentError("layouts must be a list of at least one Layout")
     if resolve_device(device).type == "cuda":
         require_gpu(device)

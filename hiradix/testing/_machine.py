@@ -74,7 +74,7 @@ def rule(
                 raise InvalidArgumentError(f"{method.__name__} takes {[*zeros]}, not {unknown}")
             if applies(self.setup):
                 method(self, **(zeros | given))
-                self.driver.audit()
+                self._driver.audit()
 
         return cast(Method, apply)
 
@@ -85,7 +85,7 @@ class Machine:
     """A cache under test. Leaving the `with` block checks that nothing is locked or leaked."""
 
     def __init__(self, setup: Setup) -> None:
-        self.setup, self.driver = setup, Driver(setup)
+        self.setup, self._driver = setup, Driver(setup)
         self.totals: Counter[str] = Counter()
         """The statistics of the caches that have been closed."""
         self._history: deque[tuple[list[int], Namespace]] = deque([([], Namespace())], maxlen=6)
@@ -106,14 +106,14 @@ class Machine:
     def __exit__(self, kind: object, *_: Any) -> None:
         try:
             if kind is None:
-                self.driver.drain()
+                self._driver.drain()
         finally:
             self._close(failed=kind is not None)
 
     @rule(4, **_PROMPT)
     def match(self, **prompt: int) -> None:
         tokens, namespace = self._prompt(**prompt)
-        driver, before = self.driver, self.driver.cache.capacity()
+        driver, before = self._driver, self._driver.cache.capacity()
         found = driver.cache.match(tokens, namespace)
         require_equal(found, driver.expect(tokens, namespace)[0], "hit", "the match")
         require_equal(driver.cache.capacity(), before, "leak", "the capacity after a match")
@@ -125,9 +125,11 @@ class Machine:
     @rule(5, base=range(3), component=(0, 0, 1, 2), chunk=_ANY, **_STEP)
     def come_back(self, base: int, component: int, chunk: int, **options: int) -> None:
         """A recent request's next turn, from the host. An odd `chunk` starts its step too."""
-        for client in self.driver.clients[base:]:
+        for client in self._driver.clients[base:]:
             self._release(client)
-        self.driver.cache.evict_device(None, _pick(self.setup.layout.components, component)[0].name)
+        self._driver.cache.evict_device(
+            None, _pick(self.setup.layout.components, component)[0].name
+        )
         turn = self._acquire(chunk, base=base, cut=0, grow=2, token=options["token"], space=0)
         if turn and chunk % 2 and (forward := self._prepare([turn], 0, **options)):
             forward.run(1)
@@ -137,13 +139,13 @@ class Machine:
         """A request from its start to its end."""
         client = self._acquire(chunk, **{name: both[name] for name in _PROMPT})
         options = {name: both[name] for name in _STEP}
-        while client is not None and client in self.driver.clients:
+        while client is not None and client in self._driver.clients:
             forward = None
             if len(client.tokens) < len(client.prompt) + decode:
                 forward = self._prepare([client], 0, **options)
             if forward is not None:
-                self.driver.commit(forward)
-            elif client in self.driver.clients:
+                self._driver.commit(forward)
+            elif client in self._driver.clients:
                 self._release(client)
 
     @rule(16, accept=(0,) * 12 + tuple(range(1, 9)), **_BATCH)
@@ -159,32 +161,32 @@ class Machine:
 
     @rule(0.3)
     def idle_step(self) -> None:
-        self.driver.idle_step()
+        self._driver.idle_step()
 
     @rule(3, step=_FLAG)
     def run_layer(self, step: int) -> None:
-        for forward in _pick(self.driver.open, step):
+        for forward in _pick(self._driver.open, step):
             forward.run(1)
 
     @rule(4, step=_FLAG, accept=(0,) * 8 + tuple(range(1, 9)))
     def commit(self, step: int, accept: int) -> None:
-        for forward in _pick(self.driver.open, step):
+        for forward in _pick(self._driver.open, step):
             self._commit(forward, accept)
 
     @rule(1, step=_FLAG)
     def cancel(self, step: int) -> None:
-        for forward in _pick(self.driver.open, step):
-            self.driver.cancel(forward)
+        for forward in _pick(self._driver.open, step):
+            self._driver.cancel(forward)
 
     @rule(6, lease=(0, 0, 0, 1, 2, 3))
     def release(self, lease: int) -> None:
-        for client in _pick(self.driver.clients, lease):
+        for client in _pick(self._driver.clients, lease):
             self._release(client)
 
     @rule(1)
     def end_again(self) -> None:
         """A second release, and cancelling a step that has ended, change nothing."""
-        driver, before = self.driver, self.driver.state()
+        driver, before = self._driver, self._driver.state()
         if driver.last_released is not None:
             driver.last_released.lease.release()
         if driver.last_stale is not None:
@@ -193,36 +195,36 @@ class Machine:
 
     @rule(2)
     def backup(self) -> None:
-        self.driver.cache.backup()
+        self._driver.cache.backup()
 
     @rule(5, tokens=(0,) * 16 + tuple(range(1, 33)), component=(0, 0, 0, 1, 2))
     def evict_device(self, tokens: int, component: int) -> None:
         """All that can go, or `tokens` 32nds of the pool."""
         name = _pick(self.setup.layout.components, component)[0].name
-        before = self.driver.state()[0].device[name]
+        before = self._driver.state()[0].device[name]
         amount = before.total * tokens // 32 if tokens else None
-        self.driver.cache.evict_device(amount, name)
-        freed = self.driver.cache.capacity().device[name].free - before.free
+        self._driver.cache.evict_device(amount, name)
+        freed = self._driver.cache.capacity().device[name].free - before.free
         least = before.evictable if amount is None else min(amount, before.evictable)
         require(freed >= least, "eviction", f"{freed} tokens of {name!r} were freed, not {least}")
 
     @rule(1.5, size=range(17))
     def evict_host(self, size: int) -> None:
         """All that can go, or `size` 32nds of the host."""
-        before = self.driver.state()[0].host
+        before = self._driver.state()[0].host
         amount = before.total * size // 32 if size else None
-        self.driver.cache.evict_host(amount)
-        freed = self.driver.cache.capacity().host.free - before.free
+        self._driver.cache.evict_host(amount)
+        freed = self._driver.cache.capacity().host.free - before.free
         least = before.evictable if amount is None else min(amount, before.evictable)
         require(freed >= least, "eviction", f"{freed} host bytes were freed, not {least}")
 
     @rule(0.4)
     def flush(self) -> None:
-        self.driver.flush()
+        self._driver.flush()
 
     @rule(14, restore=_FLAG, copies=(0, 1, 1, 1, 2, 8), planes=range(PLANES + 1))
     def let_run(self, restore: int, copies: int, planes: int) -> None:
-        self.driver.rig.let_run(_DIRECTIONS[restore], copies, planes)
+        self._driver.rig.let_run(_DIRECTIONS[restore], copies, planes)
 
     @rule(
         3,
@@ -233,19 +235,19 @@ class Machine:
     )
     def fail_copy(self, restore: int, pages: int, at_launch: int) -> None:
         if at_launch:
-            self.driver.rig.reject()
+            self._driver.rig.reject()
         else:
-            self.driver.rig.fail(_DIRECTIONS[restore], pages)
+            self._driver.rig.fail(_DIRECTIONS[restore], pages)
 
     @rule(4, lambda s: s.faults and s.verify != "off", where=_ANY, remap=_FLAG, **_PROMPT)
     def damage(self, where: int, remap: int, **prompt: int) -> None:
         client = self._acquire(1, **prompt)
         if client and (forward := self._prepare([client], 0, token=0, style=Style.WRITE)):
-            faults.damage(self.driver, forward, where, remap=bool(remap))
+            faults.damage(self._driver, forward, where, remap=bool(remap))
 
     @rule(5, wait=(0, 0, 0, 0, 0, 0, 1, 2))
     def poll(self, wait: int) -> None:
-        cache = self.driver.cache
+        cache = self._driver.cache
         findings = (cache.poll, cache.verdict, cache.synchronize)[wait]()
         require_equal(findings, [], "canary", "the findings on sound pages")
         if wait == 2:
@@ -253,26 +255,26 @@ class Machine:
 
     @rule(3)
     def count(self) -> None:
-        self.driver.audit_counts()
+        self._driver.audit_counts()
 
     @rule(1)
     def check(self) -> None:
-        self.driver.cache.check()
+        self._driver.cache.check()
 
     @rule(3, kind=range(3), which=range(24))
     def misuse(self, kind: int, which: int) -> None:
-        before = self.driver.state()
-        calls = (faults.bad_arguments, faults.bad_steps, faults.late_calls)[kind](self.driver)
+        before = self._driver.state()
+        calls = (faults.bad_arguments, faults.bad_steps, faults.late_calls)[kind](self._driver)
         for what, error, call in _pick(list(calls), which):
             faults.require_refused(what, error, call)
-            self.driver.require_unchanged(before, what)
+            self._driver.require_unchanged(before, what)
 
     @rule(0.05)
     def reopen(self) -> None:
         """Close in the middle of everything, and go on with a new cache."""
-        old, cache = self.driver, self.driver.cache
+        old, cache = self._driver, self._driver.cache
         self._close(failed=False)
-        self.driver = Driver(self.setup)
+        self._driver = Driver(self.setup)
         cache.close()
         stats = cache.stats()
         ended = stats.backups + stats.restores + stats.failed_copies
@@ -287,39 +289,39 @@ class Machine:
 
     def _close(self, *, failed: bool) -> None:
         try:
-            self.driver.cache.close()
+            self._driver.cache.close()
         except Exception:
             if not failed:  # Otherwise it would hide the first failure.
                 raise
-        self.totals.update(asdict(self.driver.cache.stats()))
-        self.driver.rig.settle()
+        self.totals.update(asdict(self._driver.cache.stats()))
+        self._driver.rig.settle()
 
     def _prompt(
         self, base: int, cut: int, grow: int, token: int, space: int
     ) -> tuple[list[int], Namespace]:
         """An earlier sequence, less `cut` 64ths of it, and then some new tokens."""
         tokens, namespace = _pick(self._history, base)[0]
-        room = self.driver.longest
+        room = self._driver.longest
         # Mostly short of the pool, so that several fit. Now and then beyond it.
         limit = room + 2 if grow % 16 == 15 else room * 2 // 3
         kept = tokens[: len(tokens) - len(tokens) * cut // 64][:limit]
-        new = grow // 2 % (room // 2 + 1 if grow % 2 else self.driver.size + 2)
+        new = grow // 2 % (room // 2 + 1 if grow % 2 else self._driver.size + 2)
         prompt = (kept + [_TOKENS[token]] * new)[:limit] or [_TOKENS[token]]
         return prompt, self._spaces[space - 1] if space else namespace
 
     def _acquire(self, chunk: int, **prompt: int) -> Client | None:
         tokens, namespace = self._prompt(**prompt)
-        if len(self.driver.clients) == MAX_CLIENTS:
-            self._release(self.driver.clients[0])
-        most = min(self.setup.pages) * self.driver.size
+        if len(self._driver.clients) == MAX_CLIENTS:
+            self._release(self._driver.clients[0])
+        most = min(self.setup.pages) * self._driver.size
         hints = _HINTS[chunk % len(_HINTS)]
-        client = self.driver.acquire(tokens, namespace, chunk % (most + 1) or None, hints)
+        client = self._driver.acquire(tokens, namespace, chunk % (most + 1) or None, hints)
         if client is not None:
             self._remember(tokens, namespace)
         return client
 
     def _release(self, client: Client) -> None:
-        self.driver.release(client)
+        self._driver.release(client)
         if len(client.tokens) > len(client.prompt):
             self._remember(client.tokens, client.namespace)
 
@@ -328,7 +330,7 @@ class Machine:
             self._history.appendleft((tokens, namespace))
 
     def _batch(self, first: int, more: int) -> list[Client]:
-        clients = self.driver.clients
+        clients = self._driver.clients
         at = first % max(len(clients), 1)
         return (clients[at:] + clients[:at])[: 1 + more]
 
@@ -342,12 +344,12 @@ class Machine:
             extra = draft + (not rest) if len(rest) <= client.chunk else 0
             news.append(rest[: client.chunk] + [_TOKENS[token]] * extra)
         options = {name: bool(value) for name, value in flags.items()}
-        return self.driver.prepare(clients, news, Style(style), **options) if clients else None
+        return self._driver.prepare(clients, news, Style(style), **options) if clients else None
 
     def _commit(self, forward: Forward, accept: int) -> None:
         """With `accept`, each lease keeps some of its tokens: from none to all."""
         counts = [(accept + i - 1) % (len(new) + 1) for i, new in enumerate(forward.news)]
-        self.driver.commit(forward, counts if accept else None)
+        self._driver.commit(forward, counts if accept else None)
 
 
 T = TypeVar("T")

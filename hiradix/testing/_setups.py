@@ -98,6 +98,7 @@ class Setup:
         slices = [page.slice_bytes for page in formats]
         pools = PLANES * sum(count * size for count, size in zip(pages, slices, strict=True))
         host = int(pools * random.choice((1, 2, 4, 0.1, 0.3, 0.6, 1.5, 3, 6, 0)))
+        host = host and max(host, PLANES * sum(slices))
         # An adopted model without FULL layers gets millions of FULL pages.
         adopt = random.random() > 0.7 and bool(layout.components[0].buffers)
         faults = random.random() > 0.6

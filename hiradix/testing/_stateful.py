@@ -7,7 +7,7 @@ from contextlib import ExitStack
 from random import Random
 from typing import Any
 
-from hiradix._errors import UnsupportedError
+from hiradix._errors import missing_extra
 from hiradix._layout import Layout
 from hiradix.testing._loop import quiet
 from hiradix.testing._machine import RULES, Machine
@@ -19,9 +19,7 @@ def state_machine(layout: Layout, device: str = "cpu") -> Any:
     try:
         from hypothesis import HealthCheck, settings, stateful, strategies
     except ImportError as error:
-        raise UnsupportedError(
-            f"hypothesis does not load ({error}): install hiradix with its extra [testing]"
-        ) from None
+        raise missing_extra(error, "testing") from None
     Setup.draw(layout, Random(0), device)  # A bad layout is refused here, not in the first example.
 
     def values(pool: Sequence[int]) -> Any:

@@ -4,14 +4,12 @@ cache = cache_for(model, device_memory="1GiB", host_memory="8GiB")
 output = generate(model, cache, **tokenizer(text, return_tensors="pt"), max_new_tokens=64)
 """
 
-from hiradix._errors import UnsupportedError
+from hiradix._errors import missing_extra
 
 try:
     import transformers  # noqa: F401
 except ImportError as error:
-    raise UnsupportedError(
-        f"transformers cannot be imported ({error}): pip install 'hiradix[transformers]'"
-    ) from error
+    raise missing_extra(error, "transformers") from error
 
 from hiradix.integrations.transformers._config import layout_from_config
 from hiradix.integrations.transformers._generation import generate

@@ -107,7 +107,7 @@ def _drop_text_markers(base: Any, options: dict[str, Any]) -> None:
 def _refuse_arguments(options: dict[str, Any]) -> None:
     for name in sorted(options.keys() - _HARMLESS - _SETTINGS):
         value = options.pop(name)
-        if value is not None and value is not False:
+        if value is not None and not (value is False and name in _REASONS):
             reason = _REASONS.get(
                 name, "it is no generation setting, and a prefix is matched by its token ids alone"
             )

@@ -19,12 +19,11 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from hiradix._errors import InvalidArgumentError, LayoutError
+from hiradix._errors import LayoutError
 from hiradix._layout import FULL, Buffer, Component, Layout
-from hiradix._plans import PLANES, ArenaShape, Handles, PageFormat
+from hiradix._plans import ArenaShape, Handles, require_host_page
 from hiradix._runtime import Verify, stored_layout
 from hiradix._store.pools import Pools
-from hiradix._units import format_size
 
 
 class Layer(NamedTuple):
@@ -77,14 +76,8 @@ class Geometry:
         self.layout = stored_layout(Layout(components, size), verify)
 
     def arena(self, host_memory: int) -> ArenaShape:
-        shape = ArenaShape.for_budget(host_memory)
-        page = PLANES * sum(page.slice_bytes for page in PageFormat.of(self.layout))
-        if shape.total_bytes < page:
-            raise InvalidArgumentError(
-                f"host_memory is {format_size(host_memory)}, but one page of "
-                f"{self.layout.page_size} tokens takes {format_size(page)}"
-            )
-        return shape
+        require_host_page(self.layout, host_memory)
+        return ArenaShape.for_budget(host_memory)
 
     def tables(self, blocks: Sequence[Sequence[Any]], start: int, end: int) -> list[Handles]:
         """Pages [start, end) of each component, from a request's blocks in each group."""
