@@ -1,6 +1,6 @@
 """hiradix beside SGLang's own cache: one GPU, the same model, the same host bytes.
 
-    python bench/sglang_compare.py FOLDER --trace agent.jsonl [--only PARTS] [--deadline SECONDS]
+    python bench/sglang_compare.py FOLDER --trace TRACE [--only PARTS] [--deadline SECONDS]
 
 The models have Gemma-3-4B's widths and random weights. A server takes minutes to start, so all
 start at once. The soak, in which nothing is timed, runs meanwhile. Then each server is timed
@@ -162,7 +162,12 @@ class Comparison:
 def gpu():
     """The first GPU's name and free bytes."""
     query = "nvidia-smi --id=0 --query-gpu=name,memory.free --format=csv,noheader,nounits"
-    name, free = subprocess.check_output(query.split(), text=True).split(",")
+    try:
+        answer = subprocess.check_output(query.split(), text=True)
+    except (OSError, subprocess.CalledProcessError) as error:
+        cause = "is not on the PATH" if isinstance(error, FileNotFoundError) else "finds none"
+        sys.exit(f"this comparison needs an NVIDIA GPU, and nvidia-smi {cause}")
+    name, free = answer.split(",")
     return name, int(free) * 2**20
 
 
