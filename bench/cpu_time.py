@@ -151,7 +151,7 @@ def main() -> None:
     parser.add_argument("--limit", type=int, default=2000, help="requests (default: 2000)")
     options = parser.parse_args()
     names = options.caches
-    with Trace(options.trace, options.block_size, options.limit) as trace:
+    with Trace(options.trace, block_size=options.block_size, limit=options.limit) as trace:
         if "request" in options.parts:
             report("A request, page 64", per_request(names, trace, 64), 1 / 2, NAMES[1:])
             # vLLM keeps a Python object and a hash for each page, so it is no rival at this size.

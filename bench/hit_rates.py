@@ -18,7 +18,6 @@ from caches import NAMES, Case, open_cache, version_of
 from hiradix._errors import HiradixError
 from hiradix._units import format_size
 from hiradix.replay import Replayer, Setting, Trace
-from hiradix.replay._layouts import device_pages
 
 RESULTS = Path(__file__).with_suffix(".json")
 CASES = (
@@ -41,9 +40,8 @@ def variants(name: str, case: Case) -> Iterator[Case]:
 
 
 def measure(name: str, case: Case, trace: Trace) -> Row:
-    layout = case.layout()
-    pages = device_pages(layout, case.full_tokens, case.swa_tokens)
-    setting = Setting(layout, pages, chunk=case.chunk).with_host_ratio(case.host_ratio)
+    setting = Setting(case.layout(), device_tokens=case.device_tokens, chunk=case.chunk)
+    setting = replace(setting, host_memory=int(case.host_ratio * setting.device_bytes))
     lengths = list(map(len, trace))
     if name == "hiradix":
         replayer = Replayer(setting)
@@ -89,12 +87,14 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("traces", nargs="+", type=Path, help="Mooncake-format traces")
     parser.add_argument("--caches", nargs="+", choices=NAMES, default=NAMES)
-    parser.add_argument("--results", type=Path, default=RESULTS)
+    parser.add_argument("--results", type=Path, default=RESULTS, help="the file that stores rows")
     parser.add_argument("--block-size", type=int, help="if the traces do not settle it")
     parser.add_argument("--limit", type=int, help="only the first requests of each trace")
     parser.add_argument("--again", action="store_true", help="run the peers' stored rows too")
     options = parser.parse_args()
-    traces = [Trace(path, options.block_size, options.limit) for path in options.traces]
+    traces = [
+        Trace(path, block_size=options.block_size, limit=options.limit) for path in options.traces
+    ]
     runs = (
         (trace, name, variant)
         for case in CASES

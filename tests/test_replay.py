@@ -1,3 +1,4 @@
+import os
 import subprocess
 import sys
 from dataclasses import replace
@@ -8,17 +9,21 @@ import pytest
 
 from hiradix import CacheFullError, InvalidArgumentError, Layout, PrefixCache
 from hiradix._verify.invariants import check_requests
-from hiradix.replay import Replayer, Setting, Trace
-from hiradix.replay._layouts import device_pages, uniform_layout
+from hiradix.replay import Replayer, Setting, Trace, uniform_layout
 from hiradix.testing._engine import ManualCopies
 
-EXAMPLES = Path(__file__).parents[1] / "examples"
+ROOT = Path(__file__).parents[1]
+EXAMPLES = ROOT / "examples"
 SAMPLE = EXAMPLES / "sample_trace.jsonl"
 
 
-def small(full=64, swa=32, *, layers="1:1", window=8, page=4, **more):
-    layout = uniform_layout(layers, window, page, layer_bytes=64)
-    return Setting(layout, device_pages(layout, full, swa), **more)
+def pools(layout, full, swa):
+    return {c.name: full if c.window is None else swa for c in layout.components if c.buffers}
+
+
+def small(full=64, swa=32, *, layers=(1, 1), window=8, page=4, **more):
+    layout = uniform_layout(*layers, window=window, page_size=page, layer_bytes=64)
+    return Setting(layout, device_tokens=pools(layout, full, swa), **more)
 
 
 def tokens(start, length):
@@ -27,13 +32,13 @@ def tokens(start, length):
 
 def serve_for_real(setting, prompts):
     """Through the public interface, with copies that move bytes and end a request late."""
-    layout, chunk, copies, hits = setting.layout, setting.fitting_chunk, ManualCopies(), []
-    sizes = zip(layout.components, setting.pages, strict=True)
+    layout, chunk, copies, hits = setting.layout, setting._fitting_chunk, ManualCopies(), []
     with PrefixCache(
         layout,
         device="cpu",
-        device_tokens={component.name: pages * layout.page_size for component, pages in sizes},
-        host_memory=setting.host_bytes,
+        device_memory=setting.device_memory,
+        device_tokens=setting.device_tokens,
+        host_memory=setting.host_memory,
         engine=copies,
     ) as cache:
 
@@ -48,7 +53,9 @@ def serve_for_real(setting, prompts):
             overdue = {plan.id for plan in copies.pending}
             with patiently(cache.acquire, prompt, chunk=chunk) as lease:
                 for start in range(lease.hit, len(prompt), chunk):
-                    patiently(cache.prepare, [(lease, prompt[start : start + chunk])]).commit()
+                    step = patiently(cache.prepare, [(lease, prompt[start : start + chunk])])
+                    step.wait()
+                    step.commit()
             hits.append(lease.hit)
             while copies.pending and copies.pending[0].id in overdue:
                 copies.complete_next()
@@ -60,7 +67,8 @@ def serve_for_real(setting, prompts):
 @pytest.mark.parametrize("windows", [[None, 1024, 1024], [None], [None, 128, 2048]])
 def test_replay_equals_a_real_cache(windows):
     layout = Layout.for_attention(windows, kv_heads=1, head_dim=4, dtype="uint8", page_size=64)
-    setting = Setting(layout, device_pages(layout, 120_000, 30_000)).with_host_ratio(2)
+    setting = Setting(layout, device_tokens=pools(layout, 120_000, 30_000))
+    setting = replace(setting, host_memory=2 * setting.device_bytes)
     replayer = Replayer(setting)
     with Trace(SAMPLE, limit=200) as trace:
         replayed = list(map(replayer.serve, trace))
@@ -77,7 +85,7 @@ def test_replay_equals_a_real_cache(windows):
 
 
 def test_copies_end_one_request_late():
-    replayer = Replayer(small(256, 256, host_bytes=1 << 20))
+    replayer = Replayer(small(256, 256, host_memory=1 << 20))
     planner = replayer._requests.planner
     replayer.serve(tokens(0, 17))
     first = set(planner.ledger.in_flight)
@@ -90,7 +98,7 @@ def test_copies_end_one_request_late():
 
 
 def test_a_request_waits_for_the_copy_that_holds_its_pages():
-    replayer = Replayer(small(host_bytes=1 << 20))
+    replayer = Replayer(small(host_memory=1 << 20))
     a, b = tokens(0, 61), tokens(100, 61)
     assert list(map(replayer.serve, [a, b, a, b])) == [0, 0, 60, 60]
     assert replayer.finish()["waits_for_copies"] > 0
@@ -111,16 +119,16 @@ def test_a_request_that_never_fits_is_counted_as_a_miss():
 @pytest.mark.parametrize("window", [1, 8, 9, 10])
 @pytest.mark.parametrize("chunk", [1, 7, 8, 8192])
 def test_the_chunk_shrinks_until_the_swa_pool_holds_it(page, window, chunk):
-    setting = small(128, 16, window=window, page=page, chunk=chunk, host_bytes=1 << 16)
+    setting = small(128, 16, window=window, page=page, chunk=chunk, host_memory=1 << 16)
     replayer = Replayer(setting)
     for start, length in ((0, 50), (500, 127), (0, 128), (500, 90)):
         replayer.serve(tokens(start, length))
     assert replayer.finish()["never_fit_requests"] == 0
-    assert setting.fitting_chunk <= chunk
-    assert replace(setting, pages=[9000, 9000]).fitting_chunk == chunk
+    assert setting._fitting_chunk <= chunk
+    assert replace(setting, device_tokens=36_000)._fitting_chunk == chunk
 
 
-@pytest.mark.parametrize("layers", ["2:0", "0:2"])
+@pytest.mark.parametrize("layers", [(2, 0), (0, 2)])
 def test_one_kind_of_layer_is_enough(layers):
     replayer = Replayer(small(layers=layers))
     assert [replayer.serve(tokens(0, 21)) for _ in range(2)] == [0, 20]
@@ -143,14 +151,62 @@ def test_a_bad_prompt_is_refused_and_not_counted(given):
     assert replayer.finish()["requests"] == 0
 
 
-def test_a_host_ratio_counts_the_bytes_of_all_pools():
-    assert small(64, 32, layers="2:5").with_host_ratio(1.5).host_bytes == 1.5 * 64 * (128 + 160)
+def test_device_bytes_count_all_pools():
+    assert small(64, 32, layers=(2, 5)).device_bytes == 64 * (128 + 160)
 
 
-@pytest.mark.parametrize("change", [{"pages": [1]}, {"pages": [1, 0]}, {"chunk": 0}])
-def test_a_bad_setting_is_refused(change):
-    with pytest.raises(InvalidArgumentError):
+@pytest.mark.parametrize(
+    "size",
+    [{"device_memory": "1MiB"}, {"device_memory": 300_000}, {"device_tokens": 1001}],
+)
+def test_a_setting_is_sized_as_a_cache_is(size):
+    layout = small().layout
+    report = Replayer(Setting(layout, **size, host_memory="2MiB")).finish()
+    with PrefixCache(layout, device="cpu", **size, host_memory="2MiB") as cache:
+        capacity = cache.capacity()
+    assert report["device_tokens"] == {name: pool.total for name, pool in capacity.device.items()}
+    assert report["host_bytes"] == capacity.host.total == 2 << 20
+
+
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [
+        ({"layout": "1:5"}, "must be a Layout"),
+        ({"device_tokens": None}, "exactly one"),
+        ({"device_memory": "1GiB"}, "exactly one"),
+        ({"device_tokens": {"full": 64}}, "no count for"),
+        ({"device_tokens": 0}, "device_tokens must be"),
+        ({"host_memory": "lots"}, "host_memory must be"),
+        ({"host_memory": 300}, "host_memory is 300 B, but one page"),
+        ({"chunk": 0}, "chunk must be"),
+        ({"pack": "no"}, "pack must be"),
+    ],
+)
+def test_a_bad_setting_is_refused(change, cause):
+    with pytest.raises(InvalidArgumentError, match=cause):
         replace(small(), **change)
+
+
+@pytest.mark.parametrize(
+    "change",
+    [{"full": "1:5"}, {"swa": -1}, {"full": 0, "swa": 0}, {"window": None}, {"layer_bytes": 0.5}],
+)
+def test_a_uniform_layout_takes_whole_numbers(change):
+    with pytest.raises(InvalidArgumentError, match=next(iter(change))):
+        uniform_layout(**{"full": 1, "swa": 5} | change)
+
+
+@pytest.mark.parametrize("installed", [False, True])
+def test_the_live_comparison_says_that_it_needs_a_gpu(tmp_path, installed):
+    if installed:
+        (tool := tmp_path / "nvidia-smi").write_text("#!/bin/sh\nexit 6\n")
+        tool.chmod(0o755)
+    (tmp_path / "requests.py").touch()  # It comes with SGLang, and no server is reached.
+    command = [sys.executable, ROOT / "bench" / "sglang_compare.py", tmp_path, "--only", "soak"]
+    env = os.environ | {"PATH": str(tmp_path), "PYTHONPATH": str(tmp_path)}
+    done = subprocess.run(command, env=env, capture_output=True, text=True)
+    assert done.returncode == 1
+    assert "needs an NVIDIA GPU" in done.stderr
 
 
 def test_the_sample_is_what_its_generator_writes():

@@ -60,6 +60,26 @@ def test_a_sweep_adds_the_given_sizes_and_repeats_single_runs():
     assert sweep[4]["hits"] == report("--device-full", 65536, "--host-ratio", 2)["hits"]
 
 
+def test_ratios_that_the_user_did_not_name_may_be_too_small_for_a_page():
+    sweep = report("--sweep", "--device-full", 64)["sweep"]
+    assert [point["host_bytes"] / point["device_bytes"] for point in sweep] == [0, 1, 2, 4, 8, 16]
+    assert report("--device-full", 1, "--page-size", 1, "--layer-bytes", 1)["host_bytes"] == 0
+
+
+@pytest.mark.parametrize(
+    ("options", "sizes"),
+    [
+        ("--host 2GiB --host 1GiB", [1 << 30, 2 << 30]),
+        ("--host 1GiB --host 1024MiB", [1 << 30]),
+        ("--host 9GiB --host-ratio 1", [9 << 30]),
+    ],
+)
+def test_two_host_flags_give_a_sweep_whatever_their_sizes(options, sizes):
+    result = report(*options.split())
+    assert list(result) == ["sweep"]
+    assert [point["host_bytes"] for point in result["sweep"]] == sizes
+
+
 def test_names_stay_text_in_the_table_and_the_plot(tmp_path):
     trace = shutil.copy(SAMPLE, tmp_path / "[red]$\\bad{$ :smile: <b>\x1b.jsonl")
     name = "[red]$\\bad{$ :smile: <b>?.jsonl"
@@ -89,7 +109,7 @@ def test_a_model_gives_the_layers_and_their_bytes(tmp_path):
         "dtype": "bfloat16",
     }
     (tmp_path / "config.json").write_text(json.dumps(config))
-    sizes = ("--device", "64MiB", "--host", "0.25GiB")
+    sizes = ("--device-memory", "64MiB", "--host", "0.25GiB")
     for model, layer_bytes in (
         (["--model", tmp_path], 256),
         (["--model", tmp_path / "config.json", "--kv-dtype", "float8_e4m3fn"], 128),
@@ -114,14 +134,24 @@ def test_a_model_gives_the_layers_and_their_bytes(tmp_path):
         ("--layers 0:0", "FULL:SWA"),
         ("--model x --window 4", "--model or --window, not both"),
         ("--kv-dtype int8", "needs --model"),
-        ("--device 1GiB --device-swa 4", "--device or --device-swa, not both"),
-        ("--device cuda", "--device must be a size"),
-        ("--device 1KiB", "one page takes"),
+        ("--device-memory 1GiB --device-swa 4", "--device-memory or --device-swa, not both"),
+        ("--device-memory cuda", "--device-memory must be a size"),
+        ("--device-memory 20", "--device-memory is 20 B, but one page takes"),
+        ("--device-memory 9999TiB", "--device-memory is too large"),
+        ("--model ./absent", "'./absent' is neither a folder"),
+        ("--model absent/config.json", "is neither a folder"),
+        ("--model models/absent/here", "is neither a folder"),
+        ("--model /", "is neither a folder"),
+        ("--host 512", "--host is 512 B, but one page .*GiB"),
+        ("--sweep --host 1", "--host is 1 B"),
+        ("--host-ratio 0.00001", "--host-ratio 1e-05 gives .* no page"),
+        ("--host-ratio 1e-30", "--host-ratio 1e-30 gives .* no page"),
+        ("--host-ratio 1000000", "--host-ratio .* at most 256 TiB"),
         ("--device-full 1000000000 --page-size 1", "at most 134,217,728 pages"),
         ("--host lots", "--host must be a size"),
-        ("--host 999999TiB", "at most 256 TiB"),
-        ("--host-ratio nan", "host ratio"),
-        ("--host-ratio -1", "host ratio"),
+        ("--host 999999TiB", "--host is too large: .* 256 TiB"),
+        ("--host-ratio nan", "--host-ratio must be"),
+        ("--host-ratio -1", "--host-ratio must be"),
         ("--plot a.png", "needs --sweep"),
         ("--sweep --plot a.txt", "must end in"),
         ("--sweep --plot absent/a.png", "no folder absent"),

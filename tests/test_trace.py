@@ -10,7 +10,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from hiradix import InvalidArgumentError
+from hiradix import ClosedError, InvalidArgumentError
 from hiradix.replay import Trace, TraceError
 from hiradix.replay import _lines as lines
 from hiradix.replay import _records as records
@@ -41,8 +41,8 @@ def write(tmp_path):
     return write
 
 
-def read(path, *options):
-    with Trace(path, *options) as trace:
+def read(path, block_size=None, limit=None):
+    with Trace(path, block_size=block_size, limit=limit) as trace:
         return [prompt.tolist() for prompt in trace]
 
 
@@ -118,7 +118,7 @@ def test_a_bad_line_gets_its_number_and_cause(write, line, cause):
 def test_values_at_the_limits_are_read(write):
     deep = json.loads("[" * 63 + "]" * 63)
     line = changed(input_length=records.MAX_TOKENS, a=deep).ljust(lines.MAX_LINE)
-    with Trace(write(line + "\r\n"), records.MAX_TOKENS // 2) as trace:
+    with Trace(write(line + "\r\n"), block_size=records.MAX_TOKENS // 2) as trace:
         assert len(trace) == 1
 
 
@@ -149,7 +149,7 @@ def test_a_decompression_bomb_is_refused_in_little_memory(write, unit, cause):
     tracemalloc.start()
     try:
         with pytest.raises(TraceError, match=cause):
-            Trace(path, 4)
+            Trace(path, block_size=4)
         assert tracemalloc.get_traced_memory()[1] < 4 * lines.MAX_LINE
     finally:
         tracemalloc.stop()
@@ -169,9 +169,9 @@ def test_the_block_size_is_never_guessed(write):
         Trace(write(FIRST))
     assert read(write(FIRST), 5) == [[1] * 5 + [2] * 3]
     with pytest.raises(TraceError, match=r"line 2: .* but --block-size gives a block size of 5"):
-        Trace(write(CLEAN), 5)
+        Trace(write(CLEAN), block_size=5)
     with pytest.raises(InvalidArgumentError, match="block size must be an integer"):
-        Trace(write(CLEAN), 0)
+        Trace(write(CLEAN), block_size=0)
 
 
 def test_a_limit_reads_on_only_to_settle_the_block_size(write):
@@ -201,6 +201,22 @@ def test_memory_does_not_grow_with_the_file(write):
         assert tracemalloc.get_traced_memory()[1] < path.stat().st_size / 3
     finally:
         tracemalloc.stop()
+
+
+def test_progress_is_optional_and_counts_requests(write):
+    calls = []
+    for progress in (None, lambda: calls.append(1)):
+        with Trace(write(CLEAN), progress=progress) as trace:
+            assert len(trace) == 3
+    assert len(calls) == 3
+
+
+def test_a_closed_trace_says_so(write):
+    with Trace(write(CLEAN)) as trace:
+        next(begun := iter(trace))
+    for prompts in (trace, begun):
+        with pytest.raises(ClosedError, match=r"trace\.jsonl is closed"):
+            list(prompts)
 
 
 def test_the_first_step_back_in_time_is_noted(write):

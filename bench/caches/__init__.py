@@ -47,8 +47,17 @@ class Case:
     """SGLang's request table has `running` rows of `longest` tokens."""
 
     def layout(self, layer_bytes: int = layouts.LAYER_BYTES) -> Layout:
-        layers = f"1:{self.swa_layers}"
-        return layouts.uniform_layout(layers, self.window, self.page_size, layer_bytes)
+        return layouts.uniform_layout(
+            1,
+            self.swa_layers,
+            window=self.window,
+            page_size=self.page_size,
+            layer_bytes=layer_bytes,
+        )
+
+    @property
+    def device_tokens(self) -> dict[str, int]:
+        return {"full": self.full_tokens, "swa": self.swa_tokens}
 
 
 class Cache(Protocol):

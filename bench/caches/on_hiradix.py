@@ -15,8 +15,8 @@ from hiradix import Lease, PrefixCache
 def opened(case: Case) -> Iterator[Hiradix]:
     if case.host_ratio:
         raise ValueError("with a host tier, use hiradix.replay, which moves no bytes")
-    tokens = {"full": case.full_tokens, "swa": case.swa_tokens}
-    with PrefixCache(case.layout(layer_bytes=1), device="cpu", device_tokens=tokens) as cache:
+    layout = case.layout(layer_bytes=1)
+    with PrefixCache(layout, device="cpu", device_tokens=case.device_tokens) as cache:
         yield Hiradix(cache, case.chunk)
         cache.check()
 
@@ -36,10 +36,15 @@ class Hiradix:
 
     def decoder(self, prompts: Sequence[list[int]]) -> Callable[[], None]:
         leases = list(map(self._prefill, prompts))
-        return lambda: self.cache.prepare([(lease, [NEXT_TOKEN]) for lease in leases]).commit()
+        return lambda: self._step([(lease, [NEXT_TOKEN]) for lease in leases])
 
     def _prefill(self, prompt: Prompt) -> Lease:
         lease = self.cache.acquire(prompt, chunk=self.chunk)
         for start in range(lease.hit, len(prompt), self.chunk):
-            self.cache.prepare([(lease, prompt[start : start + self.chunk])]).commit()
+            self._step([(lease, prompt[start : start + self.chunk])])
         return lease
+
+    def _step(self, batch: Sequence[tuple[Lease, Prompt]]) -> None:
+        step = self.cache.prepare(batch)
+        step.wait()  # A step that writes no KV is refused without it.
+        step.commit()

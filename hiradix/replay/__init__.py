@@ -1,8 +1,8 @@
 """Runs request traces through the real planner. It moves no bytes and needs no torch."""
 
-from hiradix.replay._layouts import device_pages, uniform_layout
+from hiradix.replay._layouts import uniform_layout
 from hiradix.replay._lines import TraceError
 from hiradix.replay._run import Replayer, Setting
 from hiradix.replay._trace import Trace
 
-__all__ = ["Replayer", "Setting", "Trace", "TraceError", "device_pages", "uniform_layout"]
+__all__ = ["Replayer", "Setting", "Trace", "TraceError", "uniform_layout"]

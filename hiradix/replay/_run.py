@@ -3,18 +3,19 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
-from typing import Any, Self, TypeVar
+from collections.abc import Callable, Mapping
+from dataclasses import KW_ONLY, dataclass, field
+from typing import Any, TypeVar
 
 from hiradix._errors import CacheFullError, InvalidArgumentError, NeverFitsError
 from hiradix._keys import Key, Tokens, TokensLike, as_unchecked_tokens
 from hiradix._layout import Layout
 from hiradix._planner.planner import Planner
 from hiradix._planner.requests import Requests
-from hiradix._plans import ArenaShape, CopyResult, PageFormat
+from hiradix._plans import ArenaShape, CopyResult, PageFormat, require_host_page
 from hiradix._store.pages import OwnPages
-from hiradix._units import format_size, whole_number
+from hiradix._store.sizing import pages_for_memory, pages_for_tokens
+from hiradix._units import format_size, parse_size, whole_number
 
 CHUNK = 8192
 MAX_PAGES = 1 << 27
@@ -25,50 +26,70 @@ T = TypeVar("T")
 
 @dataclass(frozen=True)
 class Setting:
-    """A cache to replay on. `pages` are the device pools by component, and `chunk` the most
-    tokens in a prefill step. With `pack`, bf16 pages are taken to pack without overflow."""
+    """A cache to replay on, sized as a `PrefixCache` is: by `device_memory` or `device_tokens`.
+
+    `chunk` is the most tokens in a prefill step. With `pack`, bf16 pages are taken to pack
+    without overflow.
+    """
 
     layout: Layout
-    pages: Sequence[int]
-    host_bytes: int = 0
+    _: KW_ONLY
+    device_memory: int | str | None = None
+    device_tokens: int | Mapping[str, int] | None = None
+    host_memory: int | str = 0
     chunk: int = CHUNK
     pack: bool = False
+    _pages: list[int] = field(init=False, repr=False, compare=False)
+    _host_bytes: int = field(init=False, repr=False, compare=False)
 
     def __post_init__(self) -> None:
-        whole_number(self.chunk, "the chunk", 1)
-        if len(self.pages) != len(self.layout.components):
-            raise InvalidArgumentError("pages must have one count for each component")
-        if self.pack and not any(page.value_bytes for page in PageFormat.of(self.layout)):
+        layout = self.layout
+        if not isinstance(layout, Layout):
+            raise InvalidArgumentError(f"layout must be a Layout, got {type(layout).__name__}")
+        whole_number(self.chunk, "chunk", 1)
+        if not isinstance(self.pack, bool):
+            raise InvalidArgumentError(f"pack must be True or False, got {self.pack!r}")
+        if self.pack and not any(page.value_bytes for page in PageFormat.of(layout)):
             raise InvalidArgumentError(
                 "nothing would be packed: that takes bfloat16 pages of about 12 KiB or more"
             )
+        if self.device_memory is not None and self.device_tokens is None:
+            name, pages = "device_memory", pages_for_memory(layout, self.device_memory)
+        elif self.device_tokens is not None and self.device_memory is None:
+            name, pages = "device_tokens", pages_for_tokens(layout, self.device_tokens)
+        else:
+            raise InvalidArgumentError("give exactly one of device_memory and device_tokens")
         # The free lists and the arena's records are real, even though the pages are not.
-        if max(whole_number(count, "a pool's pages", 1) for count in self.pages) > MAX_PAGES:
-            raise InvalidArgumentError(f"a replayed pool has at most {MAX_PAGES:,} pages")
-        if whole_number(self.host_bytes, "the host size") > MAX_HOST_BYTES:
-            raise InvalidArgumentError(f"a replayed host has at most {format_size(MAX_HOST_BYTES)}")
+        if max(pages) > MAX_PAGES:
+            raise InvalidArgumentError(
+                f"{name} is too large: a replayed pool has at most {MAX_PAGES:,} pages"
+            )
+        if (host := parse_size(self.host_memory, "host_memory")) > MAX_HOST_BYTES:
+            raise InvalidArgumentError(
+                "host_memory is too large: a replayed host has at most "
+                f"{format_size(MAX_HOST_BYTES)}"
+            )
+        if host:
+            require_host_page(layout, host)
+        object.__setattr__(self, "_pages", pages)
+        object.__setattr__(self, "_host_bytes", host)
 
     @property
     def device_bytes(self) -> int:
-        return sum(n * size for n, size in zip(self.pages, self.layout.page_bytes, strict=True))
+        """What the pages of all device pools hold."""
+        return sum(n * size for n, size in zip(self._pages, self.layout.page_bytes, strict=True))
 
     @property
-    def fitting_chunk(self) -> int:
+    def _fitting_chunk(self) -> int:
         """`chunk`, or as many whole pages as every SWA pool can hold beside a window."""
         layout, chunk = self.layout, self.chunk
-        for component, pages in zip(layout.components, self.pages, strict=True):
+        for component, pages in zip(layout.components, self._pages, strict=True):
             if component.window is not None:
                 room = pages - layout.pages_for(component.window - 1)
                 # A step that starts in mid-page may touch one page more.
                 if layout.pages_for(chunk) + bool(chunk % layout.page_size) > room:
                     chunk = max(1, min(room, chunk // layout.page_size)) * layout.page_size
         return min(chunk, self.chunk)
-
-    def with_host_ratio(self, ratio: float) -> Self:
-        """The same, with a host of `ratio` times the device's bytes."""
-        if not 0 <= ratio <= MAX_HOST_BYTES:
-            raise InvalidArgumentError(f"a host ratio must be finite and not negative, got {ratio}")
-        return replace(self, host_bytes=int(ratio * self.device_bytes))
 
 
 class Replayer:
@@ -78,9 +99,9 @@ class Replayer:
     """
 
     def __init__(self, setting: Setting) -> None:
-        self.setting, self._chunk = setting, setting.fitting_chunk
+        self._setting, self._chunk = setting, setting._fitting_chunk
         self._in_flight: list[int] = []
-        pages, shape = OwnPages(setting.pages), ArenaShape.for_budget(setting.host_bytes)
+        pages, shape = OwnPages(setting._pages), ArenaShape.for_budget(setting._host_bytes)
         self._planner = Planner(
             setting.layout,
             pages,
@@ -110,7 +131,7 @@ class Replayer:
     def finish(self) -> dict[str, Any]:
         """End the copies in flight, and report on all that was served."""
         self._retire_all()
-        stats, setting, layout = self._planner.stats, self.setting, self.setting.layout
+        stats, setting, layout = self._planner.stats, self._setting, self._setting.layout
         requests = stats.requests + self._never_fit
         tokens = stats.prompt_tokens + self._never_fit_tokens
         return {
@@ -132,11 +153,11 @@ class Replayer:
             "chunk": self._chunk,
             "device_tokens": {
                 component.name: pages * layout.page_size
-                for component, pages in zip(layout.components, setting.pages, strict=True)
+                for component, pages in zip(layout.components, setting._pages, strict=True)
                 if component.buffers
             },
             "device_bytes": setting.device_bytes,
-            "host_bytes": setting.host_bytes,
+            "host_bytes": setting._host_bytes,
             "packed": setting.pack,
         }
 

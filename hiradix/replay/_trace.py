@@ -13,6 +13,7 @@ from typing import Self
 import numpy as np
 from numpy.typing import NDArray
 
+from hiradix._errors import ClosedError
 from hiradix._keys import Tokens
 from hiradix._units import whole_number
 from hiradix.replay._lines import TraceError, read_lines
@@ -26,17 +27,19 @@ class Trace:
 
     The file is read once, here, so a bad line is found before a long replay and a pipe works.
     The ids wait in a temporary file, and iterating gives each prompt's tokens, as often as needed.
+    `progress` is called for each request that is read.
     """
 
     def __init__(
         self,
         path: str | os.PathLike[str],
+        *,
         block_size: int | None = None,
         limit: int | None = None,
-        progress: Callable[[], object] = lambda: None,
+        progress: Callable[[], object] | None = None,
     ) -> None:
         self.path = Path(path)
-        self.requests = 0
+        self._requests = 0
         self.first_unordered: int | None = None
         """The first line whose timestamp is earlier than the one before it."""
         self._given = None if block_size is None else whole_number(block_size, "the block size", 1)
@@ -51,12 +54,14 @@ class Trace:
         self.block_size = self._sizes[0]
 
     def __len__(self) -> int:
-        return self.requests
+        return self._requests
 
     def __iter__(self) -> Iterator[Tokens]:
         """All tokens of a block are its id, so different blocks differ from their first token."""
         offset = 0
-        for _ in range(self.requests):
+        for _ in range(self._requests):
+            if self._spool.closed:
+                raise ClosedError(f"the trace {self.path} is closed: open a new Trace")
             self._spool.seek(offset)
             length = int(np.frombuffer(self._spool.read(8), np.int64)[0])
             ids = np.frombuffer(self._spool.read(8 * -(-length // self.block_size)), np.int64)
@@ -72,7 +77,7 @@ class Trace:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _read(self, limit: float, progress: Callable[[], object]) -> None:
+    def _read(self, limit: float, progress: Callable[[], object] | None) -> None:
         latest = -math.inf
         with closing(read_lines(self.path)) as lines:
             for number, line in lines:
@@ -81,19 +86,20 @@ class Trace:
                     self._narrow(record)
                 except ValueError as error:
                     raise TraceError(self.path, number, str(error)) from None
-                if self.requests < limit:
+                if self._requests < limit:
                     self._spool.write(np.int64(record.length).tobytes())
                     self._spool.write(self._as_tokens(record.ids).tobytes())
-                    self.requests += 1
+                    self._requests += 1
                     if record.timestamp is not None:
                         if record.timestamp < latest:
                             self.first_unordered = self.first_unordered or number
                         latest = record.timestamp
-                progress()
+                if progress is not None:
+                    progress()
                 # Lines past the limit are read only to settle the block size.
-                if self.requests == limit and len(self._sizes) == 1:
+                if self._requests == limit and len(self._sizes) == 1:
                     break
-        if not self.requests:
+        if not self._requests:
             raise TraceError(self.path, None, "it has no requests")
         if len(self._sizes) > 1:
             cause = f"its lines fit {_describe(self._sizes)}: choose with --block-size"
