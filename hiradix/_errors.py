@@ -42,7 +42,7 @@ class NeverFitsError(HiradixError):
 
 
 class ClosedError(HiradixError):
-    """A lease was used after its release, or a cache after `close`."""
+    """A lease was used after its release, or a cache or a trace after `close`."""
 
 
 class StaleStepError(HiradixError):

@@ -6,14 +6,18 @@
 import dataclasses
 import importlib
 import inspect
+import json
 import pkgutil
 import re
 from pathlib import Path
 
 import typer
+from support import small_cache
+from typer.testing import CliRunner
 
 import hiradix
 from hiradix._cli.app import app
+from hiradix.metrics import Collector
 
 MODULES = [
     "hiradix",
@@ -26,6 +30,14 @@ MODULES = [
 ]
 # Users get these from a call, and never make them.
 RETURNED = {"Lease", "Step", "StepBuffers"}
+TRACE = Path(__file__).parents[1] / "examples" / "sample_trace.jsonl"
+JSON_RUNS = [
+    "bench --size 4MiB --row-bytes 584 --page-size 16 --repeats 1 --kv normal --device cpu",
+    "demo --model random:tiny --tokens 16 --device cpu",
+    "doctor",
+    "replay TRACE --limit 5",
+    "stress --steps 10",
+]
 FOR_THE_CACHE = ("hiradix.testing.ManualCopies.name", "hiradix.testing.ManualCopies.submit")
 
 
@@ -46,11 +58,31 @@ def describe(name, value):
         fields = getattr(value, "_fields", ())
         if dataclasses.is_dataclass(value):
             fields = [field.name for field in dataclasses.fields(value)]
-        for member, item in inspect.getmembers(value):
+        attributes = dict.fromkeys(inspect.get_annotations(value))
+        for member, item in sorted((attributes | dict(inspect.getmembers(value))).items()):
             inherited = issubclass(value, tuple) and hasattr(tuple, member)
             private = member.startswith("_") or f"{name}.{member}" in FOR_THE_CACHE
             if not (private or member in fields or inherited):
                 yield f"{name}.{member}" + (signature(item) if callable(item) else "")
+
+
+def keys(value, path=""):
+    if isinstance(value, list):
+        return {key for item in value for key in keys(item, f"{path}[]")}
+    if isinstance(value, dict):
+        return {key for name, item in value.items() for key in keys(item, f"{path}.{name}")}
+    return {path}
+
+
+def outputs():
+    for line in JSON_RUNS:
+        name, *arguments = line.split()
+        arguments = [word.replace("TRACE", str(TRACE)) for word in arguments]
+        result = CliRunner().invoke(app, [name, *arguments, "--json"], catch_exceptions=False)
+        yield from (f"$ hiradix {name}: {key}" for key in sorted(keys(json.loads(result.stdout))))
+    with small_cache() as cache:
+        samples = [sample for family in Collector(cache).collect() for sample in family.samples]
+    yield from (f"{sample.name} {sample.labels}" for sample in samples)
 
 
 def surface():
@@ -62,9 +94,10 @@ def surface():
     for name, command in sorted(typer.main.get_command(app).commands.items()):
         for parameter in command.params:
             yield f"$ hiradix {name} {parameter.opts[0]}"
+    yield from outputs()
 
 
-def test_names_signatures_and_flags_are_the_pinned_ones():
+def test_names_signatures_flags_and_keys_are_the_pinned_ones():
     assert list(surface()) == Path(__file__).with_name("public_api.txt").read_text().splitlines()
 
 
