@@ -76,7 +76,7 @@ class Component:
     window: int | None = None
 
     def __post_init__(self) -> None:
-        if not _is_list_of(self.buffers, Buffer):
+        if not is_list_of(self.buffers, Buffer):
             raise LayoutError(f"component {self.name!r}: buffers must be a list of Buffer objects")
         # Layer order is the order of a restore.
         _set(self, buffers=tuple(sorted(self.buffers, key=lambda buffer: buffer.layer)))
@@ -103,7 +103,7 @@ class Layout:
     context_parallel: tuple[int, int] = field(default=(1, 0), kw_only=True)
 
     def __post_init__(self) -> None:
-        if not _is_list_of(self.components, Component):
+        if not is_list_of(self.components, Component):
             raise LayoutError("components must be a list of Component objects")
         full = [c for c in self.components if c.window is None] or [Component("full", ())]
         if len(full) > 1:
@@ -147,7 +147,7 @@ class Layout:
         page_size: int = 16,
     ) -> Layout:
         """Buffers "k" and "v" for each layer. `windows[layer]` is None for a FULL layer."""
-        if not _is_list_of(windows, object):
+        if not is_list_of(windows, object):
             raise LayoutError(f"windows must list a window or None for each layer, got {windows!r}")
         buffers = [
             (window, Buffer(layer, name, (kv_heads, head_dim), dtype))
@@ -234,7 +234,7 @@ def group_by_window(buffers: Iterable[tuple[int | None, Buffer]]) -> list[Compon
     ]
 
 
-def _is_list_of(items: object, kind: type) -> bool:
+def is_list_of(items: object, kind: type) -> bool:
     """An iterator is not: checking it would use it up."""
     return isinstance(items, Collection) and all(isinstance(item, kind) for item in items)
 

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from hiradix._errors import InvalidArgumentError, UnsupportedError
+from hiradix._errors import InvalidArgumentError, missing_extra
 from hiradix._units import format_size
 
 _SUFFIXES = (".png", ".svg", ".pdf")
@@ -16,8 +16,8 @@ def require_plottable(path: Path) -> None:
     """Fail before the sweep, not after it."""
     try:
         import matplotlib  # noqa: F401
-    except ImportError:
-        raise UnsupportedError("--plot needs matplotlib: pip install 'hiradix[plot]'") from None
+    except ImportError as error:
+        raise missing_extra(error, "plot") from None
     if path.suffix.lower() not in _SUFFIXES:
         raise InvalidArgumentError(f"--plot must end in one of {', '.join(_SUFFIXES)}, got {path}")
     if not path.parent.is_dir():

@@ -12,7 +12,7 @@ from random import Random
 from typing import NamedTuple
 
 from hiradix._errors import InvalidArgumentError
-from hiradix._layout import Layout
+from hiradix._layout import Layout, is_list_of
 from hiradix._store.pools import resolve_device
 from hiradix._units import whole_number
 from hiradix.testing._cuda_rig import require_gpu
@@ -90,7 +90,7 @@ def stress(
     On the CPU a seed always gives the same run. `progress` is told each episode's steps.
     """
     steps, seed = whole_number(steps, "steps", 1), whole_number(seed, "seed")
-    if not (isinstance(layouts, Sequence) and {type(layout) for layout in layouts} == {Layout}):
+    if not isinstance(layouts, Sequence) or not layouts or not is_list_of(layouts, Layout):
         raise InvalidArgumentError("layouts must be a list of at least one Layout")
     if resolve_device(device).type == "cuda":
         require_gpu(device)
