@@ -40,7 +40,8 @@ test-gpu: build/gpu/.installed
 
 sanitize: build/gpu/.installed
 	PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --error-exitcode 1 \
-		$(PYTHON) -m pytest -m gpu --require-gpu tests/test_engines.py tests/test_codec.py $(ARGS)
+		$(PYTHON) -m pytest -m gpu --require-gpu tests/transfer/test_engines.py \
+		tests/transfer/test_codec.py $(ARGS)
 
 .venv/.tools: requirements-dev.txt
 	$(PYTHON) -m venv .venv

@@ -12,7 +12,7 @@ from hiradix._verify.invariants import check_requests
 from hiradix.replay import Replayer, Setting, Trace, uniform_layout
 from hiradix.testing._engine import ManualCopies
 
-ROOT = Path(__file__).parents[1]
+ROOT = Path(__file__).parents[2]
 EXAMPLES = ROOT / "examples"
 SAMPLE = EXAMPLES / "sample_trace.jsonl"
 

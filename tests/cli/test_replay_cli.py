@@ -11,7 +11,7 @@ from typer.testing import CliRunner
 from hiradix import InvalidArgumentError, UnsupportedError
 from hiradix._cli.app import app
 
-SAMPLE = Path(__file__).parents[1] / "examples" / "sample_trace.jsonl"
+SAMPLE = Path(__file__).parents[2] / "examples" / "sample_trace.jsonl"
 
 
 def run(*options, trace=SAMPLE):
