@@ -115,6 +115,11 @@ class CudaEngine:
         )
         return _Job(native, self._device, plan, flags, tensors)
 
+    def drain(self) -> None:
+        for streams in self.streams.values():
+            for stream in streams:
+                stream.synchronize()
+
     def _waves(self, plan: CopyPlan) -> list[int]:
         """The planes in each: few at first, for the first layer, and then many for each launch."""
         formats = self._memory.pools.formats

@@ -58,6 +58,9 @@ class Engine(Protocol):
         copy is still running.
         """
 
+    def drain(self) -> None:
+        """Wait until no copy touches either end, not even one whose `submit` was cut short."""
+
 
 MakeEngine = Callable[[Memory], Engine]
 

@@ -95,6 +95,12 @@ class Executor:
             del jobs[result.id]
         return results
 
+    def drain(self) -> None:
+        """Wait for every copy, and forget its result. If this is interrupted, call it again."""
+        self.engine.drain()
+        for jobs in self._jobs.values():
+            jobs.clear()
+
     def _job_up_to(self, direction: Direction, id_: int) -> Job | None:
         """The job whose end implies that of all up to `id_`. One that never ran implies none."""
         for other, job in reversed(self._jobs[direction].items()):

@@ -106,6 +106,9 @@ class CpuEngine:
         overflowed = flagged_offsets(plan, copy_pages(self._memory, plan, pages).numpy())
         return FinishedJob(time.perf_counter() - started, overflowed=overflowed)
 
+    def drain(self) -> None:
+        pass
+
 
 class _StreamJob:
     flags: torch.Tensor
@@ -157,3 +160,6 @@ class TorchEngine:
                 self.stream.synchronize()
                 raise
         return job
+
+    def drain(self) -> None:
+        self.stream.synchronize()

@@ -71,6 +71,10 @@ class CudaRig(Rig):
     def failures(self) -> int:
         return 0  # A real copy cannot be made to fail.
 
+    def drain(self) -> None:
+        if self._memory.host.shape.chunks:
+            self._engine.drain()
+
     def let_run(self, direction: Direction, copies: int, planes: int) -> None:
         """Real copies run by themselves. They get ahead when the compute stream is late."""
         if planes % 2:

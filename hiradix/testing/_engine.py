@@ -127,6 +127,9 @@ class ManualEngine:
         self._lanes[plan.direction].append(job)
         return job
 
+    def drain(self) -> None:
+        self.complete()
+
     def _attach(self, memory: Memory) -> None:
         if memory.pools.device.type != "cpu":
             raise UnsupportedError("the manual copy engine serves only a cache on the CPU")

@@ -74,6 +74,9 @@ class Rig:
             self._backups.append((plan, job))
         return job
 
+    def drain(self) -> None:
+        self._manual.drain()
+
     def let_run(self, direction: Direction, copies: int, planes: int) -> None:
         """End up to `copies` of the direction, and move `planes` of the next."""
         pending = sum(plan.direction == direction for plan in self._manual.pending)
