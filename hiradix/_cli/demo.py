@@ -71,6 +71,10 @@ def _say(text: str) -> None:
     print(text, file=sys.stderr, flush=True)
 
 
+def _error(value: float | None) -> str:
+    return "not finite" if value is None else f"{value:.1e}"
+
+
 def _show(report: Report) -> None:
     from rich.console import Console
     from rich.table import Table
@@ -86,12 +90,15 @@ def _show(report: Report) -> None:
             f"{run.cached_tokens:,}",
             f"{run.ttft_ms:,.1f} ms",
             f"{report.runs[0].ttft_ms / run.ttft_ms:.1f}x",
-            "not finite" if run.max_logprob_error is None else f"{run.max_logprob_error:.1e}",
+            _error(run.max_logprob_error),
         )
     console.print(f"{report.model}, {report.dtype}, on {report.device}", soft_wrap=True)
     console.print(table)
     lines = [
-        "The error is the largest over the answer and the vocabulary, against plain transformers.",
+        "The error is the largest over the answer and the vocabulary, against plain transformers "
+        "with its prefill split at the same token.",
+        f"On this machine that split alone moves transformers by {_error(report.rounding_error)}, "
+        f"and a run may be off by {_error(report.allowed_error)}.",
         f"Before the host run, other traffic overwrote {report.overwritten_pages:,} of the "
         f"document's {report.document_pages:,} device pages.",
         f"The host run restored {report.restored_bytes / 2**20:,.1f} MiB, and "

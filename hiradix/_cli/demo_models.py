@@ -55,6 +55,10 @@ class Subject:
     prompt: list[int]
     new_tokens: int
 
+    def inputs(self, tokens: list[int]) -> dict[str, Any]:
+        input_ids = torch.tensor([tokens], device=self.model.device)
+        return {"input_ids": input_ids, "attention_mask": torch.ones_like(input_ids)}
+
 
 def load(
     name: str, tokens: int | None, new_tokens: int, dtype: str | None, device: str | None

@@ -14,13 +14,13 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from hiradix._cache import PrefixCache
 from hiradix._cli.demo_models import PAGE_SIZE, QUESTION, Subject, random_tokens
+from hiradix._cli.demo_reference import Reference
 from hiradix._errors import HiradixError
 from hiradix._keys import Namespace
 from hiradix._stats import Match
 from hiradix.integrations.transformers import cache_for, generate, layout_from_config
 from hiradix.integrations.transformers._generation import DEFAULT_CHUNK
 
-FP32_TOLERANCE = 1e-4
 _TIERS = ("cold", "device", "host")
 _MAX_TRAFFIC = 8
 # All but cuDNN's, whose decode step can round differently from call to call on equal inputs.
@@ -33,7 +33,7 @@ _REPEATABLE_ATTENTION = [
 
 @dataclass(frozen=True)
 class Run:
-    """The error is None if it is not finite, which JSON cannot express."""
+    """An error is None if it is not finite, which JSON cannot express."""
 
     tier: str
     prompt_tokens: int
@@ -48,6 +48,8 @@ class Report:
     device: str
     dtype: str
     runs: list[Run]
+    rounding_error: float | None
+    allowed_error: float | None
     host_speedup: float
     host_equals_device: bool
     restored_kv_equal: bool
@@ -91,17 +93,18 @@ def run(subject: Subject, say: Callable[[str], None]) -> Report:
             say(f"Answering over {len(prompt):,} tokens: cold, from the device, from the host")
             result = _round(subject, cache)
         say("Comparing with plain transformers")
-        plain = {tokens: _plain(subject, tokens) for tokens in {a.tokens for a in result.answers}}
+        reference, hit = Reference(subject), _expected_hit(subject)
+        errors = [reference.error(a.logits, a.tokens, a.hit.hit) for a in result.answers]
+        cold, device, host = result.answers
+        rounding = reference.rounding(cold.tokens, hit)
+        allowed = _finite(reference.allowed(cold.tokens, hit))
     except torch.OutOfMemoryError:
         raise HiradixError(f"{model.device} is out of memory: try fewer --tokens") from None
 
-    runs = []
-    for tier, answer in zip(_TIERS, result.answers, strict=True):
-        ours, theirs = (x.double().log_softmax(-1) for x in (answer.logits, plain[answer.tokens]))
-        error = (ours - theirs).abs().max().item()
-        finite = error if math.isfinite(error) else None
-        runs.append(Run(tier, len(prompt), answer.hit.hit, answer.ttft_ms, finite))
-    cold, device, host = result.answers
+    runs = [
+        Run(tier, len(prompt), answer.hit.hit, answer.ttft_ms, _finite(error))
+        for tier, answer, error in zip(_TIERS, result.answers, errors, strict=True)
+    ]
     # Once a run fills a page that is on the device already, it reads that copy from then on. The
     # cold run computed it in a longer pass, with other rounding, so the comparison ends there.
     compared = min(subject.new_tokens, -len(prompt) % PAGE_SIZE + 1)
@@ -112,6 +115,8 @@ def run(subject: Subject, say: Callable[[str], None]) -> Report:
         device=torch.cuda.get_device_name(model.device) if on_gpu else "cpu",
         dtype=str(model.dtype).removeprefix("torch."),
         runs=runs,
+        rounding_error=_finite(rounding),
+        allowed_error=allowed,
         host_speedup=cold.ttft_ms / host.ttft_ms,
         host_equals_device=same,
         restored_kv_equal=result.kv_equal,
@@ -122,7 +127,7 @@ def run(subject: Subject, say: Callable[[str], None]) -> Report:
         restored_bytes=result.restored_bytes,
         question=None if subject.tokenizer is None else QUESTION.strip(),
         answer=None if subject.tokenizer is None else _decode(subject.tokenizer, host.tokens),
-        failures=_failures(subject, result, runs, same),
+        failures=_failures(subject, result, runs, same, allowed),
     )
 
 
@@ -130,10 +135,21 @@ def _decode(tokenizer: Any, tokens: tuple[int, ...]) -> str:
     return str(tokenizer.decode(list(tokens), clean_up_tokenization_spaces=False))
 
 
-def _failures(subject: Subject, result: _Round, runs: list[Run], same: bool) -> list[str]:
-    hit = (len(subject.prompt) - 1) // PAGE_SIZE * PAGE_SIZE
-    tolerance = FP32_TOLERANCE if subject.model.dtype == torch.float32 else math.inf
+def _finite(value: float) -> float | None:
+    return value if math.isfinite(value) else None
+
+
+def _expected_hit(subject: Subject) -> int:
+    return (len(subject.prompt) - 1) // PAGE_SIZE * PAGE_SIZE
+
+
+def _failures(
+    subject: Subject, result: _Round, runs: list[Run], same: bool, allowed: float | None
+) -> list[str]:
+    hit = _expected_hit(subject)
     failures = []
+    if allowed is None:
+        failures.append("plain transformers' log-probabilities are not finite")
     for run, answer, expected in zip(
         runs, result.answers, (Match(0, 0), Match(hit, hit), Match(hit, 0)), strict=True
     ):
@@ -141,9 +157,10 @@ def _failures(subject: Subject, result: _Round, runs: list[Run], same: bool) -> 
             failures.append(f"the {run.tier} run had {answer.hit}, not {expected}")
         if run.max_logprob_error is None:
             failures.append(f"the {run.tier} run's log-probabilities are not finite")
-        elif run.max_logprob_error > tolerance:
+        elif allowed is not None and run.max_logprob_error > allowed:
             failures.append(
-                f"the {run.tier} run's error of {run.max_logprob_error:.1e} is over {tolerance:.0e}"
+                f"the {run.tier} run's error of {run.max_logprob_error:.1e} is over the "
+                f"{allowed:.1e} that this machine's rounding allows"
             )
     if result.overwritten < result.pages:
         failures.append(f"traffic overwrote only {result.overwritten} of {result.pages} pages")
@@ -197,13 +214,8 @@ def _traffic(subject: Subject, cache: PrefixCache, name: str) -> None:
     tokens = random_tokens(vocabulary, _request_tokens(subject), name)
     half = len(tokens) // PAGE_SIZE // 2 * PAGE_SIZE
     for prompt in (tokens[:half], tokens[half:], tokens[:half]):
-        inputs = _inputs(subject, prompt)
+        inputs = subject.inputs(prompt)
         generate(subject.model, cache, **inputs, max_new_tokens=1, namespace=Namespace(salt=name))
-
-
-def _inputs(subject: Subject, tokens: list[int]) -> dict[str, Any]:
-    input_ids = torch.tensor([tokens], device=subject.model.device)
-    return {"input_ids": input_ids, "attention_mask": torch.ones_like(input_ids)}
 
 
 class _Clock:
@@ -221,7 +233,7 @@ class _Clock:
 
 
 def _answer(subject: Subject, cache: PrefixCache) -> _Answer:
-    inputs, clock = _inputs(subject, subject.prompt), _Clock()
+    inputs, clock = subject.inputs(subject.prompt), _Clock()
     hits: list[Match] = []
     cache.synchronize()
     if cache.device.type == "cuda":
@@ -243,21 +255,6 @@ def _answer(subject: Subject, cache: PrefixCache) -> _Answer:
         gc.enable()
     tokens = tuple(output.sequences[0, len(subject.prompt) :].tolist())
     return _Answer(hits[0], (clock.times[1] - start) * 1e3, tokens, torch.cat(output.logits).cpu())
-
-
-def _plain(subject: Subject, answer: tuple[int, ...]) -> torch.Tensor:
-    """The logits of transformers alone, made to give the same answer so that they compare."""
-    length = len(subject.prompt)
-    output = subject.model.generate(
-        **_inputs(subject, subject.prompt),
-        max_new_tokens=len(answer),
-        prefix_allowed_tokens_fn=lambda _, tokens: [answer[len(tokens) - length]],
-        # In one piece, a long prompt's mask alone would take gigabytes.
-        prefill_chunk_size=DEFAULT_CHUNK if length > DEFAULT_CHUNK else None,
-        return_dict_in_generate=True,
-        output_logits=True,
-    )
-    return torch.cat(output.logits).cpu()
 
 
 class _Footprint:

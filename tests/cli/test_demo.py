@@ -14,11 +14,13 @@ from transformers_support import VOCABULARY, tiny_config, tiny_model
 from typer.testing import CliRunner
 
 from hiradix import HiradixError
-from hiradix._cli import demo_run
+from hiradix._cli import demo_models, demo_run
 from hiradix._cli.demo import demo
 from hiradix._cli.demo_models import read_config
 from hiradix._store.pages import OwnPages
 from hiradix.integrations.transformers import layout_from_config
+from hiradix.integrations.transformers._generation import CACHE_ARGUMENT
+from hiradix.integrations.transformers._kv import PagedCache
 
 app = typer.Typer()
 app.command()(demo)
@@ -42,6 +44,7 @@ def test_json(device, dtype):
     for run in report["runs"]:
         assert run["ttft_ms"] > 0
         assert run["max_logprob_error"] <= (1e-4 if dtype == "float32" else 0.1)
+    assert report["rounding_error"] < report["allowed_error"] < (1e-4 if dtype == "float32" else 1)
     assert report["host_equals_device"] and report["compared_tokens"] == 2
     assert report["restored_kv_equal"]
     # Ten FULL pages of one layer and four SWA pages of five, with rows of 2 x 2 x 16 numbers.
@@ -80,7 +83,63 @@ def test_a_wrong_translation_after_the_restore_fails_the_demo(monkeypatch):
     assert "host run's error" in str(result.exception)
     report = json.loads(result.stdout)
     assert not report["host_equals_device"] and not report["restored_kv_equal"]
-    assert [run["max_logprob_error"] > 1e-4 for run in report["runs"]] == [False, False, True]
+    cold, device, host = (run["max_logprob_error"] for run in report["runs"])
+    assert max(cold, device) <= report["allowed_error"] < 1e-4 < host
+
+
+def scale_logits(monkeypatch, factor):
+    """Multiplies the demo model's logits by `factor(tokens in the pass, the pass's KV cache)`."""
+    load = demo_models.load
+
+    def hook(_, args, kwargs, output):
+        output.logits *= factor(kwargs["input_ids"].shape[1], kwargs[CACHE_ARGUMENT])
+
+    def load_with_hook(*arguments):
+        subject = load(*arguments)
+        subject.model.register_forward_hook(hook, with_kwargs=True)
+        return subject
+
+    monkeypatch.setattr(demo_models, "load", load_with_hook)
+
+
+def test_a_machine_that_rounds_a_short_pass_otherwise_passes(monkeypatch):
+    scale_logits(monkeypatch, lambda tokens, _: 1.01 if tokens == 8 else 1)
+    result = invoke(*TINY, "--json")
+    assert result.exit_code == 0, result.exception
+    report = json.loads(result.stdout)
+    assert report["rounding_error"] > 1e-3
+    assert max(run["max_logprob_error"] for run in report["runs"]) < 1e-5
+
+
+def test_a_small_error_that_the_machines_rounding_does_not_explain_fails(monkeypatch):
+    scale_logits(monkeypatch, lambda _, kv: 1 + 5e-5 * isinstance(kv, PagedCache))
+    report = json.loads(invoke(*TINY, "--json").stdout)
+    assert max(run["max_logprob_error"] for run in report["runs"]) < 1e-4
+    assert [failure.partition("'s error")[0] for failure in report["failures"]] == [
+        f"the {tier} run" for tier in ("cold", "device", "host")
+    ]
+
+
+def test_logits_that_are_not_finite_fail_in_valid_json(monkeypatch):
+    scale_logits(monkeypatch, lambda tokens, _: float("nan") if tokens == 168 else 1)
+    result = invoke(*TINY, "--new-tokens", 1, "--json")
+    assert "plain transformers' log-probabilities are not finite" in str(result.exception)
+    report = json.loads(result.stdout)
+    assert report["allowed_error"] is report["runs"][0]["max_logprob_error"] is None
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("threads", [1, 2, 3, 4])
+def test_the_default_model_passes_with_any_number_of_threads(threads):
+    before = torch.get_num_threads()
+    torch.set_num_threads(threads)
+    try:
+        result = invoke("--json")
+    finally:
+        torch.set_num_threads(before)
+    if "cannot load the model" in str(result.exception):
+        pytest.skip(str(result.exception))
+    assert result.exit_code == 0, result.exception
 
 
 def test_eviction_without_overwriting_fails_the_demo(monkeypatch):

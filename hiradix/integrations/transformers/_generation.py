@@ -30,7 +30,7 @@ DEFAULT_CHUNK = 2048
 """Enough to keep a GPU busy. A masked SWA layer's cost for each token grows with the chunk."""
 
 # transformers renamed this argument within version 5, and warns of the old name.
-_CACHE_ARGUMENT = (
+CACHE_ARGUMENT = (
     "cache"
     if "cache" in inspect.signature(GenerationMixin.prepare_inputs_for_generation).parameters
     else "past_key_values"
@@ -77,7 +77,7 @@ def generate(
         # transformers computes the last chunk, and takes the first token from its logits.
         while (end := lease.length + chunk) < len(prompt):
             forwards.announce(prompt[lease.length : end])
-            model(**_chunk_inputs(base, input_ids, lease.length, end), **{_CACHE_ARGUMENT: kv})
+            model(**_chunk_inputs(base, input_ids, lease.length, end), **{CACHE_ARGUMENT: kv})
             forwards.commit()
         forwards.announce(prompt[lease.length :])
         options["logits_processor"] = LogitsProcessorList(
@@ -89,7 +89,7 @@ def generate(
         output = model.generate(
             input_ids=input_ids,
             attention_mask=torch.ones_like(input_ids),
-            **{_CACHE_ARGUMENT: kv},
+            **{CACHE_ARGUMENT: kv},
             **options,
         )
         _require_sound(cache, lease)
