@@ -97,7 +97,7 @@ def _show(report: Report) -> None:
     lines = [
         "The error is the largest over the answer and the vocabulary, against plain transformers "
         "with its prefill split at the same token.",
-        f"On this machine that split alone moves transformers by {_error(report.rounding_error)}, "
+        f"On this machine splitting alone moves transformers by {_error(report.rounding_error)}, "
         f"and a run may be off by {_error(report.allowed_error)}.",
         f"Before the host run, other traffic overwrote {report.overwritten_pages:,} of the "
         f"document's {report.document_pages:,} device pages.",
