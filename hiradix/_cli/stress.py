@@ -43,9 +43,10 @@ def stress(
             "test": failure.script,
         }
         run = {"seed": seed, "device": device, "seconds": round(report.seconds, 2)}
-        print(json.dumps(counts | run | {"failure": found}, indent=2))
+        print(json.dumps(counts | run | {"owners": report.owners, "failure": found}, indent=2))
     else:
-        for name, count in counts.items():
+        under = {f"under {owner}": count for owner, count in report.owners.items()}
+        for name, count in ({"steps": report.steps} | under | counts).items():
             print(f"{name.replace('_', ' '):<16}{count:>12,}")
         print(f"{'seconds':<16}{report.seconds:>12.1f}")
     if failure is not None:

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -15,10 +15,15 @@ from hiradix._errors import (
     InvalidArgumentError,
     LayoutError,
     StaleStepError,
+    Violation,
 )
+from hiradix._layout import Buffer, Component
 from hiradix.testing._driver import Driver
-from hiradix.testing._model import Forward
+from hiradix.testing._host_only_driver import BlockClient, HostOnlyDriver
+from hiradix.testing._model import Client, Forward
 from hiradix.testing._oracle import BrokenPromise, first_read, require, require_equal
+from hiradix.testing._own_driver import OwnDriver
+from hiradix.testing._step_model import StepForward
 
 BadCall = tuple[str, type[HiradixError], Callable[[], object]]
 
@@ -31,7 +36,7 @@ def require_refused(what: str, error: type[HiradixError], call: Callable[[], obj
     raise BrokenPromise("misuse", f"{what} did not raise {error.__name__}")
 
 
-def bad_arguments(driver: Driver) -> Iterator[BadCall]:
+def bad_arguments(driver: OwnDriver) -> Iterator[BadCall]:
     cache: Any = driver.cache
     invalid = InvalidArgumentError
     yield "an empty prompt", invalid, partial(cache.acquire, [])
@@ -50,7 +55,7 @@ def bad_arguments(driver: Driver) -> Iterator[BadCall]:
     )
 
 
-def bad_steps(driver: Driver) -> Iterator[BadCall]:
+def bad_steps(driver: OwnDriver) -> Iterator[BadCall]:
     """Bad calls with a live lease or an open step. Both must be as usable afterwards."""
     prepare, layers, invalid = (
         driver.cache.prepare,
@@ -66,7 +71,11 @@ def bad_steps(driver: Driver) -> Iterator[BadCall]:
         long = [(lease, [0] * (driver.buffer_tokens + 1))]
         yield "a step beyond its buffers", invalid, partial(prepare, long, buffers=driver.buffers)
         if due:
-            yield "a token not in the prompt", invalid, partial(prepare, [(lease, [due[0] + 1])])
+            yield (
+                "a token not in the prompt",
+                invalid,
+                partial(prepare, [(lease, [due[0] ^ 1 << 32])]),
+            )
     for forward in driver.open:
         step = forward.step
         yield "an unknown layer", invalid, partial(step.pages, layers[-1] + 1)
@@ -77,7 +86,7 @@ def bad_steps(driver: Driver) -> Iterator[BadCall]:
             yield "accepting for no lease", invalid, partial(step.commit, [])
 
 
-def late_calls(driver: Driver) -> Iterator[BadCall]:
+def late_calls(driver: OwnDriver) -> Iterator[BadCall]:
     if driver.last_released is not None:
         batch = [(driver.last_released.lease, [0])]
         yield "a released lease", ClosedError, partial(driver.cache.prepare, batch)
@@ -85,7 +94,15 @@ def late_calls(driver: Driver) -> Iterator[BadCall]:
         yield from stale_calls(driver.last_stale)
 
 
-def stale_calls(forward: Forward) -> Iterator[BadCall]:
+def calls_after_close(driver: OwnDriver) -> Iterator[BadCall]:
+    cache = driver.cache
+    for call in (cache.poll, cache.flush, cache.capacity, lambda: cache.acquire([0])):
+        yield "a call after close", ClosedError, call
+    for forward in driver.open:
+        yield from stale_calls(forward)
+
+
+def stale_calls(forward: StepForward) -> Iterator[BadCall]:
     step, buffer = forward.step, forward.layout.buffers[0]
     name = next(c.name for c in forward.layout.components if c.buffers)
     for call in (step.pages, step.slots, step.ragged_pages):
@@ -96,37 +113,78 @@ def stale_calls(forward: Forward) -> Iterator[BadCall]:
     yield "stale positions", StaleStepError, lambda: step.positions
 
 
-def damage(driver: Driver, forward: Forward, where: int, *, remap: bool) -> None:
-    """Spoil a cached page that the lone lease of `forward` reads, and demand the report."""
-    (client,), layout, size = forward.clients, driver.setup.layout, driver.size
-    hit = client.lease.hit
-    targets = [
-        (component, buffer, column)
-        for component in layout.components
-        for buffer in component.buffers
-        for column in range(first_read(component.window, hit) // size, hit // size)
-    ]
-    if not targets or driver.rig.failure_unseen:
+class _Target(NamedTuple):
+    component: Component
+    buffer: Buffer
+    column: int
+
+
+def damage(driver: Driver[Any, Any], forward: Forward[Any], where: int, *, remap: bool) -> None:
+    """On one rank, spoil a cached page that the lone client of `forward` reads."""
+    (client,) = forward.clients
+    target = _choose(driver, client, 0, where)
+    if target is None or driver.on_any_rank(driver.failure_unseen()):
         return
-    component, buffer, column = targets[where % len(targets)]
-    forward.step.wait()
-    pages = forward.step.pages(buffer.layer, component.name)
-    page = 0 if remap else int(pages.table[0, column])
-    if remap:
-        pages.table[0, column : column + 1].zero_()
-    else:
-        siblings = [b for b in component.buffers if b.layer == buffer.layer]
-        data = driver.rig.as_bytes(pages.kv[siblings.index(buffer)])[page].view(-1)
-        data[where % len(data) :][:1].bitwise_xor_(torch.ones_like(data[:1]) << where % 8)
+    table = forward.table(target.component)
+    page = 0 if remap else int(table[0, target.column])
+    if not remap:
+        _flip(driver, target, page, where)
+    elif driver.beds_of(1 + where):
+        table[0, target.column : target.column + 1] *= 0
     client.tainted = True
     reports = [*driver.commit(forward), *driver.findings(driver.cache.verdict)]
+    _require_reported(driver, client, reports, target, page, where)
+
+
+def damage_load(driver: HostOnlyDriver, client: BlockClient, where: int) -> None:
+    """On one rank, spoil a page that is being loaded. Only there does vLLM's canary look."""
+    target = _choose(driver, client, client.local, where)
+    if target is None or driver.failure_unseen():
+        return
+    driver.cache.wait_for_loads()
+    page = client.ticket.tables[driver.layout.index(target.component.name)][target.column]
+    _flip(driver, target, page, where)
+    reports = driver.findings(driver.cache.synchronize)
+    _require_reported(driver, client, reports, target, page, where)
+
+
+def _choose(driver: Driver[Any, Any], client: Client, start: int, where: int) -> _Target | None:
+    hit, size = client.hit, driver.size
+    targets = [
+        _Target(component, buffer, column)
+        for component in driver.layout.components
+        for buffer in component.buffers
+        for column in range(max(start, first_read(component.window, hit) // size), hit // size)
+    ]
+    return targets[where // 2 % len(targets)] if targets else None
+
+
+def _flip(driver: Driver[Any, Any], target: _Target, page: int, where: int) -> None:
+    component, buffer, _ = target
+    index = [b for b in component.buffers if b.layer == buffer.layer].index(buffer)
+    for bed in driver.beds_of(1 + where):
+        data = bed.as_bytes(bed.pools(buffer.layer, component.name)[index])[page].view(-1)
+        data[where % len(data) :][:1].bitwise_xor_(torch.ones_like(data[:1]) << where % 8)
+
+
+def _require_reported(
+    driver: Driver[Any, Any],
+    client: Client,
+    reports: Sequence[Violation],
+    target: _Target,
+    page: int,
+    where: int,
+) -> None:
+    """Page 0 stands for a wrong table entry, which concerns no buffer in particular."""
+    (component, buffer, column), size = target, driver.size
     found = [
-        (v.kind, v.component, v.slot, v.expected_position, None if remap else (v.layer, v.buffer))
+        (v.kind, v.rank, v.component, v.slot, v.expected_position, page and (v.layer, v.buffer))
         for v in reports
     ]
-    culprit = None if remap else (buffer.layer, buffer.name)
-    expected = ("tag" if remap else "bytes", component.name, page * size, column * size, culprit)
+    place = (where % driver.setup.ranks, component.name, page * size, column * size)
+    expected = ("bytes" if page else "tag", *place, page and (buffer.layer, buffer.name))
     require_equal(found, [expected], "canary", "the report of the damage")
-    require(isinstance(client.lease.error, CorruptionError), "canary", "the lease was not told")
-    again = driver.cache.match(client.prompt, client.namespace).hit
+    require(isinstance(client.error, CorruptionError), "canary", "the request was not told")
+    driver.match(client.prompt, client.namespace)
+    again = driver.expect(client.prompt, client.namespace)[0].hit
     require(again <= column * size, "canary", "a damaged page is still served")

@@ -7,7 +7,7 @@ import time
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from random import Random
 from typing import NamedTuple
 
@@ -15,10 +15,10 @@ from hiradix._errors import InvalidArgumentError
 from hiradix._layout import Layout, is_list_of
 from hiradix._store.pools import resolve_device
 from hiradix._units import whole_number
-from hiradix.testing._cuda_rig import require_gpu
+from hiradix.testing._cuda_testbed import require_gpu
 from hiradix.testing._machine import RULES, Machine
 from hiradix.testing._oracle import BrokenPromise
-from hiradix.testing._setups import LAYOUTS, Setup
+from hiradix.testing._setups import LAYOUTS, OWNERS, Owner, Setup
 
 _EPISODE_STEPS = (100, 500)
 _MIXES = (0.1, 1, 1, 1, 2)
@@ -67,13 +67,17 @@ class Failure:
 
 @dataclass(frozen=True)
 class Report:
-    """`totals` sums the `Stats` of all episodes. A run stops at its first `failure`."""
+    """`totals` sums the `Stats` of all episodes, and `owners` has the steps under each owner.
+
+    A run stops at its first `failure`.
+    """
 
     steps: int
     episodes: int
     seconds: float
     totals: Counter[str]
     failure: Failure | None
+    owners: dict[str, int] = field(default_factory=dict)
 
 
 def stress(
@@ -84,32 +88,39 @@ def stress(
     layouts: Sequence[Layout] = tuple(LAYOUTS.values()),
     shrink_seconds: float = 20.0,
     progress: Callable[[int], None] | None = None,
+    owners: Sequence[Owner] = OWNERS,
 ) -> Report:
     """Apply `steps` random rules, in episodes that each have a new cache on one of `layouts`.
 
-    On the CPU a seed always gives the same run. `progress` is told each episode's steps.
+    The `owners` take turns. On the CPU a seed always gives the same run. `progress` is told each
+    episode's steps.
     """
     steps, seed = whole_number(steps, "steps", 1), whole_number(seed, "seed")
     if not isinstance(layouts, Sequence) or not layouts or not is_list_of(layouts, Layout):
         raise InvalidArgumentError("layouts must be a list of at least one Layout")
+    if not isinstance(owners, Sequence) or not owners or any(o not in OWNERS for o in owners):
+        raise InvalidArgumentError(f"owners must be a list of at least one of {OWNERS}")
     if resolve_device(device).type == "cuda":
         require_gpu(device)
     totals: Counter[str] = Counter()
+    steps_under: dict[str, int] = dict.fromkeys(OWNERS, 0)
     started, done, episodes, failure = time.perf_counter(), 0, 0, None
     with quiet():
         while done < steps and failure is None:
             random = Random(f"{seed} {episodes}")
-            setup = Setup.draw(layouts[episodes % len(layouts)], random, device)
+            lap, place = divmod(episodes, len(layouts))  # A layout has the next owner each lap.
+            setup = Setup.draw(layouts[place], random, device, owners[(lap + place) % len(owners)])
             calls = _draw_calls(setup, random, random.randint(*_EPISODE_STEPS))[: steps - done]
             failure = _run(setup, calls, totals)
             ran = len(failure.calls if failure else calls)
             done, episodes = done + ran, episodes + 1
+            steps_under[setup.owner] += ran
             if progress is not None:
                 progress(ran)
         seconds = time.perf_counter() - started
         if failure is not None:
             failure = _Shrinker(failure, shrink_seconds).shrink()
-    return Report(done, episodes, seconds, totals, failure)
+    return Report(done, episodes, seconds, totals, failure, steps_under)
 
 
 @contextmanager
@@ -194,6 +205,9 @@ class _Shrinker:
             lambda setup: replace(setup, verify="off"),
             lambda setup: replace(setup, adopt=False),
             lambda setup: replace(setup, faults=False),
+            lambda setup: replace(setup, ranks=1),
+            lambda setup: replace(setup, chunks=1),
+            lambda setup: replace(setup, jitter=False),
         ]
         for change in changes:
             if (simpler := change(self._best.setup)) != self._best.setup:

@@ -2,42 +2,68 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import IntEnum
 from functools import partial
-from itertools import accumulate
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, Generic, NamedTuple, TypeAlias, TypeVar
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
 
+from hiradix._errors import HiradixError
 from hiradix._keys import Namespace
 from hiradix._layout import Buffer, Component
-from hiradix._lease import Lease
-from hiradix._step.step import Pages, Step
 from hiradix.testing import _oracle as oracle
-from hiradix.testing._oracle import BrokenPromise, require, require_equal
-from hiradix.testing._rig import POISON, Rig
+from hiradix.testing._oracle import BrokenPromise, require
+from hiradix.testing._testbed import POISON, Testbed
 
 Array: TypeAlias = NDArray[Any]
-Graph: TypeAlias = dict[tuple[int, str], tuple[Pages, torch.Tensor]]
-"""The tensors that a captured graph would keep, by layer and component."""
+Owners: TypeAlias = Sequence[tuple[Component, list[Buffer]]]
+"""A layer's buffers, by component."""
+
+_ROUNDING = 3
+"""The bits of a row's first byte in which two computations of it may differ."""
+
+
+class Arrival(NamedTuple):
+    """A request. `hints` are `acquire`'s. It comes `again` after a preemption."""
+
+    prompt: list[int]
+    namespace: Namespace
+    chunk: int | None
+    hints: Mapping[str, Any]
+    again: bool = False
 
 
 @dataclass(eq=False)
-class Client:
+class Client(ABC):
     """A request as its engine knows it. `tokens` are those that have KV."""
 
-    lease: Lease
-    prompt: list[int]
-    namespace: Namespace
-    chunk: int
-    tokens: list[int]
-    flushed: bool = False
-    tainted: bool = False
+    arrival: Arrival
+    tokens: list[int] = field(init=False)
+    hit: int = field(init=False)
+    rounding: int = field(init=False)
+    flushed: bool = field(default=False, init=False)
+    tainted: bool = field(default=False, init=False)
     """It has read wrong KV, so what it computes is wrong too, and the cache must say so."""
+
+    def __post_init__(self) -> None:
+        self.prompt, self.namespace = self.arrival.prompt, self.arrival.namespace
+        self.chunk = self.arrival.chunk or len(self.prompt)
+
+    @property
+    def prefilling(self) -> bool:
+        return len(self.tokens) < len(self.prompt)
+
+    @property
+    @abstractmethod
+    def error(self) -> HiradixError | None:
+        """What the cache has told it."""
+
+
+C = TypeVar("C", bound=Client)
 
 
 class Style(IntEnum):
@@ -53,89 +79,63 @@ class Style(IntEnum):
     """A whole graph: the tensors of an earlier step, and no call that could wait."""
 
 
+class Habits(NamedTuple):
+    """How the model treats a step. The last three concern only a `Step`."""
+
+    style: Style = Style.WRITE
+    padded: bool = False
+    inspect: bool = False
+    scribble: bool = False
+
+
 class _Reads(NamedTuple):
     rows: Array
     positions: Array
     states: oracle.Prefixes
 
 
-@dataclass(eq=False)
-class Forward:
-    """A step on its way through the layers. `news[i]` are the tokens of `clients[i]`."""
+class Forward(ABC, Generic[C]):
+    """A step on its way through the layers. `news[i]` are the tokens of `clients[i]`.
 
-    rig: Rig
-    step: Step
-    clients: Sequence[Client]
-    news: Sequence[list[int]]
-    style: Style = Style.WRITE
-    graph: Graph | None = None
-    """Set if the step has buffers."""
-    inspect: bool = False
-    scribble: bool = False
-    layers_run: int = 0
-    _reads: dict[tuple[str, int], _Reads] = field(default_factory=dict)
-    _inspected: set[str] = field(default_factory=set)
+    Wrong bytes are excused while `failure_unseen`.
+    """
 
-    def __post_init__(self) -> None:
-        self.layout = self.rig.setup.layout
-        self.starts = [len(client.tokens) for client in self.clients]
+    def __init__(
+        self,
+        beds: Sequence[Testbed],
+        failure_unseen: Callable[[], bool],
+        clients: Sequence[C],
+        news: Sequence[list[int]],
+        habits: Habits,
+    ) -> None:
+        self.clients, self.news, self.habits = clients, news, habits
+        self._beds, self._failure_unseen = beds, failure_unseen
+        self._setup, self.layout = beds[0].setup, beds[0].setup.layout
+        self.starts = [len(client.tokens) for client in clients]
         self.states = [
             oracle.prefixes(client.tokens + new, client.namespace)
-            for client, new in zip(self.clients, self.news, strict=True)
+            for client, new in zip(clients, news, strict=True)
         ]
-        self._count = sum(map(len, self.news))
-        sizes = (self.step.num_requests, self.step.num_tokens)
-        require_equal(sizes, (len(self.clients), self._count), "step", "requests and tokens")
+        self._layers_run = 0
+        self._reads: dict[tuple[str, int], _Reads] = {}
 
     def run(self, layers: int | None = None) -> None:
         """Run some more layers, or all the rest."""
-        for layer in self.layout.layers[self.layers_run :][:layers]:
-            self._run_layer(layer)
-            self.layers_run += 1
+        for layer in self.layout.layers[self._layers_run :][:layers]:
+            owners = [
+                (component, buffers)
+                for component in self.layout.components
+                if (buffers := [b for b in component.buffers if b.layer == layer])
+            ]
+            self._run_layer(layer, owners)
+            self._layers_run += 1
 
-    def _run_layer(self, layer: int) -> None:
-        step = self.step.unpadded() if self.style == Style.UNPADDED else self.step
-        owners = [
-            (component, buffers)
-            for component in self.layout.components
-            if (buffers := [b for b in component.buffers if b.layer == layer])
-        ]
-        if self.style not in (Style.WRITE, Style.READ_FIRST, Style.UNPADDED):
-            for component, buffers in owners:
-                self._write_and_attend(layer, component, buffers)
-            return
-        if self.style == Style.READ_FIRST:
-            for component, buffers in owners:
-                self._attend(step.pages(layer, component.name), component, buffers)
-        if self.scribble:  # Before the write, which must not be led astray.
-            self._look(layer, owners)
-        total = len(step.tokens)
-        step.write(layer, *[self._tensor(b, total) for _, buffers in owners for b in buffers])
-        if self.style != Style.READ_FIRST:
-            for component, buffers in owners:
-                self._attend(step.pages(layer, component.name), component, buffers)
-        if self.inspect:
-            self._look(layer, owners)
+    @abstractmethod
+    def table(self, component: Component) -> Any:
+        """The page table that attention will read, once all its pages have arrived."""
 
-    def _write_and_attend(self, layer: int, component: Component, buffers: list[Buffer]) -> None:
-        key, size = (layer, component.name), self.layout.page_size
-        graph = self.graph if self.style == Style.REPLAY and self.graph is not None else {}
-        slots = graph[key][1] if key in graph else self.step.slots(*key)
-        pools = graph[key][0].kv if key in graph else self.rig.pools(*key)
-        targets = slots.numpy()
-        for buffer, pool in zip(buffers, pools, strict=True):
-            period, phase = self._stored(buffer)
-            # Like a real kernel, it trusts the slots of the padding and of other ranks.
-            stored = targets >= 0
-            if buffer.tokens_per_row > 1:
-                stored &= targets % period == phase
-            at, rows = targets[stored], self._rows(buffer, len(targets))[stored]
-            self.rig.as_bytes(pool).numpy()[at // size, at % size // period] = rows
-        if key not in graph:
-            graph[key] = self.step.pages(*key), slots
-        self._attend(graph[key][0], component, buffers)
-        if self.inspect or self.scribble:
-            self._look(layer, [(component, buffers)])
+    @abstractmethod
+    def _run_layer(self, layer: int, owners: Owners) -> None: ...
 
     def _stored(self, buffer: Buffer) -> tuple[int, int]:
         """The buffer has a row for each token whose `position % period == phase`."""
@@ -143,7 +143,7 @@ class Forward:
         return (ranks, rank) if ranks > 1 else (buffer.tokens_per_row, buffer.tokens_per_row - 1)
 
     def _kv(self, states: oracle.Prefixes, buffer: Buffer) -> Array:
-        tame = self.rig.setup.pack and buffer.dtype == "bfloat16"
+        tame = self._setup.pack and buffer.dtype == "bfloat16"
         return oracle.kv(states, buffer.layer, buffer.name, buffer.row_bytes, tame=tame)
 
     def _rows(self, buffer: Buffer, total: int) -> Array:
@@ -153,22 +153,20 @@ class Forward:
         ]
         joined = np.concatenate(states) if len(states) > 1 else states[0]
         rows = self._kv(joined, buffer)
+        if self._setup.jitter:
+            roundings = np.array([client.rounding & _ROUNDING for client in self.clients], np.uint8)
+            rows[:, 0] ^= roundings.repeat([len(new) for new in self.news])
         if total == len(rows):
             return rows
         padded = np.full((total, buffer.row_bytes), POISON, np.uint8)
         padded[: len(rows)] = rows
         return padded
 
-    def _tensor(self, buffer: Buffer, total: int) -> torch.Tensor:
-        typed = self.rig.upload(self._rows(buffer, total)).view(getattr(torch, buffer.dtype))
-        return typed if len(buffer.shape) == 1 else typed.view(total, *buffer.shape)
-
-    def _attend(self, pages: Pages, component: Component, buffers: list[Buffer]) -> None:
-        require_equal(pages.window, component.window, "step", "the window")
-        unseen = self.rig.failure_unseen
-        excused = [unseen or c.tainted or c.lease.error is not None for c in self.clients]
-        judge = partial(self._judge_bytes, component, buffers, excused)
-        self.rig.observe(judge, pages.table, *map(self.rig.as_bytes, pages.kv))
+    def _judge(self, component: Component, buffers: list[Buffer]) -> Callable[..., None]:
+        """Takes the page table, and the pools of the buffers as bytes."""
+        unseen = self._failure_unseen()
+        excused = [unseen or c.tainted or c.error is not None for c in self.clients]
+        return partial(self._judge_bytes, component, buffers, excused)
 
     def _reads_of(self, component: Component, buffer: Buffer) -> _Reads:
         period, phase = self._stored(buffer)
@@ -176,7 +174,7 @@ class Forward:
             pieces = []
             for row, (start, states) in enumerate(zip(self.starts, self.states, strict=True)):
                 first = oracle.first_read(component.window, start)
-                end = start if self.style == Style.READ_FIRST else len(states)
+                end = start if self.habits.style == Style.READ_FIRST else len(states)
                 at = np.arange(first + (phase - first) % period, end, period)
                 pieces.append(_Reads(at * 0 + row, at, states[at]))
             joined = pieces[0]
@@ -200,6 +198,9 @@ class Forward:
             pages = table[rows, columns]
             found = pool[pages, offsets // (size // pool.shape[1])]
             expected = self._kv(states, buffer)
+            if self._setup.jitter:
+                found[:, 0] |= _ROUNDING
+                expected[:, 0] |= _ROUNDING
             if found.tobytes() != expected.tobytes():
                 for i in np.flatnonzero((found != expected).any(1)):
                     if not excused[rows[i]]:
@@ -212,71 +213,49 @@ class Forward:
                     self.clients[rows[i]].tainted = True
             require(not any(pool[0].tobytes()), "padding", "the reserved page was written")
 
-    def _look(self, layer: int, owners: Sequence[tuple[Component, list[Buffer]]]) -> None:
-        """Once for each component: check the step's tensors, then spoil them as models do."""
-        step, count, requests = self.step, self._count, len(self.clients)
-        for component, _ in owners:
-            if component.name in self._inspected:
-                continue
-            pages, slots = step.pages(layer, component.name), step.slots(layer, component.name)
-            if not self._inspected:
-                shared = (step.tokens, step.positions, pages.lengths, step.query_starts)
-                self.rig.observe(self._judge_rows, *shared)
-                if self.scribble:
-                    step.positions.add_(2)
-                    step.tokens.fill_(7)
-                    pages.lengths[requests:].add_(3)
-            self._inspected.add(component.name)
-            self.rig.observe(partial(self._judge_table, component), pages.table, slots)
-            if self.scribble:
-                pages.table[requests:].fill_(1)
-                if self.style in (Style.WRITE, Style.READ_FIRST):
-                    slots[count:].fill_(self.layout.page_size)
-            elif self.graph is None:
-                ragged = step.ragged_pages(layer, component.name)
-                self.rig.observe(self._judge_ragged, pages.table, *ragged)
 
-    def _positions(self) -> list[range]:
-        return [range(s, len(states)) for s, states in zip(self.starts, self.states, strict=True)]
+class TableForward(Forward[C]):
+    """A server's forward, on every rank of `beds`. It has a (component, page) table a client."""
 
-    def _lengths(self) -> list[int]:
-        ranks, rank = self.layout.context_parallel
-        return [len(range(rank, len(states), ranks)) for states in self.states]
+    def __init__(
+        self,
+        beds: Sequence[Testbed],
+        failure_unseen: Callable[[], bool],
+        clients: Sequence[C],
+        news: Sequence[list[int]],
+        habits: Habits,
+        tables: Sequence[Array],
+    ) -> None:
+        super().__init__(beds, failure_unseen, clients, news, habits)
+        self.wait: Callable[[int], None] = lambda layer: None
+        """Called before each layer."""
+        width = max(table.shape[1] for table in tables)
+        self.tables = np.zeros((len(self.layout.components), len(clients), width), np.int64)
+        for i, table in enumerate(tables):
+            self.tables[:, i, : table.shape[1]] = table
+        spans = [np.arange(a, len(b)) for a, b in zip(self.starts, self.states, strict=True)]
+        self._positions = np.concatenate(spans)
+        self._clients = np.arange(len(clients)).repeat([len(new) for new in news])
 
-    def _judge_rows(self, tokens: Array, positions: Array, lengths: Array, starts: Array) -> None:
-        _require_padded(tokens, [token for new in self.news for token in new], 0, "tokens")
-        _require_padded(positions, [p for span in self._positions() for p in span], 0, "positions")
-        _require_padded(lengths, self._lengths(), 0, "lengths")
-        _require_padded(starts, [0, *accumulate(map(len, self.news))], self._count, "query_starts")
+    def table(self, component: Component) -> Array:
+        self.wait(self.layout.layers[-1])
+        table: Array = self.tables[self.layout.index(component.name)]
+        return table
 
-    def _judge_table(self, component: Component, table: Array, slots: Array) -> None:
-        (ranks, rank), size = self.layout.context_parallel, self.layout.page_size
-        expected = []
-        for pages, span in zip(table.tolist(), self._positions(), strict=False):
-            first = oracle.first_read(component.window, span.start) // size
-            outside = pages[:first] + pages[span[-1] // size + 1 :]
-            require(not any(outside), "padding", "a table has pages that attention does not read")
-            expected += [
-                pages[p // size] * size + p % size if p % ranks == rank else -1 for p in span
-            ]
-        require(not table[len(self.clients) :].any(), "padding", "a padded request has pages")
-        _require_padded(slots, expected, -1, "slots")
-
-    def _judge_ragged(self, table: Array, indptr: Array, indices: Array, last: Array) -> None:
-        rows = self.layout.page_size // self.layout.context_parallel[0]
-        lengths = self._lengths()
-        lists = [table[i, : len(range(0, n, rows))].tolist() for i, n in enumerate(lengths)]
-        expected = (
-            [0, *accumulate(map(len, lists))],
-            [page for pages in lists for page in pages],
-            [n and (n - 1) % rows + 1 for n in lengths],
-        )
-        found = (indptr.tolist(), indices.tolist(), last.tolist())
-        require_equal(found, expected, "step", "the ragged table")
-
-
-def _require_padded(array: Array, real: list[int], padding: int, name: str) -> None:
-    values = array.tolist()
-    require_equal(values[: len(real)], real, "step", name)
-    rest = values[len(real) :]
-    require_equal(rest, [padding] * len(rest), "padding", f"the padding of {name}")
+    def _run_layer(self, layer: int, owners: Owners) -> None:
+        self.wait(layer)
+        size = self.layout.page_size
+        for component, buffers in owners:
+            table = self.tables[self.layout.index(component.name)]
+            pools = [bed.pools(layer, component.name) for bed in self._beds]
+            for i, buffer in enumerate(buffers):
+                period, phase = self._stored(buffer)
+                stored = self._positions % period == phase
+                columns, offsets = np.divmod(self._positions[stored], size)
+                at = table[self._clients[stored], columns], offsets // period
+                rows = self._rows(buffer, len(stored))[stored]
+                for bed, ours in zip(self._beds, pools, strict=True):
+                    bed.store(ours[i], at, rows)
+            for bed, ours in zip(self._beds, pools, strict=True):
+                judge = partial(self._judge(component, buffers), table)
+                bed.observe(judge, *map(bed.as_bytes, ours))

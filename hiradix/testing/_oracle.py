@@ -43,15 +43,22 @@ def _noise(label: str, words: int) -> NDArray[np.uint64]:
     return np.frombuffer(data, np.uint64) | np.uint64(1)
 
 
+def _spell(*values: object) -> str:
+    """Equal values are spelled alike, whatever subclass of `str` they have."""
+    return repr(tuple(str.__str__(value) if isinstance(value, str) else value for value in values))
+
+
 def prefixes(tokens: Sequence[int], namespace: Any) -> Prefixes:
     """For each position, a number that stands for the namespace and all tokens up to it."""
     count = len(tokens)
     terms = np.array(tokens, np.uint64) + np.uint64(1)
     terms *= _noise("position", 1 << count.bit_length())[:count]
     terms ^= terms >> np.uint64(29)
-    terms[:1] += _noise(repr((namespace.salt, namespace.adapter)), 1)
+    terms[:1] += _noise(_spell(namespace.salt, namespace.adapter), 1)
     for media in namespace.media:
-        terms[media.position : media.position + 1] += _noise(repr(media), 1)
+        terms[media.position : media.position + 1] += _noise(
+            _spell(media.position, media.identity), 1
+        )
     return terms.cumsum()
 
 
@@ -61,12 +68,16 @@ def kv(
     """A buffer's row for each of the prefixes `states`.
 
     Random bits never pack. Most `tame` rows are bf16 with few exponents, but for an outlier.
+    Some have an outlier every 24 to 31 values, which is about what a packed block has room for.
     """
     mixed = states[:, None] * _noise(f"{layer} {name}", row_bytes)
     rows = (mixed >> np.uint64(56)).astype(np.uint8)
     if tame:
-        most = (states >> np.uint64(32)) % np.uint64(29) > 0
+        kinds = (states >> np.uint64(32)) % np.uint64(29)
+        most = kinds > 0
         rows[most, 3::2] = rows[most, 3::2] & 0x83 | 0x3C
+        for i in np.flatnonzero(kinds > 26):
+            rows[i, 1 :: 2 * (24 + (int(states[i]) >> 40) % 8)] = 0x30
     return rows
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass, fields
 from random import Random
+from typing import Literal, get_args
 
 from hiradix._errors import InvalidArgumentError
 from hiradix._layout import Buffer, Layout, group_by_window
@@ -11,6 +12,10 @@ from hiradix._plans import PLANES, PageFormat
 from hiradix._runtime import Verify, stored_layout
 from hiradix._store.pools import resolve_device
 from hiradix._transfer.cuda_engine import Tuning
+from hiradix._units import whole_number
+
+Owner = Literal["own", "engine", "host_only"]
+OWNERS: tuple[Owner, ...] = get_args(Owner)
 
 
 def _layout(
@@ -58,6 +63,9 @@ class Setup:
     With `adopt` the pools are an engine's tensors, interleaved page by page. With `faults` copies
     fail and pages get damaged. `tuning` applies on a GPU. With `pack` most bf16 pages
     pack, and some overflow.
+
+    `owner` says who allocates the device pages, on one rank or on two `ranks`. The host arena has
+    `chunks`. With `jitter`, two computations of the same KV differ in their lowest bits.
     """
 
     layout: Layout
@@ -69,12 +77,21 @@ class Setup:
     device: str = "cpu"
     tuning: Tuning | None = None
     pack: bool = False
+    owner: Owner = "own"
+    ranks: int = 1
+    chunks: int = 1
+    jitter: bool = False
 
     def __post_init__(self) -> None:
         _require_layout(self.layout)
         object.__setattr__(self, "device", str(resolve_device(self.device)))
         if len(self.pages) != (count := len(self.layout.components)):
             raise InvalidArgumentError(f"pages must have a count for each of {count} components")
+        if self.owner not in OWNERS:
+            raise InvalidArgumentError(f"owner must be one of {OWNERS}, got {self.owner!r}")
+        if whole_number(self.ranks, "ranks", 1) > 2:
+            raise InvalidArgumentError(f"ranks must be 1 or 2, got {self.ranks}")
+        whole_number(self.chunks, "chunks", 1)
 
     def __repr__(self) -> str:
         names = [f"LAYOUTS[{name!r}]" for name, known in LAYOUTS.items() if known == self.layout]
@@ -86,25 +103,44 @@ class Setup:
         return f"Setup({', '.join([*(names or [repr(self.layout)]), *options])})"
 
     @classmethod
-    def draw(cls, layout: Layout, random: Random, device: str = "cpu") -> Setup:
+    def draw(
+        cls, layout: Layout, random: Random, device: str = "cpu", owner: Owner | None = None
+    ) -> Setup:
         """Pools of a few windows, and a host from nothing to several times their size."""
         _require_layout(layout)
         windows = [layout.pages_for(c.window or 0) for c in layout.components[1:]]
         unit = max([3, *windows])
         full = random.randint(2 * unit, 4 * unit + 12)
-        pages = (full, *(random.randint(w + 2, max(3 * w + 6, full)) for w in windows))
+        swa = [random.randint(w + 2, max(3 * w + 6, full)) for w in windows]
+        pages = (full * random.choice((1, 1, 1, 1, 1, 3)), *swa)  # Some have room for long answers.
+        owner = owner or random.choice(OWNERS)
         verify = random.choice(_MODES)
         formats = PageFormat.of(stored_layout(layout, verify))
         slices = [page.slice_bytes for page in formats]
         pools = PLANES * sum(count * size for count, size in zip(pages, slices, strict=True))
         host = int(pools * random.choice((1, 2, 4, 0.1, 0.3, 0.6, 1.5, 3, 6, 0)))
-        host = host and max(host, PLANES * sum(slices))
+        chunks = random.choice((1, 1, 1, 2, 3, 5))
+        if host or owner == "host_only":
+            host = max(host, chunks * PLANES * sum(slices))
         # An adopted model without FULL layers gets millions of FULL pages.
         adopt = random.random() > 0.7 and bool(layout.components[0].buffers)
         faults = random.random() > 0.6
         tuning = None if device == "cpu" else _draw_tuning(random, max(slices))
         pack = any(page.value_bytes for page in formats) and random.random() > 0.1
-        return cls(layout, pages, host, verify, adopt, faults, device, tuning, pack)
+        ranks, jitter = 1 + (random.random() < 0.2), random.random() < 0.5
+        options = (verify, adopt, faults, device, tuning, pack, owner, ranks, chunks, jitter)
+        return cls(layout, pages, host, *options)
+
+
+def longest(setup: Setup) -> int:
+    """No request can have this many tokens."""
+    return setup.pages[0] * setup.layout.page_size + 1
+
+
+def host_page_bytes(setup: Setup) -> int:
+    """What one page of every component takes on the host, unpacked."""
+    formats = PageFormat.of(stored_layout(setup.layout, setup.verify))
+    return PLANES * sum(page.slice_bytes for page in formats)
 
 
 _MODES: tuple[Verify, ...] = ("off", "off", "off", "off", "log", "raise")

@@ -1,5 +1,7 @@
 """The stress machine's checks can fail: each planted bug is caught by the check meant for it."""
 
+import itertools
+
 import pytest
 from hypothesis import Phase, settings
 from hypothesis.stateful import run_state_machine_as_test
@@ -30,13 +32,34 @@ def assert_caught(name, monkeypatch, **options):
 @pytest.mark.parametrize("name", [name for name in PLANTS if "canary" not in name])
 def test_the_oracle_alone_catches(name, monkeypatch, oracle_only):
     layouts = [LAYOUTS["packed"]] if name.startswith("packed") else list(LAYOUTS.values())
-    assert_caught(name, monkeypatch, layouts=layouts)
+    assert_caught(name, monkeypatch, layouts=layouts, owners=["own"])
 
 
 @pytest.mark.parametrize("name", [name for name in PLANTS if "canary" in name])
 def test_a_faulty_canary_is_caught(name, monkeypatch):
     monkeypatch.setattr(setups, "_MODES", ("log", "raise"))
-    assert_caught(name, monkeypatch)
+    assert_caught(name, monkeypatch, owners=["own"])
+
+
+@pytest.mark.parametrize(
+    ("owner", "name"),
+    [
+        ("engine", "translation_not_rebuilt"),
+        ("engine", "source_freed_during_its_copy"),
+        ("engine", "missing_stream_wait"),
+        ("engine", "layer_waits_one_plane_early"),
+        ("engine", "refusal_evicts"),
+        *itertools.product(
+            ["engine", "host_only"],
+            ["media_ignored", "packed_overflow_ignored", "restore_leaks_a_lock"],
+        ),
+        ("host_only", "flush_misses_salted_requests"),
+        ("host_only", "failed_copy_counts_as_done"),
+    ],
+)
+def test_the_oracle_alone_catches_under_a_server(owner, name, monkeypatch, oracle_only):
+    layouts = [LAYOUTS["packed"]] if name.startswith("packed") else list(LAYOUTS.values())
+    assert_caught(name, monkeypatch, layouts=layouts, owners=[owner])
 
 
 def test_without_a_bug_the_oracle_alone_finds_nothing(oracle_only):
@@ -45,7 +68,7 @@ def test_without_a_bug_the_oracle_alone_finds_nothing(oracle_only):
 
 @pytest.mark.gpu
 def test_a_missing_stream_wait_is_caught_on_real_streams(monkeypatch, oracle_only):
-    assert_caught("missing_stream_wait", monkeypatch, device="cuda")
+    assert_caught("missing_stream_wait", monkeypatch, device="cuda", owners=["own", "engine"])
 
 
 @pytest.mark.parametrize("name", ["missing_stream_wait", "translation_not_rebuilt"])

@@ -50,12 +50,22 @@ def test_a_seeded_run_of_the_command_finds_no_violation():
     assert (report["steps"], report["violations"], report["failure"]) == (15000, 0, None)
     assert report["restores"] > 100 and report["evictions"] > 1000
     assert report["failed_copies"] > 10 and report["canary_reports"] > 0
+    assert list(report["owners"]) == ["own", "engine", "host_only"]
+    assert sum(report["owners"].values()) == 15000 and min(report["owners"].values()) > 3000
     assert "15000/15000" in run.stderr
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("owner", setups.OWNERS)
+def test_a_long_run_finds_no_violation(owner):
+    failure = stress(50_000, seed=2, owners=[owner]).failure
+    assert failure is None, f"{failure.error}\n{failure.script}"
+
+
 @pytest.mark.gpu
-def test_a_seeded_run_on_real_streams_finds_no_violation():
-    report = stress(3500, device="cuda", shrink_seconds=0)
+@pytest.mark.parametrize("owner", setups.OWNERS)
+def test_a_seeded_run_on_real_streams_finds_no_violation(owner):
+    report = stress(3500, device="cuda", owners=[owner], shrink_seconds=0)
     assert report.failure is None, report.failure.error
     assert report.totals["restores"] > 20
 
@@ -82,8 +92,9 @@ def test_a_failure_exits_with_a_short_test_that_can_be_pasted(monkeypatch):
 
 def test_a_failure_on_an_own_layout_can_be_pasted(monkeypatch):
     PLANTS["hit_too_short"][0](monkeypatch)
-    failure = stress(5000, layouts=[small_layout((5, None), 2)], shrink_seconds=1).failure
-    assert "Component(" in failure.script
+    layouts = [small_layout((5, None), 2)]
+    failure = stress(5000, layouts=layouts, owners=["engine"], shrink_seconds=1).failure
+    assert "Component(" in failure.script and "owner='engine'" in failure.script
     with pytest.raises(BrokenPromise, match="hit"):
         pasted(failure.script)()
 
@@ -103,6 +114,7 @@ def test_the_table_has_the_counts():
     result = invoke("--steps", "200")
     rows = dict(line.rsplit(maxsplit=1) for line in result.stdout.splitlines())
     assert (result.exit_code, rows["steps"], rows["violations"]) == (0, "200", "0")
+    assert sum(int(rows[f"under {owner}"]) for owner in ("own", "engine", "host only")) == 200
 
 
 @pytest.mark.parametrize(
@@ -114,6 +126,8 @@ def test_the_table_has_the_counts():
         ({"layouts": []}, "at least one Layout"),
         ({"layouts": ["hybrid"]}, "at least one Layout"),
         ({"layouts": LAYOUTS}, "must be a list"),
+        ({"owners": []}, "owners must be"),
+        ({"owners": "engine"}, "owners must be"),
     ],
 )
 def test_bad_arguments_are_named(options, cause):
@@ -124,6 +138,9 @@ def test_bad_arguments_are_named(options, cause):
 def test_a_bad_setup_or_rule_argument_is_named():
     with pytest.raises(InvalidArgumentError, match="each of 2 components"):
         Setup(LAYOUTS["hybrid"], (8,))
+    for name, value in (("owner", "sglang"), ("ranks", 3), ("chunks", 0)):
+        with pytest.raises(InvalidArgumentError, match=name):
+            Setup(LAYOUTS["hybrid"], (8, 8), **{name: value})
     with (
         Machine(Setup(LAYOUTS["hybrid"], (8, 8))) as machine,
         pytest.raises(InvalidArgumentError, match="leese"),

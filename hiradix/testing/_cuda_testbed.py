@@ -1,8 +1,8 @@
-"""The test bench on a GPU: the real extension, on streams that are made to run late."""
+"""The testbed on a GPU: the real extension, on streams that are made to run late."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from random import Random
 from typing import Any
 
@@ -18,8 +18,8 @@ from hiradix._transfer.cuda_engine import CudaEngine
 from hiradix._transfer.engine import Engine, Job, Memory
 from hiradix._transfer.executor import gpu_problems
 from hiradix.testing._oracle import BrokenPromise
-from hiradix.testing._rig import POISON, Rig
 from hiradix.testing._setups import Setup
+from hiradix.testing._testbed import POISON, Testbed
 
 _LATE_COPIES = 0.25
 _DELAY_CYCLES = (1_000_000, 4_000_000)  # About 0.5 to 2 ms, which outlasts a few rules.
@@ -54,22 +54,24 @@ class _SampledJob:
         return self.real.overflowed()
 
 
-class CudaRig(Rig):
+class CudaTestbed(Testbed):
     """Reads are snapshots in stream order, judged much later: waiting would hide every race."""
 
     on_cpu = False
 
-    def __init__(self, setup: Setup) -> None:
+    def __init__(self, setup: Setup, rank: int, failed: set[int]) -> None:
         require_gpu(setup.device)
-        self._random = Random(0)
+        self._random = Random(rank)
         self._running: list[_SampledJob] = []
         self._unjudged: list[tuple[Callable[..., None], list[torch.Tensor]]] = []
         self._unjudged_bytes = 0
-        super().__init__(setup)
+        super().__init__(setup, rank, failed)
 
-    @property
-    def failures(self) -> int:
-        return 0  # A real copy cannot be made to fail.
+    def attach(self, memory: Memory) -> Engine:
+        self._memory = memory
+        if memory.host.shape.chunks:  # Without a host tier nothing is ever submitted.
+            self._engine = CudaEngine(memory, self.setup.tuning)
+        return self
 
     def drain(self) -> None:
         if self._memory.host.shape.chunks:
@@ -78,10 +80,14 @@ class CudaRig(Rig):
     def let_run(self, direction: Direction, copies: int, planes: int) -> None:
         """Real copies run by themselves. They get ahead when the compute stream is late."""
         if planes % 2:
-            self._delay(torch.cuda.current_stream(self.cache.device))
+            self._delay(torch.cuda.current_stream(self._memory.pools.device))
 
     def upload(self, array: NDArray[Any]) -> torch.Tensor:
-        return upload(array, self.cache.device)
+        return upload(array, self._memory.pools.device)
+
+    def store(self, pool: torch.Tensor, at: tuple[NDArray[Any], ...], rows: NDArray[Any]) -> None:
+        if len(rows):
+            self.as_bytes(pool).index_put_(tuple(map(self.upload, at)), self.upload(rows))
 
     def observe(self, judge: Callable[..., None], *tensors: torch.Tensor) -> None:
         snapshots = [tensor.clone(memory_format=torch.contiguous_format) for tensor in tensors]
@@ -98,19 +104,13 @@ class CudaRig(Rig):
         for judge, snapshots in unjudged:
             judge(*[next(arrays[snapshot.dtype]) for snapshot in snapshots])
 
-    def between_rules(self) -> None:
+    def between_rules(self, free_pages: Callable[[int], Iterable[int]]) -> None:
         for job in self._running:
             job.ended = job.ended or job.real.done()
         self._running = [job for job in self._running if not job.ended]
-        super().between_rules()
+        super().between_rules(free_pages)
         if self._unjudged_bytes > _MAX_UNJUDGED_BYTES:
             self.settle()
-
-    def _attach(self, memory: Memory) -> Engine:
-        self._memory = memory
-        if memory.host.shape.chunks:  # Without a host tier nothing is ever submitted.
-            self._engine = CudaEngine(memory, self.setup.tuning)
-        return self
 
     def _start(
         self, plan: CopyPlan, after: Job | None, streams: Sequence[torch.cuda.Stream]

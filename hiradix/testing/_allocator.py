@@ -1,0 +1,69 @@
+"""The device pages of a server that allocates them itself."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterable, Sequence
+
+import numpy as np
+import torch
+
+from hiradix.testing._oracle import require
+from hiradix.testing._testbed import Testbed
+
+
+class ServerPages:
+    """Pages are counted by their users, and by component. Page 0 is none.
+
+    Page numbers stay on the CPU even beside a GPU, so that no check waits for it.
+    """
+
+    def __init__(self, beds: Sequence[Testbed]) -> None:
+        self._beds, self._sizes = beds, beds[0].setup.pages
+        self.unused = [list(range(1, size + 1)) for size in self._sizes]
+        self._users: list[Counter[int]] = [Counter() for _ in self._sizes]
+        self.translation = np.zeros((len(self._sizes), self._sizes[0] + 1), np.int64)
+        """From a FULL page to each component's page, for a server that has one table."""
+        self.translation[0] = np.arange(self._sizes[0] + 1)
+
+    def has_room(self, pages: Sequence[int]) -> bool:
+        return all(count <= len(unused) for count, unused in zip(pages, self.unused, strict=True))
+
+    def take(self, component: int, count: int) -> list[int]:
+        unused = self.unused[component]
+        require(count <= len(unused), "refusal", "more pages were allocated than were free")
+        return self.share(component, [unused.pop() for _ in range(count)])
+
+    def share(self, component: int, pages: list[int]) -> list[int]:
+        self._users[component].update(filter(None, pages))
+        return pages
+
+    def give(self, component: int, pages: Iterable[int]) -> None:
+        users = self._users[component]
+        for page in filter(None, pages):
+            require(users[page], "leak", f"page {page} of component {component} was freed twice")
+            users[page] -= 1
+            if not users[page]:
+                self.unused[component].append(page)
+                for bed in self._beds:
+                    bed.freed[component].add(page)
+
+    # What the cache asks of an engine's allocator.
+
+    def capacity(self, component: int) -> int:
+        return self._sizes[component]
+
+    def free_pages(self, component: int) -> int:
+        return len(self.unused[component])
+
+    def allocate(self, component: int, pages: int) -> torch.Tensor:
+        return torch.tensor(self.take(component, pages), dtype=torch.int64, device="cpu")
+
+    def free(self, component: int, pages: torch.Tensor) -> None:
+        self.give(component, pages.tolist())
+
+    def link(self, component: int, full: torch.Tensor, swa: torch.Tensor) -> None:
+        self.translation[component, full.numpy()] = swa.numpy()
+
+    def unlink(self, component: int, full: torch.Tensor) -> None:
+        self.translation[component, full.numpy()] = 0

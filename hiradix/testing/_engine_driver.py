@@ -1,0 +1,203 @@
+"""The owner `engine`: a scheduler like SGLang's, which allocates, evicts and retracts."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from hiradix._errors import HiradixError, Violation
+from hiradix._keys import Namespace
+from hiradix._layout import FULL
+from hiradix.testing._allocator import ServerPages
+from hiradix.testing._driver import Driver
+from hiradix.testing._engine_cache import EngineCache, Place
+from hiradix.testing._model import Arrival, Client, Habits, Style, TableForward
+from hiradix.testing._oracle import first_read, require, require_equal
+from hiradix.testing._ranks import Ranks
+from hiradix.testing._testbed import Testbed
+
+
+@dataclass(eq=False)
+class RowClient(Client):
+    """`row` has its FULL pages. Its SWA pages are found through the translation."""
+
+    place: Place
+    row: list[int]
+    admitted: bool = False
+
+    @property
+    def error(self) -> HiradixError | None:
+        return self.place.error
+
+
+class EngineDriver(Driver[RowClient, TableForward[RowClient]]):
+    cache: EngineCache
+
+    def __init__(self, beds: Sequence[Testbed], ranks: Ranks) -> None:
+        super().__init__(beds, ranks)
+        self._pages = ServerPages(beds)
+        self.internals = self.cache = EngineCache(
+            self.bed, self._pages, ranks.groups[self.bed.rank]
+        )
+        self._swa = range(1, len(self.windows))
+
+    def match(self, prompt: list[int], namespace: Namespace) -> None:
+        found = self.cache.match(prompt, namespace)
+        require_equal(found, self.expect(prompt, namespace)[0], "hit", "the match")
+
+    def acquire(self, arrival: Arrival) -> RowClient | None:
+        match, missing = self.expect(arrival.prompt, arrival.namespace)
+        place = self.cache.find(arrival.prompt, arrival.namespace)
+        require_equal(place.match, match, "hit", "the request's hit")
+        with self.cache.considering(place):
+            if match.host_hit and not self._restore(arrival, place, missing):
+                return None
+            return self._join(RowClient(arrival, place, self.cache.lock(place)), match.hit)
+
+    def prepare(
+        self, clients: Sequence[RowClient], news: Sequence[list[int]], habits: Habits
+    ) -> TableForward[RowClient] | None:
+        self.cache.backup()
+        self.poll(0)
+        if self._drop_failed(clients):
+            return None
+        for other in [other for other in self.open if not set(clients).isdisjoint(other.clients)]:
+            self._end(other)
+        growth = []
+        for client, new in zip(clients, news, strict=True):
+            self._free_from(client, self.layout.pages_for(len(client.tokens)))
+            if not client.prefilling:
+                self._free_behind_windows(client)
+            growth.append(self.layout.pages_for(len(client.tokens) + len(new)) - len(client.row))
+        if not self._make_room(sum(growth)):
+            self.release(clients[-1], preempted=True)
+            return None
+        for client, count in zip(clients, growth, strict=True):
+            client.row += (full := self._pages.take(FULL, count))
+            for c in self._swa:
+                self._pages.translation[c, full] = self._pages.take(c, count)
+            if client.prefilling:
+                self.cache.admit(client.place)
+            if not client.admitted:
+                client.admitted = True
+                self._count_request(client.prompt, client.place.match)
+        tables = [self._pages.translation[:, client.row] for client in clients]
+        forward = TableForward(self.beds, self.failure_unseen, clients, news, habits, tables)
+        wait, last = self.cache.restore_waiter(), self.layout.layers[-1]
+        # A graph's replay calls nothing between layers. The last layer stands for the tags too.
+        whole = habits.style == Style.REPLAY
+        forward.wait = lambda layer: wait(None if whole or layer == last else layer)
+        self.open.append(forward)
+        return forward
+
+    def commit(
+        self, forward: TableForward[RowClient], accepted: list[int] | None = None
+    ) -> Sequence[Violation]:
+        prefills = [client for client in forward.clients if client.prefilling]
+        for i, client in enumerate(forward.clients):
+            if client.prefilling:
+                self.cache.verify(client.place, [table[i] for table in forward.tables])
+        forward.run()
+        found: Sequence[Violation] = ()
+        if prefills and self.on_any_rank(self.failure_unseen() or prefills[0].tainted):
+            found = self.findings(self.cache.verdict)
+        elif prefills:
+            self.poll(0)
+        if self._drop_failed(forward.clients):
+            return found
+        self._keep(forward, accepted)
+        for client in prefills:
+            self._publish(client)
+            self.cache.slide(client.place, len(client.tokens))
+        self._require_shared(forward, self.cache.match)
+        self.cache.backup()
+        return found
+
+    def release(self, client: RowClient, *, preempted: bool = False) -> None:
+        """A retracted request's own pages are freed. Any other hands them to the tree."""
+        if not preempted:
+            self._publish(client)
+        self._free_from(client, client.place.published)
+        self.cache.release(client.place, finished=client.admitted and not preempted)
+        self._leave(client)
+
+    def flush(self) -> None:
+        """SGLang's reset waits for the copies, and no request outlives it."""
+        self.poll(2)
+        for client in list(self.clients):
+            self.release(client, preempted=True)
+        super().flush()
+
+    def audit_counts(self, unsent: int = 0) -> None:
+        super().audit_counts(unsent)
+        for c in self._swa:
+            linked = sorted(filter(None, self._pages.translation[c].tolist()))
+            used = sorted({*range(1, self.setup.pages[c] + 1)} - {*self._pages.unused[c]})
+            require_equal(linked, used, "leak", f"the translated pages of component {c}")
+
+    def _free_pages(self, component: int) -> Iterable[int]:
+        return self._pages.unused[component]
+
+    def _restore(self, arrival: Arrival, place: Place, missing: list[int]) -> bool:
+        before, restored, match = self.state(), self.bed.restored.copy(), place.match
+        most = self.cache.restore_pages(place)
+
+        def wait() -> None:
+            nonlocal before, match, missing
+            require(self.setup.pack, "wait", "a restore waited for nothing")
+            self.poll(2)
+            before = self.state()
+            match, missing = self.expect(arrival.prompt, arrival.namespace)
+
+        if self.cache.restore(place, wait):
+            self._require_restored(restored, missing)
+            return True
+        pools = zip(most, before[0].device.values(), strict=True)
+        short = any(pages * self.size > usage.available for pages, usage in pools)
+        require(short or match != place.match, "refusal", "a restore with room was refused")
+        self.require_unchanged(before, "a refused restore")
+        return False
+
+    def _make_room(self, pages: int) -> bool:
+        if self._pages.has_room(needed := [pages] * len(self.windows)):
+            return True
+        pools, tokens = self.cache.capacity().device.values(), pages * self.size
+        self.cache.evict([max(0, tokens - usage.free) for usage in pools])
+        possible = all(tokens <= usage.available for usage in pools)
+        require_equal(self._pages.has_room(needed), possible, "eviction", "whether there is room")
+        return possible
+
+    def _drop_failed(self, clients: Sequence[RowClient]) -> bool:
+        """SGLang would stop here. The machine drops the requests, and goes on."""
+        for client in (failed := list(filter(self._failed, clients))):
+            self.release(client, preempted=True)
+        return bool(failed)
+
+    def _publish(self, client: RowClient) -> None:
+        start, end = client.place.published, len(client.tokens) // self.size
+        if end > start:
+            own = [pages[pages > 0] for pages in self._pages.translation[:, client.row[start:end]]]
+            if (shared := self.cache.publish(client.place, client.tokens, own)) is not None:
+                client.row[start:end] = shared
+
+    def _free_behind_windows(self, client: RowClient) -> None:
+        """A decoding request frees its own old SWA pages, and unlocks the tree's."""
+        whole = len(client.tokens) // self.size * self.size
+        for c in self._swa:
+            first = first_read(self.windows[c], whole) // self.size
+            self._free_swa(c, client.row[client.place.published : first])
+        self.cache.slide(client.place, len(client.tokens))
+
+    def _free_from(self, client: RowClient, page: int) -> None:
+        if full := client.row[page:]:
+            for c in self._swa:
+                self._free_swa(c, full)
+            self._pages.give(FULL, full)
+            del client.row[page:]
+
+    def _free_swa(self, component: int, full: list[int]) -> None:
+        table, index = self._pages.translation[component], np.array(full, np.intp)
+        self._pages.give(component, table[index].tolist())
+        table[index] = 0

@@ -1,0 +1,188 @@
+"""The calls that the vLLM integration makes, in its order. Positions are in pages.
+
+There is one planner, and an executor and a canary for each rank.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+
+import numpy as np
+import torch
+
+from hiradix._errors import CopyError, CorruptionError, HiradixError, Violation
+from hiradix._keys import Key, Namespace
+from hiradix._planner.host_only import HostOnlyPlanner, Run
+from hiradix._plans import ArenaShape, CopyPlan, CopyResult, Handles
+from hiradix._transfer.executor import Executor
+from hiradix._tree.node import Node
+from hiradix._verify.canary import Canary, Heads, page_heads
+from hiradix.testing._allocator import ServerPages
+from hiradix.testing._internals import Internals
+from hiradix.testing._testbed import Testbed
+
+
+@dataclass(eq=False)
+class Ticket:
+    """A request as the connector knows it. `tables` are the engine's, with 0 for a freed page."""
+
+    run: Run
+    tables: list[list[int]]
+    loading: bool = False
+    error: HiradixError | None = None
+    """Why its load failed."""
+
+    @property
+    def saving(self) -> bool:
+        """Not after a flush, nor after the loss of a page that it had saved."""
+        return not self.run.hold.tip.dead
+
+
+@dataclass(eq=False)
+class _Order:
+    """A copy, which pins its device pages. A load covers the path to `tip` from `start`."""
+
+    plan: CopyPlan
+    ticket: Ticket
+    heads: list[Heads]
+    tip: Node | None = None
+    start: int = 0
+    results: list[CopyResult] = field(default_factory=list)
+    violations: list[Violation] = field(default_factory=list)
+
+
+class HostOnlyCache(Internals):
+    _planner: HostOnlyPlanner
+
+    def __init__(self, beds: Sequence[Testbed], pages: ServerPages) -> None:
+        self._setup = setup = beds[0].setup
+        self._beds, self._pages, self._size = beds, pages, setup.layout.page_size
+        shape, pools = ArenaShape.for_budget(setup.host_bytes), [b.server_pools() for b in beds]
+        self._executors = [Executor(pools[b.rank], shape, engine=b.attach) for b in beds]
+        self._canaries = [Canary(pools[b.rank], b.rank) for b in beds if setup.verify != "off"]
+        self._plans: list[CopyPlan] = []
+        self._orders: dict[int, _Order] = {}
+        self.unsent: list[_Order] = []
+        planner = HostOnlyPlanner(pools[0].layout, shape, self._plans.append, pack=setup.pack)
+        super().__init__(planner, beds)
+
+    def hit(self, prompt: list[int], namespace: Namespace, local: int) -> int | None:
+        """For an engine that has `local` pages. None means ask again."""
+        return self._planner.match(Key(np.array(prompt, np.int64), namespace), local)
+
+    def begin(
+        self, prompt: list[int], namespace: Namespace, tables: list[list[int]], *, again: bool
+    ) -> Ticket:
+        key = Key(np.array(prompt, np.int64), namespace)
+        return Ticket(self._planner.begin(key, again=again), tables)
+
+    def load(self, ticket: Ticket, local: int) -> None:
+        tip, ticket.loading = ticket.run.hold.tip, True
+        self._planner.load(ticket.run, local, partial(self._tables, ticket))
+        (order,) = self._order(ticket, tip.end)
+        order.tip, order.start = tip, local
+
+    def save(self, ticket: Ticket, known: list[int], reached: int, *, last: bool = False) -> None:
+        """The request has the tokens `known`, and its step ends at the token `reached`."""
+        run, end = ticket.run, min(reached, len(known)) // self._size
+        if last or reached >= run.due:
+            run.key.extend(known[len(run.key.tokens) :])
+            self._planner.save(run, end, partial(self._tables, ticket))
+            self._order(ticket, end)
+
+    def end(self, ticket: Ticket) -> None:
+        if ticket.error is None:  # A failed load has ended its run.
+            self._planner.end(ticket.run)
+
+    def send(self) -> None:
+        """Start the copies that were ordered: a backup, once its forward is queued."""
+        orders, self.unsent = self.unsent, []
+        for order in orders:
+            for rank, executor in enumerate(self._executors):
+                if order.tip is None:
+                    for canary, component, heads, pages in self._tagged(order, rank):
+                        canary.seal_as(component, heads, pages)
+                executor.submit(order.plan)
+
+    def wait_for_loads(self) -> None:
+        """Order the current stream after the loads, which no forward of vLLM's needs."""
+        for executor in self._executors:
+            executor.wait(max(self._orders, default=0), 0)
+
+    def poll(self, *, backups: bool = False, loads: bool = False) -> list[Violation]:
+        """Retire what every rank has reported, after waiting for all `backups` or `loads`."""
+        violations: list[Violation] = []
+        for rank, executor in enumerate(self._executors):
+            ended = executor.finished("backup", wait=backups)
+            for result in ended + executor.finished("restore", wait=loads):
+                order = self._orders[result.id]
+                order.results.append(result)
+                if order.tip is not None and result.error is None:
+                    for canary, component, heads, pages in self._tagged(order, rank):
+                        canary.check_as(component, [heads], pages, read_bytes=True)
+                        (verdict,) = canary.finished(wait=True)
+                        order.violations += (finding.violation for finding in verdict.problems)
+                if len(order.results) == len(self._executors):
+                    self._retire(self._orders.pop(result.id))
+                    violations += order.violations
+        if violations and self._setup.verify == "raise":
+            raise CorruptionError(violations)
+        return violations
+
+    verdict = poll
+
+    def synchronize(self) -> list[Violation]:
+        return self.poll(backups=True, loads=True)
+
+    def flush(self) -> None:
+        self._planner.flush()
+
+    def close(self) -> None:
+        for executor in self._executors:
+            executor.close()
+
+    def _tables(self, ticket: Ticket, start: int, end: int) -> list[Handles]:
+        """A component without buffers has no pages in vLLM."""
+        pairs = zip(ticket.tables, self._setup.layout.components, strict=True)
+        return [np.array(table[start:end], np.int32) * bool(c.buffers) for table, c in pairs]
+
+    def _order(self, ticket: Ticket, end: int) -> list[_Order]:
+        """Queue the plans that were just made for the request's pages before `end`."""
+        orders = [_Order(plan, ticket, []) for plan in self._plans]
+        self._plans.clear()
+        for order in orders:
+            self._orders[order.plan.id] = order
+            for component, handles, _ in order.plan.transfers:
+                pages = self._pages.share(component, handles.tolist())
+                if self._canaries:
+                    places = list(map(ticket.tables[component].index, pages))
+                    order.heads.append(page_heads(ticket.run.key, self._size, 0, end)[places])
+        self.unsent += orders
+        return orders
+
+    def _tagged(
+        self, order: _Order, rank: int
+    ) -> Iterator[tuple[Canary, int, Heads, torch.Tensor]]:
+        for (component, pages, _), heads in zip(order.plan.transfers, order.heads, strict=False):
+            yield self._canaries[rank], component, heads, self._beds[rank].upload(pages)
+
+    def _retire(self, order: _Order) -> None:
+        cause = next((result.error for result in order.results if result.error), None)
+        overflowed = sorted({offset for result in order.results for offset in result.overflowed})
+        self.live_stats.violations += len(order.violations)
+        for component, handles, _ in order.plan.transfers:
+            self._pages.give(component, handles.tolist())
+        if order.tip is not None:
+            order.ticket.loading = False
+            if cause is not None or order.violations:
+                error: HiradixError = CopyError(f"a restore failed: {cause}")
+                page = order.start
+                if cause is None:
+                    error = CorruptionError(order.violations)
+                    page = min(v.expected_position for v in order.violations) // self._size
+                self._planner.condemn(order.tip, page, error)
+                self.end(order.ticket)
+                order.ticket.error = error
+        self._planner.retire([CopyResult(order.plan.id, cause, 0.0, tuple(overflowed))])

@@ -1,0 +1,132 @@
+"""What the machine reads of the planner's records, under every owner.
+
+Only this file, `_engine_cache.py` and `_host_only_cache.py` reach into the planner.
+"""
+
+from __future__ import annotations
+
+import mmap
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
+from dataclasses import replace
+from typing import Any
+from unittest import mock
+
+import numpy as np
+
+from hiradix._cache import PrefixCache
+from hiradix._keys import Namespace
+from hiradix._planner.planner import Planner
+from hiradix._plans import ALIGN, PLANES, ArenaShape, Extent, Handles
+from hiradix._stats import Capacity, Stats
+from hiradix._verify.invariants import check_planner
+from hiradix.testing._oracle import ABSENT, ON_DEVICE, ON_HOST
+from hiradix.testing._setups import Setup
+from hiradix.testing._testbed import Testbed
+
+
+class Internals:
+    """Its methods with the names of `PrefixCache`'s stand in for those under a server."""
+
+    def __init__(self, planner: Planner, beds: Sequence[Testbed]) -> None:
+        self._planner, self.live_stats = planner, planner.stats
+        arena: Any = planner.tiers.arena
+        release = arena.release
+
+        def poison_and_release(extents: Iterable[Extent]) -> None:
+            for extent in (extents := tuple(extents)):
+                for bed in beds:
+                    bed.poison_host(extent)
+            release(extents)
+
+        arena.release = poison_and_release
+
+    def capacity(self) -> Capacity:
+        return self._planner.capacity()
+
+    def stats(self) -> Stats:
+        return replace(self.live_stats)
+
+    def check(self) -> None:
+        check_planner(self._planner)
+
+    def evict_host(self, size: int | None = None) -> None:
+        self._planner.evict_host(self.capacity().host.total if size is None else size)
+
+    def tiers(self, tokens: Sequence[int], namespace: Namespace) -> list[str]:
+        """For each component, where the tree has each page of `tokens`. It uses no tree code."""
+        layout = self._planner.layout
+        size = layout.page_size
+        data, width = np.array(tokens, np.int64).tobytes(), 8 * size
+
+        def has(node: Any, page: int) -> bool:
+            at = (page - node.start) * width
+            if node.tokens[at : at + width] != data[page * width : (page + 1) * width]:
+                return False
+            return not (node.media or namespace.media) or (
+                [m for m in node.media if m.position // size == page]
+                == [m for m in namespace.media if m.position // size == page]
+            )
+
+        letters, page = [""] * len(layout.components), 0
+        node = self._planner.radix.roots.get((namespace.salt, namespace.adapter))
+        while node is not None and page == node.end:
+            node = next((child for child in node.children.values() if has(child, page)), None)
+            if node is not None:
+                while page < node.end and has(node, page):
+                    page += 1
+                for c, part in enumerate(node.parts):
+                    off_device = ABSENT if part.host is None else ON_HOST
+                    letter = off_device if part.device is None else ON_DEVICE
+                    letters[c] += letter * (page - node.start)
+        return letters
+
+
+class OwnInternals(Internals):
+    """Those of a `PrefixCache`. Decoded tokens enter its tree `stride` at a time."""
+
+    def __init__(self, cache: PrefixCache, bed: Testbed) -> None:
+        requests = cache._context.requests
+        super().__init__(requests.planner, [bed])
+        self.stride = requests.stride
+        self._runtime: Any = cache._context.runtime
+        self._pages = requests.pages
+        pages: Any = requests.pages
+        free = pages.free
+
+        def note_and_free(component: int, handles: Handles) -> None:
+            bed.freed[component].update(handles.tolist())
+            free(component, handles)
+
+        pages.free = note_and_free
+
+    def free_pages(self, component: int) -> Iterable[int]:
+        return list(self._pages.free_lists[component].contents().tolist())
+
+    @contextmanager
+    def after_waits(self, call: Callable[[], None]) -> Iterator[None]:
+        """Meanwhile, `call` runs whenever the cache has waited for its copies."""
+        poll = self._runtime.poll
+
+        def watched(**waits: bool) -> object:
+            found = poll(**waits)
+            if waits.get("copies"):
+                call()
+            return found
+
+        self._runtime.poll = watched
+        try:
+            yield
+        finally:
+            del self._runtime.poll
+
+
+@contextmanager
+def small_chunks(setup: Setup) -> Iterator[None]:
+    """Meanwhile, a new arena has the setup's chunks. By itself it would need gigabytes for two."""
+    # Chunks are pinned one by one, so they must not share a memory page.
+    unit = ALIGN if setup.device == "cpu" else mmap.PAGESIZE // PLANES
+    plane = -(-setup.host_bytes // (setup.chunks * PLANES * unit)) * unit
+    patch = mock.patch.object(ArenaShape, "for_budget", lambda _: ArenaShape(setup.chunks, plane))
+    with patch if setup.chunks > 1 and plane else nullcontext():
+        yield

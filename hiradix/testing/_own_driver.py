@@ -1,0 +1,240 @@
+"""The owner `own`: an engine on the public API of `PrefixCache`."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+
+from hiradix._cache import PrefixCache
+from hiradix._errors import CacheFullError, CopyError, CorruptionError, NeverFitsError, Violation
+from hiradix._keys import Namespace
+from hiradix._lease import Lease
+from hiradix._stats import Capacity, Match
+from hiradix.testing import _oracle as oracle
+from hiradix.testing._driver import MAX_CLIENTS, Driver, State
+from hiradix.testing._internals import OwnInternals
+from hiradix.testing._model import Arrival, Habits, Style
+from hiradix.testing._oracle import require, require_equal
+from hiradix.testing._ranks import Ranks
+from hiradix.testing._setups import longest
+from hiradix.testing._step_model import Graph, LeaseClient, StepForward
+from hiradix.testing._testbed import Testbed
+
+_CONTAINERS: tuple[Callable[[list[int]], Any], ...] = (
+    list,
+    tuple,
+    np.array,
+    partial(np.array, dtype=np.uint64),
+    partial(torch.tensor, device="cpu"),
+)
+
+
+class OwnDriver(Driver[LeaseClient, StepForward]):
+    cache: PrefixCache
+    internals: OwnInternals
+
+    def __init__(self, beds: Sequence[Testbed], ranks: Ranks) -> None:
+        super().__init__(beds, ranks)
+        setup, names = self.setup, [component.name for component in self.layout.components]
+        tokens = {name: n * self.size for name, n in zip(names, setup.pages, strict=True)}
+        self.cache = PrefixCache(
+            self.layout,
+            device=setup.device,
+            device_tokens=None if setup.adopt else tokens,
+            pools=self.bed.interleaved_tensors() if setup.adopt else None,
+            host_memory=setup.host_bytes,
+            verify=setup.verify,
+            pack=setup.pack,
+            group=ranks.groups[self.bed.rank],
+            engine=self.bed.attach,
+        )
+        self.internals = OwnInternals(self.cache, self.bed)
+        self.last_released: LeaseClient | None = None
+        self.last_stale: StepForward | None = None
+        self.buffer_tokens = max(setup.pages) * self.size // 2 + 3
+        self.buffers = self.cache.step_buffers(
+            tokens=self.buffer_tokens, requests=MAX_CLIENTS + 1, length=longest(setup)
+        )
+        self._graph: Graph = {}
+
+    def state(self) -> State:
+        """On a lone rank most calls poll first, so this does too."""
+        if self.setup.ranks == 1:
+            self.cache.poll()
+        return super().state()
+
+    def match(self, prompt: list[int], namespace: Namespace) -> None:
+        found = self.cache.match(prompt, namespace)
+        require_equal(found, self.expect(prompt, namespace)[0], "hit", "the match")
+
+    def acquire(self, arrival: Arrival) -> LeaseClient | None:
+        prompt, namespace, chunk, hints, _ = arrival
+        before = self.state()
+        match, missing = self.expect(prompt, namespace)
+        step, restored = chunk or len(prompt), self.bed.restored.copy()
+        given = _CONTAINERS[len(prompt) % len(_CONTAINERS)](prompt)
+
+        def look_again() -> None:
+            nonlocal before, match, missing
+            require(self.setup.pack and match.host_hit, "wait", "an acquire waited for nothing")
+            before = self.cache.capacity(), self.cache.stats()
+            match, missing = self.expect(prompt, namespace)
+
+        lease: Lease | CacheFullError | NeverFitsError
+        try:
+            with self.internals.after_waits(look_again):
+                lease = self.cache.acquire(given, namespace, chunk=chunk, **hints)
+        except (CacheFullError, NeverFitsError) as error:
+            lease = error
+        if isinstance(given, np.ndarray | torch.Tensor):
+            given[:] = 7  # It is the caller's again.
+        peaks = [
+            max(
+                oracle.pages_touched(window, self.size, start, min(start + step, len(prompt)))
+                for start in range(match.hit, len(prompt), step)
+            )
+            for window in self.windows
+        ]
+        fits = all(peak <= pool for peak, pool in zip(peaks, self.setup.pages, strict=True))
+        if not isinstance(lease, Lease):
+            require_equal(isinstance(lease, CacheFullError), fits, "refusal", "whether it can fit")
+            if fits:
+                self._require_shortage(before[0], peaks, others=len(self.clients))
+            self.require_unchanged(before, "a refused acquire")
+            return None
+        client = self._join(LeaseClient(arrival, lease), lease.hit)
+        require_equal(Match(lease.hit, lease.hit - lease.host_hit), match, "hit", "the lease's hit")
+        require(fits, "refusal", "a request that can never fit was admitted")
+        self._require_restored(restored, missing)
+        self._count_request(prompt, match)
+        return client
+
+    def prepare(
+        self, clients: Sequence[LeaseClient], news: Sequence[list[int]], habits: Habits
+    ) -> StepForward | None:
+        style, padded, inspect, scribble = habits
+        before = self.state()
+        spans = [
+            (len(c.tokens), len(c.tokens) + len(n)) for c, n in zip(clients, news, strict=True)
+        ]
+        padded &= sum(map(len, news)) <= self.buffer_tokens
+        padded &= max(end for _, end in spans) <= longest(self.setup)
+        if style in (Style.OWN_WRITE, Style.REPLAY) and not self.bed.on_cpu:
+            style = Style.WRITE  # On a GPU the write kernel is what is under test.
+        try:
+            step = self.cache.prepare(
+                [(client.lease, new) for client, new in zip(clients, news, strict=True)],
+                buffers=self.buffers if padded else None,
+                layerwise=style != Style.REPLAY,
+            )
+        except (CopyError, CorruptionError):
+            self._drop_failed(clients)
+            return None
+        except (CacheFullError, NeverFitsError) as error:
+            self._judge_refusal(isinstance(error, CacheFullError), clients, spans, before)
+            return None
+        require(not any(map(self._failed, clients)), "failure", "a failed lease got a step")
+        for other in list(self.open):
+            if (padded and other.graph is not None) or not set(clients).isdisjoint(other.clients):
+                self._end(other)
+        graph = self._graph if padded else None
+        habits = Habits(style, padded, inspect, scribble and padded)
+        forward = StepForward(self.bed, self.failure_unseen, clients, news, habits, step, graph)
+        self.open.append(forward)
+        return forward
+
+    def idle_step(self) -> None:
+        """A step of nothing but padding, as a capture or a rank without requests makes."""
+        before, step = self.state(), self.cache.prepare([], buffers=self.buffers)
+        for other in [forward for forward in self.open if forward.graph is not None]:
+            self._end(other)
+        self.bed.observe(
+            lambda *arrays: require(
+                not any(array.any() for array in arrays), "padding", "an empty step has content"
+            ),
+            step.tokens,
+            step.positions,
+            step.query_starts,
+        )
+        step.commit()
+        self.require_unchanged(before, "an empty step")
+
+    def commit(
+        self, forward: StepForward, accepted: list[int] | None = None
+    ) -> Sequence[Violation]:
+        forward.run()
+        try:
+            forward.step.commit(accepted)
+        except (CopyError, CorruptionError):
+            self._drop_failed(forward.clients)
+            return ()
+        require(not any(map(self._failed, forward.clients)), "failure", "a failed lease committed")
+        self._keep(forward, accepted)
+        self._require_shared(forward, self.cache.match)
+        if self.setup.verify != "off" and self.on_any_rank(self.failure_unseen()):
+            return self.findings(self.cache.verdict)
+        return ()
+
+    def cancel(self, forward: StepForward) -> None:
+        forward.step.cancel()
+        self._end(forward)
+
+    def release(self, client: LeaseClient, *, preempted: bool = False) -> None:
+        client.lease.release()
+        self.last_released = client
+        self._leave(client)
+
+    def audit(self) -> None:
+        for client in self.clients:
+            require_equal(client.lease.length, len(client.tokens), "step", "a lease's length")
+        super().audit()
+
+    def _free_pages(self, component: int) -> Iterable[int]:
+        return self.internals.free_pages(component)
+
+    def _end(self, forward: StepForward) -> None:
+        super()._end(forward)
+        self.last_stale = forward
+
+    def _drop_failed(self, clients: Sequence[LeaseClient]) -> None:
+        failed = list(filter(self._failed, clients))
+        require(failed, "failure", "a step failed, but none of its leases has an error")
+        for client in failed:
+            self.release(client)
+
+    def _judge_refusal(
+        self,
+        for_now: bool,
+        clients: Sequence[LeaseClient],
+        spans: list[tuple[int, int]],
+        before: State,
+    ) -> None:
+        size, capacity = self.size, self.cache.capacity()
+        if for_now:
+            new = sum((end - 1) // size - (start - 1) // size for start, end in spans)
+            self._require_shortage(capacity, [new] * len(self.windows), len(self.clients) - 1)
+        else:
+            # The window moves on when tokens enter the tree, which decoded ones do in batches.
+            held = [
+                (max(min(start, len(client.prompt)), start - self.internals.stride + 1), end)
+                for client, (start, end) in zip(clients, spans, strict=True)
+            ]
+            too_large = any(
+                oracle.pages_touched(window, size, start, end) > pool
+                for start, end in held
+                for window, pool in zip(self.windows, self.setup.pages, strict=True)
+            )
+            require(too_large, "refusal", "a step that can fit was refused for good")
+        # It may have waited for a lease's own restore, which ends copies.
+        if capacity.copies_in_flight == before[0].copies_in_flight:
+            self.require_unchanged(before, "a refused step")
+
+    def _require_shortage(self, capacity: Capacity, pages: list[int], others: int) -> None:
+        require(others or capacity.copies_in_flight, "refusal", "a lone request must wait for none")
+        pools = zip(pages, capacity.device.values(), strict=True)
+        short = any(count * self.size > usage.available for count, usage in pools)
+        require(short, "refusal", "a request was refused although every pool has room")

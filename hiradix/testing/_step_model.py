@@ -1,0 +1,175 @@
+"""The model on a `Step`, whose every tensor it checks."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from itertools import accumulate
+from typing import TypeAlias
+
+import torch
+
+from hiradix._errors import HiradixError
+from hiradix._layout import Buffer, Component
+from hiradix._lease import Lease
+from hiradix._step.step import Pages, Step
+from hiradix.testing import _oracle as oracle
+from hiradix.testing._model import Array, Client, Forward, Habits, Owners, Style
+from hiradix.testing._oracle import require, require_equal
+from hiradix.testing._testbed import Testbed
+
+Graph: TypeAlias = dict[tuple[int, str], tuple[Pages, torch.Tensor]]
+"""The tensors that a captured graph would keep, by layer and component."""
+
+
+@dataclass(eq=False)
+class LeaseClient(Client):
+    lease: Lease
+
+    @property
+    def error(self) -> HiradixError | None:
+        return self.lease.error
+
+
+class StepForward(Forward[LeaseClient]):
+    """`graph` is set if the step has buffers."""
+
+    def __init__(
+        self,
+        bed: Testbed,
+        failure_unseen: Callable[[], bool],
+        clients: Sequence[LeaseClient],
+        news: Sequence[list[int]],
+        habits: Habits,
+        step: Step,
+        graph: Graph | None,
+    ) -> None:
+        super().__init__([bed], failure_unseen, clients, news, habits)
+        self.bed, self.step, self.graph = bed, step, graph
+        self.style, _, self.inspect, self.scribble = habits
+        self._inspected: set[str] = set()
+        self._count = sum(map(len, news))
+        sizes = (step.num_requests, step.num_tokens)
+        require_equal(sizes, (len(clients), self._count), "step", "requests and tokens")
+
+    def table(self, component: Component) -> torch.Tensor:
+        self.step.wait()
+        return self.step.pages(component.buffers[0].layer, component.name).table
+
+    def _run_layer(self, layer: int, owners: Owners) -> None:
+        step = self.step.unpadded() if self.style == Style.UNPADDED else self.step
+        if self.style not in (Style.WRITE, Style.READ_FIRST, Style.UNPADDED):
+            for component, buffers in owners:
+                self._write_and_attend(layer, component, buffers)
+            return
+        if self.style == Style.READ_FIRST:
+            for component, buffers in owners:
+                self._attend(step.pages(layer, component.name), component, buffers)
+        if self.scribble:  # Before the write, which must not be led astray.
+            self._look(layer, owners)
+        total = len(step.tokens)
+        step.write(layer, *[self._tensor(b, total) for _, buffers in owners for b in buffers])
+        if self.style != Style.READ_FIRST:
+            for component, buffers in owners:
+                self._attend(step.pages(layer, component.name), component, buffers)
+        if self.inspect:
+            self._look(layer, owners)
+
+    def _write_and_attend(self, layer: int, component: Component, buffers: list[Buffer]) -> None:
+        key, size = (layer, component.name), self.layout.page_size
+        graph = self.graph if self.style == Style.REPLAY and self.graph is not None else {}
+        slots = graph[key][1] if key in graph else self.step.slots(*key)
+        pools = graph[key][0].kv if key in graph else self.bed.pools(*key)
+        targets = slots.numpy()
+        for buffer, pool in zip(buffers, pools, strict=True):
+            period, phase = self._stored(buffer)
+            # Like a real kernel, it trusts the slots of the padding and of other ranks.
+            stored = targets >= 0
+            if buffer.tokens_per_row > 1:
+                stored &= targets % period == phase
+            at, rows = targets[stored], self._rows(buffer, len(targets))[stored]
+            self.bed.store(pool, (at // size, at % size // period), rows)
+        if key not in graph:
+            graph[key] = self.step.pages(*key), slots
+        self._attend(graph[key][0], component, buffers)
+        if self.inspect or self.scribble:
+            self._look(layer, [(component, buffers)])
+
+    def _tensor(self, buffer: Buffer, total: int) -> torch.Tensor:
+        typed = self.bed.upload(self._rows(buffer, total)).view(getattr(torch, buffer.dtype))
+        return typed if len(buffer.shape) == 1 else typed.view(total, *buffer.shape)
+
+    def _attend(self, pages: Pages, component: Component, buffers: list[Buffer]) -> None:
+        require_equal(pages.window, component.window, "step", "the window")
+        judge = self._judge(component, buffers)
+        self.bed.observe(judge, pages.table, *map(self.bed.as_bytes, pages.kv))
+
+    def _look(self, layer: int, owners: Owners) -> None:
+        """Once for each component: check the step's tensors, then spoil them as models do."""
+        step, count, requests = self.step, self._count, len(self.clients)
+        for component, _ in owners:
+            if component.name in self._inspected:
+                continue
+            pages, slots = step.pages(layer, component.name), step.slots(layer, component.name)
+            if not self._inspected:
+                shared = (step.tokens, step.positions, pages.lengths, step.query_starts)
+                self.bed.observe(self._judge_rows, *shared)
+                if self.scribble:
+                    step.positions.add_(2)
+                    step.tokens.fill_(7)
+                    pages.lengths[requests:].add_(3)
+            self._inspected.add(component.name)
+            self.bed.observe(partial(self._judge_table, component), pages.table, slots)
+            if self.scribble:
+                pages.table[requests:].fill_(1)
+                if self.style in (Style.WRITE, Style.READ_FIRST):
+                    slots[count:].fill_(self.layout.page_size)
+            elif self.graph is None:
+                ragged = step.ragged_pages(layer, component.name)
+                self.bed.observe(self._judge_ragged, pages.table, *ragged)
+
+    def _positions(self) -> list[range]:
+        return [range(s, len(states)) for s, states in zip(self.starts, self.states, strict=True)]
+
+    def _lengths(self) -> list[int]:
+        ranks, rank = self.layout.context_parallel
+        return [len(range(rank, len(states), ranks)) for states in self.states]
+
+    def _judge_rows(self, tokens: Array, positions: Array, lengths: Array, starts: Array) -> None:
+        _require_padded(tokens, [token for new in self.news for token in new], 0, "tokens")
+        _require_padded(positions, [p for span in self._positions() for p in span], 0, "positions")
+        _require_padded(lengths, self._lengths(), 0, "lengths")
+        _require_padded(starts, [0, *accumulate(map(len, self.news))], self._count, "query_starts")
+
+    def _judge_table(self, component: Component, table: Array, slots: Array) -> None:
+        (ranks, rank), size = self.layout.context_parallel, self.layout.page_size
+        expected = []
+        for pages, span in zip(table.tolist(), self._positions(), strict=False):
+            first = oracle.first_read(component.window, span.start) // size
+            outside = pages[:first] + pages[span[-1] // size + 1 :]
+            require(not any(outside), "padding", "a table has pages that attention does not read")
+            expected += [
+                pages[p // size] * size + p % size if p % ranks == rank else -1 for p in span
+            ]
+        require(not table[len(self.clients) :].any(), "padding", "a padded request has pages")
+        _require_padded(slots, expected, -1, "slots")
+
+    def _judge_ragged(self, table: Array, indptr: Array, indices: Array, last: Array) -> None:
+        rows = self.layout.page_size // self.layout.context_parallel[0]
+        lengths = self._lengths()
+        lists = [table[i, : len(range(0, n, rows))].tolist() for i, n in enumerate(lengths)]
+        expected = (
+            [0, *accumulate(map(len, lists))],
+            [page for pages in lists for page in pages],
+            [n and (n - 1) % rows + 1 for n in lengths],
+        )
+        found = (indptr.tolist(), indices.tolist(), last.tolist())
+        require_equal(found, expected, "step", "the ragged table")
+
+
+def _require_padded(array: Array, real: list[int], padding: int, name: str) -> None:
+    values = array.tolist()
+    require_equal(values[: len(real)], real, "step", name)
+    rest = values[len(real) :]
+    require_equal(rest, [padding] * len(rest), "padding", f"the padding of {name}")

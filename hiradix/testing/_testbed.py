@@ -1,0 +1,162 @@
+"""One rank's memory and copy engine, under the machine's control."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Sequence
+from itertools import accumulate
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from hiradix._plans import CopyPlan, Direction, Extent, Handles
+from hiradix._runtime import stored_layout
+from hiradix._store.pools import Pools, Tensors
+from hiradix._transfer.engine import Engine, Job, Memory
+from hiradix.testing._engine import ManualEngine
+from hiradix.testing._setups import Setup
+
+POISON = 0xFF  # NaN in every float type.
+
+
+class Testbed:
+    """On the CPU: copies are held, and every read is judged at once.
+
+    The ranks share `failed`, the ids of the copies that were made to fail on any of them.
+    """
+
+    name = "testbed"
+    on_cpu = True
+
+    def __init__(self, setup: Setup, rank: int, failed: set[int]) -> None:
+        self.setup, self.rank, self.failed = setup, rank, failed
+        self.submitted = 0
+        self.plans_hash = 0
+        self.restored = [0] * len(setup.pages)
+        self.freed = [set(range(1, count + 1)) for count in setup.pages]
+        """By component, the device pages that were freed and are not poisoned yet."""
+        self.pages_of: Callable[[int, Handles], NDArray[Any]] = lambda component, handles: handles
+        """The pages behind a plan's handles."""
+        self._backups: list[tuple[dict[int, list[int]], Job]] = []
+        self._views: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
+
+    def attach(self, memory: Memory) -> Engine:
+        """The cache's `engine` argument."""
+        self._memory = memory
+        self._manual = ManualEngine(memory)
+        return self
+
+    def submit(
+        self, plan: CopyPlan, after: Job | None, streams: Sequence[torch.cuda.Stream]
+    ) -> Job:
+        self.submitted += 1
+        ends = [(transfer.handles.tobytes(), transfer.extents) for transfer in plan.transfers]
+        self.plans_hash = hash((self.plans_hash, plan.id, plan.direction, plan.after, *ends))
+        if plan.direction == "restore":
+            for transfer in plan.transfers:
+                self.restored[transfer.component] += len(transfer.handles)
+        try:
+            job = self._start(plan, after, streams)
+        except RuntimeError:
+            self.failed.add(plan.id)
+            raise
+        if plan.direction == "backup":
+            sources = {c: self.pages_of(c, handles).tolist() for c, handles, _ in plan.transfers}
+            self._backups.append((sources, job))
+        return job
+
+    def drain(self) -> None:
+        self._manual.drain()
+
+    def let_run(self, direction: Direction, copies: int, planes: int) -> None:
+        """End up to `copies` of the direction, and move `planes` of the next."""
+        pending = sum(plan.direction == direction for plan in self._manual.pending)
+        for _ in range(min(copies, pending)):
+            self._manual.complete_next(direction)
+        if pending > copies:
+            self._manual.advance(direction, planes)
+
+    def fail(self, direction: Direction, pages: int) -> None:
+        if any(plan.direction == direction for plan in self._manual.pending):
+            self.failed.add(self._manual.fail(direction, pages).id)
+
+    def reject(self) -> None:
+        self._manual.reject_next()
+
+    def upload(self, array: NDArray[Any]) -> torch.Tensor:
+        return torch.from_numpy(array)
+
+    def store(self, pool: torch.Tensor, at: tuple[NDArray[Any], ...], rows: NDArray[Any]) -> None:
+        """Write `rows` to the pages and rows `at`, in stream order."""
+        self.as_bytes(pool).numpy()[at] = rows
+
+    def observe(self, judge: Callable[..., None], *tensors: torch.Tensor) -> None:
+        """Show `judge`, as arrays, what the tensors hold at this point of the stream."""
+        judge(*[tensor.numpy() for tensor in tensors])
+
+    def settle(self) -> None:
+        """Judge whatever `observe` has put off."""
+
+    def interleaved_tensors(self) -> Tensors:
+        """An engine's pools, in which a component's buffers alternate page by page."""
+        layout, pools, device = self.setup.layout, {}, self.setup.device
+        for component, pages in zip(layout.components, self.setup.pages, strict=True):
+            sizes = [layout.buffer_bytes(buffer) for buffer in component.buffers]
+            *starts, width = accumulate((-(-size // 8) * 8 for size in sizes), initial=0)
+            block = torch.full((pages + 1, width), POISON, dtype=torch.uint8, device=device)
+            for buffer, start, size in zip(component.buffers, starts, sizes, strict=True):
+                typed = block[:, start : start + size].view(getattr(torch, buffer.dtype))
+                shape = (layout.rows_per_page(buffer), *buffer.shape)
+                pools[buffer.layer, buffer.name] = typed.unflatten(1, shape)
+        return pools
+
+    def server_pools(self) -> Pools:
+        """The pools as a server's integration wraps them."""
+        setup = self.setup
+        tensors = self.interleaved_tensors() if setup.adopt else {}
+        for tensor in tensors.values():
+            self.as_bytes(tensor)[0].zero_()
+        stored = stored_layout(setup.layout, setup.verify)
+        return Pools(stored, torch.device(setup.device), setup.pages, tensors)
+
+    def pools(self, layer: int, component: str) -> list[torch.Tensor]:
+        """As an engine that owns them has them: without a call that waits."""
+        layout = self.setup.layout
+        buffers = layout.components[layout.index(component)].buffers
+        return [self._memory.pools.tensors[layer, b.name] for b in buffers if b.layer == layer]
+
+    def as_bytes(self, pool: torch.Tensor) -> torch.Tensor:
+        """A pool as (pages, rows, row bytes)."""
+        if id(pool) not in self._views:
+            self._views[id(pool)] = pool, pool.view(torch.uint8).view(*pool.shape[:2], -1)
+        return self._views[id(pool)][1]
+
+    def poison_host(self, extent: Extent) -> None:
+        """No copy may touch a free host page, so there is no waiting."""
+        self._memory.host.view(extent).fill_(POISON)
+
+    def between_rules(self, free_pages: Callable[[int], Iterable[int]]) -> None:
+        """Poison the freed device pages that are still among a component's `free_pages`.
+
+        A page under backup may be freed at once, so its turn comes when that backup has ended.
+        Until then only the cache's own writers touch it, which is what tests their fence.
+        """
+        if not any(self.freed):
+            return
+        self._backups = [(sources, job) for sources, job in self._backups if not job.done()]
+        for c, freed in enumerate(self.freed):
+            if freed:
+                freed.intersection_update(free_pages(c))
+                if ready := freed.difference(*(sources.get(c, ()) for sources, _ in self._backups)):
+                    freed -= ready
+                    self._poison(self._memory.pools.raw[c], np.array(list(ready), np.int64))
+
+    def _start(
+        self, plan: CopyPlan, after: Job | None, streams: Sequence[torch.cuda.Stream]
+    ) -> Job:
+        return self._manual.submit(plan, after, streams)
+
+    def _poison(self, buffers: Sequence[torch.Tensor], pages: NDArray[np.int64]) -> None:
+        for raw in buffers:
+            raw.numpy()[pages] = POISON

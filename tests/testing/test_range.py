@@ -1,0 +1,129 @@
+"""The machine reaches the corners that it is meant to draw from."""
+
+import threading
+
+import numpy as np
+import pytest
+import torch
+
+from hiradix._plans import PageFormat
+from hiradix._transfer.codec import pack
+from hiradix._transfer.ranks import Agreement
+from hiradix.testing import LAYOUTS, BrokenPromise, Machine, Setup
+from hiradix.testing import _oracle as oracle
+from hiradix.testing._setups import OWNERS
+from hiradix.testing._testbed import Testbed as Bed
+
+every_owner = pytest.mark.parametrize("owner", OWNERS)
+
+
+def setup(owner, device="cpu", pages=(40, 40), **options):
+    return Setup(LAYOUTS["hybrid"], pages, 1 << 15, owner=owner, device=device, **options)
+
+
+@pytest.fixture
+def plans(monkeypatch):
+    seen, submit = [], Bed.submit
+
+    def record(bed, plan, *rest):
+        seen.append(plan)
+        return submit(bed, plan, *rest)
+
+    monkeypatch.setattr(Bed, "submit", record)
+    return seen
+
+
+@every_owner
+def test_a_copy_ends_only_once_it_has_on_both_ranks(owner):
+    threads = threading.active_count()
+    with Machine(setup(owner, ranks=2)) as machine:
+        machine.serve(grow=33)
+        for rank, ended in ((2, False), (1, True)):
+            machine.let_run(copies=8, rank=rank)
+            machine.poll()
+            assert bool(machine._driver.cache.stats().backups) == ended
+    assert threading.active_count() == threads
+
+
+@pytest.mark.parametrize("owner", ["own", "engine"])
+def test_ranks_that_do_not_agree_are_caught(owner, monkeypatch):
+    monkeypatch.setattr(Agreement, "agree", lambda self, ended: ended)
+    with pytest.raises(BrokenPromise, match="second rank"), Machine(setup(owner, ranks=2)) as m:
+        m.serve(grow=33)
+        m.let_run(copies=8, rank=2)
+        m.poll()
+
+
+def test_a_rank_that_skips_a_collective_is_caught_at_once(monkeypatch):
+    agree = Agreement.agree
+    monkeypatch.setattr(Agreement, "agree", lambda a, ended: agree(a, ended) if a.rank else ended)
+    with pytest.raises(BrokenPromise, match="no collective"), Machine(setup("own", ranks=2)) as m:
+        m.poll()
+
+
+@every_owner
+@pytest.mark.parametrize("where", [2, 3])
+def test_damage_on_one_rank_is_reported(owner, where, device):
+    with Machine(setup(owner, device, ranks=2, verify="raise", faults=True)) as machine:
+        machine.serve(grow=33)
+        machine.poll(wait=2)
+        machine.damage(where=where)
+    assert machine.totals["violations"] == 1
+
+
+@every_owner
+@pytest.mark.parametrize("together", [0, 1])
+def test_twins_that_round_differently_raise_no_alarm(owner, together, device):
+    with Machine(setup(owner, device, verify="raise", jitter=True)) as machine:
+        machine.twins(grow=33, together=together)
+        machine.forward(more=1)
+        machine.come_back(chunk=1)
+        machine.forward()
+    assert (machine.totals["violations"], machine.totals["restores"]) == (0, 1)
+
+
+def test_jitter_changes_the_bytes():
+    with Machine(setup("host_only", jitter=True)) as machine:
+        machine.twins(grow=33, together=1)
+        pool = machine._driver.bed.pools(1, "full")[0].view(torch.uint8)
+        first, second = (pool[client.ticket.tables[0][0]] for client in machine._driver.clients)
+        assert 0 < (first ^ second).max() < 4
+
+
+@every_owner
+def test_an_answer_outgrows_the_swa_pool(owner, device):
+    with Machine(setup(owner, device, pages=(40, 6))) as machine:
+        machine.answer(windows=10)
+        machine.come_back(chunk=1)
+        assert machine._driver.clients[0].hit == 80
+
+
+@every_owner
+def test_copies_reach_every_chunk(owner, plans):
+    with Machine(setup(owner, chunks=4)) as machine:
+        for token in range(6):
+            machine.serve(cut=64, grow=161, token=token)
+    offsets = [e.offset for plan in plans for transfer in plan.transfers for e in transfer.extents]
+    assert {offset >> 13 for offset in offsets} == {0, 1, 2, 3}
+
+
+@pytest.mark.parametrize("owner", ["own", "host_only"])
+def test_a_flush_meets_copies_in_both_directions(owner):
+    with Machine(setup(owner)) as machine:
+        machine.serve(grow=33)
+        machine.poll(wait=2)
+        machine.acquire(cut=64, grow=33, token=1)
+        machine.forward()
+        machine.flush_beside_copies(base=1)
+        assert {p.direction for p in machine._driver.bed._manual.pending} == {"backup", "restore"}
+
+
+def test_some_slices_just_fit_and_some_just_overflow():
+    layout = LAYOUTS["packed"]
+    states = np.random.default_rng(0).integers(1 << 63, size=2000).astype(np.uint64)
+    rows = oracle.kv(states, 0, "kv", layout.buffers[0].row_bytes, tame=True)
+    size = PageFormat.of(layout)[0].value_bytes
+    packed, overflowed = pack(torch.from_numpy(rows).view(-1, size))
+    codes = packed[:, size // 2 : 3 * size // 4]
+    escapes = ((codes & 15) == 15).sum(1) + (codes >> 4 == 15).sum(1)
+    assert escapes[overflowed].min() == escapes[~overflowed].max() + 1
