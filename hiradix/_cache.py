@@ -25,22 +25,22 @@ from hiradix._keys import Key, Namespace, Tokens, TokensLike, as_tokens, as_unch
 from hiradix._layout import Layout
 from hiradix._lease import Lease
 from hiradix._native import upload
-from hiradix._planner.packing import UnconfirmedError
-from hiradix._planner.requests import Request, Requests
+from hiradix._planner.owners.own import OwnOwner
+from hiradix._planner.request import NotYet
 from hiradix._plans import Handles, require_host_page
 from hiradix._runtime import Runtime, Verify, stored_layout
 from hiradix._stats import Capacity, Match, Stats
 from hiradix._step.buffers import StepBuffers
+from hiradix._step.requests import LeasedRequest, Requests
 from hiradix._step.step import Context, Step
 from hiradix._step.write import Writer
-from hiradix._store.pages import OwnPages
 from hiradix._store.pools import Pools, Tensors, resolve_device
 from hiradix._store.sizing import pages_for_memory, pages_for_tokens, virtual_pages
 from hiradix._transfer.engine import MakeEngine
 from hiradix._transfer.host import require_memory
 from hiradix._tree.node import Hints
 from hiradix._units import format_size, parse_size, whole_number
-from hiradix._verify.invariants import check_requests
+from hiradix._verify.invariants import check_own_pages
 
 
 class PrefixCache:
@@ -90,14 +90,14 @@ class PrefixCache:
         if host_bytes:
             require_host_page(stored, host_bytes)
         ours = _make_pools(layout, stored, device, device_memory, device_tokens, pools)
-        pages = OwnPages(ours.pages)
+        owner = OwnOwner(ours.pages)
         runtime = Runtime(
-            ours, pages, host_bytes, verify=verify, pack=pack, group=group, engine=engine
+            ours, owner, host_bytes, verify=verify, pack=pack, group=group, engine=engine
         )
         with torch.inference_mode():
             for raw in chain.from_iterable(ours.raw):
                 raw[0] = 0
-        requests = Requests(runtime.planner, pages)
+        requests = Requests(runtime.planner)
         if verify == "raise":
             requests.fatal += (CorruptionError,)
         if (canary := runtime.canary) is not None:
@@ -117,7 +117,7 @@ class PrefixCache:
         """What `acquire` would hit now. Changes nothing."""
         key = Key(as_unchecked_tokens(prompt), namespace)
         with self._lock:
-            found = self._context.runtime.planner.lookup(key)
+            found = self._context.requests.lookup(key)
         return Match(found.hit * self.layout.page_size, found.device_hit * self.layout.page_size)
 
     def acquire(
@@ -143,11 +143,14 @@ class PrefixCache:
         key = Key(as_unchecked_tokens(prompt), namespace)
         with self._lock:
             context = self._polled()
-            try:
-                request = context.requests.acquire(key, chunk, hints)
-            except UnconfirmedError:  # Rare: its pages left the device moments ago.
+            refusal = context.requests.admit(request := context.requests.match(key, chunk, hints))
+            if refusal and refusal.copies:  # Rare: its pages left the device moments ago.
                 context.runtime.poll(copies=True)
-                request = context.requests.acquire(key, chunk, hints)
+                refusal = context.requests.admit(
+                    request := context.requests.match(key, chunk, hints)
+                )
+            if refusal:
+                raise CacheFullError(refusal.reason)
             return Lease(request, context.requests, self._lock)
 
     def prepare(
@@ -171,17 +174,17 @@ class PrefixCache:
                 if not isinstance(buffers, StepBuffers):
                     raise InvalidArgumentError("buffers must come from step_buffers()")
                 buffers._require_room(self.layout, self.device, **sizes)
-            try:
-                planned = context.requests.prepare(members, tokens, counts)
-            except CacheFullError:
+            planned = context.requests.prepare(members, tokens, counts)
+            if isinstance(planned, NotYet):
                 # A lease's own restore holds the window that it has moved on from.
                 restoring = context.runtime.planner.ledger.in_flight.keys()
-                if not context.runtime.agreement.alone or restoring.isdisjoint(
+                if context.runtime.agreement.alone and not restoring.isdisjoint(
                     request.hold.restore for request in members
                 ):
-                    raise
-                context.runtime.poll(copies=True)
-                planned = context.requests.prepare(members, tokens, counts)
+                    context.runtime.poll(copies=True)
+                    planned = context.requests.prepare(members, tokens, counts)
+            if isinstance(planned, NotYet):
+                raise CacheFullError(planned.reason)
             block = buffers or StepBuffers(self.layout, self.device, **sizes)
             host = block._fill(planned, context.requests.pages)
             step = Step(context, planned, block._fields, host, fixed=buffers is not None)
@@ -221,7 +224,7 @@ class PrefixCache:
     def backup(self) -> None:
         """Start to copy to the host all that is worth keeping, without waiting for pressure."""
         with self._lock:
-            self._polled().runtime.planner.back_up_all()
+            self._polled().requests.owner.back_up_all()
 
     def evict_device(self, tokens: int | None = None, component: str | None = None) -> None:
         """Move at least `tokens` of the coldest unheld tokens to the host, or all of them.
@@ -233,7 +236,7 @@ class PrefixCache:
             pages = self._context.requests.pages.capacity(index)
             if tokens is not None:
                 pages = self.layout.pages_for(whole_number(tokens, "tokens"))
-            self._polled().runtime.planner.evict_device(index, pages)
+            self._polled().requests.owner.evict(index, pages)
 
     def evict_host(self, size: int | str | None = None) -> None:
         """Free at least `size` bytes of the host tier, or all that no request or copy needs."""
@@ -258,7 +261,7 @@ class PrefixCache:
     def check(self) -> None:
         """Check all of the cache's records against each other. Raises `InvariantError`."""
         with self._lock:
-            check_requests(self._context.requests)
+            check_own_pages(self._context.requests.planner)
 
     def close(self) -> None:
         """Release all leases, wait for all copies, and unpin. A second close does nothing."""
@@ -293,7 +296,9 @@ class PrefixCache:
         return context
 
 
-def _unpack(batch: Iterable[tuple[Lease, TokensLike]]) -> tuple[list[Request], Tokens, list[int]]:
+def _unpack(
+    batch: Iterable[tuple[Lease, TokensLike]],
+) -> tuple[list[LeasedRequest], Tokens, list[int]]:
     try:
         requests, pieces = [], []
         for lease, tokens in batch:

@@ -53,6 +53,10 @@ class CopyError(HiradixError):
     """A copy that the request depends on failed. Release it and acquire again."""
 
 
+class RestartError(HiradixError):
+    """A call was cut short, so the cache has started empty. Release the lease and acquire again."""
+
+
 class InvariantError(HiradixError):
     """The cache's own records contradict each other. This is a bug in hiradix."""
 

@@ -1,4 +1,4 @@
-"""What a model keeps per token, and all window arithmetic."""
+"""What a model keeps per token."""
 
 from __future__ import annotations
 
@@ -8,10 +8,8 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
-import numpy as np
-from numpy.typing import NDArray
-
 from hiradix._errors import LayoutError
+from hiradix._rules import Full, Window
 from hiradix._units import whole_number
 
 FULL = 0
@@ -188,30 +186,17 @@ class Layout:
         return -(-tokens // self.page_size)
 
     def first_page(self, component: int, position: int) -> int:
-        """The first page that the query at `position` reads.
-
-        A window of 8 counts the query, so with pages of 4 and position 13:
-
-            | 0 1 2 3 | 4 5 6 7 | 8 9 10 11 | 12 13
-                            ^--------------------^     tokens 6 to 13, from page 1
-        """
-        window = self.components[component].window
-        if window is None or position < window:
-            return 0
-        return (position - window + 1) // self.page_size
+        """The first page that the query at `position` reads. A window counts the query."""
+        return self._rules[component].first_page(position)
 
     def first_pages(self, position: int) -> list[int]:
         """`first_page` for each component."""
-        return [self.first_page(c, position) for c in range(len(self.components))]
+        return [rule.first_page(position) for rule in self._rules]
 
-    def _first_page_of_each(
-        self, component: int, positions: NDArray[np.int64]
-    ) -> NDArray[np.int64]:
-        """`first_page` for many positions."""
-        window = self.components[component].window
-        if window is None:
-            return np.zeros_like(positions)
-        return np.maximum(positions - (window - 1), 0) // self.page_size
+    @cached_property
+    def _rules(self) -> tuple[Full, ...]:
+        size = self.page_size
+        return tuple(Window(size, c.window) if c.window else Full(size) for c in self.components)
 
     def _with_buffers(self, extra: Sequence[Sequence[Buffer]]) -> Layout:
         """The same bytes as this rank stores them, with `extra[i]` added to component i."""

@@ -6,7 +6,7 @@ import threading
 from typing import Self
 
 from hiradix._errors import HiradixError
-from hiradix._planner.requests import Request, Requests
+from hiradix._step.requests import LeasedRequest, Requests
 
 
 class Lease:
@@ -14,23 +14,23 @@ class Lease:
 
     __slots__ = ("_lock", "_request", "_requests")
 
-    def __init__(self, request: Request, requests: Requests, lock: threading.RLock) -> None:
+    def __init__(self, request: LeasedRequest, requests: Requests, lock: threading.RLock) -> None:
         self._request, self._requests, self._lock = request, requests, lock
 
     @property
     def hit(self) -> int:
         """The prompt tokens that need no computing. Always fewer than the prompt has."""
-        return self._request.match.hit
+        return self._request.found.hit * self._requests.layout.page_size
 
     @property
     def device_hit(self) -> int:
         """The part of `hit` that needs no restore."""
-        return self._request.match.device_hit
+        return self._request.found.device_hit * self._requests.layout.page_size
 
     @property
     def host_hit(self) -> int:
         """The part of `hit` that the device alone could not have served."""
-        return self._request.match.host_hit
+        return self.hit - self.device_hit
 
     @property
     def length(self) -> int:
@@ -57,5 +57,5 @@ class Lease:
         self.release()
 
     def __repr__(self) -> str:
-        state = ", released" if self._request.hold.released else ""
+        state = ", released" if self._request.released else ""
         return f"Lease(hit={self.hit}, host_hit={self.host_hit}, length={self.length}{state})"

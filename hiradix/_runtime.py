@@ -3,15 +3,14 @@
 from __future__ import annotations
 
 import logging
-from typing import Literal, get_args
+from typing import Generic, Literal, get_args
 
 import torch.distributed as dist
 
 from hiradix._errors import CorruptionError, InvalidArgumentError, Violation
 from hiradix._layout import Layout
-from hiradix._planner.planner import Planner
+from hiradix._planner.contract import AnyOwner, Planner
 from hiradix._plans import ArenaShape, CopyResult, Direction
-from hiradix._store.pages import Backend
 from hiradix._store.pools import Pools
 from hiradix._transfer.engine import MakeEngine, Resolve
 from hiradix._transfer.executor import Executor
@@ -34,13 +33,13 @@ def stored_layout(layout: Layout, verify: Verify) -> Layout:
     return layout if verify == "off" else with_tags(layout)
 
 
-class Runtime:
+class Runtime(Generic[AnyOwner]):
     """`pools` have the `stored_layout`."""
 
     def __init__(
         self,
         pools: Pools,
-        backend: Backend,
+        owner: AnyOwner,
         host_bytes: int,
         *,
         verify: Verify = "off",
@@ -54,7 +53,7 @@ class Runtime:
         self.agreement = Agreement(group, lanes=3)
         self.executor = Executor(pools, shape, resolve, engine)
         pack = pools.device.type == "cuda" if pack is None else pack
-        self.planner = Planner(pools.layout, backend, shape, self.executor.submit, pack=pack)
+        self.planner = Planner(pools.layout, owner, shape, self.executor.submit, pack=pack)
         self.canary = None if verify == "off" else Canary(pools, self.agreement.rank)
 
     def poll(self, *, copies: bool = False, checks: bool = False) -> list[Violation]:

@@ -238,7 +238,7 @@ class Rig:
     def _empty_device_into_full_host(self) -> None:
         """With no room to spare on the host, nothing is backed up before the clock starts."""
         planner = self.cache._context.runtime.planner
-        arena, size = planner.tiers.arena, self.case.bytes
+        arena, size = planner.residency.arena, self.case.bytes
         while True:
             self._churn(size)
             self.cache.evict_device()

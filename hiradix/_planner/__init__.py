@@ -1,1 +1,1 @@
-"""Every decision, and no byte: it imports no torch, emits copy plans and takes their results."""
+"""Decides what is kept where. It imports no torch and moves no bytes. Start at contract.py."""

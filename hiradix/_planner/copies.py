@@ -2,19 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from itertools import chain, count
 
 import numpy as np
 
 from hiradix._errors import InvalidArgumentError
 from hiradix._layout import Layout
-from hiradix._plans import CopyPlan, CopyResult, Direction, Extent, Handles, Transfer
+from hiradix._plans import PLANES, CopyPlan, CopyResult, Handles, Transfer
 from hiradix._stats import Stats
-from hiradix._tree.node import Copy
+from hiradix._tree.node import Backup, Copy, Part
 
-Piece = tuple[int, Handles, Sequence[Extent]]
-"""A component, device pages, and the host pages that they pair with."""
+_BATCH_BYTES = 64 << 20  # A backup starts at this size, so the link works while we plan on.
 
 
 class Ledger:
@@ -22,52 +21,67 @@ class Ledger:
         self.in_flight: dict[int, Copy] = {}
         self.fence = 0
         """The last backup whose source was freed. Every writer of device pages waits for it."""
-        self._page_bytes = layout.page_bytes
-        self._stats = stats
-        self._submit = submit
-        self._ids = count(1)
+        self.new_id = count(1).__next__
+        self._page_bytes, self._stats, self._submit = layout.page_bytes, stats, submit
         self._early: dict[int, CopyResult] = {}
+        self._staged: Backup | None = None
+        self._staged_bytes = 0
 
-    def open(self, direction: Direction) -> Copy:
-        copy = Copy(next(self._ids), direction)
-        self.in_flight[copy.id] = copy
-        return copy
+    def stage(self, part: Part, pages: Handles, *, packed: bool) -> Backup:
+        """Add a part, which has its host pages, to the next backup."""
+        assert part.host
+        backup = self._staged = self._staged or Backup(self.new_id())
+        backup.parts.append(part)
+        backup.pieces.append((part.component, pages, part.host))
+        if packed:
+            backup.packed[part.component] = backup.packed.get(part.component, 0) + len(pages)
+        self._staged_bytes += len(pages) * part.host[0].stride * PLANES
+        if self._staged_bytes >= _BATCH_BYTES:
+            self.start_backup()
+        return backup
 
-    def start(self, copy: Copy, pieces: Sequence[Piece]) -> None:
+    def start_backup(self) -> None:
+        if (backup := self._staged) is not None:
+            self._staged, self._staged_bytes = None, 0
+            self.start(backup)
+
+    def start(self, copy: Copy) -> None:
         transfers = []
         for component, page_bytes in enumerate(self._page_bytes):
-            ours = [piece for piece in pieces if piece[0] == component]
-            if ours:
+            if ours := [piece for piece in copy.pieces if piece[0] == component]:
                 handles = np.concatenate([p[1] for p in ours]) if len(ours) > 1 else ours[0][1]
                 extents = tuple(chain.from_iterable(piece[2] for piece in ours))
                 transfers.append(Transfer(component, handles, extents))
                 copy.bytes += len(handles) * page_bytes
         if copy.after not in self.in_flight:
             copy.after = 0
+        self.in_flight[copy.id] = copy
         self._submit(CopyPlan(copy.id, copy.direction, tuple(transfers), copy.after))
 
-    def finish(self, results: Iterable[CopyResult]) -> Iterator[tuple[Copy, CopyResult]]:
+    def by_id(self, results: Iterable[CopyResult]) -> dict[int, CopyResult]:
+        checked: dict[int, CopyResult] = {}
+        for result in results:
+            if result.id not in self.in_flight or result.id in self._early or result.id in checked:
+                raise InvalidArgumentError(f"copy {result.id} is not in flight")
+            checked[result.id] = result
+        return checked
+
+    def finish(self, results: dict[int, CopyResult]) -> Iterator[tuple[Copy, CopyResult]]:
         """The copies that `results` end, each with its result.
 
         A restore may have read what an earlier backup wrote, so it ends only after that backup
         has, and never succeeds before the backup is known to have failed.
         """
-        fresh: dict[int, CopyResult] = {}
-        for result in results:
-            if result.id not in self.in_flight or result.id in self._early or result.id in fresh:
-                raise InvalidArgumentError(f"copy {result.id} is not in flight")
-            fresh[result.id] = result
-        self._early.update(fresh)
+        self._early.update(results)
         for id_ in sorted(self._early):
             copy = self.in_flight[id_]
             if copy.after and any(
-                other.id <= copy.after and other.direction == "backup"
+                other.id <= copy.after and isinstance(other, Backup)
                 for other in self.in_flight.values()
             ):
                 continue
             del self.in_flight[id_]
-            result = self._early.pop(id_)
-            self._count(copy, result)
+            self._count(copy, result := self._early.pop(id_))
             yield copy, result
 
     def _count(self, copy: Copy, result: CopyResult) -> None:

@@ -6,7 +6,6 @@ import logging
 from bisect import bisect_left
 from collections.abc import Sequence
 
-from hiradix._errors import CacheFullError
 from hiradix._layout import Layout
 from hiradix._plans import PageFormat
 from hiradix._stats import Stats
@@ -17,10 +16,6 @@ logger = logging.getLogger("hiradix")
 _TOLERATED = 16  # A backup is bad if it redoes more than this fraction, or drops any page.
 _STRIKE = 8  # It takes this many good backups to make up for a bad one.
 _LIMIT = 8 * _STRIKE
-
-
-class UnconfirmedError(CacheFullError):
-    """Only the backup's result tells whether the hit's pages are on the host. Wait for it."""
 
 
 class Packing:
@@ -42,7 +37,7 @@ class Packing:
 
     def size(self, part: Part) -> int:
         """What a backup of the part would take of each plane."""
-        return (part.node.end - part.node.start) * self.stride(part)
+        return part.node.pages * self.stride(part)
 
     def is_packed(self, part: Part) -> bool:
         """A part's extents are all of one kind."""

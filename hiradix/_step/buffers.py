@@ -12,8 +12,8 @@ from numpy.typing import NDArray
 from hiradix._errors import InvalidArgumentError
 from hiradix._layout import Layout
 from hiradix._native import upload_into
-from hiradix._planner.requests import Batch
 from hiradix._step.fields import Fields, describe
+from hiradix._step.requests import Batch
 from hiradix._store.pages import OwnPages
 
 _TYPES: dict[int, np.dtype[Any]] = {4: np.dtype(np.int32), 8: np.dtype(np.int64)}

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from hiradix._layout import FULL, Layout
-from hiradix._planner.requests import Batch
+from hiradix._step.requests import Batch
 from hiradix._store.pages import OwnPages
 
 NO_SLOT = -1
@@ -102,7 +102,7 @@ def _describe_many(
     # Flat indices are several times as fast as pairs.
     tables = out.tables.reshape(len(out.tables), -1)
     for c in range(1, len(tables)):
-        firsts = layout._first_page_of_each(c, starts)
+        firsts = layout._rules[c].first_page_of_each(starts)
         cells = np.arange((widths - firsts).max())[:, None] + (rows + firsts)
         np.minimum(cells, rows + widths - 1, out=cells)
         tables[c][cells] = pages.translate(c, tables[FULL].take(cells))

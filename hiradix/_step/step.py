@@ -15,9 +15,10 @@ from numpy.typing import NDArray
 from hiradix._errors import InvalidArgumentError
 from hiradix._layout import Layout
 from hiradix._native import current_stream, upload
-from hiradix._planner.requests import Batch, Requests
+from hiradix._planner.owners.own import OwnOwner
 from hiradix._runtime import Runtime
 from hiradix._step.fields import Fields
+from hiradix._step.requests import Batch, Requests
 from hiradix._step.write import Writer
 from hiradix._verify.canary import Canary, Span
 
@@ -50,7 +51,7 @@ class Context:
     """What all steps and leases of a cache share."""
 
     layout: Layout
-    runtime: Runtime
+    runtime: Runtime[OwnOwner]
     requests: Requests
     writer: Writer
     lock: threading.RLock
@@ -249,7 +250,7 @@ class Step:
                     zip(batch.requests, batch.starts, strict=True)
                 ):
                     hold, first = request.hold, layout.first_page(c, position)
-                    middle = max(first, hold.checked)
+                    middle = max(first, request.checked)
                     start, end = (middle, hold.tip.end) if read_bytes else (first, middle)
                     if start < end and hold.tip.error is None:
                         spans.append(Span(request.key, hold.tip, start, end))
@@ -258,4 +259,4 @@ class Step:
                     pages = table.take(upload(np.concatenate(cells), table.device))
                     canary.check(c, spans, pages, read_bytes=read_bytes)
         for request in batch.requests:
-            request.hold.checked = request.hold.tip.end
+            request.checked = request.end

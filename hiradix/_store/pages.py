@@ -28,6 +28,9 @@ class Backend(Protocol):
 
     def unlink(self, component: int, full: Handles) -> None: ...
 
+    def flush(self) -> None:
+        """Carry out the frees and unlinks that were put off."""
+
 
 class FreeList:
     """The numbers 1 to `capacity`, as a stack whose top is first: reversed copies are slow."""
@@ -75,6 +78,9 @@ class OwnPages:
 
     def unlink(self, component: int, full: Handles) -> None:
         self._to_swa[component - 1][full] = 0
+
+    def flush(self) -> None:
+        pass
 
     def translate(self, component: int, full: Handles) -> Handles:
         """A new array of the component's pages for these FULL pages."""

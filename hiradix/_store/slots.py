@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Protocol
 
 import numpy as np
@@ -34,7 +32,7 @@ class EnginePages:
     """A `Backend` with a device table from handle to page. The CPU knows only counts.
 
     Small launches cost the engine's scheduler more than the bookkeeping does, so writes to the
-    table wait for its next read, and `batched` joins frees.
+    table wait for its next read, and frees for `flush`.
     """
 
     def __init__(self, allocator: Allocator, components: int, device: torch.device) -> None:
@@ -47,7 +45,6 @@ class EnginePages:
         self._unwritten: list[list[tuple[Handles, torch.Tensor]]] = [[] for _ in self._pages]
         self._unlinks: list[list[Handles]] = [[] for _ in self._pages]
         self._frees: list[list[Handles]] = [[] for _ in self._pages]
-        self._batching = False
 
     def adopt(self, component: int, pages: torch.Tensor) -> Handles:
         """Handles for pages that the engine allocated. It must not change `pages` afterwards."""
@@ -69,16 +66,6 @@ class EnginePages:
         """How many pages have a handle."""
         return self.capacity(component) - self.free_lists[component].count
 
-    @contextmanager
-    def batched(self) -> Iterator[None]:
-        """Give the engine all that is freed inside in one call for each component."""
-        self._batching = True
-        try:
-            yield
-        finally:
-            self._batching = False
-            self._give_back()
-
     def capacity(self, component: int) -> int:
         return self.free_lists[component].capacity
 
@@ -86,24 +73,20 @@ class EnginePages:
         return self._allocator.free_pages(component) + sum(map(len, self._frees[component]))
 
     def allocate(self, component: int, pages: int) -> Handles:
-        self._give_back()
+        self.flush()
         return self.adopt(component, self._allocator.allocate(component, pages))
 
     def free(self, component: int, handles: Handles) -> None:
         self._frees[component].append(handles)
-        if not self._batching:
-            self._give_back()
 
     def link(self, component: int, full: Handles, swa: Handles) -> None:
-        self._give_back()
+        self.flush()
         self._allocator.link(component, self.resolve(0, full), self.resolve(component, swa))
 
     def unlink(self, component: int, full: Handles) -> None:
         self._unlinks[component].append(full)
-        if not self._batching:
-            self._give_back()
 
-    def _give_back(self) -> None:
+    def flush(self) -> None:
         for component, pieces in enumerate(self._unlinks):
             if pieces:
                 self._allocator.unlink(component, self.resolve(0, np.concatenate(pieces)))

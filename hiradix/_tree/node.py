@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
+
+import numpy as np
 
 from hiradix._errors import HiradixError
 from hiradix._keys import Media
+from hiradix._layout import FULL
 from hiradix._plans import Direction, Extent, Handles
 
-# What a part is worth. Lower ranks are evicted first, and only KEPT displaces its like.
+# What a part is worth. Less is evicted first, and only KEPT displaces its like.
 SPARE = 0  # SWA in mid-prompt, and whatever a request asked not to keep
 CHECKPOINT = 1  # the window at the end of a prefill chunk
 DUPLICATE = 2  # the host copy of a KEPT part that the device will hold for a while yet
@@ -23,7 +26,7 @@ class Resume(NamedTuple):
     first: int
     last: int
     is_end: bool = False
-    rank: int = KEPT
+    worth: int = KEPT
 
 
 class Hints(NamedTuple):
@@ -45,11 +48,11 @@ class Part:
     device: Handles | None = None
     host: tuple[Extent, ...] | None = None
     locks: int = 0
-    backup: Copy | None = None
-    restore: Copy | None = None
+    backup: Backup | None = None
+    restore: Restore | None = None
     used: int = 0
     """The logical time of the last use."""
-    rank: int = SPARE
+    worth: int = SPARE
     cold: bool = False
     """About to leave the device, so its host copy is not a mere duplicate."""
     overflows: bool = False
@@ -59,7 +62,7 @@ class Part:
 
     @property
     def kept(self) -> bool:
-        return self.rank == KEPT
+        return self.worth == KEPT
 
     @property
     def resident(self) -> bool:
@@ -82,6 +85,7 @@ class Node:
     tokens: bytes = field(repr=False)
     media: tuple[Media, ...]
     parts: list[Part] = field(default_factory=list)
+    """By component. Empty once the node is forgotten, when only its place is still right."""
     children: dict[Hashable, Node] = field(default_factory=dict, repr=False)
     live_children: int = 0
     """The children that are not ghosts."""
@@ -92,7 +96,18 @@ class Node:
     error: HiradixError | None = None
     """Why its KV cannot be trusted."""
     notes: list[Any] | None = field(default=None, repr=False)
-    """A value for each page, kept for whoever reads `Order.touched`."""
+    """A value for each page, kept for whoever reads `EvictionOrder.touched`."""
+
+    @property
+    def pages(self) -> int:
+        return self.end - self.start
+
+    @property
+    def full_pages(self) -> Handles:
+        """It must be on the device."""
+        pages = self.parts[FULL].device
+        assert pages is not None
+        return pages
 
     def ancestry(self, above: int = 0) -> Iterator[Node]:
         """This node and its ancestors, while they end after page `above`."""
@@ -111,6 +126,10 @@ class Node:
             stack.extend(node.children.values())
 
 
+NOWHERE = Node(-1, None, None, 0, 0, b"", (), dead=True)
+"""The place of a request that has matched nothing and holds nothing."""
+
+
 @dataclass(eq=False, slots=True)
 class Hold:
     """Locks on each component's pages from `starts[component]` to the end of `tip`.
@@ -120,28 +139,53 @@ class Hold:
     """
 
     tip: Node
-    starts: list[int]
+    starts: Sequence[int]
     hints: Hints
     restore: int = 0
     """The id of the last restore that fills any of its pages."""
-    resumes: list[Resume] = field(default_factory=list)
-    checked: int = 0
-    """The canary has read the bytes of its pages before this one."""
-    released: bool = False
+
+    def parts(self) -> list[Part]:
+        """From the tip up, the last component first."""
+        parts = []
+        for component in range(len(self.starts) - 1, -1, -1):
+            node, start = self.tip, self.starts[component]
+            while node.end > start:
+                parts.append(node.parts[component])
+                node = node.parent or NOWHERE
+        return parts
+
+    def full_pages(self, start: int = 0, out: Handles | None = None) -> Handles:
+        """The FULL pages on the path to the tip, from the node boundary `start`."""
+        pages = [node.full_pages for node in self.tip.ancestry(start)]
+        return np.concatenate([np.empty(0, np.int32), *reversed(pages)], out=out)
 
 
 @dataclass(eq=False, slots=True)
 class Copy:
     """A copy in flight. A split adds the new upper part to `parts`."""
 
+    direction: ClassVar[Direction]
     id: int
-    direction: Direction
-    parts: list[Part] = field(default_factory=list, repr=False)
-    bytes: int = 0
-    after: int = 0
+    parts: list[Part] = field(default_factory=list, init=False, repr=False)
+    pieces: list[tuple[int, Handles, Sequence[Extent]]] = field(default_factory=list, init=False)
+    """A component, device pages, and the host pages that they pair with."""
+    bytes: int = field(default=0, init=False)
+    after: int = field(default=0, init=False)
+
+
+@dataclass(eq=False, slots=True)
+class Backup(Copy):
+    direction = "backup"
     packed: dict[int, int] = field(default_factory=dict)
-    """How many pages this backup packs, by component."""
-    hold: Hold | None = field(default=None, repr=False)
-    """Keeps both ends of a restore in place."""
+    """How many pages it packs, by component."""
     abandoned: list[Extent] = field(default_factory=list)
-    """Host pages that nobody wants any more, but that this backup may still write."""
+    """Host pages that nobody wants any more, but that it may still write."""
+
+
+@dataclass(eq=False, slots=True)
+class Restore(Copy):
+    direction = "restore"
+    hold: Hold = field(repr=False)
+    """Keeps both ends in place."""
+    start: int
+    """The first page that it fills."""

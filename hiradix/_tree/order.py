@@ -30,8 +30,8 @@ class Queue:
         return self.entries[0][-1]
 
 
-class Order:
-    """Least recently used first. Call `file` after every change to a part.
+class EvictionOrder:
+    """Least recently used first. Call `requeue` after every change to a part.
 
     A use stamps a whole path, and deeper FULL parts go first among equals, so a FULL part never
     comes before a descendant. SWA parts go from the top, which shortens the slack before a
@@ -46,59 +46,57 @@ class Order:
         self.touched: dict[Node, None] | None = None
         """If set, it gathers every node whose FULL part may have entered or left a tier."""
 
-    def file(self, part: Part) -> None:
-        self.unfile(part)
+    def requeue(self, part: Part) -> None:
+        self.dequeue(part)
         node = part.node
         if node.dead:
             return
         if part.device is not None and not part.locks:
-            part.device_entry = _add(
-                self.device[part.component], entry(part), node.end - node.start
-            )
+            part.device_entry = _add(self.device[part.component], entry(part), node.pages)
         if part.host:
             needed = part.locks and part.device is None
             if not needed and part.backup is None and part.restore is None:
-                self._file_on_host(part)
+                self._queue_on_host(part, part.host[0].stride)
         elif part.component == FULL and not part.resident and not part.locks and node.end:
-            part.host_entry = _add(self.ghosts, entry(part), node.end - node.start)
+            part.host_entry = _add(self.ghosts, entry(part), node.pages)
 
-    def unfile(self, part: Part) -> None:
+    def dequeue(self, part: Part) -> None:
         if self.touched is not None and part.component == FULL:
             self.touched[part.node] = None
         if part.device_entry:
             _remove(*part.device_entry)
             part.device_entry = None
         if part.host_entry:
-            queue, filed, weight = part.host_entry
-            _remove(queue, filed, weight)
-            if queue is self.host and filed[0] < DUPLICATE:
+            queue, place, weight = part.host_entry
+            _remove(queue, place, weight)
+            if queue is self.host and place[0] < DUPLICATE:
                 self.spare_host_bytes -= weight
             part.host_entry = None
 
-    def _file_on_host(self, part: Part) -> None:
-        size = sum(extent.pages * extent.stride for extent in part.host or ())
-        filed = entry(part)
+    def _queue_on_host(self, part: Part, stride: int) -> None:
+        size = part.node.pages * stride
+        place = entry(part)
         if not part.kept:
             self.spare_host_bytes += size
         elif part.device is not None and not part.cold:
             # The hottest duplicate is the one that the device will keep longest.
-            filed = (DUPLICATE, -part.used, -filed[2], *filed[3:])
-        part.host_entry = _add(self.host, filed, size)
+            place = (DUPLICATE, -part.used, -place[2], *place[3:])
+        part.host_entry = _add(self.host, place, size)
 
 
 def entry(part: Part) -> Entry:
     """The part's place in line once it is in one tier only."""
     node = part.node
     depth = -node.end if part.component == FULL else node.end
-    return (part.rank, part.used, depth, node.serial, part.component, part)
+    return (part.worth, part.used, depth, node.serial, part.component, part)
 
 
-def _add(queue: Queue, filed: Entry, weight: int) -> tuple[Queue, Entry, int]:
-    queue.entries.add(filed)
+def _add(queue: Queue, place: Entry, weight: int) -> tuple[Queue, Entry, int]:
+    queue.entries.add(place)
     queue.weight += weight
-    return queue, filed, weight
+    return queue, place, weight
 
 
-def _remove(queue: Queue, filed: Entry, weight: int) -> None:
-    queue.entries.remove(filed)
+def _remove(queue: Queue, place: Entry, weight: int) -> None:
+    queue.entries.remove(place)
     queue.weight -= weight

@@ -12,7 +12,7 @@ from hiradix._keys import TOKEN_BYTES, Key, Media
 from hiradix._layout import FULL, Layout
 from hiradix._plans import Extent
 from hiradix._tree.node import Node, Part
-from hiradix._tree.order import Order
+from hiradix._tree.order import EvictionOrder
 
 _SLIVER_TOKENS = 64  # A shorter node costs more to walk than to compare.
 
@@ -35,7 +35,7 @@ class Lookup(NamedTuple):
 class Radix:
     def __init__(self, layout: Layout) -> None:
         self.layout = layout
-        self.order = Order(len(layout.components))
+        self.order = EvictionOrder(len(layout.components))
         self.roots: dict[Hashable, Node] = {}
         self._serials = count()
         self._page_bytes = layout.page_size * TOKEN_BYTES
@@ -95,6 +95,11 @@ class Radix:
                     break
         return end
 
+    def can_resume(self, node: Node) -> bool:
+        """Whether all that a request needs to resume at the node's end is in some tier."""
+        whole = not node.end or node.parts[FULL].resident
+        return whole and self.resumable(node.ancestry(), node.end, floor=node.end) == node.end
+
     def root(self, key: Key) -> Node:
         """The namespace's root. The caller locks it, or else `drop_if_empty` would not run."""
         if key.root not in self.roots:
@@ -136,25 +141,34 @@ class Radix:
             else:
                 node = upper
 
-    def detach(self, node: Node) -> None:
-        """Take a subtree out of reach. It keeps its links, for the holds that end in it."""
+    def detach(self, node: Node) -> list[Node]:
+        """Take a subtree out of reach, and return it. It keeps its links, for the holds in it."""
         if node.dead:
-            return
+            return []
         if node.parent is None:
             del self.roots[node.label]
         else:
             del node.parent.children[node.label]
             node.parent.live_children -= node.parts[FULL].resident
-        for member in node.subtree():
+        members = list(node.subtree())
+        for member in members:
             member.dead = True
             for part in member.parts:
-                self.order.unfile(part)
+                self.order.dequeue(part)
         if node.parent is not None:
             self.drop_if_empty(node.parent)
+        return members
+
+    def forget(self, node: Node) -> None:
+        """Undo the cycles of a dead node that nobody holds, so that its tokens are freed now."""
+        if node.parent is not None:
+            node.parts = []
+            if node.parent.children.get(node.label) is node:
+                del node.parent.children[node.label]
 
     def drop_if_empty(self, node: Node) -> None:
         """Forget an unused namespace: there may be one for every user."""
-        if node.parent is None and not node.children and not node.parts[FULL].locks:
+        if not (node.parent or node.dead or node.children or node.parts[FULL].locks):
             self.detach(node)
 
     def _node(
@@ -209,8 +223,8 @@ class Radix:
 
         for top, bottom in zip(upper.parts, lower.parts, strict=True):
             _split_part(top, bottom, pages)
-            self.order.file(top)
-            self.order.file(bottom)
+            self.order.requeue(top)
+            self.order.requeue(bottom)
         return upper
 
     def _join(self, upper: Node, lower: Node) -> None:
@@ -223,8 +237,8 @@ class Radix:
                 bottom.device = np.concatenate([top.device, bottom.device])
             if top.host and bottom.host:
                 bottom.host = top.host + bottom.host
-            self.order.unfile(top)
-            self.order.file(bottom)
+            self.order.dequeue(top)
+            self.order.requeue(bottom)
 
 
 def _alike(upper: Node, lower: Node) -> bool:
@@ -240,7 +254,7 @@ def _alike(upper: Node, lower: Node) -> bool:
 
 def _state(part: Part) -> tuple[object, ...]:
     tiers = (part.device is None, part.host and part.host[0].stride, part.backup, part.restore)
-    return (part.used, part.rank, part.locks, part.cold, part.overflows, tiers)
+    return (part.used, part.worth, part.locks, part.cold, part.overflows, tiers)
 
 
 def _label(tokens: bytes, media: tuple[Media, ...]) -> Hashable:
@@ -248,7 +262,7 @@ def _label(tokens: bytes, media: tuple[Media, ...]) -> Hashable:
 
 
 def _split_part(top: Part, bottom: Part, pages: int) -> None:
-    top.locks, top.used, top.rank, top.cold = bottom.locks, bottom.used, bottom.rank, bottom.cold
+    top.locks, top.used, top.worth, top.cold = bottom.locks, bottom.used, bottom.worth, bottom.cold
     top.backup, top.restore, top.overflows = bottom.backup, bottom.restore, bottom.overflows
     for copy in (top.backup, top.restore):
         if copy is not None:

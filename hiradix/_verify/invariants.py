@@ -10,10 +10,11 @@ import numpy as np
 from hiradix._errors import InvariantError
 from hiradix._keys import TOKEN_BYTES
 from hiradix._layout import FULL
-from hiradix._planner.planner import Planner
-from hiradix._planner.requests import Requests
+from hiradix._planner.contract import Planner
+from hiradix._planner.owners.own import OwnOwner
+from hiradix._planner.owners.owner import Owner
 from hiradix._plans import Handles
-from hiradix._tree.node import Node, Part
+from hiradix._tree.node import Backup, Node, Part
 
 
 def _require(condition: object, what: str, where: object = "") -> None:
@@ -21,11 +22,11 @@ def _require(condition: object, what: str, where: object = "") -> None:
         raise InvariantError(f"{what} {where}".strip())
 
 
-def check_planner(planner: Planner) -> list[Node]:
+def check_planner(planner: Planner[Owner]) -> list[Node]:
     """Check the tree, its locks, the eviction order and the arena. Returns every node."""
     nodes = {node: None for root in planner.radix.roots.values() for node in root.subtree()}
     _require(not any(node.dead for node in nodes), "a dead node can be matched")
-    for hold in planner.holds:
+    for hold in planner.holds.taken:
         nodes.update(dict.fromkeys(hold.tip.ancestry()))
     body = [node for node in nodes if node.parent is not None]
     for node in body:
@@ -36,11 +37,11 @@ def check_planner(planner: Planner) -> list[Node]:
     return body
 
 
-def check_requests(requests: Requests) -> None:
+def check_own_pages(planner: Planner[OwnOwner]) -> None:
     """`check_planner`, and that every device page has one owner and the right translation."""
-    planner, backend = requests.planner, requests.pages
+    running, backend = planner.owner.running, planner.owner.pages
     nodes = check_planner(planner)
-    for request in requests.live:
+    for request in running:
         for node in request.hold.tip.ancestry():
             held = request.pages[node.start : node.end]
             _require(
@@ -48,10 +49,8 @@ def check_requests(requests: Requests) -> None:
             )
     for c in planner.components:
         owned = [_pages(node.parts[c]) for node in nodes]
-        for request in requests.live:
-            owned.append(
-                backend.translate(c, request.pages[request.hold.tip.end : request.ends[c]])
-            )
+        for request in running:
+            owned.append(backend.translate(c, request.pages[request.end : request.ends[c]]))
         capacity = backend.capacity(c)
         everything = np.sort(np.concatenate([*owned, backend.free_lists[c].contents()]))
         _require(
@@ -79,7 +78,7 @@ def _pages(part: Part) -> Handles:
     return np.empty(0, np.int32) if part.device is None else part.device
 
 
-def _check_node(planner: Planner, node: Node) -> None:
+def _check_node(planner: Planner[Owner], node: Node) -> None:
     parent, pages, full = node.parent, node.end - node.start, node.parts[FULL]
     assert parent is not None
     _require(pages > 0 and parent.end == node.start, "a gap in the tree at", node)
@@ -109,36 +108,37 @@ def _check_node(planner: Planner, node: Node) -> None:
         _require(not full.resident or above.resident, "pages follow a ghost at", node)
         _require(full.device is None or above.device is not None, "a gap on the device at", node)
         _require(above.locks or above.used >= full.used, "a parent is older than", node)
-        _require(above.rank >= full.rank, "a parent is worth less than", node)
+        _require(above.worth >= full.worth, "a parent is worth less than", node)
 
 
-def _check_locks(planner: Planner, nodes: list[Node]) -> None:
-    expected = Counter(part for hold in planner.holds for part in planner.held_parts(hold))
+def _check_locks(planner: Planner[Owner], nodes: list[Node]) -> None:
+    expected = Counter(part for hold in planner.holds.taken for part in hold.parts())
     for node in nodes:
         for part in node.parts:
             _require(part.locks == expected[part], "locks differ from holds at", node)
 
 
-def _check_order(planner: Planner, nodes: list[Node]) -> None:
+def _check_order(planner: Planner[Owner], nodes: list[Node]) -> None:
     order = planner.radix.order
     queues = [*order.device, order.host, order.ghosts]
 
     def state() -> list[object]:
         return [order.spare_host_bytes, *((q.weight, list(q.entries)) for q in queues)]
 
-    before, filed = state(), 0
+    before, queued = state(), 0
     for node in nodes:
         for part in node.parts:
-            order.file(part)  # Changes nothing unless a change to the part was not filed.
-            filed += bool(part.device_entry) + bool(part.host_entry)
+            order.requeue(part)  # Changes nothing unless the part changed without it.
+            queued += bool(part.device_entry) + bool(part.host_entry)
     _require(state() == before, "the eviction order is out of date")
-    _require(filed == sum(len(q.entries) for q in queues), "the eviction order has stray parts")
+    _require(queued == sum(len(q.entries) for q in queues), "the eviction order has stray parts")
 
 
-def _check_arena(planner: Planner, nodes: list[Node]) -> None:
-    arena = planner.tiers.arena
+def _check_arena(planner: Planner[Owner], nodes: list[Node]) -> None:
+    arena = planner.residency.arena
     extents = [e for node in nodes for part in node.parts for e in part.host or ()]
-    extents += [e for copy in planner.ledger.in_flight.values() for e in copy.abandoned]
+    backups = [copy for copy in planner.ledger.in_flight.values() if isinstance(copy, Backup)]
+    extents += [extent for backup in backups for extent in backup.abandoned]
     ranges = sorted([(e.offset, e.offset + e.pages * e.stride) for e in extents] + arena.holes())
     _require(all(a[1] <= b[0] for a, b in pairwise(ranges)), "host extents overlap")
     _require(sum(end - start for start, end in ranges) == arena.capacity, "host memory is leaked")

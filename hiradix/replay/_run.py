@@ -3,25 +3,24 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import KW_ONLY, dataclass, field
-from typing import Any, TypeVar
+from typing import Any
 
-from hiradix._errors import CacheFullError, InvalidArgumentError, NeverFitsError
+from hiradix._errors import InvalidArgumentError, NeverFitsError
 from hiradix._keys import Key, Tokens, TokensLike, as_unchecked_tokens
 from hiradix._layout import Layout
-from hiradix._planner.planner import Planner
-from hiradix._planner.requests import Requests
+from hiradix._planner.contract import Planner
+from hiradix._planner.owners.own import OwnOwner
+from hiradix._planner.request import NotYet
 from hiradix._plans import ArenaShape, CopyResult, PageFormat, require_host_page
-from hiradix._store.pages import OwnPages
+from hiradix._step.requests import Requests
 from hiradix._store.sizing import pages_for_memory, pages_for_tokens
 from hiradix._units import format_size, parse_size, whole_number
 
 CHUNK = 8192
 MAX_PAGES = 1 << 27
 MAX_HOST_BYTES = 1 << 48
-
-T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -101,15 +100,15 @@ class Replayer:
     def __init__(self, setting: Setting) -> None:
         self._setting, self._chunk = setting, setting._fitting_chunk
         self._in_flight: list[int] = []
-        pages, shape = OwnPages(setting._pages), ArenaShape.for_budget(setting._host_bytes)
+        owner, shape = OwnOwner(setting._pages), ArenaShape.for_budget(setting._host_bytes)
         self._planner = Planner(
             setting.layout,
-            pages,
+            owner,
             shape,
             lambda plan: self._in_flight.append(plan.id),
             pack=setting.pack,
         )
-        self._requests = Requests(self._planner, pages)
+        self._requests = Requests(self._planner)
         self._overdue = self._waits = self._never_fit = self._never_fit_tokens = 0
         self._nanoseconds = 0
 
@@ -163,21 +162,21 @@ class Replayer:
 
     def _prefill(self, prompt: Tokens) -> int:
         requests, chunk = self._requests, self._chunk
-        request = self._patiently(requests.acquire, Key(prompt), chunk)
-        for start in range(request.length, len(prompt), chunk):
+        while requests.admit(request := requests.match(Key(prompt), chunk)):
+            self._wait_for_copies()
+        hit = request.length
+        for start in range(hit, len(prompt), chunk):
             piece = prompt[start : start + chunk]
-            batch = self._patiently(requests.prepare, [request], piece, [len(piece)])
+            while isinstance(batch := requests.prepare([request], piece, [len(piece)]), NotYet):
+                self._wait_for_copies()
             requests.commit(batch, requests.check_commit(batch, None))
         requests.release(request)
-        return request.match.hit
+        return hit
 
-    def _patiently(self, reserve: Callable[..., T], *arguments: Any) -> T:
-        try:
-            return reserve(*arguments)
-        except CacheFullError:
-            self._waits += 1
-            self._retire_all()
-        return reserve(*arguments)
+    def _wait_for_copies(self) -> None:
+        assert self._in_flight, "nothing else stands in the way of a lone request"
+        self._waits += 1
+        self._retire_all()
 
     def _retire(self, copies: int) -> None:
         if copies:

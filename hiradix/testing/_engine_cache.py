@@ -13,14 +13,12 @@ import torch.distributed as dist
 from hiradix._errors import HiradixError, Violation
 from hiradix._keys import Key, Namespace
 from hiradix._layout import FULL
-from hiradix._planner.driven import Driven, Prefix
-from hiradix._planner.packing import UnconfirmedError
-from hiradix._planner.planner import full_pages
+from hiradix._planner.owners.engine import EngineOwner
+from hiradix._planner.request import PageTables, Request
 from hiradix._plans import Handles
 from hiradix._runtime import Runtime
 from hiradix._stats import Match
 from hiradix._store.slots import EnginePages
-from hiradix._tree.node import Hold
 from hiradix._verify.canary import Span
 from hiradix.testing._allocator import ServerPages
 from hiradix.testing._internals import Internals
@@ -32,18 +30,18 @@ from hiradix.testing._testbed import Testbed
 class Place:
     """A request as the cache knows it. A miss has no hold until it runs."""
 
-    prefix: Prefix
+    request: Request
     match: Match
-    hold: Hold | None = None
+    held: bool = False
 
     @property
     def published(self) -> int:
         """The pages that are the tree's. Those after them are the request's own."""
-        return self.prefix.end
+        return self.request.end
 
     @property
     def error(self) -> HiradixError | None:
-        return self.hold.tip.error if self.hold else None
+        return self.request.hold.tip.error if self.held else None
 
 
 class EngineCache(Internals):
@@ -54,9 +52,11 @@ class EngineCache(Internals):
         self._layout, self._size = setup.layout, setup.layout.page_size
         self._pages = EnginePages(allocator, len(setup.pages), torch.device("cpu"))
         bed.pages_of = self._resolve
+        # Half of the setups have a limit on a prefill chunk.
+        self._owner = EngineOwner(self._pages, setup.pages[FULL] % 2 * 2 * self._size)
         self._runtime = Runtime(
             bed.server_pools(),
-            self._pages,
+            self._owner,
             setup.host_bytes,
             verify=setup.verify,
             pack=setup.pack,
@@ -65,100 +65,96 @@ class EngineCache(Internals):
             engine=bed.attach,
         )
         super().__init__(self._runtime.planner, [bed])
-        # Half of the setups have a limit on a prefill chunk.
-        self._driven = Driven(self._planner, setup.pages[FULL] % 2 * 2 * self._size)
-        self._fenced = 0
+        self._fenced = self._last_restore = 0
+        self._planner.scope.on_exit.append(self._follow_fence)
 
     def match(self, prompt: list[int], namespace: Namespace) -> Match:
         return self.find(prompt, namespace).match
 
     def find(self, prompt: list[int], namespace: Namespace) -> Place:
-        prefix = self._driven.match(Key(np.array(prompt, np.int64), namespace), len(prompt) - 1)
-        on_device = prefix.end * self._size
-        return Place(prefix, Match(on_device + prefix.on_host * self._size, on_device))
+        found = self._planner.match(key := Key(np.array(prompt, np.int64), namespace))
+        match = Match(found.hit * self._size, found.device_hit * self._size)
+        return Place(Request(key, found), match)
 
     @contextmanager
     def considering(self, place: Place) -> Iterator[None]:
         """The scheduler locks the device's hit while it decides on a request."""
-        hold = self._driven.lock(place.prefix) if place.published else None
+        if held := place.published:
+            self._planner.hold(place.request)
         yield
-        self._release(hold)
+        if held:
+            self._planner.release(place.request)
 
     def restore_pages(self, place: Place) -> list[int]:
-        return [self._driven.restore_pages(place.prefix, c) for c in self._planner.components]
+        return [self._owner.restore_pages(place.request, c) for c in self._planner.components]
 
     def restore(self, place: Place, wait: Callable[[], None]) -> bool:
         """`wait` must end all copies."""
-        try:
-            with self._pages.batched():
-                restored = self._driven.restore(place.prefix)
-        except UnconfirmedError:
+        self._planner.hold(request := place.request)
+        while (refusal := self._planner.restore(request)) and refusal.copies:
             wait()
-            return self.restore(place, wait)
-        self._fence()
-        return restored
+        self._last_restore = max(self._last_restore, request.hold.restore)
+        self._planner.release(request)
+        return not refusal
 
     def lock(self, place: Place) -> list[int]:
         """Returns the FULL pages of the hit."""
         if not place.published:
             return []
-        place.hold = self._driven.lock(place.prefix)
-        return list(self._resolve(FULL, full_pages(place.hold.tip)).tolist())
+        self._hold(place)
+        return list(self._resolve(FULL, place.request.hold.full_pages()).tolist())
 
     def evict(self, tokens: Sequence[int]) -> None:
-        with self._pages.batched():
-            self._driven.evict(tokens)
-        self._fence()
+        self._owner.evict_tokens(tokens)
 
     def admit(self, place: Place) -> None:
         """With each prefill chunk."""
-        place.hold = place.hold or self._driven.lock(place.prefix)
-        self._driven.admit(place.prefix, place.hold)
+        self._hold(place)
+        self._planner.admit(place.request)
 
     def restore_waiter(self) -> Callable[[int | None], None]:
         """Orders a forward that is planned now after the restores, for one layer or for all."""
-        restore = self._driven.last_restore
+        restore = self._last_restore
         return lambda layer: self._runtime.executor.wait(restore, 0, layer)
 
     def verify(self, place: Place, tables: Sequence[Array]) -> None:
         """Have the canary check the held pages in a prefill's tables."""
-        canary, hold = self._runtime.canary, place.hold
-        if canary is None or hold is None or place.error is not None:
+        canary, request, hold = self._runtime.canary, place.request, place.request.hold
+        if canary is None or not place.held or place.error is not None:
             return
         self.restore_waiter()(None)
         for c, first in enumerate(hold.starts):
-            middle = max(first, hold.checked)
+            middle = max(first, request.checked)
             for read_bytes, start, end in ((False, first, middle), (True, middle, hold.tip.end)):
                 if start < end:
-                    spans = [Span(place.prefix.key, hold.tip, start, end)]
+                    spans = [Span(place.request.key, hold.tip, start, end)]
                     pages = self._bed.upload(tables[c][start:end].copy())
                     canary.check(c, spans, pages, read_bytes=read_bytes)
-        hold.checked = hold.tip.end
+        request.checked = hold.tip.end
 
     def publish(self, place: Place, tokens: list[int], own: Sequence[Array]) -> list[int] | None:
         """Hand over the whole pages. Returns the FULL pages to use, if they are not `own`."""
-        assert place.hold is not None
-        key, end, canary = place.prefix.key, len(tokens) // self._size, self._runtime.canary
+        key, end, canary = place.request.key, len(tokens) // self._size, self._runtime.canary
         key.extend(tokens[len(key.tokens) : end * self._size])
         if canary is not None:
             for c, pages in enumerate(own):
                 if len(pages):
                     canary.seal(c, key, end - len(pages), self._bed.upload(pages))
         handles = [self._pages.adopt(c, torch.from_numpy(pages)) for c, pages in enumerate(own)]
-        with self._pages.batched():
-            shared = self._driven.publish(place.prefix, place.hold, handles)
-        self._fence()
-        return None if shared is None else list(self._resolve(FULL, shared).tolist())
+        start = place.published
+        self._planner.publish(place.request, PageTables(start, end, handles))
+        shared = place.request.hold.full_pages(start)
+        same = np.array_equal(shared, handles[FULL])
+        return None if same else list(self._resolve(FULL, shared).tolist())
 
     def slide(self, place: Place, tokens: int) -> None:
-        assert place.hold is not None
-        self._driven.slide(place.hold, tokens)
-        self._fence()
+        self._planner.slide(place.request, tokens)
 
     def release(self, place: Place, *, finished: bool) -> None:
-        if finished and place.hold is not None:
-            self._driven.finish(place.hold)
-        self._release(place.hold)
+        if place.held:
+            if finished:
+                self._planner.finish(place.request)
+            self._planner.release(place.request)
 
     def evict_device(self, tokens: int | None, component: str) -> None:
         wanted, c = [0] * len(self._layout.components), self._layout.index(component)
@@ -166,14 +162,10 @@ class EngineCache(Internals):
         self.evict(wanted)
 
     def backup(self) -> None:
-        self._driven.back_up()
-        self._fence()
+        self._owner.back_up()
 
     def poll(self, *, copies: bool = False, checks: bool = False) -> list[Violation]:
-        try:
-            return self._runtime.poll(copies=copies, checks=checks)
-        finally:
-            self._fence()
+        return self._runtime.poll(copies=copies, checks=checks)
 
     def verdict(self) -> list[Violation]:
         return self.poll(checks=True)
@@ -182,8 +174,7 @@ class EngineCache(Internals):
         return self.poll(copies=True, checks=True)
 
     def flush(self) -> None:
-        with self._pages.batched():
-            self._planner.flush()
+        self._planner.flush()
 
     def close(self) -> None:
         self._runtime.executor.close()
@@ -191,12 +182,12 @@ class EngineCache(Internals):
     def _resolve(self, component: int, handles: Handles) -> Array:
         return self._pages.resolve(component, handles).numpy()
 
-    def _release(self, hold: Hold | None) -> None:
-        if hold is not None:
-            self._planner.release(hold)
-            self._fence()
+    def _hold(self, place: Place) -> None:
+        if not place.held:
+            place.held = True
+            self._planner.hold(place.request)
 
-    def _fence(self) -> None:
+    def _follow_fence(self) -> None:
         """Whatever writes a freed page next follows its backup."""
         if (fence := self._planner.ledger.fence) > self._fenced:
             self._fenced = fence

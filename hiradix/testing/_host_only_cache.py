@@ -14,13 +14,16 @@ import torch
 
 from hiradix._errors import CopyError, CorruptionError, HiradixError, Violation
 from hiradix._keys import Key, Namespace
-from hiradix._planner.host_only import HostOnlyPlanner, Run
+from hiradix._planner.contract import Planner
+from hiradix._planner.owners.host_only import HostOnlyOwner
+from hiradix._planner.request import Request
 from hiradix._plans import ArenaShape, CopyPlan, CopyResult, Handles
 from hiradix._transfer.executor import Executor
 from hiradix._tree.node import Node
 from hiradix._verify.canary import Canary, Heads, page_heads
 from hiradix.testing._allocator import ServerPages
 from hiradix.testing._internals import Internals
+from hiradix.testing._oracle import require
 from hiradix.testing._testbed import Testbed
 
 
@@ -28,7 +31,7 @@ from hiradix.testing._testbed import Testbed
 class Ticket:
     """A request as the connector knows it. `tables` are the engine's, with 0 for a freed page."""
 
-    run: Run
+    request: Request
     tables: list[list[int]]
     loading: bool = False
     error: HiradixError | None = None
@@ -37,7 +40,7 @@ class Ticket:
     @property
     def saving(self) -> bool:
         """Not after a flush, nor after the loss of a page that it had saved."""
-        return not self.run.hold.tip.dead
+        return not self.request.hold.tip.dead
 
 
 @dataclass(eq=False)
@@ -54,7 +57,7 @@ class _Order:
 
 
 class HostOnlyCache(Internals):
-    _planner: HostOnlyPlanner
+    _planner: Planner[HostOnlyOwner]
 
     def __init__(self, beds: Sequence[Testbed], pages: ServerPages) -> None:
         self._setup = setup = beds[0].setup
@@ -65,36 +68,53 @@ class HostOnlyCache(Internals):
         self._plans: list[CopyPlan] = []
         self._orders: dict[int, _Order] = {}
         self.unsent: list[_Order] = []
-        planner = HostOnlyPlanner(pools[0].layout, shape, self._plans.append, pack=setup.pack)
+        planner = Planner(
+            pools[0].layout, HostOnlyOwner(), shape, self._plans.append, pack=setup.pack
+        )
         super().__init__(planner, beds)
 
     def hit(self, prompt: list[int], namespace: Namespace, local: int) -> int | None:
         """For an engine that has `local` pages. None means ask again."""
-        return self._planner.match(Key(np.array(prompt, np.int64), namespace), local)
+        key = Key(np.array(prompt, np.int64), namespace)
+        request = Request(key, self._planner.match(key), end=local)
+        return None if self._planner.must_wait(request) else max(local, request.found.hit)
 
     def begin(
-        self, prompt: list[int], namespace: Namespace, tables: list[list[int]], *, again: bool
+        self,
+        prompt: list[int],
+        namespace: Namespace,
+        tables: list[list[int]],
+        *,
+        again: bool,
+        load_from: int | None,
     ) -> Ticket:
-        key = Key(np.array(prompt, np.int64), namespace)
-        return Ticket(self._planner.begin(key, again=again), tables)
-
-    def load(self, ticket: Ticket, local: int) -> None:
-        tip, ticket.loading = ticket.run.hold.tip, True
-        self._planner.load(ticket.run, local, partial(self._tables, ticket))
-        (order,) = self._order(ticket, tip.end)
-        order.tip, order.start = tip, local
+        planner, key = self._planner, Key(np.array(prompt, np.int64), namespace)
+        found = planner.match(key)
+        request = Request(key, found, end=found.hit if load_from is None else load_from)
+        ticket, targets = Ticket(request, tables, loading=load_from is not None), None
+        if load_from is not None:
+            targets = planner.owner.targets(request, partial(self._tables, ticket))
+        require(not planner.restore(request, targets=targets), "refusal", "a load was refused")
+        planner.admit(request, again)
+        if load_from is not None:
+            (order,) = self._order(ticket, request.end)
+            order.tip, order.start = request.hold.tip, load_from
+        return ticket
 
     def save(self, ticket: Ticket, known: list[int], reached: int, *, last: bool = False) -> None:
         """The request has the tokens `known`, and its step ends at the token `reached`."""
-        run, end = ticket.run, min(reached, len(known)) // self._size
-        if last or reached >= run.due:
-            run.key.extend(known[len(run.key.tokens) :])
-            self._planner.save(run, end, partial(self._tables, ticket))
+        request, owner = ticket.request, self._planner.owner
+        if last or reached >= owner.due(request):
+            request.key.extend(known[len(request.key.tokens) :])
+            end = min(reached, len(known)) // self._size
+            if pages := owner.computed(request, end, partial(self._tables, ticket)):
+                self._planner.publish(request, pages)
             self._order(ticket, end)
 
     def end(self, ticket: Ticket) -> None:
-        if ticket.error is None:  # A failed load has ended its run.
-            self._planner.end(ticket.run)
+        if ticket.error is None:  # A failed load has ended its request.
+            self._planner.finish(ticket.request)
+            self._planner.release(ticket.request)
 
     def send(self) -> None:
         """Start the copies that were ordered: a backup, once its forward is queued."""
@@ -158,7 +178,7 @@ class HostOnlyCache(Internals):
                 pages = self._pages.share(component, handles.tolist())
                 if self._canaries:
                     places = list(map(ticket.tables[component].index, pages))
-                    order.heads.append(page_heads(ticket.run.key, self._size, 0, end)[places])
+                    order.heads.append(page_heads(ticket.request.key, self._size, 0, end)[places])
         self.unsent += orders
         return orders
 

@@ -59,10 +59,9 @@ class HostOnlyDriver(Driver[BlockClient, TableForward[BlockClient]]):
         for c, first in enumerate(firsts):
             ours = self._pages.share(c, tables[c][first:local]) + self._pages.take(c, new[c])
             tables[c] = [0] * first + ours
-        ticket = self.cache.begin(prompt, namespace, tables, again=arrival.again)
+        restored, start = self.bed.restored.copy(), local if hit > local else None
+        ticket = self.cache.begin(prompt, namespace, tables, again=arrival.again, load_from=start)
         if hit > local:
-            restored = self.bed.restored.copy()
-            self.cache.load(ticket, local)
             self.cache.send()
             self._require_restored(restored, missing)
         return self._join(BlockClient(arrival, ticket, local), hit * self.size)

@@ -16,7 +16,8 @@ import numpy as np
 
 from hiradix._cache import PrefixCache
 from hiradix._keys import Namespace
-from hiradix._planner.planner import Planner
+from hiradix._planner.contract import Planner
+from hiradix._planner.owners.owner import Owner
 from hiradix._plans import ALIGN, PLANES, ArenaShape, Extent, Handles
 from hiradix._stats import Capacity, Stats
 from hiradix._verify.invariants import check_planner
@@ -28,9 +29,9 @@ from hiradix.testing._testbed import Testbed
 class Internals:
     """Its methods with the names of `PrefixCache`'s stand in for those under a server."""
 
-    def __init__(self, planner: Planner, beds: Sequence[Testbed]) -> None:
+    def __init__(self, planner: Planner[Owner], beds: Sequence[Testbed]) -> None:
         self._planner, self.live_stats = planner, planner.stats
-        arena: Any = planner.tiers.arena
+        arena: Any = planner.residency.arena
         release = arena.release
 
         def poison_and_release(extents: Iterable[Extent]) -> None:

@@ -8,12 +8,13 @@ import sys
 import numpy as np
 import pytest
 import torch
+from host_only import HostOnly
 from support import kv_rows, prompt, small_layout
 
 from hiradix import InvalidArgumentError
 from hiradix._keys import Key, as_tokens
-from hiradix._planner.host_only import HostOnlyPlanner
-from hiradix._planner.planner import full_pages
+from hiradix._planner.owners.engine import EngineOwner
+from hiradix._planner.request import PageTables, Request
 from hiradix._plans import ArenaShape, CopyResult
 from hiradix._runtime import Runtime
 from hiradix._store.pools import Pools
@@ -44,10 +45,7 @@ def save(planner, tokens, tables):
 
 
 def load(planner, tokens, start, tables):
-    run = planner.begin(key(tokens))
-    planner.load(run, start, rows(tables))
-    planner.end(run)
-    return run.offered
+    return planner.load(key(tokens), start, rows(tables))
 
 
 def worker(pipe):
@@ -84,7 +82,7 @@ def test_a_host_only_planner_drives_an_executor_in_another_process():
         return pipe.recv()
 
     plans = []
-    planner = HostOnlyPlanner(LAYOUT, SHAPE, plans.append)
+    planner = HostOnly(LAYOUT, SHAPE, plans.append)
     a, b = prompt(1, 20), prompt(2, 20)
     old = np.array([[1, 2, 3, 4, 5], [0, 0, 3, 4, 5]], np.int32)
     for tokens in (a, b):
@@ -111,7 +109,7 @@ def test_a_host_only_planner_drives_an_executor_in_another_process():
 
 def test_the_host_only_planner_refuses_bad_tables_and_results():
     plans = []
-    planner = HostOnlyPlanner(LAYOUT, SHAPE, plans.append)
+    planner = HostOnly(LAYOUT, SHAPE, plans.append)
     run = planner.begin(key(prompt(1, 8)))
     with pytest.raises(InvalidArgumentError, match="'full' table"):
         planner.save(run, 2, rows([[1, 0], [1, 2]]))
@@ -123,18 +121,17 @@ def test_the_host_only_planner_refuses_bad_tables_and_results():
     with pytest.raises(InvalidArgumentError, match="copy 7 is not in flight"):
         planner.retire([CopyResult(1), CopyResult(7)])
     planner.retire([CopyResult(1, "the worker died")])
-    assert planner.match(key(prompt(1, 9)), 0) == 0
+    assert planner.hit(key(prompt(1, 9)), 0) == 0
     check_planner(planner)
 
 
 def test_a_hit_waits_for_the_backups_that_it_needs():
-    planner, table = HostOnlyPlanner(LAYOUT, SHAPE, lambda plan: None), [[1, 2], [1, 2]]
+    planner, table = HostOnly(LAYOUT, SHAPE, lambda plan: None), [[1, 2], [1, 2]]
     save(planner, prompt(1, 8), table)
-    assert [planner.match(key(prompt(1, 9)), start) for start in (0, 1, 2)] == [None, None, 2]
-    with pytest.raises(InvalidArgumentError, match="no confirmed hit"):
-        load(planner, prompt(1, 9), 0, table)
+    assert [planner.hit(key(prompt(1, 9)), start) for start in (0, 1, 2)] == [None, None, 2]
+    assert load(planner, prompt(1, 9), 0, table).copies
     planner.retire([CopyResult(1)])
-    assert planner.match(key(prompt(1, 9)), 0) == 2
+    assert planner.hit(key(prompt(1, 9)), 0) == 2
 
 
 class Engine:
@@ -143,7 +140,7 @@ class Engine:
     def __init__(self, pages):
         self.plans, self.copied = [], 0
         shape = ArenaShape.for_budget(pages * LAYOUT.page_bytes[0])
-        self.planner = HostOnlyPlanner(LAYOUT, shape, self.plans.append)
+        self.planner = HostOnly(LAYOUT, shape, self.plans.append)
 
     def serve(self, tokens, chunk=1 << 20):
         run, end = self.planner.begin(key(tokens)), len(tokens) // 4
@@ -159,7 +156,7 @@ class Engine:
         self.plans.clear()
 
     def hit(self, tokens):
-        return self.planner.match(key([*tokens, 0]), 0) * 4
+        return self.planner.hit(key([*tokens, 0]), 0) * 4
 
 
 def test_a_full_host_takes_only_the_windows_that_are_likely_to_be_used():
@@ -199,7 +196,7 @@ def test_a_run_that_found_no_room_catches_up_once_there_is():
 
 
 def test_a_planner_loads_no_torch():
-    code = "import sys, hiradix._planner.host_only, hiradix._planner.requests; print(*sys.modules)"
+    code = "import sys, hiradix._planner.owners.host_only, hiradix.replay; print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()
     assert "hiradix._tree.radix" in loaded
     assert "torch" not in loaded
@@ -251,7 +248,7 @@ def test_a_backend_whose_slots_exist_only_on_the_device(device):
     allocator = TensorAllocator(7, device)
     pools = Pools(LAYOUT, allocator.to_swa.device, [7, 7], {})
     backend = EnginePages(allocator, 2, pools.device)
-    runtime = Runtime(pools, backend, SHAPE.total_bytes, resolve=backend.resolve)
+    runtime = Runtime(pools, EngineOwner(backend), SHAPE.total_bytes, resolve=backend.resolve)
     planner, prompts = runtime.planner, [prompt(tag, 20) for tag in range(3)]
     tensors = [
         (
@@ -265,25 +262,28 @@ def test_a_backend_whose_slots_exist_only_on_the_device(device):
     right = []
     with no_waiting(device):
         for i, tokens in enumerate(prompts):
-            hold = planner.acquire(key(tokens), planner.lookup(key(tokens)), [5, 5])
+            request = Request(key(tokens), planner.match(key(tokens)))
+            assert planner.restore(request, [5, 5]) is None
+            planner.admit(request)
             own = [allocator.allocate(c, 5) for c in (0, 1)]
             allocator.link(1, *own)
             runtime.executor.wait(0, planner.ledger.fence)
             for c, pool, values in tensors:
                 pool.index_copy_(0, own[c], values[i])
-            planner.insert(hold, key(tokens), [backend.adopt(c, own[c]) for c in (0, 1)])
-            planner.finish(hold)
-            planner.release(hold)
+            planner.publish(request, PageTables(0, 5, [backend.adopt(c, own[c]) for c in (0, 1)]))
+            planner.finish(request)
+            planner.release(request)
         for i, tokens in enumerate(prompts):
-            found = planner.lookup(key([*tokens, 0]))
+            found = planner.match(key(tokens), 20)
             assert (found.hit, found.device_hit) == (5, 0)
-            hold = planner.acquire(key(tokens), found, [0, 0])
-            runtime.executor.wait(hold.restore, planner.ledger.fence)
-            full = backend.resolve(0, full_pages(hold.tip))
+            request = Request(key(tokens), found)
+            assert planner.restore(request) is None
+            runtime.executor.wait(request.hold.restore, planner.ledger.fence)
+            full = backend.resolve(0, request.hold.full_pages())
             for c, pool, values in tensors:
                 pages = allocator.to_swa[full[3:]] if c else full
                 right.append((pool[pages] == values[i][-len(pages) :]).all())
-            planner.release(hold)
+            planner.release(request)
             runtime.poll(copies=True)
     assert torch.stack(right).tolist() == [True] * 12
     check_planner(planner)

@@ -79,7 +79,7 @@ def test_no_restore_reads_a_page_that_may_have_overflowed(device):
     engine = ManualCopies() if device == "cpu" else None
     with packing_cache(device=device, engine=engine) as cache:
         serve(cache, tokens)
-        cache._context.runtime.planner.evict_device(0, 99)  # Without the public call's poll.
+        cache._context.requests.owner.evict(0, 99)  # Without the public call's poll.
         lease = serve(cache, [*tokens, 0])
         assert (lease.host_hit, lease.error, overflows(cache)[1]) == (12, None, 2)
         assert_idle(cache)

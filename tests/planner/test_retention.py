@@ -6,8 +6,9 @@ from support import assert_idle, commit_unwritten, prompt, serve, small_cache, s
 
 from hiradix import InvalidArgumentError, Layout
 from hiradix._keys import Key
-from hiradix._planner.driven import Driven
-from hiradix._planner.planner import Planner
+from hiradix._planner.contract import Planner
+from hiradix._planner.owners.engine import EngineOwner
+from hiradix._planner.request import PageTables, Request
 from hiradix._plans import ArenaShape, CopyResult
 from hiradix._store.pages import OwnPages
 
@@ -86,31 +87,31 @@ class Engine:
         )
         self.pages = OwnPages([57344 // size, 50176 // size])
         shape = ArenaShape.for_budget(2 * 107520 // size * layout.page_bytes[0])
-        self.planner = Planner(layout, self.pages, shape, lambda plan: self.started.append(plan.id))
-        self.driven, self.tags = Driven(self.planner, chunk), iter(range(10_000))
+        self.owner, self.tags = EngineOwner(self.pages, chunk), iter(range(10_000))
+        self.planner = Planner(layout, self.owner, shape, lambda plan: self.started.append(plan.id))
 
     def make_room(self, tokens):
         """Returns whether the cache had to evict."""
         short = [max(0, tokens - self.size * self.pages.free_pages(c)) for c in (0, 1)]
-        self.driven.evict(short)
+        self.owner.evict_tokens(short)
         return any(short)
 
     def publish(self):
-        for prefix, hold, pages in self.computing:
-            self.driven.publish(prefix, hold, pages)
-            self.running.append(hold)
+        for request, pages in self.computing:
+            self.planner.publish(request, PageTables(0, len(pages[0]), pages))
+            self.running.append(request)
         self.computing.clear()
 
     def end_requests(self):
         self.publish()
         while self.running:
-            self.driven.finish(hold := self.running.pop(0))
-            self.planner.release(hold)
+            self.planner.finish(request := self.running.pop(0))
+            self.planner.release(request)
 
     def end_step(self):
         self.planner.retire(map(CopyResult, self.started))
         self.started.clear()
-        self.driven.back_up()
+        self.owner.back_up()
 
     def prefill(self, *, end=True):
         """16 x 512 tokens. Returns whether they got pages that the last forward held up."""
@@ -118,10 +119,11 @@ class Engine:
         stalled = bool(self.started) and self.planner.ledger.fence >= self.started[0]
         self.publish()
         for _ in range(16):
-            prefix = self.driven.match(Key(np.array(prompt(next(self.tags), 512))), 511)
-            self.driven.admit(prefix, hold := self.driven.lock(prefix))
+            key = Key(np.array(prompt(next(self.tags), 512)))
+            self.planner.hold(request := Request(key, self.planner.match(key)))
+            self.planner.admit(request)
             pages = [self.pages.allocate(c, 512 // self.size) for c in (0, 1)]
-            self.computing.append((prefix, hold, pages))
+            self.computing.append((request, pages))
         if end:
             self.end_requests()
         self.end_step()
@@ -159,7 +161,7 @@ def test_decoding_neither_evicts_nor_backs_up_on_every_step():
         evictions += engine.make_room(64)
         for c in (0, 1):
             engine.pages.allocate(c, 64)
-        engine.driven.back_up()
+        engine.owner.back_up()
     assert 0 < evictions < 128 / 4
     assert 0 < len(engine.started) < 128 / 16
 

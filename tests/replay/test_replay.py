@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from hiradix import CacheFullError, InvalidArgumentError, Layout, PrefixCache
-from hiradix._verify.invariants import check_requests
+from hiradix._verify.invariants import check_own_pages
 from hiradix.replay import Replayer, Setting, Trace, uniform_layout
 from hiradix.testing._engine import ManualCopies
 
@@ -102,7 +102,7 @@ def test_a_request_waits_for_the_copy_that_holds_its_pages():
     a, b = tokens(0, 61), tokens(100, 61)
     assert list(map(replayer.serve, [a, b, a, b])) == [0, 0, 60, 60]
     assert replayer.finish()["waits_for_copies"] > 0
-    check_requests(replayer._requests)
+    check_own_pages(replayer._planner)
 
 
 def test_a_request_that_never_fits_is_counted_as_a_miss():
@@ -140,7 +140,7 @@ def test_one_kind_of_layer_is_enough(layers):
 def test_a_prompt_may_come_in_any_form_that_a_cache_takes(given):
     replayer = Replayer(small())
     assert list(map(replayer.serve, [given, tokens(0, 21), given])) == [0, 20, 20]
-    check_requests(replayer._requests)
+    check_own_pages(replayer._planner)
 
 
 @pytest.mark.parametrize("given", [[], [1, -1], np.arange(21) / 2, "text"])

@@ -5,6 +5,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
+from hiradix._planner.scope import Scope
 from hiradix.integrations.sglang._streams import Streams
 
 WHOLE = None
@@ -12,16 +13,16 @@ WHOLE = None
 
 @pytest.fixture
 def rig():
-    waits, ledger = [], SimpleNamespace(fence=0)
+    waits, planner = [], SimpleNamespace(ledger=SimpleNamespace(fence=0), scope=Scope())
     runtime = SimpleNamespace(
         executor=SimpleNamespace(
             follow=lambda _: None,
             wait=lambda restore, fence, layer=WHOLE: waits.append((restore, fence, layer)),
         ),
-        planner=SimpleNamespace(ledger=ledger),
+        planner=planner,
         pools=SimpleNamespace(layout=SimpleNamespace(layers=(0, 1, 2)), device=torch.device("cpu")),
     )
-    return Streams(runtime, None, num_layers=3), waits, ledger
+    return Streams(runtime, None, num_layers=3), waits, planner
 
 
 def forward(streams, index):
@@ -56,7 +57,8 @@ def test_the_next_forward_follows_layers_that_the_last_never_read(rig):
 
 
 def test_each_fence_is_waited_for_once(rig):
-    streams, waits, ledger = rig
-    for ledger.fence in (0, 3, 3, 8):
-        streams.fence()
+    _, waits, planner = rig
+    (on_exit,) = planner.scope.on_exit
+    for planner.ledger.fence in (0, 3, 3, 8):
+        on_exit()
     assert waits == [(0, 3, WHOLE), (0, 8, WHOLE)]

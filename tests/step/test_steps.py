@@ -73,7 +73,7 @@ def test_other_requests_windows_do_not_shred_a_shared_prefix(host):
         cache.synchronize()
     serve(cache, [*shared, 0])
     cache.check()
-    found = cache._context.runtime.planner.lookup(Key(as_tokens([*shared, 0])))
+    found = cache._context.runtime.planner.match(Key(as_tokens([*shared, 0])))
     assert len(found.path) <= 2
     cache.evict_device()
     assert serve(cache, [*shared, 1]).hit == (40 if host else 0)

@@ -2,14 +2,17 @@
 
 import torch
 
-from hiradix import CacheFullError, Layout, PrefixCache, StepBuffers
+from hiradix import PrefixCache, StepBuffers
 from hiradix._keys import Key
-from hiradix._planner.planner import Planner
-from hiradix._planner.requests import Batch, Requests
+from hiradix._planner.contract import Planner
+from hiradix._planner.owners.device import DeviceOwner
+from hiradix._rules import Window
+from hiradix._step.requests import Batch, Requests
 from hiradix._step.write import Writer
 from hiradix._store.pages import OwnPages
 from hiradix._transfer import executor
 from hiradix._transfer.executor import Executor
+from hiradix._tree.node import Restore
 from hiradix._tree.radix import Radix
 from hiradix._verify.canary import Canary
 
@@ -31,17 +34,17 @@ def plant(owner, attribute, *kinds):
     return register
 
 
-@plant(Planner, "acquire", "bytes")
-def translation_not_rebuilt(acquire, planner, *args):
-    planner.backend.link = lambda *_: None
+@plant(DeviceOwner, "fill", "bytes")
+def translation_not_rebuilt(fill, owner, *args):
+    owner.pages.link = lambda *_: None
     try:
-        return acquire(planner, *args)
+        return fill(owner, *args)
     finally:
-        del planner.backend.link
+        del owner.pages.link
 
 
-@plant(Planner, "unconfirmed", "bytes")
-def packed_page_restored_before_its_result(unconfirmed, planner, found):
+@plant(Planner, "must_wait", "bytes")
+def packed_page_restored_before_its_result(must_wait, planner, request):
     return False
 
 
@@ -60,15 +63,15 @@ def translation_memoised(translate, pages, component, full):
     ).copy()
 
 
-@plant(Layout, "first_page", "bytes", "hit", "restore", "refusal")
-def held_window_one_page_short(first_page, layout, component, position):
-    page = first_page(layout, component, position)
-    return min(page + bool(page), position // layout.page_size)
+@plant(Window, "first_page", "bytes", "hit", "restore", "refusal")
+def held_window_one_page_short(first_page, window, position):
+    page = first_page(window, position)
+    return min(page + bool(page), position // window.page_size)
 
 
-@plant(Layout, "_first_page_of_each", "bytes")
-def table_window_one_page_short(first_pages, layout, component, positions):
-    pages = first_pages(layout, component, positions)
+@plant(Window, "first_page_of_each", "bytes")
+def table_window_one_page_short(first_pages, window, positions):
+    pages = first_pages(window, positions)
     return pages + (pages > 0)
 
 
@@ -97,13 +100,13 @@ def graph_replay_does_not_wait(prepare, cache, batch, **options):
     return prepare(cache, batch, **options | {"layerwise": True})
 
 
-@plant(Planner, "acquire", "bytes")
-def no_wait_for_the_restore_of_another_lease(acquire, planner, *args):
+@plant(Planner, "restore", "bytes")
+def no_wait_for_the_restore_of_another_lease(restore, planner, request, *args, **options):
     earlier = set(planner.ledger.in_flight)
-    hold = acquire(planner, *args)
-    if hold.restore in earlier:
-        hold.restore = 0
-    return hold
+    refusal = restore(planner, request, *args, **options)
+    if request.hold.restore in earlier:
+        request.hold.restore = 0
+    return refusal
 
 
 def _fill_all_but(padding, fill, buffers, batch, pages):
@@ -154,8 +157,8 @@ def flush_misses_salted_requests(flush, planner):
 def restore_leaks_a_lock(retire, planner, results):
     results = list(results)
     for result in results:
-        if (hold := planner.ledger.in_flight[result.id].hold) is not None:
-            planner.hold_node(hold.tip)
+        if isinstance(copy := planner.ledger.in_flight[result.id], Restore):
+            planner.holds.take(planner.holds.frame(copy.hold.tip, copy.hold.hints))
     retire(planner, results)
 
 
@@ -164,13 +167,11 @@ def failed_copy_counts_as_done(retire, planner, results):
     retire(planner, [result._replace(error=None) for result in results])
 
 
-@plant(Planner, "acquire", "refusal")
-def refusal_evicts(acquire, planner, *args):
-    try:
-        return acquire(planner, *args)
-    except CacheFullError:
-        planner.evict_device(0, 1)
-        raise
+@plant(DeviceOwner, "shortage", "refusal")
+def refusal_evicts(shortage, owner, *args):
+    if refusal := shortage(owner, *args):
+        owner.evict(0, 1)
+    return refusal
 
 
 @plant(Requests, "commit", "step", "hit")

@@ -255,7 +255,9 @@ class Engine:
     def assert_idle(self):
         pool = self.manager.block_pool
         assert pool.get_num_free_blocks() == pool.num_gpu_blocks - 1
-        assert not (self.planner.holds or self.planner.ledger.in_flight or self.half._requests)
+        assert not (
+            self.planner.holds.taken or self.planner.ledger.in_flight or self.half._requests
+        )
         check_planner(self.planner)
 
     def _update(self):

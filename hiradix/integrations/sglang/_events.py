@@ -12,7 +12,7 @@ from sglang.srt.mem_cache.radix_cache import RadixKey
 from sglang.srt.mem_cache.utils import get_event_hash_str
 
 from hiradix._keys import TOKEN_BYTES
-from hiradix._planner.placement import Change, Placement
+from hiradix._tree.placement import Change, Placement
 from hiradix._tree.radix import Radix
 
 _MEDIA = {"device": StorageMedium.GPU, "host": StorageMedium.CPU}

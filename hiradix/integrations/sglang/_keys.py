@@ -8,7 +8,7 @@ import numpy as np
 from sglang.srt.mem_cache.radix_cache import RadixKey
 
 from hiradix._keys import Key, Media, Namespace
-from hiradix._planner.driven import Prefix
+from hiradix._planner.request import Request
 
 
 def key_for(theirs: Any, last_match: object = None) -> Key:
@@ -16,7 +16,7 @@ def key_for(theirs: Any, last_match: object = None) -> Key:
 
     A waiting request is matched on every step, so the key of its `last_match` is used again.
     """
-    if isinstance(last_match, Prefix) and not last_match.admitted:
+    if isinstance(last_match, Request) and not last_match.admitted:
         key = last_match.key
         if (len(key.tokens), *key.root) == (
             len(theirs.token_ids),

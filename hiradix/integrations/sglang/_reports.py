@@ -10,8 +10,9 @@ from sglang.srt.mem_cache import base_prefix_cache as base
 from sglang.srt.mem_cache.unified_cache.component_type import ComponentType
 
 from hiradix._layout import FULL
-from hiradix._planner.driven import Prefix
-from hiradix._planner.planner import Planner
+from hiradix._planner.contract import Planner
+from hiradix._planner.owners.engine import EngineOwner
+from hiradix._planner.request import Request
 from hiradix._runtime import Runtime
 from hiradix._stats import Capacity, Stats
 from hiradix._store.slots import EnginePages
@@ -33,8 +34,8 @@ class _Top:
 class _HostPool:
     """For SGLang's own gauges: the one host budget, as the FULL tokens that it could hold."""
 
-    def __init__(self, planner: Planner) -> None:
-        self._arena, self._size = planner.tiers.arena, planner.layout.page_size
+    def __init__(self, planner: Planner[EngineOwner]) -> None:
+        self._arena, self._size = planner.residency.arena, planner.layout.page_size
         self._stride = next(filter(None, planner.packing.strides))
         self.logical_size = self._arena.capacity // self._stride * self._size
 
@@ -43,7 +44,7 @@ class _HostPool:
 
 
 class Reports(base.BasePrefixCache):  # type: ignore[misc]
-    def __init__(self, params: Any, runtime: Runtime, pages: EnginePages) -> None:
+    def __init__(self, params: Any, runtime: Runtime[EngineOwner], pages: EnginePages) -> None:
         self.runtime, self.planner, self.pages = runtime, runtime.planner, pages
         self.req_to_token_pool = params.req_to_token_pool
         self.token_to_kv_pool_allocator = params.token_to_kv_pool_allocator
@@ -93,8 +94,8 @@ class Reports(base.BasePrefixCache):  # type: ignore[misc]
         return self.pages.owned(FULL) * self.page_size
 
     def resolve_node_handle(self, handle: object) -> Node | _Top:
-        if isinstance(handle, Prefix) and handle.node is not None and handle.end:
-            return next(node for node in handle.node.ancestry() if node.start < handle.end)
+        if isinstance(handle, Request) and handle.end:
+            return next(node for node in handle.hold.tip.ancestry() if node.start < handle.end)
         return self.root_node
 
     def path_token_lens(self, nodes: Sequence[Any]) -> list[tuple[tuple[int, int], ...]]:

@@ -6,10 +6,11 @@ import torch
 
 from hiradix._keys import Key
 from hiradix._layout import FULL
+from hiradix._planner.owners.engine import EngineOwner
+from hiradix._planner.request import PageTables, Request
 from hiradix._plans import Handles
 from hiradix._runtime import Runtime
 from hiradix._store.slots import EnginePages
-from hiradix._tree.node import Hold
 from hiradix._verify.canary import Span
 from hiradix.integrations.sglang._allocator import SglangAllocator
 from hiradix.integrations.sglang._streams import Streams
@@ -19,7 +20,11 @@ class Rows:
     """A row has a FULL slot for each token. Positions are in pages."""
 
     def __init__(
-        self, runtime: Runtime, allocator: SglangAllocator, pages: EnginePages, streams: Streams
+        self,
+        runtime: Runtime[EngineOwner],
+        allocator: SglangAllocator,
+        pages: EnginePages,
+        streams: Streams,
     ) -> None:
         self._canary, self._size = runtime.canary, runtime.pools.layout.page_size
         self._allocator, self._pages, self._streams = allocator, pages, streams
@@ -27,7 +32,7 @@ class Rows:
     def slots(self, full: Handles) -> torch.Tensor:
         return self._allocator.slots(self._pages.resolve(FULL, full))
 
-    def take(self, row: torch.Tensor, key: Key, starts: list[int], end: int) -> list[Handles]:
+    def take(self, row: torch.Tensor, key: Key, starts: list[int], end: int) -> PageTables:
         """Handles for each component's pages from `starts[component]` to `end`."""
         if self._canary is not None:
             self._streams.after_forward()  # With overlap, these pages may still be being written.
@@ -37,16 +42,17 @@ class Rows:
             if self._canary is not None:
                 self._canary.seal(c, key, start, pages)
             handles.append(self._pages.adopt(c, pages))
-        return handles
+        return PageTables(starts[FULL], end, handles)
 
-    def check(self, row: torch.Tensor, key: Key, hold: Hold, restore: int) -> None:
+    def check(self, row: torch.Tensor, request: Request, restore: int) -> None:
         """Check the held pages where attention will find them: all tags, and unread bytes."""
+        key, hold = request.key, request.hold
         if self._canary is None or hold.tip.error is not None:
             return
         self._streams.after_restore(restore)
         end = hold.tip.end
         for c, first in enumerate(hold.starts):
-            middle = max(first, hold.checked)
+            middle = max(first, request.checked)
             for read_bytes, start, stop in ((False, first, middle), (True, middle, end)):
                 if start < stop:
                     slots = row[start * self._size : stop * self._size]
@@ -56,4 +62,4 @@ class Rows:
                         self._allocator.pages_as_read(c, slots),
                         read_bytes=read_bytes,
                     )
-        hold.checked = end
+        request.checked = end

@@ -13,6 +13,7 @@ import torch.distributed as dist
 from sglang.srt import runtime_context as config
 
 from hiradix._errors import HostMemoryError, InvalidArgumentError
+from hiradix._planner.owners.engine import EngineOwner
 from hiradix._runtime import Runtime, Verify, stored_layout
 from hiradix._store.pools import Pools
 from hiradix._store.slots import EnginePages
@@ -46,7 +47,7 @@ def create(context: Any) -> HiradixCache:
     pages = EnginePages(allocator, len(components), pools.device)
     runtime = Runtime(
         pools,
-        pages,
+        EngineOwner(pages, max(0, params.chunked_prefill_size or 0)),
         host_bytes,
         verify=verify,
         pack=pack,

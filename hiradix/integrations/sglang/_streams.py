@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 
+from hiradix._planner.owners.engine import EngineOwner
 from hiradix._runtime import Runtime
 
 
@@ -26,7 +27,7 @@ class Controller:
 class Streams:
     """Also the layer counter, which SGLang calls on the forward's stream."""
 
-    def __init__(self, runtime: Runtime, forward_stream: Any, num_layers: int) -> None:
+    def __init__(self, runtime: Runtime[EngineOwner], forward_stream: Any, num_layers: int) -> None:
         self.num_layers = num_layers
         self.consumer_index = -1
         """The restore that the current forward waits for, layer by layer."""
@@ -36,9 +37,10 @@ class Streams:
         self._fence = self._waited = self._announced = 0
         self._last_layer = -1
         self._executor.follow(self._forward)
+        runtime.planner.scope.on_exit.append(self._follow_fence)
 
-    def fence(self) -> None:
-        """Call after pages were freed. Whatever writes them next follows their backup."""
+    def _follow_fence(self) -> None:
+        """Pages may have been freed. Whatever writes them next follows their backup."""
         if self._ledger.fence > self._fence:
             self._fence = self._ledger.fence
             self._executor.wait(0, self._fence)

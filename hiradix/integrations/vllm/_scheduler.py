@@ -9,9 +9,11 @@ from functools import partial
 from itertools import count
 from typing import Any
 
-from hiradix._errors import CopyError, CorruptionError, HiradixError, Violation
+from hiradix._errors import CopyError, CorruptionError, HiradixError, InvariantError, Violation
 from hiradix._keys import Key
-from hiradix._planner.host_only import HostOnlyPlanner, Run, Tables
+from hiradix._planner.contract import Planner
+from hiradix._planner.owners.host_only import HostOnlyOwner, ReadTables
+from hiradix._planner.request import Request
 from hiradix._plans import CopyPlan, CopyResult
 from hiradix._tree.node import Node
 from hiradix._verify.canary import Heads, page_heads
@@ -24,12 +26,13 @@ logger = logging.getLogger("hiradix")
 
 
 @dataclass(eq=False)
-class _Request:
+class _Tracked:
     theirs: Any
     key: Key
-    run: Run | None = None
+    life: Request | None = None
+    """From its admission until it ends or is preempted."""
     preemptions: int | None = None
-    """vLLM's count when the last run began."""
+    """vLLM's count when the last life began."""
     computing: bool = False
     """It has been in a forward. Until then, vLLM counts what any connector has yet to load."""
 
@@ -38,7 +41,7 @@ class _Request:
 class _Copy:
     """A backup with its `pinned` source blocks, or a restore of the path to `tip` from `start`."""
 
-    request: _Request
+    request: _Tracked
     pinned: list[Any] = field(default_factory=list)
     tip: Node | None = None
     start: int = 0
@@ -51,8 +54,8 @@ class Scheduler:
     def __init__(self, geometry: Geometry, options: Options, manager: Any, workers: int) -> None:
         self._plans: list[CopyPlan] = []
         arena = geometry.arena(options.host_memory)
-        self.planner = HostOnlyPlanner(
-            geometry.layout, arena, self._plans.append, pack=options.pack
+        self.planner = Planner(
+            geometry.layout, HostOnlyOwner(), arena, self._plans.append, pack=options.pack
         )
         self._geometry, self._verify, self._size = (
             geometry,
@@ -60,7 +63,7 @@ class Scheduler:
             geometry.layout.page_size,
         )
         self._manager, self._pool, self._workers = manager, manager.block_pool, workers
-        self._requests: dict[str, _Request] = {}
+        self._requests: dict[str, _Tracked] = {}
         self._copies: dict[int, _Copy] = {}
         self._orders: list[Order] = []
         self._fence = 0
@@ -73,8 +76,10 @@ class Scheduler:
         """The tokens that the host adds to vLLM's `local` hit. None means ask again."""
         if not cacheable(request) or request.skip_reading_external_kv:
             return 0
-        hit = self.planner.match(self._track(request).key, local // self._size)
-        return None if hit is None else max(0, hit * self._size - local)
+        key = self._track(request).key
+        asked = Request(key, self.planner.match(key), end=local // self._size)
+        hit = asked.found.hit * self._size
+        return None if self.planner.must_wait(asked) else max(0, hit - local)
 
     def admit(self, request: Any, external: int) -> None:
         """vLLM has given the request its blocks. This comes a second time after a restore."""
@@ -83,13 +88,17 @@ class Scheduler:
         ours = self._track(request)
         if external or ours.preemptions != request.num_preemptions:
             self._end(ours)
-        if ours.run is None:
-            ours.run = self.planner.begin(ours.key, again=ours.preemptions is not None)
-            ours.preemptions = request.num_preemptions
+        if ours.life is not None:
+            return
+        planner, found = self.planner, self.planner.match(ours.key)
+        life = Request(ours.key, found, end=(start := found.hit - external // self._size))
+        targets = planner.owner.targets(life, self._tables(ours)) if external else None
+        if refusal := planner.restore(life, targets=targets):
+            raise InvariantError(f"vLLM loads a hit that it was not given: {refusal.reason}")
+        planner.admit(life, ours.preemptions is not None)
+        ours.life, ours.preemptions = life, request.num_preemptions
         if external:
-            tip = ours.run.hold.tip
-            start = tip.end - external // self._size
-            self.planner.load(ours.run, start, self._tables(ours))
+            tip = life.hold.tip
             (plan,) = self._order(ours, tip.end)
             self._copies[plan.id] = _Copy(ours, tip=tip, start=start)
 
@@ -102,10 +111,11 @@ class Scheduler:
             ) and ours.preemptions != ours.theirs.num_preemptions:
                 self._end(ours)
         for id_, tokens in output.num_scheduled_tokens.items():
-            if (ours := self._requests.get(id_)) and ours.run is not None:
+            if (ours := self._requests.get(id_)) and ours.life is not None:
                 ours.computing = True
-                if (reached := ours.theirs.num_computed_tokens + tokens) >= ours.run.due:
-                    self._save(ours, ours.run, reached)
+                reached = ours.theirs.num_computed_tokens + tokens
+                if reached >= self.planner.owner.due(ours.life):
+                    self._save(ours, ours.life, reached)
         batch = Batch(tuple(self._orders), self._fence)
         self._orders, self._fence = [], 0
         return batch
@@ -113,9 +123,9 @@ class Scheduler:
     def finish(self, request: Any) -> None:
         """vLLM is about to free the request's blocks."""
         if ours := self._requests.pop(request.request_id, None):
-            if ours.run is not None and ours.computing:
+            if ours.life is not None and ours.computing:
                 reached = request.num_computed_tokens - request.num_in_flight_tokens
-                self._save(ours, ours.run, reached)
+                self._save(ours, ours.life, reached)
             self._end(ours)
 
     def retire(self, reports: Iterable[Report]) -> None:
@@ -140,32 +150,34 @@ class Scheduler:
         self._fence = max([self._fence, *pinning])
         return bool(pinning)
 
-    def _track(self, request: Any) -> _Request:
+    def _track(self, request: Any) -> _Tracked:
         if (ours := self._requests.get(request.request_id)) is None:
-            ours = self._requests[request.request_id] = _Request(request, key_for(request))
+            ours = self._requests[request.request_id] = _Tracked(request, key_for(request))
         catch_up(ours.key, request)
         return ours
 
-    def _end(self, ours: _Request) -> None:
-        if ours.run is not None:
-            self.planner.end(ours.run)
-        ours.run, ours.computing = None, False
+    def _end(self, ours: _Tracked) -> None:
+        if ours.life is not None:
+            self.planner.finish(ours.life)
+            self.planner.release(ours.life)
+        ours.life, ours.computing = None, False
 
-    def _tables(self, ours: _Request) -> Tables:
+    def _tables(self, ours: _Tracked) -> ReadTables:
         blocks = self._manager.get_blocks(ours.theirs.request_id).blocks
         return partial(self._geometry.tables, blocks)
 
-    def _save(self, ours: _Request, run: Run, reached: int) -> None:
+    def _save(self, ours: _Tracked, life: Request, reached: int) -> None:
         # Beyond the known tokens lie drafts, and tokens that a step in flight will sample.
         end = min(reached, len(catch_up(ours.key, ours.theirs).tokens)) // self._size
-        self.planner.save(run, end, self._tables(ours))
+        if pages := self.planner.owner.computed(life, end, self._tables(ours)):
+            self.planner.publish(life, pages)
         for plan in self._order(ours, end):
             ids = [id_ for transfer in plan.transfers for id_ in transfer.handles.tolist()]
             blocks = [self._pool.blocks[id_] for id_ in ids]
             self._pool.touch(blocks)
             self._copies[plan.id] = _Copy(ours, pinned=blocks)
 
-    def _order(self, ours: _Request, end: int) -> Sequence[CopyPlan]:
+    def _order(self, ours: _Tracked, end: int) -> Sequence[CopyPlan]:
         """Queue the plans that were just made for the request's pages before `end`."""
         plans = self._plans.copy()
         self._plans.clear()
@@ -174,7 +186,7 @@ class Scheduler:
             self._orders.append(Order(ours.theirs.request_id, plan, heads))
         return plans
 
-    def _heads(self, ours: _Request, plan: CopyPlan, end: int) -> tuple[Heads, ...]:
+    def _heads(self, ours: _Tracked, plan: CopyPlan, end: int) -> tuple[Heads, ...]:
         """Each block's place comes from vLLM's tables, so the canary also checks the plan."""
         heads, tables = page_heads(ours.key, self._size, 0, end), self._tables(ours)(0, end)
         ordered = []

@@ -8,12 +8,12 @@ import time
 import numpy as np
 import pytest
 import torch
+from host_only import HostOnly
 from support import prompt, stall
 from vllm_layouts import BY_HEAD, LAYOUTS, allocate
 
 from hiradix import LayoutError
 from hiradix._keys import Key, as_tokens
-from hiradix._planner.host_only import HostOnlyPlanner
 from hiradix._verify.canary import page_heads
 from hiradix.integrations.vllm._geometry import Geometry, Group, Layer
 from hiradix.integrations.vllm._messages import Batch, Order
@@ -55,9 +55,7 @@ class Rig:
         self.worker = Worker(self.geometry, options, self.caches, BLOCKS, rank=3)
         self.plans = []
         arena = self.geometry.arena(options.host_memory)
-        self.planner = HostOnlyPlanner(
-            self.geometry.layout, arena, self.plans.append, pack=options.pack
-        )
+        self.planner = HostOnly(self.geometry.layout, arena, self.plans.append, pack=options.pack)
         values = torch.randn(self.memory.shape, generator=torch.Generator().manual_seed(1))
         self.computed = (values if dtype.is_floating_point else values * 20 + 128).to(dtype)
         self.computed = self.computed.to(device)
@@ -79,9 +77,7 @@ class Rig:
         return self._batch(OLD)
 
     def restore(self):
-        run = self.planner.begin(KEY)
-        self.planner.load(run, 0, lambda start, end: NEW[:, start:end])
-        self.planner.end(run)
+        self.planner.load(KEY, 0, lambda start, end: NEW[:, start:end])
         return self._batch(NEW)
 
     def step(self, batch, forward=lambda: None):
@@ -144,7 +140,7 @@ def test_a_page_that_does_not_pack_is_no_hit_until_it_has_gone_raw(device):
         wild.copy_(torch.randint(1 << 15, wild.shape, dtype=torch.int16))
         rig.step(rig.backup(), rig.forward)
         assert len(rig.report().result.overflowed) == 1
-        assert rig.planner.match(KEY, 0) == 6
+        assert rig.planner.hit(KEY, 0) == 6
         rig.step(rig.backup())
         assert rig.report().result.overflowed == ()
         rig.finish()

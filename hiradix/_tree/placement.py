@@ -80,11 +80,9 @@ class Placement:
 
 
 def _tiers(node: Node) -> tuple[Tier, ...]:
-    full = node.parts[FULL]
-    tiers: tuple[Tier, ...] = ()
-    if not node.dead and full.device is not None:
-        tiers += ("device",)
+    if node.dead:
+        return ()
     # Pages under backup can already be hit: their restore waits for it.
-    if not node.dead and full.host is not None:
-        tiers += ("host",)
-    return tiers
+    full = node.parts[FULL]
+    places: dict[Tier, object] = {"device": full.device, "host": full.host}
+    return tuple(tier for tier, pages in places.items() if pages is not None)

@@ -1,0 +1,241 @@
+"""Every operation of the planner, with its preconditions. Read this first.
+
+A request has one life, whoever owns the device pages:
+
+    match ─▶ (hold) ─▶ restore ─▶ admit ─▶ publish, slide ... ─▶ finish ─▶ release
+
+Positions are in pages, and lists by component, unless a name says tokens. Each copy plan goes to
+`submit` as it is made, and its result comes back through `retire`. The same calls and results
+always give the same state.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import Generic, TypeVar
+
+from hiradix._errors import CopyError, HiradixError
+from hiradix._keys import Key
+from hiradix._layout import Layout
+from hiradix._planner.copies import Ledger
+from hiradix._planner.holds import Holds
+from hiradix._planner.owners.owner import Owner
+from hiradix._planner.packing import Packing
+from hiradix._planner.policy.retention import Retention
+from hiradix._planner.request import NotYet, PageTables, Request
+from hiradix._planner.residency import Residency
+from hiradix._planner.scope import operation
+from hiradix._plans import PLANES, ArenaShape, CopyPlan, CopyResult
+from hiradix._stats import Capacity, Stats, Usage
+from hiradix._tree.node import CHECKPOINT, Backup, Hold, Node, Restore, Resume
+from hiradix._tree.radix import Lookup, Radix
+
+AnyOwner = TypeVar("AnyOwner", bound=Owner, covariant=True)
+
+
+class Planner(Generic[AnyOwner]):
+    def __init__(
+        self,
+        layout: Layout,
+        owner: AnyOwner,
+        shape: ArenaShape,
+        submit: Callable[[CopyPlan], None],
+        *,
+        pack: bool = False,
+        stats: Stats | None = None,
+    ) -> None:
+        self.layout, self.owner, self.stats = layout, owner, stats or Stats()
+        self.components = range(len(layout.components))
+        self.radix = Radix(layout)
+        self.ledger = Ledger(layout, self.stats, submit)
+        self.packing = Packing(layout, self.stats, enabled=pack)
+        pools = [owner.capacity(c) for c in self.components]
+        self.residency = Residency(self.radix, pools, shape, self.ledger, self.packing, self.stats)
+        self.scope, self.holds = self.residency.scope, Holds(self.residency)
+        self.retention = Retention(layout, pools[1:])
+        owner.attach(self.residency, self.holds, self.retention)
+
+    def match(self, key: Key, tokens: int | None = None) -> Lookup:
+        """The hit within `tokens`, for a new `Request`. It lasts until something is evicted.
+
+        By default it stops short of the last token, which must be computed to give logits.
+        """
+        tokens = max(len(key.tokens) - 1, 0) if tokens is None else tokens
+        return self.radix.lookup(key, tokens // self.layout.page_size)
+
+    def must_wait(self, request: Request) -> bool:
+        """Whether its restore would read a backup whose result has to be known first."""
+        found = request.found
+        if found.hit <= request.end or not self.ledger.in_flight:
+            return False
+        firsts = self.layout.first_pages(found.hit * self.layout.page_size)
+        return any(
+            part.device is None and (self.packing.is_packed(part) or self.owner.confirms_backups)
+            for node in found.path
+            for part, first in zip(node.parts, firsts, strict=True)
+            if part.backup and max(first, request.end, node.start) < min(node.end, found.hit)
+        )
+
+    @operation
+    def hold(self, request: Request) -> None:
+        """Keep what the request has on the device there, until as many calls of `release`."""
+        if not request.holders:
+            self._move(request, self._frame(request, request.hold.tip, request.end))
+            if request.found.hit > request.end:
+                # It will not resume here, and a small pool has no room for two windows.
+                self.slide(request, request.found.hit * self.layout.page_size)
+        else:
+            request.holders += 1
+
+    def restore(
+        self, request: Request, extra: Sequence[int] = (), targets: PageTables | None = None
+    ) -> NotYet | None:
+        """Hold the whole hit, start to copy what the device lacks, and leave `extra` pages free.
+
+        All or nothing. A request without a holder gets one. Only an owner that does not allocate
+        needs `targets`. Work that reads the pages must follow the copy `request.hold.restore`.
+        """
+        if request.holders:  # The hold may have split the path.
+            found = self.radix.lookup(request.key, request.found.seen)
+            if found.hit != request.found.hit:
+                return NotYet("the hit has changed since its match")
+            request.found = found
+        if self.must_wait(request):
+            return NotYet("the hit needs a backup that has not ended", copies=True)
+        if (refusal := self.owner.shortage(request.found, extra)) is None:
+            self._restore(request, extra, targets)
+        return refusal
+
+    @operation
+    def admit(self, request: Request, again: bool = False) -> None:
+        """The held request is about to run: count it, and choose the windows that it leaves.
+
+        Only the first call counts. One that comes `again` says nothing about where others resume.
+        """
+        if request.admitted:
+            return
+        request.admitted = True
+        found, tokens, longest = request.found, request.prompt_tokens, self.owner.longest
+        resumes = [Resume(found.hit, found.hit)]
+        if not again:
+            self._count(tokens, found)
+            resumes = self.retention.for_prompt(tokens, found)
+        if tokens // self.layout.page_size > longest:
+            resumes.append(Resume(longest, longest))
+        request.resumes, request.found = resumes, found._replace(path=[])
+        self.holds.keep(request.hold, [r for r in resumes if r.last >= found.hit])
+        self.owner.admitted(request)
+
+    @operation
+    def publish(self, request: Request, pages: PageTables) -> None:
+        """Give the tree the pages that the admitted request has computed, and hold them too.
+
+        They follow its hold, or a hit of its key, and their forward is queued. Those that the tree
+        has on the device already are freed: go on with `request.hold.full_pages`.
+        """
+        if pages.start != request.end:
+            path = self.radix.lookup(request.key, pages.start).path or [request.hold.tip]
+            self._move(request, self._frame(request, path[-1], pages.start))
+        hold = request.hold
+        self.owner.take(hold, request.key, pages)
+        request.end = end = hold.tip.end
+        self.holds.keep(hold, [r for r in request.resumes if r.last > pages.start])
+        if end < request.prompt_tokens // self.layout.page_size:
+            self.holds.keep(hold, [Resume(end, end, worth=CHECKPOINT)])
+        self.owner.published(request, pages)
+
+    @operation
+    def slide(self, request: Request, position: int) -> None:
+        """Let go of the held SWA pages that the query at token `position` does not read."""
+        self.holds.slide(request.hold, self.layout.first_pages(position))
+
+    @operation
+    def finish(self, request: Request) -> None:
+        """The held request has published all that it will. Its next turn may resume there."""
+        self.holds.keep(request.hold, [self.retention.for_end(request.end)])
+        self.owner.finished(request)
+
+    @operation
+    def release(self, request: Request) -> None:
+        """Undo one `hold`, at any point of the life. Without a holder it changes nothing."""
+        if request.holders:
+            request.holders -= 1
+            if not request.holders:
+                self.holds.release(request.hold)
+
+    @operation
+    def release_all(self) -> None:
+        """For an engine that drops all its requests at once. No copy is in flight."""
+        for hold in list(self.holds.taken):
+            self.holds.release(hold)
+
+    def retire(self, results: Iterable[CopyResult]) -> None:
+        """The one way in which copies end. Each result is that of a copy in flight."""
+        self._retire(self.ledger.by_id(results))
+
+    @operation
+    def condemn(self, below: Node, page: int, error: HiradixError) -> None:
+        """Never serve `page` of the path to `below` again, nor anything that follows it."""
+        if next(node for node in below.ancestry() if node.start <= page).parts:
+            node = self.radix.cut(below, page + 1)
+            self.radix.cut(node, page)
+            self.residency.discard(node, error)
+
+    @operation
+    def evict_host(self, size: int) -> None:
+        """Free at least `size` bytes, or all that no request or copy needs."""
+        self.residency.evict_host(size)
+
+    @operation
+    def flush(self) -> None:
+        """Empty both tiers. Requests keep their pages, but what they publish is never matched."""
+        for root in list(self.radix.roots.values()):
+            self.residency.discard(root)
+
+    def capacity(self) -> Capacity:
+        arena, evictable = self.residency.arena, self.radix.order.host.weight
+        host = Usage(arena.capacity * PLANES, arena.free * PLANES, evictable * PLANES)
+        return Capacity(self.owner.usage(), host, len(self.ledger.in_flight))
+
+    def _frame(self, request: Request, below: Node, end: int) -> Hold:
+        tip = self.radix.cut(below, end) if end else self.radix.root(request.key)
+        return self.holds.frame(tip, request.hold.hints)
+
+    def _move(self, request: Request, hold: Hold) -> None:
+        old, request.hold, request.end = request.hold, self.holds.take(hold), hold.tip.end
+        request.holders = max(request.holders, 1)
+        self.holds.release(old)
+
+    @operation
+    def _restore(self, request: Request, extra: Sequence[int], targets: PageTables | None) -> None:
+        found = request.found
+        hold = self._frame(request, found.path[-1] if found.hit else request.hold.tip, found.hit)
+        # The link is idle until the copy starts, so the owner takes the hold first only if it must.
+        restore = self.owner.fill(hold, request.end, extra, targets)
+        self._move(request, hold)
+        if restore is not None:
+            hold.restore = restore.id
+            self.holds.take(restore.hold)
+
+    @operation
+    def _retire(self, results: dict[int, CopyResult]) -> None:
+        for copy, result in self.ledger.finish(results):
+            cause = result.error
+            error = None if cause is None else CopyError(f"a {copy.direction} failed: {cause}")
+            if isinstance(copy, Backup):
+                self.residency.backup_ended(copy, error, result.overflowed)
+            elif isinstance(copy, Restore):
+                self.residency.restore_ended(copy)
+                if error is not None:  # What follows may have been computed from unwritten pages.
+                    self.condemn(copy.hold.tip, copy.start, error)
+                self.holds.release(copy.hold)
+
+    def _count(self, tokens: int, found: Lookup) -> None:
+        stats, size = self.stats, self.layout.page_size
+        stats.requests += 1
+        stats.prompt_tokens += tokens
+        stats.hit_device += found.device_hit * size
+        stats.hit_host += (found.hit - found.device_hit) * size
+        stats.miss_window += (found.stored - found.hit) * size
+        stats.miss_evicted += (found.seen - found.stored) * size
+        stats.miss_unseen += tokens - found.seen * size

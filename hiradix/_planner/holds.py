@@ -1,0 +1,113 @@
+"""What requests do to the parts that they use: lock them, stamp them and raise their worth."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterable, Iterator, Sequence
+
+from hiradix._keys import Key
+from hiradix._layout import FULL
+from hiradix._planner.residency import Residency
+from hiradix._tree.node import KEPT, Hints, Hold, Node, Part, Resume
+
+
+class Holds:
+    def __init__(self, residency: Residency) -> None:
+        self.taken: dict[Hold, None] = {}
+        self.clock = 0
+        """Ticks as a hold is taken or released, and for each page that one grows by."""
+        self._residency, self._radix = residency, residency.radix
+        self._layout, self._requeue = self._radix.layout, self._radix.order.requeue
+
+    def frame(self, tip: Node, hints: Hints) -> Hold:
+        """A hold, not yet taken, on what a request needs to resume at the end of `tip`."""
+        hold = Hold(tip, self._layout.first_pages(tip.end * self._layout.page_size), hints)
+        for start in hold.starts[1:]:
+            self._radix.cut(tip, start)
+        return hold
+
+    def take(self, hold: Hold) -> Hold:
+        if hold not in self.taken:
+            self.taken[hold] = None
+            self.clock += 1
+            self._lock(hold, parts := hold.parts())
+            _root(hold, parts).parts[FULL].locks += 1
+        return hold
+
+    def release(self, hold: Hold) -> None:
+        if hold in self.taken:
+            del self.taken[hold]
+            self.clock += 1
+            self._unlock(hold, parts := hold.parts())
+            (root := _root(hold, parts)).parts[FULL].locks -= 1
+            self._radix.drop_if_empty(root)
+            self._residency.prune_later(hold.tip)
+
+    def grow(self, hold: Hold, key: Key, edges: Collection[int]) -> Iterator[Node]:
+        """Extend the hold along `key` to the last of `edges`, in nodes that span none of them."""
+        end = max(edges)
+        self.clock += end - hold.tip.end
+        while (top := hold.tip.end) < end:
+            hold.tip = self._radix.descend(hold.tip, key, min(e for e in edges if e > top))
+            self._lock(hold, hold.tip.parts)
+            yield hold.tip
+
+    def retreat(self, hold: Hold) -> None:
+        """Give up the node that `grow` has just added."""
+        node, parent = hold.tip, hold.tip.parent
+        assert parent is not None
+        hold.tip = parent
+        self._unlock(hold, node.parts[::-1])
+
+    def slide(self, hold: Hold, starts: Sequence[int]) -> None:
+        """Unlock each component's pages before `starts`."""
+        starts = [
+            max(old, min(new, hold.tip.end)) for old, new in zip(hold.starts, starts, strict=True)
+        ]
+        for c, start in enumerate(starts):
+            if start > hold.starts[c]:
+                behind = self._radix.cut(hold.tip, start).ancestry(hold.starts[c])
+                self._unlock(hold, [node.parts[c] for node in behind])
+        hold.starts = starts
+
+    def keep(self, hold: Hold, resumes: Iterable[Resume]) -> None:
+        """Raise the worth of the windows that `resumes` need, as far as the hold has come."""
+        layout, cut = self._layout, self._radix.cut
+        for resume in resumes if hold.hints.keep and hold.tip.end else ():
+            end = min(resume.last, hold.tip.end)
+            for c, start in enumerate(layout.first_pages(resume.first * layout.page_size)):
+                if c != FULL and start < end:
+                    cut(hold.tip, start)
+                    for node in cut(hold.tip, end).ancestry(start):
+                        part = node.parts[c]
+                        part.worth = max(part.worth, resume.worth)
+                        self._stamp(hold, part)
+            if resume.is_end and end and end == resume.last and len(hold.starts) > 1:
+                cut(hold.tip, end).open_end = True
+
+    def _stamp(self, hold: Hold, part: Part) -> None:
+        part.used = max(part.used, self.clock + hold.hints.priority * self._residency.turnover)
+        self._requeue(part)
+
+    def _lock(self, hold: Hold, parts: Sequence[Part]) -> None:
+        for part in parts:
+            part.locks += 1
+            if part.restore is not None:
+                hold.restore = max(hold.restore, part.restore.id)
+            promoted = part.worth != KEPT and part.component == FULL and hold.hints.keep
+            if promoted:
+                part.worth = KEPT
+            if part.locks == 1 or promoted:
+                part.cold = False
+                self._stamp(hold, part)
+
+    def _unlock(self, hold: Hold, parts: Sequence[Part]) -> None:
+        for part in parts:
+            part.locks -= 1
+            if not part.locks and part.node.dead:
+                self._residency.drop(part)
+            elif not part.locks or hold.hints.priority:
+                self._stamp(hold, part)
+
+
+def _root(hold: Hold, parts: Sequence[Part]) -> Node:
+    return (parts and parts[-1].node.parent) or hold.tip

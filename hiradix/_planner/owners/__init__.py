@@ -1,0 +1,1 @@
+"""Who allocates device pages: hiradix, an engine, or an engine that caches them itself."""

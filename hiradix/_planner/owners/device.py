@@ -1,0 +1,164 @@
+"""What the two owners share whose device pages the tree keeps."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from hiradix._keys import Key
+from hiradix._layout import FULL
+from hiradix._planner.holds import Holds
+from hiradix._planner.owners.owner import Owner
+from hiradix._planner.policy.backups import Backups
+from hiradix._planner.policy.retention import Retention
+from hiradix._planner.request import NotYet, PageTables, Request
+from hiradix._planner.residency import Residency
+from hiradix._planner.scope import operation
+from hiradix._stats import Usage
+from hiradix._store.pages import Backend
+from hiradix._tree.node import Hold, Node, Restore
+from hiradix._tree.radix import Lookup
+
+
+class DeviceOwner(Owner):
+    """It is the only caller of its backend, and so the only writer of the translation."""
+
+    def __init__(self, pages: Backend) -> None:
+        self.pages = pages
+
+    def attach(self, residency: Residency, holds: Holds, retention: Retention) -> None:
+        super().attach(residency, holds, retention)
+        self.backups = Backups(residency, self.pages.free_pages)
+        self._evictable = residency.radix.order.device
+
+    def settle(self) -> None:
+        self._free_vacated()
+        self.pages.flush()
+
+    def capacity(self, component: int) -> int:
+        return self.pages.capacity(component)
+
+    def available(self, component: int) -> int:
+        return self.pages.free_pages(component) + self._evictable[component].weight
+
+    def usage(self) -> dict[str, Usage]:
+        size, free = self.layout.page_size, self.pages.free_pages
+        return {
+            part.name: Usage(
+                self.capacity(c) * size, free(c) * size, self._evictable[c].weight * size
+            )
+            for c, part in enumerate(self.layout.components)
+        }
+
+    def lack(self, demand: Sequence[int]) -> NotYet | None:
+        """Why so many pages cannot be freed."""
+        for c, pages in enumerate(demand):
+            if pages > 0 and pages > (available := self.available(c)):
+                return NotYet(
+                    f"{pages} {self.layout.components[c].name!r} pages are needed, but other "
+                    f"requests and copies leave {available}"
+                )
+        return None
+
+    def shortage(self, found: Lookup, extra: Sequence[int]) -> NotYet | None:
+        firsts = self.layout.first_pages(found.hit * self.layout.page_size)
+        demand = [found.hit - first + (extra[c] if extra else 0) for c, first in enumerate(firsts)]
+        if self.lack(demand) is None:
+            return None
+        for node in found.path:  # What others hold takes nothing from what is available.
+            for c, part in enumerate(node.parts):
+                if part.locks and part.device is not None:
+                    demand[c] -= max(0, min(node.end, found.hit) - max(node.start, firsts[c]))
+        return self.lack(demand)
+
+    def fill(
+        self, hold: Hold, start: int, extra: Sequence[int], targets: PageTables | None
+    ) -> Restore | None:
+        held = hold.parts()[::-1] if start < hold.tip.end else []
+        missing = [part for part in held if part.device is None]
+        demand = list(extra) or [0] * len(hold.starts)
+        for part in missing:
+            demand[part.component] += part.node.pages
+        if any(pages > self.pages.free_pages(c) for c, pages in enumerate(demand)):
+            self.holds.take(hold)
+            self.make_room(demand)
+        if not missing:
+            return None
+        groups = {c: [p for p in missing if p.component == c] for c in range(len(demand))}
+        new = {
+            c: self.pages.allocate(c, sum(part.node.pages for part in parts))
+            for c, parts in groups.items()
+            if parts
+        }
+        restore = self.residency.start_restore(hold, missing, new)
+        for c, handles in new.items():
+            done = 0
+            for part in groups[c]:
+                self.residency.place(
+                    part, handles[done : (done := done + part.node.pages)], restore
+                )
+            if c != FULL:
+                full = np.concatenate([part.node.full_pages for part in groups[c]])
+                self.pages.link(c, full, handles)
+        return restore
+
+    def take(self, hold: Hold, key: Key, pages: PageTables) -> None:
+        edges = {pages.end, *(pages.end - len(table) for table in pages.tables)}
+        for node in self.holds.grow(hold, key, edges):
+            self._adopt(node, pages)
+
+    def published(self, request: Request, pages: PageTables) -> None:
+        if pages.start < request.prompt_tokens // self.layout.page_size:
+            self.backups.offer(request)  # An answer waits for its end: it comes in small pieces.
+
+    def finished(self, request: Request) -> None:
+        self.backups.offer(request)
+
+    @operation
+    def evict(self, component: int, pages: int) -> None:
+        """Free at least `pages`, or all that is unlocked. Their backups need not have ended."""
+        if pages > 0:
+            self.residency.evict_device(component, pages)
+            self._free_vacated()
+
+    @operation
+    def back_up_all(self) -> None:
+        """Start to back up all that is worth keeping, hottest first."""
+        held = [part for hold in self.holds.taken for part in reversed(hold.parts())]
+        cached = [entry[-1] for queue in self._evictable for entry in reversed(queue.entries)]
+        self.residency.back_up(part for part in held + cached if part.kept and not part.node.dead)
+
+    def make_room(self, free: Sequence[int]) -> None:
+        """Evict until so many pages are free. FULL goes first, because its SWA leaves with it."""
+        for c, pages in enumerate(free):
+            self.evict(c, pages - self.pages.free_pages(c))
+
+    def _free_vacated(self) -> None:
+        self.residency.settle()
+        for component, handles, full in self.residency.vacated:
+            if component != FULL:
+                self.pages.unlink(component, full)
+            self.pages.free(component, handles)
+        self.residency.vacated.clear()
+
+    def _adopt(self, node: Node, pages: PageTables) -> None:
+        """Keep the request's pages where the tree has none on the device, and free the others."""
+        our_full = pages.of(node.parts[FULL])
+        assert our_full is not None
+        duplicate = node.parts[FULL].device is not None
+        if not duplicate:
+            self.residency.place(node.parts[FULL], our_full.copy())
+        for part in node.parts[1:]:
+            if (ours := pages.of(part)) is None:
+                continue
+            if duplicate:
+                self.pages.unlink(part.component, our_full)
+            if part.device is not None:
+                self.pages.free(part.component, ours)
+                continue
+            self.residency.place(part, ours.copy())
+            if duplicate:
+                self.pages.link(part.component, node.full_pages, ours)
+        if duplicate:
+            self.pages.free(FULL, our_full)

@@ -1,0 +1,72 @@
+"""An engine allocates each request's new pages, and asks the tree for room, as SGLang does."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from hiradix._planner.holds import Holds
+from hiradix._planner.owners.device import DeviceOwner
+from hiradix._planner.policy.retention import Retention
+from hiradix._planner.request import Request
+from hiradix._planner.residency import Residency
+from hiradix._planner.scope import operation
+from hiradix._store.pages import Backend
+
+
+class EngineOwner(DeviceOwner):
+    """`chunk` is the most tokens that the engine prefills in one forward, if it has a limit."""
+
+    def __init__(self, pages: Backend, chunk: int = 0) -> None:
+        super().__init__(pages)
+        self._chunk = chunk
+        self._turned_over = 0
+        """The pages that were evicted, or whose request began or ended, since the last top-up."""
+
+    def attach(self, residency: Residency, holds: Holds, retention: Retention) -> None:
+        super().attach(residency, holds, retention)
+        # A backup starts after the forward in flight, and so runs beside the next. Only the one
+        # after that can have its pages without waiting. The third chunk is for an engine that
+        # asks for a page more than each request needs, and for topping up in batches.
+        self.backups.widen_reserve(3 * self._chunk)
+        self._top_up_at = max(1, self.layout.pages_for(self._chunk // 2))
+
+    def restore_pages(self, request: Request, component: int) -> int:
+        """The most pages that a restore takes from what is available while the request is held."""
+        hit = request.found.hit
+        return hit - max(
+            self.layout.first_page(component, hit * self.layout.page_size), request.end
+        )
+
+    def admitted(self, request: Request) -> None:
+        self._turned_over += self.layout.pages_for(request.prompt_tokens)
+
+    def finished(self, request: Request) -> None:
+        super().finished(request)
+        self._turned_over += request.end  # Where running requests fill a pool, these leave soon.
+
+    @operation
+    def evict_tokens(self, tokens: Sequence[int]) -> None:
+        """Free at least `tokens` more of each component, or all that is unlocked."""
+        # A decoding engine asks for a page a request, and would be back on every step.
+        wanted = [
+            tokens[c] and max(self.layout.pages_for(tokens[c]), grain)
+            for c, grain in enumerate(self.residency.grains)
+        ]
+        self.make_room([self.pages.free_pages(c) + pages for c, pages in enumerate(wanted)])
+        self._turned_over += max(wanted)
+
+    def back_up(self) -> None:
+        """Start one copy for what was published since the last call and what will leave next.
+
+        Call it after a forward was launched, so that the forward does not wait for the planning.
+        """
+        if self.backups.offers or self._turned_over >= self._top_up_at:
+            self._back_up()
+
+    @operation
+    def _back_up(self) -> None:
+        self._turned_over = 0
+        # Spare pages are the first to leave a full pool, and whoever got them would have to
+        # wait for their backup.
+        self.backups.back_up_offers(spare_needs_free=2)
+        self.backups.top_up_reserve()

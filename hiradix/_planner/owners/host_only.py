@@ -1,0 +1,128 @@
+"""An engine runs its own device cache, as vLLM does, and names the pages of each copy."""
+
+from __future__ import annotations
+
+from bisect import bisect_right
+from collections.abc import Callable, Sequence
+from typing import TypeAlias
+
+import numpy as np
+
+from hiradix._errors import InvalidArgumentError
+from hiradix._keys import Key
+from hiradix._layout import FULL
+from hiradix._planner.holds import Holds
+from hiradix._planner.owners.owner import Owner
+from hiradix._planner.policy.retention import Retention
+from hiradix._planner.request import PageTables, Request
+from hiradix._planner.residency import Residency
+from hiradix._plans import Handles
+from hiradix._tree.node import Hold, Restore
+
+_BATCH_TOKENS = 256  # Generated tokens go to the host together, or each page would be a copy.
+
+ReadTables: TypeAlias = Callable[[int, int], Sequence[Handles]]
+"""The engine's pages for a request's pages [start, end), by component, and 0 where it has none."""
+
+
+class HostOnlyOwner(Owner):
+    """The engine leaves the pages of a plan alone until it has retired that plan.
+
+    A hold covers what is on the host: all of FULL, and the last windows with their slack.
+    """
+
+    confirms_backups = True  # The engine's workers tell it on their own that a restore is good.
+
+    def attach(self, residency: Residency, holds: Holds, retention: Retention) -> None:
+        super().attach(residency, holds, retention)
+        # A prefix that does not fit the host with its windows would only flush it.
+        self.longest = bisect_right(range(1, 1 << 31), residency.arena.capacity, key=self._size)
+        size, windows = self.layout.page_size, [c.window or 0 for c in self.layout.components[1:]]
+        self._lag = min([max(_BATCH_TOKENS, size), *(size + window - 1 for window in windows)])
+
+    def due(self, request: Request) -> int:
+        """Publish with the step that reaches this token, as later the engine may free a page."""
+        answering = request.offered >= request.prompt_tokens // self.layout.page_size
+        return request.offered * self.layout.page_size + answering * self._lag
+
+    def targets(self, request: Request, read: ReadTables) -> PageTables:
+        """For the restore of a request that the engine has given pages."""
+        start, end = request.end, request.found.hit
+        return self._read(read, start, self.layout.first_pages(end * self.layout.page_size), end)
+
+    def computed(self, request: Request, end: int, read: ReadTables) -> PageTables | None:
+        """What there is to publish of the request's first `end` pages."""
+        radix, tip, last = self.residency.radix, request.hold.tip, min(end, self.longest)
+        if end * self.layout.page_size > (tokens := len(request.key.tokens)):
+            raise InvalidArgumentError(f"{tokens} tokens do not fill {end} pages")
+        pages = None
+        # After a flush, what the request has computed may come from the old weights.
+        if last > request.offered and not tip.dead:
+            # If a page found no room or overflowed, the engine may still have it.
+            start = tip.end if radix.can_resume(tip) else radix.lookup(request.key, last).hit
+            pages = self._read(read, start, [start, *[last] * len(tip.parts[1:])], last)
+        request.offered = max(request.offered, end)
+        return pages
+
+    def fill(
+        self, hold: Hold, start: int, extra: Sequence[int], targets: PageTables | None
+    ) -> Restore | None:
+        if targets is None:
+            return None
+        self.residency.radix.cut(hold.tip, start)
+        parts = [part for part in reversed(hold.parts()) if part.node.start >= start]
+        pages = {
+            c: targets.tables[c][max(0, first - start) :] for c, first in enumerate(hold.starts)
+        }
+        return self.residency.start_restore(hold, parts, pages)
+
+    def take(self, hold: Hold, key: Key, pages: PageTables) -> None:
+        edges = {pages.end}  # In each node, the engine has all of a component's pages or none.
+        for table in pages.tables[1:]:
+            edges.update((pages.start + 1 + np.flatnonzero(np.diff(table > 0))).tolist())
+        for node in self.holds.grow(hold, key, edges):
+            if not (full := node.parts[FULL]).resident:
+                self.residency.save(full, pages.of(full), needed=True)
+            if not full.resident:
+                return self.holds.retreat(hold)
+        return None
+
+    def published(self, request: Request, pages: PageTables) -> None:
+        """Nobody knows where the request will end, and by then the engine has freed the slack.
+        So the last window and its slack are always saved, and become spare as it goes on."""
+        hold, resume = request.hold, self.retention.for_end(request.end)
+        firsts = self.layout.first_pages(resume.first * self.layout.page_size)
+        for first in firsts:
+            self.residency.radix.cut(hold.tip, max(first, pages.start))
+        nodes = list(hold.tip.ancestry(pages.start))[::-1]
+        parts = [node.parts[c] for c in range(1, len(firsts)) for node in nodes]
+        for needed in (True, False):
+            for part in parts:
+                wanted = (part.kept or part.node.start >= firsts[part.component]) == needed
+                if (
+                    wanted
+                    and part.host is None
+                    and (ours := pages.of(part)) is not None
+                    and ours[0]
+                ):
+                    self.residency.save(part, ours, needed=needed)
+        self.holds.slide(hold, firsts)
+
+    def _size(self, pages: int) -> int:
+        tokens, strides = pages * self.layout.page_size, self.residency.packing.strides
+        rules = zip(self.layout._rules, strides, strict=True)
+        return sum(rule.step_pages(tokens, tokens) * stride for rule, stride in rules)
+
+    def _read(self, read: ReadTables, start: int, firsts: Sequence[int], end: int) -> PageTables:
+        """Each table must have a page in every entry from its first."""
+        tables = read(start, end)
+        if len(tables) != len(firsts):
+            raise InvalidArgumentError(f"expected {len(firsts)} page tables, got {len(tables)}")
+        for component, table, first in zip(self.layout.components, tables, firsts, strict=True):
+            needed = table[max(0, first - start) :]
+            if len(table) != end - start or (component.buffers and not (needed > 0).all()):
+                raise InvalidArgumentError(
+                    f"the {component.name!r} table needs the entries {start} to {end}, with a "
+                    f"page in each from entry {max(first, start)}"
+                )
+        return PageTables(start, end, tables)

@@ -1,0 +1,1 @@
+"""What is worth keeping, and what is backed up when."""

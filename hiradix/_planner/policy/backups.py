@@ -1,0 +1,63 @@
+"""Which device pages are backed up before anything needs their room."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from hiradix._planner.request import Request
+from hiradix._planner.residency import Residency
+from hiradix._tree.node import Node
+
+_RESERVE_TOKENS = 16384  # Two usual prefill chunks.
+
+
+class Backups:
+    """New pages go to the host while it has room to spare. The coldest always do: the reserve."""
+
+    def __init__(self, residency: Residency, free_pages: Callable[[int], int]) -> None:
+        self._residency, self._free_pages = residency, free_pages
+        self._reserves = self._fitting_reserves(_RESERVE_TOKENS, pool_share=4)
+        self.offers: list[tuple[Node, int]] = []
+        """Paths that were published from a page on."""
+
+    def offer(self, request: Request) -> None:
+        if (
+            self._residency.arena.capacity
+            and request.hold.hints.keep
+            and request.offered < request.end
+        ):
+            self.offers.append((request.hold.tip, request.offered))
+        request.offered = request.end
+
+    def back_up_offers(self, spare_needs_free: int = 0) -> None:
+        """A part that is not kept goes only if its pool has so many times its pages free."""
+        residency, order = self._residency, self._residency.radix.order
+        nodes = [node for tip, start in self.offers for node in reversed([*tip.ancestry(start)])]
+        self.offers = []
+        for c in range(len(self._reserves)):
+            for node in nodes:
+                if node.dead or (part := node.parts[c]).device is None or part.host is not None:
+                    continue
+                if part.kept or self._free_pages(c) >= spare_needs_free * node.pages:
+                    displaced = order.spare_host_bytes if part.kept else 0
+                    if residency.leaves_headroom(part, displaced):
+                        residency.back_up([part])
+
+    def top_up_reserve(self) -> None:
+        """Back up the coldest device pages, so that the next allocation need not wait."""
+        for component, reserve in enumerate(self._reserves):
+            if reserve and (short := reserve - self._free_pages(component)) > 0:
+                self._residency.back_up_coldest(component, short)
+
+    def widen_reserve(self, tokens: int) -> None:
+        """For an engine that is known to need this many, even from a small pool."""
+        wanted = self._fitting_reserves(tokens, pool_share=2)
+        self._reserves = list(map(max, self._reserves, wanted))
+
+    def _fitting_reserves(self, tokens: int, pool_share: int) -> list[int]:
+        residency = self._residency
+        pages, host = residency.radix.layout.pages_for(tokens), residency.arena.capacity // 4
+        return [
+            min(pages, pool // pool_share, host // stride) if stride else 0
+            for pool, stride in zip(residency.pools, residency.packing.strides, strict=True)
+        ]

@@ -1,0 +1,56 @@
+"""The record of a request, and what its operations take and return. Positions are in pages."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from hiradix._keys import Key
+from hiradix._plans import Handles
+from hiradix._tree.node import NO_HINTS, NOWHERE, Hints, Hold, Part, Resume
+from hiradix._tree.radix import Lookup
+
+
+class Request:
+    """From its match until it ends, is aborted or is preempted.
+
+    0 ........... end ........... found.hit
+    | on the device, | on the host, until
+    | or on the way  | it is restored
+
+    While it has holders, `hold.tip` ends at `end`. Otherwise it is at or below that page.
+    """
+
+    def __init__(
+        self, key: Key, found: Lookup, hints: Hints = NO_HINTS, end: int | None = None
+    ) -> None:
+        """`end` is for an engine whose device cache the tree does not know."""
+        self.key, self.found = key, found
+        self.end = found.device_hit if end is None else min(end, found.hit)
+        self.prompt_tokens = len(key.tokens)
+        self.hold = Hold(found.path[-1] if found.path else NOWHERE, (), hints)
+        self.holders = 0
+        self.admitted = False
+        self.resumes: Sequence[Resume] = ()
+        self.offered = found.hit  # The pages before this one have been offered to the host,
+        self.checked = 0  # and the canary has read the bytes of those before this one.
+
+
+class NotYet(NamedTuple):
+    """A refusal that changed nothing. Try again once `copies`, or else requests, have ended."""
+
+    reason: str
+    copies: bool = False
+
+
+class PageTables(NamedTuple):
+    """A request's device pages from `start` to `end`, by component. Each list covers the end."""
+
+    start: int
+    end: int
+    tables: Sequence[Handles]
+
+    def of(self, part: Part) -> Handles | None:
+        node, table = part.node, self.tables[part.component]
+        first = self.end - len(table)
+        return table[node.start - first : node.end - first] if first <= node.start else None

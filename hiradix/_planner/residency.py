@@ -1,0 +1,299 @@
+"""The only writer of where a part is: device to host, host to ghost, ghost to nothing."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+
+from hiradix._errors import HiradixError
+from hiradix._layout import FULL
+from hiradix._planner.copies import Ledger
+from hiradix._planner.packing import Packing, overflowed_runs
+from hiradix._planner.scope import Scope
+from hiradix._plans import PLANES, ArenaShape, Extent, Handles
+from hiradix._stats import Stats
+from hiradix._store.arena import Arena
+from hiradix._tree.node import DUPLICATE, KEPT, Backup, Hold, Node, Part, Restore
+from hiradix._tree.order import entry
+from hiradix._tree.radix import Radix
+
+_GRAIN = 128  # Evict at least this fraction of a pool, or decoding would shred the nodes.
+_HEADROOM = 16  # Early backups leave this fraction of the host free.
+
+
+class Residency:
+    """`pools` are the device pages that the tree may keep. Call it only inside its `scope`."""
+
+    def __init__(
+        self,
+        radix: Radix,
+        pools: Sequence[int],
+        shape: ArenaShape,
+        ledger: Ledger,
+        packing: Packing,
+        stats: Stats,
+    ) -> None:
+        self.radix, self.pools, self.packing, self.arena = radix, pools, packing, Arena(shape)
+        self._order, self._ledger, self._stats = radix.order, ledger, stats
+        self.grains = [max(1, pages // _GRAIN) for pages in pools]
+        strides = packing.strides
+        self.turnover = pools[FULL] + self.arena.capacity // (strides[FULL] or sum(strides))
+        """The most FULL pages that both tiers could hold. Ghosts may cover as many."""
+        self.scope = Scope()
+        self.vacated: list[tuple[int, Handles, Handles]] = []
+        """For the owner to free after `settle`: a component's pages, and their FULL pages."""
+        self._to_prune: list[Node] = []
+
+    def place(self, part: Part, pages: Handles, restore: Restore | None = None) -> None:
+        """The part is in these device pages, or will be after `restore`."""
+        self._count_if_new(part)
+        part.device, part.restore = pages, restore
+        if restore is not None:
+            restore.parts.append(part)
+        if part.locks:  # A part that is about to be locked is queued then.
+            self._order.requeue(part)
+
+    def start_restore(
+        self, hold: Hold, parts: Sequence[Part], pages: Mapping[int, Handles]
+    ) -> Restore:
+        """Copy `parts` of the hold, which are in order, to each component's `pages`."""
+        start = min(part.node.start for part in parts)
+        restore = Restore(self._ledger.new_id(), Hold(hold.tip, hold.starts, hold.hints), start)
+        restore.after = max([self._ledger.fence, *(p.backup.id for p in parts if p.backup)])
+        for c, handles in pages.items():
+            if extents := [e for part in parts if part.component == c for e in part.host or ()]:
+                restore.pieces.append((c, handles, extents))
+        self._ledger.start(restore)
+        return restore
+
+    def restore_ended(self, restore: Restore) -> None:
+        for part in restore.parts:
+            part.restore = None
+            self._order.requeue(part)
+
+    def evict_device(self, component: int, pages: int) -> None:
+        queue = self._order.device[component]
+        goal = queue.weight - pages
+        self.back_up_coldest(component, pages)
+        while queue and queue.weight > goal:
+            part = queue.first()
+            leaving = part.node.parts[::-1] if component == FULL else [part]
+            for member in leaving:
+                if member.device is not None:
+                    self._stats.device_evicted_pages += len(member.device)
+                    self._drop_device(member)
+            self._after_loss(part)
+
+    def evict_host(self, size: int) -> None:
+        goal = self.arena.free + -(-size // PLANES)
+        while self._order.host and self.arena.free < goal:
+            self._evict_from_host(self._order.host.first())
+
+    def back_up(self, parts: Iterable[Part]) -> None:
+        """Back up these parts, evicting colder ones from the host."""
+        for part in parts:
+            if part.device is not None and part.host is None:
+                self._stage(part, part.device, self._host_room(part, part.worth))
+
+    def back_up_coldest(self, component: int, pages: int) -> None:
+        """Give the coldest `pages` of a device pool, and what leaves with them, a host copy."""
+        coldest, grain = [], self.grains[component]
+        for part in self._order.device[component]:
+            coldest.append(part)
+            pages -= part.node.pages
+            if pages <= 0:
+                break
+        if excess := max(0, -pages) // grain * grain:
+            node = coldest[-1].node
+            if component == FULL:
+                self.radix.cut(node, node.start + excess)
+            else:
+                coldest[-1] = self.radix.cut(node, node.end - excess).parts[component]
+        if component == FULL:
+            coldest = [part for full in coldest for part in reversed(full.node.parts)]
+        # Hottest first: if the host is too small, prefixes get the room before their suffixes.
+        wanted = [part for part in reversed(coldest) if part.kept and part.device is not None]
+        for part in wanted:
+            if not part.cold:
+                part.cold = True
+                self._order.requeue(part)
+        self.back_up(wanted)
+
+    def leaves_headroom(self, part: Part, displaced: int = 0) -> bool:
+        """Whether the host can spare room for the part, if `displaced` bytes may give way."""
+        room = self.arena.free + displaced
+        return room - self.packing.size(part) > self.arena.capacity // _HEADROOM
+
+    def save(self, part: Part, pages: Handles | None, *, needed: bool) -> None:
+        """Back up the part from device pages that the tree does not own.
+
+        A `needed` part displaces older ones whatever its worth, but only if that can be enough.
+        """
+        fits = self.packing.size(part) <= self.arena.free + self._order.host.weight
+        if pages is not None and (fits if needed else self.leaves_headroom(part)):
+            self._stage(part, pages, self._host_room(part, KEPT if needed else part.worth))
+
+    def backup_ended(
+        self, copy: Backup, error: HiradixError | None, overflowed: Sequence[int]
+    ) -> None:
+        redo = self._drop_overflowed(copy, overflowed) if copy.packed and error is None else []
+        for part in copy.parts:
+            if part.backup is not copy:
+                continue
+            part.backup = None
+            if error is None:
+                self._order.requeue(part)
+            elif part.restore is not None or (part.locks and part.device is None):
+                self.discard(part.node, error)  # Somebody may have read the bad copy.
+            else:
+                self._drop_host(part)
+                self._after_loss(part)
+        self.arena.release(copy.abandoned)  # Last, as each loss may abandon more of this copy.
+        self.back_up(part for part in redo if not part.node.dead)
+
+    def discard(self, node: Node, error: HiradixError | None = None) -> None:
+        """Cut off a subtree. With `error`, whoever holds any of it has wrong KV."""
+        members = list(node.subtree())
+        if node.parent is not None:
+            self.prune_later(node.parent)
+        self.radix.detach(node)
+        for member in members:
+            member.error = member.error or error
+            for part in member.parts[::-1]:
+                if not part.locks:
+                    self.drop(part)
+
+    def drop(self, part: Part) -> None:
+        """Remove an unlocked part from both tiers. A node's FULL part goes last."""
+        if part.device is not None:
+            self._drop_device(part)
+        if part.host is not None:
+            self._drop_host(part)
+        if part.node.dead and part.component == FULL:
+            self.radix.forget(part.node)
+
+    def prune_later(self, node: Node) -> None:
+        """At the end of the operation, free the node if it is a leaf where nothing can resume."""
+        self._to_prune.append(node)
+
+    def settle(self) -> None:
+        """Prune, and start the backup, which takes its slots before they are recycled."""
+        while self._to_prune:
+            node = self._to_prune.pop()
+            if node.dead or node.live_children or not node.end or node.parts[FULL].locks:
+                continue
+            if node.parts[FULL].resident and not self.radix.can_resume(node):
+                self._make_ghost(node)
+        while self._order.ghosts.weight > self.turnover:
+            for node in self.radix.detach(self._order.ghosts.first().node):
+                self.radix.forget(node)
+        self._ledger.start_backup()
+
+    def _drop_overflowed(self, copy: Backup, offsets: Sequence[int]) -> list[Part]:
+        """Returns the parts that can be redone raw. No restore has read any of these pages."""
+        offsets = sorted(offsets)
+        runs = [
+            (part, *run)
+            for part in copy.parts
+            if offsets and part.backup is copy
+            for run in overflowed_runs(part, offsets)
+        ]
+        for part, start, end in runs:  # All cuts come first, as each splits every component.
+            self.radix.cut(part.node, start)
+            self.radix.cut(part.node, end)
+        bad = [
+            node.parts[part.component]
+            for part, start, end in runs
+            for node in self.radix.cut(part.node, end).ancestry(start)
+        ]
+        redone: Counter[int] = Counter()
+        dropped: Counter[int] = Counter()
+        for part in bad:
+            counts = dropped if part.device is None else redone
+            counts[part.component] += part.node.pages
+            part.overflows = True
+            if part.host is not None:  # It may have left with an earlier one.
+                self._drop_host(part)
+                self._after_loss(part)
+        for component, pages in copy.packed.items():
+            self.packing.record(component, pages, redone[component], dropped[component])
+        return bad
+
+    def _host_room(self, part: Part, worth: int) -> tuple[Extent, ...] | None:
+        """Host pages for the part, taken from whatever is worth less."""
+        pages, stride = part.node.pages, self.packing.stride(part)
+        if not stride:
+            return ()
+        queue, place = self._order.host, (worth, *entry(part)[1:])
+        if pages * stride > self.arena.capacity and part.component != FULL:
+            return None
+        while (extents := self.arena.allocate(pages, stride, scraps=False)) is None:
+            if not queue or queue.entries[0] > place:
+                if (extents := self.arena.allocate(pages, stride, scraps=True)) is None:
+                    self._save_head(part)
+                break
+            self._evict_from_host(queue.first())
+        return extents
+
+    def _save_head(self, part: Part) -> None:
+        """The host cannot take a whole FULL part, but a prefix of it is still of use."""
+        pages = self.arena.room(self.packing.stride(part))
+        if part.component == FULL and part.device is not None and pages:
+            self.back_up([self.radix.cut(part.node, part.node.start + pages).parts[FULL]])
+
+    def _stage(self, part: Part, pages: Handles, extents: tuple[Extent, ...] | None) -> None:
+        if extents is None:
+            return
+        self._count_if_new(part)
+        part.host = extents
+        if extents:
+            part.backup = self._ledger.stage(part, pages, packed=self.packing.is_packed(part))
+        self._order.requeue(part)
+
+    def _count_if_new(self, part: Part) -> None:
+        if part.component == FULL and not part.resident and part.node.parent is not None:
+            part.node.parent.live_children += 1
+
+    def _evict_from_host(self, part: Part) -> None:
+        if part.host_entry[1][0] != DUPLICATE:
+            self._stats.host_evicted_pages += part.node.pages
+        self._drop_host(part)
+        self._after_loss(part)
+
+    def _drop_device(self, part: Part) -> None:
+        assert part.device is not None
+        self.vacated.append((part.component, part.device, part.node.full_pages))
+        if part.backup is not None:
+            self._ledger.fence = max(self._ledger.fence, part.backup.id)
+        part.device = None
+        self._order.requeue(part)
+
+    def _drop_host(self, part: Part) -> None:
+        assert part.host is not None
+        if part.backup is not None:
+            part.backup.abandoned.extend(part.host)
+        else:
+            self.arena.release(part.host)
+        part.host = part.backup = None
+        self._order.requeue(part)
+
+    def _after_loss(self, part: Part) -> None:
+        if part.resident or part.node.dead:
+            return
+        if part.component == FULL:
+            self._make_ghost(part.node)
+        else:
+            self.prune_later(part.node)
+
+    def _make_ghost(self, top: Node) -> None:
+        """`top` has lost its FULL pages, so nothing at or below it can be hit."""
+        assert top.parent is not None
+        top.parent.live_children -= 1
+        self.prune_later(top.parent)
+        nodes = [top]
+        for node in nodes:
+            if node.live_children:
+                nodes += (c for c in node.children.values() if c.parts[FULL].resident)
+            node.live_children = 0
+            for part in reversed(node.parts):
+                self.drop(part)

@@ -1,0 +1,47 @@
+"""The operation scope, inside which every change to the planner's records is made."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import wraps
+from typing import Any, TypeVar, cast
+
+from hiradix._errors import RestartError
+
+Method = TypeVar("Method", bound=Callable[..., Any])
+
+
+class Scope:
+    """`on_exit` carries out, in order, what the outermost operation has gathered.
+
+    An operation refuses before it opens the scope. So after any exception inside it the records
+    may be half changed: the scope stays `open`, and no operation runs again.
+    """
+
+    def __init__(self) -> None:
+        self.on_exit: list[Callable[[], None]] = []
+        self.open = self.broken = False
+
+
+def operation(method: Method) -> Method:
+    """Run a method inside the `scope` of its object."""
+
+    @wraps(method)
+    def scoped(self: Any, *arguments: Any) -> Any:
+        scope = self.scope
+        if scope.broken:
+            raise RestartError("an earlier call was cut short, so the cache cannot be trusted")
+        if scope.open:
+            return method(self, *arguments)
+        try:
+            scope.open = True
+            result = method(self, *arguments)
+            for finish in scope.on_exit:
+                finish()
+            scope.open = False
+        except BaseException:
+            scope.broken = scope.open
+            raise
+        return result
+
+    return cast(Method, scoped)

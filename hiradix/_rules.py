@@ -1,0 +1,52 @@
+"""Reuse rules: which of a component's pages a request needs. All window arithmetic is here."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+
+@dataclass(frozen=True, slots=True)
+class Full:
+    """A query reads every earlier token."""
+
+    page_size: int
+
+    def first_page(self, position: int) -> int:
+        """The first page that the query at `position` reads, and so that resuming there needs."""
+        return 0
+
+    def first_page_of_each(self, positions: NDArray[np.int64]) -> NDArray[np.int64]:
+        return np.zeros_like(positions)
+
+    def step_pages(self, start: int, end: int) -> int:
+        """The pages that a step over the tokens [start, end) reads or writes."""
+        return -(-end // self.page_size) - self.first_page(start)
+
+    def peak_pages(self, start: int, end: int, chunk: int) -> int:
+        """The most `step_pages` on the way from token `start` to `end`, `chunk` at a time."""
+        return self.step_pages(start, end)
+
+
+@dataclass(frozen=True, slots=True)
+class Window(Full):
+    """A query reads the last `tokens`, itself included. With 8, pages of 4 and position 13:
+
+    | 0 1 2 3 | 4 5 6 7 | 8 9 10 11 | 12 13
+                    ^--------------------^     tokens 6 to 13, from page 1
+    """
+
+    tokens: int
+
+    def first_page(self, position: int) -> int:
+        return 0 if position < self.tokens else (position - self.tokens + 1) // self.page_size
+
+    def first_page_of_each(self, positions: NDArray[np.int64]) -> NDArray[np.int64]:
+        return np.maximum(positions - (self.tokens - 1), 0) // self.page_size
+
+    def peak_pages(self, start: int, end: int, chunk: int) -> int:
+        # Alignments repeat every `page_size` chunks, and later chunks hold no fewer pages.
+        firsts = range(start, end, chunk)[-self.page_size - 1 :]
+        return max(self.step_pages(first, min(first + chunk, end)) for first in firsts)

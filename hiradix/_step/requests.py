@@ -1,0 +1,238 @@
+"""The library's requests and their batches. It drives the planner as a server would."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from hiradix._errors import (
+    ClosedError,
+    CopyError,
+    HiradixError,
+    InvalidArgumentError,
+    StaleStepError,
+)
+from hiradix._keys import Key, Tokens, require_valid
+from hiradix._layout import FULL
+from hiradix._planner.contract import Planner
+from hiradix._planner.owners.own import OwnOwner, PagedRequest
+from hiradix._planner.request import NotYet
+from hiradix._planner.scope import operation
+from hiradix._plans import Handles
+from hiradix._tree.node import NO_HINTS, Hints
+from hiradix._tree.radix import Lookup
+from hiradix._units import whole_number
+
+_MAX_STRIDE = 128
+
+
+class LeasedRequest(PagedRequest):
+    def __init__(self, key: Key, found: Lookup, hints: Hints, length: int, chunk: int) -> None:
+        super().__init__(key, found, hints, length, chunk)
+        self.generated: list[int] = []  # Committed tokens that `key` does not have yet.
+        self.batch: Batch | None = None
+        self.released = False
+
+
+@dataclass(eq=False, slots=True)
+class Batch:
+    """A step without its tensors. `tokens` has `counts[i]` tokens for `requests[i]`."""
+
+    requests: Sequence[LeasedRequest]
+    tokens: Tokens
+    counts: Sequence[int]
+    starts: list[int]
+    stale: str | None = None
+
+    def require_fresh(self) -> None:
+        if self.stale is not None:
+            raise StaleStepError(f"this step cannot be used: {self.stale}")
+
+
+Seal = Callable[[int, Key, int, Handles], None]
+"""Is shown a component's pages of a key, from a position, before they enter the tree."""
+
+
+class Requests:
+    def __init__(self, planner: Planner[OwnOwner]) -> None:
+        self.planner, self.owner, self.pages = planner, planner.owner, planner.owner.pages
+        self.layout, self.scope = planner.layout, planner.scope
+        self.live: dict[LeasedRequest, None] = {}
+        self.seal: Seal | None = None
+        self.fatal: tuple[type[HiradixError], ...] = (CopyError,)
+        size = self.layout.page_size
+        windows = [c.window // 8 for c in self.layout.components if c.window is not None]
+        self.stride = max(1, min([_MAX_STRIDE, *windows]) // size) * size
+        """Decoded tokens enter the tree this many at a time: a node for each would be slow."""
+
+    def lookup(self, key: Key) -> Lookup:
+        found = self.planner.match(key)
+        # The others equal tokens that were checked.
+        require_valid(key.tokens, found.seen * self.layout.page_size)
+        return found
+
+    def match(self, key: Key, chunk: int | None, hints: Hints = NO_HINTS) -> LeasedRequest:
+        """A request for `admit`. Changes nothing."""
+        if not (tokens := len(key.tokens)):
+            raise InvalidArgumentError("the prompt is empty")
+        found = self.lookup(key)
+        hit = found.hit * self.layout.page_size
+        chunk = tokens if chunk is None else whole_number(chunk, "chunk", 1)
+        self.owner.require_fit(hit, tokens, chunk)
+        return LeasedRequest(key, found, hints, hit, chunk)
+
+    @operation
+    def admit(self, request: LeasedRequest) -> NotYet | None:
+        """Reserve the hit, FULL pages for the prompt, and SWA pages for its first chunk."""
+        layout, hit, tokens = self.layout, request.length, request.prompt_tokens
+        ends = [layout.pages_for(min(tokens, hit + request.chunk))] * len(layout.components)
+        ends[FULL] = layout.pages_for(tokens)
+        extra = [end - request.found.hit for end in ends]
+        if refusal := self.planner.restore(request, extra):
+            return refusal
+        self.planner.admit(request)
+        request.key.own_tokens(hit if self.seal is None else 0)  # Only the canary reads the hit.
+        self.owner.begin(request, ends)
+        self.live[request] = None
+        self.owner.backups.top_up_reserve()
+        return None
+
+    def prepare(
+        self, requests: Sequence[LeasedRequest], tokens: Tokens, counts: Sequence[int]
+    ) -> Batch | NotYet:
+        """Reserve pages for `counts[i]` more tokens of each request: all or nothing."""
+        if len(set(requests)) < len(requests):
+            raise InvalidArgumentError("a lease appears twice in the batch")
+        starts = [request.length for request in requests]
+        live, growing, offset = self.live, [], 0
+        for request, count in zip(requests, counts, strict=True):
+            start = request.length
+            if request not in live or request.hold.tip.error is not None:
+                self.require_usable(request)
+            if start < request.prompt_tokens or not count:
+                self._check_tokens(request, tokens[offset : offset + count])
+            if start + count > request.room:
+                self.owner.require_fit(start, start + count, count)
+                growing.append((request, self.layout.pages_for(start + count)))
+            offset += count
+        return self._open(Batch(requests, tokens, counts, starts), growing)
+
+    def check_commit(self, batch: Batch, accepted: Sequence[int] | None) -> Sequence[int]:
+        """How many tokens each request may commit."""
+        batch.require_fresh()
+        for request in batch.requests:
+            if request.hold.tip.error is not None:
+                self.require_usable(request)
+        return batch.counts if accepted is None else _check_accepted(accepted, batch.counts)
+
+    @operation
+    def commit(self, batch: Batch, accepted: Sequence[int]) -> None:
+        """Keep the first `accepted[i]` tokens of each request, and roll the rest back."""
+        batch.stale = "it has ended"
+        if accepted is batch.counts and len(batch.tokens) == len(batch.requests):
+            self._commit_one_each(batch)
+        else:
+            self._commit_any(batch, accepted)
+        if self.owner.backups.offers:
+            self.owner.backups.back_up_offers()
+
+    @operation
+    def release(self, request: LeasedRequest) -> None:
+        """Cache what was committed and free the rest. A second release changes nothing."""
+        if request not in self.live:
+            return
+        request.released = True
+        if request.batch is not None:
+            request.batch.stale = "one of its leases was released"
+        self._publish(request)
+        self.planner.finish(request)
+        self.owner.backups.back_up_offers()
+        self.owner.end(request)
+        self.planner.release(request)
+        if self.seal is None:  # The canary's pending checks refer to nodes.
+            self.owner.settle()
+            self.planner.radix.join_slivers(request.hold.tip)
+        del self.live[request]
+
+    def require_usable(self, request: LeasedRequest) -> None:
+        if request.released:
+            raise ClosedError("the lease was released")
+        if request not in self.live:
+            raise InvalidArgumentError("the lease belongs to another cache")
+        if isinstance(error := request.hold.tip.error, self.fatal):
+            raise error.with_traceback(None)
+
+    @operation
+    def _open(self, batch: Batch, growing: Sequence[tuple[LeasedRequest, int]]) -> Batch | NotYet:
+        if growing and (refusal := self.owner.grow_all(growing)):
+            return refusal
+        for request in batch.requests:
+            if request.batch is not None:
+                request.batch.stale = "one of its leases is in a newer step"
+            request.batch = batch
+        return batch
+
+    def _commit_one_each(self, batch: Batch) -> None:
+        """A plain decode step, which is most steps."""
+        stride = self.stride
+        for request, token in zip(batch.requests, batch.tokens.tolist(), strict=True):
+            request.length = end = request.length + 1
+            request.batch = None
+            if end <= request.prompt_tokens:
+                self._publish(request)
+            else:
+                request.generated.append(token)
+                if not end % stride:
+                    self._publish(request)
+
+    def _commit_any(self, batch: Batch, accepted: Sequence[int]) -> None:
+        # One conversion for a whole decode batch, and none for the long chunks of a prefill.
+        short = len(batch.tokens) <= _MAX_STRIDE * len(batch.requests)
+        tokens = batch.tokens.tolist() if short else batch.tokens
+        stride, offset = self.stride, 0
+        for request, count, taken in zip(batch.requests, batch.counts, accepted, strict=True):
+            start, prompt = request.length, request.prompt_tokens
+            request.length = end = start + taken
+            request.batch = None
+            if taken < count:
+                self.owner.shrink(request, max(end, prompt), end)
+            if end > prompt:
+                request.generated.extend(tokens[offset + max(0, prompt - start) : offset + taken])
+            if taken and (start < prompt or start // stride < end // stride):
+                self._publish(request)
+            offset += count
+
+    def _check_tokens(self, request: LeasedRequest, tokens: Tokens) -> None:
+        if not len(tokens):
+            raise InvalidArgumentError("each lease in a batch needs at least one token")
+        start = request.length
+        expected = request.key.tokens[start : min(request.prompt_tokens, start + len(tokens))]
+        if not (expected == tokens[: len(expected)]).all():
+            raise InvalidArgumentError(
+                f"the lease has {start} tokens, so the step must go on with prompt[{start}:]"
+            )
+
+    def _publish(self, request: LeasedRequest) -> None:
+        """Put the computed whole pages in the tree, and unlock SWA pages behind the window."""
+        if request.generated:
+            request.key.extend(request.generated)
+            request.generated.clear()
+        start, end = request.end, request.length // self.layout.page_size
+        if end > start:
+            pages = self.owner.tables(request, start, end)
+            if self.seal is not None:
+                for c, handles in enumerate(pages.tables):
+                    self.seal(c, request.key, start, handles)
+            self.planner.publish(request, pages)
+            request.hold.full_pages(start, out=request.pages[start:end])
+        self.planner.slide(request, request.length)
+
+
+def _check_accepted(accepted: Sequence[int], counts: Sequence[int]) -> list[int]:
+    if not hasattr(accepted, "__len__") or len(accepted) != len(counts):
+        raise InvalidArgumentError(f"accepted must have one count for each of {len(counts)} leases")
+    numbers = [whole_number(taken, "an accepted count") for taken in accepted]
+    for taken, count in zip(numbers, counts, strict=True):
+        if taken > count:
+            raise InvalidArgumentError(f"{taken} tokens were accepted of a lease's {count}")
+    return numbers
