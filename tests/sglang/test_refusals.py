@@ -13,7 +13,7 @@ from sglang.srt.mem_cache.memory_pool import MHATokenToKVPool
 from test_pools import deepseek_v4
 
 from hiradix import HostMemoryError, InvalidArgumentError, UnsupportedError
-from hiradix._transfer.machine import Headroom
+from hiradix._transfer.machine import Binding, Headroom
 from hiradix.integrations.sglang import _startup as startup
 
 
@@ -77,7 +77,9 @@ def test_a_wrong_canary_mode(monkeypatch):
 def test_host_budgets_count_together_on_a_machine(monkeypatch):
     def agree(*machines, replicas=1):
         def gather(ranks, mine, group):
-            ranks[:] = [(6 << 30, m, Headroom(10 << 30, "a limit"), 16 << 30) for m in machines]
+            ranks[:] = [
+                (6 << 30, m, Headroom(10 << 30, "a limit"), 16 << 30, None) for m in machines
+            ]
 
         monkeypatch.setattr(dist, "get_world_size", lambda _: len(machines))
         monkeypatch.setattr(dist, "all_gather_object", gather)
@@ -88,6 +90,21 @@ def test_host_budgets_count_together_on_a_machine(monkeypatch):
         agree("a", "a")
     with pytest.raises(HostMemoryError, match="3 ranks on a, 18 GiB"):
         agree("a", replicas=3)
+
+
+def test_host_budgets_count_together_on_a_numa_node(monkeypatch):
+    def agree(*nodes):
+        def gather(ranks, mine, group):
+            bindings = [Binding(frozenset([n]), Headroom(10 << 30, f"node {n}")) for n in nodes]
+            ranks[:] = [(6 << 30, "a", Headroom(1 << 40, "all"), 1 << 40, b) for b in bindings]
+
+        monkeypatch.setattr(dist, "get_world_size", lambda _: len(nodes))
+        monkeypatch.setattr(dist, "all_gather_object", gather)
+        return startup.agree_on_budget(6 << 30, None)
+
+    assert agree(0, 1) == 6 << 30
+    with pytest.raises(HostMemoryError, match="2 ranks on a, 12 GiB in all, but node 1 leaves"):
+        agree(0, 1, 1)
 
 
 def test_the_entry_point_loads_nothing_heavy():

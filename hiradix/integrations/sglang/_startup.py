@@ -17,7 +17,7 @@ from hiradix._planner.owners.engine import EngineOwner
 from hiradix._runtime import Runtime, Verify, stored_layout
 from hiradix._store.pools import Pools
 from hiradix._store.slots import EnginePages
-from hiradix._transfer.machine import available_memory
+from hiradix._transfer.machine import numa_binding, shared_memory
 from hiradix._units import format_size
 from hiradix.integrations.sglang._allocator import SglangAllocator
 from hiradix.integrations.sglang._cache import HiradixCache
@@ -70,18 +70,23 @@ def create(context: Any) -> HiradixCache:
 
 
 def agree_on_budget(budget: int, group: Any, replicas: int = 1) -> int:
-    """The least of the ranks' budgets, if every machine has room for the sum of its ranks'.
+    """The least of the ranks' budgets, if each machine and NUMA node has room for its ranks.
 
     All ranks look before any of them pins, and all give the same answer. Replicas start on
     their own, so their sum can only be held against the machine's whole memory.
     """
     ranks: list[Any] = [None] * dist.get_world_size(group)
-    mine = (budget, socket.gethostname(), available_memory(), psutil.virtual_memory().total)
+    total = psutil.virtual_memory().total
+    mine = (budget, socket.gethostname(), shared_memory(), total, numa_binding())
     dist.all_gather_object(ranks, mine, group)
     budget = int(min(rank[0] for rank in ranks))
-    for _, machine, headroom, total in ranks:
-        here = sum(rank[1] == machine for rank in ranks)
-        for count, room, limit in ((here, *headroom), (here * replicas, total, "its memory")):
+    for _, machine, headroom, total, binding in ranks:
+        here = [bound for _, other, _, _, bound in ranks if other == machine]
+        checks = [(len(here), headroom), (len(here) * replicas, (total, "its memory"))]
+        if binding is not None:
+            confined = sum(bound is not None and bound.nodes <= binding.nodes for bound in here)
+            checks.append((confined, binding.headroom))
+        for count, (room, limit) in checks:
             if count * budget > room:
                 raise HostMemoryError(
                     f"the host tier needs {format_size(budget)} for each of {count} ranks on "
