@@ -21,6 +21,11 @@ TokensLike: TypeAlias = Any
 TOKEN_BYTES = 8
 
 
+def _plain(name: str | bytes) -> str | bytes:
+    """A subclass, such as an enum, may compare, hash and print in ways that do not agree."""
+    return str.__str__(name) if isinstance(name, str) else bytes.__bytes__(name)
+
+
 @dataclass(frozen=True)
 class Media:
     """An image or a sound whose placeholder tokens start at `position`.
@@ -37,6 +42,7 @@ class Media:
             raise InvalidArgumentError(
                 f"a media identity must be str or bytes, got {type(self.identity).__name__}"
             )
+        object.__setattr__(self, "identity", _plain(self.identity))
 
 
 @dataclass(frozen=True)
@@ -54,6 +60,8 @@ class Namespace:
                 raise InvalidArgumentError(
                     f"{name} must be str, bytes or None, got {type(value).__name__}"
                 )
+            if value is not None:
+                object.__setattr__(self, name, _plain(value))
         if not isinstance(self.media, Sequence) or not all(
             isinstance(item, Media) for item in self.media
         ):
@@ -80,7 +88,7 @@ def as_unchecked_tokens(tokens: TokensLike) -> Tokens:
         return array
     try:
         return np.frombuffer(struct.Struct(f"{len(tokens)}q").pack(*tokens), np.int64)
-    except (struct.error, TypeError) as error:
+    except (struct.error, OverflowError, TypeError) as error:
         raise InvalidArgumentError(
             f"token ids must be a flat list of 64-bit integers: {error}"
         ) from None

@@ -29,6 +29,13 @@ def _set(record: object, **values: object) -> None:
         object.__setattr__(record, name, value)
 
 
+def _size(value: object, what: str) -> int:
+    """Sizes end up in arrays and kernels, which count in 64 bits."""
+    if (number := whole_number(value, what, 1, LayoutError)) >= 1 << 63:
+        raise LayoutError(f"{what} must be below 2**63, got {number}")
+    return number
+
+
 @dataclass(frozen=True)
 class Buffer:
     """One tensor of a layer: K, V, an MLA latent, scales. Its content is opaque.
@@ -45,6 +52,8 @@ class Buffer:
 
     def __post_init__(self) -> None:
         what = f"buffer {self.name!r} of layer {self.layer!r}"
+        if not isinstance(self.name, str):
+            raise LayoutError(f"{what}: the name must be a str")
         dtype = str(self.dtype).removeprefix("torch.")
         if dtype not in _ITEM_BYTES:
             raise LayoutError(f"{what}: dtype {dtype!r} is not one of {', '.join(_ITEM_BYTES)}")
@@ -53,7 +62,7 @@ class Buffer:
         _set(
             self,
             layer=whole_number(self.layer, f"{what}: layer", 0, LayoutError),
-            shape=tuple(whole_number(n, f"{what}: a size", 1, LayoutError) for n in self.shape),
+            shape=tuple(_size(n, f"{what}: a size") for n in self.shape),
             dtype=dtype,
             tokens_per_row=whole_number(
                 self.tokens_per_row, f"{what}: tokens_per_row", 1, LayoutError
@@ -74,13 +83,14 @@ class Component:
     window: int | None = None
 
     def __post_init__(self) -> None:
+        if not isinstance(self.name, str):
+            raise LayoutError(f"component {self.name!r}: the name must be a str")
         if not is_list_of(self.buffers, Buffer):
             raise LayoutError(f"component {self.name!r}: buffers must be a list of Buffer objects")
         # Layer order is the order of a restore.
         _set(self, buffers=tuple(sorted(self.buffers, key=lambda buffer: buffer.layer)))
         if self.window is not None:
-            what = f"the window of component {self.name!r}"
-            _set(self, window=whole_number(self.window, what, 1, LayoutError))
+            _set(self, window=_size(self.window, f"the window of component {self.name!r}"))
             if not self.buffers:
                 raise LayoutError(f"component {self.name!r} has no buffers")
 
@@ -109,7 +119,7 @@ class Layout:
         _set(
             self,
             components=(*full, *(c for c in self.components if c.window is not None)),
-            page_size=whole_number(self.page_size, "page_size", 1, LayoutError),
+            page_size=_size(self.page_size, "page_size"),
         )
         if not self.buffers:
             raise LayoutError("a layout needs at least one buffer")
@@ -211,6 +221,8 @@ def group_by_window(buffers: Iterable[tuple[int | None, Buffer]]) -> list[Compon
     """One component for each window: "full", and "swa" or, if windows differ, "swa<window>"."""
     groups: dict[int | None, list[Buffer]] = {}
     for window, buffer in buffers:
+        if window is not None:
+            window = _size(window, f"the window of layer {buffer.layer}")
         groups.setdefault(window, []).append(buffer)
     several = len(groups.keys() - {None}) > 1
     return [

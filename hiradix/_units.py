@@ -2,6 +2,7 @@
 
 import operator
 import re
+import sys
 from fractions import Fraction
 from typing import Any
 
@@ -36,6 +37,8 @@ def parse_size(size: int | str, what: str) -> int:
 
 
 def format_size(size: float) -> str:
+    if size > sys.float_info.max:
+        return "more than 1e+296 TiB"
     for unit in ("B", "KiB", "MiB", "GiB"):
         if size < 1024:
             return f"{size:.4g} {unit}"
