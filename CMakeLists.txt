@@ -37,7 +37,9 @@ find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
 find_package(nanobind CONFIG REQUIRED)
 
 nanobind_add_module(_cuda NOMINSIZE
-  csrc/bindings.cpp csrc/mover.cpp csrc/move.cu csrc/upload.cu csrc/write.cu csrc/checksum.cu)
+  csrc/bindings.cpp csrc/mover.cpp csrc/move.cu csrc/upload.cu csrc/write.cu csrc/checksum.cu
+  csrc/pad.cu)
+target_link_libraries(_cuda PRIVATE ${CMAKE_DL_LIBS})
 target_include_directories(_cuda SYSTEM PRIVATE ${CMAKE_CUDA_TOOLKIT_INCLUDE_DIRECTORIES})
 target_compile_options(_cuda PRIVATE "$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra>")
 # A private runtime, so that the extension works beside whichever one torch brings.

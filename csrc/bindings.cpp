@@ -17,6 +17,9 @@ namespace {
 
 using Address = uintptr_t;
 using Part = std::tuple<Address, int, int64_t, int64_t, decltype(Transfer::extents)>;
+using Shape = std::vector<int64_t>;
+// Its start in each block, its item size, its shape in each block, and each word of its padding.
+using Field = std::tuple<int64_t, int64_t, int64_t, Shape, Shape, int32_t>;
 using NoGil = nb::call_guard<nb::gil_scoped_release>;
 
 template <typename T>
@@ -28,7 +31,11 @@ cudaStream_t stream_at(Address handle) { return reinterpret_cast<cudaStream_t>(h
 
 void probe(int device) {
   OnDevice on(device);
-  require_kernel_image();
+  load_move_kernels();
+  load_upload_kernels();
+  load_write_kernel();
+  load_checksum_kernel();
+  load_pad_kernel();
   int same_address = 0;
   check(cudaDeviceGetAttribute(&same_address, cudaDevAttrCanUseHostPointerForRegisteredMem, device),
         "cudaDeviceGetAttribute");
@@ -82,7 +89,9 @@ void bind_copies(nb::module_& m) {
             nb::gil_scoped_release released;  // `resolve` takes it back for its own call.
             return mover.submit(std::move(transfers), waves, streams, after, resolve);
           },
-          "transfers"_a, "flags"_a, "waves"_a, "streams"_a, "after"_a.none(), "resolve"_a);
+          "transfers"_a, "flags"_a, "waves"_a, "streams"_a, "after"_a.none(), "resolve"_a)
+      .def("finish_queueing", &Mover::finish_queueing, NoGil())
+      .def("drain", &Mover::drain, NoGil());
 }
 
 void bind_kernels(nb::module_& m) {
@@ -91,6 +100,19 @@ void bind_kernels(nb::module_& m) {
       [](int device, Address stream, Address to, Address from, size_t size) {
         OnDevice on(device);
         upload(at<void>(to), at<void>(from), size, stream_at(stream));
+      },
+      NoGil());
+  m.def(
+      "pad_fields",
+      [](int device, Address stream, Address to, Address from, std::vector<Field> fields) {
+        std::vector<PaddedField> padded;
+        for (auto& [start, real_start, item, shape, real, padding] : fields) {
+          for (Shape* sizes : {&shape, &real}) sizes->insert(sizes->begin(), 3 - sizes->size(), 1);
+          padded.push_back({at<int32_t>(to + start), at<int32_t>(from + real_start), shape[0],
+                            shape[1], shape[2] * item / 4, real[1], real[2] * item / 4, padding});
+        }
+        OnDevice on(device);
+        pad_fields(padded, stream_at(stream));
       },
       NoGil());
   m.def(

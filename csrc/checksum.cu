@@ -41,4 +41,6 @@ void checksum_pages(Pages pages, int64_t count, uint64_t* sums, cudaStream_t str
   check(cudaGetLastError(), "launching the checksum kernel");
 }
 
+void load_checksum_kernel() { load_kernel(checksum_kernel); }
+
 }  // namespace hiradix

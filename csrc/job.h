@@ -36,18 +36,21 @@ class Job {
   }
 
   bool done() const {
+    OnDevice on(state_->device);
     std::lock_guard lock(state_->mutex);
     if (!state_->error.empty()) return true;
     return state_->queued == state_->waves.size() && state_->waves.back().passed();
   }
 
   void synchronize() const {
+    OnDevice on(state_->device);
     if (const Event* last = queued(state_->waves.size() - 1))
       check(cudaEventSynchronize(last->get()), "cudaEventSynchronize");
   }
 
   // Throws if the copy failed.
   double seconds() const {
+    OnDevice on(state_->device);
     const Event* last = queued(state_->waves.size() - 1);
     if (!last) throw std::runtime_error(state_->error);
     float milliseconds = 0;

@@ -57,8 +57,23 @@ void pause_copies(cudaStream_t stream);
 // In stream order, without a copy engine. `from` may be any host memory, and is free on return.
 void upload(void* to, const void* from, size_t size, cudaStream_t stream);
 
-// Throws unless the kernels were built for the current device.
-void require_kernel_image();
+// These throw unless the kernels were built for the current device.
+void load_move_kernels();
+void load_upload_kernels();
+void load_write_kernel();
+void load_checksum_kernel();
+void load_pad_kernel();
+
+// `to` is (groups, rows, columns) of words. It gets `from`, which is (groups, real_rows,
+// real_columns), in the first rows and columns of each group, and `padding` everywhere else.
+struct PaddedField {
+  int32_t* to;
+  const int32_t* from;
+  int64_t groups, rows, columns, real_rows, real_columns;
+  int32_t padding;
+};
+
+void pad_fields(const std::vector<PaddedField>& fields, cudaStream_t stream);
 
 // Token t is stored if slots[t] % period == phase, in row slots[t] % page_size / period.
 struct RowWrite {

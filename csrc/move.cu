@@ -228,14 +228,10 @@ void pause_copies(cudaStream_t stream) {
   check(cudaGetLastError(), "launching the pause kernel");
 }
 
-void require_kernel_image() {
-  // This also loads them, which on first launch could wait for the kernels that are running.
-  cudaFuncAttributes attributes;
-  check(cudaFuncGetAttributes(&attributes, nothing), "loading the pause kernel");
+void load_move_kernels() {
+  load_kernel(nothing);
   for (bool packed : {false, true})
-    for (bool to_pools : {false, true})
-      check(cudaFuncGetAttributes(&attributes, kernel_for(packed, to_pools)),
-            "loading a copy kernel");
+    for (bool to_pools : {false, true}) load_kernel(kernel_for(packed, to_pools));
 }
 
 }  // namespace hiradix

@@ -28,6 +28,7 @@ Mover::Mover(const Setup& setup)
       first_(setup.restore ? setup.dma : setup.kernels),
       last_(setup.restore ? setup.kernels : setup.dma) {
   for (int i = 0; i < setup.stages; ++i) stages_.push_back({setup.ring + i * setup.stage_bytes});
+  OnDevice on(setup.device);
   // Wide and short: such a kernel fits between GEMMs, where a narrow one falls behind.
   check(cudaDeviceGetAttribute(&stage_blocks_, cudaDevAttrMultiProcessorCount, setup.device),
         "cudaDeviceGetAttribute");
@@ -57,28 +58,37 @@ Job Mover::submit(std::vector<Transfer> transfers, const std::vector<int>& waves
     if (work.resolve) std::exchange(work.resolve, nullptr)(work);
     if (job.next_plane() == kPlanes) return job;
     // Each thread first joins the one before it, which keeps the copies in order.
-    thread_ = std::async(std::launch::async, [this, work = std::move(work),
-                                              earlier = std::move(thread_)]() mutable {
-      if (earlier.valid()) earlier.get();
-      try {
-        check(cudaSetDevice(setup_.device), "cudaSetDevice");
-        auto mode = cudaStreamCaptureModeRelaxed;  // Another thread may be capturing a graph.
-        check(cudaThreadExchangeStreamCaptureMode(&mode), "cudaThreadExchangeStreamCaptureMode");
-        while (work.job.next_plane() < kPlanes) queue_wave(work);
-      } catch (const std::exception& error) {
-        drain();
-        work.job.fail(error.what());
-      }
-    });
+    thread_ = std::async(std::launch::async,
+                         [this, work = std::move(work), earlier = std::move(thread_)]() mutable {
+                           if (earlier.valid()) earlier.get();
+                           try {
+                             OnDevice on(setup_.device);
+                             while (work.job.next_plane() < kPlanes) queue_wave(work);
+                           } catch (const std::exception& error) {
+                             wait_for_streams();
+                             work.job.fail(error.what());
+                           }
+                         });
   } catch (...) {
-    drain();
+    // `resolve` may have been interrupted with a stage half filled. Its next user starts afresh.
+    wait_for_streams();
     throw;
   }
   return job;
 }
 
-// The planner will reuse both ends of a failed copy. These fail only if the GPU has stopped.
+void Mover::finish_queueing() const {
+  if (thread_.valid()) thread_.wait();
+}
+
 void Mover::drain() const {
+  finish_queueing();
+  wait_for_streams();
+}
+
+// The planner will reuse both ends of a failed copy. These fail only if the GPU has stopped.
+void Mover::wait_for_streams() const {
+  OnDevice on(setup_.device, std::nothrow);
   cudaStreamSynchronize(setup_.dma);
   cudaStreamSynchronize(setup_.kernels);
 }

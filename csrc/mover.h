@@ -60,6 +60,12 @@ class Mover {
   Job submit(std::vector<Transfer> transfers, const std::vector<int>& waves,
              const std::vector<cudaStream_t>& streams, const Job* after, const Resolve& resolve);
 
+  // Waits until every wave of every copy is on its stream.
+  void finish_queueing() const;
+
+  // Waits until they have ended too, also those of a copy whose Job was lost.
+  void drain() const;
+
  private:
   struct Stage {
     char* memory;
@@ -84,7 +90,7 @@ class Mover {
   void queue_stage(Work& work, Stage& stage, const std::vector<Share>& shares);
   void queue_dma(const Work& work, const std::vector<Share>& shares);
   void launch(Work& work, const std::vector<Share>& shares);
-  void drain() const;
+  void wait_for_streams() const;
 
   const Setup setup_;
   const cudaStream_t first_, last_;

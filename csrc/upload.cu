@@ -80,4 +80,9 @@ void upload(void* to, const void* from, size_t size, cudaStream_t stream) {
   block.read.record(stream);
 }
 
+void load_upload_kernels() {
+  load_kernel(inline_kernel);
+  load_kernel(fetch_kernel);
+}
+
 }  // namespace hiradix

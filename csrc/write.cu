@@ -37,4 +37,6 @@ void write_rows(RowWrite write, cudaStream_t stream) {
   check(cudaGetLastError(), "launching the write kernel");
 }
 
+void load_write_kernel() { load_kernel(write_kernel); }
+
 }  // namespace hiradix

@@ -10,6 +10,8 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from hiradix._gpu import current_stream, on_device
+
 
 @functools.cache
 def _load() -> tuple[Any, str | None]:
@@ -42,11 +44,6 @@ def extension(device: torch.device) -> Any:
     return None if device.type != "cuda" or extension_problem(device) else _load()[0]
 
 
-def current_stream(device: torch.device) -> int:
-    """The stream's handle. The public call makes an object, at twenty times the cost."""
-    return int(torch._C._cuda_getCurrentRawStream(device.index))
-
-
 @functools.cache
 def _torch_dtype(dtype: np.dtype[Any]) -> Any:
     return getattr(torch, dtype.name)  # numpy works the name out in Python, each time.
@@ -56,7 +53,8 @@ def upload(array: NDArray[Any], device: torch.device) -> torch.Tensor:
     """A copy of `array` on `device`, made in stream order without waiting for the GPU."""
     if device.type == "cpu":
         return torch.from_numpy(array.copy())
-    tensor = torch.empty(array.shape, dtype=_torch_dtype(array.dtype), device=device)
+    dtype = _torch_dtype(array.dtype)
+    tensor = on_device(device, lambda: torch.empty(array.shape, dtype=dtype, device=device))
     upload_into(tensor, array)
     return tensor
 
@@ -68,6 +66,6 @@ def upload_into(tensor: torch.Tensor, array: NDArray[Any]) -> None:
         source = array.__array_interface__["data"][0]
         native.upload(device.index, current_stream(device), tensor.data_ptr(), source, array.nbytes)
     elif tensor.is_cuda:  # torch reuses a pinned block only after the copy from it has run.
-        tensor.copy_(torch.tensor(array).pin_memory(), non_blocking=True)
+        on_device(device, lambda: tensor.copy_(torch.tensor(array).pin_memory(), non_blocking=True))
     else:
         tensor.numpy()[...] = array

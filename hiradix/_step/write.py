@@ -8,8 +8,9 @@ from typing import NamedTuple
 import torch
 
 from hiradix._errors import InvalidArgumentError, LayoutError
+from hiradix._gpu import current_stream
 from hiradix._layout import Buffer, Layout
-from hiradix._native import current_stream, extension
+from hiradix._native import extension
 from hiradix._store.pools import Pools, as_bytes
 
 
@@ -39,9 +40,12 @@ class Writer:
                 self._layers[buffer.layer].append(Target(c, buffer, tensor, raw, period, phase))
 
     def targets(self, layer: int) -> list[Target]:
-        if layer not in self._layers:
-            raise InvalidArgumentError(f"layer {layer!r} has no buffers; {[*self._layers]} have")
-        return self._layers[layer]
+        try:
+            return self._layers[layer]
+        except (KeyError, TypeError):
+            raise InvalidArgumentError(
+                f"layer {layer!r} has no buffers; {[*self._layers]} have"
+            ) from None
 
     def require_fit(self, layer: int, sources: Sequence[torch.Tensor], tokens: int) -> None:
         targets = self.targets(layer)

@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from functools import cached_property
+from functools import cached_property, partial
 
 import torch
 
 from hiradix._errors import InvalidArgumentError, LayoutError
+from hiradix._gpu import on_device, refuse_capture
 from hiradix._layout import Buffer, Layout
 from hiradix._plans import PageFormat
+from hiradix._store.users import PoolUsers
 
 Tensors = Mapping[tuple[int, str], torch.Tensor]
 """A tensor for each (layer, buffer name)."""
@@ -21,7 +23,7 @@ def resolve_device(device: str | torch.device | None) -> torch.device:
         device = "cuda" if torch.cuda.is_available() else "cpu"
     try:
         chosen = torch.device(device)
-    except (RuntimeError, TypeError):
+    except (RuntimeError, TypeError, ValueError):
         chosen = None
     if chosen is None or chosen.type not in ("cpu", "cuda"):
         raise InvalidArgumentError(f"device must be 'cpu', 'cuda' or 'cuda:N', got {device!r}")
@@ -44,7 +46,9 @@ class Pools:
     def __init__(
         self, layout: Layout, device: torch.device, pages: Sequence[int], tensors: Tensors
     ) -> None:
+        refuse_capture(device, "making a cache")
         self.layout, self.device, self.pages = layout, device, tuple(pages)
+        self.users = PoolUsers(device)
         self.formats = PageFormat.of(layout)
         self.tensors = dict(tensors)
         self.raw: list[list[torch.Tensor]] = []
@@ -55,7 +59,8 @@ class Pools:
                 if key not in self.tensors:
                     shape = (count + 1, layout.rows_per_page(buffer), *buffer.shape)
                     dtype = getattr(torch, buffer.dtype)
-                    self.tensors[key] = torch.zeros(shape, dtype=dtype, device=device)
+                    zeros = partial(torch.zeros, shape, dtype=dtype, device=device)
+                    self.tensors[key] = on_device(device, zeros)
                 self.raw[-1].append(as_bytes(self.tensors[key]))
 
     @classmethod

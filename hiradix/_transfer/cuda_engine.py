@@ -8,7 +8,8 @@ from typing import Any
 
 import torch
 
-from hiradix._native import current_stream, extension
+from hiradix._gpu import current_stream, private_stream
+from hiradix._native import extension
 from hiradix._plans import ALIGN, PLANES, CopyPlan
 from hiradix._transfer.engine import Job, Memory, flagged_offsets, overflow_flags
 
@@ -74,9 +75,10 @@ class CudaEngine:
         torch.cuda.current_stream(device).synchronize()
         self.streams: dict[str, list[torch.cuda.Stream]] = {}
         self._movers = {}
+        self._latest: object = None
+        """The last copy's tensors. An interrupt may lose its job while it runs."""
         for direction, ring in self._rings.items():
-            # High priority: a short kernel that waits behind compute leaves the link idle.
-            dma, kernels = (torch.cuda.Stream(device, priority=-1) for _ in range(2))
+            dma, kernels = (private_stream(device) for _ in range(2))
             self.streams[direction] = [dma, kernels]
             self._movers[direction] = self._native.Mover(
                 device=device.index,
@@ -96,6 +98,7 @@ class CudaEngine:
     ) -> Job:
         flags = overflow_flags(self._memory, plan)
         tensors: list[torch.Tensor] = []
+        self._latest = (flags, tensors)
 
         def resolve() -> list[int]:
             tensors.extend(
@@ -115,10 +118,13 @@ class CudaEngine:
         )
         return _Job(native, self._device, plan, flags, tensors)
 
+    def finish_queueing(self) -> None:
+        for mover in self._movers.values():
+            mover.finish_queueing()
+
     def drain(self) -> None:
-        for streams in self.streams.values():
-            for stream in streams:
-                stream.synchronize()
+        for mover in self._movers.values():
+            mover.drain()
 
     def _waves(self, plan: CopyPlan) -> list[int]:
         """The planes in each: few at first, for the first layer, and then many for each launch."""

@@ -8,7 +8,9 @@ import weakref
 
 import torch
 
-from hiradix._native import current_stream, extension_problem, upload
+from hiradix._errors import ClosedError
+from hiradix._gpu import is_inherited, leave_to_parent, on_device
+from hiradix._native import extension_problem, upload
 from hiradix._plans import PLANES, ArenaShape, CopyPlan, CopyResult, Direction, last_planes
 from hiradix._store.pools import Pools
 from hiradix._transfer.cuda_engine import CudaEngine
@@ -16,7 +18,11 @@ from hiradix._transfer.engine import Engine, Job, MakeEngine, Memory, Resolve
 from hiradix._transfer.host import HostMemory, load_cupy
 from hiradix._transfer.torch_engine import CpuEngine, FinishedJob, TorchEngine
 
+_FORKED = "the cache's GPU belongs to the process that this one was forked from"
+
 _warned: set[str] = set()
+_unreleased: set[_Resources] = set()
+"""A finalizer runs only once. If it is interrupted, a leak is better than an early unmapping."""
 
 
 def gpu_problems(device: torch.device, *, host_tier: bool = True) -> list[str]:
@@ -25,7 +31,47 @@ def gpu_problems(device: torch.device, *, host_tier: bool = True) -> list[str]:
     return [problem for problem in problems if problem]
 
 
+class _Resources:
+    """All that a running copy needs. Any method can be repeated after an interrupt."""
+
+    def __init__(self, memory: Memory) -> None:
+        self.memory: Memory | None = memory
+        self.engine: Engine | None = None
+        self.jobs: dict[Direction, dict[int, Job]] = {"backup": {}, "restore": {}}
+        self.parents_jobs: list[dict[int, Job]] = []
+        """Those that a forked child has given up. Freeing them would call CUDA."""
+        self._device = memory.pools.device
+        if self._device.type == "cuda":
+            leave_to_parent(self)
+
+    def synchronize(self) -> None:
+        if self.engine is not None and not is_inherited(self):
+            on_device(self._device, self.engine.drain)
+
+    def drain(self) -> None:
+        if is_inherited(self):
+            return
+        self.synchronize()
+        for jobs in self.jobs.values():
+            jobs.clear()
+
+    def release(self) -> None:
+        if is_inherited(self):
+            return
+        # Unmapping memory under a running copy would corrupt whatever takes its place.
+        with contextlib.suppress(RuntimeError):  # The GPU has stopped, and so have its copies.
+            self.drain()
+        self.jobs = {"backup": {}, "restore": {}}
+        self.engine = None
+        if self.memory is not None:
+            self.memory.host.unpin()
+        self.memory = None
+        _unreleased.discard(self)
+
+
 class Executor:
+    """After an exception from any method, call `drain` or `close` before any other."""
+
     def __init__(
         self,
         pools: Pools,
@@ -34,14 +80,12 @@ class Executor:
         engine: MakeEngine | None = None,
     ) -> None:
         self.device = device = pools.device
-        self._planes = last_planes(pools.layout)
-        self._jobs: dict[Direction, dict[int, Job]] = {"backup": {}, "restore": {}}
-        self._streams: dict[int, torch.cuda.Stream] = {}
+        self._planes, self._users = last_planes(pools.layout), pools.users
         host = HostMemory(shape)
-        self.memory = Memory(pools, host, resolve or (lambda _, pages: upload(pages, device)))
-        # Unmapping memory under a running copy would corrupt whatever takes its place.
-        self._engines: list[Engine] = []
-        self.close = weakref.finalize(self, _shut_down, self._jobs, self._engines, host)
+        memory = Memory(pools, host, resolve or (lambda _, pages: upload(pages, device)))
+        self._resources = _Resources(memory)
+        weakref.finalize(self, self._resources.release)
+        _unreleased.add(self._resources)
         default: MakeEngine = CpuEngine
         if device.type == "cuda":
             problems = gpu_problems(device, host_tier=shape.chunks > 0)
@@ -49,28 +93,48 @@ class Executor:
             if shape.chunks and (cupy := load_cupy()[0]):
                 host.pin(cupy, device)
             default = CudaEngine if shape.chunks and not problems else TorchEngine
-        self._engines.append((engine or default)(self.memory))
+        self._resources.engine = on_device(device, lambda: (engine or default)(memory))
 
     @property
     def engine(self) -> Engine:
-        return self._engines[0]
+        if self._resources.engine is None:
+            raise ClosedError("the cache is closed")
+        return self._resources.engine
+
+    @property
+    def memory(self) -> Memory:
+        if self._resources.memory is None:
+            raise ClosedError("the cache is closed")
+        return self._resources.memory
+
+    @property
+    def _jobs(self) -> dict[Direction, dict[int, Job]]:
+        return self._resources.jobs
 
     def follow(self, stream: torch.cuda.Stream | None = None) -> None:
         """From now on, every copy waits for the work that is queued on this stream."""
-        if stream is not None:
-            self._streams[stream.cuda_stream] = stream
-        elif self.device.type == "cuda" and current_stream(self.device) not in self._streams:
-            self.follow(torch.cuda.current_stream(self.device))
+        self._users.add(stream)
+
+    def mark(self) -> None:
+        """Call when a step ends. Copies then follow it even if its stream goes on to capture."""
+        self._users.mark()
 
     def submit(self, plan: CopyPlan) -> None:
-        self.follow()
+        engine, after = self.engine, self._job_up_to("backup", plan.after)
+        started: list[Job] = []
+
+        def start() -> None:
+            started.append(engine.submit(plan, after, self._users.stand_ins()))
+
         try:
-            job = self.engine.submit(
-                plan, self._job_up_to("backup", plan.after), [*self._streams.values()]
-            )
+            if is_inherited(self._resources):
+                raise RuntimeError(_FORKED)
+            self._users.outside_capture(start)
         except RuntimeError as error:
-            job = FinishedJob(error=error)
-        self._jobs[plan.direction][plan.id] = job
+            if started:  # It is running, so it must not be reported as a copy that has failed.
+                raise
+            started.append(FinishedJob(error=error.with_traceback(None)))
+        self._jobs[plan.direction][plan.id] = started[0]
 
     def wait(self, restore: int, fence: int, layer: int | None = None) -> None:
         """Order the current stream after two copies, as far as `layer` needs. 0 is no copy."""
@@ -81,25 +145,52 @@ class Executor:
 
     def finished(self, direction: Direction, *, wait: bool = False) -> list[CopyResult]:
         """The results that have come in, in order. Each is returned once."""
-        jobs, results = self._jobs[direction], []
+        if not (jobs := self._jobs[direction]):
+            return []
+        if is_inherited(self._resources):
+            self._resources.parents_jobs.append(jobs)
+            self._jobs[direction] = {}
+            return [CopyResult(id_, _FORKED) for id_ in jobs]
+        return on_device(self.device, lambda: self._take_finished(jobs, wait))
+
+    def finish_queueing(self) -> None:
+        """Wait until the GPU has been given every copy, so that synchronising it ends them."""
+        if isinstance(engine := self.engine, CudaEngine) and not is_inherited(self._resources):
+            engine.finish_queueing()
+
+    def synchronize(self) -> None:
+        """Wait for every copy. `finished` still returns their results."""
+        self._resources.synchronize()
+
+    def drain(self) -> None:
+        """Wait for every copy, and forget its result. If this is interrupted, call it again."""
+        self._resources.drain()
+
+    def close(self) -> None:
+        """Drain, unpin, and let go of both tiers' memory. If interrupted, call it again."""
+        self._resources.release()
+
+    def _take_finished(self, jobs: dict[int, Job], wait: bool) -> list[CopyResult]:
+        results = []
         for id_, job in jobs.items():
             try:
                 if wait:
                     job.synchronize()
                 if not job.done():
                     break
+            except RuntimeError as error:
+                # It may still be running, and the planner reuses both ends of a failed copy.
+                with contextlib.suppress(RuntimeError):
+                    self.synchronize()
+                results.append(CopyResult(id_, str(error)))
+                continue
+            try:
                 results.append(CopyResult(id_, None, job.seconds(), job.overflowed()))
             except RuntimeError as error:
                 results.append(CopyResult(id_, str(error)))
         for result in results:
             del jobs[result.id]
         return results
-
-    def drain(self) -> None:
-        """Wait for every copy, and forget its result. If this is interrupted, call it again."""
-        self.engine.drain()
-        for jobs in self._jobs.values():
-            jobs.clear()
 
     def _job_up_to(self, direction: Direction, id_: int) -> Job | None:
         """The job whose end implies that of all up to `id_`. One that never ran implies none."""
@@ -114,14 +205,3 @@ def _warn_once(problems: list[str]) -> None:
     if problems and message not in _warned:
         _warned.add(message)
         warnings.warn(message, RuntimeWarning, stacklevel=5)
-
-
-def _shut_down(
-    jobs: dict[Direction, dict[int, Job]], engines: list[Engine], host: HostMemory
-) -> None:
-    for lane in jobs.values():
-        for job in lane.values():
-            with contextlib.suppress(RuntimeError):
-                job.synchronize()
-    engines.clear()
-    host.unpin()

@@ -13,8 +13,9 @@ import numpy as np
 import torch
 
 from hiradix._errors import HostMemoryError
+from hiradix._gpu import leave_to_parent, on_device
 from hiradix._plans import PLANES, ArenaShape, Extent
-from hiradix._transfer.machine import available_memory, cpus_near
+from hiradix._transfer.machine import available_memory, cpus_near, shared_memory
 from hiradix._units import format_size
 
 _PORTABLE_AND_MAPPED = 3
@@ -31,8 +32,9 @@ def load_cupy() -> tuple[Any, str | None]:
         return None, f"CuPy does not load ({error}): install hiradix with its extra [{extra}]"
 
 
-def require_memory(size: int, what: str = "host_memory") -> None:
-    headroom = available_memory()
+def require_memory(size: int, what: str = "host_memory", *, all_ranks: bool = False) -> None:
+    """A size for `all_ranks` of the machine is not held against this one's NUMA nodes."""
+    headroom = shared_memory() if all_ranks else available_memory()
     if size > headroom.bytes:
         raise HostMemoryError(
             f"{what} is {format_size(size)}, but {headroom.limited_by} leaves only "
@@ -53,10 +55,12 @@ class HostMemory:
             raise HostMemoryError(f"{size} of host memory cannot be mapped: {error}") from error
         with contextlib.suppress(OSError, AttributeError):  # Only speed depends on it.
             memory.madvise(mmap.MADV_HUGEPAGE)
+        self._mapping = memory
         self.bytes = torch.frombuffer(memory, dtype=torch.uint8)
         self._registered: list[int] = []
+        """The chunks that may be pinned. After an interrupt the last one may not be."""
         self._cuda: Any = None
-        self._device: Any = None
+        self._device = torch.device("cpu")
 
     def view(self, extent: Extent) -> torch.Tensor:
         """The extent's bytes as (planes, pages, slice bytes)."""
@@ -68,26 +72,38 @@ class HostMemory:
 
     def pin(self, cupy: Any, device: torch.device) -> None:
         """Page-lock all chunks, or none."""
+        # A fork would copy every pinned page at once, or on an older kernel move it from under
+        # the GPU. The child gets a hole, which it must not unmap: it may have filled it by then.
+        leave_to_parent(self)
+        self._mapping.madvise(mmap.MADV_DONTFORK)
         self._touch(cpus_near(device))
-        self._cuda, self._device = cupy.cuda.runtime, cupy.cuda.Device(device.index)
-        size = self.shape.chunk_bytes
-        try:
-            with self._device:
-                for chunk in range(self.shape.chunks):
-                    address = self.bytes.data_ptr() + chunk * size
-                    self._cuda.hostRegister(address, size, _PORTABLE_AND_MAPPED)
-                    self._registered.append(address)
-        except RuntimeError as error:
-            done = format_size(len(self._registered) * size)
-            self.unpin()
-            raise HostMemoryError(
-                f"pinning {format_size(self.shape.total_bytes)} failed after {done}: {error}"
-            ) from error
+        self._cuda, self._device = cupy.cuda.runtime, device
+        # Not CuPy's own device guard, which opens a context on the GPU that it returns to.
+        on_device(device, self._register)
 
     def unpin(self) -> None:
+        if self._registered:
+            on_device(self._device, self._unregister)
+
+    def _register(self) -> None:
+        size = self.shape.chunk_bytes
+        for chunk in range(self.shape.chunks):
+            self._registered.append(self.bytes.data_ptr() + chunk * size)
+            try:
+                self._cuda.hostRegister(self._registered[-1], size, _PORTABLE_AND_MAPPED)
+            except RuntimeError as error:
+                self._registered.pop()
+                self._unregister()
+                raise HostMemoryError(
+                    f"pinning {format_size(self.shape.total_bytes)} failed after "
+                    f"{format_size(chunk * size)}: {error}"
+                ) from error
+
+    def _unregister(self) -> None:
         while self._registered:
-            with self._device:
-                self._cuda.hostUnregister(self._registered.pop())
+            with contextlib.suppress(RuntimeError):  # It is not pinned, or the GPU has stopped.
+                self._cuda.hostUnregister(self._registered[-1])
+            self._registered.pop()
 
     def _touch(self, cpus: set[int]) -> None:
         """Fault the pages in. The driver would do it on one thread, and on any NUMA node."""

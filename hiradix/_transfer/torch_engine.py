@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 
 import torch
 
+from hiradix._gpu import on_device, private_stream
 from hiradix._plans import PLANES, CopyPlan, Extent
 from hiradix._transfer.codec import from_slices, to_slices
 from hiradix._transfer.engine import Job, Memory, flagged_offsets, overflow_flags
@@ -142,23 +143,29 @@ class TorchEngine:
 
     def __init__(self, memory: Memory) -> None:
         self._memory = memory
-        self.stream = torch.cuda.Stream(memory.pools.device)
+        self.stream = private_stream(memory.pools.device)
+        self._latest: _StreamJob | None = None
+        """An interrupt may lose a job while it runs."""
 
     def submit(
         self, plan: CopyPlan, after: Job | None, streams: Sequence[torch.cuda.Stream]
     ) -> Job:
+        device = self._memory.pools.device
         pages = [self._memory.resolve(t.component, t.handles) for t in plan.transfers]
-        job = _StreamJob(self._memory.pools.device, plan, pages)
+        job = self._latest = _StreamJob(device, plan, pages)
         for stream in streams:
             self.stream.wait_stream(stream)
-        with torch.cuda.stream(self.stream):
-            try:
-                job.start.record()
-                job.flags = copy_pages(self._memory, plan, pages)
-                job.end.record()
-            except RuntimeError:
-                self.stream.synchronize()
-                raise
+
+        def queue() -> None:
+            job.start.record(self.stream)
+            job.flags = copy_pages(self._memory, plan, pages)
+            job.end.record(self.stream)
+
+        try:
+            on_device(device, queue, self.stream)
+        except RuntimeError:
+            self.drain()
+            raise
         return job
 
     def drain(self) -> None:

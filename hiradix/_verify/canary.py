@@ -10,6 +10,7 @@ from __future__ import annotations
 from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from itertools import count
 from typing import NamedTuple, TypeAlias
 
@@ -18,9 +19,11 @@ import torch
 from numpy.typing import NDArray
 
 from hiradix._errors import Violation
+from hiradix._gpu import is_inherited, leave_to_parent, on_device, private_stream
 from hiradix._keys import Key
 from hiradix._layout import Buffer, Layout
 from hiradix._native import upload
+from hiradix._plans import Handles
 from hiradix._store.pools import Pools
 from hiradix._transfer.ranks import Outcome
 from hiradix._tree.node import Node
@@ -81,7 +84,11 @@ class _Check:
 
 
 class Canary:
-    """All work is queued on the current stream, which must follow the pages' restores."""
+    """All work is queued on the current stream, which must follow the pages' restores.
+
+    That stream first waits for the pools' other users: a page may be written on one stream, sealed
+    on a second as its lease is released, and checked on a third.
+    """
 
     def __init__(self, pools: Pools, rank: int) -> None:
         self._pools, self._rank = pools, rank
@@ -92,20 +99,30 @@ class Canary:
             for tag in component.buffers[-1:]
         }
         # A copy to the host can queue behind a whole backup, which compute must not wait for.
-        self._readback = torch.cuda.Stream(self._device) if self._device.type == "cuda" else None
+        self._readback = None
+        if self._device.type == "cuda":
+            self._readback = private_stream(self._device)
+            leave_to_parent(self)
         self._ids = count(1)
         self._running: deque[_Check] = deque()
         self._spans: dict[int, Sequence[Span]] = {}
 
-    def seal(self, component: int, key: Key, start: int, pages: torch.Tensor) -> None:
+    def seal(self, component: int, key: Key, start: int, pages: torch.Tensor | Handles) -> None:
         """Tag `pages`, which hold the pages of `key` from `start`."""
         if component in self._tags and len(pages):
             heads = page_heads(key, self._layout.page_size, start, start + len(pages))
             self.seal_as(component, heads, pages)
 
-    def seal_as(self, component: int, heads: Heads, pages: torch.Tensor) -> None:
-        tags = [upload(heads, self._device), self._checksums(component, pages.int())]
-        self._tags[component].index_copy_(0, pages.long(), torch.cat(tags, 1))
+    def seal_as(self, component: int, heads: Heads, pages: torch.Tensor | Handles) -> None:
+        def queue() -> None:
+            self._pools.users.catch_up()
+            index = pages if isinstance(pages, torch.Tensor) else upload(pages, self._device)
+            tags = [upload(heads, self._device), self._checksums(component, index.int())]
+            self._tags[component].index_copy_(0, index.long(), torch.cat(tags, 1))
+            self._pools.users.mark()
+
+        if not is_inherited(self):
+            self._pools.users.outside_capture(queue)
 
     def check(
         self, component: int, spans: Sequence[Span], pages: torch.Tensor, *, read_bytes: bool
@@ -120,6 +137,14 @@ class Canary:
         self, component: int, heads: Sequence[Heads], pages: torch.Tensor, *, read_bytes: bool
     ) -> int:
         """`check`, with the heads of each span. Returns the check's id, which needs no `retire`."""
+        return self._pools.users.outside_capture(
+            lambda: self._queue_check(component, heads, pages, read_bytes)
+        )
+
+    def _queue_check(
+        self, component: int, heads: Sequence[Heads], pages: torch.Tensor, read_bytes: bool
+    ) -> int:
+        self._pools.users.catch_up()
         tags = self._tags[component]
         pages = pages.clamp(0, len(tags) - 1).int()  # A ruined table must be reported, not crash.
         expected = upload(np.concatenate(heads), self._device)
@@ -131,8 +156,8 @@ class Canary:
         if self._readback is not None:
             self._readback.wait_stream(torch.cuda.current_stream(self._device))
             any_wrong.record_stream(self._readback)
-            with torch.cuda.stream(self._readback):
-                any_wrong = any_wrong.to("cpu", non_blocking=True)
+            download = partial(any_wrong.to, "cpu", non_blocking=True)
+            any_wrong = on_device(self._device, download, self._readback)
             ready = self._readback.record_event()
         check = _Check(next(self._ids), component, heads, pages, found, wrong, any_wrong, ready)
         self._running.append(check)
@@ -140,6 +165,11 @@ class Canary:
 
     def finished(self, *, wait: bool = False) -> list[Outcome]:
         """The checks that have ended, in order, with a `Finding` for each bad page."""
+        if not self._running or is_inherited(self):
+            return []
+        return self._pools.users.outside_capture(lambda: self._take_finished(wait))
+
+    def _take_finished(self, wait: bool) -> list[Outcome]:
         outcomes = []
         while self._running:
             check = self._running[0]

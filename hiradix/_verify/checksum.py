@@ -9,8 +9,9 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from hiradix._gpu import current_stream
 from hiradix._keys import Key
-from hiradix._native import current_stream, extension, upload
+from hiradix._native import extension, upload
 from hiradix._store.pools import Pools
 
 _PIECE_BYTES = 16 << 20  # Bounds the temporary tensors.
@@ -36,7 +37,7 @@ def page_hashes(key: Key, page_size: int, end: int) -> NDArray[np.int64]:
         terms = _mix(key.tokens[first:last].view(np.uint64) ^ places)
         terms[:1] += known[-1:].view(np.uint64) if len(known) else _digest(key.root)
         for media in key.media_in(first, last):
-            terms[media.position - first :][:1] += _digest(media)
+            terms[media.position - first :][:1] += _digest((media.position, media.identity))
         chain = np.cumsum(terms)[page_size - 1 :: page_size]
         key.hashes = np.concatenate([known, chain.view(np.int64)])
     return key.hashes[:end]

@@ -103,6 +103,34 @@ def test_buffers_keep_their_addresses_and_reset_all_padding(device):
         ]
 
 
+@pytest.mark.parametrize("length", [1 << 14, 1 << 19])
+@pytest.mark.parametrize("native", [True, False], ids=["usual", "without-the-extension"])
+def test_large_buffers_hold_the_step_and_only_padding_beside_it(
+    device, length, native, monkeypatch
+):
+    def tensors(step):
+        pages = [tensor for layer in (0, 1) for tensor in step.pages(layer)[1:4]]
+        return [step.tokens, step.positions, step.slots(0), step.slots(1), *pages]
+
+    if not native:
+        monkeypatch.setattr("hiradix._step.buffers.extension", lambda _: None)
+    with small_cache(full=128, swa=128, device=device) as cache:
+        buffers = cache.step_buffers(tokens=9, requests=3, length=length)
+        a, b = (Request(cache, prompt(n, 13 * n)).prefill().lease for n in (1, 2))
+        for batch in ([(a, [1, 2]), (b, [3])], [(a, [4])], [], [(b, [5]), (a, [6])]):
+            real = [tensor.clone() for tensor in tensors(cache.prepare(batch))]
+            count = len(real[0])
+            padded = tensors(cache.prepare(batch, buffers=buffers))
+            for tensor, values, padding in zip(
+                padded, real, [0, 0, -1, -1, *[0, 0, count] * 2], strict=True
+            ):
+                expected = torch.full_like(tensor, padding)
+                expected[tuple(map(slice, values.shape))] = values
+                assert torch.equal(tensor, expected)
+            for tensor in padded:
+                tensor.data.fill_(5)  # Unseen by torch's version counter, as a kernel's write is.
+
+
 def test_padding_is_not_written_even_if_the_model_gives_it_real_slots(device):
     with small_cache(device=device) as cache:
         serve(cache, prompt(1, 8))

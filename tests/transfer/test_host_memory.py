@@ -1,7 +1,8 @@
 """The host budget: its limits, pinning, and the allocator that shares it out."""
 
-import contextlib
 import os
+import subprocess
+import sys
 from itertools import pairwise
 from types import SimpleNamespace
 
@@ -18,7 +19,7 @@ from hiradix._plans import ArenaShape
 from hiradix._store.arena import Arena
 from hiradix._transfer import host, machine
 from hiradix._transfer.host import HostMemory
-from hiradix._transfer.machine import available_memory, cpus_near
+from hiradix._transfer.machine import available_memory, cpus_near, numa_binding, shared_memory
 
 MIB = 1 << 20
 
@@ -26,7 +27,7 @@ MIB = 1 << 20
 class FakeCupy:
     def __init__(self, fail_at=None):
         self.locked, self.fail_at = {}, fail_at
-        self.cuda = SimpleNamespace(runtime=self, Device=lambda _: contextlib.nullcontext())
+        self.cuda = SimpleNamespace(runtime=self)
 
     def hostRegister(self, address, size, flags):
         if len(self.locked) == self.fail_at:
@@ -34,14 +35,15 @@ class FakeCupy:
         self.locked[address] = size
 
     def hostUnregister(self, address):
-        del self.locked[address]
+        if self.locked.pop(address, None) is None:
+            raise RuntimeError("not registered")
 
 
 def test_12_pinned_memory(monkeypatch):
     """With real registrations on a GPU: test_streams.py."""
     monkeypatch.setattr(plans, "_MAX_CHUNK", 500 * MIB)
     monkeypatch.setattr(host, "cpus_near", lambda _: set())
-    asked, device = int(1.2 * 1024 * MIB), torch.device("cuda", 0)
+    asked, device = int(1.2 * 1024 * MIB), torch.device("cpu")
     memory = HostMemory(ArenaShape.for_budget(asked))
 
     failing = FakeCupy(fail_at=2)
@@ -96,6 +98,78 @@ def test_a_cgroup_limit_counts_but_its_file_cache_does_not(tmp_path, files, monk
 
 
 @pytest.mark.parametrize(
+    ("high", "limit", "expected"),
+    [
+        (80, 100, (10, "the cgroup's memory.high")),
+        (80, "max", (10, "the cgroup's memory.high")),
+        (60, 100, (0, "the cgroup's memory.high")),
+        ("max", 100, (30, "the cgroup's limit")),
+    ],
+)
+def test_the_lower_of_a_cgroups_two_limits_counts(tmp_path, high, limit, expected):
+    files = {"memory.high": high, "memory.max": limit, "memory.current": 70}
+    write_files(tmp_path / "sys/fs/cgroup/pod", files)
+    write_files(tmp_path, {"proc/self/cgroup": "0::/pod/app"})
+    assert available_memory(tmp_path) == expected
+
+
+@pytest.mark.parametrize(
+    ("policy", "cpuset", "nodes"),
+    [
+        ("bind:1", "0-2", "node 1"),
+        ("bind=static:0,2", "0-2", "nodes 0,2"),
+        ("default", "2", "node 2"),
+        ("bind:0-1", "1-2", "node 1"),
+        ("bind:0-2", "0-2", None),
+        ("prefer:1", "0-2", None),
+        ("interleave:0-1", "0-2", None),
+    ],
+)
+def test_a_process_bound_to_numa_nodes_is_checked_against_them(tmp_path, policy, cpuset, nodes):
+    files = {
+        "proc/thread-self/numa_maps": f"55d0 {policy} file=/opt/bind:0/python mapped=1 N0=1",
+        "proc/thread-self/status": f"Mems_allowed:\t7\nMems_allowed_list:\t{cpuset}",
+        "sys/devices/system/node/has_memory": "0-2",
+    }
+    sizes = {"MemTotal": 900, "MemFree": 5, "Active(anon)": 800, "Active(file)": 2}
+    for node in range(3):
+        lines = [f"Node {node} {name}:   {size} kB" for name, size in sizes.items()]
+        files[f"sys/devices/system/node/node{node}/meminfo"] = "\n".join(lines)
+    write_files(tmp_path, files)
+    if nodes is None:
+        assert numa_binding(tmp_path) is None
+    else:
+        free = (7 << 10) * len(nodes.split(","))
+        assert available_memory(tmp_path) == (free, f"the binding to NUMA {nodes}")
+    assert shared_memory(tmp_path).limited_by == "the machine's free memory"
+
+
+def test_a_forked_child_neither_gets_nor_unmaps_pinned_memory():
+    script = """
+import gc, os, sys, weakref, torch
+from types import SimpleNamespace
+from hiradix._plans import ArenaShape
+from hiradix._transfer import host
+
+host.cpus_near = lambda _: set()
+pinned, plain = (host.HostMemory(ArenaShape.for_budget(1 << 20)) for _ in range(2))
+runtime = SimpleNamespace(hostRegister=lambda *_: None)
+pinned.pin(SimpleNamespace(cuda=SimpleNamespace(runtime=runtime)), torch.device("cpu"))
+addresses = [memory.bytes.data_ptr() for memory in (pinned, plain)]
+if (child := os.fork()) == 0:
+    spans = [[int(n, 16) for n in line.split()[0].split("-")] for line in open("/proc/self/maps")]
+    assert [any(a <= at < b for a, b in spans) for at in addresses] == [False, True]
+    kept = weakref.ref(pinned)
+    del pinned
+    gc.collect()
+    assert kept() is not None
+    sys.exit()
+assert os.waitpid(child, 0)[1] == 0
+"""
+    subprocess.run([sys.executable, "-c", script], check=True, timeout=120)
+
+
+@pytest.mark.parametrize(
     ("local", "expected"),
     [("0-1,4,6-9", {1, 4, 6}), ("0-15", set()), ("12-15", set()), ("", set())],
 )
@@ -111,7 +185,7 @@ def test_only_the_touching_threads_move_to_the_gpus_node(monkeypatch):
     allowed, seen, move = os.sched_getaffinity(0), [], os.sched_setaffinity
     monkeypatch.setattr(host, "cpus_near", lambda _: {min(allowed)})
     monkeypatch.setattr(os, "sched_setaffinity", lambda *a: (move(*a), seen.append(a[1])))
-    HostMemory(ArenaShape.for_budget(MIB)).pin(FakeCupy(), torch.device("cuda", 0))
+    HostMemory(ArenaShape.for_budget(MIB)).pin(FakeCupy(), torch.device("cpu"))
     assert (seen, os.sched_getaffinity(0)) == ([{min(allowed)}], allowed)
 
 

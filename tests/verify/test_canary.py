@@ -1,3 +1,4 @@
+import enum
 import logging
 import pickle
 
@@ -7,11 +8,15 @@ import torch
 from support import (
     Request,
     assert_idle,
+    commit_unwritten,
+    new_rows,
     odd_layout,
     overwrite_pools,
     prompt,
     serve,
     small_cache,
+    small_layout,
+    stall,
     write_all,
 )
 
@@ -129,6 +134,87 @@ def test_correct_restores_into_recycled_pages_raise_no_alarm(device):
         ]
         assert hits == [0] * 4 + [24] * 8
         assert cache.verdict() == []
+
+
+class Tenant(enum.StrEnum):
+    ACME = "acme"
+
+
+class Picture(Media):
+    def __repr__(self):
+        return f"<picture at {id(self)}>"
+
+
+def unread_run(cache, namespace):
+    with cache.acquire([*A, 0], namespace) as lease:
+        commit_unwritten(cache, lease, [*A, 0][lease.hit :])
+    return lease.hit
+
+
+@pytest.mark.parametrize(
+    ("plain", "same"), [("acme", Tenant.ACME), ("acme", np.str_("acme")), (b"a", np.bytes_(b"a"))]
+)
+def test_equal_names_of_other_types_raise_no_alarm(plain, same):
+    for make in (
+        lambda name: Namespace(salt=name),
+        lambda name: Namespace(adapter=name),
+        lambda name: Namespace(media=[Media(0, name)]),
+        lambda name: Namespace(media=[Picture(0, name)]),
+    ):
+        cache = small_cache(verify="raise")
+        assert [unread_run(cache, make(name)) for name in (plain, same)] == [0, 16]
+        assert cache.verdict() == []
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_requests_that_compute_one_prompt_with_other_bytes_raise_no_alarm(device, seed):
+    """Rounding depends on the batch, so a prefix's pages come from whoever committed each first,
+    in each component and tier."""
+    random, running = np.random.default_rng(seed), []
+    with small_cache(full=160, swa=120, host="24KiB", device=device, verify="raise") as cache:
+        for _ in range(250):
+            if len(running) < 3:
+                tokens = prompt(int(random.integers(2)), 48)
+                running.append((cache.acquire(tokens[: random.integers(1, 40)], chunk=8), tokens))
+            members = [running[i] for i in random.permutation(len(running))[:2]]
+            steps = [
+                cache.prepare([(lease, tokens[lease.length :][: random.integers(1, 9)])])
+                for lease, tokens in members
+            ]
+            for step in steps:
+                for layer in cache.layout.layers:
+                    step.write(layer, *torch.randn(2, step.num_tokens, 1, 8, device=device))
+            for step in reversed(steps):
+                step.commit([random.integers(step.num_tokens + 1)])
+            for member in members:
+                if member[0].length == 48 or random.random() < 0.15:
+                    member[0].release()
+                    running.remove(member)
+            if (choice := random.integers(12)) < 2:
+                cache.evict_device(component=("full", "swa")[choice])
+            elif choice == 2:
+                cache.evict_host(4096)
+            cache.synchronize()
+        assert cache.stats().hit_host and not cache.stats().violations
+
+
+@pytest.mark.gpu
+def test_a_page_that_is_written_sealed_and_read_on_three_streams_raises_no_alarm():
+    with small_cache(small_layout([None]), device="cuda", host=0, verify="raise") as cache:
+        for tag in range(2):  # The first lap loads the kernels.
+            request, new = Request(cache, prompt(tag, 16)).prefill(), [1, 2, 3, 4]
+            rows = new_rows(cache, [(request, new)], 0)
+            with torch.cuda.stream(writer := torch.cuda.Stream()):
+                step = cache.prepare([(request.lease, new)])
+                stall(writer)
+                step.write(0, *rows)
+                step.commit()
+            request.lease.release()  # Decoded pages are sealed here.
+            reader = torch.cuda.Stream()
+            with torch.cuda.stream(reader), cache.acquire([*request.prompt, *new, 0]) as lease:
+                assert lease.hit == 20
+                commit_unwritten(cache, lease, [0])
+            assert cache.verdict() == []
 
 
 def test_a_hash_covers_the_namespace_the_media_and_every_earlier_token():
