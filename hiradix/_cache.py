@@ -24,7 +24,6 @@ from hiradix._errors import (
 from hiradix._keys import Key, Namespace, Tokens, TokensLike, as_tokens, as_unchecked_tokens
 from hiradix._layout import Layout
 from hiradix._lease import Lease
-from hiradix._native import upload
 from hiradix._planner.owners.own import OwnOwner
 from hiradix._planner.request import NotYet
 from hiradix._plans import Handles, require_host_page
@@ -103,7 +102,7 @@ class PrefixCache:
         if (canary := runtime.canary) is not None:
 
             def seal(component: int, key: Key, start: int, handles: Handles) -> None:
-                canary.seal(component, key, start, upload(handles, ours.device))
+                canary.seal(component, key, start, handles)
 
             requests.seal = seal
         self.layout, self.device, self.verify = layout, ours.device, verify
@@ -185,7 +184,7 @@ class PrefixCache:
                     planned = context.requests.prepare(members, tokens, counts)
             if isinstance(planned, NotYet):
                 raise CacheFullError(planned.reason)
-            block = buffers or StepBuffers(self.layout, self.device, **sizes)
+            block = buffers or StepBuffers(self.layout, self.device, **sizes, _exact=True)
             host = block._fill(planned, context.requests.pages)
             step = Step(context, planned, block._fields, host, fixed=buffers is not None)
             if buffers is not None and not layerwise:
@@ -225,6 +224,7 @@ class PrefixCache:
         """Start to copy to the host all that is worth keeping, without waiting for pressure."""
         with self._lock:
             self._polled().requests.owner.back_up_all()
+            self._context.runtime.executor.finish_queueing()
 
     def evict_device(self, tokens: int | None = None, component: str | None = None) -> None:
         """Move at least `tokens` of the coldest unheld tokens to the host, or all of them.

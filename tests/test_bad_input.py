@@ -64,6 +64,14 @@ BAD_CALLS = {
     "no buffers": lambda _, r: r.step.write(2, ROWS, ROWS),
     "2 tokens were accepted": lambda _, r: r.step.commit([2]),
     "one count for each": lambda _, r: r.step.commit(1),
+    "one count for each of 1": lambda _, r: r.step.commit(torch.tensor(1)),
+    r"layer \[0\] has no": lambda _, r: r.step.pages([0]),
+    "needs a component": lambda _, r: r.step.slots(0, ["full"]),
+    "too large": lambda c, _: c.acquire(range(10**30)),
+    "length=1073741824 take 512 TiB": lambda c, _: c.step_buffers(
+        tokens=1, requests=1 << 18, length=1 << 30
+    ),
+    "does not fit on cpu": lambda c, _: c.step_buffers(tokens=10**400, requests=1, length=1),
     "an accepted count": lambda _, r: r.step.commit([-1]),
 }
 
@@ -114,6 +122,10 @@ BAD_LAYOUTS = {
         32, kv_heads=1, head_dim=8, dtype="int8"
     ),
     r"\(size, rank\), got 2": lambda: Layout([Component("a", [K])], context_parallel=2),
+    r"below 2\*\*63": lambda: Component("swa", [K], 10**30),
+    "the window of layer 0": lambda: small_layout([[8], None]),
+    "layer 0: the name must be": lambda: Buffer(0, ["k"], (8,), "float32"),
+    r"\['a'\]: the name must be": lambda: Component(["a"], [K]),
     "at least one buffer": lambda: Layout([]),
     "page_size must be an integer": lambda: Layout([Component("a", [K])], 0),
     "appears twice": lambda: Layout([Component("a", [K]), Component("b", [K], 8)]),

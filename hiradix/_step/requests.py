@@ -229,7 +229,8 @@ class Requests:
 
 
 def _check_accepted(accepted: Sequence[int], counts: Sequence[int]) -> list[int]:
-    if not hasattr(accepted, "__len__") or len(accepted) != len(counts):
+    sized = hasattr(accepted, "__len__") and getattr(accepted, "ndim", 1) == 1
+    if not sized or len(accepted) != len(counts):
         raise InvalidArgumentError(f"accepted must have one count for each of {len(counts)} leases")
     numbers = [whole_number(taken, "an accepted count") for taken in accepted]
     for taken, count in zip(numbers, counts, strict=True):

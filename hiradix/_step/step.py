@@ -13,8 +13,9 @@ import torch
 from numpy.typing import NDArray
 
 from hiradix._errors import InvalidArgumentError
+from hiradix._gpu import current_stream, is_capturing, on_device, refuse_capture
 from hiradix._layout import Layout
-from hiradix._native import current_stream, upload
+from hiradix._native import upload
 from hiradix._planner.owners.own import OwnOwner
 from hiradix._runtime import Runtime
 from hiradix._step.fields import Fields
@@ -154,7 +155,7 @@ class Step:
                 self._context.writer.targets(layer)
             stream, device = None, self._executor.device
             if device.type == "cuda":
-                if torch.cuda.is_current_stream_capturing():
+                if is_capturing(device):
                     if not self._fixed:
                         raise InvalidArgumentError("only a step with buffers can be captured")
                     return
@@ -200,6 +201,7 @@ class Step:
         """
         context = self._context
         with context.lock:
+            refuse_capture(self._executor.device, "committing a step")
             taken = context.requests.check_commit(self._batch, accepted)
             written = self._progress.written
             # A replayed graph writes without passing through here.
@@ -213,14 +215,16 @@ class Step:
                     "that writes the pools by other means must call `wait` before it does"
                 )
             self.wait()
-            if context.runtime.canary is not None:
-                self._check(context.runtime.canary)
+            if (canary := context.runtime.canary) is not None:
+                on_device(self._executor.device, lambda: self._check(canary))
+            self._executor.mark()
             context.requests.commit(self._batch, taken)
 
     def cancel(self) -> None:
         """End the step and keep none of it. Does nothing if the step has ended."""
         with self._context.lock:
             if self._batch.stale is None:
+                self._executor.mark()
                 self._context.requests.commit(self._batch, [0] * self.num_requests)
 
     def _fresh(self) -> Fields[torch.Tensor]:
@@ -232,7 +236,7 @@ class Step:
         found = {layout.components[t.component].name for t in self._context.writer.targets(layer)}
         if name is None and len(found) == 1:
             (name,) = found
-        if name is None or name not in found:
+        if not isinstance(name, str) or name not in found:
             raise InvalidArgumentError(f"layer {layer} needs a component of {sorted(found)}")
         return layout.index(name)
 
