@@ -129,7 +129,9 @@ class HiradixConnector(base.KVConnectorBase_V1, base.SupportsHMA):  # type: igno
     def register_kv_caches(self, kv_caches: dict[str, torch.Tensor]) -> None:
         parallel, options = self._vllm_config.parallel_config, self._options
         if (here := parallel.local_world_size) > 1:
-            require_memory(here * options.host_memory, f"host_memory for {here} workers")
+            require_memory(
+                here * options.host_memory, f"host_memory for {here} workers", all_ranks=True
+            )
             if parallel_state.model_parallel_is_initialized():
                 parallel_state.get_tp_group().barrier()  # All have looked before any pins.
         started, blocks = time.perf_counter(), self._kv_cache_config.num_blocks
