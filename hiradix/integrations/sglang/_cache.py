@@ -165,19 +165,15 @@ class HiradixCache(Reports):
             self._publish_metrics()
 
     def wait_fenced_writes(self) -> None:
-        """When idle. `reset` drains the copies, unless SGLang has unmapped the pools by then."""
-        if (
-            self.planner.ledger.in_flight
-            and self.runtime.pools.device.type == "cuda"
-            and get_exec().features.enable_memory_saver
-        ):
-            torch.cuda.synchronize()
+        """When idle. With the memory saver, SGLang may unmap the pools next, before `reset`."""
+        if self.planner.ledger.in_flight and get_exec().features.enable_memory_saver:
+            self.runtime.executor.synchronize()
 
     def reset(self) -> None:
         """For /flush_cache and weight updates. SGLang clears its allocators next."""
+        self.planner.flush()  # First, or a backup that overflowed would read the pools again.
         self._poll(wait=True)
         self.planner.release_all()
-        self.planner.flush()
         if self.events is not None:
             self.events.cleared()
         self._publish_metrics()
