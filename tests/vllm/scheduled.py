@@ -77,9 +77,18 @@ def layer(window, spec=AttentionSpec, **changes):
 
 
 def configure(
-    layers=HYBRID, *, blocks=160, layout="LBNHC", chunk=128, drafts=0, overlap=False, **options
+    layers=HYBRID,
+    *,
+    blocks=160,
+    layout="LBNHC",
+    chunk=128,
+    drafts=0,
+    overlap=False,
+    scheduling=None,
+    **options,
 ):
-    """vLLM's two configurations. `layers` has a window or a whole `layer` for each."""
+    """vLLM's two configurations. `layers` has a window or a whole `layer` for each, and
+    `scheduling` has fields of vLLM's `SchedulerConfig`."""
     config = copy.deepcopy(_engine_config(chunk))
     if drafts:  # Set afterwards, like `overlap`, as vLLM's CPU platform would refuse it.
         config.speculative_config = SpeculativeConfig(
@@ -91,6 +100,9 @@ def configure(
         )
     config.kv_transfer_config = transfer_config(**{"host_memory": "32MiB", **options})
     config.scheduler_config.async_scheduling = overlap
+    for name, value in (scheduling or {}).items():
+        assert hasattr(config.scheduler_config, name)
+        setattr(config.scheduler_config, name, value)
     config.cache_config.kv_cache_layout = layout
     config.cache_config.num_gpu_blocks = blocks
     named = {

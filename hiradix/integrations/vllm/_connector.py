@@ -73,12 +73,21 @@ class HiradixConnector(base.KVConnectorBase_V1, base.SupportsHMA):  # type: igno
     def supports_transfer_polling(self) -> bool:
         return True
 
+    @property
+    def supports_divergent_local_hybrid_hits(self) -> bool:
+        return True
+
     # In the scheduler.
 
     def bind_kv_cache_manager(self, kv_cache_manager: Any) -> None:
         super().bind_kv_cache_manager(kv_cache_manager)
         workers = self._vllm_config.parallel_config.world_size
-        self._scheduler = Scheduler(self._geometry, self._options, kv_cache_manager, workers)
+        drafts = self._vllm_config.num_speculative_tokens
+        self._scheduler = Scheduler(
+            self._geometry, self._options, kv_cache_manager, workers, drafts
+        )
+        # A load may complete a hit that some groups lack, but vLLM finds such hits only for Mamba.
+        kv_cache_manager.get_computed_blocks_for_connector = self._scheduler.local_hit
         reset = kv_cache_manager.reset_prefix_cache
 
         def reset_prefix_cache() -> Any:
@@ -92,7 +101,7 @@ class HiradixConnector(base.KVConnectorBase_V1, base.SupportsHMA):  # type: igno
         kv_cache_manager.reset_prefix_cache = reset_prefix_cache
 
     def may_load_async(self, request: Any) -> bool:
-        return self._scheduler.match(request, 0) != 0
+        return self._scheduler.host_hit(request, 0) != 0
 
     def get_num_new_matched_tokens(
         self, request: Any, num_computed_tokens: int

@@ -21,6 +21,8 @@ from hiradix.integrations.vllm._geometry import Geometry
 from hiradix.integrations.vllm._keys import cacheable, catch_up, key_for
 from hiradix.integrations.vllm._messages import Batch, Order, Report
 from hiradix.integrations.vllm._options import Options
+from hiradix.integrations.vllm._room import Room
+from hiradix.integrations.vllm._sharing import Load, Sharing
 
 logger = logging.getLogger("hiradix")
 
@@ -51,7 +53,9 @@ class _Copy:
 class Scheduler:
     """`manager` is vLLM's `KVCacheManager`. A copy has ended once all `workers` report it."""
 
-    def __init__(self, geometry: Geometry, options: Options, manager: Any, workers: int) -> None:
+    def __init__(
+        self, geometry: Geometry, options: Options, manager: Any, workers: int, drafts: int
+    ) -> None:
         self._plans: list[CopyPlan] = []
         arena = geometry.arena(options.host_memory)
         self.planner = Planner(
@@ -65,6 +69,8 @@ class Scheduler:
         self._manager, self._pool, self._workers = manager, manager.block_pool, workers
         self._requests: dict[str, _Tracked] = {}
         self._copies: dict[int, _Copy] = {}
+        self._loads: dict[int, Load] = {}
+        self._room, self._sharing = Room(manager, drafts), Sharing(manager, self._size)
         self._orders: list[Order] = []
         self._fence = 0
 
@@ -72,17 +78,45 @@ class Scheduler:
     def busy(self) -> bool:
         return bool(self._copies)
 
-    def match(self, request: Any, local: int) -> int | None:
+    def host_hit(self, request: Any, local: int) -> int | None:
         """The tokens that the host adds to vLLM's `local` hit. None means ask again."""
-        if not cacheable(request) or request.skip_reading_external_kv:
+        # A parked request is asked about only after a failed load. vLLM still reserves its whole
+        # prompt then, and would hold a second load against that reservation for ever.
+        if (
+            not cacheable(request)
+            or request.skip_reading_external_kv
+            or self._room.is_parked(request)
+        ):
             return 0
         key = self._track(request).key
         asked = Request(key, self.planner.match(key), end=local // self._size)
         hit = asked.found.hit * self._size
         return None if self.planner.must_wait(asked) else max(0, hit - local)
 
+    def local_hit(self, request: Any, limit: int | None) -> tuple[Any, int, int, bool]:
+        """vLLM's own hit: its blocks, its tokens, where FULL goes further, and whether it counts
+        on a load for its windows."""
+        blocks, local, junction = self._manager.get_computed_blocks(request, limit)
+        if junction and (external := self.host_hit(request, local - local % self._size)):
+            hit = local - local % self._size + external
+            full, tokens = self._sharing.full_blocks(request, hit)
+            if local < tokens:
+                return full, tokens, junction, True
+        return blocks, local, junction, False
+
+    def match(self, request: Any, local: int) -> int | None:
+        """`host_hit`, or None while another request loads some of it or the GPU has no room."""
+        if not (external := self.host_hit(request, local)):
+            return external
+        wanted = Load(request, local, local + external)
+        if any(self._sharing.overlap(wanted, load) for load in self._loads.values()):
+            return None
+        return external if self._room.grants(request, wanted.end) else None
+
     def admit(self, request: Any, external: int) -> None:
         """vLLM has given the request its blocks. This comes a second time after a restore."""
+        if not external:
+            self._room.run(request)
         if not cacheable(request):
             return
         ours = self._track(request)
@@ -101,6 +135,8 @@ class Scheduler:
             tip = life.hold.tip
             (plan,) = self._order(ours, tip.end)
             self._copies[plan.id] = _Copy(ours, tip=tip, start=start)
+            self._loads[plan.id] = Load(request, start * self._size, tip.end * self._size)
+            self._room.park(request, tip.end * self._size)
 
     def step(self, output: Any) -> Batch:
         """Save what the step is about to compute. vLLM has not counted the step yet."""
@@ -116,12 +152,14 @@ class Scheduler:
                 reached = ours.theirs.num_computed_tokens + tokens
                 if reached >= self.planner.owner.due(ours.life):
                     self._save(ours, ours.life, reached)
+        self._room.end_step(output.num_scheduled_tokens)
         batch = Batch(tuple(self._orders), self._fence)
         self._orders, self._fence = [], 0
         return batch
 
     def finish(self, request: Any) -> None:
         """vLLM is about to free the request's blocks."""
+        self._room.leave(request)
         if ours := self._requests.pop(request.request_id, None):
             if ours.life is not None and ours.computing:
                 reached = request.num_computed_tokens - request.num_in_flight_tokens
@@ -206,7 +244,10 @@ class Scheduler:
             logger.error("hiradix: copy %d failed: %s", result.id, problem)
         self.planner.stats.violations += len(violations)
         self._unpin(copy)
-        if copy.tip is not None and (result.error is not None or violations):
+        load, failed = self._loads.pop(result.id, None), result.error is not None or violations
+        if load is not None and not failed:
+            self._sharing.publish(load)
+        if copy.tip is not None and failed:
             # Otherwise vLLM, which looks the request up again, would get the same pages.
             error: HiradixError = CopyError(f"a restore failed: {result.error}")
             page = copy.start
