@@ -85,6 +85,10 @@ class FakeWorker:
         layout = config.cache_config.get_resolved_kv_cache_layout()
         kernel_blocks = kernel_block and [kernel_block] * len(self.groups)
         self.caches = allocate_kv_cache(cache, torch.device("cpu"), layout, kernel_blocks)
+        self._words = {
+            name: cache.view(torch.int64).unflatten(0, (self.blocks, -1)).numpy()
+            for name, cache in self.caches.items()
+        }
         config.parallel_config.rank, self.ranks = rank, config.parallel_config.world_size
         self.connector = KVConnectorFactory.create_connector(config, KVConnectorRole.WORKER, cache)
         with (
@@ -100,10 +104,10 @@ class FakeWorker:
             self.copies.tick()
             return self.hooks.no_forward(scheduled).kv_connector_output
         self.hooks.pre_forward(scheduled)
-        for item in work:
-            self._attend(item, write=True)
-        for item in work:
-            self._attend(item, write=False)
+        states = [self._state(item) for item in work]
+        for write in (True, False):
+            for item, (state, wild) in zip(work, states, strict=True):
+                self._attend(item, state, wild, write)
         self.hooks.finish_forward()
         take = self.hooks.transfer_results_taker()
         output = ModelRunnerOutput([], kv_connector_output=self.hooks.post_forward(set()))
@@ -123,21 +127,24 @@ class FakeWorker:
     def damage_host(self):
         self.executor.memory.host.bytes[0] ^= 1
 
-    def _attend(self, work, write):
+    def _state(self, work):
+        """For each token, a hash of its prefix, and where its kind of rows starts."""
         places = np.arange(1, 2 * len(work.content), 2, dtype=np.uint64)
         state = np.cumsum(work.content * places * np.uint64(0x9E3779B97F4A7C15))
         wild = (np.array(work.tokens) == WILD) & (self.rank == self.ranks // 2)
+        return (state >> np.uint64(20)).astype(int), ROWS * wild
+
+    def _attend(self, work, state, wild, write):
         for group, table in zip(self.groups, work.tables, strict=True):
             window = getattr(group.manager_config.params, "sliding_window", len(state))
             at = np.arange(work.start if write else max(0, work.start - window + 1), len(state))
             blocks = np.array(table)[at // group.block_size]
             assert blocks.all(), "attention needs the null block"
             for name in group.layer_names:
-                cache = self.caches[name].view(torch.int64).unflatten(0, (self.blocks, -1)).numpy()
+                cache = self._words[name]
                 kernel, offset = divmod(at % group.block_size, cache.shape[3])
                 seed = zlib.crc32(repr((name, self.rank, self.weights)).encode())
-                index = ((state[at] >> np.uint64(20)) + np.uint64(seed)) % np.uint64(ROWS)
-                rows = _rows(cache.shape[2], cache.shape[4])[index.astype(int) + ROWS * wild[at]]
+                rows = _rows(cache.shape[2], cache.shape[4])[(state[at] + seed) % ROWS + wild[at]]
                 if write:
                     cache[blocks, kernel, :, offset] = rows
                 else:
