@@ -48,6 +48,10 @@ class LateCopies:
         self.queues[plan.direction].append(job := LateJob(self, plan))
         return job
 
+    def drain(self):
+        for job in [job for queue in self.queues.values() for job in queue]:
+            job.synchronize()
+
     def tick(self):
         for job in [job for queue in self.queues.values() for job in queue]:
             job.steps -= 1
