@@ -47,8 +47,6 @@ class Prompts:
     def __init__(self, setup: Setup) -> None:
         self._size, self._room = setup.layout.page_size, longest(setup)
         self._spaces = namespaces(self._size)
-        if setup.verify != "off":  # The canary hashes a salt's repr, and so tells these two apart.
-            self._spaces[-1] = self._spaces[1]
         self._history: deque[tuple[list[int], Namespace]] = deque([([], Namespace())], maxlen=6)
 
     def make(
