@@ -17,7 +17,7 @@ from hiradix._planner.residency import Residency
 from hiradix._planner.scope import operation
 from hiradix._stats import Usage
 from hiradix._store.pages import Backend
-from hiradix._tree.node import Hold, Node, Restore
+from hiradix._tree.node import Hold, Node, Part, Restore
 from hiradix._tree.radix import Lookup
 
 
@@ -75,14 +75,14 @@ class DeviceOwner(Owner):
     def fill(
         self, hold: Hold, start: int, extra: Sequence[int], targets: PageTables | None
     ) -> Restore | None:
-        held = hold.parts()[::-1] if start < hold.tip.end else []
-        missing = [part for part in held if part.device is None]
+        missing = _missing(hold) if start < hold.tip.end else []
         demand = list(extra) or [0] * len(hold.starts)
         for part in missing:
             demand[part.component] += part.node.pages
         if any(pages > self.pages.free_pages(c) for c, pages in enumerate(demand)):
             self.holds.take(hold)
             self.make_room(demand)
+            missing = missing and _missing(hold)  # An eviction may have split its nodes.
         if not missing:
             return None
         groups = {c: [p for p in missing if p.component == c] for c in range(len(demand))}
@@ -162,3 +162,7 @@ class DeviceOwner(Owner):
                 self.pages.link(part.component, node.full_pages, ours)
         if duplicate:
             self.pages.free(FULL, our_full)
+
+
+def _missing(hold: Hold) -> list[Part]:
+    return [part for part in reversed(hold.parts()) if part.device is None]
