@@ -3,7 +3,8 @@
 import random
 
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM, GenerationConfig
+from tokenizers import Tokenizer, models, pre_tokenizers
+from transformers import AutoConfig, AutoModelForCausalLM, GenerationConfig, PreTrainedTokenizerFast
 
 from hiradix.integrations.transformers import cache_for, generate
 
@@ -83,6 +84,13 @@ def tiny_model(kind="gemma3_text", device="cpu", dtype=torch.float32, seed=0, **
     return model.to(device).eval()
 
 
+def tiny_tokenizer():
+    """Its words are the token ids."""
+    words = Tokenizer(models.WordLevel({str(i): i for i in range(VOCABULARY)}, unk_token="0"))
+    words.pre_tokenizer = pre_tokenizers.Whitespace()
+    return PreTrainedTokenizerFast(tokenizer_object=words)
+
+
 def tiny_cache(model, full=64, swa=64, host_memory="4MiB", page_size=PAGE, **options):
     windows = "sliding_window" in vars(model.config) or model.config.model_type == "gpt_neo"
     tokens = {"full": full, "swa": swa} if windows and swa != full else full
@@ -109,6 +117,19 @@ def ask(model, cache, prompt, new_tokens=3, **options):
         **options,
     )
     return hits[0], output.sequences[0].tolist(), torch.cat(output.logits).log_softmax(-1)
+
+
+def plain_logprobs(model, prompt, new_tokens):
+    """Those of the model's own `generate`."""
+    ids = torch.tensor([prompt], device=model.device)
+    output = model.generate(
+        input_ids=ids,
+        attention_mask=torch.ones_like(ids),
+        max_new_tokens=new_tokens,
+        return_dict_in_generate=True,
+        output_logits=True,
+    )
+    return torch.cat(output.logits).log_softmax(-1)
 
 
 @torch.no_grad()

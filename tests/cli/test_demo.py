@@ -8,9 +8,7 @@ import numpy as np
 import pytest
 import torch
 import typer
-from tokenizers import Tokenizer, models, pre_tokenizers
-from transformers import PreTrainedTokenizerFast
-from transformers_support import VOCABULARY, tiny_config, tiny_model
+from transformers_support import tiny_config, tiny_model, tiny_tokenizer
 from typer.testing import CliRunner
 
 from hiradix import HiradixError
@@ -64,9 +62,7 @@ def test_lengths_at_a_page_edge_and_beyond_one_chunk(tokens):
 def test_the_table_for_a_folder_whose_name_looks_like_markup(tmp_path, kind):
     folder = tmp_path / "[bold]model"
     tiny_model(kind).save_pretrained(folder)
-    words = Tokenizer(models.WordLevel({str(i): i for i in range(VOCABULARY)}, unk_token="0"))
-    words.pre_tokenizer = pre_tokenizers.Whitespace()
-    PreTrainedTokenizerFast(tokenizer_object=words).save_pretrained(folder)
+    tiny_tokenizer().save_pretrained(folder)
     result = invoke("--model", folder, "--new-tokens", 2)
     assert result.exit_code == 0, result.exception
     for expected in (str(folder), "cold", "device", "host", "tokens: yes", "Answer:"):

@@ -2,7 +2,11 @@
 
 from __future__ import annotations
 
+import functools
 import hashlib
+import itertools
+import sys
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -11,38 +15,103 @@ import torch
 from hiradix._errors import UnsupportedError
 from hiradix._keys import Namespace
 
+_BLOCK = 2**20
+
 
 def with_adapters(model: Any, namespace: Namespace) -> Namespace:
-    """`namespace`, narrowed to the adapters that are active or merged now."""
-    configs = getattr(model, "peft_config", None)
+    """`namespace`, narrowed to the adapters that are active or merged now.
+
+    A name is not enough: "default" can be deleted and loaded again, or changed in place.
+    """
+    if "peft" not in sys.modules:
+        return namespace
+    # Adapters may sit on a part of the model only, such as its language model.
+    configs = {
+        id(config): (name, config)
+        for module in model.modules()
+        for name, config in (getattr(module, "peft_config", None) or {}).items()
+    }.values()
     if not configs:
         return namespace
-    for name, config in configs.items():
-        if config.is_prompt_learning or getattr(config, "is_adaption_prompt", False):
-            raise UnsupportedError(f"adapter {name!r} learns a prompt, which has no token ids")
-        if getattr(config, "alora_invocation_tokens", None):
-            raise UnsupportedError(f"adapter {name!r} is an aLoRA: its KV depends on later tokens")
-        if config.peft_type in ("XLORA", "POLY"):
-            raise UnsupportedError(f"adapter {name!r} mixes its experts anew for each request")
+    for name, config in configs:
+        for problem in _problems(config):
+            raise UnsupportedError(f"adapter {name!r} {problem}")
 
-    states, names = [], set()
+    facts: list[object] = []
+    parts: set[str] = set()
     for path, module in model.named_modules():
-        # On a model, as opposed to an adapted layer, this attribute is a method.
-        if not isinstance(disabled := getattr(module, "disable_adapters", None), bool):
-            continue
-        merged = list(getattr(module, "merged_adapters", ()))
-        if not disabled and (active := merged or list(module.active_adapters)):
-            scaling = getattr(module, "scaling", None)
-            scales = [scaling.get(name) for name in active] if isinstance(scaling, dict) else None
-            states.append((path, active, bool(merged), scales))
-            names.update(active)
-    if not states:
+        if active := _active(module):
+            parts.update(active)
+            facts += [path, type(module), active, bool(getattr(module, "merged_adapters", ()))]
+            facts += _settings(module, active)
+    if any(name in parts and getattr(c, "arrow_config", None) for name, c in configs):
+        parts.update(name for name, _ in configs)  # Arrow routes tokens to the other adapters.
+    if any(getattr(config, "bias", "none") != "none" for _, config in configs):
+        parts.add("bias")  # Such an adapter overwrites the model's own biases, even if disabled.
+    for path, tensor in itertools.chain(model.named_parameters(), model.named_buffers()):
+        if not parts.isdisjoint(path.split(".")):
+            facts += [path, tensor]
+    if not facts:
         return namespace
-    # A name is not enough: "default" can be deleted and loaded again, or swapped in place.
-    sums = [
-        weight.detach().sum(dtype=torch.float32)
-        for path, weight in model.named_parameters()
-        if not names.isdisjoint(path.split("."))
-    ]
-    identity = (namespace.adapter, states, torch.stack(sums).tolist() if sums else None)
-    return replace(namespace, adapter=hashlib.sha256(repr(identity).encode()).digest())
+    return replace(namespace, adapter=_digest([namespace.adapter, *facts]))
+
+
+def _problems(config: Any) -> Iterator[str]:
+    if config.is_prompt_learning or getattr(config, "is_adaption_prompt", False):
+        yield "learns a prompt, which has no token ids"
+    if getattr(config, "alora_invocation_tokens", None):
+        yield "is an aLoRA: its KV depends on later tokens"
+    if config.peft_type in ("XLORA", "POLY", "LILY"):
+        yield "mixes its experts anew for each request"
+    if config.peft_type == "SHADOW":
+        yield "has a shadow model, which keeps a cache of its own"
+    if getattr(config, "sample_at_inference", False):
+        yield "samples at inference, so its KV is random"
+
+
+def _active(module: Any) -> list[str]:
+    # On a model, as opposed to an adapted layer, this attribute is a method.
+    if getattr(module, "disable_adapters", None) is not False:
+        return []
+    return list(getattr(module, "merged_adapters", ()) or module.active_adapters)
+
+
+def _settings(layer: Any, names: list[str]) -> Iterator[object]:
+    """A layer keeps each adapter's scale, indices and so on in plain dicts, by its name."""
+    for attribute, values in vars(layer).items():
+        for name in names if isinstance(values, dict) else ():
+            if name in values:
+                value = values[name]
+                plain = isinstance(value, torch.Tensor | int | float | str | list | tuple)
+                yield from (attribute, value if plain else type(value))
+
+
+def _digest(facts: list[object]) -> bytes:
+    """Tensors are hashed where they are: copying an adapter off a GPU would cost more than a hit.
+
+    Each block's 16-bit words are multiplied by random keys and summed modulo 2**64. Two different
+    blocks then have the same sum with a chance of at most 2**-49.
+    """
+    described: list[object] = []
+    sums: dict[torch.device, list[torch.Tensor]] = {}
+    for fact in facts:
+        if not isinstance(fact, torch.Tensor):
+            described.append(fact)
+            continue
+        described.append((fact.dtype, fact.shape))
+        dense = fact.detach().to_dense().contiguous().flatten()
+        if dense.numel():
+            words = dense.view(torch.int16 if dense.element_size() > 1 else torch.uint8)
+            keys = _keys(words.device)
+            sums.setdefault(words.device, []).extend(
+                (block * keys[: len(block)]).sum() for block in words.split(_BLOCK)
+            )
+    described += [torch.stack(on_device).tolist() for on_device in sums.values()]
+    return hashlib.sha256(repr(described).encode()).digest()
+
+
+@functools.cache
+def _keys(device: torch.device) -> torch.Tensor:
+    # A generator of its own, so that sampling sees the random state that the user set.
+    keys = torch.empty(_BLOCK, dtype=torch.int64, device="cpu")
+    return keys.random_(-(2**63), None, generator=torch.Generator().manual_seed(0)).to(device)

@@ -11,6 +11,7 @@ from hiradix._errors import InvalidArgumentError, UnsupportedError
 from hiradix._layout import Buffer, Layout, group_by_window
 
 _FULL, _SLIDING = "full_attention", "sliding_attention"
+_CROSS_FIELDS = ("add_cross_attention", "cross_attention_layers", "cross_layer_interval")
 _RECURRENT_FIELDS = ("state_size", "mamba_d_state", "lru_width", "rescale_every", "qk_dim_factor")
 
 
@@ -38,6 +39,8 @@ def layout_from_config(config: Any, *, page_size: int = 16, dtype: Any = None) -
         raise UnsupportedError(
             f"{name} cannot be served: its config does not describe its attention ({error})"
         ) from None
+    if not buffers:
+        raise UnsupportedError(f"{name} cannot be served: it has no KV of its own")
     return Layout(group_by_window(buffers), page_size)
 
 
@@ -49,7 +52,7 @@ def has_one_mask(config: Any) -> bool:
 def _problems(config: Any, text: Any) -> Iterator[str]:
     if config.is_encoder_decoder:
         yield "an encoder-decoder architecture"
-    if getattr(text, "add_cross_attention", False) or getattr(text, "cross_attention_layers", None):
+    if any(getattr(text, field, None) for field in _CROSS_FIELDS):
         yield "cross-attention"
     if any(hasattr(text, field) for field in _RECURRENT_FIELDS):
         yield "recurrent state (Mamba or the like)"

@@ -25,6 +25,7 @@ from hiradix.integrations.transformers._config import has_one_mask
 from hiradix.integrations.transformers._kv import Forwards, PagedCache
 from hiradix.integrations.transformers._models import base_model, require_match
 from hiradix.integrations.transformers._options import read_call
+from hiradix.integrations.transformers._plain import plain_generate
 
 DEFAULT_CHUNK = 2048
 """Enough to keep a GPU busy. A masked SWA layer's cost for each token grows with the chunk."""
@@ -51,6 +52,7 @@ def generate(
     """Like `model.generate(inputs, **arguments)`, for one prompt, computing only what is new.
 
     The prompt and the generated tokens stay cached, so pass the whole conversation each turn.
+    It can take the place of `model.generate`, which is how a `pipeline` gets to use it.
 
     Args:
         namespace: requests share KV only within one. Active PEFT adapters narrow it further.
@@ -63,6 +65,10 @@ def generate(
     if on_hit is not None and not callable(on_hit):
         raise InvalidArgumentError(f"on_hit must be callable, got {type(on_hit).__name__}")
     base, namespace = base_model(model), namespace or Namespace()
+    plain = plain_generate(model, base)
+    if isinstance(arguments.get(CACHE_ARGUMENT), PagedCache):
+        # Our own call below has come back, through a `generate` that the user replaced.
+        return plain(**arguments) if inputs is None else plain(inputs, **arguments)
     call = read_call(base, inputs, arguments)
     require_match(base, cache, namespace.adapter)
     prompt, options = call.prompt, call.options
@@ -77,7 +83,7 @@ def generate(
         # transformers computes the last chunk, and takes the first token from its logits.
         while (end := lease.length + chunk) < len(prompt):
             forwards.announce(prompt[lease.length : end])
-            model(**_chunk_inputs(base, input_ids, lease.length, end), **{CACHE_ARGUMENT: kv})
+            model(**_chunk_inputs(base, input_ids[:, :end], kv))
             forwards.commit()
         forwards.announce(prompt[lease.length :])
         options["logits_processor"] = LogitsProcessorList(
@@ -86,10 +92,11 @@ def generate(
         options["stopping_criteria"] = StoppingCriteriaList(
             [_Announce(forwards), *(options.get("stopping_criteria") or ())]
         )
-        output = model.generate(
+        output = plain(
             input_ids=input_ids,
             attention_mask=torch.ones_like(input_ids),
             **{CACHE_ARGUMENT: kv},
+            **_positions(base, input_ids),
             **options,
         )
         _require_sound(cache, lease)
@@ -109,17 +116,26 @@ def _fitting_chunk(cache: PrefixCache, tokens: int, chunk: int) -> int:
     return chunk
 
 
-def _chunk_inputs(base: Any, input_ids: torch.Tensor, start: int, end: int) -> dict[str, Any]:
-    optional = {
-        "position_ids": torch.arange(start, end, device=input_ids.device)[None],
-        "logits_to_keep": 1,
-    }
+def _positions(base: Any, input_ids: torch.Tensor) -> dict[str, torch.Tensor]:
+    """Left to itself, an M-RoPE model resumes at the offset that its last image left on it."""
+    if "position_ids" not in inspect.signature(base.forward).parameters:
+        return {}
+    return {"position_ids": torch.arange(input_ids.shape[1], device=input_ids.device)[None]}
+
+
+def _chunk_inputs(base: Any, input_ids: torch.Tensor, kv: PagedCache) -> Any:
+    """As `generate` makes them for the uncached end of `input_ids`: models shift positions here."""
     accepted = inspect.signature(base.forward).parameters
-    return {
-        "input_ids": input_ids[:, start:end],
-        "use_cache": True,
-        **{name: value for name, value in optional.items() if name in accepted},
-    }
+    return base.prepare_inputs_for_generation(
+        input_ids,
+        next_sequence_length=input_ids.shape[1] - kv.get_seq_length(),
+        attention_mask=torch.ones_like(input_ids),
+        is_first_iteration=True,
+        use_cache=True,
+        **{CACHE_ARGUMENT: kv},
+        **_positions(base, input_ids),
+        **({"logits_to_keep": 1} if "logits_to_keep" in accepted else {}),
+    )
 
 
 def _require_sound(cache: PrefixCache, lease: Lease) -> None:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import inspect
+import sys
 import weakref
 from typing import Any
 
@@ -11,7 +13,7 @@ from transformers import PreTrainedModel
 from hiradix._cache import PrefixCache
 from hiradix._errors import InvalidArgumentError, UnsupportedError
 from hiradix._layout import Layout
-from hiradix.integrations.transformers._config import layout_from_config
+from hiradix.integrations.transformers._config import has_one_mask, layout_from_config
 
 # Two checkpoints of one architecture have the same layout, and must not hit each other's KV.
 _owners: weakref.WeakKeyDictionary[PrefixCache, dict[object, weakref.ref[Any]]]
@@ -43,6 +45,7 @@ def require_match(base: Any, cache: PrefixCache, adapter: object) -> None:
         raise UnsupportedError("the model is in training mode, where KV is random: call eval()")
     if torch.is_autocast_enabled(cache.device.type):
         raise UnsupportedError("autocast changes the KV's dtype: load the model in that dtype")
+    _refuse_an_unapplied_window(base.config.get_text_config(decoder=True), cache.layout)
     owner = _owners.get(cache, {}).get(adapter)
     if owner is not None and owner() is not base:
         raise InvalidArgumentError(
@@ -63,16 +66,38 @@ def require_match(base: Any, cache: PrefixCache, adapter: object) -> None:
     _owners.setdefault(cache, {})[adapter] = weakref.ref(base)
 
 
+def _refuse_an_unapplied_window(text: Any, layout: Layout) -> None:
+    """FlashAttention takes no mask, and these models do not hand it their window either."""
+    attention = str(text._attn_implementation)
+    if (
+        text.model_type in ("phimoe", "qwen2_moe")
+        and "flash" in attention
+        and any(component.window for component in layout.components)
+    ):
+        raise UnsupportedError(
+            f"{attention} does not apply the sliding_window of {text.model_type}: use sdpa"
+        )
+
+
 def _layout(base: Any, page_size: int) -> Layout:
     layout = layout_from_config(base.config, page_size=page_size, dtype=base.dtype)
     devices = sorted({str(parameter.device) for parameter in base.parameters()})
     problem = None
     if not base.can_generate():
         problem = "it has no language-model head that generates"
+    elif not _takes_a_cache(base):
+        problem = "its forward takes no KV cache"
+    elif _has_its_own_loop(base):
+        problem = "it has a generate of its own, for images or sound"
     elif not base._supports_default_dynamic_cache():
         problem = "it keeps state outside transformers' KV cache"
     elif any(getattr(module, "is_decoder", None) is False for module in _text_modules(base)):
         problem = "it has bidirectional attention"
+    elif any(c.window for c in layout.components) and not _masks_its_window(base):
+        problem = (
+            "its config declares a sliding_window that its attention mask does not apply, so a "
+            "token's KV depends on where the prompt ended"
+        )
     elif len(devices) > 1 or devices == ["meta"]:
         problem = f"it is split over devices or offloaded ({', '.join(devices)})"
     elif (getattr(base, "tp_size", None) or 1) > 1:
@@ -80,6 +105,38 @@ def _layout(base: Any, page_size: int) -> Layout:
     if problem:
         raise UnsupportedError(f"{type(base).__name__} cannot be served: {problem}")
     return layout
+
+
+def _takes_a_cache(base: Any) -> bool:
+    """A subclass's forward may hand `**kwargs` on to its parent's."""
+    forwards = (vars(kind).get("forward") for kind in type(base).__mro__)
+    return any(
+        inspect.signature(forward).parameters.keys() & {"cache", "past_key_values"}
+        for forward in forwards
+        if callable(forward)
+    )
+
+
+def _has_its_own_loop(base: Any) -> bool:
+    """Janus has one too, but hands text straight to the usual one."""
+    return base.config.model_type != "janus" and any(
+        getattr(vars(kind).get("generate"), "__module__", "").startswith("transformers.models.")
+        for kind in type(base).__mro__
+    )
+
+
+def _masks_its_window(base: Any) -> bool:
+    """Whether the code of the text model builds a window's mask.
+
+    Without one, a prefill attends to every key, and only transformers' cache drops old ones.
+    """
+    kinds = {kind for module in _text_modules(base) for kind in type(module).__mro__}
+    return has_one_mask(base.config) or any(
+        hasattr(sys.modules.get(kind.__module__), name)
+        for kind in kinds
+        if issubclass(kind, PreTrainedModel) and kind is not PreTrainedModel
+        for name in ("create_sliding_window_causal_mask", "create_masks_for_generate")
+    )
 
 
 def _text_modules(base: Any) -> Any:

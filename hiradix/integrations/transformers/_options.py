@@ -100,6 +100,8 @@ def _drop_text_markers(base: Any, options: dict[str, Any]) -> None:
     """A multimodal processor marks text with zeros. Elsewhere, token types are embedded."""
     for name in ("token_type_ids", "mm_token_type_ids"):
         types = options.get(name)
+        if types is not None and base.config.model_type == "paligemma":
+            raise UnsupportedError(f"{name} is not supported: they make the prompt bidirectional")
         if base.config.sub_configs and isinstance(types, torch.Tensor) and not types.any():
             del options[name]
 

@@ -5,6 +5,7 @@ import torch
 from transformers_support import ask, checked_ask, text, tiny_cache, tiny_model
 
 from hiradix import UnsupportedError
+from hiradix.integrations.transformers import _adapters
 
 peft = pytest.importorskip("peft")
 
@@ -49,6 +50,84 @@ def test_other_weights_or_another_scale_under_the_same_name():
         assert hits(model, cache) == [0, 12]
 
 
+def flip(weight):
+    weight.copy_(weight.flip(0))
+
+
+def negate_two(weight):
+    weight[0, 0], weight[0, 1] = -weight[0, 0], -weight[0, 1]
+
+
+def last_bit(weight):
+    weight.view(torch.int32)[-1, -1] ^= 1
+
+
+@pytest.mark.parametrize("change", [flip, negate_two, last_bit])
+def test_other_weights_with_the_same_sum(change):
+    model = peft.get_peft_model(tiny_model(), lora())
+    weight = model.get_base_model().model.layers[0].self_attn.k_proj.lora_B["default"].weight.data
+    weight.copy_((weight * 64).round() / 64)
+    weight[0, :2] = torch.tensor([1, -1])
+    before = weight.clone()
+    with tiny_cache(model, 256, 256) as cache:
+        assert hits(model, cache) == [0, 12]
+        change(weight)
+        assert hits(model, cache) == [0, 12]
+        weight.copy_(before)
+        assert hits(model, cache) == [12, 12]
+
+
+def test_blocks_of_a_large_weight_that_change_places(monkeypatch):
+    monkeypatch.setattr(_adapters, "_BLOCK", 128)  # Half of the weight.
+    monkeypatch.setattr(_adapters, "_keys", _adapters._keys.__wrapped__)
+    model = peft.get_peft_model(tiny_model(), lora())
+    weight = model.get_base_model().model.layers[0].self_attn.k_proj.lora_B["default"].weight.data
+    with tiny_cache(model, 256, 256) as cache:
+        assert hits(model, cache) == [0, 12]
+        weight.copy_(weight.roll(8, 0))
+        assert hits(model, cache) == [0, 12]
+
+
+@pytest.mark.parametrize(
+    ("config", "change"),
+    [
+        (
+            peft.VeraConfig(target_modules=["k_proj"], r=4, init_weights=False),
+            lambda layer: flip(layer.vera_A["default"]),
+        ),
+        (
+            peft.FourierFTConfig(target_modules=["k_proj"], n_frequency=16),
+            lambda layer: layer.fourierft_scaling.update(default=50.0),
+        ),
+        (lora(bias="all"), lambda layer: layer.base_layer.bias.data.add_(1)),
+    ],
+    ids=["a buffer", "a setting", "the model's bias"],
+)
+def test_what_an_adapter_keeps_beside_its_weights(config, change):
+    model = peft.get_peft_model(tiny_model(attention_bias=True), config)
+    with tiny_cache(model, 256, 256) as cache:
+        assert hits(model, cache) == [0, 12]
+        change(model.get_base_model().model.layers[0].self_attn.k_proj)
+        assert hits(model, cache) == [0, 12]
+
+
+def test_an_adapter_on_a_part_of_the_model():
+    model = tiny_model()
+    with tiny_cache(model, 256, 256) as cache:
+        assert hits(model, cache) == [0, 12]
+        peft.inject_adapter_in_model(lora(), model.model)
+        assert hits(model, cache) == [0, 12]
+
+
+def test_hashing_an_adapter_leaves_the_random_state(device):
+    model = peft.get_peft_model(tiny_model(device=device), lora()).eval()
+    _adapters._keys.cache_clear()
+    with tiny_cache(model) as cache:
+        state = torch.get_rng_state()
+        checked_ask(model, cache, PROMPT)
+        assert torch.equal(state, torch.get_rng_state())
+
+
 def test_adapters_that_transformers_loads_itself():
     model = tiny_model()
     with tiny_cache(model, 256, 256) as cache:
@@ -65,6 +144,9 @@ def test_adapters_that_transformers_loads_itself():
     [
         (peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=2), "learns a prompt"),
         (lora(alora_invocation_tokens=[1, 2]), "aLoRA"),
+        (peft.LilyConfig(target_modules=["k_proj"]), "mixes its experts"),
+        (peft.PveraConfig(target_modules=["k_proj"], r=4, sample_at_inference=True), "samples"),
+        (peft.ShadowConfig(task_type="CAUSAL_LM"), "shadow model"),
     ],
 )
 def test_adapters_whose_kv_is_no_function_of_the_prefix(config, cause):
