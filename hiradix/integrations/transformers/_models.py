@@ -3,17 +3,19 @@
 from __future__ import annotations
 
 import inspect
-import sys
 import weakref
+from types import CodeType
 from typing import Any
 
 import torch
-from transformers import PreTrainedModel
+from transformers import GenerationMixin, PreTrainedModel
 
 from hiradix._cache import PrefixCache
 from hiradix._errors import InvalidArgumentError, UnsupportedError
 from hiradix._layout import Layout
 from hiradix.integrations.transformers._config import has_one_mask, layout_from_config
+
+_WINDOW_MASKS = frozenset({"create_sliding_window_causal_mask", "create_masks_for_generate"})
 
 # Two checkpoints of one architecture have the same layout, and must not hit each other's KV.
 _owners: weakref.WeakKeyDictionary[PrefixCache, dict[object, weakref.ref[Any]]]
@@ -130,13 +132,22 @@ def _masks_its_window(base: Any) -> bool:
 
     Without one, a prefill attends to every key, and only transformers' cache drops old ones.
     """
-    kinds = {kind for module in _text_modules(base) for kind in type(module).__mro__}
-    return has_one_mask(base.config) or any(
-        hasattr(sys.modules.get(kind.__module__), name)
-        for kind in kinds
-        if issubclass(kind, PreTrainedModel) and kind is not PreTrainedModel
-        for name in ("create_sliding_window_causal_mask", "create_masks_for_generate")
+    models = {type(module) for module in _text_modules(base) if isinstance(module, PreTrainedModel)}
+    # By class, as one file can hold models with and without a window.
+    methods = (
+        inspect.unwrap(member)
+        for model in models
+        for kind in model.__mro__
+        if kind not in (*PreTrainedModel.__mro__, GenerationMixin)
+        for member in vars(kind).values()
+        if inspect.isfunction(member)
     )
+    return has_one_mask(base.config) or any(_builds_a_window(m.__code__) for m in methods)
+
+
+def _builds_a_window(code: CodeType) -> bool:
+    inner = (constant for constant in code.co_consts if isinstance(constant, CodeType))
+    return not _WINDOW_MASKS.isdisjoint(code.co_names) or any(map(_builds_a_window, inner))
 
 
 def _text_modules(base: Any) -> Any:

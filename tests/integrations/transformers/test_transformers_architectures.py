@@ -19,7 +19,8 @@ from hiradix.integrations.transformers import cache_for, layout_from_config
 
 # Clear of the ids that mean padding or an image.
 PROMPT = [token % 90 + 5 for token in text(0, 27)]
-REFUSED_ONCE_BUILT = {"cpmant", "kosmos-2", "moshi", "openai-gpt", "qwen3_vl_moe", "xlm", "xlnet"}
+REFUSED_ONCE_BUILT = {"cpmant", "kosmos-2", "moshi", "openai-gpt", "xlm", "xlnet"}
+REFUSED_WITH_A_WINDOW = {"qwen3_omni_moe_thinker", "qwen3_vl_moe"}
 
 
 def assert_plain_answers(model, expected):
@@ -74,6 +75,7 @@ def test_paligemma_counts_from_one_and_its_bidirectional_prompt_is_refused():
     ("kind", "cause"),
     [
         ("moshi", "sliding_window that its attention mask does not apply"),
+        ("qwen3_omni_moe_thinker", "sliding_window that its attention mask does not apply"),
         ("openai-gpt", "takes no KV cache"),
         ("kosmos-2", "generate of its own"),
         ("blip-2", "takes no KV cache"),
@@ -83,7 +85,7 @@ def test_paligemma_counts_from_one_and_its_bidirectional_prompt_is_refused():
 )
 def test_refused_before_a_cache_is_made(kind, cause):
     with pytest.raises(UnsupportedError, match=cause):
-        cache_for(small_model(kind), device_tokens=64)
+        cache_for(small_model(kind, window=True), device_tokens=64)
 
 
 @pytest.mark.parametrize("kind", ["phimoe", "qwen2_moe"])
@@ -126,4 +128,4 @@ def test_every_architecture(kind):
         try:
             assert_plain_answers(model, expected)
         except UnsupportedError as error:
-            assert kind in REFUSED_ONCE_BUILT, error
+            assert kind in REFUSED_ONCE_BUILT or (window and kind in REFUSED_WITH_A_WINDOW), error
