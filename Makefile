@@ -2,15 +2,21 @@ PYTHON ?= python3
 BIN := .venv/bin
 SGLANG_VENV ?= .venv-sglang
 VLLM_VENV ?= .venv-vllm
+WORKERS ?= 2
+# The tests' tensors are tiny, so processes gain more than torch's threads do.
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest -n $(WORKERS) --dist worksteal
 NATIVE := CMakeLists.txt pyproject.toml $(wildcard csrc/*)
 
-.PHONY: demo test test-sglang test-vllm lint format extension test-gpu sanitize
+.PHONY: demo test test-slow test-sglang test-vllm lint format extension test-gpu sanitize
 
 demo: .venv/.installed
 	$(BIN)/hiradix demo
 
 test: .venv/.installed
-	$(BIN)/pytest
+	$(PYTEST) $(ARGS)
+
+test-slow: .venv/.installed
+	$(PYTEST) -m slow $(ARGS)
 
 test-sglang: $(SGLANG_VENV)/.installed
 	$(SGLANG_VENV)/bin/pytest tests/sglang $(ARGS)
@@ -35,6 +41,7 @@ extension: .venv/.tools
 	HIRADIX_CUDA=ON $(BIN)/pip install -q --no-build-isolation --no-deps -Cbuild-dir=build/dev -e .
 
 # These two use $(PYTHON) with the packages that it has, and need no network.
+# Their -m replaces the default "not slow", so no GPU test is left out.
 test-gpu: build/gpu/.installed
 	$(PYTHON) -m pytest -m gpu --require-gpu $(ARGS)
 

@@ -7,6 +7,7 @@ import torch
 from typer.testing import CliRunner
 
 from hiradix import InvariantError
+from hiradix._benchmark import suite
 from hiradix._benchmark.kv import load_sample
 from hiradix._benchmark.restore import Case, Rig
 from hiradix._cli.app import app, main
@@ -34,7 +35,13 @@ def run(*arguments):
     return result.stdout
 
 
-def test_bench_reports_each_case_beside_its_link_and_peers():
+@pytest.fixture
+def small_host(monkeypatch):
+    """Nearly all of a small run goes into filling the host tier."""
+    monkeypatch.setattr(suite, "_MIN_HOST_BYTES", 0)
+
+
+def test_bench_reports_each_case_beside_its_link_and_peers(small_host):
     report = json.loads(run(*SMALL_BENCH, "--device", "cpu", "--json"))
     large, small = report["cases"]
     assert (large["row_bytes"], large["page_size"], small["bytes"]) == (584, 16, 1 << 20)
@@ -48,6 +55,7 @@ def test_bench_reports_each_case_beside_its_link_and_peers():
     assert report["data"]["packed"] == "normally distributed values"
 
 
+@pytest.mark.slow
 def test_a_real_models_kv_packs_without_overflow(tmp_path):
     run("bench", "--kv", "EleutherAI/gpt-neo-125m", "--save-kv", str(tmp_path / "kv.pt"))
     source, values = load_sample(str(tmp_path / "kv.pt"))
@@ -61,7 +69,7 @@ def test_the_version():
     assert run("--version") == f"{version('hiradix')}\n"
 
 
-def test_bench_prints_a_table():
+def test_bench_prints_a_table(small_host):
     assert "The small restore took" in run(*SMALL_BENCH, "--device", "cpu")
 
 

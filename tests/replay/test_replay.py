@@ -203,7 +203,7 @@ def test_the_live_comparison_says_that_it_needs_a_gpu(tmp_path, installed):
         tool.chmod(0o755)
     (tmp_path / "requests.py").touch()  # It comes with SGLang, and no server is reached.
     command = [sys.executable, ROOT / "bench" / "sglang_compare.py", tmp_path, "--only", "soak"]
-    env = os.environ | {"PATH": str(tmp_path), "PYTHONPATH": str(tmp_path)}
+    env = os.environ | {"PATH": str(tmp_path), "PYTHONPATH": f"{tmp_path}{os.pathsep}{ROOT}"}
     done = subprocess.run(command, env=env, capture_output=True, text=True)
     assert done.returncode == 1
     assert "needs an NVIDIA GPU" in done.stderr

@@ -129,6 +129,7 @@ def test_a_host_hit_equals_a_device_hit_bit_for_bit(device, dtype):
             assert error_against_plain(model, tokens, from_host) <= TOLERANCE
 
 
+@pytest.mark.slow
 def test_the_real_gpt_neo():
     name = "EleutherAI/gpt-neo-125m"
     try:
