@@ -80,7 +80,6 @@ def test_paligemma_counts_from_one_and_its_bidirectional_prompt_is_refused():
         ("kosmos-2", "generate of its own"),
         ("blip-2", "takes no KV cache"),
         ("idefics", "cross-attention"),
-        ("gemma4_unified_assistant", "no KV of its own"),
     ],
 )
 def test_refused_before_a_cache_is_made(kind, cause):

@@ -60,6 +60,7 @@ LONGROPE = {"rope_type": "longrope", "short_factor": [1.0] * 64, "long_factor": 
         ("llama", {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0}}, "dynamic RoPE"),
         ("llama", {"rope_parameters": {**LONGROPE, "factor": 2.0}}, "longrope RoPE"),
         ("llama", {"sliding_window": 8}, "does not declare"),
+        ("gemma4_text", {"num_hidden_layers": 6, "num_kv_shared_layers": 6}, "no KV of its own"),
         ("resnet", {}, "resnet cannot be served"),
     ],
 )
