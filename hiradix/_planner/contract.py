@@ -162,6 +162,8 @@ class Planner(Generic[AnyOwner]):
             request.holders -= 1
             if not request.holders:
                 self.holds.release(request.hold)
+                if request.admitted:
+                    self.residency.join_later(request.hold.tip, self.retention.slack)
 
     @operation
     def release_all(self) -> None:

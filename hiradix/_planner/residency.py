@@ -13,6 +13,7 @@ from hiradix._planner.scope import Scope
 from hiradix._plans import PLANES, ArenaShape, Extent, Handles
 from hiradix._stats import Stats
 from hiradix._store.arena import Arena
+from hiradix._tree.joining import join_path
 from hiradix._tree.node import DUPLICATE, KEPT, Backup, Hold, Node, Part, Restore
 from hiradix._tree.order import entry
 from hiradix._tree.radix import Radix
@@ -43,6 +44,7 @@ class Residency:
         self.vacated: list[tuple[int, Handles, Handles]] = []
         """For the owner to free after `settle`: a component's pages, and their FULL pages."""
         self._to_prune: list[Node] = []
+        self._to_join: list[tuple[Node, int]] = []
 
     def place(self, part: Part, pages: Handles, restore: Restore | None = None) -> None:
         """The part is in these device pages, or will be after `restore`."""
@@ -176,8 +178,11 @@ class Residency:
         """At the end of the operation, free the node if it is a leaf where nothing can resume."""
         self._to_prune.append(node)
 
+    def join_later(self, tip: Node, slack: int) -> None:
+        self._to_join.append((tip, slack))
+
     def settle(self) -> None:
-        """Prune, and start the backup, which takes its slots before they are recycled."""
+        """Prune, join, and start the backup, which takes its slots before they are recycled."""
         while self._to_prune:
             node = self._to_prune.pop()
             if node.dead or node.live_children or not node.end or node.parts[FULL].locks:
@@ -187,6 +192,8 @@ class Residency:
         while self._order.ghosts.weight > self.turnover:
             for node in self.radix.detach(self._order.ghosts.first().node):
                 self.radix.forget(node)
+        while self._to_join:
+            join_path(self.radix, *self._to_join.pop())
         self._ledger.start_backup()
 
     def _drop_overflowed(self, copy: Backup, offsets: Sequence[int]) -> list[Part]:

@@ -149,9 +149,6 @@ class Requests:
         self.owner.backups.back_up_offers()
         self.owner.end(request)
         self.planner.release(request)
-        if self.seal is None:  # The canary's pending checks refer to nodes.
-            self.owner.settle()
-            self.planner.radix.join_slivers(request.hold.tip)
         del self.live[request]
 
     def require_usable(self, request: LeasedRequest) -> None:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterable
+from collections.abc import Hashable, Iterable, Sequence
 from itertools import count, zip_longest
 from typing import NamedTuple
 
@@ -13,8 +13,6 @@ from hiradix._layout import FULL, Layout
 from hiradix._plans import Extent
 from hiradix._tree.node import Node, Part
 from hiradix._tree.order import EvictionOrder
-
-_SLIVER_TOKENS = 64  # A shorter node costs more to walk than to compare.
 
 
 class Lookup(NamedTuple):
@@ -127,19 +125,26 @@ class Radix:
             node = node.parent
         return node if node.end == page else self._split(node, page)
 
-    def join_slivers(self, node: Node) -> None:
-        """Undo the splits above `node` that left a few tokens in the same state as their child.
+    def join(self, upper: Node, lower: Node, stamps: Sequence[int]) -> None:
+        """Give `lower` the pages of its parent, which is in the same state but for `stamps`.
 
-        With small pages, every request cuts a shared prefix at a new place for its window, and
-        each later request would pay for all those nodes. Nobody may still refer to an unlocked
-        ancestor of `node`.
+        Whoever still refers to `upper` finds its pages by going up from there.
         """
-        longest = (_SLIVER_TOKENS - 1) // self.layout.page_size
-        while longest and not node.dead and (upper := node.parent) and upper.parent is not None:
-            if upper.end - upper.start <= longest and _alike(upper, node):
-                self._join(upper, node)
-            else:
-                node = upper
+        assert upper.parent is not None
+        lower.parent, lower.label, lower.start = upper.parent, upper.label, upper.start
+        lower.tokens, lower.media = upper.tokens + lower.tokens, upper.media + lower.media
+        lower.notes = upper.notes and lower.notes and upper.notes + lower.notes
+        upper.parent.children[upper.label] = lower
+        for top, bottom, bottom.used in zip(upper.parts, lower.parts, stamps, strict=True):
+            bottom.worth = min(top.worth, bottom.worth)
+            if top.device is not None and bottom.device is not None:
+                bottom.device = np.concatenate([top.device, bottom.device])
+            if top.host and bottom.host:
+                bottom.host = _join_extents(top.host, bottom.host)
+            self.order.dequeue(top)
+            self.order.requeue(bottom)
+        upper.parent, upper.start, upper.end, upper.dead = lower, lower.end, lower.end, True
+        upper.parts, upper.children, upper.tokens, upper.notes = [], {}, b"", None
 
     def detach(self, node: Node) -> list[Node]:
         """Take a subtree out of reach, and return it. It keeps its links, for the holds in it."""
@@ -227,34 +232,12 @@ class Radix:
             self.order.requeue(bottom)
         return upper
 
-    def _join(self, upper: Node, lower: Node) -> None:
-        assert upper.parent is not None
-        lower.parent, lower.label, lower.start = upper.parent, upper.label, upper.start
-        lower.tokens = upper.tokens + lower.tokens
-        upper.parent.children[upper.label] = lower
-        for top, bottom in zip(upper.parts, lower.parts, strict=True):
-            if top.device is not None and bottom.device is not None:
-                bottom.device = np.concatenate([top.device, bottom.device])
-            if top.host and bottom.host:
-                bottom.host = top.host + bottom.host
-            self.order.dequeue(top)
-            self.order.requeue(bottom)
 
-
-def _alike(upper: Node, lower: Node) -> bool:
-    if len(upper.children) > 1 or upper.open_end or not lower.parts[FULL].resident:
-        return False
-    if upper.media or lower.media or upper.notes or lower.notes:
-        return False
-    return all(
-        not (top.locks or top.backup or top.restore) and _state(top) == _state(bottom)
-        for top, bottom in zip(upper.parts, lower.parts, strict=True)
-    )
-
-
-def _state(part: Part) -> tuple[object, ...]:
-    tiers = (part.device is None, part.host and part.host[0].stride, part.backup, part.restore)
-    return (part.used, part.worth, part.locks, part.cold, part.overflows, tiers)
+def _join_extents(head: tuple[Extent, ...], tail: tuple[Extent, ...]) -> tuple[Extent, ...]:
+    last, first = head[-1], tail[0]
+    if last.offset + last.pages * last.stride != first.offset:
+        return head + tail
+    return (*head[:-1], last._replace(pages=last.pages + first.pages), *tail[1:])
 
 
 def _label(tokens: bytes, media: tuple[Media, ...]) -> Hashable:

@@ -1,0 +1,67 @@
+"""Which neighbouring nodes become one again.
+
+Every request cuts its path where its windows start and end. If the cuts stayed, each request
+would pay for all that came before it: every turn of a conversation, every user of a shared prompt.
+"""
+
+from __future__ import annotations
+
+from hiradix._layout import FULL
+from hiradix._tree.node import Node, Part
+from hiradix._tree.radix import Radix
+
+# A usual prefill chunk. A join copies both nodes, and the host evicts a node as a whole.
+_LONGEST_TOKENS = 8192
+
+
+def join_path(radix: Radix, tip: Node, slack: int) -> None:
+    """Join what nothing tells apart on the path to `tip`. `slack` pages count as a window's."""
+    layout, lower, resume = radix.layout, tip, tip.end
+    longest = _LONGEST_TOKENS // layout.page_size
+    while not lower.dead and (upper := lower.parent) is not None and upper.parent is not None:
+        if upper.open_end or len(upper.children) > 1:
+            resume = upper.end
+        elif lower.end - upper.start <= longest and _alike(upper, lower):
+            firsts = layout.first_pages(max(0, resume - slack) * layout.page_size)
+            stamps = list(map(_stamp, upper.parts, lower.parts, firsts))
+            if None not in stamps:
+                radix.join(upper, lower, [stamp or 0 for stamp in stamps])
+                continue
+        lower = upper
+
+
+def _alike(upper: Node, lower: Node) -> bool:
+    if not lower.parts[FULL].resident or _reported(upper) != _reported(lower):
+        return False
+    return all(map(_same_state, upper.parts, lower.parts))
+
+
+def _reported(node: Node) -> object:
+    return node.notes and node.notes[0].tiers
+
+
+def _same_state(top: Part, bottom: Part) -> bool:
+    """With equal locks in every component, no hold starts or ends between the two."""
+    return (
+        top.locks == bottom.locks
+        and (top.device is None) == (bottom.device is None)
+        and (top.host and top.host[0].stride) == (bottom.host and bottom.host[0].stride)
+        and not (top.backup or top.restore or bottom.backup or bottom.restore)
+        and (
+            (top.worth, top.cold, top.overflows) == (bottom.worth, bottom.cold, bottom.overflows)
+            or not top.resident
+        )
+    )
+
+
+def _stamp(top: Part, bottom: Part, first: int) -> int | None:
+    """When the two count as used, if one time is fair to both. The next window is from `first`."""
+    if top.used == bottom.used or top.locks or not top.resident:
+        return max(top.used, bottom.used)
+    if top.component == FULL:
+        return None
+    if top.node.start >= first:  # Neither is of use without the other.
+        return max(top.used, bottom.used)
+    if bottom.node.end <= first:  # A later window has superseded both.
+        return min(top.used, bottom.used)
+    return None
