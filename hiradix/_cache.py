@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import threading
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from functools import reduce
@@ -16,8 +15,6 @@ import torch.distributed as dist
 
 from hiradix._errors import (
     CacheFullError,
-    ClosedError,
-    CorruptionError,
     InvalidArgumentError,
     Violation,
 )
@@ -26,20 +23,23 @@ from hiradix._layout import Layout
 from hiradix._lease import Lease
 from hiradix._planner.owners.own import OwnOwner
 from hiradix._planner.request import NotYet
-from hiradix._plans import Handles, require_host_page
+from hiradix._plans import require_host_page
 from hiradix._runtime import Runtime, Verify, stored_layout
 from hiradix._stats import Capacity, Match, Stats
 from hiradix._step.buffers import StepBuffers
-from hiradix._step.requests import LeasedRequest, Requests
-from hiradix._step.step import Context, Step
-from hiradix._step.write import Writer
+from hiradix._step.context import Context
+from hiradix._step.requests import checked_match
+from hiradix._step.step import Step
 from hiradix._store.pools import Pools, Tensors, resolve_device
 from hiradix._store.sizing import pages_for_memory, pages_for_tokens, virtual_pages
 from hiradix._transfer.engine import MakeEngine
 from hiradix._transfer.host import require_memory
 from hiradix._tree.node import Hints
+from hiradix._tree.radix import Lookup
 from hiradix._units import format_size, parse_size, whole_number
 from hiradix._verify.invariants import check_own_pages
+
+_ALL = 1 << 62
 
 
 class PrefixCache:
@@ -96,27 +96,13 @@ class PrefixCache:
         with torch.inference_mode():
             for raw in chain.from_iterable(ours.raw):
                 raw[0] = 0
-        requests = Requests(runtime.planner)
-        if verify == "raise":
-            requests.fatal += (CorruptionError,)
-        if (canary := runtime.canary) is not None:
-
-            def seal(component: int, key: Key, start: int, handles: Handles) -> None:
-                canary.seal(component, key, start, handles)
-
-            requests.seal = seal
         self.layout, self.device, self.verify = layout, ours.device, verify
-        self._lock = threading.RLock()
-        self._open: Context | None = Context(
-            layout, runtime, requests, Writer(layout, ours), self._lock
-        )
-        self._stats = runtime.planner.stats
+        self._context = Context(layout, runtime)
 
     def match(self, prompt: TokensLike, namespace: Namespace | None = None) -> Match:
         """What `acquire` would hit now. Changes nothing."""
         key = Key(as_unchecked_tokens(prompt), namespace)
-        with self._lock:
-            found = self._context.requests.lookup(key)
+        found = self._context.call(self._lookup, key)
         return Match(found.hit * self.layout.page_size, found.device_hit * self.layout.page_size)
 
     def acquire(
@@ -140,17 +126,13 @@ class PrefixCache:
             raise InvalidArgumentError(f"keep must be True or False, got {keep!r}")
         hints = Hints(whole_number(priority, "priority"), keep)
         key = Key(as_unchecked_tokens(prompt), namespace)
-        with self._lock:
-            context = self._polled()
-            refusal = context.requests.admit(request := context.requests.match(key, chunk, hints))
-            if refusal and refusal.copies:  # Rare: its pages left the device moments ago.
-                context.runtime.poll(copies=True)
-                refusal = context.requests.admit(
-                    request := context.requests.match(key, chunk, hints)
-                )
-            if refusal:
-                raise CacheFullError(refusal.reason)
-            return Lease(request, context.requests, self._lock)
+        made: list[Lease] = []
+        try:
+            return self._context.call(self._acquire, key, chunk, hints, made)
+        except BaseException:
+            for lease in made:  # Its caller will never see it.
+                lease.release()
+            raise
 
     def prepare(
         self,
@@ -164,38 +146,15 @@ class PrefixCache:
         With `buffers` the step is padded, and the current stream waits here for all its layers,
         as a captured graph cannot. Pass `layerwise` if only eager code touches the pools.
         """
-        members, tokens, counts = _unpack(batch)
-        with self._lock:
-            context = self._polled()
-            longest = max(map(add, [request.length for request in members], counts), default=0)
-            sizes = {"tokens": len(tokens), "requests": len(members), "length": longest}
-            if buffers is not None:
-                if not isinstance(buffers, StepBuffers):
-                    raise InvalidArgumentError("buffers must come from step_buffers()")
-                buffers._require_room(self.layout, self.device, **sizes)
-            planned = context.requests.prepare(members, tokens, counts)
-            if isinstance(planned, NotYet):
-                # A lease's own restore holds the window that it has moved on from.
-                restoring = context.runtime.planner.ledger.in_flight.keys()
-                if context.runtime.agreement.alone and not restoring.isdisjoint(
-                    request.hold.restore for request in members
-                ):
-                    context.runtime.poll(copies=True)
-                    planned = context.requests.prepare(members, tokens, counts)
-            if isinstance(planned, NotYet):
-                raise CacheFullError(planned.reason)
-            block = buffers or StepBuffers(self.layout, self.device, **sizes, _exact=True)
-            host = block._fill(planned, context.requests.pages)
-            step = Step(context, planned, block._fields, host, fixed=buffers is not None)
-            if buffers is not None and not layerwise:
-                step.wait()
-            return step
+        if buffers is not None and not isinstance(buffers, StepBuffers):
+            raise InvalidArgumentError("buffers must come from step_buffers()")
+        return self._context.call(self._prepare, *_unpack(batch), buffers, layerwise)
 
     def step_buffers(self, *, tokens: int, requests: int, length: int) -> StepBuffers:
         """Room for steps of up to `tokens` in all, from `requests` of up to `length` tokens."""
         return StepBuffers(
-            self._context.layout,
-            self.device,
+            self.layout,
+            self._context.runtime.pools.device,
             whole_number(tokens, "tokens", 1),
             whole_number(requests, "requests", 1),
             whole_number(length, "length", 1),
@@ -207,24 +166,19 @@ class PrefixCache:
         A lone rank need not call it. With a `group`, every rank must, at the same points: this,
         `verdict`, `synchronize` and `close` are collective, and with packing so is `acquire`.
         """
-        with self._lock:
-            return self._context.runtime.poll()
+        return self._context.call(lambda: self._context.runtime.poll())
 
     def verdict(self) -> list[Violation]:
         """`poll`, after waiting for the canary to check every committed step."""
-        with self._lock:
-            return self._context.runtime.poll(checks=True)
+        return self._context.call(lambda: self._context.runtime.poll(checks=True))
 
     def synchronize(self) -> list[Violation]:
         """`poll`, after waiting for every copy and check."""
-        with self._lock:
-            return self._context.runtime.poll(copies=True, checks=True)
+        return self._context.call(lambda: self._context.runtime.poll(copies=True, checks=True))
 
     def backup(self) -> None:
         """Start to copy to the host all that is worth keeping, without waiting for pressure."""
-        with self._lock:
-            self._polled().requests.owner.back_up_all()
-            self._context.runtime.executor.finish_queueing()
+        self._context.call_soon(self._backup)
 
     def evict_device(self, tokens: int | None = None, component: str | None = None) -> None:
         """Move at least `tokens` of the coldest unheld tokens to the host, or all of them.
@@ -232,50 +186,32 @@ class PrefixCache:
         The component is FULL unless named. SWA pages leave with their FULL pages.
         """
         index = 0 if component is None else self.layout.index(component)
-        with self._lock:
-            pages = self._context.requests.pages.capacity(index)
-            if tokens is not None:
-                pages = self.layout.pages_for(whole_number(tokens, "tokens"))
-            self._polled().requests.owner.evict(index, pages)
+        pages = self.layout.pages_for(_ALL if tokens is None else whole_number(tokens, "tokens"))
+        self._context.call_soon(lambda: self._context.polled().owner.evict(index, pages))
 
     def evict_host(self, size: int | str | None = None) -> None:
         """Free at least `size` bytes of the host tier, or all that no request or copy needs."""
-        with self._lock:
-            wanted = self.capacity().host.total if size is None else parse_size(size, "size")
-            self._polled().runtime.planner.evict_host(wanted)
+        wanted = _ALL if size is None else parse_size(size, "size")
+        self._context.call_soon(lambda: self._context.polled().planner.evict_host(wanted))
 
     def flush(self) -> None:
         """Empty both tiers. Running requests go on, but nothing that they hold is hit again."""
-        with self._lock:
-            self._context.runtime.planner.flush()
+        self._context.call_soon(lambda: self._context.runtime.planner.flush())
 
     def capacity(self) -> Capacity:
-        with self._lock:
-            return self._context.runtime.planner.capacity()
+        return self._context.read(lambda: self._context.runtime.planner.capacity())
 
     def stats(self) -> Stats:
         """A snapshot. It stays available after `close`."""
-        with self._lock:
-            return replace(self._stats)
+        return self._context.read(lambda: replace(self._context.stats))
 
     def check(self) -> None:
         """Check all of the cache's records against each other. Raises `InvariantError`."""
-        with self._lock:
-            check_own_pages(self._context.requests.planner)
+        self._context.call(lambda: check_own_pages(self._context.runtime.planner))
 
     def close(self) -> None:
         """Release all leases, wait for all copies, and unpin. A second close does nothing."""
-        with self._lock:
-            context, self._open = self._open, None
-            if context is None:
-                return
-            try:
-                context.runtime.planner.flush()  # Or the releases would start new backups.
-                for request in list(context.requests.live):
-                    context.requests.release(request)
-                context.runtime.poll(copies=True, checks=True)
-            finally:
-                context.runtime.executor.close()
+        self._context.call_soon(self._context.close)
 
     def __enter__(self) -> Self:
         return self
@@ -283,35 +219,71 @@ class PrefixCache:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    @property
-    def _context(self) -> Context:
-        if self._open is None:
-            raise ClosedError("the cache is closed")
-        return self._open
+    def _lookup(self, key: Key) -> Lookup:
+        return checked_match(self._context.runtime.planner, key)
 
-    def _polled(self) -> Context:
-        context = self._context
-        if context.runtime.agreement.alone:
-            context.runtime.poll()
-        return context
+    def _acquire(self, key: Key, chunk: int | None, hints: Hints, made: list[Lease]) -> Lease:
+        requests = self._context.polled()
+        while True:
+            made.append(lease := Lease(requests.match(key, chunk, hints), self._context))
+            if not (refusal := requests.admit(lease._request)):
+                return lease
+            made.clear()
+            if not refusal.copies:
+                raise CacheFullError(refusal.reason)
+            self._context.runtime.poll(copies=True)  # Rare: its pages left the device moments ago.
+
+    def _prepare(
+        self,
+        leases: list[Lease],
+        tokens: Tokens,
+        counts: list[int],
+        buffers: StepBuffers | None,
+        layerwise: bool,
+    ) -> Step:
+        context, members = self._context, [lease._request for lease in leases]
+        requests = context.polled()
+        longest = max(map(add, [request.length for request in members], counts), default=0)
+        sizes = {"tokens": len(tokens), "requests": len(members), "length": longest}
+        if buffers is not None:
+            buffers._require_room(self.layout, self.device, **sizes)
+        block = buffers or StepBuffers(self.layout, self.device, **sizes, _exact=True)
+        batch = requests.prepare(members, tokens, counts)
+        if isinstance(batch, NotYet) and context.alone:
+            # A lease's own restore holds the window that it has moved on from.
+            restoring = requests.planner.ledger.in_flight.keys()
+            if not restoring.isdisjoint(request.hold.restore for request in members):
+                context.runtime.poll(copies=True)
+                batch = requests.prepare(members, tokens, counts)
+        if isinstance(batch, NotYet):
+            raise CacheFullError(batch.reason)
+        host = block._fill(batch, requests.pages)
+        step = Step(context, batch, block._fields, host, leases, fixed=buffers is not None)
+        if buffers is not None and not layerwise:
+            step._wait()
+        return step
+
+    def _backup(self) -> None:
+        self._context.polled().owner.back_up_all()
+        self._context.runtime.executor.finish_queueing()
 
 
-def _unpack(
-    batch: Iterable[tuple[Lease, TokensLike]],
-) -> tuple[list[LeasedRequest], Tokens, list[int]]:
+def _unpack(batch: Iterable[tuple[Lease, TokensLike]]) -> tuple[list[Lease], Tokens, list[int]]:
     try:
-        requests, pieces = [], []
+        leases, pieces = [], []
         for lease, tokens in batch:
-            requests.append(lease._request)
+            leases.append(lease)
             pieces.append(tokens)
         counts = list(map(len, pieces))
-    except (AttributeError, TypeError, ValueError):
+        if not set(map(type, leases)) <= {Lease}:
+            raise TypeError
+    except (TypeError, ValueError):
         raise InvalidArgumentError("a batch is a list of (lease, sequence of tokens)") from None
     if len(pieces) == 1 and isinstance(pieces[0], list):
-        return requests, as_tokens(pieces[0]), counts
+        return leases, as_tokens(pieces[0]), counts
     if set(map(type, pieces)) <= {list, tuple}:  # One conversion for a whole decode batch.
-        return requests, as_tokens(reduce(iadd, pieces, [])), counts
-    return requests, np.concatenate([as_tokens(piece) for piece in pieces]), counts
+        return leases, as_tokens(reduce(iadd, pieces, [])), counts
+    return leases, np.concatenate([as_tokens(piece) for piece in pieces]), counts
 
 
 def _make_pools(

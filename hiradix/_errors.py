@@ -57,6 +57,10 @@ class RestartError(HiradixError):
     """A call was cut short, so the cache has started empty. Release the lease and acquire again."""
 
 
+class ReentryError(HiradixError):
+    """A finalizer or a signal handler called the cache in the middle of another call."""
+
+
 class InvariantError(HiradixError):
     """The cache's own records contradict each other. This is a bug in hiradix."""
 

@@ -2,30 +2,32 @@
 
 from __future__ import annotations
 
-import threading
+import warnings
+from functools import partial
 from typing import Self
 
 from hiradix._errors import HiradixError
-from hiradix._step.requests import LeasedRequest, Requests
+from hiradix._step.context import Context
+from hiradix._step.requests import LeasedRequest
 
 
 class Lease:
     """From `PrefixCache.acquire`. It keeps the request's pages on the device until released."""
 
-    __slots__ = ("_lock", "_request", "_requests")
+    __slots__ = ("_context", "_request")
 
-    def __init__(self, request: LeasedRequest, requests: Requests, lock: threading.RLock) -> None:
-        self._request, self._requests, self._lock = request, requests, lock
+    def __init__(self, request: LeasedRequest, context: Context) -> None:
+        self._context, self._request = context, request
 
     @property
     def hit(self) -> int:
         """The prompt tokens that need no computing. Always fewer than the prompt has."""
-        return self._request.found.hit * self._requests.layout.page_size
+        return self._request.found.hit * self._context.layout.page_size
 
     @property
     def device_hit(self) -> int:
         """The part of `hit` that needs no restore."""
-        return self._request.found.device_hit * self._requests.layout.page_size
+        return self._request.found.device_hit * self._context.layout.page_size
 
     @property
     def host_hit(self) -> int:
@@ -39,16 +41,27 @@ class Lease:
 
     @property
     def error(self) -> HiradixError | None:
-        """A `CopyError` or `CorruptionError` once the request's KV is known to be wrong."""
+        """A `CopyError`, `CorruptionError` or `RestartError` once its KV cannot be trusted."""
         return self._request.hold.tip.error
 
     def release(self) -> None:
         """End or abort the request, at any point. What it committed stays cached.
 
-        A second release does nothing.
+        If it is in a step, that goes on for the other leases. A second release does nothing.
         """
-        with self._lock:
-            self._requests.release(self._request)
+        self._context.call_soon(self._context.release, self._request)
+
+    def __del__(self) -> None:
+        request = getattr(self, "_request", None)
+        if request is None or request.released or not request.holders:
+            return
+        if self._context.alone:
+            # Not now: the collector runs on any thread, at any point.
+            self._context.later.append(partial(self._context.release, request))
+            warnings.warn(f"{self!r} was dropped without release", ResourceWarning, stacklevel=2)
+        else:  # Ranks collect at different times, and must not release at different times.
+            message = f"{self!r} was dropped without release, and holds its pages until close"
+            warnings.warn(message, RuntimeWarning, stacklevel=2)
 
     def __enter__(self) -> Self:
         return self

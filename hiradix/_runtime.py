@@ -2,15 +2,20 @@
 
 from __future__ import annotations
 
+import contextlib
 import logging
-from typing import Generic, Literal, get_args
+from collections.abc import Sequence
+from typing import Generic, Literal, TypeVar, get_args
 
 import torch.distributed as dist
 
 from hiradix._errors import CorruptionError, InvalidArgumentError, Violation
 from hiradix._layout import Layout
-from hiradix._planner.contract import AnyOwner, Planner
-from hiradix._plans import ArenaShape, CopyResult, Direction
+from hiradix._planner.contract import Planner
+from hiradix._planner.owners.device import DeviceOwner
+from hiradix._planner.scope import operation
+from hiradix._plans import PLANES, ArenaShape, CopyResult, Direction, PageFormat
+from hiradix._stats import Stats
 from hiradix._store.pools import Pools
 from hiradix._transfer.engine import MakeEngine, Resolve
 from hiradix._transfer.executor import Executor
@@ -18,6 +23,7 @@ from hiradix._transfer.ranks import Agreement, Outcome
 from hiradix._verify.canary import Canary, with_tags
 
 Verify = Literal["off", "log", "raise"]
+AnyOwner = TypeVar("AnyOwner", bound=DeviceOwner)
 
 logger = logging.getLogger("hiradix")
 
@@ -48,13 +54,20 @@ class Runtime(Generic[AnyOwner]):
         resolve: Resolve | None = None,
         engine: MakeEngine | None = None,
     ) -> None:
-        shape = ArenaShape.for_budget(host_bytes)
+        self._shape = ArenaShape.for_budget(host_bytes)
+        self._pack = pools.device.type == "cuda" if pack is None else pack
         self.pools, self.verify = pools, verify
         self.agreement = Agreement(group, lanes=3)
-        self.executor = Executor(pools, shape, resolve, engine)
-        pack = pools.device.type == "cuda" if pack is None else pack
-        self.planner = Planner(pools.layout, owner, shape, self.executor.submit, pack=pack)
-        self.canary = None if verify == "off" else Canary(pools, self.agreement.rank)
+        self.agreement.require_same(self._facts())
+        self.executor = Executor(pools, self._shape, resolve, engine)
+        self._start(owner, Stats())
+
+    def restart(self, owner: AnyOwner) -> None:
+        """Drain the copies, and start empty with a new owner of the same pools."""
+        self.executor.drain()
+        self.agreement.restart()
+        self._start(owner, self.planner.stats)
+        self.planner.stats.restarts += 1
 
     def poll(self, *, copies: bool = False, checks: bool = False) -> list[Violation]:
         """Retire what has ended on every rank, after waiting for all `copies` or `checks`.
@@ -63,25 +76,59 @@ class Runtime(Generic[AnyOwner]):
         """
         if self.agreement.alone and self.canary is None and not self.planner.ledger.in_flight:
             return []
-        backups, restores, verdicts = self.agreement.agree(
-            [
-                self._finished("backup", copies),
-                self._finished("restore", copies),
-                self.canary.finished(wait=checks) if self.canary else [],
-            ]
-        )
-        if backups or restores:
-            self.planner.retire(map(_result, (*backups, *restores)))
-            if copies and self.planner.ledger.in_flight:  # Pages that overflowed, going again.
-                redone, *_ = self.agreement.agree([self._finished("backup", True), [], []])
-                self.planner.retire(map(_result, redone))
-        violations = list(dict.fromkeys(v for verdict in verdicts for v in self._judge(verdict)))
-        self.planner.stats.violations += len(violations)
+        if copies:
+            # Outside the scope, so that an interrupt of a long wait loses nothing.
+            with contextlib.suppress(RuntimeError):  # Each copy will report it.
+                self.executor.synchronize()
+        violations = self._take_in(copies, checks)
         for violation in violations:
             logger.error("%s", violation)
         if violations and self.verify == "raise":
             raise CorruptionError(violations)
         return violations
+
+    def _start(self, owner: AnyOwner, stats: Stats) -> None:
+        layout, submit = self.pools.layout, self.executor.submit
+        self.planner = Planner(layout, owner, self._shape, submit, pack=self._pack, stats=stats)
+        self.scope = self.planner.scope
+        self.canary = None if self.verify == "off" else Canary(self.pools, self.agreement.rank)
+
+    def _facts(self) -> dict[str, object]:
+        """All that steers a decision of the planner."""
+        layout = self.pools.layout
+        return {
+            "verify": self.verify,
+            "page_size": layout.page_size,
+            "the components and their windows": {c.name: c.window for c in layout.components},
+            "the bytes of a page of each component": layout.page_bytes,
+            "the pages of each device pool": list(self.pools.pages),
+            "the bytes of the host tier": self._shape.total_bytes,
+            "pack": self._pack,
+            "the bytes of a page on the host, raw and packed": [
+                (PLANES * page.slice_bytes, PLANES * page.packed_bytes)
+                for page in PageFormat.of(layout)
+            ],
+        }
+
+    @operation
+    def _take_in(self, copies: bool, checks: bool) -> list[Violation]:
+        backups, restores, verdicts = self._agree(
+            self._finished("backup", copies),
+            self._finished("restore", copies),
+            self.canary.finished(wait=checks) if self.canary else [],
+        )
+        if backups or restores:
+            self.planner.retire(map(_result, (*backups, *restores)))
+            self.planner.owner.settle()
+            if copies and self.planner.ledger.in_flight:  # Pages that overflowed, going again.
+                redone, *_ = self._agree(self._finished("backup", True), [], [])
+                self.planner.retire(map(_result, redone))
+        violations = list(dict.fromkeys(v for verdict in verdicts for v in self._judge(verdict)))
+        self.planner.stats.violations += len(violations)
+        return violations
+
+    def _agree(self, *ended: Sequence[Outcome]) -> Sequence[Sequence[Outcome]]:
+        return self.agreement.agree(ended, self.planner.holds.clock)
 
     def _finished(self, direction: Direction, wait: bool) -> list[Outcome]:
         return [

@@ -31,6 +31,7 @@ class Stats:
     device_evicted_pages: int = 0
     host_evicted_pages: int = 0
     violations: int = 0
+    restarts: int = 0
 
     @property
     def hit_rate(self) -> float:

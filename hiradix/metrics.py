@@ -100,6 +100,7 @@ def _families(cache: _Cache) -> Iterator[_Family]:
         host=s.host_evicted_pages,
     )
     yield _one("canary_violations_total", "Pages that failed the canary's check.", s.violations)
+    yield _one("restarts_total", "Fresh starts after a call was cut short.", s.restarts)
     try:
         capacity = cache.capacity()
     except ClosedError:

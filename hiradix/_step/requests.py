@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from hiradix._errors import (
     ClosedError,
     CopyError,
     HiradixError,
     InvalidArgumentError,
+    RestartError,
     StaleStepError,
 )
 from hiradix._keys import Key, Tokens, require_valid
@@ -19,7 +20,7 @@ from hiradix._planner.owners.own import OwnOwner, PagedRequest
 from hiradix._planner.request import NotYet
 from hiradix._planner.scope import operation
 from hiradix._plans import Handles
-from hiradix._tree.node import NO_HINTS, Hints
+from hiradix._tree.node import NO_HINTS, NOWHERE, Hints, Hold
 from hiradix._tree.radix import Lookup
 from hiradix._units import whole_number
 
@@ -58,24 +59,20 @@ class Requests:
         self.planner, self.owner, self.pages = planner, planner.owner, planner.owner.pages
         self.layout, self.scope = planner.layout, planner.scope
         self.live: dict[LeasedRequest, None] = {}
+        self._aborted: list[LeasedRequest] = []
+        """Released, but in a step that goes on for the others and may still write their pages."""
         self.seal: Seal | None = None
-        self.fatal: tuple[type[HiradixError], ...] = (CopyError,)
+        self.fatal: tuple[type[HiradixError], ...] = (CopyError, RestartError)
         size = self.layout.page_size
         windows = [c.window // 8 for c in self.layout.components if c.window is not None]
         self.stride = max(1, min([_MAX_STRIDE, *windows]) // size) * size
         """Decoded tokens enter the tree this many at a time: a node for each would be slow."""
 
-    def lookup(self, key: Key) -> Lookup:
-        found = self.planner.match(key)
-        # The others equal tokens that were checked.
-        require_valid(key.tokens, found.seen * self.layout.page_size)
-        return found
-
     def match(self, key: Key, chunk: int | None, hints: Hints = NO_HINTS) -> LeasedRequest:
         """A request for `admit`. Changes nothing."""
         if not (tokens := len(key.tokens)):
             raise InvalidArgumentError("the prompt is empty")
-        found = self.lookup(key)
+        found = checked_match(self.planner, key)
         hit = found.hit * self.layout.page_size
         chunk = tokens if chunk is None else whole_number(chunk, "chunk", 1)
         self.owner.require_fit(hit, tokens, chunk)
@@ -121,9 +118,12 @@ class Requests:
         """How many tokens each request may commit."""
         batch.require_fresh()
         for request in batch.requests:
-            if request.hold.tip.error is not None:
+            if request.hold.tip.error is not None and not request.released:
                 self.require_usable(request)
-        return batch.counts if accepted is None else _check_accepted(accepted, batch.counts)
+        taken = batch.counts if accepted is None else _check_accepted(accepted, batch.counts)
+        if self._aborted:
+            return [0 if r.released else n for r, n in zip(batch.requests, taken, strict=True)]
+        return taken
 
     @operation
     def commit(self, batch: Batch, accepted: Sequence[int]) -> None:
@@ -135,29 +135,62 @@ class Requests:
             self._commit_any(batch, accepted)
         if self.owner.backups.offers:
             self.owner.backups.back_up_offers()
+        if self._aborted:
+            self._end_aborted()
 
     @operation
     def release(self, request: LeasedRequest) -> None:
-        """Cache what was committed and free the rest. A second release changes nothing."""
-        if request not in self.live:
-            return
+        """Cache what was committed and free the rest, as soon as no open step needs it."""
         request.released = True
-        if request.batch is not None:
-            request.batch.stale = "one of its leases was released"
-        self._publish(request)
-        self.planner.finish(request)
-        self.owner.backups.back_up_offers()
-        self.owner.end(request)
-        self.planner.release(request)
-        del self.live[request]
+        if (batch := request.batch) is not None and all(r.released for r in batch.requests):
+            batch.stale = batch.stale or "its leases were released"
+            self.owner.stop_withholding(batch)
+        if request in self.live:
+            del self.live[request]
+            self._aborted.append(request)
+        self._end_aborted()
+
+    def abandon(self, reason: str, error: HiradixError | None = None) -> None:
+        """End every request and step without touching the records, which are being dropped."""
+        for request in (*self.live, *self._aborted):
+            if request.batch is not None:
+                request.batch.stale = request.batch.stale or reason
+            if error is None:
+                request.released = True
+            else:
+                request.hold = Hold(replace(NOWHERE, error=error), (), NO_HINTS)
+
+    def succeed(self, old: Requests, error: RestartError) -> None:
+        """Fail the requests of records that cannot be trusted, in the same pools as these.
+
+        A step that is open may yet write its new pages, so those are given to nobody else.
+        """
+        withheld = {batch: list(pages) for batch, pages in old.owner.withheld.items()}
+        for request in (*old.live, *old._aborted):
+            if (batch := request.batch) is not None and batch.stale in (None, str(error)):
+                first = request.length // self.layout.page_size
+                pages = old.owner.tables(request, first, min(request.ends))
+                withheld.setdefault(batch, []).append(pages)
+        self.owner.withhold(withheld)
+        old.abandon(str(error), error)
 
     def require_usable(self, request: LeasedRequest) -> None:
         if request.released:
             raise ClosedError("the lease was released")
-        if request not in self.live:
+        error = request.hold.tip.error
+        if request not in self.live and not isinstance(error, RestartError):
             raise InvalidArgumentError("the lease belongs to another cache")
-        if isinstance(error := request.hold.tip.error, self.fatal):
+        if isinstance(error, self.fatal):
             raise error.with_traceback(None)
+
+    def _end_aborted(self) -> None:
+        for request in [r for r in self._aborted if r.batch is None or r.batch.stale]:
+            self._publish(request)
+            self.planner.finish(request)
+            self.owner.backups.back_up_offers()
+            self.owner.end(request)
+            self.planner.release(request)
+            self._aborted.remove(request)
 
     @operation
     def _open(self, batch: Batch, growing: Sequence[tuple[LeasedRequest, int]]) -> Batch | NotYet:
@@ -167,6 +200,8 @@ class Requests:
             if request.batch is not None:
                 request.batch.stale = "one of its leases is in a newer step"
             request.batch = batch
+        if self._aborted:
+            self._end_aborted()
         return batch
 
     def _commit_one_each(self, batch: Batch) -> None:
@@ -223,6 +258,13 @@ class Requests:
             self.planner.publish(request, pages)
             request.hold.full_pages(start, out=request.pages[start:end])
         self.planner.slide(request, request.length)
+
+
+def checked_match(planner: Planner[OwnOwner], key: Key) -> Lookup:
+    found = planner.match(key)
+    # The others equal tokens that were checked.
+    require_valid(key.tokens, found.seen * planner.layout.page_size)
+    return found
 
 
 def _check_accepted(accepted: Sequence[int], counts: Sequence[int]) -> list[int]:

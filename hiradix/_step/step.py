@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import copy
-import threading
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -14,13 +13,10 @@ from numpy.typing import NDArray
 
 from hiradix._errors import InvalidArgumentError
 from hiradix._gpu import current_stream, is_capturing, on_device, refuse_capture
-from hiradix._layout import Layout
 from hiradix._native import upload
-from hiradix._planner.owners.own import OwnOwner
-from hiradix._runtime import Runtime
+from hiradix._step.context import Context
 from hiradix._step.fields import Fields
-from hiradix._step.requests import Batch, Requests
-from hiradix._step.write import Writer
+from hiradix._step.requests import Batch
 from hiradix._verify.canary import Canary, Span
 
 
@@ -47,20 +43,11 @@ class RaggedPages(NamedTuple):
     last_page_len: torch.Tensor
 
 
-@dataclass(frozen=True)
-class Context:
-    """What all steps and leases of a cache share."""
-
-    layout: Layout
-    runtime: Runtime[OwnOwner]
-    requests: Requests
-    writer: Writer
-    lock: threading.RLock
-
-
 @dataclass
 class _Progress:
     waited: set[tuple[int | None, object]] = field(default_factory=set)
+    streams: set[int] = field(default_factory=set)
+    writes: bool = False
     written: set[int] = field(default_factory=set)
 
 
@@ -76,13 +63,15 @@ class Step:
         batch: Batch,
         fields: Fields[torch.Tensor],
         host: Fields[NDArray[Any]],
+        leases: Sequence[object],
         *,
         fixed: bool,
     ) -> None:
         self._context, self._batch, self._fixed = context, batch, fixed
         self._fields, self._host = fields, host
+        self._leases = leases  # A lease that nobody refers to is released.
         self._executor = context.runtime.executor
-        ledger = context.runtime.planner.ledger
+        ledger = context.requests.planner.ledger
         self._fence, self._restore = ledger.fence, 0
         if ledger.in_flight:
             self._restore = max([request.hold.restore for request in batch.requests], default=0)
@@ -131,7 +120,6 @@ class Step:
 
     def ragged_pages(self, layer: int, component: str | None = None) -> RaggedPages:
         """The real requests' page table, in new tensors."""
-        self._fresh()
         layout = self._context.layout
         table = self._host.tables[self._component(layer, component), : self.num_requests]
         lengths = self._host.lengths[: self.num_requests]
@@ -149,35 +137,14 @@ class Step:
 
         The CPU does not wait. Under graph capture this does nothing: see `prepare`.
         """
-        with self._context.lock:
-            self._fresh()
-            if layer is not None:
-                self._context.writer.targets(layer)
-            stream, device = None, self._executor.device
-            if device.type == "cuda":
-                if is_capturing(device):
-                    if not self._fixed:
-                        raise InvalidArgumentError("only a step with buffers can be captured")
-                    return
-                stream = current_stream(device)
-            waited = self._progress.waited
-            if (layer, stream) not in waited and (None, stream) not in waited:
-                self._executor.follow()
-                self._executor.wait(self._restore, self._fence, layer)
-                waited.add((layer, stream))
+        self._context.call(self._wait, layer)
 
     def write(self, layer: int, *tensors: torch.Tensor) -> None:
         """Store the layer's new KV: for each buffer in layout order, (tokens, *row shape).
 
         A compressed buffer keeps the row of each token that completes a group.
         """
-        writer, fields = self._context.writer, self._fields
-        with self._context.lock:
-            self._fresh()
-            writer.require_fit(layer, tensors, len(fields.tokens))
-            self.wait(layer)
-            writer.write(layer, tensors, fields.slots, fields.real_tokens)
-            self._progress.written.add(layer)
+        self._context.call(self._write, layer, tensors)
 
     def unpadded(self) -> Step:
         """The same step with every tensor narrowed to what is real. This one stays as it is."""
@@ -199,39 +166,72 @@ class Step:
 
         With `accepted`, lease i keeps only its first `accepted[i]` tokens of this step.
         """
-        context = self._context
-        with context.lock:
-            refuse_capture(self._executor.device, "committing a step")
-            taken = context.requests.check_commit(self._batch, accepted)
-            written = self._progress.written
-            # A replayed graph writes without passing through here.
-            if written and not self._fixed and len(written) < len(context.layout.layers):
-                missing = [layer for layer in context.layout.layers if layer not in written]
-                raise InvalidArgumentError(f"the step has not written the layers {missing}")
-            if not self._progress.waited and not self._fixed and any(taken):
-                # Its pages still hold the KV of whoever had them last.
-                raise InvalidArgumentError(
-                    "the step has written no KV: run its forward first, or `cancel` it. A forward "
-                    "that writes the pools by other means must call `wait` before it does"
-                )
-            self.wait()
-            if (canary := context.runtime.canary) is not None:
-                on_device(self._executor.device, lambda: self._check(canary))
-            self._executor.mark()
-            context.requests.commit(self._batch, taken)
+        self._context.call(self._commit, accepted)
 
     def cancel(self) -> None:
         """End the step and keep none of it. Does nothing if the step has ended."""
-        with self._context.lock:
-            if self._batch.stale is None:
-                self._executor.mark()
-                self._context.requests.commit(self._batch, [0] * self.num_requests)
+        self._context.call_soon(self._cancel)
+
+    def _wait(self, layer: int | None = None, *, noted: bool = True) -> None:
+        """Only a `noted` wait counts as a sign that the forward has run."""
+        self._fresh()
+        if layer is not None:
+            self._context.writer.targets(layer)
+        stream, device = None, self._executor.device
+        if device.type == "cuda":
+            if is_capturing(device):
+                if not self._fixed:
+                    raise InvalidArgumentError("only a step with buffers can be captured")
+                return
+            stream = current_stream(device)
+        waited = self._progress.waited
+        if (layer, stream) not in waited and (None, stream) not in waited:
+            if stream is not None and stream not in self._progress.streams:
+                self._executor.join_users()
+                self._progress.streams.add(stream)
+            self._executor.wait(self._restore, self._fence, layer)
+            if noted:
+                waited.add((layer, stream))
+
+    def _write(self, layer: int, tensors: tuple[torch.Tensor, ...]) -> None:
+        fields, writer = self._fresh(), self._context.writer
+        writer.require_fit(layer, tensors, len(fields.tokens))
+        self._progress.writes = True
+        self._wait(layer)
+        writer.write(layer, tensors, fields.slots, fields.real_tokens)
+        self._progress.written.add(layer)
+
+    def _commit(self, accepted: Sequence[int] | None) -> None:
+        context, progress = self._context, self._progress
+        refuse_capture(self._executor.device, "committing a step")
+        taken = context.requests.check_commit(self._batch, accepted)
+        # A replayed graph writes without passing through here.
+        if progress.writes and not self._fixed:
+            if missing := [n for n in context.layout.layers if n not in progress.written]:
+                raise InvalidArgumentError(f"the step has not written the layers {missing}")
+        elif not progress.waited and not self._fixed and any(taken):
+            # Its pages still hold the KV of whoever had them last.
+            raise InvalidArgumentError(
+                "the step has written no KV: run its forward first, or `cancel` it. A forward "
+                "that writes the pools by other means must call `wait` before it does"
+            )
+        self._wait(noted=False)
+        if (canary := context.runtime.canary) is not None:
+            on_device(self._executor.device, lambda: self._check(canary))
+        self._executor.mark()
+        context.requests.commit(self._batch, taken)
+
+    def _cancel(self) -> None:
+        if self._batch.stale is None and not self._context.closed:
+            self._executor.mark()
+            self._context.requests.commit(self._batch, [0] * self.num_requests)
 
     def _fresh(self) -> Fields[torch.Tensor]:
         self._batch.require_fresh()
         return self._fields
 
     def _component(self, layer: int, name: str | None) -> int:
+        self._fresh()
         layout = self._context.layout
         found = {layout.components[t.component].name for t in self._context.writer.targets(layer)}
         if name is None and len(found) == 1:

@@ -50,6 +50,10 @@ class FreeList:
         top = self.capacity - self.count
         self._stack[top : top + len(handles)] = handles
 
+    def remove(self, handles: Handles) -> None:
+        free = self.take(self.count)
+        self.give(free[np.isin(free, handles, invert=True)])
+
     def contents(self) -> Handles:
         return self._stack[self.capacity - self.count :]
 

@@ -34,6 +34,10 @@ class PoolUsers:
         if self._on_gpu:
             leave_to_parent(self)
 
+    @property
+    def several(self) -> bool:
+        return len(self._streams) > 1
+
     def add(self, stream: torch.cuda.Stream | None = None) -> None:
         """By default, the current stream."""
         if stream is not None:
@@ -66,7 +70,7 @@ class PoolUsers:
     def catch_up(self) -> None:
         """Order the current stream after the others, and count it in. For `outside_capture`."""
         self.add()
-        if len(self._streams) > 1:
+        if self.several:
             self._follow_others(torch.cuda.current_stream(self._device))
 
     def stand_ins(self) -> list[torch.cuda.Stream]:
@@ -76,7 +80,7 @@ class PoolUsers:
             return []
         self.add()
         current = self._streams[current_stream(self._device)]
-        if len(self._streams) == 1:
+        if not self.several:
             return [current]
         self._follow_others(self._ours)
         return [current, self._ours]

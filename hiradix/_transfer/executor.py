@@ -115,6 +115,15 @@ class Executor:
         """From now on, every copy waits for the work that is queued on this stream."""
         self._users.add(stream)
 
+    def join_users(self) -> None:
+        """`follow` the current stream, and order it after the others that have used the pools.
+
+        A step reads pages that earlier steps have written, and writes pages that they have read.
+        """
+        self._users.add()
+        if self._users.several:
+            self._users.outside_capture(self._users.catch_up)
+
     def mark(self) -> None:
         """Call when a step ends. Copies then follow it even if its stream goes on to capture."""
         self._users.mark()

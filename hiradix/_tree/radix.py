@@ -135,8 +135,8 @@ class Radix:
         lower.tokens, lower.media = upper.tokens + lower.tokens, upper.media + lower.media
         lower.notes = upper.notes and lower.notes and upper.notes + lower.notes
         upper.parent.children[upper.label] = lower
-        for top, bottom, bottom.used in zip(upper.parts, lower.parts, stamps, strict=True):
-            bottom.worth = min(top.worth, bottom.worth)
+        for top, bottom, used in zip(upper.parts, lower.parts, stamps, strict=True):
+            bottom.used, bottom.worth = used, min(top.worth, bottom.worth)
             if top.device is not None and bottom.device is not None:
                 bottom.device = np.concatenate([top.device, bottom.device])
             if top.host and bottom.host:

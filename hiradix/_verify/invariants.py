@@ -51,8 +51,9 @@ def check_own_pages(planner: Planner[OwnOwner]) -> None:
         owned = [_pages(node.parts[c]) for node in nodes]
         for request in running:
             owned.append(backend.translate(c, request.pages[request.end : request.ends[c]]))
+        withheld = [pages.tables[c] for step in planner.owner.withheld.values() for pages in step]
         capacity = backend.capacity(c)
-        everything = np.sort(np.concatenate([*owned, backend.free_lists[c].contents()]))
+        everything = np.sort(np.concatenate([*owned, *withheld, backend.free_lists[c].contents()]))
         _require(
             np.array_equal(everything, np.arange(1, capacity + 1)),
             "device pages are leaked or have two owners in component",

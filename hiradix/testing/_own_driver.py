@@ -186,6 +186,9 @@ class OwnDriver(Driver[LeaseClient, StepForward]):
     def release(self, client: LeaseClient, *, preempted: bool = False) -> None:
         client.lease.release()
         self.last_released = client
+        for forward in self.open:
+            if client in forward.clients:
+                forward.step.cancel()
         self._leave(client)
 
     def audit(self) -> None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from itertools import chain
 
 import numpy as np
 
@@ -40,6 +41,20 @@ class OwnOwner(DeviceOwner):
     def __init__(self, pages: Sequence[int]) -> None:
         super().__init__(OwnPages(pages))
         self.running: dict[PagedRequest, None] = {}
+        self.withheld: dict[object, list[PageTables]] = {}
+        """Pages that belong to nobody, but that a step from before a restart may still write."""
+
+    def withhold(self, withheld: dict[object, list[PageTables]]) -> None:
+        """For a new owner, all of whose pages are free."""
+        self.withheld = withheld
+        for pages in chain.from_iterable(withheld.values()):
+            for free_list, handles in zip(self.pages.free_lists, pages.tables, strict=True):
+                free_list.remove(handles)
+
+    def stop_withholding(self, step: object) -> None:
+        for pages in self.withheld.pop(step, ()):
+            for component, handles in enumerate(pages.tables):
+                self.pages.free(component, handles)
 
     def require_fit(self, start: int, end: int, chunk: int) -> None:
         """The pools must be able to take one request from token `start` to `end` in chunks."""

@@ -1,0 +1,140 @@
+"""What a cache shares with its leases and steps, and the one door through which calls enter."""
+
+from __future__ import annotations
+
+import logging
+import threading
+from collections import deque
+from collections.abc import Callable
+from functools import partial
+from typing import Any, TypeVar
+
+from hiradix._errors import ClosedError, CorruptionError, HiradixError, ReentryError, RestartError
+from hiradix._layout import Layout
+from hiradix._planner.owners.own import OwnOwner
+from hiradix._runtime import Runtime
+from hiradix._step.requests import LeasedRequest, Requests
+from hiradix._step.write import Writer
+
+logger = logging.getLogger("hiradix")
+
+T = TypeVar("T")
+
+
+class Context:
+    """Calls run one at a time and whole, whatever threads, finalizers and signals do."""
+
+    def __init__(self, layout: Layout, runtime: Runtime[OwnOwner]) -> None:
+        self.layout, self.stats, self.alone = layout, runtime.planner.stats, runtime.agreement.alone
+        self.closed = False
+        self._memory: tuple[Runtime[OwnOwner], Writer] | None = (
+            runtime,
+            Writer(layout, runtime.pools),
+        )
+        self.requests = _requests_of(runtime)
+        self.later: deque[Callable[[], object]] = deque()
+        """Calls to make as soon as none is running. Each may be repeated after an interrupt."""
+        self._lock: Any = threading.RLock()
+
+    @property
+    def runtime(self) -> Runtime[OwnOwner]:
+        return self._open()[0]
+
+    @property
+    def writer(self) -> Writer:
+        return self._open()[1]
+
+    def call(self, function: Callable[..., T], *arguments: Any) -> T:
+        if self._lock._is_owned():
+            raise ReentryError(
+                "a finalizer or a signal handler called the cache in the middle of another call, "
+                "where it can only release, cancel, evict, back up, flush, close or read counts"
+            )
+        # On one line, so that not even a debugger's exception can come before the lock's release.
+        with self._lock: return self._run(function, arguments)  # fmt: skip  # noqa: E701
+
+    def call_soon(self, function: Callable[..., object], *arguments: Any) -> None:
+        """`call`, but in the middle of another call it runs right after that one."""
+        if self._lock._is_owned():
+            self.later.append(partial(function, *arguments))
+        else:
+            self.call(function, *arguments)
+
+    def read(self, function: Callable[[], T]) -> T:
+        """`call` for counts, which can be read in the middle of another call too."""
+        return function() if self._lock._is_owned() else self.call(function)
+
+    def polled(self) -> Requests:
+        """A lone rank takes in what has ended before it decides anything."""
+        runtime = self.runtime
+        if self.alone:
+            runtime.poll()
+        return self.requests
+
+    def release(self, request: LeasedRequest) -> None:
+        if not request.released and not self.closed:
+            if request.batch is not None:  # Its forward may be queued.
+                self.runtime.executor.mark()
+            self.requests.release(request)
+
+    def close(self) -> None:
+        if self._memory is None:
+            return
+        runtime, first = self._memory[0], not self.closed
+        try:
+            self.closed = True
+            if first:
+                runtime.planner.flush()
+                runtime.poll(copies=True, checks=True)
+        finally:
+            self.requests.abandon("the cache is closed")
+            runtime.executor.close()
+            self._memory = self.requests.seal = None  # Leases and steps may outlive the cache.
+
+    def _open(self) -> tuple[Runtime[OwnOwner], Writer]:
+        if self.closed or self._memory is None:
+            raise ClosedError("the cache is closed")
+        return self._memory
+
+    def _run(self, function: Callable[..., T], arguments: tuple[Any, ...]) -> T:
+        # Before too, because what follows a call can itself be interrupted.
+        if self.later or self.requests.scope.open:
+            self._catch_up()
+        try:
+            return function(*arguments)
+        finally:
+            if self.later or self.requests.scope.open:
+                self._catch_up()
+
+    def _catch_up(self) -> None:
+        while True:
+            if self.requests.scope.open and not self.closed:
+                self._restart()
+            if not self.later:
+                return
+            try:
+                self.later[0]()
+            except HiradixError as error:  # Whoever made that call is gone.
+                logger.error("hiradix: a call that was put off has failed: %s", error)
+            self.later.popleft()
+
+    def _restart(self) -> None:
+        """An operation was cut short. Until the last line has run, the next call does it again."""
+        runtime, old = self.runtime, self.requests
+        error = RestartError(
+            "the cache has started empty, because a call was cut short on this rank or another"
+        )
+        logger.error("hiradix: %s. Its %d running requests fail.", error, len(old.live))
+        runtime.restart(OwnOwner(runtime.pools.pages))
+        new = _requests_of(runtime)
+        new.succeed(old, error)
+        self.requests = new
+
+
+def _requests_of(runtime: Runtime[OwnOwner]) -> Requests:
+    requests = Requests(runtime.planner)
+    if runtime.canary is not None:
+        requests.seal = runtime.canary.seal
+    if runtime.verify == "raise":
+        requests.fatal += (CorruptionError,)
+    return requests
