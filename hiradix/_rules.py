@@ -29,6 +29,10 @@ class Full:
         """The most `step_pages` on the way from token `start` to `end`, `chunk` at a time."""
         return self.step_pages(start, end)
 
+    def most_pages(self, start: int, end: int, chunk: int) -> int:
+        """A bound on `peak_pages` that holds however the way is cut, in steps up to `chunk`."""
+        return self.step_pages(start, end)
+
 
 @dataclass(frozen=True, slots=True)
 class Window(Full):
@@ -50,3 +54,7 @@ class Window(Full):
         # Alignments repeat every `page_size` chunks, and later chunks hold no fewer pages.
         firsts = range(start, end, chunk)[-self.page_size - 1 :]
         return max(self.step_pages(first, min(first + chunk, end)) for first in firsts)
+
+    def most_pages(self, start: int, end: int, chunk: int) -> int:
+        widest = -(-(self.tokens + chunk - 2) // self.page_size) + 1
+        return min(widest, self.step_pages(start, end))

@@ -85,7 +85,7 @@ class Requests:
         ends = [layout.pages_for(min(tokens, hit + request.chunk))] * len(layout.components)
         ends[FULL] = layout.pages_for(tokens)
         extra = [end - request.found.hit for end in ends]
-        if refusal := self.planner.restore(request, extra):
+        if refusal := self.owner.admission(request) or self.planner.restore(request, extra):
             return refusal
         self.planner.admit(request)
         request.key.own_tokens(hit if self.seal is None else 0)  # Only the canary reads the hit.

@@ -103,7 +103,10 @@ class OwnDriver(Driver[LeaseClient, StepForward]):
         if not isinstance(lease, Lease):
             require_equal(isinstance(lease, CacheFullError), fits, "refusal", "whether it can fit")
             if fits:
-                self._require_shortage(before[0], peaks, others=len(self.clients))
+                rest = [
+                    oracle.pages_touched(w, self.size, match.hit, len(prompt)) for w in self.windows
+                ]
+                self._require_shortage(before[0], rest, others=len(self.clients))
             self.require_unchanged(before, "a refused acquire")
             return None
         client = self._join(LeaseClient(arrival, lease), lease.hit)
@@ -221,14 +224,9 @@ class OwnDriver(Driver[LeaseClient, StepForward]):
             new = sum((end - 1) // size - (start - 1) // size for start, end in spans)
             self._require_shortage(capacity, [new] * len(self.windows), len(self.clients) - 1)
         else:
-            # The window moves on when tokens enter the tree, which decoded ones do in batches.
-            held = [
-                (max(min(start, len(client.prompt)), start - self.internals.stride + 1), end)
-                for client, (start, end) in zip(clients, spans, strict=True)
-            ]
             too_large = any(
                 oracle.pages_touched(window, size, start, end) > pool
-                for start, end in held
+                for start, end in spans
                 for window, pool in zip(self.windows, self.setup.pages, strict=True)
             )
             require(too_large, "refusal", "a step that can fit was refused for good")
@@ -238,6 +236,10 @@ class OwnDriver(Driver[LeaseClient, StepForward]):
 
     def _require_shortage(self, capacity: Capacity, pages: list[int], others: int) -> None:
         require(others or capacity.copies_in_flight, "refusal", "a lone request must wait for none")
-        pools = zip(pages, capacity.device.values(), strict=True)
-        short = any(count * self.size > usage.available for count, usage in pools)
+        # The rest of each admitted prompt comes first.
+        promised = sum(self.layout.pages_for(len(c.prompt[len(c.tokens) :])) for c in self.clients)
+        pools = enumerate(zip(pages, capacity.device.values(), strict=True))
+        short = any(
+            (n + promised * bool(c)) * self.size > usage.available for c, (n, usage) in pools
+        )
         require(short, "refusal", "a request was refused although every pool has room")
