@@ -9,7 +9,7 @@ from sortedcontainers import SortedList
 from hiradix._plans import ArenaShape, Extent
 
 _LONG_RUN = 2 << 20  # From about this size, a DMA piece's own cost no longer shows.
-_SLACK = 32  # Up to this fraction of the arena stays free, so that holes can merge.
+_SLACK = 40  # Up to this fraction of the arena stays free, so that holes can merge.
 
 
 class Arena:
