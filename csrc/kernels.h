@@ -22,7 +22,7 @@ struct Pages {
   const int32_t* numbers;
 };
 
-// A component's hiradix._plans.PageFormat. Slices of any other size than `raw_bytes` are packed.
+// A component's hiradix._plans.PageFormat.
 struct Format {
   int64_t raw_bytes, value_bytes;
 };
@@ -43,7 +43,7 @@ struct Slices {
   const Run* runs;
   int run_count, first, count;
   int blocks;  // the most that may work on them, over all planes
-  bool staged;
+  bool staged, packed;
   char* base;
   int64_t slice_bytes, plane_bytes;
 };

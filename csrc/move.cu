@@ -197,7 +197,7 @@ Kernel kernel_for(bool packed, bool to_pools) {
   return to_pools ? move_raw<true> : move_raw<false>;
 }
 
-bool is_packed(const Slices& slices) { return slices.slice_bytes != slices.format.raw_bytes; }
+bool is_packed(const Slices& slices) { return slices.packed; }
 
 }  // namespace
 

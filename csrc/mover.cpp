@@ -96,16 +96,15 @@ void Mover::wait_for_streams() const {
 // Joins neighbouring extents, and lists those of one kind.
 void Mover::list_runs(Work& work, size_t transfer, bool staged, bool packed) const {
   const auto& extents = work.transfers[transfer].extents;
-  List list{transfer, work.runs.size(), 0, 0, 0};
+  List list{transfer, work.runs.size(), 0, 0, 0, packed};
   int32_t index = 0;
   for (size_t i = 0; i < extents.size();) {
-    auto [offset, pages, slice] = extents[i];
+    auto [offset, pages, slice, format] = extents[i];
     while (++i < extents.size() && std::get<0>(extents[i]) == offset + pages * slice &&
-           std::get<2>(extents[i]) == slice)
+           std::get<3>(extents[i]) == format)
       pages += std::get<1>(extents[i]);
     const bool fits = slice * work.most_planes <= setup_.stage_bytes;
-    if (staged == (fits && pages * slice >= setup_.dma_bytes) &&
-        packed == (slice != work.transfers[transfer].format.raw_bytes)) {
+    if (staged == (fits && pages * slice >= setup_.dma_bytes) && packed == (format == kPacked)) {
       work.runs.push_back({list.pages, index, offset});
       list.pages += pages;
       list.slice_bytes = slice;
@@ -214,6 +213,7 @@ void Mover::launch(Work& work, const std::vector<Share>& shares) {
     share.first = first;
     share.count = count;
     share.slice_bytes = list->slice_bytes;
+    share.packed = list->packed;
     share.staged = staged;
     share.base = staged ? staged : setup_.host + plane * setup_.plane_bytes;
     share.plane_bytes = staged ? count * list->slice_bytes : setup_.plane_bytes;

@@ -26,12 +26,15 @@
 
 namespace hiradix {
 
+constexpr int kPacked = 1;  // hiradix._plans.PACKED
+
 // One component's share of a copy: its host extents, in the order of its page numbers.
 struct Transfer {
   Pages pages;
   Format format;
-  bool* overflowed;                                            // Null unless the copy packs.
-  std::vector<std::tuple<int64_t, int32_t, int64_t>> extents;  // hiradix._plans.Extent
+  bool* overflowed;  // Null unless the copy packs.
+  // hiradix._plans.Extent: the offset, pages, stride and format.
+  std::vector<std::tuple<int64_t, int32_t, int64_t, int>> extents;
 };
 
 // Gives device addresses: each transfer's page numbers, and then a Run's room for each extent.
@@ -76,6 +79,7 @@ class Mover {
     size_t transfer, begin, end;
     int pages;
     int64_t slice_bytes;
+    bool packed;
   };
   // Pages [first, first + count) of a list, in a stage or, if that is null, on the host.
   struct Share {

@@ -13,9 +13,8 @@ So consecutive pages form one long run in every plane, early layers can be copie
 ones without shortening the runs, and splitting a run moves no bytes.
 
 Where a page can be packed, each slice has a sixteenth of its bf16 buffers and then a sixteenth
-of the rest, such as the canary's tag. Packing shortens the first of these, so an extent's stride
-tells whether it is packed. A byte lies in the same plane either way, which lets one copy follow
-another plane by plane.
+of the rest, such as the canary's tag. Packing shortens the first of these. A byte lies in the
+same plane either way, which lets one copy follow another plane by plane.
 """
 
 from __future__ import annotations
@@ -49,12 +48,24 @@ Handles: TypeAlias = NDArray[np.int32]
 Direction: TypeAlias = Literal["backup", "restore"]
 
 
+RAW, PACKED = 0, 1
+"""How an extent's pages are stored. The extension has the same numbers."""
+
+
 class Extent(NamedTuple):
     """`pages` consecutive host pages, `stride` bytes apart, from `offset` in a first plane."""
 
     offset: int
     pages: int
     stride: int
+    format: int = RAW
+
+    @property
+    def end(self) -> int:
+        return self.offset + self.pages * self.stride
+
+    def piece(self, first: int, pages: int) -> Extent:
+        return Extent(self.offset + first * self.stride, pages, self.stride, self.format)
 
 
 class Transfer(NamedTuple):
@@ -143,6 +154,9 @@ class PageFormat:
     def packed_bytes(self) -> int:
         """A packed page's slice. It equals `slice_bytes` for a page that cannot be packed."""
         return packed_size(self.value_bytes) + self.rest_bytes
+
+    def stride(self, format_: int) -> int:
+        return self.packed_bytes if format_ == PACKED else self.slice_bytes
 
     @classmethod
     def of(cls, layout: Layout) -> tuple[PageFormat, ...]:

@@ -70,7 +70,7 @@ class Planner(Generic[AnyOwner]):
             return False
         firsts = self.layout.first_pages(found.hit * self.layout.page_size)
         return any(
-            part.device is None and (self.packing.is_packed(part) or self.owner.confirms_backups)
+            part.device is None and (part.packed or self.owner.confirms_backups)
             for node in found.path
             for part, first in zip(node.parts, firsts, strict=True)
             if part.backup and max(first, request.end, node.start) < min(node.end, found.hit)

@@ -27,13 +27,13 @@ class Ledger:
         self._staged: Backup | None = None
         self._staged_bytes = 0
 
-    def stage(self, part: Part, pages: Handles, *, packed: bool) -> Backup:
+    def stage(self, part: Part, pages: Handles) -> Backup:
         """Add a part, which has its host pages, to the next backup."""
         assert part.host
         backup = self._staged = self._staged or Backup(self.new_id())
         backup.parts.append(part)
         backup.pieces.append((part.component, pages, part.host))
-        if packed:
+        if part.packed:
             backup.packed[part.component] = backup.packed.get(part.component, 0) + len(pages)
         self._staged_bytes += len(pages) * part.host[0].stride * PLANES
         if self._staged_bytes >= _BATCH_BYTES:

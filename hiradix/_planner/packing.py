@@ -7,7 +7,7 @@ from bisect import bisect_left
 from collections.abc import Sequence
 
 from hiradix._layout import Layout
-from hiradix._plans import PageFormat
+from hiradix._plans import PACKED, RAW, PageFormat
 from hiradix._stats import Stats
 from hiradix._tree.node import Part
 
@@ -19,29 +19,26 @@ _LIMIT = 8 * _STRIKE
 
 
 class Packing:
-    """`strides` are those that new host pages get, by component."""
+    """`formats` and `strides` are those that new host pages get, by component."""
 
     def __init__(self, layout: Layout, stats: Stats, *, enabled: bool) -> None:
-        formats = PageFormat.of(layout)
-        self._layout, self._stats = layout, stats
-        self._raw = [page.slice_bytes for page in formats]
-        self.strides = [page.packed_bytes if enabled else page.slice_bytes for page in formats]
-        self._strikes = [0] * len(formats)
+        self._layout, self._stats, self._pages = layout, stats, PageFormat.of(layout)
+        self.formats = [PACKED if enabled and page.value_bytes else RAW for page in self._pages]
+        self.strides = list(map(PageFormat.stride, self._pages, self.formats))
+        self._strikes = [0] * len(self._pages)
 
-    @property
-    def active(self) -> bool:
-        return self.strides != self._raw
-
-    def stride(self, part: Part) -> int:
-        return (self._raw if part.overflows else self.strides)[part.component]
+    def choose(self, part: Part) -> tuple[int, int]:
+        """The stride and the format for a backup of the part."""
+        c = part.component
+        return (
+            (self._pages[c].slice_bytes, RAW)
+            if part.overflows
+            else (self.strides[c], self.formats[c])
+        )
 
     def size(self, part: Part) -> int:
         """What a backup of the part would take of each plane."""
-        return part.node.pages * self.stride(part)
-
-    def is_packed(self, part: Part) -> bool:
-        """A part's extents are all of one kind."""
-        return bool(part.host and part.host[0].stride != self._raw[part.component])
+        return part.node.pages * self.choose(part)[0]
 
     def record(self, component: int, pages: int, redone: int, dropped: int) -> None:
         """A backup that packed `pages` has ended."""
@@ -50,8 +47,11 @@ class Packing:
         self._stats.overflow_dropped_pages += dropped
         change = _STRIKE if dropped or redone * _TOLERATED > pages else -1
         self._strikes[component] = strikes = max(0, self._strikes[component] + change)
-        if strikes >= _LIMIT and self.strides[component] != self._raw[component]:
-            self.strides[component] = self._raw[component]
+        if strikes >= _LIMIT and self.formats[component] == PACKED:
+            self.formats[component], self.strides[component] = (
+                RAW,
+                self._pages[component].slice_bytes,
+            )
             logger.warning(
                 "hiradix: the pages of component %r keep overflowing when packed, so from now "
                 "on they are stored raw",
@@ -63,7 +63,7 @@ def overflowed_runs(part: Part, offsets: Sequence[int]) -> list[tuple[int, int]]
     """The ranges of the part's pages whose host offsets are among the sorted `offsets`."""
     runs: list[tuple[int, int]] = []
     first = part.node.start
-    for start, pages, stride in part.host or ():
+    for start, pages, stride, _ in part.host or ():
         low, high = bisect_left(offsets, start), bisect_left(offsets, start + pages * stride)
         for offset in offsets[low:high]:
             page = first + (offset - start) // stride

@@ -228,15 +228,15 @@ class Residency:
 
     def _host_room(self, part: Part, worth: int) -> tuple[Extent, ...] | None:
         """Host pages for the part, taken from whatever is worth less."""
-        pages, stride = part.node.pages, self.packing.stride(part)
+        pages, (stride, format_) = part.node.pages, self.packing.choose(part)
         if not stride:
             return ()
         queue, place = self._order.host, (worth, *entry(part)[1:])
         if pages * stride > self.arena.capacity and part.component != FULL:
             return None
-        while (extents := self.arena.allocate(pages, stride, scraps=False)) is None:
+        while (extents := self.arena.allocate(pages, stride, format_, scraps=False)) is None:
             if not queue or queue.entries[0] > place:
-                if (extents := self.arena.allocate(pages, stride, scraps=True)) is None:
+                if (extents := self.arena.allocate(pages, stride, format_, scraps=True)) is None:
                     self._save_head(part)
                 break
             self._evict_from_host(queue.first())
@@ -244,7 +244,7 @@ class Residency:
 
     def _save_head(self, part: Part) -> None:
         """The host cannot take a whole FULL part, but a prefix of it is still of use."""
-        pages = self.arena.room(self.packing.stride(part))
+        pages = self.arena.room(self.packing.choose(part)[0])
         if part.component == FULL and part.device is not None and pages:
             self.back_up([self.radix.cut(part.node, part.node.start + pages).parts[FULL]])
 
@@ -254,7 +254,7 @@ class Residency:
         self._count_if_new(part)
         part.host = extents
         if extents:
-            part.backup = self._ledger.stage(part, pages, packed=self.packing.is_packed(part))
+            part.backup = self._ledger.stage(part, pages)
         self._order.requeue(part)
 
     def _count_if_new(self, part: Part) -> None:

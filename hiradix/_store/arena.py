@@ -6,7 +6,7 @@ from collections.abc import Iterable
 
 from sortedcontainers import SortedList
 
-from hiradix._plans import ArenaShape, Extent
+from hiradix._plans import RAW, ArenaShape, Extent
 
 _LONG_RUN = 2 << 20  # From about this size, a DMA piece's own cost no longer shows.
 _SLACK = 40  # Up to this fraction of the arena stays free, so that holes can merge.
@@ -25,7 +25,9 @@ class Arena:
         for chunk in range(shape.chunks):
             self._add(chunk * shape.chunk_bytes, shape.plane_bytes)
 
-    def allocate(self, pages: int, stride: int, *, scraps: bool) -> tuple[Extent, ...] | None:
+    def allocate(
+        self, pages: int, stride: int, format_: int = RAW, *, scraps: bool
+    ) -> tuple[Extent, ...] | None:
         """Room for `pages`, or None: right after the last allocation, or else in the smallest
         hole that takes them all, or else in several holes, the largest first.
 
@@ -42,18 +44,18 @@ class Arena:
         if count < pages and (hole := next(self._by_size.irange((pages * stride, 0)), None)):
             self._next, count = hole[1], pages
         if count:
-            extents.append(Extent(self._next, count, stride))
+            extents.append(Extent(self._next, count, stride, format_))
             pages -= count
         for size, offset in reversed(self._by_size):
             if not pages or size < max(stride, min(shortest, pages * stride)):
                 break
             if offset != self._next:
-                extents.append(Extent(offset, min(pages, size // stride), stride))
+                extents.append(Extent(offset, min(pages, size // stride), stride, format_))
                 pages -= extents[-1].pages
         if pages:
             return None
-        for offset, count, _ in extents:
-            end, self._next = self._remove(offset), offset + count * stride
+        for extent in extents:
+            end, self._next = self._remove(extent.offset), extent.end
             if self._next < end:
                 self._add(self._next, end - self._next)
         return tuple(extents)
@@ -63,8 +65,8 @@ class Arena:
         return sum(size // stride for size, _ in self._by_size.irange((stride, 0)))
 
     def release(self, extents: Iterable[Extent]) -> None:
-        for start, pages, stride in extents:
-            end = start + pages * stride
+        for extent in extents:
+            start, end = extent.offset, extent.end
             if end in self._end_of:
                 end = self._remove(end)
             if start in self._start_of:

@@ -36,10 +36,10 @@ def to_slices(
     return torch.cat([values.unflatten(0, (count, PLANES)), rest], 2), overflowed
 
 
-def from_slices(slices: torch.Tensor, page: PageFormat) -> torch.Tensor:
+def from_slices(slices: torch.Tensor, page: PageFormat, *, packed: bool) -> torch.Tensor:
     split = slices.shape[2] - page.rest_bytes
     values = slices[:, :, :split]
-    if split != page.value_bytes:
+    if packed:
         values = unpack(values.flatten(0, 1), page.value_bytes).unflatten(0, (-1, PLANES))
     return torch.cat([values.flatten(1), slices[:, :, split:].flatten(1)], 1)
 

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from hiradix._plans import CopyPlan, Handles
+from hiradix._plans import PACKED, CopyPlan, Handles
 from hiradix._store.pools import Pools
 from hiradix._transfer.host import HostMemory
 
@@ -70,17 +70,14 @@ def flagged_offsets(plan: CopyPlan, flags: NDArray[np.bool_]) -> tuple[int, ...]
     if not flags.any():
         return ()
     extents = [extent for transfer in plan.transfers for extent in transfer.extents]
-    offsets = np.concatenate([first + np.arange(n) * stride for first, n, stride in extents])
+    offsets = np.concatenate([first + np.arange(n) * stride for first, n, stride, _ in extents])
     return tuple(offsets[flags].tolist())
 
 
 def overflow_flags(memory: Memory, plan: CopyPlan) -> torch.Tensor:
     """A cleared flag for each page, which a GPU can set. Empty unless the plan packs any."""
-    formats = memory.pools.formats
     packs = plan.direction == "backup" and any(
-        extent.stride != formats[t.component].slice_bytes
-        for t in plan.transfers
-        for extent in t.extents
+        extent.format == PACKED for t in plan.transfers for extent in t.extents
     )
     pages = sum(len(t.handles) for t in plan.transfers) if packs else 0
     pinned = packs and memory.pools.device.type == "cuda"

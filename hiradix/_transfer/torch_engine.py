@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 import torch
 
 from hiradix._gpu import on_device, private_stream
-from hiradix._plans import PLANES, CopyPlan, Extent
+from hiradix._plans import PACKED, PLANES, CopyPlan, Extent
 from hiradix._transfer.codec import from_slices, to_slices
 from hiradix._transfer.engine import Job, Memory, flagged_offsets, overflow_flags
 
@@ -32,7 +32,7 @@ def copy_pages(memory: Memory, plan: CopyPlan, pages: Sequence[torch.Tensor]) ->
             if plan.direction == "restore":
                 staged = torch.empty(host.shape, dtype=torch.uint8, device=pools.device)
                 _copy_planes(staged, host)
-                whole = from_slices(staged.transpose(0, 1), page)
+                whole = from_slices(staged.transpose(0, 1), page, packed=extent.format == PACKED)
                 for raw, start, size in buffers:
                     raw.index_copy_(0, index, whole[:, start : start + size])
             else:
@@ -40,8 +40,7 @@ def copy_pages(memory: Memory, plan: CopyPlan, pages: Sequence[torch.Tensor]) ->
                 whole = torch.zeros(shape, dtype=torch.uint8, device=pools.device)
                 for raw, start, size in buffers:
                     whole[:, start : start + size] = raw.index_select(0, index)
-                packed = extent.stride != page.slice_bytes
-                slices, overflowed = to_slices(whole, page, packed=packed)
+                slices, overflowed = to_slices(whole, page, packed=extent.format == PACKED)
                 if overflowed is not None:
                     flags[first : first + extent.pages].copy_(overflowed, non_blocking=True)
                 _copy_planes(host, slices.transpose(0, 1))
@@ -58,10 +57,10 @@ def _copy_planes(target: torch.Tensor, source: torch.Tensor) -> None:
 
 
 def _pieces(extents: Sequence[Extent]) -> Iterator[Extent]:
-    for offset, pages, stride in extents:
-        most = max(1, _PIECE_BYTES // (stride * PLANES))
-        for first in range(0, pages, most):
-            yield Extent(offset + first * stride, min(most, pages - first), stride)
+    for extent in extents:
+        most = max(1, _PIECE_BYTES // (extent.stride * PLANES))
+        for first in range(0, extent.pages, most):
+            yield extent.piece(first, min(most, extent.pages - first))
 
 
 class FinishedJob:

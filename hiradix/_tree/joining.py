@@ -45,7 +45,7 @@ def _same_state(top: Part, bottom: Part) -> bool:
     return (
         top.locks == bottom.locks
         and (top.device is None) == (bottom.device is None)
-        and (top.host and top.host[0].stride) == (bottom.host and bottom.host[0].stride)
+        and (top.host is None, top.packed) == (bottom.host is None, bottom.packed)
         and not (top.backup or top.restore or bottom.backup or bottom.restore)
         and (
             (top.worth, top.cold, top.overflows) == (bottom.worth, bottom.cold, bottom.overflows)

@@ -11,7 +11,7 @@ import numpy as np
 from hiradix._errors import HiradixError
 from hiradix._keys import Media
 from hiradix._layout import FULL
-from hiradix._plans import Direction, Extent, Handles
+from hiradix._plans import PACKED, Direction, Extent, Handles
 
 # What a part is worth. Less is evicted first, and only KEPT displaces its like.
 SPARE = 0  # SWA in mid-prompt, and whatever a request asked not to keep
@@ -63,6 +63,11 @@ class Part:
     @property
     def kept(self) -> bool:
         return self.worth == KEPT
+
+    @property
+    def packed(self) -> bool:
+        """A part's extents all have one format."""
+        return bool(self.host and self.host[0].format == PACKED)
 
     @property
     def resident(self) -> bool:

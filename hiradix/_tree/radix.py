@@ -235,7 +235,7 @@ class Radix:
 
 def _join_extents(head: tuple[Extent, ...], tail: tuple[Extent, ...]) -> tuple[Extent, ...]:
     last, first = head[-1], tail[0]
-    if last.offset + last.pages * last.stride != first.offset:
+    if last.end != first.offset:
         return head + tail
     return (*head[:-1], last._replace(pages=last.pages + first.pages), *tail[1:])
 
@@ -254,11 +254,11 @@ def _split_part(top: Part, bottom: Part, pages: int) -> None:
         top.device, bottom.device = bottom.device[:pages].copy(), bottom.device[pages:].copy()
     if bottom.host is not None:
         head, tail = [], []
-        for offset, length, stride in bottom.host:
-            taken = min(length, pages)
+        for extent in bottom.host:
+            taken = min(extent.pages, pages)
             pages -= taken
             if taken:
-                head.append(Extent(offset, taken, stride))
-            if taken < length:
-                tail.append(Extent(offset + taken * stride, length - taken, stride))
+                head.append(extent if taken == extent.pages else extent.piece(0, taken))
+            if taken < extent.pages:
+                tail.append(extent.piece(taken, extent.pages - taken) if taken else extent)
         top.host, bottom.host = tuple(head), tuple(tail)

@@ -223,7 +223,7 @@ class ManualEngine:
 
     def _view(self, extent: Extent) -> NDArray[np.uint8]:
         """The extent's bytes as (pages, planes, slice bytes)."""
-        offset, pages, stride = extent
+        offset, pages, stride, _ = extent
         strides = (stride, self._plane_bytes, 1)
         return np.ndarray((pages, PLANES, stride), np.uint8, self._host.data, offset, strides)
 

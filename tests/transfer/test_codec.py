@@ -8,7 +8,17 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from hiradix import Buffer, Component, Layout
-from hiradix._plans import PLANES, ArenaShape, CopyPlan, Extent, PageFormat, Transfer, packed_size
+from hiradix._plans import (
+    PACKED,
+    PLANES,
+    RAW,
+    ArenaShape,
+    CopyPlan,
+    Extent,
+    PageFormat,
+    Transfer,
+    packed_size,
+)
 from hiradix._store.pools import Pools
 from hiradix._transfer.codec import pack, to_slices, unpack
 from hiradix._transfer.executor import Executor
@@ -72,7 +82,8 @@ def round_trip(where, engine, layout, contents, runs):
     before = [raw.cpu().clone() for raw in raws]
     extents, offset = [], 0
     for i, (pages, packed) in enumerate(runs):
-        extents.append(Extent(offset, pages, page.packed_bytes if packed else page.slice_bytes))
+        format_ = PACKED if packed else RAW
+        extents.append(Extent(offset, pages, page.stride(format_), format_))
         offset += pages * extents[-1].stride + 48 * (i % 2)
 
     copier = Executor(pools, ArenaShape.for_budget(PLANES * offset), engine=engine)
@@ -83,9 +94,9 @@ def round_trip(where, engine, layout, contents, runs):
     assert (backup.error, restore.error, restore.overflowed) == (None, None, ())
 
     (plain, _), (reference, flags) = (to_slices(whole, page, packed=p) for p in (False, True))
-    singles = [Extent(at + i * stride, 1, stride) for at, n, stride in extents for i in range(n)]
+    singles = [extent.piece(i, 1) for extent in extents for i in range(extent.pages)]
     for i, extent in enumerate(singles):
-        if extent.stride == page.packed_bytes:
+        if extent.format == PACKED:
             assert torch.equal(copier.memory.host.view(extent)[:, 0], reference[i]), i
         else:
             assert torch.equal(copier.memory.host.view(extent)[:, 0], plain[i]), i

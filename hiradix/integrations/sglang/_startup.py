@@ -14,6 +14,7 @@ from sglang.srt import runtime_context as config
 
 from hiradix._errors import HostMemoryError, InvalidArgumentError
 from hiradix._planner.owners.engine import EngineOwner
+from hiradix._plans import PACKED
 from hiradix._runtime import Runtime, Verify, stored_layout
 from hiradix._store.pools import Pools
 from hiradix._store.slots import EnginePages
@@ -58,7 +59,7 @@ def create(context: Any) -> HiradixCache:
         "hiradix: ready in %.2f s, with the %s copy engine, packing %s and the canary set to %r",
         time.perf_counter() - started,
         runtime.executor.engine.name,
-        "on" if runtime.planner.packing.active else "off",
+        "on" if PACKED in runtime.planner.packing.formats else "off",
         verify,
     )
     cache = HiradixCache(context, runtime, allocator, pages)
