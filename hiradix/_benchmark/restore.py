@@ -39,7 +39,7 @@ class Case:
     host_bytes: int
 
 
-class Rig:
+class RestoreBench:
     """A cache with scattered device pages, whose full host arena has been turned over.
 
     It packs the rows of `kv`, tiled over its pools. Without that it moves random bits, raw.

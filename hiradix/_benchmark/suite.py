@@ -10,7 +10,7 @@ import torch
 from hiradix._benchmark.kv import Sample
 from hiradix._benchmark.link import measure_link, measure_pinning, random_host_bytes
 from hiradix._benchmark.peers import measure_peers
-from hiradix._benchmark.restore import Case, Rig
+from hiradix._benchmark.restore import Case, RestoreBench
 from hiradix._runtime import Verify
 from hiradix._transfer.host import load_cupy, require_memory
 
@@ -45,13 +45,13 @@ def run_suite(
     host = random_host_bytes(size, device)
 
     def measure(case: Case, verify: Verify) -> dict[str, Any]:
-        rig = Rig(case, device, verify)
+        rig = RestoreBench(case, device, verify)
         with rig.cache:
             report["engine"] = rig.cache._context.runtime.executor.engine.name
             return rig.measure(repeats, gemms=on_gpu and verify == "off")
 
     def measure_packed(case: Case) -> dict[str, Any]:
-        rig = Rig(case, device, kv=sample.values.to(device))
+        rig = RestoreBench(case, device, kv=sample.values.to(device))
         with rig.cache:
             found, stats = rig.measure(repeats, gemms=on_gpu), rig.cache.stats()
             return {

@@ -14,7 +14,7 @@ import typer
 from hiradix._errors import HiradixError
 
 if TYPE_CHECKING:
-    from hiradix._cli.demo_run import Report
+    from hiradix._cli.demo_run import DemoReport
 
 
 class Dtype(StrEnum):
@@ -75,7 +75,7 @@ def _error(value: float | None) -> str:
     return "not finite" if value is None else f"{value:.1e}"
 
 
-def _show(report: Report) -> None:
+def _show(report: DemoReport) -> None:
     from rich.console import Console
     from rich.table import Table
 

@@ -32,7 +32,7 @@ _REPEATABLE_ATTENTION = [
 
 
 @dataclass(frozen=True)
-class Run:
+class DemoRun:
     """An error is None if it is not finite, which JSON cannot express."""
 
     tier: str
@@ -43,11 +43,11 @@ class Run:
 
 
 @dataclass(frozen=True)
-class Report:
+class DemoReport:
     model: str
     device: str
     dtype: str
-    runs: list[Run]
+    runs: list[DemoRun]
     rounding_error: float | None
     allowed_error: float | None
     host_speedup: float
@@ -82,7 +82,7 @@ class _Round:
 
 
 @sdpa_kernel(_REPEATABLE_ATTENTION)
-def run(subject: Subject, say: Callable[[str], None]) -> Report:
+def run(subject: Subject, say: Callable[[str], None]) -> DemoReport:
     model, prompt = subject.model, subject.prompt
     try:
         with _small_cache(subject) as cache:
@@ -102,7 +102,7 @@ def run(subject: Subject, say: Callable[[str], None]) -> Report:
         raise HiradixError(f"{model.device} is out of memory: try fewer --tokens") from None
 
     runs = [
-        Run(tier, len(prompt), answer.hit.hit, answer.ttft_ms, _finite(error))
+        DemoRun(tier, len(prompt), answer.hit.hit, answer.ttft_ms, _finite(error))
         for tier, answer, error in zip(_TIERS, result.answers, errors, strict=True)
     ]
     # Once a run fills a page that is on the device already, it reads that copy from then on. The
@@ -110,7 +110,7 @@ def run(subject: Subject, say: Callable[[str], None]) -> Report:
     compared = min(subject.new_tokens, -len(prompt) % PAGE_SIZE + 1)
     same = torch.equal(*(a.logits[:compared].view(torch.int32) for a in (host, device)))
     on_gpu = model.device.type == "cuda"
-    return Report(
+    return DemoReport(
         model=subject.name,
         device=torch.cuda.get_device_name(model.device) if on_gpu else "cpu",
         dtype=str(model.dtype).removeprefix("torch."),
@@ -144,7 +144,7 @@ def _expected_hit(subject: Subject) -> int:
 
 
 def _failures(
-    subject: Subject, result: _Round, runs: list[Run], same: bool, allowed: float | None
+    subject: Subject, result: _Round, runs: list[DemoRun], same: bool, allowed: float | None
 ) -> list[str]:
     hit = _expected_hit(subject)
     failures = []

@@ -9,7 +9,7 @@ from typer.testing import CliRunner
 from hiradix import InvariantError
 from hiradix._benchmark import suite
 from hiradix._benchmark.kv import load_sample
-from hiradix._benchmark.restore import Case, Rig
+from hiradix._benchmark.restore import Case, RestoreBench
 from hiradix._cli.app import app, main
 from hiradix._store.pages import OwnPages
 from hiradix._transfer.codec import pack, unpack
@@ -74,7 +74,7 @@ def test_bench_prints_a_table(small_host):
 
 
 def test_bench_fails_on_wrong_bytes(monkeypatch):
-    rig = Rig(Case(4 << 20, 256, 16, 16 << 20), torch.device("cpu"))
+    rig = RestoreBench(Case(4 << 20, 256, 16, 16 << 20), torch.device("cpu"))
     restore = type(rig)._restore
 
     def with_a_reversed_translation(*arguments, **options):
@@ -82,7 +82,7 @@ def test_bench_fails_on_wrong_bytes(monkeypatch):
         monkeypatch.setattr(OwnPages, "link", lambda s, c, full, swa: link(s, c, full, swa[::-1]))
         return restore(*arguments, **options)
 
-    monkeypatch.setattr(Rig, "_restore", with_a_reversed_translation)
+    monkeypatch.setattr(RestoreBench, "_restore", with_a_reversed_translation)
     with pytest.raises(InvariantError, match="wrong bytes"):
         rig.measure(1, gemms=False)
 

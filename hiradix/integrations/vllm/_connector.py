@@ -15,7 +15,7 @@ from vllm.v1.metrics.cache_hit_source import CacheHitSource
 from hiradix._transfer.host import require_memory
 from hiradix._units import format_size
 from hiradix.integrations.vllm._geometry import Geometry
-from hiradix.integrations.vllm._messages import Batch, Report
+from hiradix.integrations.vllm._messages import CopyReport, StepOrders
 from hiradix.integrations.vllm._options import parse_options
 from hiradix.integrations.vllm._scheduler import Scheduler
 from hiradix.integrations.vllm._support import groups_of, require_supported
@@ -26,12 +26,12 @@ logger = logging.getLogger("vllm.hiradix")  # vLLM prints only the loggers under
 
 @dataclass
 class _Orders(base.KVConnectorMetadata):  # type: ignore[misc]
-    batch: Batch
+    batch: StepOrders
 
 
 @dataclass
 class _Reports(base.KVConnectorWorkerMetadata):  # type: ignore[misc]
-    reports: list[Report]
+    reports: list[CopyReport]
 
     def aggregate(self, other: _Reports) -> _Reports:
         return _Reports(self.reports + other.reports)

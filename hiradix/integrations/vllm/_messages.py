@@ -9,7 +9,7 @@ from hiradix._plans import CopyPlan, CopyResult
 from hiradix._verify.canary import Heads
 
 
-class Order(NamedTuple):
+class CopyOrder(NamedTuple):
     """A copy for a request. With the canary on, `heads` has an item for each transfer."""
 
     request: str
@@ -17,14 +17,14 @@ class Order(NamedTuple):
     heads: tuple[Heads, ...] = ()
 
 
-class Batch(NamedTuple):
+class StepOrders(NamedTuple):
     """A step's orders. Its forward may overwrite the sources of the backups up to `fence`."""
 
-    orders: tuple[Order, ...] = ()
+    orders: tuple[CopyOrder, ...] = ()
     fence: int = 0
 
 
-class Report(NamedTuple):
+class CopyReport(NamedTuple):
     """How a copy ended on one worker."""
 
     result: CopyResult

@@ -19,7 +19,7 @@ from hiradix._tree.node import Node
 from hiradix._verify.canary import Heads, page_heads
 from hiradix.integrations.vllm._geometry import Geometry
 from hiradix.integrations.vllm._keys import cacheable, catch_up, key_for
-from hiradix.integrations.vllm._messages import Batch, Order, Report
+from hiradix.integrations.vllm._messages import CopyOrder, CopyReport, StepOrders
 from hiradix.integrations.vllm._options import Options
 from hiradix.integrations.vllm._room import Room
 from hiradix.integrations.vllm._sharing import Load, Sharing
@@ -47,7 +47,7 @@ class _Copy:
     pinned: list[Any] = field(default_factory=list)
     tip: Node | None = None
     start: int = 0
-    reports: list[Report] = field(default_factory=list)
+    reports: list[CopyReport] = field(default_factory=list)
 
 
 class Scheduler:
@@ -71,7 +71,7 @@ class Scheduler:
         self._copies: dict[int, _Copy] = {}
         self._loads: dict[int, Load] = {}
         self._room, self._sharing = Room(manager, drafts), Sharing(manager, self._size)
-        self._orders: list[Order] = []
+        self._orders: list[CopyOrder] = []
         self._fence = 0
 
     @property
@@ -138,7 +138,7 @@ class Scheduler:
             self._loads[plan.id] = Load(request, start * self._size, tip.end * self._size)
             self._room.park(request, tip.end * self._size)
 
-    def step(self, output: Any) -> Batch:
+    def step(self, output: Any) -> StepOrders:
         """Save what the step is about to compute. vLLM has not counted the step yet."""
         for id_ in output.preempted_req_ids or ():
             # It may have been admitted again within the step.
@@ -153,7 +153,7 @@ class Scheduler:
                 if reached >= self.planner.owner.due(ours.life):
                     self._save(ours, ours.life, reached)
         self._room.end_step(output.num_scheduled_tokens)
-        batch = Batch(tuple(self._orders), self._fence)
+        batch = StepOrders(tuple(self._orders), self._fence)
         self._orders, self._fence = [], 0
         return batch
 
@@ -166,7 +166,7 @@ class Scheduler:
                 self._save(ours, ours.life, reached)
             self._end(ours)
 
-    def retire(self, reports: Iterable[Report]) -> None:
+    def retire(self, reports: Iterable[CopyReport]) -> None:
         violations: list[Violation] = []
         for report in reports:
             copy = self._copies[report.result.id]
@@ -221,7 +221,7 @@ class Scheduler:
         self._plans.clear()
         for plan in plans:
             heads = () if self._verify == "off" else self._heads(ours, plan, end)
-            self._orders.append(Order(ours.theirs.request_id, plan, heads))
+            self._orders.append(CopyOrder(ours.theirs.request_id, plan, heads))
         return plans
 
     def _heads(self, ours: _Tracked, plan: CopyPlan, end: int) -> tuple[Heads, ...]:

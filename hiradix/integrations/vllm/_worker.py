@@ -17,7 +17,7 @@ from hiradix._transfer.cuda_engine import CudaEngine, Tuning
 from hiradix._transfer.executor import Executor, gpu_problems
 from hiradix._verify.canary import Canary, Heads
 from hiradix.integrations.vllm._geometry import Geometry
-from hiradix.integrations.vllm._messages import Batch, Order, Report
+from hiradix.integrations.vllm._messages import CopyOrder, CopyReport, StepOrders
 from hiradix.integrations.vllm._options import Options
 
 # vLLM has filled the GPU before a connector starts, but for 512 MiB that torch may still take.
@@ -54,11 +54,11 @@ class Worker:
         self._canary = None if options.verify == "off" else Canary(pools, rank)
         self._last_backups = np.zeros((len(pools.pages), blocks), np.int64)
         """With the canary on, the last backup to read each component's tag of each block."""
-        self._restoring: dict[int, Order] = {}
+        self._restoring: dict[int, CopyOrder] = {}
         self._restored: deque[_Restored] = deque()
-        self._reports: list[Report] = []
+        self._reports: list[CopyReport] = []
 
-    def before_forward(self, batch: Batch) -> None:
+    def before_forward(self, batch: StepOrders) -> None:
         """Restores start now, so that they run beside this forward and not after it."""
         for order in batch.orders:
             if order.plan.direction == "backup" and order.plan.id <= batch.fence:
@@ -70,7 +70,7 @@ class Worker:
                 self._restoring[order.plan.id] = order
                 self.executor.submit(order.plan)
 
-    def after_forward(self, batch: Batch) -> None:
+    def after_forward(self, batch: StepOrders) -> None:
         for order in batch.orders:
             if order.plan.direction == "backup" and order.plan.id > batch.fence:
                 self._back_up(order)
@@ -91,16 +91,16 @@ class Worker:
         loads = {}
         while self._restored and not self._restored[0].checks:
             restored = self._restored.popleft()
-            self._reports.append(report := Report(restored.result, tuple(restored.violations)))
+            self._reports.append(report := CopyReport(restored.result, tuple(restored.violations)))
             loads[restored.request] = not report.failed
         return loads
 
-    def take_reports(self) -> list[Report]:
+    def take_reports(self) -> list[CopyReport]:
         """The backups that have ended, and the restores that `finished_loads` has returned."""
         reports, self._reports = self._reports, []
-        return [*map(Report, self.executor.finished("backup")), *reports]
+        return [*map(CopyReport, self.executor.finished("backup")), *reports]
 
-    def _back_up(self, order: Order) -> None:
+    def _back_up(self, order: CopyOrder) -> None:
         if self._canary is not None:
             # vLLM shares blocks by a rule of its own, so one may be in two pages with two tags.
             for component, blocks, _ in order.plan.transfers:
@@ -110,6 +110,6 @@ class Worker:
                 self._canary.seal_as(component, heads, pages)
         self.executor.submit(order.plan)
 
-    def _tagged(self, order: Order) -> Iterator[tuple[int, torch.Tensor, Heads]]:
+    def _tagged(self, order: CopyOrder) -> Iterator[tuple[int, torch.Tensor, Heads]]:
         for transfer, heads in zip(order.plan.transfers, order.heads, strict=True):
             yield transfer.component, upload(transfer.handles, self.executor.device), heads

@@ -16,7 +16,7 @@ from hiradix import LayoutError
 from hiradix._keys import Key, as_tokens
 from hiradix._verify.canary import page_heads
 from hiradix.integrations.vllm._geometry import Geometry, Group, Layer
-from hiradix.integrations.vllm._messages import Batch, Order
+from hiradix.integrations.vllm._messages import CopyOrder, StepOrders
 from hiradix.integrations.vllm._options import Options
 from hiradix.integrations.vllm._worker import Worker
 
@@ -31,7 +31,7 @@ OLD, NEW = _SHUFFLED[: 6 * PAGES].reshape(2, 3, PAGES)
 OLD[1:, :4] = NEW[1:, :6] = 0
 
 
-class Rig:
+class Halves:
     """A worker, and a planner in place of the scheduler's half."""
 
     def __init__(self, device, layout="LBNHC", dtype=torch.bfloat16, **options):
@@ -116,8 +116,8 @@ class Rig:
             heads[[tables[t.component].tolist().index(block) for block in t.handles]]
             for t in plan.transfers
         ]
-        order = Order("request", plan, () if self.options.verify == "off" else tuple(ours))
-        return pickle.loads(pickle.dumps(Batch((order,))))
+        order = CopyOrder("request", plan, () if self.options.verify == "off" else tuple(ours))
+        return pickle.loads(pickle.dumps(StepOrders((order,))))
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
@@ -126,7 +126,7 @@ class Rig:
     [(torch.bfloat16, "off", False), (torch.bfloat16, "log", True), (torch.uint8, "log", True)],
 )
 def test_blocks_come_back_in_other_places(device, layout, dtype, verify, pack):
-    with torch.inference_mode(), Rig(device, layout, dtype, verify=verify, pack=pack) as rig:
+    with torch.inference_mode(), Halves(device, layout, dtype, verify=verify, pack=pack) as rig:
         assert rig.worker.executor.engine.name == device
         rig.step(rig.backup(), rig.forward)
         assert not rig.report().failed
@@ -135,7 +135,7 @@ def test_blocks_come_back_in_other_places(device, layout, dtype, verify, pack):
 
 
 def test_a_page_that_does_not_pack_is_no_hit_until_it_has_gone_raw(device):
-    with Rig(device, pack=True) as rig:
+    with Halves(device, pack=True) as rig:
         wild = rig.computed.select(1, int(OLD[0, 6])).view(torch.int16)
         wild.copy_(torch.randint(1 << 15, wild.shape, dtype=torch.int16))
         rig.step(rig.backup(), rig.forward)
@@ -147,7 +147,7 @@ def test_a_page_that_does_not_pack_is_no_hit_until_it_has_gone_raw(device):
 
 
 def test_the_canary_fails_a_load_of_damaged_bytes(device):
-    with Rig(device, verify="log", pack=True) as rig:
+    with Halves(device, verify="log", pack=True) as rig:
         rig.step(rig.backup(), rig.forward)
         rig.report()
         batch = rig.restore()
@@ -164,7 +164,7 @@ def test_a_copy_that_cannot_start_fails_its_load(device, monkeypatch):
     def refuse(*arguments):
         raise RuntimeError("out of memory")
 
-    with Rig(device, verify="log") as rig:
+    with Halves(device, verify="log") as rig:
         rig.step(rig.backup(), rig.forward)
         rig.report()
         monkeypatch.setattr(rig.worker.executor.engine, "submit", refuse)
@@ -174,7 +174,7 @@ def test_a_copy_that_cannot_start_fails_its_load(device, monkeypatch):
 
 
 def test_a_forward_that_may_overwrite_a_backups_source_follows_it(device):
-    with Rig(device, pack=True) as rig:
+    with Halves(device, pack=True) as rig:
         rig.forward()
         batch = rig.backup()
         if device == "cuda":
@@ -187,13 +187,13 @@ def test_a_forward_that_may_overwrite_a_backups_source_follows_it(device):
 @pytest.mark.gpu
 @pytest.mark.parametrize("verify", ["off", "log"])
 def test_copies_follow_the_forwards_before_them_and_nobody_waits(verify):
-    with Rig(
+    with Halves(
         "cuda", verify=verify, pack=True
     ) as warm:  # A kernel's first launch may wait for the GPU.
         warm.step(warm.backup(), warm.forward)
         warm.report()
         warm.finish()
-    with Rig("cuda", verify=verify, pack=True) as rig:
+    with Halves("cuda", verify=verify, pack=True) as rig:
         batch = rig.backup()
         stall(torch.cuda.current_stream())
         rig.step(batch, rig.forward)
@@ -210,8 +210,8 @@ def test_copies_follow_the_forwards_before_them_and_nobody_waits(verify):
 
 
 def test_tensors_that_are_not_as_described_are_refused():
-    with Rig("cpu") as rig:
-        name, by_head = NAMES[0][0], Rig("cpu", "LHBNC").caches
+    with Halves("cpu") as rig:
+        name, by_head = NAMES[0][0], Halves("cpu", "LHBNC").caches
         for caches, message in (
             ({k: v for k, v in rig.caches.items() if k != name}, "registered no KV cache"),
             ({**rig.caches, name: rig.caches[name].float()}, "is not 64 blocks of torch.bfloat16"),
