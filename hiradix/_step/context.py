@@ -81,8 +81,8 @@ class Context:
         if self._memory is None:
             return
         runtime, first = self._memory[0], not self.closed
+        self.closed = True
         try:
-            self.closed = True
             if first:
                 runtime.planner.flush()
                 runtime.poll(copies=True, checks=True)

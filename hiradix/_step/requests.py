@@ -45,6 +45,10 @@ class Batch:
     starts: list[int]
     stale: str | None = None
 
+    @property
+    def deserted(self) -> bool:
+        return all(request.released for request in self.requests)
+
     def require_fresh(self) -> None:
         if self.stale is not None:
             raise StaleStepError(f"this step cannot be used: {self.stale}")
@@ -142,7 +146,7 @@ class Requests:
     def release(self, request: LeasedRequest) -> None:
         """Cache what was committed and free the rest, as soon as no open step needs it."""
         request.released = True
-        if (batch := request.batch) is not None and all(r.released for r in batch.requests):
+        if (batch := request.batch) is not None and batch.deserted:
             batch.stale = batch.stale or "its leases were released"
             self.owner.stop_withholding(batch)
         if request in self.live:
@@ -171,7 +175,7 @@ class Requests:
                 first = request.length // self.layout.page_size
                 pages = old.owner.tables(request, first, min(request.ends))
                 withheld.setdefault(batch, []).append(pages)
-        self.owner.withhold(withheld)
+        self.owner.withhold({b: pages for b, pages in withheld.items() if not b.deserted})
         old.abandon(str(error), error)
 
     def require_usable(self, request: LeasedRequest) -> None:

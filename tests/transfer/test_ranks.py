@@ -1,5 +1,6 @@
 """Two real gloo processes make the same calls, and their copies end at different steps."""
 
+import contextlib
 import os
 from dataclasses import astuple, replace
 from datetime import timedelta
@@ -15,9 +16,10 @@ from support import (
     prompt,
     serve,
     small_cache,
+    small_layout,
 )
 
-from hiradix import InvalidArgumentError
+from hiradix import InvalidArgumentError, RestartError
 from hiradix.testing._engine import ManualCopies
 
 A = prompt(1, 16)
@@ -91,13 +93,57 @@ def overflow_without_source(rank, cache, copies):
         return lease.hit, cache.stats().overflow_dropped_pages, state(cache)
 
 
+def one_sided_interrupt(rank, cache, copies):
+    serve(cache, A)
+    running = Request(cache, [*A, 0])
+    if rank:
+        cache._context.runtime.planner.residency.evict_host = lambda size: 1 / 0
+    with contextlib.suppress(ZeroDivisionError):
+        cache.evict_host()
+    with pytest.raises(RestartError):
+        cache.poll()
+    running.lease.release()
+    hits = [serve(cache, A).hit, serve(cache, [*A, 0]).hit]
+    return type(running.lease.error).__name__, hits, cache.synchronize(), astuple(cache.capacity())
+
+
+def one_sided_call(rank, cache, copies):
+    serve(cache, A)
+    if rank:
+        serve(cache, prompt(2, 8))
+    with pytest.raises(RestartError, match="same calls"):
+        cache.poll()
+    return cache.match([*A, 0]).hit
+
+
+DIFFERENCES = {
+    "page_size": {"layout": small_layout(page_size=8)},
+    "windows": {"layout": small_layout((None, 12))},
+    "bytes of a page": {"layout": small_layout((None, 8, 8))},
+    "device pool": {"swa": 36},
+    "host tier": {"host": "2MiB"},
+    "pack": {"pack": True},
+    "verify": {"verify": "log"},
+}
+
+
+def refusals(rank):
+    messages = {}
+    for name, options in DIFFERENCES.items():
+        with pytest.raises(InvalidArgumentError) as refusal:
+            small_cache(group=dist.group.WORLD, **(options if rank else {}))
+        messages[name] = str(refusal.value)
+    return messages
+
+
 def run_rank(rank, folder):
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     store = f"file://{folder}/store"
     dist.init_process_group("gloo", store, timedelta(seconds=120), world_size=2, rank=rank)
-    results = {}
+    results = {"refusals": refusals(rank)}
     packed = (overflow_with_source, overflow_without_source)
-    for scenario in (late_copy, one_sided_failure, one_sided_damage, *packed):
+    one_sided = (one_sided_failure, one_sided_damage, one_sided_interrupt, one_sided_call)
+    for scenario in (late_copy, *one_sided, *packed):
         copies, layout = ManualCopies(), packable_layout() if scenario in packed else None
         options = {"engine": copies, "group": dist.group.WORLD, "verify": "log", "pack": True}
         with small_cache(layout, **options) as cache:
@@ -136,6 +182,19 @@ def test_a_page_that_overflows_on_one_rank_is_redone_on_all(agreed):
 
 def test_a_page_that_overflows_on_one_rank_is_dropped_on_all_if_its_source_is_gone(agreed):
     assert agreed["overflow_without_source"][:2] == (8, 2)
+
+
+def test_a_call_that_is_cut_short_on_one_rank_starts_all_of_them_again(agreed):
+    assert agreed["one_sided_interrupt"][:3] == ("RestartError", [0, 16], [])
+
+
+def test_ranks_that_make_different_calls_are_told_and_start_again(agreed):
+    assert agreed["one_sided_call"] == 0
+
+
+@pytest.mark.parametrize("name", DIFFERENCES)
+def test_ranks_that_differ_are_refused_by_name(agreed, name):
+    assert name in agreed["refusals"][name].partition(":")[0]
 
 
 def test_a_group_must_be_a_gloo_group():

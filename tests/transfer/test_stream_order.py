@@ -213,3 +213,12 @@ def test_cuda_works_after_a_registration_fails():
     cupy.cuda.runtime.hostUnregister(third)
     memory.pin(cupy, device)  # Would fail if the first two were still registered.
     memory.unpin()
+
+
+def test_a_step_follows_the_step_on_another_stream_that_wrote_its_hit(cache):
+    with torch.cuda.stream(torch.cuda.Stream()):
+        lease, step = stalled_forward(cache, A)
+        step.commit()
+        lease.release()
+    with torch.cuda.stream(torch.cuda.Stream()):
+        assert serve(cache, [*A, 0]).device_hit == 32

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Sequence
 from itertools import chain
+from typing import Any
 
 import numpy as np
 
@@ -42,10 +43,10 @@ class OwnOwner(DeviceOwner):
     def __init__(self, pages: Sequence[int]) -> None:
         super().__init__(OwnPages(pages))
         self.running: dict[PagedRequest, None] = {}
-        self.withheld: dict[object, list[PageTables]] = {}
+        self.withheld: dict[Any, list[PageTables]] = {}
         """Pages that belong to nobody, but that a step from before a restart may still write."""
 
-    def withhold(self, withheld: dict[object, list[PageTables]]) -> None:
+    def withhold(self, withheld: dict[Any, list[PageTables]]) -> None:
         """For a new owner, all of whose pages are free."""
         self.withheld = withheld
         for pages in chain.from_iterable(withheld.values()):
