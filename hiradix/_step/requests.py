@@ -20,6 +20,7 @@ from hiradix._planner.owners.own import OwnOwner, PagedRequest
 from hiradix._planner.request import NotYet
 from hiradix._planner.scope import operation
 from hiradix._plans import Handles
+from hiradix._step.admission import Admission
 from hiradix._tree.node import NO_HINTS, NOWHERE, Hints, Hold
 from hiradix._tree.radix import Lookup
 from hiradix._units import whole_number
@@ -62,6 +63,7 @@ class Requests:
     def __init__(self, planner: Planner[OwnOwner]) -> None:
         self.planner, self.owner, self.pages = planner, planner.owner, planner.owner.pages
         self.layout, self.scope = planner.layout, planner.scope
+        self._admission = Admission(planner)
         self.live: dict[LeasedRequest, None] = {}
         self._aborted: list[LeasedRequest] = []
         """Released, but in a step that goes on for the others and may still write their pages."""
@@ -79,7 +81,7 @@ class Requests:
         found = checked_match(self.planner, key)
         hit = found.hit * self.layout.page_size
         chunk = tokens if chunk is None else whole_number(chunk, "chunk", 1)
-        self.owner.require_fit(hit, tokens, chunk)
+        self._admission.require_fit(hit, tokens, chunk)
         return LeasedRequest(key, found, hints, hit, chunk)
 
     @operation
@@ -89,7 +91,7 @@ class Requests:
         ends = [layout.pages_for(min(tokens, hit + request.chunk))] * len(layout.components)
         ends[FULL] = layout.pages_for(tokens)
         extra = [end - request.found.hit for end in ends]
-        if refusal := self.owner.admission(request) or self.planner.restore(request, extra):
+        if refusal := self._admission.for_request(request) or self.planner.restore(request, extra):
             return refusal
         self.planner.admit(request)
         request.key.own_tokens(hit if self.seal is None else 0)  # Only the canary reads the hit.
@@ -113,7 +115,7 @@ class Requests:
             if start < request.prompt_tokens or not count:
                 self._check_tokens(request, tokens[offset : offset + count])
             if start + count > request.room:
-                self.owner.require_fit(start, start + count, count)
+                self._admission.require_fit(start, start + count, count)
                 growing.append((request, self.layout.pages_for(start + count)))
             offset += count
         return self._open(Batch(requests, tokens, counts, starts), growing)
@@ -198,7 +200,7 @@ class Requests:
 
     @operation
     def _open(self, batch: Batch, growing: Sequence[tuple[LeasedRequest, int]]) -> Batch | NotYet:
-        if growing and (refusal := self.owner.grow_all(growing)):
+        if growing and (refusal := self._admission.for_step(growing)):
             return refusal
         for request in batch.requests:
             if request.batch is not None:

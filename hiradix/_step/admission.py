@@ -1,0 +1,99 @@
+"""Which requests and steps may have pages, so that every admitted prompt can be finished.
+
+All of a prompt's FULL pages are reserved at once, but its SWA pages a step at a time. Those that
+it may yet need are promised to it, and nothing else may take them.
+"""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Sequence
+
+from hiradix._errors import NeverFitsError
+from hiradix._layout import FULL
+from hiradix._planner.contract import Planner
+from hiradix._planner.owners.own import OwnOwner, PagedRequest
+from hiradix._planner.request import NotYet
+from hiradix._tree.node import Part
+
+
+class Admission:
+    def __init__(self, planner: Planner[OwnOwner]) -> None:
+        self._planner, self._owner, self._layout = planner, planner.owner, planner.layout
+        self._pools = planner.residency.pools
+
+    def require_fit(self, start: int, end: int, chunk: int) -> None:
+        """The pools must be able to take one request from token `start` to `end` in chunks."""
+        for c, rule in enumerate(self._layout._rules):
+            if rule.step_pages(start, end) <= (pool := self._pools[c]):
+                continue
+            if (peak := rule.peak_pages(start, end, chunk)) > pool:
+                smaller = c != FULL and chunk > self._layout.page_size
+                raise NeverFitsError(
+                    f"the request needs {peak} {self._layout.components[c].name!r} pages at once, "
+                    f"and the device pool has {pool}" + (": use a smaller chunk" if smaller else "")
+                )
+
+    def for_request(self, request: PagedRequest) -> NotYet | None:
+        """Why it could not finish its prompt beside those that were admitted before it."""
+        promises = self._promises()
+        if not promises and request.length + request.chunk >= request.prompt_tokens:
+            return None
+        demand = [sum(pages) for pages in zip(self._most(request), *promises.values(), strict=True)]
+        demand[FULL] = 0
+        return self._owner.lack(demand)
+
+    def for_step(self, growing: Sequence[tuple[PagedRequest, int]]) -> NotYet | None:
+        """Give each request pages up to its end: all or nothing."""
+        owner, components = self._owner, self._planner.components
+        demand = [sum([max(0, end - r.ends[c]) for r, end in growing]) for c in components]
+        needed = demand.copy()
+        # Steps within the promises to their own requests need leave room for no others.
+        if len(owner.running) > 1 and (promises := self._promises()):
+            for c in components:
+                beyond = sum(
+                    max(0, end - r.ends[c] - (promises[r][c] if r in promises else 0))
+                    for r, end in growing
+                )
+                if beyond:
+                    needed[c] = beyond + sum(pages[c] for pages in promises.values())
+        if refusal := owner.lack(needed):
+            if owner.lack([pages - self._behind_windows(c) for c, pages in enumerate(needed)]):
+                return refusal
+            for request in owner.running:
+                self._planner.slide(request, request.length)
+        owner.make_room(demand)
+        for request, end in growing:
+            owner.grow(request, [end] * len(demand))
+        owner.backups.top_up_reserve()
+        return None
+
+    def _most(self, request: PagedRequest) -> list[int]:
+        span = (request.length, request.prompt_tokens, request.chunk)
+        rules = zip(self._layout._rules, self._pools, strict=True)
+        return [min(rule.most_pages(*span), pool) for rule, pool in rules]
+
+    def _promises(self) -> dict[PagedRequest, list[int]]:
+        """The pages that each unfinished prompt may yet take from those that are available."""
+        promises = {}
+        for request in [r for r in self._owner.running if r.room < r.prompt_tokens]:
+            # What it alone holds comes back as its window moves on.
+            ours = [end - request.end for end in request.ends]
+            for c, start in enumerate(request.hold.starts[1:], 1):
+                ours[c] += sum(
+                    n.pages for n in request.hold.tip.ancestry(start) if n.parts[c].locks == 1
+                )
+            last = self._layout.pages_for(request.prompt_tokens)
+            triples = zip(request.ends, self._most(request), ours, strict=True)
+            promises[request] = [max(0, min(last - end, most - own)) for end, most, own in triples]
+        return promises
+
+    def _behind_windows(self, c: int) -> int:
+        """The pages that are locked only because answers move their windows on in strides."""
+        behind: Counter[tuple[Part, int]] = Counter()
+        for request in self._owner.running if c != FULL else ():
+            first = self._layout.first_page(c, request.length)
+            for node in request.hold.tip.ancestry(request.hold.starts[c]):
+                pages = range(node.start, min(node.end, first))
+                behind.update((node.parts[c], page) for page in pages)
+        return sum(count == part.locks for (part, _), count in behind.items())
