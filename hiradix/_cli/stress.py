@@ -34,6 +34,9 @@ def stress(
         "evictions": totals["device_evicted_pages"] + totals["host_evicted_pages"],
         "failed_copies": totals["failed_copies"],
         "canary_reports": totals["violations"],
+        "interrupts": totals["interrupts"],
+        "reentries": totals["reentries"],
+        "restarts": totals["restarts"],
         "violations": int(failure is not None),
     }
     if as_json:

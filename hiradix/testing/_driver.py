@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from typing import Any, Generic, Protocol, TypeVar
 
-from hiradix._errors import CopyError, CorruptionError, Violation
+from hiradix._errors import CopyError, CorruptionError, RestartError, Violation
 from hiradix._keys import Namespace
 from hiradix._stats import Capacity, Match, Stats
 from hiradix.testing import _oracle as oracle
@@ -52,6 +52,11 @@ class Driver(ABC, Generic[C, F]):
         self.windows = [component.window for component in setup.layout.components]
         self.clients: list[C] = []
         self.open: list[F] = []
+        self.intrusions: Counter[str] = Counter()
+        self.spent = False
+        """Whether a new cache must take this one's place after the rule."""
+        self.disturbed = False
+        """Whether a call that was put off may have changed the state since the call under test."""
         self._committed: set[int] = set()
         self._counts: Counter[str] = Counter()
         self._alarms = self._arrivals = 0
@@ -89,11 +94,14 @@ class Driver(ABC, Generic[C, F]):
         """Without a wait, after the canary's checks, or after all copies too."""
         findings = (self.cache.poll, self.cache.verdict, self.cache.synchronize)[wait]()
         require_equal(findings, [], "canary", "the findings on sound pages")
-        if wait == 2:
+        if wait == 2 and not self.disturbed:
             require_equal(self.cache.capacity().copies_in_flight, 0, "leak", "copies in flight")
 
     def flush(self) -> None:
         self.cache.flush()
+        self.note_flush()
+
+    def note_flush(self) -> None:
         self._committed.clear()
         for client in self.clients:
             client.flushed = True
@@ -116,7 +124,8 @@ class Driver(ABC, Generic[C, F]):
 
     def require_unchanged(self, before: State, what: str) -> None:
         after = self.cache.capacity(), self.cache.stats()
-        require_equal(after, before, "refusal", f"the state after {what}")
+        if not self.disturbed:
+            require_equal(after, before, "refusal", f"the state after {what}")
 
     def summary(self) -> object:
         """What must be equal on all ranks."""
@@ -163,6 +172,8 @@ class Driver(ABC, Generic[C, F]):
         for client in self.clients:
             if (error := client.error) is not None:
                 cause = self.bed.failed if isinstance(error, CopyError) else self._alarms
+                if isinstance(error, RestartError):
+                    cause = self.internals.live_stats.restarts
                 require(cause, "failure", f"a request failed without a cause: {error}")
             elif client.tainted and not self.failure_unseen():
                 raise oracle.BrokenPromise("bytes", "a request read wrong KV and was never told")
@@ -198,7 +209,9 @@ class Driver(ABC, Generic[C, F]):
         self.settle()
         self.audit_counts()
         self.cache.check()
+        self.internals.router.audit()
         self.flush()
+        self.internals.router.audit()
         capacity = self.cache.capacity()
         for name, usage in (*capacity.device.items(), ("host", capacity.host)):
             require_equal(usage.free, usage.total, "leak", f"free in {name!r} after a flush")
@@ -238,7 +251,8 @@ class Driver(ABC, Generic[C, F]):
 
     def _failed(self, client: C) -> bool:
         error = client.error
-        return isinstance(error, CopyError) or (error is not None and self.setup.verify == "raise")
+        fatal = isinstance(error, CopyError | RestartError) or self.setup.verify == "raise"
+        return fatal and error is not None and client in self.clients
 
     def _require_restored(self, before: list[int], missing: list[int]) -> None:
         moved = [now - then for now, then in zip(self.bed.restored, before, strict=True)]
@@ -249,6 +263,7 @@ class Driver(ABC, Generic[C, F]):
         for client, start in zip(forward.clients, forward.starts, strict=True):
             whole = len(client.tokens) // self.size * self.size
             prefilled = start < min(len(client.prompt), len(client.tokens))
-            if prefilled and whole >= start and not client.flushed and client.error is None:
+            sound = not (client.flushed or client.error or self.disturbed)
+            if prefilled and whole >= start and sound:
                 found = match([*client.tokens, 0], client.namespace)
                 require_equal(found, Match(whole, whole), "hit", "the match of a fresh commit")

@@ -29,7 +29,7 @@ class ManualJob:
         after: ManualJob | None,
     ) -> None:
         self.plan, self.pages, self.after = plan, pages, after
-        self.landed, self.ended, self.failed = 0, False, False
+        self.landed, self.failed = 0, False
         self.offsets: set[int] = set()
         self._engine = engine
 
@@ -37,10 +37,10 @@ class ManualJob:
         self._engine._land(self, plane + 1)
 
     def done(self) -> bool:
-        return self.ended
+        return self not in self._engine._lanes[self.plan.direction]
 
     def synchronize(self) -> None:
-        while not self.ended:
+        while not self.done():
             self._engine.complete_next(self.plan.direction)
 
     def seconds(self) -> float:
@@ -57,6 +57,9 @@ class ManualEngine:
 
     A wait lands the planes that it names and whatever the copy follows, and nothing else. So a
     wait that is missing, or is for too early a plane, gives wrong bytes every time.
+
+    Each change is noted by one line, after its bytes have moved. So whatever is interrupted can be
+    done again.
     """
 
     name = "manual"
@@ -96,8 +99,7 @@ class ManualEngine:
     def fail(self, direction: Direction | None = None, pages: int = 0) -> CopyPlan:
         """End the oldest copy with an error: it moves `pages` pages and ruins the others."""
         job = self._end(self._oldest(direction))
-        job.failed = True
-        self.failures += 1
+        job.failed, self.failures = True, self.failures + 1
         for transfer, numbers in zip(job.plan.transfers, job.pages, strict=True):
             if job.plan.direction == "restore":
                 for raw in self._raw[transfer.component]:
@@ -118,8 +120,7 @@ class ManualEngine:
         self, plan: CopyPlan, after: Job | None, streams: Sequence[torch.cuda.Stream]
     ) -> Job:
         if self._rejections:
-            self._rejections -= 1
-            self.failures += 1
+            self._rejections, self.failures = self._rejections - 1, self.failures + 1
             raise RuntimeError("the test rejected this copy")
         resolved = (self._resolve(t.component, t.handles) for t in plan.transfers)
         pages = [tensor.numpy().astype(np.intp) for tensor in resolved]
@@ -151,7 +152,6 @@ class ManualEngine:
         if job.after is not None:
             job.after.synchronize()
         self._land(job, PLANES)
-        job.ended = True
         return self._lanes[job.plan.direction].popleft()
 
     def _land(self, job: ManualJob, planes: int) -> None:
@@ -168,12 +168,12 @@ class ManualEngine:
     def _move(self, job: ManualJob, planes: int) -> None:
         if planes <= job.landed:
             return
-        first, job.landed = job.landed, planes
         for transfer, numbers in zip(job.plan.transfers, job.pages, strict=True):
             done = 0
             for extent in transfer.extents:
                 pages = numbers[done : (done := done + extent.pages)]
-                self._move_extent(job, transfer.component, extent, pages, first, planes)
+                self._move_extent(job, transfer.component, extent, pages, job.landed, planes)
+        job.landed = planes
 
     def _move_extent(
         self,

@@ -174,7 +174,9 @@ class EngineCache(Internals):
         return self.poll(copies=True, checks=True)
 
     def flush(self) -> None:
+        self._planner.release_all()
         self._planner.flush()
+        self.router.clear()
 
     def close(self) -> None:
         self._runtime.executor.close()

@@ -127,7 +127,8 @@ class EngineDriver(Driver[RowClient, TableForward[RowClient]]):
         """SGLang's reset waits for the copies, and no request outlives it."""
         self.poll(2)
         for client in list(self.clients):
-            self.release(client, preempted=True)
+            self._free_from(client, client.place.published)
+            self._leave(client)
         super().flush()
 
     def audit_counts(self, unsent: int = 0) -> None:

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from hiradix._cache import PrefixCache
 from hiradix._errors import (
     ClosedError,
     CorruptionError,
@@ -53,6 +54,31 @@ def bad_arguments(driver: OwnDriver) -> Iterator[BadCall]:
         invalid,
         partial(cache.step_buffers, tokens=0, requests=1, length=1),
     )
+
+
+def bad_caches(driver: OwnDriver) -> Iterator[BadCall]:
+    layout, pools = driver.layout, driver.bed.interleaved_tensors()
+    make: Any = partial(PrefixCache, layout, device=driver.setup.device)
+    key, tensor = next(iter(pools.items()))
+    sizes: list[dict[str, object]] = [
+        {"device_memory": 1},
+        {"device_tokens": {}},
+        {"device_tokens": 1 << 62},
+        {"device_tokens": 1, "device": "tpu"},
+    ]
+    for options in sizes:
+        yield f"a cache with {options}", InvalidArgumentError, partial(make, **options)
+    for what, bad in (
+        ("in a list", [tensor]),
+        ("without a tensor", {}),
+        ("with a stray tensor", {**pools, (-1, "stray"): tensor}),
+        ("of one page", {**pools, key: tensor[:1]}),
+        ("on another device", {**pools, key: tensor.to("meta")}),
+        ("of another type", {**pools, key: torch.empty_like(tensor, dtype=torch.int16)}),
+        ("of another shape", {**pools, key: tensor[..., None, None]}),
+        ("whose pages overlap", {**pools, key: tensor[:1].expand_as(tensor)}),
+    ):
+        yield f"pools {what}", LayoutError, partial(make, pools=bad)
 
 
 def bad_steps(driver: OwnDriver) -> Iterator[BadCall]:

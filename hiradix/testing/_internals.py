@@ -1,11 +1,12 @@
 """What the machine reads of the planner's records, under every owner.
 
-Only this file, `_engine_cache.py` and `_host_only_cache.py` reach into the planner.
+Only this file, `_router.py`, `_engine_cache.py` and `_host_only_cache.py` reach into the planner.
 """
 
 from __future__ import annotations
 
 import mmap
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import replace
@@ -13,15 +14,20 @@ from typing import Any
 from unittest import mock
 
 import numpy as np
+from numpy.typing import NDArray
 
 from hiradix._cache import PrefixCache
 from hiradix._keys import Namespace
+from hiradix._lease import Lease
 from hiradix._planner.contract import Planner
 from hiradix._planner.owners.owner import Owner
 from hiradix._plans import ALIGN, PLANES, ArenaShape, Extent, Handles
 from hiradix._stats import Capacity, Stats
+from hiradix._step.step import Step
+from hiradix._tree.node import Hold, Restore
 from hiradix._verify.invariants import check_planner
-from hiradix.testing._oracle import ABSENT, ON_DEVICE, ON_HOST
+from hiradix.testing._oracle import ABSENT, HELD, ON_DEVICE, ON_HOST
+from hiradix.testing._router import Router
 from hiradix.testing._setups import Setup
 from hiradix.testing._testbed import Testbed
 
@@ -31,6 +37,7 @@ class Internals:
 
     def __init__(self, planner: Planner[Owner], beds: Sequence[Testbed]) -> None:
         self._planner, self.live_stats = planner, planner.stats
+        self.router = Router(planner.radix)
         arena: Any = planner.residency.arena
         release = arena.release
 
@@ -41,6 +48,9 @@ class Internals:
             release(extents)
 
         arena.release = poison_and_release
+
+    def in_operation(self) -> bool:
+        return self._planner.scope.open
 
     def capacity(self) -> Capacity:
         return self._planner.capacity()
@@ -78,20 +88,22 @@ class Internals:
                     page += 1
                 for c, part in enumerate(node.parts):
                     off_device = ABSENT if part.host is None else ON_HOST
-                    letter = off_device if part.device is None else ON_DEVICE
+                    on_device = HELD if part.locks else ON_DEVICE
+                    letter = off_device if part.device is None else on_device
                     letters[c] += letter * (page - node.start)
         return letters
 
 
 class OwnInternals(Internals):
-    """Those of a `PrefixCache`. Decoded tokens enter its tree `stride` at a time."""
+    """Those of a `PrefixCache`, until it restarts."""
 
     def __init__(self, cache: PrefixCache, bed: Testbed) -> None:
         requests = cache._context.requests
         super().__init__(requests.planner, [bed])
-        self.stride = requests.stride
+        self.in_call: Callable[[], bool] = cache._context._lock._is_owned
+        self.leases = requests.live
         self._runtime: Any = cache._context.runtime
-        self._pages = requests.pages
+        self._owner, self._pages = requests.owner, requests.pages
         pages: Any = requests.pages
         free = pages.free
 
@@ -100,6 +112,30 @@ class OwnInternals(Internals):
             free(component, handles)
 
         pages.free = note_and_free
+
+    def is_released(self, lease: Lease) -> bool:
+        return lease._request.released
+
+    def slots(self, step: Step) -> NDArray[Any]:
+        """By component, even if the step is stale."""
+        return step._host.slots
+
+    def tables(self, lease: Lease) -> list[list[int]]:
+        """By component, its pages from position 0 to the last that it has reserved."""
+        request = lease._request
+        ends = enumerate(request.ends if request in self._owner.running else ())
+        return [self._pages.translate(c, request.pages[:end]).tolist() for c, end in ends]
+
+    def holders(self, component: int) -> Counter[int]:
+        """How many requests and restores lock each page."""
+        return Counter(_pages_of(self._planner.holds.taken, component))
+
+    def pinned(self, component: int) -> set[int]:
+        """The pages that a restore holds, or that a step from before a restart may write."""
+        copies = self._planner.ledger.in_flight.values()
+        held = _pages_of([copy.hold for copy in copies if isinstance(copy, Restore)], component)
+        withheld = [pages for step in self._owner.withheld.values() for pages in step]
+        return set(held).union(*(pages.tables[component].tolist() for pages in withheld))
 
     def free_pages(self, component: int) -> Iterable[int]:
         return list(self._pages.free_lists[component].contents().tolist())
@@ -120,6 +156,13 @@ class OwnInternals(Internals):
             yield
         finally:
             del self._runtime.poll
+
+
+def _pages_of(holds: Iterable[Hold], component: int) -> Iterator[int]:
+    for hold in holds:
+        for part in hold.parts():
+            if part.component == component and part.device is not None:
+                yield from part.device.tolist()
 
 
 @contextmanager

@@ -67,9 +67,9 @@ class Failure:
 
 @dataclass(frozen=True)
 class Report:
-    """`totals` sums the `Stats` of all episodes, and `owners` has the steps under each owner.
+    """`totals` sums the `Stats`, `interrupts` and `reentries` of all episodes.
 
-    A run stops at its first `failure`.
+    `owners` has the steps under each owner. A run stops at its first `failure`.
     """
 
     steps: int

@@ -7,28 +7,21 @@ lease or a length wrap around. So any part of a sequence is a sequence, which le
 from __future__ import annotations
 
 import functools
-from collections import Counter
+import inspect
 from collections.abc import Callable, Sequence
-from contextlib import closing
-from dataclasses import asdict
-from typing import Any, NamedTuple, Self, TypeVar, cast
+from typing import NamedTuple, TypeVar, cast
 
 from hiradix._errors import InvalidArgumentError
-from hiradix._keys import Namespace
 from hiradix._plans import PLANES, Direction
 from hiradix.testing import _faults as faults
-from hiradix.testing._cuda_testbed import CudaTestbed
-from hiradix.testing._driver import MAX_CLIENTS, Driver
-from hiradix.testing._engine_driver import EngineDriver
+from hiradix.testing import _intrusions as intrusions
+from hiradix.testing._driver import MAX_CLIENTS
+from hiradix.testing._harness import Harness, has_device_tier
 from hiradix.testing._host_only_driver import BlockClient, HostOnlyDriver
-from hiradix.testing._internals import small_chunks
-from hiradix.testing._model import Arrival, Client, Forward, Habits, Style
+from hiradix.testing._model import Style
 from hiradix.testing._oracle import require, require_equal
-from hiradix.testing._own_driver import OwnDriver
-from hiradix.testing._prompts import TOKENS, Prompts, namespaces, pick
-from hiradix.testing._ranks import Ranks
+from hiradix.testing._prompts import TOKENS, namespaces, pick
 from hiradix.testing._setups import Setup
-from hiradix.testing._testbed import Testbed
 
 
 class Rule(NamedTuple):
@@ -44,7 +37,6 @@ RULES: dict[str, Rule] = {}
 _ANY = range(1 << 14)
 _FLAG = (0, 1)
 _RARELY = (0, 0, 0, 1)
-_HINTS: tuple[dict[str, Any], ...] = (*[{}] * 8, {"priority": 1}, {"priority": 3}, {"keep": False})
 # Mostly the same few tokens, so that requests often compute the same pages.
 _TOKEN = (0, 1, 2) * 3 + tuple(range(3, len(TOKENS)))
 _RANK = (0, 1, 2)  # All ranks, the first, or the second.
@@ -63,13 +55,9 @@ _STEP: dict[str, Sequence[int]] = {
     "inspect": (0,) * 7 + (1,),
     "scribble": _RARELY,
 }
+_LINE = (*range(40), *range(0, 200, 3), *range(0, 1200, 7))  # Calls run 20 to 2,000 lines.
+_TARGET = _STEP | {"call": range(len(intrusions.TARGETS)), "which": _ANY, "line": _LINE}
 _FORWARD = _STEP | {"first": range(MAX_CLIENTS), "more": (0, 0, 1, 2, 3), "draft": (0, 0, 1, 2, 6)}
-_DRIVERS: dict[str, Callable[[Sequence[Testbed], Ranks], Driver[Any, Any]]] = {
-    "own": OwnDriver,
-    "engine": EngineDriver,
-    "host_only": HostOnlyDriver,
-}
-
 Method = TypeVar("Method", bound=Callable[..., None])
 
 
@@ -99,39 +87,16 @@ def _has_leases(setup: Setup) -> bool:
     return setup.owner == "own"
 
 
-def _has_device_tier(setup: Setup) -> bool:
-    return setup.owner != "host_only"
+def _has_faults(setup: Setup) -> bool:
+    return setup.faults and setup.device == "cpu"
 
 
-class Machine:
+def _is_lone_cpu_library(setup: Setup) -> bool:
+    return _has_leases(setup) and setup.ranks == 1 and setup.device == "cpu"
+
+
+class Machine(Harness):
     """A cache under test. Leaving the `with` block checks that nothing is locked or leaked."""
-
-    def __init__(self, setup: Setup) -> None:
-        self.setup = setup
-        self.totals: Counter[str] = Counter()
-        """The statistics of the caches that have been closed, on the first rank."""
-        # Each rank applies every rule, but for host-only ranks, which share one scheduler.
-        self._ranks = Ranks(setup.ranks if _has_device_tier(setup) else 1)
-        self._prompts = [Prompts(setup) for _ in range(self._ranks.count)]
-        self._drivers: dict[int, Driver[Any, Any]] = {}
-        try:
-            self._open()
-        except BaseException:
-            self._ranks.close()
-            raise
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, kind: object, *_: Any) -> None:
-        failed = True
-        with closing(self._ranks):
-            try:
-                if kind is None:
-                    self._ranks.run(lambda: self._driver.drain())
-                    failed = False
-            finally:
-                self._close(failed=failed)
 
     @rule(4, **_PROMPT)
     def match(self, **prompt: int) -> None:
@@ -148,7 +113,7 @@ class Machine:
         """A recent request's next turn, from the host. An odd `chunk` starts its step too."""
         for client in self._driver.clients[base:]:
             self._release(client)
-        if _has_device_tier(self.setup):
+        if has_device_tier(self.setup):
             self._tiered.evict_device(None, pick(self.setup.layout.components, component)[0].name)
         elif chunk % 4:  # Or the hit would mostly be told to wait for its backup.
             self._driver.poll(2)
@@ -180,6 +145,28 @@ class Machine:
             if forward in self._driver.open:
                 self._driver.commit(forward)
 
+    @rule(0.5, base=range(6), grow=_ANY, rounds=(1, 3, 8), draft=(0, 0, 1, 2), **_STEP)
+    def crowd(self, base: int, grow: int, rounds: int, draft: int, **options: int) -> None:
+        """As many requests as can run go on from one cached prompt, each in its own way."""
+        tokens, namespace = self._history.make(base, 0, grow, options["token"], 0)
+        for client in list(self._driver.clients):
+            self._release(client)
+        self._serve(self._admit(tokens, namespace, 2 * self._driver.size), 0, 0, **options)
+        for token in TOKENS[:MAX_CLIENTS]:
+            self._admit([*tokens, token], namespace, 0)
+        for _ in range(rounds):
+            self._forward(list(self._driver.clients), draft, 0, **options)
+
+    @rule(0.7, _has_leases, **_STEP)
+    def finish_prompts(self, **options: int) -> None:
+        """A chunk of each in turn. None may be refused, though no request ends."""
+        while waiting := [client for client in self._driver.clients if client.prefilling]:
+            for client in waiting:
+                if forward := self._prepare([client], 0, **options):
+                    self._driver.commit(forward)
+                elif client in self._driver.clients:  # After a rollback a chunk may never fit.
+                    self._release(client)
+
     @rule(1.5, lease=range(MAX_CLIENTS), token=_TOKEN)
     def preempt(self, lease: int, token: int) -> None:
         """A request loses its pages, and comes again with the tokens that it has."""
@@ -191,8 +178,7 @@ class Machine:
     @rule(16, accept=(0,) * 12 + tuple(range(1, 9)), **_FORWARD)
     def forward(self, accept: int, first: int, more: int, draft: int, **options: int) -> None:
         """A whole step, for a batch."""
-        if forward := self._prepare(self._batch(first, more), draft, **options):
-            self._commit(forward, accept)
+        self._forward(self._batch(first, more), draft, accept, **options)
 
     @rule(4, **_FORWARD)
     def prepare(self, first: int, more: int, draft: int, **options: int) -> None:
@@ -233,11 +219,11 @@ class Machine:
             driver.last_stale.step.cancel()
         driver.require_unchanged(before, "ending twice")
 
-    @rule(2, _has_device_tier)
+    @rule(2, has_device_tier)
     def backup(self) -> None:
         self._tiered.backup()
 
-    @rule(5, _has_device_tier, tokens=(0,) * 16 + tuple(range(1, 33)), component=(0, 0, 0, 1, 2))
+    @rule(5, has_device_tier, tokens=(0,) * 16 + tuple(range(1, 33)), component=(0, 0, 0, 1, 2))
     def evict_device(self, tokens: int, component: int) -> None:
         """All that can go, or `tokens` 32nds of the pool."""
         name = pick(self.setup.layout.components, component)[0].name
@@ -265,7 +251,7 @@ class Machine:
     @rule(0.2, base=range(3))
     def flush_beside_copies(self, base: int) -> None:
         """Start a restore and a backup, if there is anything to copy, and flush at once."""
-        if _has_device_tier(self.setup):
+        if has_device_tier(self.setup):
             self._tiered.evict_device(None, self.setup.layout.components[0].name)
         self._acquire(0, base=base, cut=0, grow=2, token=0, space=0)
         for client in self._driver.clients[:-1][:1]:
@@ -277,14 +263,7 @@ class Machine:
         for bed in self._driver.beds_of(rank):
             bed.let_run(_DIRECTIONS[restore], copies, planes)
 
-    @rule(
-        3,
-        lambda s: s.faults and s.device == "cpu",
-        restore=_FLAG,
-        pages=range(5),
-        at_launch=_RARELY,
-        rank=_RANK,
-    )
+    @rule(3, _has_faults, restore=_FLAG, pages=range(5), at_launch=_RARELY, rank=_RANK)
     def fail_copy(self, restore: int, pages: int, at_launch: int, rank: int = 0) -> None:
         for bed in self._driver.beds_of(rank):
             if at_launch:
@@ -300,6 +279,42 @@ class Machine:
         elif client and (forward := self._prepare([client], 0, token=0, style=Style.WRITE)):
             faults.damage(driver, forward, where, remap=bool(remap))
 
+    @rule(2.5, lambda s: _has_faults(s) and _has_leases(s), rank=_FLAG, **_TARGET)
+    def interrupt(self, line: int, rank: int, **target: int) -> None:
+        """Ctrl-C at a `line` of a public call."""
+        if chosen := self._target(**target):
+            intrusions.interrupt(self._own, chosen, line, rank)
+
+    @rule(
+        0.3,
+        lambda s: _has_faults(s) and (s.owner, s.ranks) != ("engine", 2) and not _has_leases(s),
+        line=_LINE,
+        **(_PROMPT | _STEP),
+    )
+    def interrupt_server(self, line: int, **both: int) -> None:
+        """Ctrl-C at a `line` of the operations that serve a request."""
+        serve = functools.partial(inspect.unwrap(Machine.serve), self, 0, 1, **both)
+        intrusions.interrupt_server(self._driver, serve, line)
+
+    @rule(2, _is_lone_cpu_library, inner=range(24), **_TARGET)
+    def reenter(self, line: int, inner: int, **target: int) -> None:
+        """A call from a `line` of another, as a finalizer or a signal handler makes it."""
+        if chosen := self._target(**target):
+            intrusions.reenter(self._own, chosen, line, inner)
+
+    @rule(0.5, _is_lone_cpu_library, steps=range(3), **_PROMPT)
+    def drop_lease(self, steps: int, **prompt: int) -> None:
+        """A request whose lease is never released."""
+        if client := self._acquire(prompt["grow"], **prompt):
+            for _ in range(steps):
+                if client in self._driver.clients:
+                    self._forward([client], 0, 0, token=0, style=Style.WRITE)
+            intrusions.drop_lease(self._own, client)
+
+    @rule(1.5)
+    def events(self) -> None:
+        self._driver.internals.router.audit()
+
     @rule(5, wait=(0, 0, 0, 0, 0, 0, 1, 2))
     def poll(self, wait: int) -> None:
         self._driver.poll(wait)
@@ -312,18 +327,20 @@ class Machine:
     def check(self) -> None:
         self._driver.cache.check()
 
-    @rule(3, _has_leases, kind=range(3), which=range(24))
+    @rule(3, _has_leases, kind=(0, 1, 2) * 3 + (3,), which=range(24))
     def misuse(self, kind: int, which: int) -> None:
         before = self._driver.state()
-        calls = (faults.bad_arguments, faults.bad_steps, faults.late_calls)[kind](self._own)
-        for what, error, call in pick(list(calls), which):
+        kinds = (faults.bad_arguments, faults.bad_steps, faults.late_calls, faults.bad_caches)
+        for what, error, call in pick(list(kinds[kind](self._own)), which):
             faults.require_refused(what, error, call)
             self._driver.require_unchanged(before, what)
 
-    @rule(0.05, lambda s: _has_leases(s) and s.ranks == 1)
-    def reopen(self) -> None:
-        """Close in the middle of everything, and go on with a new cache."""
+    @rule(0.05, lambda s: _has_leases(s) and s.ranks == 1, line=(0, 0, 1, 5, 20))
+    def reopen(self, line: int) -> None:
+        """Close in the middle of everything, even at a `line` of a call. Go on with a new cache."""
         old = self._own
+        if line and old.bed.on_cpu:
+            intrusions.close_inside_a_call(old, line)
         self._close(failed=False)
         self._open()
         old.cache.close()
@@ -334,100 +351,3 @@ class Machine:
             faults.require_refused(*bad)
         for client in old.clients:
             client.lease.release()
-
-    @property
-    def _driver(self) -> Driver[Any, Any]:
-        return self._drivers[self._ranks.current]
-
-    @property
-    def _own(self) -> OwnDriver:
-        return cast(OwnDriver, self._driver)
-
-    @property
-    def _tiered(self) -> Any:
-        """The cache of an owner that has a device tier."""
-        return self._driver.cache
-
-    @property
-    def _history(self) -> Prompts:
-        return self._prompts[self._ranks.current]
-
-    def _open(self) -> None:
-        setup, ranks = self.setup, self._ranks
-        failed: set[int] = set()
-        make_bed = Testbed if setup.device == "cpu" else CudaTestbed
-        beds = [make_bed(setup, rank, failed) for rank in range(setup.ranks)]
-
-        def open_rank() -> None:
-            rank = ranks.current
-            self._drivers[rank] = _DRIVERS[setup.owner](beds[rank :: ranks.count], ranks)
-
-        with small_chunks(setup):
-            ranks.run(open_rank)
-
-    def _audit(self) -> None:
-        for driver in self._drivers.values():
-            driver.audit()
-        if self._ranks.count > 1:
-            first, second = (self._drivers[rank].summary() for rank in range(2))
-            require_equal(second, first, "ranks", "the state of the second rank")
-
-    def _close(self, *, failed: bool) -> None:
-        try:
-            self._ranks.run(lambda: self._driver.cache.close())
-        except Exception:
-            if not failed:  # Otherwise it would hide the first failure.
-                raise
-        self.totals.update(asdict(self._driver.cache.stats()))
-        for driver in self._drivers.values():
-            driver.settle()
-
-    def _acquire(self, chunk: int, **prompt: int) -> Client | None:
-        return self._admit(*self._history.make(**prompt), chunk)
-
-    def _admit(self, tokens: list[int], namespace: Namespace, chunk: int) -> Client | None:
-        if len(self._driver.clients) == MAX_CLIENTS:
-            self._release(self._driver.clients[0])
-        most = min(self.setup.pages) * self._driver.size
-        arrival = Arrival(tokens, namespace, chunk % (most + 1) or None, pick(_HINTS, chunk)[0])
-        client: Client | None = self._driver.acquire(arrival)
-        if client is not None:
-            self._history.remember(tokens, namespace)
-        return client
-
-    def _serve(self, client: Client | None, answer: int, draft: int, **options: int) -> None:
-        while client is not None and client in self._driver.clients:
-            forward = None
-            if len(client.tokens) < len(client.prompt) + answer:
-                forward = self._prepare([client], draft, **options)
-            if forward is not None:
-                self._driver.commit(forward)
-            elif client in self._driver.clients:
-                self._release(client)
-
-    def _release(self, client: Client) -> None:
-        self._driver.release(client)
-        if len(client.tokens) > len(client.prompt):
-            self._history.remember(client.tokens, client.namespace)
-
-    def _batch(self, first: int, more: int) -> list[Client]:
-        clients = self._driver.clients
-        at = first % max(len(clients), 1)
-        return (clients[at:] + clients[:at])[: 1 + more]
-
-    def _prepare(
-        self, clients: list[Client], draft: int, token: int, style: int, **flags: int
-    ) -> Forward[Any] | None:
-        """Each client's next chunk or token. A step that reaches the prompt's end has drafts."""
-        clients, news = self._driver.ready(clients), []
-        for client in clients:
-            rest = client.prompt[len(client.tokens) :]
-            extra = draft + (not rest) if len(rest) <= client.chunk else 0
-            news.append(rest[: client.chunk] + [TOKENS[token]] * extra)
-        habits = Habits(Style(style), **{name: bool(value) for name, value in flags.items()})
-        return self._driver.prepare(clients, news, habits) if clients else None
-
-    def _commit(self, forward: Forward[Any], accept: int) -> None:
-        """With `accept`, each lease keeps some of its tokens: from none to all."""
-        counts = [(accept + i - 1) % (len(new) + 1) for i, new in enumerate(forward.news)]
-        self._driver.commit(forward, counts if accept else None)

@@ -13,7 +13,8 @@ from numpy.typing import NDArray
 Windows: TypeAlias = Sequence[int | None]
 Prefixes: TypeAlias = NDArray[np.uint64]
 
-ON_DEVICE, ON_HOST, ABSENT = "DH-"
+ON_DEVICE, HELD, ON_HOST, ABSENT = "DLH-"
+"""Where a page is. A `HELD` one is locked on the device."""
 
 
 class BrokenPromise(AssertionError):

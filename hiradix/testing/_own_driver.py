@@ -10,10 +10,17 @@ import numpy as np
 import torch
 
 from hiradix._cache import PrefixCache
-from hiradix._errors import CacheFullError, CopyError, CorruptionError, NeverFitsError, Violation
+from hiradix._errors import (
+    CacheFullError,
+    CopyError,
+    CorruptionError,
+    NeverFitsError,
+    RestartError,
+    Violation,
+)
 from hiradix._keys import Namespace
 from hiradix._lease import Lease
-from hiradix._stats import Capacity, Match
+from hiradix._stats import Match
 from hiradix.testing import _oracle as oracle
 from hiradix.testing._driver import MAX_CLIENTS, Driver, State
 from hiradix.testing._internals import OwnInternals
@@ -21,9 +28,11 @@ from hiradix.testing._model import Arrival, Habits, Style
 from hiradix.testing._oracle import require, require_equal
 from hiradix.testing._ranks import Ranks
 from hiradix.testing._setups import longest
+from hiradix.testing._shortage import Shortage
 from hiradix.testing._step_model import Graph, LeaseClient, StepForward
 from hiradix.testing._testbed import Testbed
 
+_FAILURES = (CopyError, CorruptionError, RestartError)
 _CONTAINERS: tuple[Callable[[list[int]], Any], ...] = (
     list,
     tuple,
@@ -60,6 +69,8 @@ class OwnDriver(Driver[LeaseClient, StepForward]):
             tokens=self.buffer_tokens, requests=MAX_CLIENTS + 1, length=longest(setup)
         )
         self._graph: Graph = {}
+        self._stragglers: list[StepForward] = []
+        """Steps from before a restart, which go on writing until their leases are released."""
 
     def state(self) -> State:
         """On a lone rank most calls poll first, so this does too."""
@@ -103,10 +114,11 @@ class OwnDriver(Driver[LeaseClient, StepForward]):
         if not isinstance(lease, Lease):
             require_equal(isinstance(lease, CacheFullError), fits, "refusal", "whether it can fit")
             if fits:
-                rest = [
-                    oracle.pages_touched(w, self.size, match.hit, len(prompt)) for w in self.windows
-                ]
-                self._require_shortage(before[0], rest, others=len(self.clients))
+                busy = self.clients or before[0].copies_in_flight
+                require(busy, "progress", "a request was refused by an idle cache")
+            if fits and not self.disturbed:
+                tiers = self.internals.tiers(prompt, namespace)
+                self._shortage().require_for_request(tiers, match.hit, len(prompt), step, before[0])
             self.require_unchanged(before, "a refused acquire")
             return None
         client = self._join(LeaseClient(arrival, lease), lease.hit)
@@ -134,13 +146,15 @@ class OwnDriver(Driver[LeaseClient, StepForward]):
                 buffers=self.buffers if padded else None,
                 layerwise=style != Style.REPLAY,
             )
-        except (CopyError, CorruptionError):
+        except _FAILURES:
             self._drop_failed(clients)
             return None
         except (CacheFullError, NeverFitsError) as error:
-            self._judge_refusal(isinstance(error, CacheFullError), clients, spans, before)
+            if self._judge_refusal(isinstance(error, CacheFullError), clients, spans, before):
+                self.poll(2)
+                return self.prepare(clients, news, habits)
             return None
-        require(not any(map(self._failed, clients)), "failure", "a failed lease got a step")
+        self._require_sound(clients, "got a step")
         for other in list(self.open):
             if (padded and other.graph is not None) or not set(clients).isdisjoint(other.clients):
                 self._end(other)
@@ -153,6 +167,7 @@ class OwnDriver(Driver[LeaseClient, StepForward]):
     def idle_step(self) -> None:
         """A step of nothing but padding, as a capture or a rank without requests makes."""
         before, step = self.state(), self.cache.prepare([], buffers=self.buffers)
+        aborted = self._aborted()  # Their pages come back if this step ends theirs.
         for other in [forward for forward in self.open if forward.graph is not None]:
             self._end(other)
         self.bed.observe(
@@ -164,7 +179,8 @@ class OwnDriver(Driver[LeaseClient, StepForward]):
             step.query_starts,
         )
         step.commit()
-        self.require_unchanged(before, "an empty step")
+        if not aborted:
+            self.require_unchanged(before, "an empty step")
 
     def commit(
         self, forward: StepForward, accepted: list[int] | None = None
@@ -172,11 +188,19 @@ class OwnDriver(Driver[LeaseClient, StepForward]):
         forward.run()
         try:
             forward.step.commit(accepted)
-        except (CopyError, CorruptionError):
+        except _FAILURES:
             self._drop_failed(forward.clients)
             return ()
-        require(not any(map(self._failed, forward.clients)), "failure", "a failed lease committed")
-        self._keep(forward, accepted)
+        self._require_sound(forward.clients, "committed")
+        return self.note_commit(forward, accepted)
+
+    def note_commit(
+        self, forward: StepForward, accepted: list[int] | None = None
+    ) -> Sequence[Violation]:
+        counts = zip(forward.clients, accepted or map(len, forward.news), strict=True)
+        self._keep(forward, [count * (client in self.clients) for client, count in counts])
+        for client in forward.clients:
+            require_equal(client.lease.length, len(client.tokens), "step", "a lease's length")
         self._require_shared(forward, self.cache.match)
         if self.setup.verify != "off" and self.on_any_rank(self.failure_unseen()):
             return self.findings(self.cache.verdict)
@@ -189,12 +213,42 @@ class OwnDriver(Driver[LeaseClient, StepForward]):
     def release(self, client: LeaseClient, *, preempted: bool = False) -> None:
         client.lease.release()
         self.last_released = client
-        for forward in self.open:
-            if client in forward.clients:
-                forward.step.cancel()
-        self._leave(client)
+        self.note_release(client)
+
+    def note_release(self, client: LeaseClient) -> None:
+        """Its step goes on, and writes its pages, for as long as any other lease is in it."""
+        self.clients.remove(client)
+        for forward in [f for f in self.open if set(f.clients).isdisjoint(self.clients)]:
+            self._end(forward)
+
+    def note_lost_acquire(self) -> None:
+        """An interrupted acquire counts whole or not at all."""
+        stats = self.cache.stats()
+        if stats.requests == self._counts["requests"] + 1:
+            self._recount()
+        self.audit_counts()
+
+    def note_restart(self) -> None:
+        """Every request has failed, and the copies in flight have ended uncounted."""
+        self.clients = [c for c in self.clients if not self.internals.is_released(c.lease)]
+        for client in self.clients:
+            require(isinstance(client.error, RestartError), "atomic", "a lease outlived a restart")
+            client.tokens += [0] * (client.lease.length - len(client.tokens))  # Half a commit.
+        for forward in list(self.open):
+            reason = forward.why_stale()
+            require(reason, "atomic", "a step outlived a restart")
+            if any(str(client.error) in reason for client in forward.clients):
+                self._stragglers.append(forward)
+            self._end(forward)
+        self.note_flush()
+        self._recount()
+        self.bed.restart(self.cache.stats())
+        self.internals = OwnInternals(self.cache, self.bed)
 
     def audit(self) -> None:
+        self._stragglers = [f for f in self._stragglers if set(f.clients) & set(self.clients)]
+        for forward in self._stragglers:
+            forward.spoil(self.internals.slots(forward.step))
         for client in self.clients:
             require_equal(client.lease.length, len(client.tokens), "step", "a lease's length")
         super().audit()
@@ -212,34 +266,48 @@ class OwnDriver(Driver[LeaseClient, StepForward]):
         for client in failed:
             self.release(client)
 
+    def _recount(self) -> None:
+        stats = self.cache.stats()
+        self._alarms = stats.violations
+        for name in ("requests", "prompt_tokens", "hit_device", "hit_host"):
+            self._counts[name] = getattr(stats, name)
+
+    def _aborted(self) -> list[LeaseClient]:
+        return [c for forward in self.open for c in forward.clients if c not in self.clients]
+
+    def _shortage(self) -> Shortage:
+        return Shortage(self.setup, self.internals, [*self.clients, *self._aborted()])
+
+    def _require_sound(self, clients: Sequence[LeaseClient], what: str) -> None:
+        sound = self.disturbed or not any(map(self._failed, clients))
+        require(sound, "failure", f"a failed lease {what}")
+
     def _judge_refusal(
         self,
         for_now: bool,
         clients: Sequence[LeaseClient],
         spans: list[tuple[int, int]],
         before: State,
-    ) -> None:
+    ) -> bool:
+        """Returns whether the step must succeed once the copies have ended."""
+        if self.disturbed:
+            return False
         size, capacity = self.size, self.cache.capacity()
-        if for_now:
-            new = sum((end - 1) // size - (start - 1) // size for start, end in spans)
-            self._require_shortage(capacity, [new] * len(self.windows), len(self.clients) - 1)
-        else:
+        # It may have waited for a lease's own restore, which ends copies.
+        if capacity.copies_in_flight == before[0].copies_in_flight:
+            self.require_unchanged(before, "a refused step")
+        if not for_now:
             too_large = any(
                 oracle.pages_touched(window, size, start, end) > pool
                 for start, end in spans
                 for window, pool in zip(self.windows, self.setup.pages, strict=True)
             )
             require(too_large, "refusal", "a step that can fit was refused for good")
-        # It may have waited for a lease's own restore, which ends copies.
-        if capacity.copies_in_flight == before[0].copies_in_flight:
-            self.require_unchanged(before, "a refused step")
-
-    def _require_shortage(self, capacity: Capacity, pages: list[int], others: int) -> None:
-        require(others or capacity.copies_in_flight, "refusal", "a lone request must wait for none")
-        # The rest of each admitted prompt comes first.
-        promised = sum(self.layout.pages_for(len(c.prompt[len(c.tokens) :])) for c in self.clients)
-        pools = enumerate(zip(pages, capacity.device.values(), strict=True))
-        short = any(
-            (n + promised * bool(c)) * self.size > usage.available for c, (n, usage) in pools
-        )
-        require(short, "refusal", "a request was refused although every pool has room")
+            return False
+        steps = list(zip(clients, spans, strict=True))
+        self._shortage().require_for_step({client: end for client, (_, end) in steps})
+        lone = len(self.clients) + len(self._aborted()) == 1
+        due = lone or all(end <= min(len(c.prompt), at + c.chunk) for c, (at, end) in steps)
+        what = "a lone request" if lone else "the next chunk of an admitted prompt"
+        require(not due or capacity.copies_in_flight, "progress", f"{what} was refused")
+        return due

@@ -10,14 +10,14 @@ from typing import TypeAlias
 
 import torch
 
-from hiradix._errors import HiradixError
+from hiradix._errors import HiradixError, StaleStepError
 from hiradix._layout import Buffer, Component
 from hiradix._lease import Lease
 from hiradix._step.step import Pages, Step
 from hiradix.testing import _oracle as oracle
 from hiradix.testing._model import Array, Client, Forward, Habits, Owners, Style
 from hiradix.testing._oracle import require, require_equal
-from hiradix.testing._testbed import Testbed
+from hiradix.testing._testbed import POISON, Testbed
 
 Graph: TypeAlias = dict[tuple[int, str], tuple[Pages, torch.Tensor]]
 """The tensors that a captured graph would keep, by layer and component."""
@@ -56,6 +56,22 @@ class StepForward(Forward[LeaseClient]):
     def table(self, component: Component) -> torch.Tensor:
         self.step.wait()
         return self.step.pages(component.buffers[0].layer, component.name).table
+
+    def why_stale(self) -> str:
+        """Empty while the step can be used."""
+        try:
+            self.step.unpadded()
+        except StaleStepError as error:
+            return str(error)
+        return ""
+
+    def spoil(self, slots: Array) -> None:
+        """Write nonsense to the pages of each component's `slots`, without a word to the cache."""
+        for component, ours in zip(self.layout.components, slots, strict=True):
+            pages = ours[ours >= 0] // self.layout.page_size
+            for layer in {buffer.layer for buffer in component.buffers}:
+                for pool in self.bed.pools(layer, component.name):
+                    self.bed.as_bytes(pool).numpy()[pages] = POISON
 
     def _run_layer(self, layer: int, owners: Owners) -> None:
         step = self.step.unpadded() if self.style == Style.UNPADDED else self.step

@@ -12,9 +12,11 @@ from numpy.typing import NDArray
 
 from hiradix._plans import CopyPlan, Direction, Extent, Handles
 from hiradix._runtime import stored_layout
+from hiradix._stats import Stats
 from hiradix._store.pools import Pools, Tensors
 from hiradix._transfer.engine import Engine, Job, Memory
 from hiradix.testing._engine import ManualEngine
+from hiradix.testing._oracle import require
 from hiradix.testing._setups import Setup
 
 POISON = 0xFF  # NaN in every float type.
@@ -68,6 +70,13 @@ class Testbed:
 
     def drain(self) -> None:
         self._manual.drain()
+
+    def restart(self, stats: Stats) -> None:
+        """The cache has started empty. It numbers its copies anew, and forgets those in flight."""
+        require(not self._manual.pending, "atomic", "a copy outlived a restart")
+        self.submitted = stats.backups + stats.restores + stats.failed_copies
+        self.failed = set(range(-stats.failed_copies, 0))
+        self.freed = [set(range(1, count + 1)) for count in self.setup.pages]
 
     def let_run(self, direction: Direction, copies: int, planes: int) -> None:
         """End up to `copies` of the direction, and move `planes` of the next."""

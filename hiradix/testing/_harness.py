@@ -1,0 +1,203 @@
+"""What the rules share: a driver on each rank, and the moves of a request."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Callable, Sequence
+from contextlib import closing
+from dataclasses import asdict
+from functools import partial
+from typing import Any, Self, cast
+
+from hiradix._keys import Namespace
+from hiradix._lease import Lease
+from hiradix._step.step import Step
+from hiradix.testing._cuda_testbed import CudaTestbed
+from hiradix.testing._driver import MAX_CLIENTS, Driver
+from hiradix.testing._engine_driver import EngineDriver
+from hiradix.testing._host_only_driver import HostOnlyDriver
+from hiradix.testing._internals import small_chunks
+from hiradix.testing._intrusions import TARGETS, Target
+from hiradix.testing._model import Arrival, Client, Forward, Habits, Style
+from hiradix.testing._oracle import require_equal
+from hiradix.testing._own_driver import OwnDriver
+from hiradix.testing._prompts import TOKENS, Prompts, pick
+from hiradix.testing._ranks import Ranks
+from hiradix.testing._setups import Setup
+from hiradix.testing._testbed import Testbed
+
+_HINTS: tuple[dict[str, Any], ...] = (*[{}] * 8, {"priority": 1}, {"priority": 3}, {"keep": False})
+_DRIVERS: dict[str, Callable[[Sequence[Testbed], Ranks], Driver[Any, Any]]] = {
+    "own": OwnDriver,
+    "engine": EngineDriver,
+    "host_only": HostOnlyDriver,
+}
+
+
+def has_device_tier(setup: Setup) -> bool:
+    return setup.owner != "host_only"
+
+
+class Harness:
+    def __init__(self, setup: Setup) -> None:
+        self.setup = setup
+        self.totals: Counter[str] = Counter()
+        """The statistics and intrusions of the caches that have been closed, on the first rank."""
+        # Each rank applies every rule, but for host-only ranks, which share one scheduler.
+        self._ranks = Ranks(setup.ranks if has_device_tier(setup) else 1)
+        self._drivers: dict[int, Driver[Any, Any]] = {}
+        try:
+            self._open()
+        except BaseException:
+            self._ranks.close()
+            raise
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: object, *_: Any) -> None:
+        failed = True
+        with closing(self._ranks):
+            try:
+                if kind is None:
+                    self._ranks.run(lambda: self._driver.drain())
+                    failed = False
+            finally:
+                self._close(failed=failed)
+
+    @property
+    def _driver(self) -> Driver[Any, Any]:
+        return self._drivers[self._ranks.current]
+
+    @property
+    def _own(self) -> OwnDriver:
+        return cast(OwnDriver, self._driver)
+
+    @property
+    def _tiered(self) -> Any:
+        """The cache of an owner that has a device tier."""
+        return self._driver.cache
+
+    @property
+    def _history(self) -> Prompts:
+        return self._prompts[self._ranks.current]
+
+    def _open(self) -> None:
+        setup, ranks = self.setup, self._ranks
+        self._prompts = [Prompts(setup) for _ in range(ranks.count)]
+        failed: set[int] = set()
+        make_bed = Testbed if setup.device == "cpu" else CudaTestbed
+        beds = [make_bed(setup, rank, failed) for rank in range(setup.ranks)]
+
+        def open_rank() -> None:
+            rank = ranks.current
+            self._drivers[rank] = _DRIVERS[setup.owner](beds[rank :: ranks.count], ranks)
+
+        with small_chunks(setup):
+            ranks.run(open_rank)
+
+    def _audit(self) -> None:
+        if self._driver.spent:
+            self._close(failed=False)
+            self._open()
+        for driver in self._drivers.values():
+            driver.audit()
+        if self._ranks.count > 1:
+            first, second = (self._drivers[rank].summary() for rank in range(2))
+            require_equal(second, first, "ranks", "the state of the second rank")
+
+    def _close(self, *, failed: bool) -> None:
+        try:
+            self._ranks.run(lambda: self._driver.cache.close())
+        except Exception:
+            if not failed:  # Otherwise it would hide the first failure.
+                raise
+        self.totals.update(asdict(self._driver.cache.stats()), **self._driver.intrusions)
+        for driver in self._drivers.values():
+            driver.settle()
+
+    def _acquire(self, chunk: int, **prompt: int) -> Client | None:
+        return self._admit(*self._history.make(**prompt), chunk)
+
+    def _admit(self, tokens: list[int], namespace: Namespace, chunk: int) -> Client | None:
+        if len(self._driver.clients) == MAX_CLIENTS:
+            self._release(self._driver.clients[0])
+        most = min(self.setup.pages) * self._driver.size
+        arrival = Arrival(tokens, namespace, chunk % (most + 1) or None, pick(_HINTS, chunk)[0])
+        client: Client | None = self._driver.acquire(arrival)
+        if client is not None:
+            self._history.remember(tokens, namespace)
+        return client
+
+    def _serve(self, client: Client | None, answer: int, draft: int, **options: int) -> None:
+        while client is not None and client in self._driver.clients:
+            forward = None
+            if len(client.tokens) < len(client.prompt) + answer:
+                forward = self._prepare([client], draft, **options)
+            if forward is not None:
+                self._driver.commit(forward)
+            elif client in self._driver.clients:
+                self._release(client)
+
+    def _release(self, client: Client) -> None:
+        self._driver.release(client)
+        if len(client.tokens) > len(client.prompt):
+            self._history.remember(client.tokens, client.namespace)
+
+    def _batch(self, first: int, more: int) -> list[Client]:
+        clients = self._driver.clients
+        at = first % max(len(clients), 1)
+        return (clients[at:] + clients[:at])[: 1 + more]
+
+    def _prepare(
+        self, clients: list[Client], draft: int, token: int, style: int, **flags: int
+    ) -> Forward[Any] | None:
+        """Each client's next chunk or token. A step that reaches the prompt's end has drafts."""
+        clients, news = self._driver.ready(clients), []
+        for client in clients:
+            rest = client.prompt[len(client.tokens) :]
+            extra = draft + (not rest) if len(rest) <= client.chunk else 0
+            news.append(rest[: client.chunk] + [TOKENS[token]] * extra)
+        habits = Habits(Style(style), **{name: bool(value) for name, value in flags.items()})
+        return self._driver.prepare(clients, news, habits) if clients else None
+
+    def _target(self, call: int, which: int, **options: int) -> Target | None:
+        """Make ready for one of `PrefixCache`'s calls, which a fault will strike."""
+        driver, cache = self._own, self._own.cache
+        name = TARGETS[call % len(TARGETS)]
+        if name == "acquire":
+            for client in driver.clients[MAX_CLIENTS - 1 :]:
+                self._release(client)
+            if which % 2:
+                cache.evict_device()
+            prompt = {"base": which // 2, "cut": 0, "grow": which, "token": options["token"]}
+            return Target(cache.acquire, lambda: self._acquire(which, space=0, **prompt))
+        if not driver.clients:
+            self._acquire(which, base=which, cut=0, grow=which, token=options["token"], space=0)
+        batch = self._batch(which, which // 4 % 3)
+        if name == "prepare":
+            return Target(cache.prepare, lambda: self._prepare(batch, which % 3, **options))
+        if name == "release" and batch:
+            return Target(Lease.release, lambda: self._release(batch[0]))
+        if name in ("commit", "cancel", "write", "release"):
+            if not driver.open:
+                self._prepare(batch, which % 3, **options)
+            for step in pick(driver.open, which):
+                moves: dict[str, Callable[..., object]] = {
+                    "commit": driver.commit,
+                    "cancel": driver.cancel,
+                    "write": Forward.run,
+                }
+                return Target(getattr(Step, name), partial(moves[name], step), step)
+            return None
+        move = {"synchronize": partial(driver.poll, 2), "flush": driver.flush}.get(name)
+        return Target(getattr(cache, name), move or getattr(cache, name))
+
+    def _forward(self, clients: list[Client], draft: int, accept: int, **options: int) -> None:
+        if forward := self._prepare(clients, draft, **options):
+            self._commit(forward, accept)
+
+    def _commit(self, forward: Forward[Any], accept: int) -> None:
+        """With `accept`, each lease keeps some of its tokens: from none to all."""
+        counts = [(accept + i - 1) % (len(new) + 1) for i, new in enumerate(forward.news)]
+        self._driver.commit(forward, counts if accept else None)

@@ -1,0 +1,79 @@
+"""When the library may say "not now": what a request or a step needs, and what the others leave."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from hiradix._stats import Capacity
+from hiradix.testing import _oracle as oracle
+from hiradix.testing._internals import OwnInternals
+from hiradix.testing._oracle import require
+from hiradix.testing._setups import Setup
+from hiradix.testing._step_model import LeaseClient
+
+
+class Shortage:
+    """`running` are the clients that have pages, with those that were aborted in an open step."""
+
+    def __init__(
+        self, setup: Setup, internals: OwnInternals, running: Sequence[LeaseClient]
+    ) -> None:
+        self._layout, self._size, self._pools = setup.layout, setup.layout.page_size, setup.pages
+        self._windows = [component.window for component in setup.layout.components]
+        self._internals = internals
+        self._tables = {
+            client: tables for client in running if (tables := internals.tables(client.lease))
+        }
+
+    def require_for_request(
+        self, tiers: Sequence[str], hit: int, tokens: int, chunk: int, capacity: Capacity
+    ) -> None:
+        """Its first step does not fit, or its later ones might not beside what others are owed."""
+        size, short = self._size, False
+        shared = oracle.needed(tiers, self._windows, size, hit // size)
+        for c, usage in enumerate(capacity.device.values()):
+            window, owed = self._windows[c], self._owed(c)
+            end = tokens if window is None else min(tokens, hit + chunk)
+            pages = oracle.pages_touched(window, size, hit, end) - shared[c].count(oracle.HELD)
+            if window is not None and (owed or end < tokens):
+                # Whoever shares its window may stay behind, so here that counts whole.
+                pages = self._most(c, hit, tokens, chunk) + sum(owed.values())
+            short |= pages * size > usage.available
+        require(short, "refusal", "a request was refused although every pool has room")
+
+    def require_for_step(self, ends: dict[LeaseClient, int]) -> None:
+        """Only what attention will read again, or what a copy needs, may be in its way."""
+        short = False
+        for c, pool in enumerate(self._pools):
+            owed, used = self._owed(c), self._internals.pinned(c)
+            used.update(page for client in self._tables for page in self._needed(client, c))
+            new = {
+                client: max(0, self._layout.pages_for(end) - len(self._tables[client][c]))
+                for client, end in ends.items()
+            }
+            beyond = sum(max(0, pages - owed.get(client, 0)) for client, pages in new.items())
+            pages = beyond + sum(owed.values()) if beyond else sum(new.values())
+            short |= pages > pool - len(used)
+        require(short, "refusal", "a step was refused although every pool has room")
+
+    def _needed(self, client: LeaseClient, component: int) -> list[int]:
+        first = oracle.first_read(self._windows[component], len(client.tokens)) // self._size
+        return self._tables[client][component][first:]
+
+    def _owed(self, component: int) -> dict[LeaseClient, int]:
+        """The pages that each prompt may yet take. It gets back those that it alone holds."""
+        owed, holders = {}, self._internals.holders(component)
+        for client, tables in self._tables.items():
+            end = len(client.prompt)
+            if (rest := self._layout.pages_for(end) - len(tables[component])) > 0:
+                own = sum(holders[page] < 2 for page in self._needed(client, component))
+                most = self._most(component, len(client.tokens), end, client.chunk)
+                owed[client] = max(0, min(rest, most - own))
+        return owed
+
+    def _most(self, component: int, start: int, end: int, chunk: int) -> int:
+        """The pages that a prefill may hold at once, wherever its steps begin."""
+        window = self._windows[component]
+        widest = self._layout.pages_for((window or end) + chunk - 2) + 1
+        whole = oracle.pages_touched(window, self._size, start, end)
+        return min(widest, whole, self._pools[component])
