@@ -228,6 +228,16 @@ def test_a_lone_request_is_not_refused_because_of_its_own_restore():
     assert serve(cache, [*A, *B], chunk=4).host_hit == 16
 
 
+def test_flushed_twins_in_one_step_keep_the_window_that_one_of_them_has_left():
+    cache, tokens = small_cache(swa=64), prompt(1, 24)
+    ahead, behind = Request(cache, tokens), Request(cache, tokens, chunk=8)
+    cache.flush()
+    # The first frees the SWA pages of the first 8 tokens, and the second brings its own.
+    forward(cache, [(ahead, tokens), (behind, tokens[:8])])
+    cache.check()
+    behind.prefill()
+
+
 def test_a_request_outlives_a_flush_but_its_tokens_do_not():
     cache = small_cache()
     request = Request(cache, A, chunk=8)

@@ -104,6 +104,8 @@ class DeviceOwner(Owner):
         return restore
 
     def take(self, hold: Hold, key: Key, pages: PageTables) -> None:
+        if self.residency.vacated:  # Or their unlinks would come after our links, and undo them.
+            self._free_vacated()
         edges = {pages.end, *(pages.end - len(table) for table in pages.tables)}
         for node in self.holds.grow(hold, key, edges):
             self._adopt(node, pages)
