@@ -150,7 +150,9 @@ class Requests:
         request.released = True
         if (batch := request.batch) is not None and batch.deserted:
             batch.stale = batch.stale or "its leases were released"
-            self.owner.stop_withholding(batch)
+        # Not only its own: a step that was cut short is unknown to some of its requests.
+        for step in [step for step in self.owner.withheld if step.deserted]:
+            self.owner.stop_withholding(step)
         if request in self.live:
             del self.live[request]
             self._aborted.append(request)

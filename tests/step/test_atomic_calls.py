@@ -5,6 +5,7 @@ import logging
 import sys
 import threading
 import weakref
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -228,6 +229,22 @@ def test_a_step_from_before_a_restart_cannot_write_into_the_pages_of_another(res
     forward(cache, [(others[0], [1])])
     others[0].lease.release()
     scene.assert_sound()
+
+
+def test_a_step_that_was_cut_short_as_it_opened_withholds_nothing_from_released_leases():
+    number = restarts = 0
+    while True:
+        cache, number = small_cache(), number + 1
+        batch = [(cache.acquire(tokens), tokens) for tokens in (A[:8], B[:8])]
+        try:
+            at_line(number, interrupt, partial(cache.prepare, batch), every=True)
+            break
+        except KeyboardInterrupt:
+            restarts += cache.stats().restarts
+        for lease, _ in batch:
+            lease.release()
+        assert_idle(cache)
+    assert restarts
 
 
 def test_a_server_whose_operation_was_cut_short_is_refused_from_then_on():
