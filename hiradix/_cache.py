@@ -258,6 +258,7 @@ class PrefixCache:
         if isinstance(batch, NotYet):
             raise CacheFullError(batch.reason)
         host = block._fill(batch, requests.pages)
+        requests.end_aborted()  # Theirs may be the step that had these buffers.
         step = Step(context, batch, block._fields, host, leases, fixed=buffers is not None)
         if buffers is not None and not layerwise:
             step._wait()

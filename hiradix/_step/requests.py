@@ -141,8 +141,7 @@ class Requests:
             self._commit_any(batch, accepted)
         if self.owner.backups.offers:
             self.owner.backups.back_up_offers()
-        if self._aborted:
-            self._end_aborted()
+        self.end_aborted()
 
     @operation
     def release(self, request: LeasedRequest) -> None:
@@ -157,6 +156,11 @@ class Requests:
             del self.live[request]
             self._aborted.append(request)
         self._end_aborted()
+
+    def end_aborted(self) -> None:
+        """Free the released requests whose step has ended or was superseded."""
+        if self._aborted:
+            self._end_aborted()
 
     def abandon(self, reason: str, error: HiradixError | None = None) -> None:
         """End every request and step without touching the records, which are being dropped."""
@@ -191,6 +195,7 @@ class Requests:
         if isinstance(error, self.fatal):
             raise error.with_traceback(None)
 
+    @operation
     def _end_aborted(self) -> None:
         for request in [r for r in self._aborted if r.batch is None or r.batch.stale]:
             self._publish(request)
@@ -208,8 +213,6 @@ class Requests:
             if request.batch is not None:
                 request.batch.stale = "one of its leases is in a newer step"
             request.batch = batch
-        if self._aborted:
-            self._end_aborted()
         return batch
 
     def _commit_one_each(self, batch: Batch) -> None:

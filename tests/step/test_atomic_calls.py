@@ -295,6 +295,18 @@ def test_an_abort_leaves_the_step_to_the_others_and_keeps_its_pages_until_the_en
     assert_idle(cache)
 
 
+def test_an_aborted_request_frees_its_pages_when_the_buffers_of_its_step_are_reused():
+    cache = small_cache()
+    buffers = cache.step_buffers(tokens=16, requests=2, length=16)
+    gone, stays = cache.acquire(A[:8]), cache.acquire(B[:8])
+    cache.prepare([(gone, A[:8]), (stays, B[:8])], buffers=buffers)
+    gone.release()
+    assert cache.capacity().device["full"].held == 16
+    cache.prepare([], buffers=buffers)
+    assert cache.capacity().device["full"].held == 8
+    stays.release()
+
+
 def test_closing_frees_the_memory_that_leases_and_steps_still_refer_to():
     scene = Scene("log")
     runtime = scene.cache._context.runtime
