@@ -7,6 +7,7 @@ from collections.abc import Collection, Iterable, Iterator, Sequence
 from hiradix._keys import Key
 from hiradix._layout import FULL
 from hiradix._planner.residency import Residency
+from hiradix._tree.joining import shared_start
 from hiradix._tree.node import KEPT, Hints, Hold, Node, Part, Resume
 
 
@@ -58,16 +59,14 @@ class Holds:
         hold.tip = parent
         self._unlock(hold, node.parts[::-1])
 
-    def slide(self, hold: Hold, starts: Sequence[int]) -> None:
-        """Unlock each component's pages before `starts`."""
-        starts = [
-            max(old, min(new, hold.tip.end)) for old, new in zip(hold.starts, starts, strict=True)
-        ]
+    def slide(self, hold: Hold, starts: Sequence[int], *, exactly: bool = False) -> None:
+        """Unlock each component's pages before `starts`, or in a crowd nearly all of them."""
+        radix, tip, hold.starts = self._radix, hold.tip, (moved := list(hold.starts))
         for c, start in enumerate(starts):
-            if start > hold.starts[c]:
-                behind = self._radix.cut(hold.tip, start).ancestry(hold.starts[c])
-                self._unlock(hold, [node.parts[c] for node in behind])
-        hold.starts = starts
+            start = min(start if exactly else shared_start(radix, tip, c, start), tip.end)
+            if start > moved[c]:
+                self._unlock(hold, [n.parts[c] for n in radix.cut(tip, start).ancestry(moved[c])])
+                moved[c] = start
 
     def keep(self, hold: Hold, resumes: Iterable[Resume]) -> None:
         """Raise the worth of the windows that `resumes` need, as far as the hold has come."""
@@ -76,7 +75,7 @@ class Holds:
             end = min(resume.last, hold.tip.end)
             for c, start in enumerate(layout.first_pages(resume.first * layout.page_size)):
                 if c != FULL and start < end:
-                    cut(hold.tip, start)
+                    cut(hold.tip, start := shared_start(self._radix, hold.tip, c, start))
                     for node in cut(hold.tip, end).ancestry(start):
                         part = node.parts[c]
                         part.worth = max(part.worth, resume.worth)

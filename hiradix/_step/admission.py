@@ -61,7 +61,8 @@ class Admission:
             if owner.lack([pages - self._behind_windows(c) for c, pages in enumerate(needed)]):
                 return refusal
             for request in owner.running:
-                self._planner.slide(request, request.length)
+                firsts = self._layout.first_pages(request.length)
+                owner.holds.slide(request.hold, firsts, exactly=True)
         owner.make_room(demand)
         for request, end in growing:
             owner.grow(request, [end] * len(demand))

@@ -12,6 +12,23 @@ from hiradix._tree.radix import Radix
 
 # A usual prefill chunk. A join copies both nodes, and the host evicts a node as a whole.
 _LONGEST_TOKENS = 8192
+_CROWD = 4  # More holds than a lone request and its restores have.
+_STEPS = 8  # A crowd's cuts are this fraction of a window apart.
+
+
+def shared_start(radix: Radix, tip: Node, component: int, page: int) -> int:
+    """Where to cut for a window from `page`: there, or a little earlier where a crowd runs.
+
+    Nodes cannot be joined while holds start between them, so those that run together share cuts.
+    """
+    if component == FULL or page >= tip.end:
+        return page
+    node = next(node for node in tip.ancestry() if node.start <= page)
+    if node.parts[FULL].locks < _CROWD:
+        return page
+    layout = radix.layout
+    step = max(1, (layout.components[component].window or 0) // _STEPS // layout.page_size)
+    return max(node.start, page - page % step)
 
 
 def join_path(radix: Radix, tip: Node, slack: int) -> None:

@@ -106,7 +106,7 @@ class HostOnlyOwner(Owner):
                     and ours[0]
                 ):
                     self.residency.save(part, ours, needed=needed)
-        self.holds.slide(hold, firsts)
+        self.holds.slide(hold, firsts, exactly=True)
 
     def _size(self, pages: int) -> int:
         tokens, strides = pages * self.layout.page_size, self.residency.packing.strides
