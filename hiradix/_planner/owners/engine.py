@@ -66,7 +66,5 @@ class EngineOwner(DeviceOwner):
     @operation
     def _back_up(self) -> None:
         self._turned_over = 0
-        # Spare pages are the first to leave a full pool, and whoever got them would have to
-        # wait for their backup.
-        self.backups.back_up_offers(spare_needs_free=2)
+        self.backups.back_up_offers()
         self.backups.top_up_reserve()

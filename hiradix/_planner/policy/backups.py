@@ -29,8 +29,7 @@ class Backups:
             self.offers.append((request.hold.tip, request.offered))
         request.offered = request.end
 
-    def back_up_offers(self, spare_needs_free: int = 0) -> None:
-        """A part that is not kept goes only if its pool has so many times its pages free."""
+    def back_up_offers(self) -> None:
         residency, order = self._residency, self._residency.radix.order
         nodes = [node for tip, start in self.offers for node in reversed([*tip.ancestry(start)])]
         self.offers = []
@@ -38,10 +37,8 @@ class Backups:
             for node in nodes:
                 if node.dead or (part := node.parts[c]).device is None or part.host is not None:
                     continue
-                if part.kept or self._free_pages(c) >= spare_needs_free * node.pages:
-                    displaced = order.spare_host_bytes if part.kept else 0
-                    if residency.leaves_headroom(part, displaced):
-                        residency.back_up([part])
+                if residency.leaves_headroom(part, order.spare_host_bytes if part.kept else 0):
+                    residency.back_up([part])
 
     def top_up_reserve(self) -> None:
         """Back up the coldest device pages, so that the next allocation need not wait."""
