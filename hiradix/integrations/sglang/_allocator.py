@@ -47,6 +47,10 @@ class SglangAllocator:
 
     def pages(self, component: int, full_slots: torch.Tensor) -> torch.Tensor:
         """A new tensor of the component's pages for whole pages of FULL slots."""
+        if self._size == 1:
+            return (
+                full_slots.clone() if component == FULL else self._translate(component, full_slots)
+            )
         return self._translate(component, full_slots[:: self._size]) // self._size
 
     def pages_as_read(self, component: int, full_slots: torch.Tensor) -> torch.Tensor:

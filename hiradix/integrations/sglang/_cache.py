@@ -145,10 +145,9 @@ class HiradixCache(Reports):
                 row[start * size : end * size] = self.rows.slots(shared)
             req.kv.protect_prefix(end * size)
             req.kv.record_insert(end * size)
+        self.planner.slide(request, up_to)  # Also at the end: what is behind is older.
         if req.finished():
             self.planner.finish(request)
-        else:
-            self.planner.slide(request, up_to)
         self._changed = True
 
     def release_swa_prefix_lock(self, req: Any) -> None:
