@@ -22,7 +22,7 @@ from dataclasses import replace
 from pathlib import Path
 
 import psutil
-from sglang_parts import first_token, host_setup, soak, throughput, warm_up
+from sglang_parts import first_token, host_setup, shared_prompt, soak, throughput, warm_up
 from sglang_server import Server, save_gemma
 from sglang_setting import VOCABULARY, Setting
 from sglang_trace import read_prompts, replay
@@ -36,6 +36,8 @@ PARTS = {
     "throughput_64": ("stock_64", "hiradix_64"),
     "soak": ("canary",),
     "throughput_1": ("stock_1", "hiradix_1"),
+    "shared_prompt": ("stock_shared", "hiradix_shared"),
+    "shared_prompt_host": ("hicache_shared_host", "hiradix_shared_host"),
 }
 _STOCK_HOST_RESERVE = 10 * 2**30  # HiCache refuses a pool that would leave less.
 _KEPT_FOR_TIMING = 0.15
@@ -116,6 +118,8 @@ class Comparison:
         return self._deadline - (time.monotonic() - self._started)
 
     def function_of(self, part):
+        if part.startswith("shared_prompt"):
+            return (shared_prompt,)
         return {"first_token": (first_token,), "trace": (replay, self.prompts)}.get(
             part, (throughput,)
         )

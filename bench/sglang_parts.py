@@ -88,6 +88,44 @@ def throughput(setting, servers):
         yield {"tokens_per_second": rates, "ratio_of_medians": round(ours / stock, 4)}
 
 
+def shared_prompt(setting, servers):
+    """Requests a second, for one long prompt followed by questions and answers of any length."""
+    shared = random_tokens(random.Random("shared"), setting.shared_prompt, VOCABULARY)
+
+    def turn(server, seed, count, concurrent):
+        rng = random.Random(seed)
+        questions = [
+            random_tokens(rng, rng.randint(*setting.shared_question), VOCABULARY)
+            for _ in range(count)
+        ]
+        answers = [rng.randint(*setting.shared_answer) for _ in range(count)]
+
+        def ask(question, answer):
+            return server.generate(shared + question, answer, logprobs=False).cached
+
+        started = time.perf_counter()
+        with ThreadPoolExecutor(concurrent) as pool:
+            hits = list(pool.map(ask, questions, answers))
+        return round(count / (time.perf_counter() - started), 1), min(hits)
+
+    sizes = setting.shared_requests, setting.shared.running
+    rates, least_hit = {name: [] for name in servers}, {}
+    for server in servers.values():
+        turn(server, "alone", 3, 1)  # Both caches keep a window once they have seen the branch.
+        turn(server, "untimed", *sizes)
+    for repeat in range(setting.repeats):
+        for name in list(servers)[:: -1 if repeat % 2 else 1]:
+            rate, hit = turn(servers[name], repeat, *sizes)
+            rates[name].append(rate)
+            least_hit[name] = min(hit, least_hit.get(name, hit))
+        stock, ours = map(statistics.median, rates.values())
+        yield {
+            "requests_per_second": rates,
+            "least_hit": least_hit,
+            "ratio_of_medians": round(ours / stock, 4),
+        }
+
+
 def warm_up(setting, server, launch):
     """Overflows the device and comes back, so that every kernel has been compiled."""
     rng, length = random.Random("warm"), launch.full_tokens // 8

@@ -89,6 +89,23 @@ class Setting:
     answer: int = 128
     repeats: int = 4
 
+    shared: Launch = Launch(
+        layers=6,
+        window=1024,
+        page=1,
+        full_tokens=196608,
+        swa_ratio=0.875,
+        chunk=8192,
+        running=256,
+        host_ratio=2,
+        flags=_flags("1 32 64 128 192 256", "256 1024 2048 4096 8192"),
+    )
+    """Few layers, so that the GPU's time does not hide the scheduler's."""
+    shared_prompt: int = 8192
+    shared_question: tuple[int, int] = (16, 400)
+    shared_answer: tuple[int, int] = (8, 64)
+    shared_requests: int = 1024
+
     soak: Launch = Launch(
         layers=6,
         window=1024,
@@ -134,4 +151,8 @@ class Setting:
             "stock_64": replace(main, host_ratio=0),
             "hiradix_1": replace(main, page=1, hiradix=True),
             "stock_1": replace(main, page=1, host_ratio=0),
+            "stock_shared": replace(self.shared, host_ratio=0),
+            "hiradix_shared": replace(self.shared, host_ratio=0, hiradix=True),
+            "hicache_shared_host": self.shared,
+            "hiradix_shared_host": replace(self.shared, hiradix=True),
         }
