@@ -14,7 +14,7 @@ from sglang.srt.mem_cache import memory_pool
 from sglang.srt.mem_cache.allocator.swa import SWATokenToKVPoolAllocator
 from sglang.srt.mem_cache.base_prefix_cache import EvictParams, InitLoadBackParams
 from sglang.srt.mem_cache.cache_init_params import CacheInitParams
-from sglang.srt.mem_cache.common import release_kv_cache
+from sglang.srt.mem_cache.common import checkpoint_kv_cache, release_kv_cache
 from sglang.srt.mem_cache.registry import get_radix_cache_factory
 from sglang.srt.mem_cache.static_kv_storage import kv_storage_of
 from sglang.srt.mem_cache.swa_memory_pool import SWAKVPool
@@ -55,16 +55,16 @@ def hybrid(device, page=16, dtype=torch.bfloat16):
     return SWAKVPool(size, size, page, dtype, 2, 64, [0, 1, 3], [2], device)
 
 
-def context_for(pool, **params):
+def context_for(pool, rows=4, **params):
     page, device = pool.page_size, pool.device
     common = {"dtype": pool.dtype, "device": device, "kvcache": pool, "need_sort": False}
     if has_window := hasattr(pool, "swa_kv_pool"):
-        allocator = SWATokenToKVPoolAllocator(pool.size, pool.size, page, **common)
+        allocator = SWATokenToKVPoolAllocator(pool.size, pool.size_swa, page, **common)
     elif page == 1:
         allocator = allocators.TokenToKVPoolAllocator(pool.size, **common)
     else:
         allocator = allocators.PagedTokenToKVPoolAllocator(pool.size, page, **common)
-    table, window = memory_pool.ReqToTokenPool(4, pool.size, device, False), None
+    table, window = memory_pool.ReqToTokenPool(rows, pool.size, device, False), None
     if has_window:
         kv_storage_of(table, allocator).bind_window_retention(window := WINDOW - 1, None)
     runner = SimpleNamespace(
@@ -96,8 +96,9 @@ def create(context):
 class Scheduler:
     """Calls the cache in the order in which SGLang's does."""
 
-    def __init__(self, pool):
-        context = context_for(pool)
+    def __init__(self, pool, host=True, **params):
+        context = context_for(pool, **params)
+        context.enable_hierarchical_cache = host
         self.pool, self.cache = pool, create(context)
         self.allocator = context.params.token_to_kv_pool_allocator
         self.table = context.params.req_to_token_pool
@@ -111,9 +112,9 @@ class Scheduler:
         req.init_next_round_input(self.cache)
         return req
 
-    def admit(self, req):
-        """Returns the request's row."""
-        cache, page = self.cache, self.pool.page_size
+    def admit(self, req, chunk=None):
+        """Returns the request's row, as far as its first chunk."""
+        cache = self.cache
         pin = cache.lock(req.last_node)
         if req.needs_host_load_back():
             load = InitLoadBackParams(req.best_match_node, req.host_hit_length, req=req)
@@ -124,13 +125,25 @@ class Scheduler:
         cache.unlock(pin)
         self._consumer = cache.ready_to_load_host_cache()
         (index,) = self.table.alloc([req])
-        row, hit, length = self.table.req_to_token[index], req.prefix_len, len(req.origin_input_ids)
-        if hit:
-            row[:hit] = cache.prefix_device_indices(req)
-        row[hit:length] = self.allocate(-((hit - length) // page) * page)[: length - hit]
-        req.kv.set_row_len(length)
-        cache.maybe_hand_to_session(req)
-        return row[:length]
+        if req.prefix_len:
+            self.table.req_to_token[index, : req.prefix_len] = cache.prefix_device_indices(req)
+        return self.extend(req, chunk)
+
+    def extend(self, req, chunk=None):
+        """Allocates the next chunk, and returns the row up to its end."""
+        row, page = self.table.req_to_token[req.kv.req_pool_idx], self.pool.page_size
+        start, length = req.prefix_len, len(req.origin_input_ids)
+        req.extend_end = end = min(length, start + (chunk or length))
+        row[start:end] = self.allocate(-((start - end) // page) * page)[: end - start]
+        req.kv.set_row_len(end)
+        self.cache.maybe_hand_to_session(req)
+        return row[:end]
+
+    def checkpoint(self, req):
+        """After a chunk that does not end the request."""
+        checkpoint_kv_cache(req, self.cache)
+        self.cache.flush_pending_backups()
+        self.cache.check_hicache_events()
 
     def allocate(self, tokens):
         self.allocator.evict_to_free_tokens(self.cache, tokens)
@@ -157,12 +170,16 @@ class Scheduler:
         release_kv_cache(req, self.cache, checkpoint=True)
         self.cache.flush_pending_backups()
 
-    def run(self, tokens, **fields):
+    def run(self, tokens, chunk=None, **fields):
         """Returns the hit."""
         req = self.match(tokens, **fields)
-        self.admit(req)
+        self.admit(req, chunk)
+        hit = req.prefix_len
+        while req.extend_end < len(tokens):
+            self.checkpoint(req)
+            self.extend(req, chunk)
         self.finish(req)
-        return req.prefix_len
+        return hit
 
     def evict_all(self):
         return self.cache.evict(EvictParams(self.cache.full_evictable_size()))
