@@ -78,8 +78,10 @@ class Holds:
                     cut(hold.tip, start := shared_start(self._radix, hold.tip, c, start))
                     for node in cut(hold.tip, end).ancestry(start):
                         part = node.parts[c]
-                        part.worth = max(part.worth, resume.worth)
-                        self._stamp(hold, part)
+                        # A locked part is stamped when its last holder lets go.
+                        if part.worth < resume.worth or not part.locks or hold.hints.priority:
+                            part.worth = max(part.worth, resume.worth)
+                            self._stamp(hold, part)
             if resume.is_end and end and end == resume.last and len(hold.starts) > 1:
                 cut(hold.tip, end).open_end = True
 
