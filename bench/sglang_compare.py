@@ -75,7 +75,7 @@ def describe(server, launch, engine):
     # SGLang shrinks its pools when memory is short.
     if (tokens := int(re.findall(r"max_total_num_tokens=(\d+)", text)[-1])) != launch.full_tokens:
         raise RuntimeError(f"the FULL pool has {tokens} tokens, not {launch.full_tokens}")
-    if launch.hiradix and f"with the {engine} copy engine" not in text:
+    if launch.hiradix and launch.host_ratio and f"with the {engine} copy engine" not in text:
         raise RuntimeError(f"hiradix lacks the {engine} copy engine: see `hiradix doctor`")
     return {"model": launch.model, "host_setup": host_setup(server)}
 
