@@ -276,6 +276,30 @@ def test_11_flush():
     assert_idle(cache)
 
 
+@pytest.mark.parametrize("fault", ["copy", "damage"])
+def test_11_a_flushed_request_does_not_take_over_the_bad_pages_of_another(fault):
+    cache, copies = held(swa=64, verify="log")
+    sound = Request(cache, [*A, 0])
+    serve(cache, A)
+    overwrite_pools(cache)
+    victim = Request(cache, [*A, 1])
+    cache.flush()
+    if fault == "copy":
+        copies.fail("restore")
+    else:
+        step = cache.prepare([(victim.lease, [1])])
+        pages = step.pages(0)
+        pages.kv[0][pages.table[0, 0]] = 0
+        step.commit()
+    cache.synchronize()
+    assert victim.lease.error is not None
+    sound.prefill().decode([2, 3])
+    assert sound.lease.error is None
+    for request in (sound, victim):
+        request.lease.release()
+    assert_idle(cache)
+
+
 def test_13_speculative_decoding(device):
     with small_cache(device=device, verify="raise") as cache:
         request, draft = Request(cache, A).prefill(), [1, 2, 3, 4, 5, 6]
@@ -302,12 +326,13 @@ def test_14_swa_hit_rate_collapses():
 def test_15_hit_without_all_its_state():
     cache, tokens = small_cache(host=0), prompt(1, 24)
     serve(cache, tokens[:8])
-    Request(cache, tokens).prefill().decode([1, 2, 3, 4])
+    running = Request(cache, tokens).prefill().decode([1, 2, 3, 4])
     serve(cache, [*tokens[:8], 0])
     cache.evict_device(12, "swa")
     swa = cache.capacity().device["swa"]
     assert (swa.evictable, swa.held) == (8, 8)  # [0, 8), and [20, 28)
     assert serve(cache, [*tokens, 0], chunk=4).hit == 8
+    running.lease.release()
 
     cache = small_cache(odd_layout(4), swa=64)
     serve(cache, tokens)

@@ -149,6 +149,7 @@ class Radix:
     def detach(self, node: Node) -> list[Node]:
         """Take a subtree out of reach, and return it. It keeps its links, for the holds in it."""
         if node.dead:
+            self._unlink(node)  # Requests that outlived a flush still descend among the dead.
             return []
         if node.parent is None:
             del self.roots[node.label]
@@ -168,13 +169,16 @@ class Radix:
         """Undo the cycles of a dead node that nobody holds, so that its tokens are freed now."""
         if node.parent is not None:
             node.parts = []
-            if node.parent.children.get(node.label) is node:
-                del node.parent.children[node.label]
+            self._unlink(node)
 
     def drop_if_empty(self, node: Node) -> None:
         """Forget an unused namespace: there may be one for every user."""
         if not (node.parent or node.dead or node.children or node.parts[FULL].locks):
             self.detach(node)
+
+    def _unlink(self, node: Node) -> None:
+        if node.parent is not None and node.parent.children.get(node.label) is node:
+            del node.parent.children[node.label]
 
     def _node(
         self,
