@@ -43,6 +43,17 @@ def test_the_users_of_a_shared_prompt_leave_no_cuts_in_it():
     assert_idle(cache)
 
 
+def test_requests_that_run_together_share_their_cuts_in_a_prompt():
+    cache = small_cache(small_layout((None, 64), page_size=1), full=4096, swa=4096, host=0)
+    shared = prompt(0, 300)
+    running = [Request(cache, shared + prompt(user, user)).prefill() for user in range(1, 60)]
+    # Each window starts at a token of its own.
+    assert len([node for node in nodes(cache) if node.end <= 300]) < 20
+    for request in running:
+        request.decode([1, 2]).lease.release()
+    assert_idle(cache)
+
+
 def test_an_earlier_turn_can_still_be_edited():
     cache, tokens = small_cache(small_layout((None, 64)), full=2048, swa=2048), prompt(1, 900)
     for end in range(13, len(tokens), 12):
