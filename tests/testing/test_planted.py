@@ -7,8 +7,8 @@ from hypothesis import Phase, settings
 from hypothesis.stateful import run_state_machine_as_test
 from planted import PLANTS
 
-from hiradix import PrefixCache
-from hiradix.testing import LAYOUTS, BrokenPromise, state_machine, stress
+from hiradix import _cache
+from hiradix.testing import LAYOUTS, BrokenPromise, _internals, state_machine, stress
 from hiradix.testing import _setups as setups
 
 BUDGET = 10_000
@@ -17,7 +17,8 @@ BUDGET = 10_000
 @pytest.fixture
 def oracle_only(monkeypatch):
     """Neither the cache's invariant check nor its canary may take the credit."""
-    monkeypatch.setattr(PrefixCache, "check", lambda cache: None)
+    monkeypatch.setattr(_cache, "check_own_pages", lambda planner: None)
+    monkeypatch.setattr(_internals, "check_planner", lambda planner: [])
     monkeypatch.setattr(setups, "_MODES", ("off",))
 
 

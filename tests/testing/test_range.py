@@ -47,7 +47,7 @@ def test_a_copy_ends_only_once_it_has_on_both_ranks(owner):
 
 @pytest.mark.parametrize("owner", ["own", "engine"])
 def test_ranks_that_do_not_agree_are_caught(owner, monkeypatch):
-    monkeypatch.setattr(Agreement, "agree", lambda self, ended: ended)
+    monkeypatch.setattr(Agreement, "agree", lambda self, ended, clock: ended)
     with pytest.raises(BrokenPromise, match="second rank"), Machine(setup(owner, ranks=2)) as m:
         m.serve(grow=33)
         m.let_run(copies=8, rank=2)
@@ -56,7 +56,7 @@ def test_ranks_that_do_not_agree_are_caught(owner, monkeypatch):
 
 def test_a_rank_that_skips_a_collective_is_caught_at_once(monkeypatch):
     agree = Agreement.agree
-    monkeypatch.setattr(Agreement, "agree", lambda a, ended: agree(a, ended) if a.rank else ended)
+    monkeypatch.setattr(Agreement, "agree", lambda a, *args: agree(a, *args) if a.rank else args[0])
     with pytest.raises(BrokenPromise, match="no collective"), Machine(setup("own", ranks=2)) as m:
         m.poll()
 

@@ -25,8 +25,9 @@ from transformers_support import (
     tiny_model,
 )
 
-from hiradix import CorruptionError, Match, Namespace, NeverFitsError, Step
+from hiradix import CorruptionError, Match, Namespace, NeverFitsError
 from hiradix._store.pages import OwnPages
+from hiradix._transfer.executor import Executor
 from hiradix.integrations.transformers import generate
 
 
@@ -187,10 +188,8 @@ def test_each_layer_waits_only_for_its_own_pages(monkeypatch):
     with tiny_cache(model) as cache:
         ask(model, cache, prompt)
         cache.evict_device()
-        wait = Step.wait
-        monkeypatch.setattr(
-            Step, "wait", lambda step, layer=None: (events.append(layer), wait(step, layer))
-        )
+        wait = Executor.wait
+        monkeypatch.setattr(Executor, "wait", lambda *args: (events.append(args[-1]), wait(*args)))
         for i, layer in enumerate(model.model.layers):
             layer.register_forward_pre_hook(lambda *_, i=i: events.append(f"run {i}"))
         assert ask(model, cache, prompt, 1)[0].host_hit
