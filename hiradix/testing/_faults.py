@@ -146,17 +146,18 @@ class _Target(NamedTuple):
 
 
 def damage(driver: Driver[Any, Any], forward: Forward[Any], where: int, *, remap: bool) -> None:
-    """On one rank, spoil a cached page that the lone client of `forward` reads."""
-    (client,) = forward.clients
+    """On one rank, spoil a cached page that only the last client of `forward` reads."""
+    client = forward.clients[-1]
+    row = len(forward.clients) - 1
     target = _choose(driver, client, 0, where)
     if target is None or driver.on_any_rank(driver.failure_unseen()):
         return
     table = forward.table(target.component)
-    page = 0 if remap else int(table[0, target.column])
+    page = 0 if remap else int(table[row, target.column])
     if not remap:
         _flip(driver, target, page, where)
     elif driver.beds_of(1 + where):
-        table[0, target.column : target.column + 1] *= 0
+        table[row, target.column : target.column + 1] *= 0
     client.tainted = True
     reports = [*driver.commit(forward), *driver.findings(driver.cache.verdict)]
     _require_reported(driver, client, reports, target, page, where)
@@ -210,6 +211,8 @@ def _require_reported(
     place = (where % driver.setup.ranks, component.name, page * size, column * size)
     expected = ("bytes" if page else "tag", *place, page and (buffer.layer, buffer.name))
     require_equal(found, [expected], "canary", "the report of the damage")
+    tagged = column * size if page else None
+    require_equal(reports[0].found_position, tagged, "canary", "the position in the page's tag")
     require(isinstance(client.error, CorruptionError), "canary", "the request was not told")
     driver.match(client.prompt, client.namespace)
     again = driver.expect(client.prompt, client.namespace)[0].hit

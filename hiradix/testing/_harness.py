@@ -190,8 +190,10 @@ class Harness:
                 }
                 return Target(getattr(Step, name), partial(moves[name], step), step)
             return None
-        move = {"synchronize": partial(driver.poll, 2), "flush": driver.flush}.get(name)
-        return Target(getattr(cache, name), move or getattr(cache, name))
+        function = getattr(cache, name)
+        if name == "synchronize":
+            return Target(function, partial(driver.poll, 2))
+        return Target(function, driver.flush if name == "flush" else function)
 
     def _forward(self, clients: list[Client], draft: int, accept: int, **options: int) -> None:
         if forward := self._prepare(clients, draft, **options):

@@ -9,9 +9,11 @@ from __future__ import annotations
 import functools
 import inspect
 from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 from typing import NamedTuple, TypeVar, cast
 
 from hiradix._errors import InvalidArgumentError
+from hiradix._keys import Namespace
 from hiradix._plans import PLANES, Direction
 from hiradix.testing import _faults as faults
 from hiradix.testing import _intrusions as intrusions
@@ -145,6 +147,21 @@ class Machine(Harness):
             if forward in self._driver.open:
                 self._driver.commit(forward)
 
+    @rule(0.4, lag=range(3), flush=_FLAG, **_STEP)
+    def trail(self, lag: int, flush: int, **options: int) -> None:
+        """A twin computes the pages that the other's window leaves in the same step."""
+        driver, layout = self._driver, self.setup.layout
+        for client in list(driver.clients):
+            self._release(client)
+        lag += layout.pages_for(layout.components[-1].window or 1) - 1
+        tokens = [TOKENS[options["token"]]] * (lag + 3) * driver.size
+        pair = [c for _ in range(2) if (c := self._admit(tokens, Namespace(), driver.size))]
+        if flush:
+            driver.flush()
+        for step in range(lag + 3):
+            batch = [twin for twin in pair[: 1 + (step >= lag)] if twin in driver.clients]
+            self._forward(batch, 0, 0, **options)
+
     @rule(0.5, base=range(6), grow=_ANY, rounds=(1, 3, 8), draft=(0, 0, 1, 2), **_STEP)
     def crowd(self, base: int, grow: int, rounds: int, draft: int, **options: int) -> None:
         """As many requests as can run go on from one cached prompt, each in its own way."""
@@ -271,12 +288,41 @@ class Machine(Harness):
             else:
                 bed.fail(_DIRECTIONS[restore], pages)
 
-    @rule(4, lambda s: s.faults and s.verify != "off", where=_ANY, remap=_FLAG, **_PROMPT)
-    def damage(self, where: int, remap: int, **prompt: int) -> None:
-        driver, client = self._driver, self._acquire(1, **prompt)
-        if isinstance(driver, HostOnlyDriver) and isinstance(client, BlockClient):
-            faults.damage_load(driver, client, where)
-        elif client and (forward := self._prepare([client], 0, token=0, style=Style.WRITE)):
+    @rule(1, lambda s: _has_faults(s) and has_device_tier(s), pages=range(3), rank=_RANK, **_PROMPT)
+    def fail_under_restore(self, pages: int, rank: int, **prompt: int) -> None:
+        """A restore reads a backup that fails, and the cache hears of the restore's end first."""
+        driver, (tokens, namespace) = self._driver, self._history.make(**prompt)
+        driver.poll(2)
+        self._serve(self._admit(tokens, namespace, len(tokens)), 0, 0, token=0, style=Style.WRITE)
+        self._tiered.evict_device(None, self.setup.layout.components[0].name)
+        client = self._admit([*tokens, 0], namespace, 1)
+        with ExitStack() as failures:
+            for bed in driver.beds_of(rank):
+                failures.enter_context(bed.failing_unheard(pages))
+            driver.poll(0)
+        self._serve(client, 0, 0, token=0, style=Style.WRITE)
+
+    @rule(
+        4,
+        lambda s: s.faults and s.verify != "off",
+        where=_ANY,
+        remap=_FLAG,
+        twin=_FLAG,
+        **_PROMPT,
+    )
+    def damage(self, where: int, remap: int, twin: int, **prompt: int) -> None:
+        """A flipped bit or a wrong table entry. The entry may be in the second row of a batch."""
+        driver, arrival = self._driver, self._history.make(**prompt)
+        if prompt["grow"] % 2:  # Or few requests would have a hit to damage.
+            self._serve(self._admit(*arrival, len(arrival[0])), 0, 0, token=0, style=Style.WRITE)
+            if has_device_tier(self.setup) and where % 3 == 0:
+                self._tiered.evict_device(None, self.setup.layout.components[0].name)
+        count = 2 if twin and remap and _has_leases(self.setup) else 1
+        batch = [client for _ in range(count) if (client := self._admit(*arrival, 1))]
+        if isinstance(driver, HostOnlyDriver):
+            for client in batch:
+                faults.damage_load(driver, cast(BlockClient, client), where)
+        elif forward := self._prepare(batch, 0, token=0, style=Style.WRITE):
             faults.damage(driver, forward, where, remap=bool(remap))
 
     @rule(2.5, lambda s: _has_faults(s) and _has_leases(s), rank=_FLAG, **_TARGET)

@@ -204,10 +204,11 @@ class Forward(ABC, Generic[C]):
             if found.tobytes() != expected.tobytes():
                 for i in np.flatnonzero((found != expected).any(1)):
                     if not excused[rows[i]]:
+                        at = slice(first := int((found[i] != expected[i]).argmax()), first + 8)
                         raise BrokenPromise(
                             "bytes",
-                            f"layer {buffer.layer} read {found[i, :8].tobytes().hex()} for "
-                            f"{expected[i, :8].tobytes().hex()} at position {positions[i]}, from "
+                            f"layer {buffer.layer} read {found[i, at].tobytes().hex()} for "
+                            f"{expected[i, at].tobytes().hex()} at position {positions[i]}, from "
                             f"page {pages[i]} of {component.name!r}, buffer {buffer.name!r}",
                         )
                     self.clients[rows[i]].tainted = True

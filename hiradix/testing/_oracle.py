@@ -69,7 +69,8 @@ def kv(
     """A buffer's row for each of the prefixes `states`.
 
     Random bits never pack. Most `tame` rows are bf16 with few exponents, but for an outlier.
-    Some have an outlier every 24 to 31 values, which is about what a packed block has room for.
+    Some have an outlier every 24 to 31 values, which is about what a packed block has room for,
+    some have zeros and the least exponents, and some overflow in one place only.
     """
     mixed = states[:, None] * _noise(f"{layer} {name}", row_bytes)
     rows = (mixed >> np.uint64(56)).astype(np.uint8)
@@ -77,6 +78,10 @@ def kv(
         kinds = (states >> np.uint64(32)) % np.uint64(29)
         most = kinds > 0
         rows[most, 3::2] = rows[most, 3::2] & 0x83 | 0x3C
+        rows[(kinds > 22) & (kinds < 26), 1::2] &= 0x81
+        for i in np.flatnonzero(kinds == 26):
+            stretch = slice(at := (int(states[i]) >> 40) % row_bytes, at + 128)
+            rows[i, stretch] = mixed[i, stretch] >> np.uint64(56)
         for i in np.flatnonzero(kinds > 26):
             rows[i, 1 :: 2 * (24 + (int(states[i]) >> 40) % 8)] = 0x30
     return rows

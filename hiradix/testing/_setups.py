@@ -52,6 +52,8 @@ LAYOUTS = {
     "context-parallel": _layout(4, _kv(0, None), _kv(1, 6), shard=(2, 1)),
     # Smaller pages are not worth packing.
     "packed": _layout(2, _kv(0, None, 1536), _kv(1, 5, 3076), _kv(2, None, 1536)),
+    # Each sixteenth of a FULL page has a whole block of the codec, and a short one.
+    "packed-blocks": _layout(1, _kv(0, None, 18440), _kv(1, 2, 3072)),
 }
 """What `hiradix stress` runs on."""
 

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from itertools import accumulate
-from typing import Any
+from typing import Any, NamedTuple
+from unittest import mock
 
 import numpy as np
 import torch
@@ -20,6 +22,12 @@ from hiradix.testing._oracle import require
 from hiradix.testing._setups import Setup
 
 POISON = 0xFF  # NaN in every float type.
+
+
+class _Backup(NamedTuple):
+    sources: dict[int, list[int]]
+    targets: list[Extent]
+    job: Job
 
 
 class Testbed:
@@ -40,7 +48,7 @@ class Testbed:
         """By component, the device pages that were freed and are not poisoned yet."""
         self.pages_of: Callable[[int, Handles], NDArray[Any]] = lambda component, handles: handles
         """The pages behind a plan's handles."""
-        self._backups: list[tuple[dict[int, list[int]], Job]] = []
+        self._backups: list[_Backup] = []
         self._views: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
 
     def attach(self, memory: Memory) -> Engine:
@@ -65,7 +73,8 @@ class Testbed:
             raise
         if plan.direction == "backup":
             sources = {c: self.pages_of(c, handles).tolist() for c, handles, _ in plan.transfers}
-            self._backups.append((sources, job))
+            targets = [extent for transfer in plan.transfers for extent in transfer.extents]
+            self._backups.append(_Backup(sources, targets, job))
         return job
 
     def drain(self) -> None:
@@ -89,6 +98,17 @@ class Testbed:
     def fail(self, direction: Direction, pages: int) -> None:
         if any(plan.direction == direction for plan in self._manual.pending):
             self.failed.add(self._manual.fail(direction, pages).id)
+
+    @contextmanager
+    def failing_unheard(self, pages: int) -> Iterator[None]:
+        """The oldest backup fails and the restores end, just after the cache has asked about it."""
+        running = [backup.job for backup in self._backups if not backup.job.done()]
+        self.fail("backup", pages)
+        self._manual.complete("restore")
+        with ExitStack() as patches:
+            for job in running:
+                patches.enter_context(mock.patch.object(job, "done", lambda: False))
+            yield
 
     def reject(self) -> None:
         self._manual.reject_next()
@@ -143,6 +163,9 @@ class Testbed:
 
     def poison_host(self, extent: Extent) -> None:
         """No copy may touch a free host page, so there is no waiting."""
+        for backup in self._backups:
+            if any(_overlap(extent, target) for target in backup.targets):
+                require(backup.job.done(), "bytes", "host pages were freed under their backup")
         self._memory.host.view(extent).fill_(POISON)
 
     def between_rules(self, free_pages: Callable[[int], Iterable[int]]) -> None:
@@ -153,11 +176,11 @@ class Testbed:
         """
         if not any(self.freed):
             return
-        self._backups = [(sources, job) for sources, job in self._backups if not job.done()]
+        self._backups = [backup for backup in self._backups if not backup.job.done()]
         for c, freed in enumerate(self.freed):
             if freed:
                 freed.intersection_update(free_pages(c))
-                if ready := freed.difference(*(sources.get(c, ()) for sources, _ in self._backups)):
+                if ready := freed.difference(*(b.sources.get(c, ()) for b in self._backups)):
                     freed -= ready
                     self._poison(self._memory.pools.raw[c], np.array(list(ready), np.int64))
 
@@ -169,3 +192,7 @@ class Testbed:
     def _poison(self, buffers: Sequence[torch.Tensor], pages: NDArray[np.int64]) -> None:
         for raw in buffers:
             raw.numpy()[pages] = POISON
+
+
+def _overlap(a: Extent, b: Extent) -> bool:
+    return a.offset < b.offset + b.pages * b.stride and b.offset < a.offset + a.pages * a.stride

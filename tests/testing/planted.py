@@ -162,7 +162,7 @@ def restore_leaks_a_lock(retire, planner, results):
     retire(planner, results)
 
 
-@plant(Planner, "retire", "failure")
+@plant(Planner, "retire", "failure", "bytes")
 def failed_copy_counts_as_done(retire, planner, results):
     retire(planner, [result._replace(error=None) for result in results])
 

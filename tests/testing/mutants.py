@@ -1,0 +1,179 @@
+"""One-line bugs, as edits to the source of a function. They reach lines that no wrapper can."""
+
+import gc
+import inspect
+from importlib import import_module
+from types import CodeType, FunctionType
+from typing import NamedTuple
+
+
+class Mutant(NamedTuple):
+    """`place` is `module:qualified.name`. It is run under `owner`, on one `layout` or all."""
+
+    place: str
+    right: str
+    wrong: str
+    owner: str = "own"
+    layout: str | None = None
+
+    def install(self, monkeypatch):
+        path, name = self.place.split(":")
+        module = import_module(f"hiradix.{path}")
+        text = inspect.getsource(module)
+        original = _code_of(name, text, module.__file__)
+        source = inspect.getsource(original)
+        assert source.count(self.right) == 1, f"{self.place} has changed"
+        edited = text.replace(source, source.replace(self.right, self.wrong))
+        code = _code_of(name, edited, module.__file__)
+        # A decorator's inner function exists once for each function that it wraps.
+        functions = [f for f in gc.get_objects() if type(f) is FunctionType]
+        functions = [f for f in functions if f.__code__ == original]
+        assert functions
+        for function in functions:
+            monkeypatch.setattr(function, "__code__", code)
+
+
+def _code_of(name, text, file):
+    code = compile(text, file, "exec")
+    for part in name.split("."):
+        code = next(c for c in code.co_consts if isinstance(c, CodeType) and c.co_name == part)
+    return code
+
+
+_RADIX, _RESIDENCY = "_tree.radix:Radix", "_planner.residency:Residency"
+_DEVICE, _HOST_ONLY = (
+    "_planner.owners.device:DeviceOwner",
+    "_planner.owners.host_only:HostOnlyOwner",
+)
+_ARENA, _CANARY = "_store.arena:Arena", "_verify.canary:Canary"
+
+MUTANTS = {
+    "tree": {
+        "split_hides_a_part_from_its_copy": Mutant(
+            "_tree.radix:_split_part", "copy.parts.append(top)", "pass"
+        ),
+        "split_repeats_host_pages": Mutant(
+            "_tree.radix:_split_part", "extent.piece(taken, ", "extent.piece(0, "
+        ),
+        "split_revives_a_dead_node": Mutant(
+            f"{_RADIX}._split", "upper.dead, upper.error = lower.dead, lower.error", "pass"
+        ),
+        "child_of_a_dead_node_lives": Mutant(
+            f"{_RADIX}.descend", "child.dead, child.error = node.dead, node.error", "pass"
+        ),
+        "lookup_passes_a_fork": Mutant(f"{_RADIX}.lookup", "limit = end\n", "pass\n"),
+        "gap_in_a_window_overlooked": Mutant(
+            f"{_RADIX}.resumable", "first < min(node.end, end)", "first + 1 < min(node.end, end)"
+        ),
+    },
+    "joins": {
+        "host_pages_swapped": Mutant(
+            f"{_RADIX}.join", "(top.host, bottom.host)", "(bottom.host, top.host)"
+        ),
+        "event_hashes_swapped": Mutant(
+            f"{_RADIX}.join", "upper.notes + lower.notes", "lower.notes + upper.notes"
+        ),
+        "locks_ignored": Mutant("_tree.joining:_same_state", "top.locks == bottom.locks", "True"),
+        "crowd_cuts_into_the_window": Mutant(
+            "_tree.joining:shared_start", "page - page % step", "page + step"
+        ),
+    },
+    "keys": {
+        "tokens_cut_to_32_bits": Mutant(
+            "_keys:_from_array", "ascontiguousarray(array,", "ascontiguousarray(array % 2**32,"
+        ),
+        "adapter_ignored": Mutant("_keys:Key.__init__", "namespace.adapter)", "None)"),
+        "empty_salt_is_none": Mutant(
+            "_keys:Key.__init__", "(namespace.salt,", "(namespace.salt or None,"
+        ),
+        "callers_array_kept": Mutant("_keys:Key.own_tokens", "self.tokens = self._buffer", "pass"),
+        "media_at_a_page_start_missed": Mutant("_keys:Key.media_in", "start <= m", "start < m"),
+    },
+    "owners": {
+        "duplicate_window_leaks": Mutant(
+            f"{_DEVICE}._adopt", "self.pages.free(part.component, ours)", "pass"
+        ),
+        "restore_evicts_its_own_hit": Mutant(f"{_DEVICE}.fill", "self.holds.take(hold)", "pass"),
+        "pages_of_a_stale_step_reused": Mutant(
+            "_planner.owners.own:OwnOwner.withhold", "free_list.remove(handles)", "pass"
+        ),
+        "evicted_pages_not_handed_back": Mutant(
+            "_store.slots:EnginePages.allocate", "self.flush()", "pass", "engine"
+        ),
+        "restore_into_the_wrong_blocks": Mutant(
+            f"{_HOST_ONLY}.fill", "max(0, first - start) :", ": hold.tip.end - first", "host_only"
+        ),
+        "freed_block_saved": Mutant(f"{_HOST_ONLY}.published", "and ours[0]", "", "host_only"),
+    },
+    "arena": {
+        "hole_given_twice": Mutant(f"{_ARENA}.allocate", "if offset != self._next", "if True"),
+        "chunks_overlap": Mutant(f"{_ARENA}.__init__", "shape.chunk_bytes", "shape.plane_bytes"),
+        "merged_hole_stays": Mutant(f"{_ARENA}.release", "self._remove(start)", "pass"),
+        "pages_freed_under_their_backup": Mutant(
+            f"{_RESIDENCY}._drop_host", "part.backup.abandoned.extend(", "self.arena.release("
+        ),
+    },
+    "translation": {
+        "twins_window_not_linked": Mutant(
+            f"{_DEVICE}._adopt", "self.pages.link(part.component, node.full_pages, ours)", "pass"
+        ),
+        "unlink_undoes_a_new_link": Mutant(f"{_DEVICE}.take", "self._free_vacated()", "pass"),
+        "evicted_window_stays_linked": Mutant(
+            f"{_DEVICE}._free_vacated", "self.pages.unlink(component, full)", "pass", "engine"
+        ),
+        "twins_own_link_stays": Mutant(
+            f"{_DEVICE}._adopt", "self.pages.unlink(part.component, our_full)", "pass", "engine"
+        ),
+    },
+    "fences": {
+        "fence_goes_back": Mutant(
+            f"{_RESIDENCY}._drop_device",
+            "max(self._ledger.fence, part.backup.id)",
+            "part.backup.id",
+        ),
+        "restore_ignores_the_fence": Mutant(
+            f"{_RESIDENCY}.start_restore", "[self._ledger.fence, ", "[0, "
+        ),
+        "restore_ends_before_its_backup": Mutant(
+            "_planner.copies:Ledger.finish", "if copy.after and any(", "if False and any("
+        ),
+        "hold_waits_for_an_earlier_restore": Mutant(
+            "_planner.holds:Holds._lock", "max(hold.restore, part.restore.id)", "part.restore.id"
+        ),
+    },
+    "codec": {
+        "last_escape_lost": Mutant(
+            "_transfer.codec:_pack",
+            "ranks[:, -1] > room",
+            "ranks[:, -1] > room + 1",
+            layout="packed",
+        ),
+        "zero_takes_the_base": Mutant(
+            "_transfer.codec:_unpack", " * (codes != 0)", "", layout="packed"
+        ),
+        "overflow_seen_in_one_block": Mutant(
+            "_transfer.codec:pack", "1).any(1)", "1)[:, 0]", layout="packed-blocks"
+        ),
+        "short_block_read_too_early": Mutant(
+            "_transfer.codec:unpack", "packed_size(start)", "start // 2", layout="packed-blocks"
+        ),
+    },
+    "canary": {
+        "last_buffer_unchecked": Mutant(
+            f"{_CANARY}._queue_check", "found != expected", "(found != expected)[:, :-1]"
+        ),
+        "second_span_misread": Mutant(f"{_CANARY}._findings", "first += len(rows)", "pass"),
+        "position_off_by_one": Mutant(f"{_CANARY}._findings", "position - 1 if", "position if"),
+        "bad_page_served_again": Mutant(
+            "_planner.contract:Planner.condemn", "self.radix.cut(below, page + 1)", "below"
+        ),
+    },
+    "scope": {
+        "broken_scope_runs_again": Mutant(
+            "_planner.scope:operation.scoped",
+            "scope.broken = scope.open",
+            "scope.open = False",
+            "engine",
+        ),
+    },
+}
