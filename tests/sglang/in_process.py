@@ -59,7 +59,7 @@ def context_for(pool, rows=4, **params):
     page, device = pool.page_size, pool.device
     common = {"dtype": pool.dtype, "device": device, "kvcache": pool, "need_sort": False}
     if has_window := hasattr(pool, "swa_kv_pool"):
-        allocator = SWATokenToKVPoolAllocator(pool.size, pool.size_swa, page, **common)
+        allocator = SWATokenToKVPoolAllocator(pool.size, pool.swa_kv_pool.size, page, **common)
     elif page == 1:
         allocator = allocators.TokenToKVPoolAllocator(pool.size, **common)
     else:
