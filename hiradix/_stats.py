@@ -38,6 +38,12 @@ class Stats:
         return (self.hit_device + self.hit_host) / max(self.prompt_tokens, 1)
 
 
+def add_at_once(stats: Stats, **amounts: float) -> None:
+    """For counts that belong together. They outlive a restart, so no interrupt may part them."""
+    counts = vars(stats)
+    counts.update({name: counts[name] + amount for name, amount in amounts.items()})
+
+
 @dataclass(frozen=True)
 class Usage:
     """One pool: `free` is unused, `evictable` is cached, and the rest is held."""

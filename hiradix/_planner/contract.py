@@ -26,7 +26,7 @@ from hiradix._planner.request import NotYet, PageTables, Request
 from hiradix._planner.residency import Residency
 from hiradix._planner.scope import operation
 from hiradix._plans import PLANES, ArenaShape, CopyPlan, CopyResult
-from hiradix._stats import Capacity, Stats, Usage
+from hiradix._stats import Capacity, Stats, Usage, add_at_once
 from hiradix._tree.node import CHECKPOINT, Backup, Hold, Node, Restore, Resume
 from hiradix._tree.radix import Lookup, Radix
 
@@ -233,11 +233,14 @@ class Planner(Generic[AnyOwner]):
                 self.holds.release(copy.hold)
 
     def _count(self, tokens: int, found: Lookup) -> None:
-        stats, size = self.stats, self.layout.page_size
-        stats.requests += 1
-        stats.prompt_tokens += tokens
-        stats.hit_device += found.device_hit * size
-        stats.hit_host += (found.hit - found.device_hit) * size
-        stats.miss_window += (found.stored - found.hit) * size
-        stats.miss_evicted += (found.seen - found.stored) * size
-        stats.miss_unseen += tokens - found.seen * size
+        size = self.layout.page_size
+        add_at_once(
+            self.stats,
+            requests=1,
+            prompt_tokens=tokens,
+            hit_device=found.device_hit * size,
+            hit_host=(found.hit - found.device_hit) * size,
+            miss_window=(found.stored - found.hit) * size,
+            miss_evicted=(found.seen - found.stored) * size,
+            miss_unseen=tokens - found.seen * size,
+        )

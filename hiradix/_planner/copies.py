@@ -10,7 +10,7 @@ import numpy as np
 from hiradix._errors import InvalidArgumentError
 from hiradix._layout import Layout
 from hiradix._plans import PLANES, CopyPlan, CopyResult, Handles, Transfer
-from hiradix._stats import Stats
+from hiradix._stats import Stats, add_at_once
 from hiradix._tree.node import Backup, Copy, Part
 
 _BATCH_BYTES = 64 << 20  # A backup starts at this size, so the link works while we plan on.
@@ -89,10 +89,6 @@ class Ledger:
         if result.error is not None:
             stats.failed_copies += 1
         elif copy.direction == "backup":
-            stats.backups += 1
-            stats.backup_bytes += copy.bytes
-            stats.backup_seconds += result.seconds
+            add_at_once(stats, backups=1, backup_bytes=copy.bytes, backup_seconds=result.seconds)
         else:
-            stats.restores += 1
-            stats.restore_bytes += copy.bytes
-            stats.restore_seconds += result.seconds
+            add_at_once(stats, restores=1, restore_bytes=copy.bytes, restore_seconds=result.seconds)

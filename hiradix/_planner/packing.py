@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 from hiradix._layout import Layout
 from hiradix._plans import PACKED, RAW, PageFormat
-from hiradix._stats import Stats
+from hiradix._stats import Stats, add_at_once
 from hiradix._tree.node import Part
 
 logger = logging.getLogger("hiradix")
@@ -42,9 +42,12 @@ class Packing:
 
     def record(self, component: int, pages: int, redone: int, dropped: int) -> None:
         """A backup that packed `pages` has ended."""
-        self._stats.packed_pages += pages - redone - dropped
-        self._stats.overflow_redone_pages += redone
-        self._stats.overflow_dropped_pages += dropped
+        add_at_once(
+            self._stats,
+            packed_pages=pages - redone - dropped,
+            overflow_redone_pages=redone,
+            overflow_dropped_pages=dropped,
+        )
         change = _STRIKE if dropped or redone * _TOLERATED > pages else -1
         self._strikes[component] = strikes = max(0, self._strikes[component] + change)
         if strikes >= _LIMIT and self.formats[component] == PACKED:

@@ -151,7 +151,10 @@ def test_an_interrupt_at_any_line_leaves_right_bytes_and_nothing_held(name, veri
         except KeyboardInterrupt:
             interrupted += 1
         scene.assert_sound()
-        restarts += scene.cache.stats().restarts
+        stats = scene.cache.stats()
+        parts = [count for key, count in vars(stats).items() if key.startswith(("hit_", "miss_"))]
+        assert sum(parts) == stats.prompt_tokens
+        restarts += stats.restarts
     assert interrupted > 20
     assert bool(restarts) == (name not in ("match", "write", "close"))
 
