@@ -65,9 +65,12 @@ class Context:
         return function() if self._lock._is_owned() else self.call(function)
 
     def polled(self) -> Requests:
-        """A lone rank takes in what has ended before it decides anything."""
+        """A lone rank takes in what has ended before it decides anything.
+
+        A call that was put off does not, as it has no caller to hear the canary's verdict.
+        """
         runtime = self.runtime
-        if self.alone:
+        if self.alone and not self.later:
             runtime.poll()
         return self.requests
 

@@ -85,6 +85,18 @@ def test_raise_raises_before_tokens_are_emitted_and_on_every_later_use(device):
         assert_idle(cache)
 
 
+@pytest.mark.parametrize("put_off", ["backup", "evict_device", "evict_host"])
+def test_a_call_from_a_finalizer_does_not_swallow_the_verdict(put_off):
+    with small_cache(verify="raise") as cache:
+        serve(cache, A)
+        request = Request(cache, [*A, 0])
+        blind_step(cache, request, before_commit=lambda step: flip(step, 0, 0))
+        cache._context.call(getattr(cache, put_off))
+        with pytest.raises(CorruptionError, match="'v' is damaged"):
+            cache.verdict()
+        request.lease.release()
+
+
 def test_damage_on_the_host_is_found_after_the_restore(device):
     with small_cache(odd_layout(4), device=device, verify="log") as cache:
         serve(cache, A)
