@@ -37,6 +37,8 @@ class Reply:
     aborted: bool
     retractions: int
     seconds: float
+    verifications: int
+    """The forwards that checked a draft's tokens."""
 
     @property
     def cached(self):
@@ -168,6 +170,7 @@ class Server:
             meta["finish_reason"]["type"] == "abort",
             meta.get("num_retractions", 0),
             seconds,
+            meta.get("spec_verify_ct", 0),
         )
 
     def _abort(self, rid):

@@ -125,19 +125,35 @@ def _from_array(tokens: TokensLike) -> Tokens:
 
 
 class Key:
-    """A growing token sequence in a namespace."""
+    """A growing token sequence in a namespace.
 
-    __slots__ = ("_buffer", "hashes", "media", "root", "tokens")
+    A draft's KV at a position may also depend on the `lookahead` tokens after it. Each position
+    is then named by the last token that it depends on, and the first tokens join the root:
 
-    def __init__(self, tokens: Tokens, namespace: Namespace | None = None) -> None:
+        sequence   a b c d e
+        root       a
+        tokens     b c d e       at positions 0 to 3
+    """
+
+    __slots__ = ("_buffer", "hashes", "lookahead", "media", "root", "tokens")
+
+    def __init__(
+        self, tokens: Tokens, namespace: Namespace | None = None, lookahead: int = 0
+    ) -> None:
         if namespace is None:
             namespace = _DEFAULT
         elif not isinstance(namespace, Namespace):
             raise InvalidArgumentError(
                 f"namespace must be a Namespace, got {type(namespace).__name__}"
             )
-        self.root = (namespace.salt, namespace.adapter)
-        self.media = tuple(namespace.media)
+        self.root: tuple[Any, ...] = (namespace.salt, namespace.adapter)
+        self.media, self.lookahead = tuple(namespace.media), lookahead
+        if lookahead:
+            early = self.media_in(0, lookahead)
+            self.root += (tokens[:lookahead].tobytes(), early)
+            later = self.media[len(early) :]
+            self.media = tuple(Media(m.position - lookahead, m.identity) for m in later)
+            tokens = tokens[lookahead:]
         self.tokens = self._buffer = tokens
         self.hashes = _NO_HASHES  # The canary's, by page, as far as it has needed them.
 

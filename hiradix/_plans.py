@@ -161,16 +161,17 @@ class PageFormat:
     @classmethod
     def of(cls, layout: Layout) -> tuple[PageFormat, ...]:
         formats = []
-        for component in layout.components:
+        for component, page_bytes in zip(layout.components, layout.page_bytes, strict=True):
+            least = page_bytes // PLANES  # More than the buffers need, if the layout is padded.
             sizes = tuple(map(layout.buffer_bytes, component.buffers))
             leading = len([*takewhile(lambda b: b.dtype == "bfloat16", component.buffers)])
             head, values = _lay_out(sizes[:leading], 0)
             tail, size = _lay_out(sizes[leading:], values * PLANES)
-            if 2 * values > size and packed_size(values) <= _MAX_PACKED * values:
+            if 2 * values > size >= least and packed_size(values) <= _MAX_PACKED * values:
                 formats.append(cls(head + tail, sizes, size, values))
             else:
                 starts, size = _lay_out(sizes, 0)
-                formats.append(cls(starts, sizes, size))
+                formats.append(cls(starts, sizes, max(size, least)))
         return tuple(formats)
 
     def plane_of(self, byte: int) -> int:

@@ -20,7 +20,7 @@ from hiradix._store.pools import Pools
 from hiradix._transfer.engine import MakeEngine, Resolve
 from hiradix._transfer.executor import Executor
 from hiradix._transfer.ranks import Agreement, Outcome
-from hiradix._verify.canary import Canary, with_tags
+from hiradix._verify.canary import Canary, Span, with_tags
 
 Verify = Literal["off", "log", "raise"]
 AnyOwner = TypeVar("AnyOwner", bound=DeviceOwner)
@@ -105,7 +105,7 @@ class Runtime(Generic[AnyOwner]):
             "the bytes of the host tier": self._shape.total_bytes,
             "pack": self._pack,
             "the bytes of a page on the host, raw and packed": [
-                (PLANES * page.slice_bytes, PLANES * page.packed_bytes)
+                (PLANES * page.slice_bytes, self._pack and PLANES * page.packed_bytes)
                 for page in PageFormat.of(layout)
             ],
         }
@@ -142,9 +142,12 @@ class Runtime(Generic[AnyOwner]):
         for index in sorted({finding.span for finding in verdict.problems}):
             ours = [finding.violation for finding in verdict.problems if finding.span == index]
             page = min(v.expected_position for v in ours) // self.pools.layout.page_size
-            self.planner.condemn(spans[index].tip, page, CorruptionError(ours))
+            self._condemn(spans[index], page, CorruptionError(ours))
             violations += ours
         return violations
+
+    def _condemn(self, span: Span, page: int, error: CorruptionError) -> None:
+        self.planner.condemn(span.tip, page, error)
 
 
 def _result(outcome: Outcome) -> CopyResult:

@@ -118,7 +118,7 @@ class Planner(Generic[AnyOwner]):
         found, tokens, longest = request.found, request.prompt_tokens, self.owner.longest
         resumes = [Resume(found.hit, found.hit)]
         if not again:
-            self._count(tokens, found)
+            self._count(tokens + request.key.lookahead, found)
             resumes = self.retention.for_prompt(tokens, found)
         if tokens // self.layout.page_size > longest:
             resumes.append(Resume(longest, longest))

@@ -22,6 +22,7 @@ class Ledger:
         self.fence = 0
         """The last backup whose source was freed. Every writer of device pages waits for it."""
         self.new_id = count(1).__next__
+        self.on_end: list[Callable[[Copy, CopyResult], None]] = []
         self._page_bytes, self._stats, self._submit = layout.page_bytes, stats, submit
         self._early: dict[int, CopyResult] = {}
         self._staged: Backup | None = None
@@ -82,6 +83,8 @@ class Ledger:
                 continue
             del self.in_flight[id_]
             self._count(copy, result := self._early.pop(id_))
+            for observe in self.on_end:
+                observe(copy, result)
             yield copy, result
 
     def _count(self, copy: Copy, result: CopyResult) -> None:

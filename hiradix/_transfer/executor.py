@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import math
 import warnings
 import weakref
 
@@ -152,15 +153,17 @@ class Executor:
             if job is not None:
                 job.wait(plane)
 
-    def finished(self, direction: Direction, *, wait: bool = False) -> list[CopyResult]:
-        """The results that have come in, in order. Each is returned once."""
+    def finished(
+        self, direction: Direction, *, wait: bool = False, up_to: float = math.inf
+    ) -> list[CopyResult]:
+        """The results that have come in, in order, `up_to` an id. Each is returned once."""
         if not (jobs := self._jobs[direction]):
             return []
         if is_inherited(self._resources):
             self._resources.parents_jobs.append(jobs)
             self._jobs[direction] = {}
             return [CopyResult(id_, _FORKED) for id_ in jobs]
-        return on_device(self.device, lambda: self._take_finished(jobs, wait))
+        return on_device(self.device, lambda: self._take_finished(jobs, wait, up_to))
 
     def finish_queueing(self) -> None:
         """Wait until the GPU has been given every copy, so that synchronising it ends them."""
@@ -179,9 +182,11 @@ class Executor:
         """Drain, unpin, and let go of both tiers' memory. If interrupted, call it again."""
         self._resources.release()
 
-    def _take_finished(self, jobs: dict[int, Job], wait: bool) -> list[CopyResult]:
+    def _take_finished(self, jobs: dict[int, Job], wait: bool, up_to: float) -> list[CopyResult]:
         results = []
         for id_, job in jobs.items():
+            if id_ > up_to:
+                break
             try:
                 if wait:
                     job.synchronize()

@@ -11,17 +11,17 @@ from hiradix._tree.radix import Radix
 
 Tier: TypeAlias = Literal["device", "host"]
 
-HashPages = Callable[[Hashable, bytes, str | None], Sequence[str]]
-"""From a namespace's root label, int64 tokens and the hash before them, to a hash per page."""
+HashPages = Callable[[Hashable, Node, str | None], Sequence[str]]
+"""From a namespace's root label, a live node and the hash before it, to a hash per page."""
 
 
 class Change(NamedTuple):
-    """Consecutive FULL pages that are now `present` in a tier, or no longer."""
+    """A node's FULL pages are now `present` in a tier, or no longer."""
 
     present: bool
     tier: Tier
     root: Hashable
-    tokens: bytes
+    node: Node
     hashes: list[str]
     parent: str | None
 
@@ -56,7 +56,7 @@ class Placement:
             notes = self._notes(node)
             assert node.parent is not None
             parent = node.parent.notes[-1].hash if node.parent.notes else None
-            pages = (notes[0].root, node.tokens, [note.hash for note in notes], parent)
+            pages = (notes[0].root, node, [note.hash for note in notes], parent)
             gone += [Change(False, tier, *pages) for tier in before if tier not in now]
             come += [Change(True, tier, *pages) for tier in now if tier not in before]
             node.notes = [_Note(note.hash, note.root, now) for note in notes]
@@ -73,7 +73,7 @@ class Placement:
             above = above.parent
         for below in reversed(unhashed):
             prior, root = above.notes[-1][:2] if above.notes else (None, above.label)
-            below.notes = [_Note(h, root, ()) for h in self._hash_pages(root, below.tokens, prior)]
+            below.notes = [_Note(h, root, ()) for h in self._hash_pages(root, below, prior)]
             above = below
         assert node.notes is not None
         return node.notes

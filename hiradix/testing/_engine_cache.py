@@ -5,18 +5,21 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
+from typing import Any
 
 import numpy as np
 import torch
 import torch.distributed as dist
 
 from hiradix._errors import HiradixError, Violation
-from hiradix._keys import Key, Namespace
+from hiradix._keys import Key, Media, Namespace
 from hiradix._layout import FULL
 from hiradix._planner.owners.engine import EngineOwner
 from hiradix._planner.request import PageTables, Request
 from hiradix._plans import Handles
 from hiradix._runtime import Runtime
+from hiradix._stages import StageRuntime
 from hiradix._stats import Match
 from hiradix._store.slots import EnginePages
 from hiradix._verify.canary import Span
@@ -24,6 +27,12 @@ from hiradix.testing._allocator import ServerPages
 from hiradix.testing._internals import Internals
 from hiradix.testing._model import Array
 from hiradix.testing._testbed import Testbed
+
+_FIRST: dict[object, tuple[int, tuple[Media, ...]]] = {
+    None: (7, ()),
+    "x": (7 + (1 << 32), ()),
+    b"x": (7, (Media(0, "cat"),)),
+}
 
 
 @dataclass(eq=False)
@@ -54,12 +63,14 @@ class EngineCache(Internals):
         bed.pages_of = self._resolve
         # Half of the setups have a limit on a prefill chunk.
         self._owner = EngineOwner(self._pages, setup.pages[FULL] % 2 * 2 * self._size)
-        self._runtime = Runtime(
+        make: Any = partial(Runtime, pack=setup.pack)
+        if setup.pipeline:
+            make = partial(StageRuntime, lag=1 + setup.pages[FULL] % 6)
+        self._runtime: Runtime[EngineOwner] = make(
             bed.server_pools(),
             self._owner,
             setup.host_bytes,
             verify=setup.verify,
-            pack=setup.pack,
             group=group,
             resolve=lambda component, handles: bed.upload(self._resolve(component, handles)),
             engine=bed.attach,
@@ -72,7 +83,7 @@ class EngineCache(Internals):
         return self.find(prompt, namespace).match
 
     def find(self, prompt: list[int], namespace: Namespace) -> Place:
-        found = self._planner.match(key := Key(np.array(prompt, np.int64), namespace))
+        found = self._planner.match(key := self._key(prompt, namespace))
         match = Match(found.hit * self._size, found.device_hit * self._size)
         return Place(Request(key, found), match)
 
@@ -180,6 +191,23 @@ class EngineCache(Internals):
 
     def close(self) -> None:
         self._runtime.executor.close()
+
+    def _key(self, prompt: list[int], namespace: Namespace) -> Key:
+        """With bigrams, the oracle's token at a position is the next one of the sequence.
+
+        The sequence's first token, and media there, then stand for the oracle's adapter.
+        """
+        if not self._bed.setup.bigrams:
+            return Key(np.array(prompt, np.int64), namespace)
+        first, media = _FIRST[namespace.adapter]
+        media += tuple(Media(m.position + 1, m.identity) for m in namespace.media)
+        return Key(np.array([first, *prompt], np.int64), Namespace(namespace.salt, None, media), 1)
+
+    def _root_of(self, namespace: Namespace) -> tuple[object, ...]:
+        if not self._bed.setup.bigrams:
+            return super()._root_of(namespace)
+        first, media = _FIRST[namespace.adapter]
+        return namespace.salt, None, np.int64(first).tobytes(), media
 
     def _resolve(self, component: int, handles: Handles) -> Array:
         return self._pages.resolve(component, handles).numpy()

@@ -80,7 +80,7 @@ class Internals:
             )
 
         letters, page = [""] * len(layout.components), 0
-        node = self._planner.radix.roots.get((namespace.salt, namespace.adapter))
+        node = self._planner.radix.roots.get(self._root_of(namespace))
         while node is not None and page == node.end:
             node = next((child for child in node.children.values() if has(child, page)), None)
             if node is not None:
@@ -92,6 +92,9 @@ class Internals:
                     letter = off_device if part.device is None else on_device
                     letters[c] += letter * (page - node.start)
         return letters
+
+    def _root_of(self, namespace: Namespace) -> tuple[object, ...]:
+        return namespace.salt, namespace.adapter
 
 
 class OwnInternals(Internals):

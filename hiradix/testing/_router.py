@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Hashable
 
+from hiradix._tree.node import Node
 from hiradix._tree.placement import Placement
 from hiradix._tree.radix import Radix
 from hiradix.testing._oracle import require, require_equal
@@ -24,9 +25,9 @@ class Router:
 
     def audit(self) -> None:
         """Take in the events. They must add up to the FULL pages that the tree has."""
-        for present, tier, root, tokens, hashes, parent in self._placement.drain():
+        for present, tier, root, node, hashes, parent in self._placement.drain():
             if present:
-                require_equal(hashes, self._hashes(root, tokens, parent), "events", "the hashes")
+                require_equal(hashes, self._hashes(root, node, parent), "events", "the hashes")
                 known = not parent or self._pages["device", parent] + self._pages["host", parent]
                 require(known, "events", "pages came before their parent")
             for page in hashes:
@@ -36,18 +37,15 @@ class Router:
         for label, top in self._radix.roots.items():
             last: dict[object, str] = {}
             for node in list(top.subtree())[1:]:
-                hashes, full = (
-                    self._hashes(label, node.tokens, last.get(node.parent)),
-                    node.parts[0],
-                )
+                hashes, full = self._hashes(label, node, last.get(node.parent)), node.parts[0]
                 last[node] = hashes[-1]
                 for name, pages in (("device", full.device), ("host", full.host)):
                     expected.update((name, page) for page in hashes if pages is not None)
         self._pages = +self._pages
         require_equal(self._pages, expected, "events", "the pages that a router knows of")
 
-    def _hashes(self, root: Hashable, tokens: bytes, prior: str | None) -> list[str]:
-        width, hashes = 8 * self._radix.layout.page_size, []
+    def _hashes(self, root: Hashable, node: Node, prior: str | None) -> list[str]:
+        tokens, width, hashes = node.tokens, 8 * self._radix.layout.page_size, []
         for at in range(0, len(tokens), width):
             hashes.append(prior := str(hash((prior or repr(root), tokens[at : at + width]))))
         return hashes

@@ -49,6 +49,16 @@ LAYOUTS = {
         _kv(0, 12, 4),
         (None, Buffer(1, "index", (5,), "float32", tokens_per_row=8)),
     ),
+    # The window is shorter than a page, which outweighs a FULL one. A draft follows the last layer.
+    "deepseek-v4": _layout(
+        8,
+        *(_kv(layer, 5, 12) for layer in range(3)),
+        (None, Buffer(1, "compressed", (19,), "uint8", tokens_per_row=4)),
+        (None, Buffer(1, "index", (5,), "uint8", tokens_per_row=4)),
+        (5, Buffer(1, "state", (40,), "float32", tokens_per_row=8)),
+        (None, Buffer(2, "compressed", (19,), "uint8", tokens_per_row=8)),
+        (5, Buffer(2, "draft", (12,), "bfloat16")),
+    ),
     "context-parallel": _layout(4, _kv(0, None), _kv(1, 6), shard=(2, 1)),
     # Smaller pages are not worth packing.
     "packed": _layout(2, _kv(0, None, 1536), _kv(1, 5, 3076), _kv(2, None, 1536)),
@@ -68,6 +78,8 @@ class Setup:
 
     `owner` says who allocates the device pages, on one rank or on two `ranks`. The host arena has
     `chunks`. With `jitter`, two computations of the same KV differ in their lowest bits.
+
+    Under `engine`, keys may be `bigrams`, and the ranks may be the stages of a `pipeline`.
     """
 
     layout: Layout
@@ -83,6 +95,8 @@ class Setup:
     ranks: int = 1
     chunks: int = 1
     jitter: bool = False
+    bigrams: bool = False
+    pipeline: bool = False
 
     def __post_init__(self) -> None:
         _require_layout(self.layout)
@@ -94,6 +108,10 @@ class Setup:
         if whole_number(self.ranks, "ranks", 1) > 2:
             raise InvalidArgumentError(f"ranks must be 1 or 2, got {self.ranks}")
         whole_number(self.chunks, "chunks", 1)
+        if (self.bigrams or self.pipeline) and self.owner != "engine":
+            raise InvalidArgumentError("bigrams and pipeline need the owner 'engine'")
+        if self.pipeline and (self.faults or self.pack):
+            raise InvalidArgumentError("a pipeline does not pack, and a fault would stop it")
 
     def __repr__(self) -> str:
         names = [f"LAYOUTS[{name!r}]" for name, known in LAYOUTS.items() if known == self.layout]
@@ -130,8 +148,11 @@ class Setup:
         tuning = None if device == "cpu" else _draw_tuning(random, max(slices))
         pack = any(page.value_bytes for page in formats) and random.random() > 0.1
         ranks, jitter = 1 + (random.random() < 0.2), random.random() < 0.5
+        bigrams, pipeline = (owner == "engine" and random.random() < p for p in (0.3, 0.15))
+        if pipeline:
+            ranks, faults, pack = 2, False, False
         options = (verify, adopt, faults, device, tuning, pack, owner, ranks, chunks, jitter)
-        return cls(layout, pages, host, *options)
+        return cls(layout, pages, host, *options, bigrams, pipeline)
 
 
 def longest(setup: Setup) -> int:

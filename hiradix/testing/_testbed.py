@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 
 from hiradix._plans import CopyPlan, Direction, Extent, Handles
 from hiradix._runtime import stored_layout
+from hiradix._stages import host_page_bytes, padded
 from hiradix._stats import Stats
 from hiradix._store.pools import Pools, Tensors
 from hiradix._transfer.engine import Engine, Job, Memory
@@ -147,6 +148,8 @@ class Testbed:
         for tensor in tensors.values():
             self.as_bytes(tensor)[0].zero_()
         stored = stored_layout(setup.layout, setup.verify)
+        if setup.pipeline:  # As if another stage had more layers.
+            stored = padded(stored, [[3 * size for size in host_page_bytes(stored)]])
         return Pools(stored, torch.device(setup.device), setup.pages, tensors)
 
     def pools(self, layer: int, component: str) -> list[torch.Tensor]:

@@ -29,18 +29,41 @@ _SHAPE = {
 
 
 class Model:
-    def __init__(self, folder, kind="gemma3", seed=0):
+    def __init__(self, folder, kind="gemma3_text", seed=0, answers=VOCABULARY, **shape):
+        """It answers with its first `answers` tokens only, and the one after them."""
         torch.manual_seed(seed)
-        if kind == "gemma3":
+        defaults = {**_SHAPE, "num_hidden_layers": 2}
+        if kind == "gemma3_text":
             layers = ["sliding_attention", "full_attention"] * 2
-            config = transformers.Gemma3TextConfig(
-                **_SHAPE, num_hidden_layers=4, layer_types=layers, sliding_window=WINDOW
-            )
-        else:
-            config = transformers.LlamaConfig(**_SHAPE, num_hidden_layers=2)
+            defaults |= {"num_hidden_layers": 4, "layer_types": layers, "sliding_window": WINDOW}
+        config = transformers.AutoConfig.for_model(kind, **(defaults | shape))
         self.module = transformers.AutoModelForCausalLM.from_config(config).eval()
+        self.module.lm_head.weight.data[answers:] = 0
         self.folder = folder
         self.module.save_pretrained(folder)
+
+    def save_eagle3_draft(self, folder):
+        """One random layer over the embedding and three hidden states, with this model's head."""
+        config, width = self.module.config.to_dict(), _SHAPE["hidden_size"]
+        layer = self.module.model.layers[0].state_dict()
+        tensors = {f"midlayer.{name}": value.clone() for name, value in layer.items()}
+        for name in "qkv":
+            tensors[f"midlayer.self_attn.{name}_proj.weight"] = 0.1 * torch.randn(width, 2 * width)
+        tensors |= {
+            "midlayer.hidden_norm.weight": torch.ones(width),
+            "norm.weight": torch.ones(width),
+            "fc.weight": 0.05 * torch.randn(width, 3 * width),
+            "lm_head.weight": self.module.lm_head.weight.data,
+        }
+        config |= {
+            "architectures": ["LlamaForCausalLMEagle3"],
+            "num_hidden_layers": 1,
+            "draft_vocab_size": VOCABULARY,
+            "eagle_config": {"eagle_aux_hidden_state_layer_ids": [0, 1, 2]},
+        }
+        folder.mkdir()
+        (folder / "config.json").write_text(json.dumps(config))
+        save_file(tensors, folder / "model.safetensors")
 
     @torch.no_grad()
     def add_lora(self, folder):
@@ -90,6 +113,13 @@ def start(model, log, flags, **env):
     return Server(model.folder, f"{common} {flags}", log, env, lifetime=400)
 
 
+def start_with(feature, model, log, flags, **env):
+    """With a host tier, and with the rig's own attention in the place of Triton's."""
+    flags = f"--attention-backend triton --enable-hierarchical-cache --hicache-size 1 {flags}"
+    interpreted = {"TRITON_INTERPRET": "1", "TORCHDYNAMO_DISABLE": "1"}
+    return start(model, log, flags, RIG_FEATURES=feature, **interpreted, **env)
+
+
 def one_core_each(ranks):
     """Without this, SGLang wants a NUMA node for each rank."""
     cores = sorted(os.sched_getaffinity(0)) * ranks
@@ -100,10 +130,10 @@ def prompt(seed, length=150):
     return random_tokens(random.Random(f"prompt {seed}"), length, VOCABULARY)
 
 
-def overwrite_device(server):
+def overwrite_device(server, **fields):
     """Other traffic takes every device page."""
     for _ in range(4):
-        server.generate(prompt(random.random(), DEVICE_TOKENS // 3))
+        server.generate(prompt(random.random(), DEVICE_TOKENS // 3), **fields)
 
 
 def require_conversations_work(server, model):

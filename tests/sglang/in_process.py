@@ -15,10 +15,11 @@ from sglang.srt.mem_cache.allocator.swa import SWATokenToKVPoolAllocator
 from sglang.srt.mem_cache.base_prefix_cache import EvictParams, InitLoadBackParams
 from sglang.srt.mem_cache.cache_init_params import CacheInitParams
 from sglang.srt.mem_cache.common import checkpoint_kv_cache, release_kv_cache
+from sglang.srt.mem_cache.deepseek_v4_memory_pool import DeepSeekV4TokenToKVPool
 from sglang.srt.mem_cache.registry import get_radix_cache_factory
 from sglang.srt.mem_cache.static_kv_storage import kv_storage_of
 from sglang.srt.mem_cache.swa_memory_pool import SWAKVPool
-from sglang.srt.runtime_context import get_context
+from sglang.srt.runtime_context import get_context, get_parallel
 from sglang.srt.sampling.sampling_params import SamplingParams
 
 from hiradix.integrations.sglang import register
@@ -40,8 +41,10 @@ def configured(**options):
         dist.destroy_process_group()
 
 
-def mha(device, page=16, dtype=torch.bfloat16, kind=memory_pool.MHATokenToKVPool, **more):
-    return kind(PAGES * page, page, dtype, 2, 64, 3, device, False, **more)
+def mha(
+    device, page=16, dtype=torch.bfloat16, kind=memory_pool.MHATokenToKVPool, pages=PAGES, **more
+):
+    return kind(pages * page, page, dtype, 2, 64, 3, device, False, **more)
 
 
 def mla(device, page=16):
@@ -53,6 +56,52 @@ def mla(device, page=16):
 def hybrid(device, page=16, dtype=torch.bfloat16):
     size = max(PAGES * page, 4 * WINDOW)
     return SWAKVPool(size, size, page, dtype, 2, 64, [0, 1, 3], [2], device)
+
+
+def deepseek_v4(device, ratios=(0, 4, 128, 4)):
+    tokens = PAGES * 256
+    return DeepSeekV4TokenToKVPool(
+        max_num_reqs=4,
+        swa_size=tokens,
+        c4_size=tokens // 4,
+        c128_size=tokens // 128,
+        c4_state_pool_size=PAGES * 8,
+        c128_state_pool_size=4 * 128,
+        page_size=256,
+        swa_page_size=256,
+        dtype=torch.float8_e4m3fn,
+        c4_state_dtype=torch.float32,
+        c128_state_dtype=torch.float32,
+        qk_nope_head_dim=448,
+        qk_rope_head_dim=64,
+        indexer_head_dim=128,
+        layer_num=len(ratios),
+        device=device,
+        enable_memory_saver=False,
+        compression_ratios=list(ratios),
+    )
+
+
+def dsa(device, **more):
+    """Its second layer reuses the first one's top-k."""
+    shape = {
+        "kv_lora_rank": 512,
+        "qk_rope_head_dim": 64,
+        "index_head_dim": 128,
+        "kv_cache_dim": 656,
+    }
+    with get_parallel().override(attn_dcp_size=1):
+        return memory_pool.DSATokenToKVPool(
+            PAGES * 64,
+            64,
+            dtype=torch.float8_e4m3fn,
+            layer_num=3,
+            device=device,
+            enable_memory_saver=False,
+            skip_topk_layers=[False, True, False],
+            **shape,
+            **more,
+        )
 
 
 def context_for(pool, rows=4, **params):
@@ -82,6 +131,9 @@ def context_for(pool, rows=4, **params):
         tp_worker=SimpleNamespace(
             model_runner=runner, register_hicache_layer_transfer_counter=lambda _: None
         ),
+        server_args=get_context().server_args,
+        tp_group=SimpleNamespace(cpu_group=None),
+        tp_rank=0,
         model_config=SimpleNamespace(is_generation=True),
         enable_hierarchical_cache=True,
         disable_radix_cache=False,

@@ -42,7 +42,7 @@ def test_plain_attention_with_lora_and_no_host_tier(tmp_path):
         "--page-size 16 --disable-overlap-schedule --schedule-policy lpm "
         f"--lora-paths mine={tmp_path}/lora --lora-backend torch_native"
     )
-    with cpu_server.start(model, tmp_path / "log", flags, RIG_LORA="1") as server:
+    with cpu_server.start(model, tmp_path / "log", flags, RIG_FEATURES="pinning") as server:
         server.wait_until_ready()
         plain, tuned, plain_hit, tuned_hit = (
             server.generate(prompt(1), 4, lora_path=name) for name in (None, "mine") * 2
@@ -61,4 +61,5 @@ def test_a_refusal_stops_the_server(tmp_path):
         pytest.raises(ServerStopped),
     ):
         server.wait_until_ready()
-    assert "hiradix does not support a storage backend" in server.log.read_text()
+    assert "- a storage backend: drop --hicache-storage-backend" in server.log.read_text()
+    assert "Load weight begin" not in server.log.read_text()

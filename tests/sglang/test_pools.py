@@ -5,39 +5,14 @@ from functools import partial
 
 import pytest
 import torch
-from in_process import PAGES, WINDOW, Scheduler, configured, hybrid, mha, mla
+from in_process import WINDOW, Scheduler, configured, deepseek_v4, dsa, hybrid, mha, mla
 from sglang.srt.mem_cache.base_prefix_cache import InitLoadBackParams
 from sglang.srt.mem_cache.deepseek_v4_memory_pool import DeepSeekV4TokenToKVPool
 from sglang.srt.multimodal.cache.prefix_identity import MediaPrefixIdentity
 
 from hiradix import CopyError, CorruptionError
-from hiradix.integrations.sglang import _startup as startup
 
 LATE = 100_000_000  # GPU cycles: a copy or a write that does not wait gets there first.
-
-
-def deepseek_v4(device):
-    tokens, ratios = PAGES * 256, [0, 4, 128, 4]
-    return DeepSeekV4TokenToKVPool(
-        max_num_reqs=4,
-        swa_size=tokens,
-        c4_size=tokens // 4,
-        c128_size=tokens // 128,
-        c4_state_pool_size=PAGES * 8,
-        c128_state_pool_size=0,
-        page_size=256,
-        swa_page_size=256,
-        dtype=torch.float8_e4m3fn,
-        c4_state_dtype=torch.float32,
-        c128_state_dtype=torch.float32,
-        qk_nope_head_dim=448,
-        qk_rope_head_dim=64,
-        indexer_head_dim=128,
-        layer_num=len(ratios),
-        device=device,
-        enable_memory_saver=False,
-        compression_ratios=ratios,
-    )
 
 
 POOLS = {
@@ -50,7 +25,21 @@ POOLS = {
     "hybrid, pages of 1": partial(hybrid, page=1),
     "hybrid, fp8": partial(hybrid, dtype=torch.float8_e4m3fn),
     "deepseek-v4": deepseek_v4,
+    "dsa": dsa,
+    "mla with a draft": mla,
+    "dsa with a draft": dsa,
+    "deepseek-v4 with a draft": deepseek_v4,
+    "hybrid with three drafts": hybrid,
 }
+
+
+def drafts_for(kind, device):
+    if kind == "hybrid with three drafts":
+        (in_swa := mha(device, pages=32)).follows_target_swa_ids = True
+        return mha(device, pages=32), in_swa, hybrid(device)
+    if kind == "deepseek-v4 with a draft":
+        return (deepseek_v4(device, ratios=[0]),)
+    return (POOLS[kind](device),) if "draft" in kind else ()
 
 
 def buffers(pool):
@@ -68,6 +57,9 @@ def buffers(pool):
         return
     for layer in range(pool.layer_num):
         is_swa = hasattr(pool, "layers_mapping") and pool.layers_mapping[layer][1]
+        is_swa |= pool.follows_target_swa_ids
+        if hasattr(pool, "index_key_cache") and not pool.skip_topk_layers[layer]:
+            yield layer, False, pool.get_index_k_with_scale_buffer(layer), 1
         rows = 1 if getattr(pool, "use_hnd", False) else pool.page_size
         yield layer, is_swa, pool.get_key_buffer(layer), rows
         if not hasattr(pool, "kv_lora_rank"):
@@ -120,11 +112,11 @@ def never_waiting(device):
 def test_round_trip_into_other_slots(kind, pack, verify, device, monkeypatch):
     monkeypatch.setenv("HIRADIX_PACK", pack)
     monkeypatch.setenv("HIRADIX_VERIFY", verify)
-    if kind == "deepseek-v4":  # Servers refuse it, as no test has run the model.
-        monkeypatch.setattr(startup, "require_supported", lambda _: None)
     with configured():
-        pool = POOLS[kind](device)
-        tensors, scheduler = list(buffers(pool)), Scheduler(pool)
+        pool, drafts = POOLS[kind](device), drafts_for(kind, device)
+        tensors = list(buffers(pool))
+        tensors += [(pool.layer_num - 1, *rest) for d in drafts for _, *rest in buffers(d)]
+        scheduler = Scheduler(pool, mtp_draft_device_pools=drafts)
         hit = pool.size // 2
         tokens = range(hit + 1)
         with never_waiting(device):
@@ -152,7 +144,7 @@ def test_round_trip_into_other_slots(kind, pack, verify, device, monkeypatch):
         scheduler.finish(second)
         scheduler.cache.reset()  # Raises what the canary has found.
         assert scheduler.cache.total_size() == 0
-        packs = pack == "on" and kind.endswith(("mha", "first", "V", "mla", "hybrid"))
+        packs = pack == "on" and not any(word in kind for word in ("of 1", "fp8", "dsa", "v4"))
         assert bool(scheduler.cache.stats().packed_pages) == packs
 
 

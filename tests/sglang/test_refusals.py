@@ -3,39 +3,38 @@
 import re
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import pytest
 import sglang
 import torch
 import torch.distributed as dist
-from in_process import configured, context_for, create, hybrid, mha
+from in_process import PAGES, configured, context_for, create, deepseek_v4, dsa, hybrid, mha
+from sglang.srt.mem_cache import kv_cache_builder
 from sglang.srt.mem_cache.memory_pool import MHATokenToKVPool
-from test_pools import deepseek_v4
 
 from hiradix import HostMemoryError, InvalidArgumentError, UnsupportedError
 from hiradix._transfer.machine import Binding, Headroom
-from hiradix.integrations.sglang import _startup as startup
+from hiradix.integrations.sglang import _ranks
 
 
 @pytest.mark.parametrize(
     ("options", "name"),
     [
         ({"hicache_storage_backend": "file"}, "--hicache-storage-backend"),
-        ({"kv_canary": "log"}, "--kv-canary"),
-        ({"speculative_algorithm": "EAGLE"}, "draft pool (--speculative-algorithm EAGLE"),
-        ({"pp_size": 2}, "pipeline parallelism"),
-        ({"tp_size": 2, "attn_dp_size": 2}, "DP attention"),
-        ({"tp_size": 2, "dcp_size": 2}, "context parallelism"),
-        ({"disaggregation_mode": "prefill"}, "disaggregation"),
-        ({"radix_eviction_policy": "lfu"}, "--radix-eviction-policy lfu"),
+        ({"kv_canary": "log"}, "resolved without it"),
+        ({"disaggregation_mode": "decode"}, "on the prefill servers only"),
+        ({"radix_eviction_policy": "lfu"}, "--radix-eviction-policy lfu: use lru or priority"),
         ({"enable_streaming_session": True}, "--enable-streaming-session"),
+        (
+            {"enable_return_routed_experts": True, "enable_hierarchical_cache": True},
+            "--enable-return-routed-experts with a host tier",
+        ),
     ],
 )
 def test_options(options, name):
-    with configured():
-        context = context_for(mha("cpu"))
     with configured(**options), pytest.raises(UnsupportedError, match=re.escape(name)):
-        create(context)
+        create(context_for(mha("cpu")))
 
 
 def test_another_version(monkeypatch):
@@ -45,14 +44,24 @@ def test_another_version(monkeypatch):
 
 
 def test_models():
+    with configured(enable_multi_layer_eagle=True):
+        context = context_for(mha("cpu"), sidecar_draft_device_pools=(mha("cpu"),))
+        context.is_hybrid_ssm = True
+        with pytest.raises(UnsupportedError, match=r"- Mamba.*\n- several drafts"):
+            create(context)
+
+
+def test_a_draft_that_does_not_fit_the_models_slots():
     with configured():
-        mamba = context_for(mha("cpu"))
-        mamba.is_hybrid_ssm = True
-        drafted = context_for(mha("cpu"), sidecar_draft_device_pools=(mha("cpu"),))
-        v4 = context_for(deepseek_v4("cpu"))
-        for context, name in ((mamba, "Mamba"), (drafted, "draft pool"), (v4, "DeepSeek-V4")):
-            with pytest.raises(UnsupportedError, match=name):
-                create(context)
+        for draft, cause in ((mha("cpu", pages=8), "not 25 contiguous"), (hybrid("cpu"), "no SWA")):
+            with pytest.raises(UnsupportedError, match=cause):
+                create(context_for(mha("cpu"), sidecar_draft_device_pools=(draft,)))
+
+
+def test_a_hook_that_cannot_take_hold(monkeypatch):
+    monkeypatch.delattr(kv_cache_builder, "build_kv_cache")
+    with configured(), pytest.raises(UnsupportedError, match="replace maybe_register_hicache"):
+        create(context_for(mha("cpu")))
 
 
 def test_state_that_would_not_be_copied():
@@ -66,24 +75,29 @@ def test_state_that_would_not_be_copied():
         pool.swa_kv_pool.page_scales = [torch.zeros(pool.size // pool.page_size + 1)]
         with pytest.raises(UnsupportedError, match="page_scales"):
             create(context_for(pool))
+        for make, inner in ((dsa, "index_key_cache"), (deepseek_v4, "swa_kv_pool")):
+            pool = make("cpu")
+            getattr(pool, inner).scales = {3: SimpleNamespace(rows=torch.zeros(PAGES + 1))}
+            with pytest.raises(UnsupportedError, match=re.escape("scales[3].rows")):
+                create(context_for(pool))
 
 
 def test_a_wrong_canary_mode(monkeypatch):
     monkeypatch.setenv("HIRADIX_VERIFY", "1")
-    with pytest.raises(InvalidArgumentError, match="HIRADIX_VERIFY"):
-        create(None)
+    with configured(), pytest.raises(InvalidArgumentError, match="HIRADIX_VERIFY"):
+        create(context_for(mha("cpu")))
 
 
 def test_host_budgets_count_together_on_a_machine(monkeypatch):
     def agree(*machines, replicas=1):
         def gather(ranks, mine, group):
             ranks[:] = [
-                (6 << 30, m, Headroom(10 << 30, "a limit"), 16 << 30, None) for m in machines
+                [(6 << 30, m, Headroom(10 << 30, "a limit"), 16 << 30, None)] for m in machines
             ]
 
         monkeypatch.setattr(dist, "get_world_size", lambda _: len(machines))
         monkeypatch.setattr(dist, "all_gather_object", gather)
-        return startup.agree_on_budget(6 << 30, None, replicas)
+        return _ranks.agree_on_budget(6 << 30, [None], replicas)
 
     assert agree("a", "b") == agree("a", replicas=2) == 6 << 30
     with pytest.raises(HostMemoryError, match="2 ranks on a, 12 GiB in all, but a limit"):
@@ -96,11 +110,11 @@ def test_host_budgets_count_together_on_a_numa_node(monkeypatch):
     def agree(*nodes):
         def gather(ranks, mine, group):
             bindings = [Binding(frozenset([n]), Headroom(10 << 30, f"node {n}")) for n in nodes]
-            ranks[:] = [(6 << 30, "a", Headroom(1 << 40, "all"), 1 << 40, b) for b in bindings]
+            ranks[:] = [[(6 << 30, "a", Headroom(1 << 40, "all"), 1 << 40, b)] for b in bindings]
 
         monkeypatch.setattr(dist, "get_world_size", lambda _: len(nodes))
         monkeypatch.setattr(dist, "all_gather_object", gather)
-        return startup.agree_on_budget(6 << 30, None)
+        return _ranks.agree_on_budget(6 << 30, [None])
 
     assert agree(0, 1) == 6 << 30
     with pytest.raises(HostMemoryError, match="2 ranks on a, 12 GiB in all, but node 1 leaves"):

@@ -87,6 +87,12 @@ MUTANTS = {
             "_keys:Key.__init__", "(namespace.salt,", "(namespace.salt or None,"
         ),
         "callers_array_kept": Mutant("_keys:Key.own_tokens", "self.tokens = self._buffer", "pass"),
+        "first_bigram_token_ignored": Mutant(
+            "_keys:Key.__init__", "tokens[:lookahead].tobytes()", "b''", "engine"
+        ),
+        "media_not_shifted_with_bigrams": Mutant(
+            "_keys:Key.__init__", "m.position - lookahead", "m.position", "engine"
+        ),
         "media_at_a_page_start_missed": Mutant("_keys:Key.media_in", "start <= m", "start < m"),
     },
     "owners": {
@@ -162,10 +168,17 @@ MUTANTS = {
         "last_buffer_unchecked": Mutant(
             f"{_CANARY}._queue_check", "found != expected", "(found != expected)[:, :-1]"
         ),
-        "second_span_misread": Mutant(f"{_CANARY}._findings", "first += len(rows)", "pass"),
+        "second_span_misread": Mutant(
+            f"{_CANARY}._findings", "first += len(rows)", "pass", layout="page-1"
+        ),
         "position_off_by_one": Mutant(f"{_CANARY}._findings", "position - 1 if", "position if"),
         "bad_page_served_again": Mutant(
             "_planner.contract:Planner.condemn", "self.radix.cut(below, page + 1)", "below"
+        ),
+    },
+    "stages": {
+        "copies_end_when_one_stage_sees_them_end": Mutant(
+            "_stages:StageRuntime._finished", "wait=True, up_to=due", "wait=wait", "engine"
         ),
     },
     "scope": {

@@ -5,8 +5,10 @@ SGLang's node handles, and the ids in its lock receipts, are `Request` records.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import time
+from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
+from functools import partial
 from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
@@ -20,12 +22,14 @@ from hiradix._planner.owners.engine import EngineOwner
 from hiradix._planner.request import Request
 from hiradix._runtime import Runtime
 from hiradix._store.slots import EnginePages
+from hiradix._tree.node import NO_HINTS, Hints
 from hiradix.integrations.sglang._allocator import SglangAllocator
-from hiradix.integrations.sglang._keys import key_for, of_request
-from hiradix.integrations.sglang._pools import SWA
+from hiradix.integrations.sglang._keys import key_for, lookahead_of, of_request
+from hiradix.integrations.sglang._pools import SWA, draft_pools
 from hiradix.integrations.sglang._reports import Reports
 from hiradix.integrations.sglang._rows import Rows
-from hiradix.integrations.sglang._streams import Controller, Streams
+from hiradix.integrations.sglang._stock_metrics import record_copy
+from hiradix.integrations.sglang._streams import Controller, DraftCounter, Streams
 
 if TYPE_CHECKING:
     from hiradix.metrics import Publisher
@@ -47,10 +51,22 @@ class HiradixCache(Reports):
         self.publisher: Publisher | None = None
         self._changed = False
         self._generates = context.model_config.is_generation
+        self._lookahead = lookahead_of(context.params)
+        self._by_priority = context.params.eviction_policy == "priority"
         if context.enable_hierarchical_cache:
             self.cache_controller = Controller()
             pool.register_layer_transfer_counter(self.streams)
             worker.register_hicache_layer_transfer_counter(self.streams)
+            for draft in draft_pools(context.params):
+                draft.register_layer_transfer_counter(DraftCounter(self.streams))
+
+    def start_metrics(self, labels: Mapping[str, object]) -> None:
+        from hiradix.metrics import Publisher
+
+        self.publisher = Publisher(self, labels)
+        self.init_metrics_collector()
+        observe = partial(record_copy, self.metrics_collector, self.page_size)
+        self.planner.ledger.on_end.append(observe)
 
     def check_hicache_events(self) -> None:
         """Before each batch. SGLang skips `flush_pending_backups` after the first of a burst."""
@@ -62,8 +78,9 @@ class HiradixCache(Reports):
                 self._publish_metrics()
 
     def match_prefix(self, params: Any) -> Any:
-        key = key_for(params.key, params.req and params.req.last_node)
-        request, size = Request(key, self.planner.match(key, len(params.key))), self.page_size
+        key = key_for(params.key, self._lookahead, params.req and params.req.last_node)
+        found = self.planner.match(key, max(0, len(params.key) - self._lookahead))
+        request, size = Request(key, found, self._hints(params.req)), self.page_size
         windows, on_host = {}, request.found.hit - request.end
         if on_host and self.window:
             windows[self.window] = self.owner.restore_pages(request, SWA) * size
@@ -108,11 +125,12 @@ class HiradixCache(Reports):
 
     def evict(self, params: Any) -> Any:
         wanted = [params.num_tokens, params.window_num_tokens.get(self.window, 0)]
-        owned = self.pages.owned
+        owned, started = self.pages.owned, time.perf_counter()
         before = [owned(c) for c in self.planner.components]
         self.owner.evict_tokens(wanted)
         self._changed = True
         freed = [(count - owned(c)) * self.page_size for c, count in enumerate(before)]
+        self.update_eviction_metrics(freed[FULL], started)
         windows = {self.window: freed[SWA]} if self.window else {}
         return base.EvictResult(freed[FULL], window_num_tokens_evicted=windows)
 
@@ -134,9 +152,10 @@ class HiradixCache(Reports):
         tokens = of_request(req).token_ids
         if req.bidir_prefix_len >= 0:  # What follows it attends to later tokens.
             up_to = min(up_to, req.bidir_prefix_len)
-        start, end = request.end, min(up_to, len(tokens)) // size
+        ahead = self._lookahead  # The last position's draft KV waits for the token after it.
+        start, end = request.end, (min(up_to, len(tokens)) - ahead) // size
         if end > start:
-            request.key.extend(tokens[len(request.key.tokens) : end * size])
+            request.key.extend(tokens[len(request.key.tokens) + ahead : end * size + ahead])
             row, starts = self._row(req), [start]
             if self.window:  # A decoding request has freed its own old SWA pages.
                 starts.append(min(end, max(start, req.kv.get_evicted_seqlen(self.window) // size)))
@@ -145,7 +164,7 @@ class HiradixCache(Reports):
                 row[start * size : end * size] = self.rows.slots(shared)
             req.kv.protect_prefix(end * size)
             req.kv.record_insert(end * size)
-        self.planner.slide(request, up_to)  # Also at the end: what is behind is older.
+        self.planner.slide(request, up_to - ahead)  # Also at the end: what is behind is older.
         if req.finished():
             self.planner.finish(request)
         self._changed = True
@@ -184,12 +203,15 @@ class HiradixCache(Reports):
         """A miss is not held until it runs, and one that SGLang forced has no key either."""
         receipt = req.lock.receipt
         if receipt.node_id is None:
-            if not isinstance(req.last_node, Request):
-                key = key_for(of_request(req))
-                req.last_node = Request(key, self.planner.match(key, 0))
+            if not (isinstance(req.last_node, Request) and len(req.last_node.key.tokens)):
+                key = key_for(of_request(req), self._lookahead)
+                req.last_node = Request(key, self.planner.match(key, 0), self._hints(req))
             self.planner.hold(req.last_node)
             receipt.node_id = req.last_node
         return cast(Request, receipt.node_id)
+
+    def _hints(self, req: Any) -> Hints:
+        return Hints(req.priority) if self._by_priority and req and req.priority else NO_HINTS
 
     def _row(self, req: Any) -> torch.Tensor:
         row: torch.Tensor = self.req_to_token_pool.req_to_token[req.kv.req_pool_idx]

@@ -10,17 +10,21 @@ from sglang.srt.disaggregation.kv_events import StorageMedium
 from sglang.srt.mem_cache.events import KVCacheEventRecorder
 from sglang.srt.mem_cache.radix_cache import RadixKey
 from sglang.srt.mem_cache.utils import get_event_hash_str
+from sglang.srt.multimodal.cache.prefix_identity import MediaPrefixIdentity
 
 from hiradix._keys import TOKEN_BYTES
+from hiradix._tree.node import Node
 from hiradix._tree.placement import Change, Placement
 from hiradix._tree.radix import Radix
+from hiradix.integrations.sglang._keys import lookahead_of
 
 _MEDIA = {"device": StorageMedium.GPU, "host": StorageMedium.CPU}
 
 
 class Events:
     def __init__(self, radix: Radix, params: Any) -> None:
-        self._page_size = params.page_size
+        self._page_size, self._lookahead = params.page_size, lookahead_of(params)
+        self._bigrams: bool = params.is_eagle
         self._recorder = KVCacheEventRecorder(
             enabled=True,
             page_size=params.page_size,
@@ -29,7 +33,7 @@ class Events:
         )
         self._placement = Placement(radix, self._hash)
         # SGLang compiles its hash on first use: at start-up, not under the first request.
-        self._hash((None, None), bytes(TOKEN_BYTES * self._page_size), None)
+        get_event_hash_str(RadixKey(array("q", [0])), None, 1)
         self.cleared()
 
     def cleared(self) -> None:
@@ -39,27 +43,36 @@ class Events:
     def take(self) -> list[Any]:
         for change in self._placement.drain():
             record = self._recorder.record_store if change.present else self._recorder.record_remove
-            record(_as_node(change), _MEDIA[change.tier])
+            record(self._as_node(change), _MEDIA[change.tier])
         return list(self._recorder.take())
 
-    def _hash(self, root: Any, tokens: bytes, prior: str | None) -> list[str]:
-        return list(get_event_hash_str(_key(root, tokens), prior, self._page_size))
+    def _hash(self, root: Any, node: Node, prior: str | None) -> list[str]:
+        key, size, ahead = self._key(root, node), self._page_size, self._lookahead
+        media = [(m.position, m.identity) for m in (root[3] if ahead else ())]
+        for above in reversed(list(node.ancestry())):
+            media += [(m.position + ahead, m.identity) for m in above.media]
+        whole = MediaPrefixIdentity(tuple(media))
+        key.media_identity = whole.slice(node.start * size, node.end * size + self._bigrams)
+        return list(get_event_hash_str(key, prior, size))
 
+    def _key(self, root: Any, node: Node, *, live: bool = True) -> Any:
+        """With a lookahead, a node's first token is its parent's last. A removal needs none."""
+        before = bytes(TOKEN_BYTES * self._lookahead)
+        if before and live:
+            assert node.parent is not None
+            before = node.parent.tokens[-TOKEN_BYTES:] or root[2]
+        tokens = array("q", before + node.tokens)[: node.pages * self._page_size + self._bigrams]
+        return RadixKey(tokens, extra_key=root[1], cache_salt=root[0], is_bigram=self._bigrams)
 
-def _key(root: Any, tokens: bytes) -> Any:
-    salt, adapter = root
-    return RadixKey(array("q", tokens), extra_key=adapter, cache_salt=salt)
-
-
-def _as_node(change: Change) -> SimpleNamespace:
-    """What the recorder reads of a node. It takes a parent without a parent for the root."""
-    parent = None
-    if change.parent is not None:
-        last = [change.parent]
-        parent = SimpleNamespace(parent=True, hash_value=last, event_hash_value=last)
-    return SimpleNamespace(
-        key=_key(change.root, change.tokens),
-        parent=parent,
-        hash_value=change.hashes,
-        event_hash_value=change.hashes,
-    )
+    def _as_node(self, change: Change) -> SimpleNamespace:
+        """What the recorder reads of a node. It takes a parent without a parent for the root."""
+        parent = None
+        if change.parent is not None:
+            last = [change.parent]
+            parent = SimpleNamespace(parent=True, hash_value=last, event_hash_value=last)
+        return SimpleNamespace(
+            key=self._key(change.root, change.node, live=change.present),
+            parent=parent,
+            hash_value=change.hashes,
+            event_hash_value=change.hashes,
+        )

@@ -6,19 +6,25 @@ from typing import Any
 
 import numpy as np
 from sglang.srt.mem_cache.radix_cache import RadixKey
+from sglang.srt.runtime_context import get_spec
 
 from hiradix._keys import Key, Media, Namespace
 from hiradix._planner.request import Request
 
 
-def key_for(theirs: Any, last_match: object = None) -> Key:
+def lookahead_of(params: Any) -> int:
+    """SGLang feeds a standalone draft the next token too, though it asks for no bigrams then."""
+    return int(params.is_eagle or get_spec().speculative_algorithm == "STANDALONE")
+
+
+def key_for(theirs: Any, lookahead: int, last_match: object = None) -> Key:
     """The whole sequence, whatever the limit of the match.
 
     A waiting request is matched on every step, so the key of its `last_match` is used again.
     """
     if isinstance(last_match, Request) and not last_match.admitted:
         key = last_match.key
-        if (len(key.tokens), *key.root) == (
+        if (len(key.tokens) + lookahead, *key.root[:2]) == (
             len(theirs.token_ids),
             theirs.cache_salt,
             theirs.extra_key,
@@ -27,7 +33,7 @@ def key_for(theirs: Any, last_match: object = None) -> Key:
     # SGLang puts the LoRA adapter's id in `extra_key`.
     media = [Media(*boundary) for boundary in theirs.media_identity.boundaries]
     namespace = Namespace(theirs.cache_salt, theirs.extra_key, media)
-    return Key(np.array(theirs.token_ids, np.int64), namespace)
+    return Key(np.array(theirs.token_ids, np.int64), namespace, lookahead)
 
 
 def of_request(req: Any) -> Any:

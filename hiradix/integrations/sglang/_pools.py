@@ -10,6 +10,7 @@ import torch
 from hiradix._errors import UnsupportedError
 from hiradix._layout import FULL, Buffer, Component, Layout
 from hiradix._store.pools import Pools, as_bytes
+from hiradix.integrations.sglang._coverage import require_covered
 
 SWA = 1
 
@@ -17,15 +18,8 @@ SWA = 1
 _BUFFERS = {
     "MHATokenToKVPool": ("k_buffer", "v_buffer", "k_scale_buffer", "v_scale_buffer"),
     "MLATokenToKVPool": ("kv_buffer", "kv_scale_buffer"),
+    "DSATokenToKVPool": ("kv_buffer", "kv_scale_buffer"),
 }
-_HOLDS_NO_KV = (
-    "data_ptrs",
-    "data_strides",
-    "k_data_ptrs",
-    "v_data_ptrs",
-    "full_to_swa_index_mapping",
-    "hicache_write_back_staging",
-)
 
 
 class _Found(NamedTuple):
@@ -36,11 +30,28 @@ class _Found(NamedTuple):
     rows_per_page: int
 
 
-def adopt(pool: Any, page_size: int, pages: Sequence[int], window: int | None) -> Pools:
-    """`pages` are the allocators' capacities. `window` counts the query."""
+def draft_pools(params: Any) -> tuple[Any, ...]:
+    """SGLang names them only if there is a host tier."""
+    return (*params.mtp_draft_device_pools, *params.sidecar_draft_device_pools)
+
+
+def adopt(params: Any, pages: Sequence[int]) -> Pools:
+    """The model's pool and its drafts'. `pages` are the allocators' capacities."""
+    pool, page_size = params.token_to_kv_pool_allocator.get_kvcache(), params.page_size
+    # Under decode context parallelism a page has some of its tokens on each rank.
+    found = _find(pool, pool.page_size, pages)
+    for number, draft in enumerate(draft_pools(params)):
+        sharded = not getattr(draft, "dcp_replicated", True)
+        # A draft uses the model's slots, and runs after its last layer.
+        found += [
+            item._replace(layer=pool.layer_num - 1, name=f"draft {number}.{item.layer} {item.name}")
+            for item in _find(draft, pool.page_size if sharded else page_size, pages)
+        ]
     buffers: list[list[Buffer]] = [[] for _ in pages]
     tensors = {}
-    for component, layer, name, tensor, rows in _find(pool, page_size):
+    for component, layer, name, tensor, rows in found:
+        if component >= len(pages):
+            raise UnsupportedError(f"{name} is in an SWA pool, but SGLang has no SWA allocator")
         count = pages[component] + 1
         if len(tensor) < count * rows or not tensor.is_contiguous():
             raise UnsupportedError(
@@ -51,73 +62,66 @@ def adopt(pool: Any, page_size: int, pages: Sequence[int], window: int | None) -
         raw = tensors[layer, name] = as_bytes(tensor[: count * rows].view(count, -1)).view(dtype)
         buffers[component].append(Buffer(layer, name, (raw.shape[1],), dtype, page_size))
     components = [Component("full", buffers[FULL])]
-    if window is not None:
-        components.append(Component("swa", buffers[SWA], window))
+    if len(pages) > 1:  # SGLang's window does not count the query.
+        components.append(Component("swa", buffers[SWA], params.swa_retain_window + 1))
     return Pools.adopt(Layout(components, page_size), tensors, None, pages[FULL])
 
 
-def _find(pool: Any, page_size: int) -> list[_Found]:
+def _find(pool: Any, rows: int, pages: Sequence[int]) -> list[_Found]:
+    """`rows` of the pool's make a page."""
     kind = type(pool).__name__
     if kind == "DeepSeekV4TokenToKVPool":
-        return list(_deepseek_v4(pool))
-    if kind != "SWAKVPool":
-        return _plain(pool, FULL, range(pool.layer_num), page_size)
-    _require_covered(pool, [], pool.size_swa // page_size)
-    found = []
+        found = list(_deepseek_v4(pool))
+    elif kind == "SWAKVPool":
+        found = list(_hybrid(pool, rows))
+    else:
+        component = SWA if pool.follows_target_swa_ids else FULL
+        found = list(_plain(pool, component, range(pool.layer_num), rows))
+    # A layer that shares another's KV or top-k has an empty tensor in its place.
+    found = [item for item in found if item.tensor.numel()]
+    require_covered(pool, [item.tensor for item in found], min(pages))
+    return found
+
+
+def _hybrid(pool: Any, rows: int) -> Iterator[_Found]:
     for component, side in ((FULL, pool.full_kv_pool), (SWA, pool.swa_kv_pool)):
         layers = sorted(
             (index, layer - pool.start_layer)
             for layer, (index, is_swa) in pool.layers_mapping.items()
             if is_swa == (component == SWA)
         )
-        found += _plain(side, component, [layer for _, layer in layers], page_size)
-    return found
+        yield from _plain(side, component, [layer for _, layer in layers], rows)
 
 
-def _plain(pool: Any, component: int, layers: Sequence[int], page_size: int) -> list[_Found]:
+def _plain(pool: Any, component: int, layers: Sequence[int], rows: int) -> Iterator[_Found]:
     kind = type(pool).__name__
     if kind not in _BUFFERS:
         raise UnsupportedError(
             f"hiradix does not know all the buffers of SGLang's {kind}. It supports "
-            f"{' and '.join(_BUFFERS)}, alone or in a SWAKVPool"
+            f"{', '.join(_BUFFERS)}, alone or in a SWAKVPool, and DeepSeekV4TokenToKVPool"
         )
     layout = getattr(pool, "kv_cache_layout", "nhd")
-    if layout not in ("nhd", "hnd"):
-        raise UnsupportedError(f"hiradix does not support the KV cache layout {layout!r}")
-    found = [
-        _Found(component, layer, name, tensor, page_size if layout == "nhd" else 1)
-        for name in _BUFFERS[kind]
-        if getattr(pool, name) is not None
-        for layer, tensor in zip(layers, getattr(pool, name), strict=True)
-    ]
-    _require_covered(pool, found, pool.size // page_size)
-    return found
+    if layout not in ("nhd", "hnd") or (layout == "hnd" and rows != pool.page_size):
+        raise UnsupportedError(f"hiradix does not support the KV cache layout {layout!r} here")
+    for name in _BUFFERS[kind]:
+        if (tensors := getattr(pool, name)) is not None:
+            for layer, tensor in zip(layers, tensors, strict=True):
+                yield _Found(component, layer, name, tensor, rows if layout == "nhd" else 1)
+    if kind == "DSATokenToKVPool":
+        if pool.index_page_size != rows:
+            raise UnsupportedError("hiradix does not support a DSA index with pooled keys")
+        for layer, tensor in zip(layers, pool.index_key_cache.buffer, strict=True):
+            yield _Found(component, layer, "index", tensor, 1)
 
 
 def _deepseek_v4(pool: Any) -> Iterator[_Found]:
     """Its buffers are paged already. Compressor state lives and leaves with the SWA pages."""
+    if set(pool.sources_by_ratio) - {4, 128}:
+        raise UnsupportedError("hiradix supports DeepSeek-V4's compression ratios 4 and 128 only")
     for region in pool.get_device_pool_infos():
         info = region.buffer_info
         tensors = [s.pages for s in info.states] if hasattr(info, "states") else info.buffers
         component = SWA if region.indices_from_pool.name == "SWA" else FULL
+        name = region.pool_name.name.lower()
         for layer, tensor in zip(region.layer_ids, tensors, strict=True):
-            yield _Found(component, layer, region.pool_name.name.lower(), tensor, 1)
-
-
-def _require_covered(pool: Any, found: Sequence[_Found], pages: int) -> None:
-    """A tensor with an element for each page may be state that a restore would leave behind."""
-    copied = {item.tensor.untyped_storage().data_ptr() for item in found}
-    for name, value in vars(pool).items():
-        if isinstance(value, dict):
-            value = list(value.values())
-        for tensor in value if isinstance(value, list | tuple) else [value]:
-            if (
-                isinstance(tensor, torch.Tensor)
-                and name not in _HOLDS_NO_KV
-                and tensor.numel() >= pages
-                and tensor.untyped_storage().data_ptr() not in copied
-            ):
-                raise UnsupportedError(
-                    f"SGLang's {type(pool).__name__} has the buffer {name!r}, which hiradix "
-                    "would not copy"
-                )
+            yield _Found(component, layer - pool.start_layer, name, tensor, 1)

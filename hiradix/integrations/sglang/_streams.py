@@ -74,3 +74,13 @@ class Streams:
         if self.consumer_index >= 0 and layer != self._last_layer:
             self._last_layer = layer
             self._executor.wait(self.consumer_index, 0, layer if layer in self._layers else None)
+
+
+class DraftCounter:
+    """A draft's buffers come with the model's last layer, which need not read KV itself."""
+
+    def __init__(self, streams: Streams) -> None:
+        self._streams = streams
+
+    def wait_until(self, layer: int) -> None:
+        self._streams.wait_until(self._streams.num_layers - 1)

@@ -1,81 +1,128 @@
-"""The servers that hiradix refuses to run in."""
+"""The servers that hiradix refuses to run in, each with what to change."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+import logging
+from collections.abc import Iterable, Iterator
 from typing import Any
 
-from sglang.srt import runtime_context as config
+from sglang.srt.arg_groups.model_override_base import model_config_of, resolving_view
+from sglang.srt.configs.model_config import is_deepseek_dsa, uses_compressed_kv_attention
+from sglang.srt.mem_cache.kv_cache_builder import uses_ssm_state
 
 from hiradix._errors import UnsupportedError
+from hiradix.integrations.sglang._options import pack_mode, verify_mode
+
+logger = logging.getLogger("hiradix")
 
 _ALLOCATORS = ("TokenToKVPoolAllocator", "PagedTokenToKVPoolAllocator", "SWATokenToKVPoolAllocator")
+_RECURRENT = "Mamba and other models with recurrent state: use SGLang's own cache"
+_SHARDED_INDEX = "--dcp-size for a model with a sparse-attention index: drop it"
+_SWITCHES = (
+    "enable_lmcache",
+    "enable_flexkv",
+    "enable_hisparse",
+    "enable_unified_memory",
+    "enable_session_radix_cache",
+    "enable_streaming_session",
+    "enable_decoder_swa_bounded_replay",
+)
+# SGLang files these outputs by device slot, and a restore brings a page back to other slots.
+_BY_SLOT = ("enable_return_routed_experts", "enable_return_indexer_topk")
 
 
-def require_supported(context: Any) -> None:
-    """Names all that stands in the way, so that one restart is enough."""
-    if found := [*_options(context), *_model(context)]:
-        raise UnsupportedError(
-            f"--radix-cache-backend hiradix does not support {'; '.join(found)}. "
-            "Drop that, or use SGLang's own cache."
+def check_arguments(arguments: Any) -> None:
+    """All that the options and the model's configuration settle, before the weights load."""
+    verify_mode(arguments.kv_canary)
+    options, model = resolving_view(arguments), model_config_of(arguments)
+    has_index = is_deepseek_dsa(model.hf_config) or uses_compressed_kv_attention(model.hf_config)
+    refused = {
+        _RECURRENT: uses_ssm_state(model),
+        _SHARDED_INDEX: has_index and options.dcp_size > 1,
+    }
+    _refuse([*_options(options), *(what for what, present in refused.items() if present)])
+    if options.disable_hybrid_swa_memory and not arguments.disable_hybrid_swa_memory:
+        logger.warning(
+            "hiradix: SGLang has turned off this model's SWA pool, as it does for Step-3.5 under "
+            "--enable-hierarchical-cache and for some attention backends. Every sliding-window "
+            "layer then keeps KV for all tokens, on the device and on the host, and not for one "
+            "window. With three such layers to each FULL one, the same memory holds about a "
+            "quarter as many tokens."
         )
 
 
-def _options(context: Any) -> Iterator[str]:
-    memory, parallel, disagg = config.get_memory(), config.get_parallel(), config.get_disagg()
-    algorithm = config.get_spec().speculative_algorithm
+def require_supported(context: Any) -> None:
+    """With the pools made. A program may have resolved its options before the plug-ins loaded."""
+    _refuse([*_options(resolving_view(context.server_args)), *_model(context)])
+
+
+def _refuse(causes: Iterable[str]) -> None:
+    """Names all that stands in the way, so that one restart is enough."""
+    if lines := "".join(f"\n- {cause}" for cause in dict.fromkeys(causes)):
+        raise UnsupportedError(f"--radix-cache-backend hiradix does not support{lines}")
+
+
+def _flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def _options(options: Any) -> Iterator[str]:
+    host, policy = options.enable_hierarchical_cache, options.radix_eviction_policy
+    draft = options.speculative_algorithm
     refused = {
-        "a disabled prefix cache (--disable-radix-cache, or an option that implies it)": (
-            context.disable_radix_cache
+        "a disabled prefix cache: drop --disable-radix-cache, or the option that implies it": (
+            options.disable_radix_cache
         ),
-        "a storage backend (--hicache-storage-backend)": memory.hicache_storage_backend,
-        "--enable-lmcache": memory.enable_lmcache,
-        "--enable-flexkv": memory.enable_flexkv,
-        "--enable-hisparse": memory.enable_hisparse,
-        "--enable-unified-memory": memory.enable_unified_memory,
-        "--enable-session-radix-cache": memory.enable_session_radix_cache,
-        "--enable-streaming-session": config.get_serving().enable_streaming_session,
-        "--hicache-host-memory-mode buffer_only": memory.hicache_host_memory_mode == "buffer_only",
-        f"--radix-eviction-policy {memory.radix_eviction_policy}": (
-            memory.radix_eviction_policy != "lru"
+        "a storage backend: drop --hicache-storage-backend": options.hicache_storage_backend,
+        **{f"{_flag(name)}: turn it off": getattr(options, name) for name in _SWITCHES},
+        **{
+            f"{_flag(name)} with a host tier: drop it, or --enable-hierarchical-cache": (
+                host and getattr(options, name)
+            )
+            for name in _BY_SLOT
+        },
+        "--hicache-host-memory-mode buffer_only: drop it": (
+            options.hicache_host_memory_mode == "buffer_only"
         ),
-        "--kv-canary (HIRADIX_VERIFY turns on hiradix's own)": (
-            config.get_observability().kv_canary != "none"
+        f"--radix-eviction-policy {policy}: use lru or priority": policy not in ("lru", "priority"),
+        f"--speculative-algorithm {draft} with --dcp-size and a host tier: drop one of the three": (
+            host and options.dcp_size > 1 and draft not in (None, "NGRAM", "DSPARK", "DFLASH")
         ),
-        f"a separate draft pool (--speculative-algorithm {algorithm}; NGRAM works)": (
-            algorithm not in (None, "NGRAM")
+        "packing in a pipeline: unset HIRADIX_PACK": pack_mode() and options.pp_size > 1,
+        "the decode side of disaggregation: choose hiradix on the prefill servers only": (
+            options.disaggregation_mode == "decode"
         ),
-        "pipeline parallelism (--pp-size)": parallel.pp_size > 1,
-        "DP attention (--attn-dp-size)": parallel.attn_dp_size > 1,
-        "context parallelism (--attn-cp-size, --dcp-size)": (
-            parallel.attn_cp_size > 1 or parallel.dcp_size > 1
+        "host-pool retraction: drop --disaggregation-decode-retraction-backup": (
+            options.disaggregation_decode_retraction_backup == "host_pool"
         ),
-        "prefill/decode disaggregation (--disaggregation-mode)": (
-            disagg.disaggregation_mode != "null"
-        ),
-        "host-pool retraction (--disaggregation-decode-retraction-backup)": (
-            disagg.disaggregation_decode_retraction_backup == "host_pool"
-        ),
-        "diffusion models (--dllm-algorithm)": config.get_exec().dllm.dllm_algorithm,
+        "diffusion models (--dllm-algorithm): use SGLang's own cache": options.dllm_algorithm,
     }
     return (what for what, present in refused.items() if present)
 
 
 def _model(context: Any) -> Iterator[str]:
-    params = context.params
+    params, options = context.params, resolving_view(context.server_args)
     allocator = params.token_to_kv_pool_allocator
     pool, kind = allocator.get_kvcache(), type(allocator).__name__
     device = str(allocator.device).partition(":")[0]
     refused = {
-        "Mamba and other models with recurrent state": context.is_hybrid_ssm,
-        "DeepSeek-V4": type(pool).__name__ == "DeepSeekV4TokenToKVPool",
-        "a separate draft pool": params.mtp_draft_device_pools or params.sidecar_draft_device_pools,
-        f"the allocator {kind}": kind not in _ALLOCATORS,
-        f"the device {device}": device not in ("cuda", "cpu"),
-        "SWA pages that the tree does not own (a ring for each request, or bounded replay)": (
-            not params.swa_gates_prefix_match or params.decoder_swa_bounded_replay
+        _RECURRENT: context.is_hybrid_ssm or params.mtp_draft_mamba_pools,
+        _SHARDED_INDEX: options.dcp_size > 1
+        and type(pool).__name__.startswith(("DSA", "DeepSeek")),
+        "a prefix cache that SGLang has disabled for this model": context.disable_radix_cache
+        and not options.disable_radix_cache,
+        # SGLang would name only the first of their pools.
+        "several drafts that are not the model's own MTP layers: drop --enable-multi-layer-eagle": (
+            options.enable_multi_layer_eagle and params.sidecar_draft_device_pools
         ),
-        "prefill-aware SWA": context.tp_worker.model_runner.prefill_aware_swa,
-        "SGLANG_ENABLE_POST_CAPTURE_KV_SIZING": pool.post_capture_active,
+        f"the allocator {kind}: use SGLang's own cache": kind not in _ALLOCATORS,
+        f"the device {device}: use SGLang's own cache": device not in ("cuda", "cpu"),
+        "SWA pages in a ring for each request, or a draft's alone: use SGLang's own cache": (
+            not params.swa_gates_prefix_match
+        ),
+        "prefill-aware SWA: use SGLang's own cache": (
+            context.tp_worker.model_runner.prefill_aware_swa
+        ),
+        "SGLANG_ENABLE_POST_CAPTURE_KV_SIZING: unset it": pool.post_capture_active,
     }
     return (what for what, present in refused.items() if present)

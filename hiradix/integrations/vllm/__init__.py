@@ -5,14 +5,12 @@ The connector is imported on first use, so the modules that need no vLLM load wi
 
 from typing import TYPE_CHECKING, Any
 
-from hiradix._errors import UnsupportedError
+from hiradix.integrations._versions import require_version
 
 if TYPE_CHECKING:
     from hiradix.integrations.vllm._connector import HiradixConnector
 
 __all__ = ["HiradixConnector"]
-
-_VLLM_VERSION = "0.35.0"
 
 
 def __getattr__(name: str) -> Any:
@@ -20,11 +18,7 @@ def __getattr__(name: str) -> Any:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     import vllm
 
-    if vllm.__version__.partition("+")[0] != _VLLM_VERSION:
-        raise UnsupportedError(
-            f"hiradix supports vLLM {_VLLM_VERSION}, but this is vLLM {vllm.__version__}: its "
-            "connector interface changes with every release"
-        )
+    require_version("vLLM", vllm.__version__)
     from hiradix.integrations.vllm._connector import HiradixConnector
 
     return HiradixConnector

@@ -2,6 +2,7 @@
 
 import inspect
 import os
+from importlib import import_module
 
 import torch
 
@@ -13,17 +14,35 @@ def platform():
 
 
 def install():
+    """`RIG_FEATURES` lists what a test needs beyond plain serving: pinning, ranks or drafts."""
     from sglang.srt.plugins.hook_registry import HookRegistry, HookType
 
+    def hook(target, function):
+        HookRegistry.register(target, function, HookType.AROUND)
+
     for name in ("_run_sdpa_forward_extend", "_run_sdpa_forward_decode"):
-        HookRegistry.register(f"{_ATTENTION}.{name}", _read_swa_slots, HookType.AROUND)
-    if os.environ.get("RIG_LORA"):  # SGLang's LoRA code pins memory, which needs a GPU.
-        for name in ("tensor", "zeros", "empty"):
+        hook(f"{_ATTENTION}.{name}", _read_swa_slots)
+    if features := os.environ.get("RIG_FEATURES", "").split():
+        for name in ("tensor", "zeros", "empty", "full", "arange"):  # Pinning needs a GPU.
             setattr(torch, name, _unpinned(getattr(torch, name)))
         torch.Tensor.pin_memory = torch.Tensor.clone
+    for feature in sorted({"ranks", "drafts"}.intersection(features)):
+        _serve_triton_in_torch(hook)
+        import_module(f"rig_{feature}").install(hook)
     if os.environ.get("RIG_FAULT") == "translation":
-        link = "hiradix.integrations.sglang._allocator.SglangAllocator.link"
-        HookRegistry.register(link, _rotate_pages, HookType.AROUND)
+        hook("hiradix.integrations.sglang._allocator.SglangAllocator.link", _rotate_pages)
+
+
+def _serve_triton_in_torch(hook):
+    """SGLang's own torch backend knows neither drafts nor context parallelism."""
+    import rig_attention
+    from sglang.srt.layers.attention.attention_registry import register_attention_backend
+    from sglang.srt.speculative.draft_utils import DraftBackendFactory
+
+    register_attention_backend("triton")(rig_attention.PlainAttention)
+    DraftBackendFactory._create_triton_decode_backend = rig_attention.for_draft_steps
+    DraftBackendFactory._create_triton_prefill_backend = rig_attention.for_draft_extend
+    hook("sglang.srt.platforms.interface.reject_out_of_tree_path", lambda *_, **__: None)
 
 
 def _unpinned(make):

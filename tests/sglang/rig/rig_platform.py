@@ -13,3 +13,12 @@ class TorchOnly(cpu.CpuDeviceMixin, interface.SRTPlatform):
 
     def get_default_attention_backend(self):
         return "torch_native"
+
+    def get_default_speculative_draft_attention_backend(self, algorithm):
+        return "triton"
+
+    def supports_speculative_algorithm(self, algorithm):
+        return True
+
+    def supports_speculative_draft_attention_backend(self, algorithm, backend):
+        return True

@@ -1,0 +1,74 @@
+"""The ranks of a pipeline, which have different layers and must still decide alike.
+
+Each stage runs a step after the one before it, so a collective would stall them all. Instead
+nothing that one stage alone knows may steer a decision: neither its page's size, nor when its
+copies end, nor what its canary finds.
+"""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from hiradix._errors import CopyError, CorruptionError
+from hiradix._layout import Layout
+from hiradix._plans import PLANES, Direction, PageFormat
+from hiradix._runtime import AnyOwner, Runtime
+from hiradix._store.pools import Pools
+from hiradix._transfer.ranks import Outcome
+from hiradix._verify.canary import Span
+
+
+@dataclass(frozen=True, kw_only=True)
+class PaddedLayout(Layout):
+    """Its pages take `padded_bytes` on the host and on the link."""
+
+    padded_bytes: tuple[int, ...]
+
+    @property
+    def page_bytes(self) -> tuple[int, ...]:
+        return self.padded_bytes
+
+
+def host_page_bytes(layout: Layout) -> list[int]:
+    return [PLANES * page.slice_bytes for page in PageFormat.of(layout)]
+
+
+def padded(layout: Layout, stages: Sequence[Sequence[int]]) -> Layout:
+    """The layout with pages as large as the largest of all the stages' `host_page_bytes`."""
+    sizes = tuple(map(max, zip(*stages, strict=True)))
+    return PaddedLayout(layout.components, layout.page_size, padded_bytes=sizes)
+
+
+class StageRuntime(Runtime[AnyOwner]):
+    """A copy ends `lag` polls after the first that saw it, which waits for it if need be.
+
+    It does not pack, because a page might overflow on one stage alone.
+    """
+
+    def __init__(
+        self, pools: Pools, owner: AnyOwner, host_bytes: int, *, lag: int, **options: Any
+    ) -> None:
+        super().__init__(pools, owner, host_bytes, pack=False, **options)
+        self._newest = deque([0] * (lag + 1), lag + 1)
+        """The newest copy at each of the last polls."""
+
+    def _take_in(self, copies: bool, checks: bool) -> Any:
+        self._newest.append(max(self.planner.ledger.in_flight, default=0))
+        return super()._take_in(copies, checks)
+
+    def _agree(self, *ended: Sequence[Outcome]) -> Sequence[Sequence[Outcome]]:
+        return ended
+
+    def _finished(self, direction: Direction, wait: bool) -> list[Outcome]:
+        due = self._newest[-1 if wait else 0]
+        results = self.executor.finished(direction, wait=True, up_to=due)
+        for result in results:
+            if result.error is not None:
+                raise CopyError(f"a {direction} failed on one pipeline stage: {result.error}")
+        return [Outcome(result.id, (), result.seconds) for result in results]
+
+    def _condemn(self, span: Span, page: int, error: CorruptionError) -> None:
+        """The page stays, as the other stages would keep it."""

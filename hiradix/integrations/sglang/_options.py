@@ -1,0 +1,24 @@
+"""hiradix's own options, which come from the environment."""
+
+from __future__ import annotations
+
+import os
+from typing import cast, get_args
+
+from hiradix._errors import InvalidArgumentError
+from hiradix._runtime import Verify
+
+
+def verify_mode(kv_canary: str) -> Verify:
+    """`kv_canary` is SGLang's flag as the operator gave it, and comes before the variable."""
+    mode = os.environ.get("HIRADIX_VERIFY") or "off"
+    if mode not in get_args(Verify):
+        raise InvalidArgumentError(f"HIRADIX_VERIFY must be off, log or raise, got {mode!r}")
+    return cast(Verify, mode if kv_canary == "none" else kv_canary)
+
+
+def pack_mode() -> bool | None:
+    modes = {"auto": None, "on": True, "off": False}
+    if (mode := os.environ.get("HIRADIX_PACK") or "auto") not in modes:
+        raise InvalidArgumentError(f"HIRADIX_PACK must be auto, on or off, got {mode!r}")
+    return modes[mode]

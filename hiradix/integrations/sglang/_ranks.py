@@ -1,0 +1,71 @@
+"""What a server's ranks settle with each other as it starts."""
+
+from __future__ import annotations
+
+import socket
+from collections.abc import Sequence
+from typing import Any
+
+import psutil
+import torch.distributed as dist
+
+from hiradix._errors import HostMemoryError, UnsupportedError
+from hiradix._layout import Layout
+from hiradix._stages import host_page_bytes, padded
+from hiradix._transfer.machine import numa_binding, shared_memory
+from hiradix._units import format_size
+
+
+def gather(ours: object, groups: Sequence[Any]) -> list[Any]:
+    """From every rank of a grid, of which `groups` are the lines through this rank."""
+    found = [ours]
+    for group in groups:
+        lines: list[Any] = [None] * dist.get_world_size(group)
+        dist.all_gather_object(lines, found, group)
+        found = [item for line in lines for item in line]
+    return found
+
+
+def same_requests(params: Any) -> Any:
+    """The ranks that see the same requests. Under DP attention the others have their own trees."""
+    group = params.tp_cache_group
+    others = [other for other in (params.attn_cp_cache_group, params.pp_cache_group) if other]
+    ranks = sorted(set(gather(dist.get_rank(), [group, *others])))
+    if len(ranks) == dist.get_world_size(group):
+        return group
+    return dist.new_group(ranks, backend="gloo", use_local_synchronization=True)
+
+
+def pad_to_largest_stage(layout: Layout, group: Any) -> Layout:
+    stages = gather(host_page_bytes(layout), [group])
+    if any(min(sizes) == 0 < max(sizes) for sizes in zip(*stages, strict=True)):
+        raise UnsupportedError(
+            "a pipeline stage has no FULL layer, though others do: lower --pp-size, or set "
+            "SGLANG_PP_LAYER_PARTITION"
+        )
+    return padded(layout, stages)
+
+
+def agree_on_budget(budget: int, groups: Sequence[Any], replicas: int = 1) -> int:
+    """The least of the ranks' budgets, if each machine and NUMA node has room for its ranks.
+
+    All ranks look before any of them pins, and all give the same answer. Replicas start on
+    their own, so their sum can only be held against the machine's whole memory.
+    """
+    total = psutil.virtual_memory().total
+    ranks = gather((budget, socket.gethostname(), shared_memory(), total, numa_binding()), groups)
+    budget = int(min(rank[0] for rank in ranks))
+    for _, machine, headroom, total, binding in ranks:
+        here = [bound for _, other, _, _, bound in ranks if other == machine]
+        checks = [(len(here), headroom), (len(here) * replicas, (total, "its memory"))]
+        if binding is not None:
+            confined = sum(bound is not None and bound.nodes <= binding.nodes for bound in here)
+            checks.append((confined, binding.headroom))
+        for count, (room, limit) in checks:
+            if count * budget > room:
+                raise HostMemoryError(
+                    f"the host tier needs {format_size(budget)} for each of {count} ranks on "
+                    f"{machine}, {format_size(count * budget)} in all, but {limit} leaves only "
+                    f"{format_size(room)}: lower --hicache-size or --hicache-ratio"
+                )
+    return budget

@@ -1,0 +1,22 @@
+"""Feeds the series that SGLang's own cache has, so that dashboards built on them keep working."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from hiradix._plans import CopyResult
+from hiradix._tree.node import Copy
+
+_POOLS = ("kv", "swa")
+
+
+def record_copy(collector: Any, page_size: int, copy: Copy, result: CopyResult) -> None:
+    if result.error is not None:
+        return
+    name = "backup" if copy.direction == "backup" else "load_back"
+    for component, pages, _ in copy.pieces:
+        getattr(collector, f"increment_{name}_num_tokens")(
+            len(pages) * page_size, _POOLS[component]
+        )
+    getattr(collector, f"increment_{name}_num_bytes")(copy.bytes)
+    getattr(collector, f"observe_{name}_duration")(result.seconds)

@@ -1,0 +1,89 @@
+"""Live servers with a draft. Wrong draft KV leaves the answer right, so they read its logits."""
+
+import json
+
+import cpu_server
+import pytest
+import torch
+from cpu_server import TOLERANCE, Model, overwrite_device, prompt
+
+PAGE = 4
+CHAIN = "--speculative-num-steps 3 --speculative-eagle-topk 1 --speculative-num-draft-tokens 4"
+
+
+class Drafted:
+    def __init__(self, server, model, folder):
+        self.server, self.model, self.folder = server, model, folder
+
+    def ask(self, tokens, count=1):
+        """The reply, and the draft's logits at the end of the prompt."""
+        reply = self.server.generate(tokens, count)
+        assert self.model.error(reply) < TOLERANCE
+        last = (self.folder / "logits.jsonl").read_text().splitlines()[-1]
+        return reply, torch.tensor(json.loads(last))
+
+    def cold(self, tokens):
+        self.server.flush()
+        reply, logits = self.ask(tokens)
+        assert reply.cached == 0
+        return logits
+
+
+def distance(a, b):
+    return (a - b).abs().max()
+
+
+@pytest.fixture(
+    scope="module", params=["EAGLE3", pytest.param("STANDALONE", marks=pytest.mark.slow)]
+)
+def drafted(request, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("drafted")
+    # With so few answers a random draft is often right, and the model itself always is.
+    model = Model(folder / "model", "llama", answers=2, num_hidden_layers=4)
+    draft = model.folder
+    if request.param == "EAGLE3":
+        model.save_eagle3_draft(draft := folder / "draft")
+    flags = (
+        f"--page-size {PAGE} --kv-canary log {CHAIN} "
+        f"--speculative-algorithm {request.param} --speculative-draft-model-path {draft}"
+    )
+    env = {"RIG_DRAFTS": str(folder), "HIRADIX_VERIFY": ""}
+    with cpu_server.start_with("drafts", model, folder / "log", flags, **env) as server:
+        yield Drafted(server.wait_until_ready(), model, folder)
+
+
+def test_a_hit_over_accepted_runs_gives_the_draft_its_own_kv(drafted):
+    first, _ = drafted.ask(prompt(1, 60), 40)
+    assert first.verifications < 30
+    turn = first.prompt + first.output + prompt(2, 9)
+    overwrite_device(drafted.server)
+    host, from_host = drafted.ask(turn)
+    device, from_device = drafted.ask(turn)
+    assert (host.device, device.host) == (0, 0)
+    assert device.device > host.host >= 96
+    cold = drafted.cold(turn)
+    assert max(distance(from_host, cold), distance(from_device, cold)) < TOLERANCE
+
+
+def test_a_fork_at_a_page_edge_does_not_share_what_saw_the_next_token(drafted):
+    fork = prompt(3)[: 5 * PAGE] + prompt(4, 3)
+    cold = drafted.cold(fork)
+    drafted.cold(prompt(3))
+    reply, logits = drafted.ask(fork)
+    assert reply.cached == 4 * PAGE
+    assert distance(logits, cold) < TOLERANCE
+
+
+def test_conversations_with_aborts(drafted):
+    drafted.server.flush()
+    cpu_server.require_conversations_work(drafted.server, drafted.model)
+
+
+def test_a_restore_without_the_draft_fails_the_comparison_and_the_canary(drafted):
+    cold = drafted.cold(prompt(5))
+    overwrite_device(drafted.server)
+    (drafted.folder / "fault").touch()
+    reply, logits = drafted.ask(prompt(5))
+    assert reply.host > 0
+    assert distance(logits, cold) > 100 * TOLERANCE
+    assert "buffer 'draft 0.0 k_buffer'" in drafted.server.log.read_text()
