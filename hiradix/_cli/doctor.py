@@ -3,6 +3,7 @@
 import json
 import resource
 from dataclasses import asdict, dataclass
+from importlib.metadata import PackageNotFoundError, version
 from typing import TYPE_CHECKING, Annotated
 
 import typer
@@ -12,6 +13,7 @@ from rich.text import Text
 
 from hiradix._errors import HostMemoryError
 from hiradix._units import format_size
+from hiradix.integrations._versions import SUPPORTED, is_supported
 
 if TYPE_CHECKING:
     import torch
@@ -75,8 +77,20 @@ def _examine() -> tuple[str, list[Finding]]:
         Finding("Host memory", f"{format_size(memory.bytes)}, by {memory.limited_by}"),
         _lockable(device, min(_PROBE_BYTES, memory.bytes // 4)),
         _link(device, min(_PROBE_BYTES, memory.bytes // 4)),
+        *map(_server, SUPPORTED),
     ]
     return "cpu" if not on_gpu else "torch" if gpu_problems(device) else "cuda", findings
+
+
+def _server(name: str) -> Finding:
+    try:
+        installed = version(name)
+    except PackageNotFoundError:
+        return Finding(name, "not installed")
+    if is_supported(name, installed):
+        return Finding(name, f"{installed}, which is supported")
+    fix = f"to serve with it, install {name.lower()}=={SUPPORTED[name]}"
+    return Finding(name, f"{installed}, which is not supported", fix)
 
 
 def _lockable(device: "torch.device", size: int) -> Finding:

@@ -25,7 +25,7 @@ def create(config, cache):
 
 def test_another_version(monkeypatch):
     config, cache = configure()
-    monkeypatch.setattr(vllm, "__version__", "0.35.0+cu130")
+    monkeypatch.setattr(vllm, "__version__", "0.35.0.post1+cu130")
     assert type(create(config, cache)).__name__ == "HiradixConnector"
     monkeypatch.setattr(vllm, "__version__", "0.36.0")
     with pytest.raises(UnsupportedError, match=r"supports vLLM 0.35.0, but this is vLLM 0.36.0"):
