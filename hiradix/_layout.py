@@ -9,7 +9,7 @@ from functools import cached_property
 from typing import Any
 
 from hiradix._errors import LayoutError
-from hiradix._rules import Full, Window
+from hiradix._rules import Chunked, Full, rule_for
 from hiradix._units import whole_number
 
 FULL = 0
@@ -90,7 +90,8 @@ class Component:
         # Layer order is the order of a restore.
         _set(self, buffers=tuple(sorted(self.buffers, key=lambda buffer: buffer.layer)))
         if self.window is not None:
-            _set(self, window=_size(self.window, f"the window of component {self.name!r}"))
+            window = _size(self.window, f"the window of component {self.name!r}")
+            _set(self, window=Chunked(window) if isinstance(self.window, Chunked) else window)
             if not self.buffers:
                 raise LayoutError(f"component {self.name!r} has no buffers")
 
@@ -205,8 +206,7 @@ class Layout:
 
     @cached_property
     def _rules(self) -> tuple[Full, ...]:
-        size = self.page_size
-        return tuple(Window(size, c.window) if c.window else Full(size) for c in self.components)
+        return tuple(rule_for(c.window, self.page_size) for c in self.components)
 
     def _with_buffers(self, extra: Sequence[Sequence[Buffer]]) -> Layout:
         """The same bytes as this rank stores them, with `extra[i]` added to component i."""

@@ -58,3 +58,26 @@ class Window(Full):
     def most_pages(self, start: int, end: int, chunk: int) -> int:
         widest = -(-(self.tokens + chunk - 2) // self.page_size) + 1
         return min(widest, self.step_pages(start, end))
+
+
+class Chunked(int):
+    """A window that starts anew at each multiple of its length, as in Llama-4.
+
+    To whatever sizes a pool it is a plain window, which it never exceeds. Steps do not support it.
+    """
+
+
+@dataclass(frozen=True, slots=True)
+class Chunk(Full):
+    """A query reads from the last multiple of `tokens`."""
+
+    tokens: int
+
+    def first_page(self, position: int) -> int:
+        return (position - position % self.tokens) // self.page_size
+
+
+def rule_for(window: int | None, page_size: int) -> Full:
+    if window is None:
+        return Full(page_size)
+    return (Chunk if isinstance(window, Chunked) else Window)(page_size, window)

@@ -107,10 +107,11 @@ class Planner(Generic[AnyOwner]):
         return refusal
 
     @operation
-    def admit(self, request: Request, again: bool = False) -> None:
+    def admit(self, request: Request, again: bool = False, served: Lookup | None = None) -> None:
         """The held request is about to run: count it, and choose the windows that it leaves.
 
         Only the first call counts. One that comes `again` says nothing about where others resume.
+        An engine whose device cache the tree does not know says what was `served`, for the counts.
         """
         if request.admitted:
             return
@@ -118,7 +119,7 @@ class Planner(Generic[AnyOwner]):
         found, tokens, longest = request.found, request.prompt_tokens, self.owner.longest
         resumes = [Resume(found.hit, found.hit)]
         if not again:
-            self._count(tokens + request.key.lookahead, found)
+            self._count(tokens + request.key.lookahead, served or found)
             resumes = self.retention.for_prompt(tokens, found)
         if tokens // self.layout.page_size > longest:
             resumes.append(Resume(longest, longest))

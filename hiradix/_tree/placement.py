@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Sequence
-from typing import Literal, NamedTuple, TypeAlias
+from typing import Any, Literal, NamedTuple, TypeAlias
 
 from hiradix._layout import FULL
 from hiradix._tree.node import Node
@@ -11,7 +11,10 @@ from hiradix._tree.radix import Radix
 
 Tier: TypeAlias = Literal["device", "host"]
 
-HashPages = Callable[[Hashable, Node, str | None], Sequence[str]]
+PageHash: TypeAlias = Any
+"""In the server's own form."""
+
+HashPages = Callable[[Hashable, Node, PageHash | None], Sequence[PageHash]]
 """From a namespace's root label, a live node and the hash before it, to a hash per page."""
 
 
@@ -22,12 +25,12 @@ class Change(NamedTuple):
     tier: Tier
     root: Hashable
     node: Node
-    hashes: list[str]
-    parent: str | None
+    hashes: list[PageHash]
+    parent: PageHash | None
 
 
 class _Note(NamedTuple):
-    hash: str
+    hash: PageHash
     root: Hashable
     tiers: tuple[Tier, ...]
     """Where the page was last reported to be."""

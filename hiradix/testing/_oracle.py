@@ -89,6 +89,8 @@ def kv(
 
 def first_read(window: int | None, position: int) -> int:
     """The first token that the query at `position` attends to."""
+    if window and type(window).__name__ == "Chunked":
+        return position // window * window
     return 0 if window is None else max(0, position + 1 - window)
 
 

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from random import Random
 from typing import Literal, get_args
 
 from hiradix._errors import InvalidArgumentError
 from hiradix._layout import Buffer, Layout, group_by_window
 from hiradix._plans import PLANES, PageFormat
+from hiradix._rules import Chunked
 from hiradix._runtime import Verify, stored_layout
 from hiradix._store.pools import resolve_device
 from hiradix._transfer.cuda_engine import Tuning
@@ -80,6 +81,7 @@ class Setup:
     `chunks`. With `jitter`, two computations of the same KV differ in their lowest bits.
 
     Under `engine`, keys may be `bigrams`, and the ranks may be the stages of a `pipeline`.
+    Under `host_only`, windows may be `chunked`: they start anew at each multiple of their length.
     """
 
     layout: Layout
@@ -97,6 +99,7 @@ class Setup:
     jitter: bool = False
     bigrams: bool = False
     pipeline: bool = False
+    chunked: bool = False
 
     def __post_init__(self) -> None:
         _require_layout(self.layout)
@@ -112,6 +115,13 @@ class Setup:
             raise InvalidArgumentError("bigrams and pipeline need the owner 'engine'")
         if self.pipeline and (self.faults or self.pack):
             raise InvalidArgumentError("a pipeline does not pack, and a fault would stop it")
+        if self.chunked:
+            if self.owner != "host_only":
+                raise InvalidArgumentError("chunked needs the owner 'host_only'")
+            parts = [
+                replace(c, window=c.window and Chunked(c.window)) for c in self.layout.components
+            ]
+            object.__setattr__(self, "layout", replace(self.layout, components=parts))
 
     def __repr__(self) -> str:
         names = [f"LAYOUTS[{name!r}]" for name, known in LAYOUTS.items() if known == self.layout]
@@ -152,7 +162,8 @@ class Setup:
         if pipeline:
             ranks, faults, pack = 2, False, False
         options = (verify, adopt, faults, device, tuning, pack, owner, ranks, chunks, jitter)
-        return cls(layout, pages, host, *options, bigrams, pipeline)
+        chunked = owner == "host_only" and full % 4 == 0
+        return cls(layout, pages, host, *options, bigrams, pipeline, chunked)
 
 
 def longest(setup: Setup) -> int:

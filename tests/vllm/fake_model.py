@@ -26,12 +26,18 @@ WILD = 999_999_999
 
 
 class Work(NamedTuple):
-    """A forward computes `tokens[start:]`. `content` also stands for salt, adapter and media."""
+    """A forward computes `tokens[start:]`. `content` also stands for salt, adapter and media.
+
+    A draft sees `known`, which is the content with the next sampled token and no rejected one. It
+    writes from `redo`, as its last rows of the step before may have rested on guesses.
+    """
 
     tokens: list[int]
     content: np.ndarray
     start: int
     tables: tuple[list[int], ...]
+    known: np.ndarray
+    redo: int
 
 
 class LateCopies:
@@ -90,10 +96,12 @@ class FakeWorker:
         kernel_blocks = kernel_block and [kernel_block] * len(self.groups)
         self.caches = allocate_kv_cache(cache, torch.device("cpu"), layout, kernel_blocks)
         self._words = {
-            name: cache.view(torch.int64).unflatten(0, (self.blocks, -1)).numpy()
+            name: cache.view(torch.int32).unflatten(0, (self.blocks, -1)).numpy()
             for name, cache in self.caches.items()
         }
         config.parallel_config.rank, self.ranks = rank, config.parallel_config.world_size
+        self.shards = config.parallel_config.decode_context_parallel_size
+        self.lookahead = config.num_hash_lookahead_tokens
         self.connector = KVConnectorFactory.create_connector(config, KVConnectorRole.WORKER, cache)
         with (
             mock.patch.object(kv_transfer_state, "_KV_CONNECTOR_AGENT", self.connector),
@@ -108,15 +116,15 @@ class FakeWorker:
             self.copies.tick()
             return self.hooks.no_forward(scheduled).kv_connector_output
         self.hooks.pre_forward(scheduled)
-        states = [self._state(item) for item in work]
         for write in (True, False):
-            for item, (state, wild) in zip(work, states, strict=True):
-                self._attend(item, state, wild, write)
+            for item in work:
+                self._attend(item, write)
         self.hooks.finish_forward()
         take = self.hooks.transfer_results_taker()
         output = ModelRunnerOutput([], kv_connector_output=self.hooks.post_forward(set()))
         self.copies.tick()
-        take(output)
+        if take:  # In a pipeline vLLM does not poll between steps.
+            take(output)
         return output.kv_connector_output
 
     def set_copies(self, **settings):
@@ -131,24 +139,23 @@ class FakeWorker:
     def damage_host(self):
         self.executor.memory.host.bytes[0] ^= 1
 
-    def _state(self, work):
-        """For each token, a hash of its prefix, and where its kind of rows starts."""
-        places = np.arange(1, 2 * len(work.content), 2, dtype=np.uint64)
-        state = np.cumsum(work.content * places * np.uint64(0x9E3779B97F4A7C15))
-        wild = (np.array(work.tokens) == WILD) & (self.rank == self.ranks // 2)
-        return (state >> np.uint64(20)).astype(int), ROWS * wild
-
-    def _attend(self, work, state, wild, write):
+    def _attend(self, work, write):
+        state, known = _states(work.content), _states(work.known)[self.lookahead :]
+        wild = ROWS * ((np.array(work.tokens) == WILD) & (self.rank == self.ranks // 2))
+        guessed = np.concatenate([known, state[len(known) :] + 1])
         for group, table in zip(self.groups, work.tables, strict=True):
-            window = getattr(group.manager_config.params, "sliding_window", len(state))
-            at = np.arange(work.start if write else max(0, work.start - window + 1), len(state))
-            blocks = np.array(table)[at // group.block_size]
-            assert blocks.all(), "attention needs the null block"
-            for name in group.layer_names:
+            for name, spec in group.kv_cache_specs.items():
+                values, start = (guessed, work.redo) if "draft" in name else (state, work.start)
+                at = np.arange(start if write else _first_read(group, work.start), len(state))
+                # A compressed row is written with its last token.
+                ratio, shards = spec.tokens_per_state, self.shards
+                at = at[(at % ratio == ratio - 1) & (at % shards == self.rank % shards)]
+                blocks = np.array(table)[at // shards // group.block_size]
+                assert blocks.all(), "attention needs the null block"
                 cache = self._words[name]
-                kernel, offset = divmod(at % group.block_size, cache.shape[3])
+                kernel, offset = divmod(at // shards % group.block_size // ratio, cache.shape[3])
                 seed = zlib.crc32(repr((name, self.rank, self.weights)).encode())
-                rows = _rows(cache.shape[2], cache.shape[4])[(state[at] + seed) % ROWS + wild[at]]
+                rows = _rows(cache.shape[2], cache.shape[4])[(values[at] + seed) % ROWS + wild[at]]
                 if write:
                     cache[blocks, kernel, :, offset] = rows
                 else:
@@ -156,12 +163,25 @@ class FakeWorker:
                     assert right, f"{name} has wrong KV"
 
 
+def _states(content):
+    """For each token, a hash of its prefix."""
+    places = np.arange(1, 2 * len(content), 2, dtype=np.uint64)
+    return (np.cumsum(content * places * np.uint64(0x9E3779B97F4A7C15)) >> 20).astype(int)
+
+
+def _first_read(group, position):
+    rule = group.manager_config.params
+    if chunk := getattr(rule, "attention_chunk_size", None):
+        return position // chunk * chunk
+    return max(0, position + 1 - getattr(rule, "sliding_window", position + 1))
+
+
 @functools.cache
 def _rows(heads, words):
     generator = torch.Generator().manual_seed(0)
-    tame = torch.randn((ROWS, heads, 4 * words), generator=generator).bfloat16().view(torch.uint8)
+    tame = torch.randn((ROWS, heads, 2 * words), generator=generator).bfloat16().view(torch.uint8)
     wild = torch.randint(256, tame.shape, generator=generator).byte()
-    return torch.cat([tame, wild]).view(torch.int64).numpy()
+    return torch.cat([tame, wild]).view(torch.int32).numpy()
 
 
 def serve(pipe, *arguments):

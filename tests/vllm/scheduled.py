@@ -8,14 +8,14 @@ import random
 import tempfile
 import zlib
 from collections import deque
-from itertools import count
+from itertools import count, islice
 
 import numpy as np
 import torch
 import transformers
-from fake_model import FakeWorker, Work, serve
+from fake_model import WILD, FakeWorker, Work, serve
 from vllm import SamplingParams
-from vllm.config import KVTransferConfig, SpeculativeConfig
+from vllm.config import KVEventsConfig, KVTransferConfig, SpeculativeConfig
 from vllm.distributed.kv_transfer.kv_connector.utils import KVOutputAggregator
 from vllm.engine.arg_utils import EngineArgs
 from vllm.multimodal.inputs import MultiModalFeatureSpec, PlaceholderRange
@@ -55,6 +55,14 @@ def model_folder():
 
 
 @functools.cache
+def _draft_folder():
+    folder, vocabulary = tempfile.TemporaryDirectory(), transformers.Gemma3TextConfig().vocab_size
+    draft = transformers.LlamaConfig(architectures=["LlamaForCausalLM"], vocab_size=vocabulary)
+    draft.save_pretrained(folder.name)
+    return folder
+
+
+@functools.cache
 def _engine_config(chunk):
     return EngineArgs(
         model=model_folder().name,
@@ -64,7 +72,7 @@ def _engine_config(chunk):
         max_model_len=2048,
         max_num_batched_tokens=chunk,
         max_num_seqs=8,
-        kv_transfer_config=transfer_config(),
+        kv_transfer_config=transfer_config(host_memory="32MiB"),
     ).create_engine_config()
 
 
@@ -76,28 +84,47 @@ def layer(window, spec=AttentionSpec, **changes):
     return SlidingWindowManager.layer_config(spec, sliding_window=window)
 
 
-def configure(
+def configure(*layers, **options):
+    """vLLM's two configurations, for a model on one rank."""
+    config, (cache,) = configure_stages(*layers, **options)
+    return config, cache
+
+
+def configure_stages(
     layers=HYBRID,
     *,
     blocks=160,
     layout="LBNHC",
     chunk=128,
     drafts=0,
+    lookahead=0,
+    stages=None,
+    shards=1,
     overlap=False,
     scheduling=None,
+    events=False,
     **options,
 ):
-    """vLLM's two configurations. `layers` has a window or a whole `layer` for each, and
-    `scheduling` has fields of vLLM's `SchedulerConfig`."""
-    config = copy.deepcopy(_engine_config(chunk))
+    """vLLM's configuration, and that of each stage's cache.
+
+    `layers` has a window or a whole `layer` for each, and `stages` says how many each stage has.
+    With a `lookahead` the drafts are EAGLE's, and the last layer is the draft's. `scheduling` has
+    fields of vLLM's `SchedulerConfig`.
+    """
+    config, stages = copy.deepcopy(_engine_config(chunk)), stages or [len(layers)]
     if drafts:  # Set afterwards, like `overlap`, as vLLM's CPU platform would refuse it.
+        eagle = {"method": "eagle", "model": _draft_folder().name}
         config.speculative_config = SpeculativeConfig(
-            method="ngram",
+            **eagle if lookahead else {"method": "ngram", "prompt_lookup_max": 2},
             num_speculative_tokens=drafts,
-            prompt_lookup_max=2,
             target_model_config=config.model_config,
             target_parallel_config=config.parallel_config,
         )
+    config.num_hash_lookahead_tokens = lookahead
+    config.parallel_config.pipeline_parallel_size = len(stages)
+    config.parallel_config.decode_context_parallel_size = shards
+    if events:
+        config.kv_events_config = KVEventsConfig(enable_kv_cache_events=True, publisher="null")
     config.kv_transfer_config = transfer_config(**{"host_memory": "32MiB", **options})
     config.scheduler_config.async_scheduling = overlap
     for name, value in (scheduling or {}).items():
@@ -105,12 +132,25 @@ def configure(
         setattr(config.scheduler_config, name, value)
     config.cache_config.kv_cache_layout = layout
     config.cache_config.num_gpu_blocks = blocks
-    named = {
-        f"model.layers.{i}.attn": layer(item) if isinstance(item, int | None) else item
-        for i, item in enumerate(layers)
-    }
-    groups = kv_cache_planning.get_global_kv_cache_groups(config, [named])
-    return config, kv_cache_planning.get_kv_cache_config_from_groups(config, groups, blocks)
+    config.cache_config.block_size = max(
+        getattr(item, "spec", layer(None).spec).block_size for item in layers
+    )
+    names = [f"model.layers.{i}.attn" for i in range(len(layers))]
+    if lookahead:
+        names[-1] = "draft.layers.0.attn"
+    items = (layer(item) if isinstance(item, int | None) else item for item in layers)
+    named = zip(names, items, strict=True)
+    by_stage = [dict(islice(named, count)) for count in stages]
+    groups = kv_cache_planning.get_global_kv_cache_groups(config, by_stage)
+    caches = [
+        kv_cache_planning.get_kv_cache_config_from_groups(
+            config, kv_cache_planning._project_kv_cache_groups_to_worker(groups, stage), blocks
+        )
+        for stage in by_stage
+    ]
+    for cache in caches:
+        cache.pipeline_stages = kv_cache_planning.get_pipeline_stages(config, caches)
+    return config, caches
 
 
 class Turn:
@@ -118,23 +158,31 @@ class Turn:
 
     def __init__(self, request, script, media):
         self.request, self.script, self.media = request, script, media
-        self.prefill, self.position, self.draw = request.prefill_stats, 0, random.Random(0)
+        self.prefill, self.draw = request.prefill_stats, random.Random(0)
+        self.resume(0)
 
     def tokens(self, count):
         """Steps in flight may run past the end of the answer."""
         return self.script[:count] + [0] * (count - len(self.script))
 
-    def advance(self, known, drafts, tables):
+    def resume(self, position):
+        self.position = self.final = position
+
+    def advance(self, known, drafts, tables, lookahead):
         """Feed `known` tokens and `drafts`, of which a changing number are right."""
-        start, request, right = self.position, self.request, self.draw.randint(0, drafts)
+        start, redo, right = self.position, self.final, self.draw.randint(0, drafts)
         self.position += known + right
         tokens = self.tokens(self.position) + [5] * (drafts - right)
-        content = np.array(tokens, np.uint64) + np.uint64(1)
-        lora = request.lora_request
-        space = (request.cache_salt, lora and (lora.lora_name, lora.lora_path))
+        seen = self.tokens(max(self.position + 1, self.request.num_tokens))
+        self.final = max(redo, min(self.position, len(seen) - lookahead))
+        return Work(tokens, self._content(tokens), start, tables, self._content(seen), redo)
+
+    def _content(self, tokens):
+        content, lora = np.array(tokens, np.uint64) + np.uint64(1), self.request.lora_request
+        space = (self.request.cache_salt, lora and (lora.lora_name, lora.lora_path))
         for position, identity in ((0, space), *self.media.items()):
             content[position : position + 1] += np.uint64(zlib.crc32(repr(identity).encode()))
-        return Work(tokens, content, start, tables)
+        return content
 
 
 class Remote:
@@ -160,20 +208,25 @@ class Remote:
 
 class Engine:
     def __init__(self, *layers, ranks=1, remote=False, delay=2, kernel_block=None, **options):
-        config, cache = configure(*layers, **options)
-        config.parallel_config.world_size = config.parallel_config.tensor_parallel_size = ranks
+        """Each stage has `ranks`."""
+        config, caches = configure_stages(*layers, **options)
+        caches, cache = [stage for stage in caches for _ in range(ranks)], caches[0]
+        config.parallel_config.tensor_parallel_size = ranks
+        config.parallel_config.world_size = len(caches)
         size, hashed = kv_cache_utils.resolve_kv_cache_block_sizes(cache, config)
         cache.hash_block_size = hashed
         cache.cache_hit_alignment_tokens = kv_cache_utils.resolve_cache_hit_alignment_tokens(
             cache, config, size, hashed
         )
         self.workers = [
-            (Remote if remote else FakeWorker)(*copy.deepcopy((config, cache)), rank, kernel_block)
-            for rank in range(ranks)
+            (Remote if remote else FakeWorker)(*copy.deepcopy((config, own)), rank, kernel_block)
+            for rank, own in enumerate(caches)
         ]
         self.set_copies(delay=delay)
         kind = AsyncScheduler if config.scheduler_config.async_scheduling else Scheduler
-        self.scheduler = kind(config, cache, StructuredOutputManager(config), size, hashed)
+        self.scheduler = kind(
+            config, cache, StructuredOutputManager(config), size, hashed, collect_stats=True
+        )
         self.manager, self.half = (
             self.scheduler.kv_cache_manager,
             self.scheduler.connector._scheduler,
@@ -181,10 +234,11 @@ class Engine:
         self.planner, self.stats = self.half.planner, self.half.planner.stats
         self.turns, self.preemptions = {}, 0
         self._depth, self._drafts = config.max_concurrent_batches, options.get("drafts", 0)
-        self._aggregator, self._queue, self._ids = KVOutputAggregator(ranks), deque(), count()
+        self._aggregator, self._queue, self._ids = KVOutputAggregator(len(caches)), deque(), count()
+        self._lookahead, self.outputs = config.num_hash_lookahead_tokens, []
         sha256 = get_hash_fn_by_name("sha256")
         kv_cache_utils.init_none_hash(sha256)
-        self._hasher = kv_cache_utils.get_request_block_hasher(hashed, sha256)
+        self._hasher = kv_cache_utils.get_request_block_hasher(hashed, sha256, self._lookahead)
 
     def set_copies(self, **settings):
         for worker in self.workers:
@@ -217,11 +271,12 @@ class Engine:
         scheduled = self.scheduler.schedule()
         self.preemptions += len(scheduled.preempted_req_ids)
         for new in scheduled.scheduled_new_reqs:
-            self.turns[new.req_id].position = new.num_computed_tokens
+            self.turns[new.req_id].resume(new.num_computed_tokens)
         work, sampled = [], []
         for id_, tokens in scheduled.num_scheduled_tokens.items():
             turn, drafts = self.turns[id_], len(scheduled.scheduled_spec_decode_tokens.get(id_, ()))
-            work.append(turn.advance(tokens - drafts, drafts, self.manager.get_block_ids(id_)))
+            tables = self.manager.get_block_ids(id_)
+            work.append(turn.advance(tokens - drafts, drafts, tables, self._lookahead))
             answered = turn.tokens(turn.position + 1)[work[-1].start + tokens - drafts :]
             sampled.append([] if turn.request.is_prefill_chunk else answered)
         sent = pickle.loads(pickle.dumps(scheduled))
@@ -273,7 +328,7 @@ class Engine:
         check_planner(self.planner)
 
     def _update(self):
-        self.scheduler.update_from_output(*self._queue.popleft())
+        self.outputs += self.scheduler.update_from_output(*self._queue.popleft()).values()
         if self._drafts and self._depth == 1:  # Only their number matters.
             ids = [request.request_id for request in self.scheduler.running]
             drafts = DraftTokenIds(ids, [[0] * self._drafts for _ in ids])
@@ -282,3 +337,36 @@ class Engine:
 
 class NoEncoder(Request):
     has_encoder_inputs = False
+
+
+def traffic(engine, seed, steps):
+    """Conversations that branch, are cut short, and outgrow both tiers."""
+    draw, history, turns = random.Random(seed), [[]], []
+
+    def text(low, high):
+        return [
+            WILD if draw.random() < 0.0005 else draw.randrange(10, 1000)
+            for _ in range(draw.randint(low, high))
+        ]
+
+    for _ in range(steps):
+        live = [turn for turn in turns if not turn.request.is_finished()]
+        if len(live) < 6 and draw.random() < 0.3:
+            past = draw.choice(history[-16:])
+            past = past[: len(past) - draw.choice([0, 0, 20, 150])] if len(past) < 450 else []
+            turns.append(
+                engine.add(past + text(2, 120), text(1, 50), cache_salt=draw.choice("aaab"))
+            )
+            history.append(turns[-1].script)
+        if live and draw.random() < 0.02:
+            engine.abort(draw.choice(live))
+        if draw.random() < 0.1:
+            failing = draw.choice([None] * 20 + ["backup", "restore"])
+            draw.choice(engine.workers).set_copies(delay=draw.randrange(6), failing=failing)
+        engine.step()
+        check_planner(engine.planner)
+    engine.run()
+    engine.assert_idle()
+    ended = [t for t in turns if t.request.status != RequestStatus.FINISHED_ABORTED]
+    assert all(list(turn.request.all_token_ids) == turn.script for turn in ended)
+    assert engine.stats.restores > 5 and engine.stats.host_evicted_pages

@@ -1,17 +1,15 @@
 """Slow and failed copies, aborts, preemption and resets, under vLLM's real scheduler."""
 
-import random
-
 import pytest
 import torch
+from deployments import DEPLOYMENTS
 from fake_model import WILD
-from scheduled import BLOCK_BYTES, HYBRID, WINDOW, Engine, layer
+from scheduled import BLOCK_BYTES, HYBRID, WINDOW, Engine, layer, traffic
 from support import prompt
 from vllm.lora.request import LoRARequest
 from vllm.v1.request import RequestStatus
 
 from hiradix import CorruptionError
-from hiradix._verify.invariants import check_planner
 
 A, B = prompt(1, 300), prompt(2, 300)
 OVERLAP = pytest.mark.parametrize("overlap", [False, True])
@@ -255,39 +253,6 @@ def test_where_vllm_zeroes_blocks_such_a_reset_empties_the_host():
     assert engine.host_hit(B) == 0
 
 
-def traffic(engine, seed, steps):
-    """Conversations that branch, are cut short, and outgrow both tiers."""
-    draw, history, turns = random.Random(seed), [[]], []
-
-    def text(low, high):
-        return [
-            WILD if draw.random() < 0.0005 else draw.randrange(10, 1000)
-            for _ in range(draw.randint(low, high))
-        ]
-
-    for _ in range(steps):
-        live = [turn for turn in turns if not turn.request.is_finished()]
-        if len(live) < 6 and draw.random() < 0.3:
-            past = draw.choice(history[-16:])
-            past = past[: len(past) - draw.choice([0, 0, 20, 150])] if len(past) < 450 else []
-            turns.append(
-                engine.add(past + text(2, 120), text(1, 50), cache_salt=draw.choice("aaab"))
-            )
-            history.append(turns[-1].script)
-        if live and draw.random() < 0.02:
-            engine.abort(draw.choice(live))
-        if draw.random() < 0.1:
-            failing = draw.choice([None] * 20 + ["backup", "restore"])
-            draw.choice(engine.workers).set_copies(delay=draw.randrange(6), failing=failing)
-        engine.step()
-        check_planner(engine.planner)
-    engine.run()
-    engine.assert_idle()
-    ended = [t for t in turns if t.request.status != RequestStatus.FINISHED_ABORTED]
-    assert all(list(turn.request.all_token_ids) == turn.script for turn in ended)
-    assert engine.stats.restores > 5 and engine.stats.host_evicted_pages
-
-
 SETUPS = {
     "plain": (HYBRID, {}),
     "overlap, packed": (HYBRID, {"overlap": True, "pack": True}),
@@ -304,6 +269,22 @@ def test_random_traffic(setup):
     host = len(layers) * 30 * BLOCK_BYTES
     engine = Engine(layers, **{"blocks": 100, "chunk": 64, "host_memory": host, **options})
     traffic(engine, seed=1, steps=500)
+
+
+@pytest.mark.parametrize("name", DEPLOYMENTS)
+def test_random_traffic_on_large_deployments(name):
+    layers, options = DEPLOYMENTS[name]
+    common = {"blocks": 100, "chunk": 64, "host_memory": "6MiB", "verify": "raise"}
+    # Both tiers must overflow, and blocks differ in size.
+    tight = (
+        {"blocks": 120}
+        if "V4" in name
+        else {"blocks": 24}
+        if len(layers) < 3 or name == "DSA"
+        else {}
+    )
+    engine = Engine(layers, **common | options | tight)
+    traffic(engine, seed=1, steps=800 if "stages" in options else 400)
 
 
 def test_workers_in_other_processes():

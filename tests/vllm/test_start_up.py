@@ -8,15 +8,15 @@ import pytest
 import torch
 import vllm
 from fake_model import FakeWorker
-from scheduled import BLOCK, WINDOW, configure, layer
+from scheduled import BLOCK, WINDOW, configure, configure_stages, layer
 from vllm.distributed.kv_transfer.kv_connector.factory import KVConnectorFactory
 from vllm.distributed.kv_transfer.kv_connector.v1 import KVConnectorRole
 from vllm.v1.core import single_type_kv_cache_manager as managers
 from vllm.v1.kv_cache_interface import HiddenStateCacheSpec, KVCacheGroup, MambaSpec
 
 from hiradix import HostMemoryError, InvalidArgumentError, UnsupportedError
+from hiradix.integrations.vllm._groups import groups_of
 from hiradix.integrations.vllm._options import parse_options
-from hiradix.integrations.vllm._support import groups_of
 
 
 def create(config, cache):
@@ -36,7 +36,7 @@ def test_sleep_mode():
     config, _ = configure()
     config._verify_kv_transfer_compat()
     config.model_config.enable_sleep_mode = True
-    with pytest.raises(ValueError, match="HiradixConnector does not support sleep mode"):
+    with pytest.raises(UnsupportedError, match="drop --enable-sleep-mode"):
         config._verify_kv_transfer_compat()
 
 
@@ -46,13 +46,11 @@ def test_sleep_mode():
         ("kv_transfer_config.kv_role", "kv_producer", "kv_role 'kv_producer'"),
         ("cache_config.enable_prefix_caching", False, "without prefix caching"),
         ("device_config.device_type", "xpu", "the device xpu"),
-        ("parallel_config.pipeline_parallel_size", 2, "pipeline parallelism"),
-        ("parallel_config.decode_context_parallel_size", 2, "context parallelism"),
-        ("parallel_config.prefill_context_parallel_size", 2, "context parallelism"),
+        ("attention_config.hisparse_config", object(), "HiSparse"),
         ("parallel_config.distributed_executor_backend", "external_launcher", "external_launcher"),
         ("parallel_config.enable_elastic_ep", True, "--enable-elastic-ep"),
         ("parallel_config.enable_fault_tolerance", True, "--enable-fault-tolerance"),
-        ("speculative_config", SimpleNamespace(method="eagle3"), "method 'eagle3'"),
+        ("speculative_config", SimpleNamespace(method="extract_hidden_states"), "'extract_hidden"),
         ("aux_output_config", SimpleNamespace(enabled=True), "auxiliary outputs"),
         ("model_config.is_diffusion", True, "diffusion models"),
     ],
@@ -72,16 +70,15 @@ def test_other_kinds_of_group_are_all_named_at_once():
     spec, sliding = layer(None).spec, managers.SlidingWindowManager
     others = [
         managers.MambaManager.layer_config(MambaSpec(BLOCK, ((4, 4),), (torch.float32,))),
-        managers.ChunkedLocalAttentionManager.layer_config(spec, attention_chunk_size=64),
+        managers.DFlashSlidingWindowManager.layer_config(spec, sliding_window=WINDOW),
         managers.RSWAManager.layer_config(spec, rswa_window=64),
         sliding.layer_config(spec, sliding_window=WINDOW, bounded_replay=True),
         layer(None, HiddenStateCacheSpec),
-        layer(None, tokens_per_state=4),
     ]
     cache.kv_cache_groups += [KVCacheGroup.from_layers({"other": other}) for other in others]
     with pytest.raises(UnsupportedError) as refusal:
         create(config, cache)
-    for name in ("Mamba", "ChunkedLocal", "RSWA", "replayed", "HiddenState", "compressed KV"):
+    for name in ("Mamba", "DFlash", "RSWA", "replayed", "HiddenState"):
         assert name in str(refusal.value)
 
 
@@ -115,6 +112,13 @@ def test_packing_is_on_for_a_gpu_unless_it_is_turned_off():
     size = {"host_memory": "1GiB"}
     cases = [(size, "cuda"), ({**size, "pack": False}, "cuda"), (size, "cpu")]
     assert [parse_options(*case).pack for case in cases] == [True, False, False]
+
+
+def test_a_pipeline_does_not_pack():
+    assert not parse_options({"host_memory": "1GiB"}, "cuda", stages=2).pack
+    config, caches = configure_stages(stages=[3, 3], pack=True)
+    with pytest.raises(UnsupportedError, match=r'packing in a pipeline.*drop "pack"'):
+        create(config, caches[0])
 
 
 def test_the_workers_of_one_machine_must_fit_together():

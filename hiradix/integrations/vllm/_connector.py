@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+from vllm.config import VllmConfig
 from vllm.distributed import parallel_state
 from vllm.distributed.kv_transfer.kv_connector.v1 import base
 from vllm.v1.metrics.cache_hit_source import CacheHitSource
@@ -15,10 +16,12 @@ from vllm.v1.metrics.cache_hit_source import CacheHitSource
 from hiradix._transfer.host import require_memory
 from hiradix._units import format_size
 from hiradix.integrations.vllm._geometry import Geometry
+from hiradix.integrations.vllm._groups import groups_of
 from hiradix.integrations.vllm._messages import CopyReport, StepOrders
-from hiradix.integrations.vllm._options import parse_options
+from hiradix.integrations.vllm._metrics import Changes, Reporter, Series
+from hiradix.integrations.vllm._options import Options, parse_options
 from hiradix.integrations.vllm._scheduler import Scheduler
-from hiradix.integrations.vllm._support import groups_of, require_supported
+from hiradix.integrations.vllm._support import require_supported
 from hiradix.integrations.vllm._worker import Worker
 
 logger = logging.getLogger("vllm.hiradix")  # vLLM prints only the loggers under its own name.
@@ -37,20 +40,38 @@ class _Reports(base.KVConnectorWorkerMetadata):  # type: ignore[misc]
         return _Reports(self.reports + other.reports)
 
 
+def _checked_options(config: Any, cache: Any = None) -> Options:
+    require_supported(config, cache)
+    return parse_options(
+        config.kv_transfer_config.kv_connector_extra_config,
+        config.device_config.device_type,
+        config.parallel_config.pipeline_parallel_size,
+    )
+
+
+def _check_early(config: Any, verify: Any = VllmConfig._verify_kv_transfer_compat) -> None:
+    transfer = config.kv_transfer_config
+    if transfer and transfer.kv_connector == HiradixConnector.__name__ and config.model_config:
+        _checked_options(config)
+    verify(config)
+
+
+# vLLM shows a connector its configuration only after the weights have loaded. But it imports the
+# connector while it builds that configuration, shortly before it calls this.
+VllmConfig._verify_kv_transfer_compat = _check_early
+
+
 class HiradixConnector(base.KVConnectorBase_V1, base.SupportsHMA):  # type: ignore[misc]
     """vLLM makes one for its scheduler and one for each worker."""
 
     _cache_hit_source = CacheHitSource.HOST
     _scheduler: Scheduler
+    _reporter: Reporter | None = None
     _worker: Worker | None = None
 
     def __init__(self, vllm_config: Any, role: Any, kv_cache_config: Any) -> None:
         super().__init__(vllm_config, role, kv_cache_config)
-        require_supported(vllm_config, kv_cache_config)
-        self._options = parse_options(
-            self._kv_transfer_config.kv_connector_extra_config,
-            vllm_config.device_config.device_type,
-        )
+        self._options = _checked_options(vllm_config, kv_cache_config)
         self._geometry = Geometry(
             groups_of(vllm_config, kv_cache_config),
             vllm_config.model_config.max_model_len,
@@ -82,10 +103,11 @@ class HiradixConnector(base.KVConnectorBase_V1, base.SupportsHMA):  # type: igno
     def bind_kv_cache_manager(self, kv_cache_manager: Any) -> None:
         super().bind_kv_cache_manager(kv_cache_manager)
         workers = self._vllm_config.parallel_config.world_size
-        drafts = self._vllm_config.num_speculative_tokens
+        drafts = self._vllm_config.num_speculative_tokens + self._vllm_config.num_lookahead_tokens
         self._scheduler = Scheduler(
             self._geometry, self._options, kv_cache_manager, workers, drafts
         )
+        self._reporter = Reporter(self._scheduler.planner)
         # A load may complete a hit that some groups lack, but vLLM finds such hits only for Mamba.
         kv_cache_manager.get_computed_blocks_for_connector = self._scheduler.local_hit
         reset = kv_cache_manager.reset_prefix_cache
@@ -133,6 +155,22 @@ class HiradixConnector(base.KVConnectorBase_V1, base.SupportsHMA):  # type: igno
         self._scheduler.planner.flush()
         return True
 
+    def take_events(self) -> list[Any]:
+        return self._scheduler.events.take() if self._scheduler.events else []
+
+    def get_kv_connector_stats(self) -> Changes | None:
+        return self._reporter.changes() if self._reporter else None
+
+    # In the API server.
+
+    @classmethod
+    def build_kv_connector_stats(cls, data: dict[str, Any] | None = None) -> Changes:
+        return Changes(data or {})
+
+    @classmethod
+    def build_prom_metrics(cls, *args: Any, **kwargs: Any) -> Series:
+        return Series(*args, **kwargs)
+
     # In a worker.
 
     def register_kv_caches(self, kv_caches: dict[str, torch.Tensor]) -> None:
@@ -143,6 +181,8 @@ class HiradixConnector(base.KVConnectorBase_V1, base.SupportsHMA):  # type: igno
             )
             if parallel_state.model_parallel_is_initialized():
                 parallel_state.get_tp_group().barrier()  # All have looked before any pins.
+                parallel_state.get_pcp_group().barrier()
+                parallel_state.get_pp_group().barrier()
         started, blocks = time.perf_counter(), self._kv_cache_config.num_blocks
         self._worker = Worker(self._geometry, options, kv_caches, blocks, parallel.rank)
         logger.info(

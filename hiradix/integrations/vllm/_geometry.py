@@ -7,6 +7,8 @@ the same tensors, which take its blocks in turn:
     page            |       0       |       1       |
     blocks of 32    |   a   |   b   |   c   |   d   |     components (a, c) and (b, d)
     blocks of 64    |       e       |       f       |     component (e, f)
+
+A hit ends with a page, so blocks that a short window never reaches from there are left out.
 """
 
 from __future__ import annotations
@@ -21,8 +23,9 @@ import torch
 
 from hiradix._errors import LayoutError
 from hiradix._layout import FULL, Buffer, Component, Layout
-from hiradix._plans import ArenaShape, Handles, require_host_page
+from hiradix._plans import ALIGN, PLANES, ArenaShape, Handles, require_host_page
 from hiradix._runtime import Verify, stored_layout
+from hiradix._stages import padded
 from hiradix._store.pools import Pools
 
 
@@ -36,11 +39,13 @@ class Layer(NamedTuple):
 
 
 class Group(NamedTuple):
-    """`window` counts the query, and is None for FULL layers."""
+    """`window` counts the query, and is None for FULL layers. In a pipeline, no stage's block has
+    more bytes and runs than `largest`."""
 
     layers: Sequence[Layer]
     block_size: int
     window: int | None = None
+    largest: tuple[int, int] | None = None
 
 
 class _Track(NamedTuple):
@@ -52,7 +57,10 @@ class _Track(NamedTuple):
 
 
 class Geometry:
-    """The same in the scheduler and in every worker. `longest` is the most tokens in a request."""
+    """Its host pages are alike in the scheduler and in every worker, even if their layers differ.
+
+    `longest` is the most tokens in a request.
+    """
 
     def __init__(self, groups: Sequence[Group], longest: int, verify: Verify = "off") -> None:
         size = math.lcm(*(group.block_size for group in groups))
@@ -62,18 +70,31 @@ class Geometry:
         for g, group in enumerate(groups):
             step = size // group.block_size
             for first in range(step):
+                # A block that ends before its page does leaves the window that much sooner.
+                early, window = (step - 1 - first) * group.block_size, group.window
+                if window and early and (window := window - early) <= 1:
+                    continue
                 track, suffix = _Track(g, first, step), f" [{first}]" if step > 1 else ""
-                name, buffers = f"group {g}{suffix}", self._buffers(group, suffix, size)
-                if group.window is None and self._tracks[FULL] is None:
+                name = f"group {g}{suffix}"
+                # A stage may have no layer of a group, and must still store its pages.
+                stand_in = Buffer(0, f"{name}, empty", (ALIGN,), "uint8", size)
+                buffers = self._buffers(group, suffix, size) or [stand_in]
+                if window is None and self._tracks[FULL] is None:
                     self._tracks[FULL], components[FULL] = track, Component(name, buffers)
                     continue
                 # A layout has one FULL component. To others, a window that nothing leaves is the
-                # same. A block that ends before its page does leaves the window that much sooner.
-                early = (step - 1 - first) * group.block_size
-                window = longest + 1 if group.window is None else max(1, group.window - early)
+                # same.
                 self._tracks.append(track)
-                components.append(Component(name, buffers, window))
+                components.append(Component(name, buffers, window or longest + 1))
         self.layout = stored_layout(Layout(components, size), verify)
+        if groups[0].largest:
+            bounds = [track and groups[track.group].largest for track in self._tracks]
+            self.layout = padded(self.layout, [[_host_bytes(*b) if b else 0 for b in bounds]])
+
+    @property
+    def full_group(self) -> int | None:
+        track = self._tracks[FULL]
+        return None if track is None else track.group
 
     def arena(self, host_memory: int) -> ArenaShape:
         require_host_page(self.layout, host_memory)
@@ -115,6 +136,12 @@ class Geometry:
                 self._sources[buffer.layer, name] = layer, run
                 buffers.append(buffer)
         return buffers
+
+
+def _host_bytes(block_bytes: int, runs: int) -> int:
+    """Enough for a block however its runs are aligned, with the canary's tag."""
+    unit = ALIGN * PLANES
+    return (block_bytes + 2 * ALIGN * runs) // unit * unit + 4 * unit
 
 
 def _paged(cache: torch.Tensor, layer: Layer, run: int, blocks: int) -> torch.Tensor:

@@ -17,7 +17,7 @@ class Options(NamedTuple):
     pack: bool = False
 
 
-def parse_options(given: Mapping[str, Any], device: str) -> Options:
+def parse_options(given: Mapping[str, Any], device: str, stages: int = 1) -> Options:
     if unknown := given.keys() - set(Options._fields):
         raise InvalidArgumentError(
             f"kv_connector_extra_config has {sorted(unknown)}, but hiradix's options are "
@@ -28,7 +28,7 @@ def parse_options(given: Mapping[str, Any], device: str) -> Options:
             'kv_connector_extra_config needs the host memory for each worker, as in {"host_memory":'
             ' "64GiB"}'
         )
-    verify, pack = given.get("verify", "off"), given.get("pack", device == "cuda")
+    verify, pack = given.get("verify", "off"), given.get("pack", device == "cuda" and stages == 1)
     require_mode(verify)
     if not isinstance(pack, bool):
         raise InvalidArgumentError(f"pack must be true or false, got {pack!r}")

@@ -16,7 +16,9 @@ from hiradix._planner.owners.host_only import HostOnlyOwner, ReadTables
 from hiradix._planner.request import Request
 from hiradix._plans import CopyPlan, CopyResult
 from hiradix._tree.node import Node
+from hiradix._tree.radix import Lookup
 from hiradix._verify.canary import Heads, page_heads
+from hiradix.integrations.vllm._events import Events
 from hiradix.integrations.vllm._geometry import Geometry
 from hiradix.integrations.vllm._keys import cacheable, catch_up, key_for
 from hiradix.integrations.vllm._messages import CopyOrder, CopyReport, StepOrders
@@ -37,6 +39,8 @@ class _Tracked:
     """vLLM's count when the last life began."""
     computing: bool = False
     """It has been in a forward. Until then, vLLM counts what any connector has yet to load."""
+    local: int = 0
+    """The tokens that vLLM's own cache had when it last looked."""
 
 
 @dataclass(eq=False)
@@ -73,6 +77,10 @@ class Scheduler:
         self._room, self._sharing = Room(manager, drafts), Sharing(manager, self._size)
         self._orders: list[CopyOrder] = []
         self._fence = 0
+        self._lookahead: int = self._pool.num_hash_lookahead_tokens
+        self.events = None
+        if manager.enable_kv_cache_events and geometry.full_group is not None:
+            self.events = Events(self.planner.radix, manager, geometry.full_group, self._size)
 
     @property
     def busy(self) -> bool:
@@ -83,13 +91,13 @@ class Scheduler:
         # A parked request is asked about only after a failed load. vLLM still reserves its whole
         # prompt then, and would hold a second load against that reservation for ever.
         if (
-            not cacheable(request)
+            not cacheable(request, self._lookahead)
             or request.skip_reading_external_kv
             or self._room.is_parked(request)
         ):
             return 0
         key = self._track(request).key
-        asked = Request(key, self.planner.match(key), end=local // self._size)
+        asked = Request(key, self._match(key), end=local // self._size)
         hit = asked.found.hit * self._size
         return None if self.planner.must_wait(asked) else max(0, hit - local)
 
@@ -106,6 +114,8 @@ class Scheduler:
 
     def match(self, request: Any, local: int) -> int | None:
         """`host_hit`, or None while another request loads some of it or the GPU has no room."""
+        if cacheable(request, self._lookahead):
+            self._track(request).local = local
         if not (external := self.host_hit(request, local)):
             return external
         wanted = Load(request, local, local + external)
@@ -117,19 +127,20 @@ class Scheduler:
         """vLLM has given the request its blocks. This comes a second time after a restore."""
         if not external:
             self._room.run(request)
-        if not cacheable(request):
+        if not cacheable(request, self._lookahead):
             return
         ours = self._track(request)
         if external or ours.preemptions != request.num_preemptions:
             self._end(ours)
         if ours.life is not None:
             return
-        planner, found = self.planner, self.planner.match(ours.key)
+        planner, found = self.planner, self._match(ours.key)
         life = Request(ours.key, found, end=(start := found.hit - external // self._size))
         targets = planner.owner.targets(life, self._tables(ours)) if external else None
         if refusal := planner.restore(life, targets=targets):
             raise InvariantError(f"vLLM loads a hit that it was not given: {refusal.reason}")
-        planner.admit(life, ours.preemptions is not None)
+        served = _served(found, ours.local // self._size, external // self._size)
+        planner.admit(life, ours.preemptions is not None, served)
         ours.life, ours.preemptions = life, request.num_preemptions
         if external:
             tip = life.hold.tip
@@ -190,9 +201,15 @@ class Scheduler:
 
     def _track(self, request: Any) -> _Tracked:
         if (ours := self._requests.get(request.request_id)) is None:
-            ours = self._requests[request.request_id] = _Tracked(request, key_for(request))
+            ours = self._requests[request.request_id] = _Tracked(
+                request, key_for(request, self._lookahead)
+            )
         catch_up(ours.key, request)
         return ours
+
+    def _match(self, key: Key) -> Lookup:
+        """A key that looks ahead lacks the last token already."""
+        return self.planner.match(key, len(key.tokens) if key.lookahead else None)
 
     def _end(self, ours: _Tracked) -> None:
         if ours.life is not None:
@@ -209,6 +226,8 @@ class Scheduler:
         end = min(reached, len(catch_up(ours.key, ours.theirs).tokens)) // self._size
         if pages := self.planner.owner.computed(life, end, self._tables(ours)):
             self.planner.publish(life, pages)
+            if self.events is not None:
+                self.events.published(ours.theirs)
         for plan in self._order(ours, end):
             ids = [id_ for transfer in plan.transfers for id_ in transfer.handles.tolist()]
             blocks = [self._pool.blocks[id_] for id_ in ids]
@@ -258,6 +277,13 @@ class Scheduler:
             self._end(copy.request)
         self.planner.retire([result])
         return violations
+
+
+def _served(found: Lookup, local: int, external: int) -> Lookup:
+    hit = local + external
+    # A hit that the request may not use says nothing about what the cache lacks.
+    stored, seen = (hit, hit) if found.hit > hit else (max(found.stored, hit), max(found.seen, hit))
+    return found._replace(device_hit=local, hit=hit, stored=stored, seen=seen)
 
 
 def _merge(results: Sequence[CopyResult]) -> CopyResult:

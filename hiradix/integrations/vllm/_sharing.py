@@ -14,6 +14,8 @@ from __future__ import annotations
 
 from typing import Any, NamedTuple
 
+from hiradix.integrations.vllm._support import FULL_MANAGER
+
 
 class Load(NamedTuple):
     """The tokens [start, end) of a request, on their way to the GPU."""
@@ -50,7 +52,7 @@ class Sharing:
         """vLLM's FULL blocks that lie before every window at `hit`, and their tokens. They are
         no hit by themselves, only with a load of the rest."""
         skipped = [group.get_num_skipped_tokens(hit) for group in self._groups]
-        sliding = [type(group).__name__ == "SlidingWindowManager" for group in self._groups]
+        sliding = [type(group).__name__ != FULL_MANAGER for group in self._groups]
         if all(sliding):
             return self._manager.empty_kv_cache_blocks, 0
         cached, lengths = self._manager.coordinator.find_longest_cache_hit_per_group(

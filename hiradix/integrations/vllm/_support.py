@@ -1,4 +1,4 @@
-"""Reads vLLM's configuration, and refuses the servers that hiradix cannot serve."""
+"""Refuses the servers that hiradix cannot serve."""
 
 from __future__ import annotations
 
@@ -6,86 +6,80 @@ from collections.abc import Iterator
 from typing import Any
 
 from hiradix._errors import UnsupportedError
-from hiradix.integrations.vllm._geometry import Group, Layer
+
+FULL_MANAGER, CHUNK_MANAGER = "FullAttentionManager", "ChunkedLocalAttentionManager"
 
 # By exact class: a subclass may have other rules or other state.
-_MANAGERS = ("FullAttentionManager", "SlidingWindowManager")
+_MANAGERS = (FULL_MANAGER, "SlidingWindowManager", CHUNK_MANAGER)
 _SPECS = ("AttentionSpec", "MLAAttentionSpec")
-_DRAFTS_WITHOUT_KV = (None, "ngram", "ngram_gpu", "suffix")
+_MODEL = "serve this model without the connector"
+_RECURRENT = f"recurrent state, such as Mamba's: {_MODEL}"
+_ADVICE = {
+    "MambaManager": _RECURRENT,
+    "DFlashSlidingWindowManager": "a DFlash draft with a sliding window: choose another draft",
+}
 
 
-def require_supported(config: Any, cache: Any) -> None:
-    """Names all that stands in the way, so that one restart is enough."""
-    if found := list(dict.fromkeys([*_options(config), *_groups(cache)])):
-        raise UnsupportedError(
-            f"HiradixConnector does not support {'; '.join(found)}. Drop that, or the connector."
-        )
+def require_supported(config: Any, cache: Any = None) -> None:
+    """Names all that stands in the way, so that one restart is enough.
 
-
-def groups_of(config: Any, cache: Any) -> list[Group]:
-    whole_blocks = config.cache_config.get_resolved_kv_cache_layout().is_block_compact
-    # A layer that reads another's KV has no tensor of its own.
-    owners = {name for tensor in cache.kv_cache_tensors for name in tensor.layers}
-    return [
-        Group(
-            [
-                Layer(name, spec.dtype, spec.page_size_bytes, 1 if whole_blocks else spec.num_heads)
-                for name, spec in group.kv_cache_specs.items()
-                if name in owners
-            ],
-            group.block_size,
-            group.sliding_window_reach + 1
-            if group.manager_cls.__name__ == "SlidingWindowManager"
-            else None,
-        )
-        for group in cache.kv_cache_groups
-    ]
+    `cache` is known only once the weights have loaded.
+    """
+    causes = [*_options(config), *(() if cache is None else _groups(cache))]
+    if lines := "".join(f"\n- {cause}" for cause in dict.fromkeys(causes)):
+        raise UnsupportedError(f"HiradixConnector does not support{lines}")
 
 
 def _options(config: Any) -> Iterator[str]:
-    parallel, role = config.parallel_config, config.kv_transfer_config.kv_role
+    parallel, model, transfer = (
+        config.parallel_config,
+        config.model_config,
+        config.kv_transfer_config,
+    )
     method = config.speculative_config and config.speculative_config.method
-    device = config.device_config.device_type
+    device, role = config.device_config.device_type, transfer.kv_role
     refused = {
-        f"the kv_role {role!r} (it must be 'kv_both')": role != "kv_both",
+        f"the kv_role {role!r}: set it to 'kv_both'": role != "kv_both",
         # vLLM turns it off for models whose KV is not a function of the prefix.
-        "running without prefix caching (--no-enable-prefix-caching, or implied by the model)": (
-            not config.cache_config.enable_prefix_caching
+        "running without prefix caching: drop --no-enable-prefix-caching, or, if the model "
+        "implies it, the connector": not config.cache_config.enable_prefix_caching,
+        f"the device {device}: use CUDA or the CPU": device not in ("cuda", "cpu"),
+        'packing in a pipeline, whose stages must store pages alike: drop "pack"': (
+            parallel.pipeline_parallel_size > 1
+            and transfer.kv_connector_extra_config.get("pack") is True
         ),
-        f"the device {device}": device not in ("cuda", "cpu"),
-        "pipeline parallelism (--pipeline-parallel-size)": parallel.pipeline_parallel_size > 1,
-        "context parallelism (--decode-context-parallel-size, --prefill-context-parallel-size)": (
-            parallel.decode_context_parallel_size > 1 or parallel.prefill_context_parallel_size > 1
-        ),
-        "a scheduler on every rank (--distributed-executor-backend external_launcher)": (
+        "a scheduler on every rank: drop --distributed-executor-backend external_launcher": (
             parallel.distributed_executor_backend == "external_launcher"
         ),
-        "--enable-elastic-ep": parallel.enable_elastic_ep,
-        "--enable-fault-tolerance": parallel.enable_fault_tolerance,
-        f"a draft model (the speculative method {method!r}; 'ngram' and 'suffix' work)": (
-            method not in _DRAFTS_WITHOUT_KV
+        "elastic expert parallelism: drop --enable-elastic-ep": parallel.enable_elastic_ep,
+        "fault tolerance: drop --enable-fault-tolerance": parallel.enable_fault_tolerance,
+        "sleep mode: drop --enable-sleep-mode": model.enable_sleep_mode,
+        "the speculative method 'extract_hidden_states': drop --speculative-config": (
+            method == "extract_hidden_states"
         ),
-        "auxiliary outputs such as routed experts, which shorten a hit": (
+        "auxiliary outputs such as routed experts, which shorten a hit: turn them off": (
             config.aux_output_config.enabled
         ),
-        "diffusion models": config.model_config.is_diffusion,
+        "HiSparse, which has a host tier of its own: drop hisparse_config": (
+            config.attention_config.hisparse_config is not None
+        ),
+        _RECURRENT: model.is_hybrid or model.is_attention_free,
+        f"diffusion models: {_MODEL}": model.is_diffusion,
     }
     return (what for what, present in refused.items() if present)
 
 
 def _groups(cache: Any) -> Iterator[str]:
     if not cache.kv_cache_groups:
-        yield "a model without a KV cache"
+        yield f"a model without a KV cache: {_MODEL}"
     for group in cache.kv_cache_groups:
         if (manager := group.manager_cls.__name__) not in _MANAGERS:
-            yield f"cache groups of the kind {manager}"
+            yield _ADVICE.get(manager, f"cache groups of the kind {manager}: {_MODEL}")
         elif not group.prefix_cacheable:
-            yield "a sliding window that is replayed instead of cached"
+            yield f"a sliding window that is replayed instead of cached: {_MODEL}"
         elif group.host_resident or not group.enable_kv_transfer:
-            yield "a cache group that connectors may not copy"
+            yield f"a cache group that connectors may not copy: {_MODEL}"
         else:
-            for spec in group.kv_cache_specs.values():
-                if type(spec).__name__ not in _SPECS:
-                    yield f"layers of the kind {type(spec).__name__}"
-                elif spec.tokens_per_state != 1:
-                    yield "compressed KV, with one row for several tokens"
+            for kind in (type(spec).__name__ for spec in group.distinct_specs):
+                if kind not in _SPECS:
+                    yield f"layers of the kind {kind}: {_MODEL}"

@@ -1,0 +1,44 @@
+"""Reads vLLM's cache groups from its configuration."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from hiradix._rules import Chunked
+from hiradix.integrations.vllm._geometry import Group, Layer
+from hiradix.integrations.vllm._support import CHUNK_MANAGER, FULL_MANAGER
+
+
+def groups_of(config: Any, cache: Any) -> list[Group]:
+    """In a pipeline they have the layers of one stage. The scheduler sees the first."""
+    whole_blocks = config.cache_config.get_resolved_kv_cache_layout().is_block_compact
+    shards = config.parallel_config.decode_context_parallel_size
+    # A layer that reads another's KV has no tensor of its own.
+    owners = {name for tensor in cache.kv_cache_tensors for name in tensor.layers}
+
+    def layer(name: str, spec: Any) -> Layer:
+        return Layer(name, spec.dtype, spec.page_size_bytes, 1 if whole_blocks else spec.num_heads)
+
+    def largest(group: Any) -> tuple[int, int] | None:
+        if len(cache.pipeline_stages) < 2:
+            return None
+        size = max(stage.bytes_per_block for stage in cache.pipeline_stages)
+        kinds = [layer("", spec) for spec in group.distinct_specs]
+        return size, size // min(kind.block_bytes // kind.runs for kind in kinds)
+
+    return [
+        Group(
+            [layer(name, spec) for name, spec in group.kv_cache_specs.items() if name in owners],
+            # Under context parallelism each rank's block has its share of a longer one.
+            group.block_size * (shards if group.dcp_sharded else 1),
+            _window(group),
+            largest(group),
+        )
+        for group in cache.kv_cache_groups
+    ]
+
+
+def _window(group: Any) -> int | None:
+    if (manager := group.manager_cls.__name__) == CHUNK_MANAGER:
+        return Chunked(group.manager_config.params.attention_chunk_size)
+    return None if manager == FULL_MANAGER else int(group.sliding_window_reach + 1)

@@ -1,0 +1,81 @@
+"""hiradix's series on vLLM's /metrics, which is in another process than the scheduler."""
+
+from __future__ import annotations
+
+import functools
+from copy import copy
+from dataclasses import dataclass
+from typing import Any
+
+from vllm.distributed.kv_transfer.kv_connector.v1 import metrics
+
+from hiradix._planner.contract import Planner
+from hiradix._stats import Capacity, Stats, Usage
+from hiradix.metrics import _families
+
+
+@dataclass
+class Changes(metrics.KVConnectorStats):  # type: ignore[misc]
+    """`data` has the growth of each count, as each message reaches only one of several API
+    servers, and the latest occupancy."""
+
+    def aggregate(self, other: Changes) -> Changes:
+        if self.is_empty() or other.is_empty():
+            return Changes(self.data or other.data)
+        ours, theirs = self.data["counts"], other.data["counts"]
+        counts = {name: ours.get(name, 0) + theirs.get(name, 0) for name in ours | theirs}
+        return Changes({**other.data, "counts": counts})
+
+    def reduce(self) -> dict[str, float]:
+        """For vLLM's periodic log line."""
+        return {name: round(count, 3) for name, count in self.data["counts"].items()}
+
+    def reset(self) -> None:
+        self.data = {}
+
+    def is_empty(self) -> bool:
+        return not self.data
+
+    def stats(self) -> Stats:
+        return Stats(**self.data["counts"])
+
+    def capacity(self) -> Capacity:
+        return Capacity({}, Usage(*self.data["host"]), self.data["copies_in_flight"])
+
+
+class Reporter:
+    """In the scheduler."""
+
+    def __init__(self, planner: Planner[Any]) -> None:
+        self._planner, self._stats = planner, Stats()
+        self._capacity: Capacity | None = None
+
+    def changes(self) -> Changes | None:
+        stats, capacity = self._planner.stats, self._planner.capacity()
+        if (stats, capacity) == (self._stats, self._capacity):
+            return None
+        before, self._stats, self._capacity = vars(self._stats), copy(stats), capacity
+        counts = {name: n - before[name] for name, n in vars(stats).items() if n != before[name]}
+        host = [capacity.host.total, capacity.host.free, capacity.host.evictable]
+        return Changes(
+            {"counts": counts, "host": host, "copies_in_flight": capacity.copies_in_flight}
+        )
+
+
+class Series(metrics.KVConnectorPromMetrics):  # type: ignore[misc]
+    """In the API server."""
+
+    def observe(self, transfer_stats_data: dict[str, Any], engine_idx: int = 0) -> None:
+        engine = self.per_engine_labelvalues[engine_idx]
+        for family in _families(Changes(transfer_stats_data)):
+            kind = self._counter_cls if family.is_counter else self._gauge_cls
+            metric = _metric(kind, family.name, family.help, (*self._labelnames, *family.labels))
+            for labels, value in family.values.items():
+                sample = metric.labels(*engine, *labels)
+                (sample.inc if family.is_counter else sample.set)(value)
+
+
+@functools.cache  # For a second engine in a process, vLLM unregisters only its own series.
+def _metric(kind: Any, name: str, help_: str, labels: tuple[str, ...]) -> Any:
+    mode = {} if name.endswith("_total") else {"multiprocess_mode": "mostrecent"}
+    return kind(name=name, documentation=help_, labelnames=labels, **mode)

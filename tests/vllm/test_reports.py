@@ -1,0 +1,110 @@
+"""KV events and metrics, as a router and a scrape get them."""
+
+import msgspec
+import pytest
+from deployments import DEPLOYMENTS
+from prometheus_client import REGISTRY
+from scheduled import BLOCK_BYTES, HYBRID, WINDOW, Engine, layer, traffic
+from support import prompt
+from vllm.distributed.kv_events import BlockRemoved, BlockStored, KVEventBatch
+from vllm.distributed.kv_transfer.kv_connector.v1.metrics import (
+    KVConnectorLogging,
+    KVConnectorProm,
+)
+from vllm.lora.request import LoRARequest
+
+A = prompt(1, 300)
+
+
+class Router:
+    """For each medium, what the events say of each block of the FULL groups."""
+
+    def __init__(self, engine):
+        self.blocks = {"GPU": {}, "CPU": {}}
+        engine.scheduler.kv_event_publisher = self
+
+    def publish(self, batch):
+        for event in msgspec.msgpack.decode(
+            msgspec.msgpack.encode(batch), type=KVEventBatch
+        ).events:
+            if isinstance(event, BlockRemoved) and event.medium == "CPU":
+                for hash_ in event.block_hashes:
+                    del self.blocks["CPU"][hash_]
+            elif isinstance(event, BlockStored) and event.kv_cache_spec_sliding_window is None:
+                self._store(event)
+
+    def _store(self, event):
+        size, parents = event.block_size, [event.parent_block_hash, *event.block_hashes]
+        for i, hash_ in enumerate(event.block_hashes):
+            assert event.medium == "GPU" or hash_ not in self.blocks["CPU"]
+            self.blocks[event.medium][hash_] = (
+                (parents[i], event.token_ids[i * size : (i + 1) * size], event.extra_keys[i]),
+                event.lookahead_token_ids and event.lookahead_token_ids[i],
+                (event.lora_id, event.lora_name, event.group_idx, event.kv_cache_spec_kind),
+            )
+
+
+MODELS = {
+    "hybrid": (HYBRID, {}),
+    "two blocks to a page": ([layer(WINDOW, num_kv_heads=2), layer(None)], {}),
+    "EAGLE with a window": DEPLOYMENTS["EAGLE with a window"],
+    "context parallelism": DEPLOYMENTS["context parallelism"],
+}
+
+
+@pytest.mark.parametrize("model", MODELS)
+def test_host_blocks_are_announced_as_vllm_announces_its_own(model):
+    layers, options = MODELS[model]
+    engine = Engine(layers, events=True, **options)
+    router = Router(engine)
+    engine.serve(A, cache_salt="x", media={3: "x", 160: "y"})
+    engine.serve(A, lora_request=LoRARequest("x", 1, "one"))
+    engine.serve(A[:100] + prompt(2, 200), lora_request=LoRARequest("x", 1, "one"))
+    assert router.blocks["CPU"] == router.blocks["GPU"] != {}
+    assert engine.scheduler.reset_connector_cache()
+    engine.step()
+    engine.pause()
+    assert router.blocks["CPU"] == {}
+
+
+def test_a_router_knows_the_host_tier_after_random_traffic():
+    engine = Engine(events=True, blocks=100, chunk=64, pack=True, host_memory=180 * BLOCK_BYTES)
+    router = Router(engine)
+    traffic(engine, seed=3, steps=500)
+    nodes, pages = list(engine.planner.radix.roots.values()), 0
+    while nodes:
+        node = nodes.pop()
+        nodes += node.children.values()
+        pages += node.pages * bool(node.parent and node.parts[0].host is not None)
+    assert len(router.blocks["CPU"]) == pages > 0
+    assert all(
+        router.blocks["GPU"].get(h, said) == said for h, said in router.blocks["CPU"].items()
+    )
+
+
+def test_the_series_reach_prometheus_and_the_log():
+    engine, lines = Engine(), []
+    engine.serve(A)
+    engine.serve(A)
+    engine.host_hit(A)
+    config, labels = engine.scheduler.vllm_config, {"model_name": 'a "model"\n', "engine": "0"}
+    for _ in range(2):  # A second engine in one process must not collide with the first.
+        series = KVConnectorProm(config, list(labels), {0: list(labels.values())})
+    log = KVConnectorLogging(config.kv_transfer_config)
+    for output in engine.outputs:
+        if sent := output.scheduler_stats.kv_connector_stats:
+            for reader in (series, log):
+                reader.observe(msgspec.msgpack.decode(msgspec.msgpack.encode(sent)))
+
+    def value(name, **more):
+        return REGISTRY.get_sample_value(f"hiradix_{name}", labels | more)
+
+    assert (value("requests_total"), value("prompt_tokens_total")) == (3, 900)
+    assert [value("hit_tokens_total", tier=tier) for tier in ("device", "host")] == [288, 288]
+    assert value("miss_tokens_total", reason="unseen") == 900 - 2 * 288
+    assert value("copy_bytes_total", direction="restore") == 26 * BLOCK_BYTES
+    assert value("host_bytes", state="evictable") == 3 * 18 * BLOCK_BYTES
+    assert value("copies_in_flight") == 0
+    log.log(lambda *words: lines.append(words[1]))
+    assert "hit_host=288" in lines[0] and "requests=3" in lines[0]
+    assert engine.scheduler.connector.get_kv_connector_stats() is None
