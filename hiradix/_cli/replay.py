@@ -56,7 +56,9 @@ def replay(
     layer_bytes: Annotated[
         int | None, _count("Model", f"A token's KV in one layer. Default: {layouts.LAYER_BYTES}.")
     ] = None,
-    page_size: Annotated[int, _count("Cache", "Tokens in a page.")] = layouts.PAGE_SIZE,
+    page_size: Annotated[
+        int | None, _count("Cache", f"Tokens in a page. Default: {layouts.PAGE_SIZE}.")
+    ] = None,
     chunk: Annotated[int, _count("Cache", "The most tokens in a prefill step.")] = CHUNK,
     device_memory: Annotated[
         str | None, _option("Cache", "All device pools, such as 20GiB.", metavar="SIZE")
@@ -96,7 +98,7 @@ def replay(
         layout = layouts.uniform_layout(
             *_layer_counts("1:5" if layers is None else layers),
             window=window or layouts.WINDOW,
-            page_size=page_size,
+            page_size=page_size or layouts.PAGE_SIZE,
             layer_bytes=layer_bytes or layouts.LAYER_BYTES,
         )
     tokens = _device_tokens(layout, device_full, device_swa) if device_memory is None else None
@@ -156,7 +158,7 @@ def _device_tokens(layout: Layout, full: int | None, swa: int | None) -> dict[st
     return {c.name: full if c.window is None else swa for c in layout.components if c.buffers}
 
 
-def _model_layout(model: str, page_size: int, dtype: str | None) -> Layout:
+def _model_layout(model: str, page_size: int | None, dtype: str | None) -> Layout:
     # transformers takes a path that is not there for a name on the hub, and finds fault with that.
     is_path = model.startswith(("/", ".", "~")) or model.endswith(("/", ".json"))
     if (is_path or model.count("/") > 1 or os.path.exists(model)) and not (
@@ -176,7 +178,14 @@ def _model_layout(model: str, page_size: int, dtype: str | None) -> Layout:
     except Exception as error:  # A bad config raises whatever the code that reads it meets.
         cause = " ".join(str(error).split())
         raise InvalidArgumentError(f"--model {model!r} has no usable config: {cause}") from None
-    return layout_from_config(config, page_size=page_size, dtype=dtype)
+    if config.model_type != "deepseek_v4":
+        return layout_from_config(config, page_size=page_size or layouts.PAGE_SIZE, dtype=dtype)
+    if dtype is not None or page_size not in (None, layouts.V4_PAGE_SIZE):
+        raise InvalidArgumentError(
+            f"DeepSeek-V4 has pages of {layouts.V4_PAGE_SIZE} tokens in a format of its own: drop "
+            "--page-size and --kv-dtype"
+        )
+    return layouts.deepseek_v4_layout(config)
 
 
 def _hosts(base: Setting, sizes: list[str], ratios: list[float], sweep: bool) -> list[Setting]:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 from hiradix._errors import InvalidArgumentError
 from hiradix._layout import Buffer, Layout, group_by_window
 from hiradix._units import whole_number
@@ -10,6 +12,7 @@ WINDOW = 1024
 PAGE_SIZE = 64
 LAYER_BYTES = 4096  # K and V of 8 heads of 128 in bfloat16.
 FULL_TOKENS = 1 << 20
+V4_PAGE_SIZE = 256
 
 
 def uniform_layout(
@@ -29,3 +32,26 @@ def uniform_layout(
     row = ((layer_bytes,), "uint8") if layer_bytes % 2 else ((layer_bytes // 2,), "bfloat16")
     buffers = [(w, Buffer(layer, "kv", *row)) for layer, w in enumerate(windows)]
     return Layout(group_by_window(buffers), page_size)
+
+
+def deepseek_v4_layout(config: Any) -> Layout:
+    """The pages of SGLang's pool without a draft, from transformers' configuration."""
+    size, window, index = V4_PAGE_SIZE, config.sliding_window, config.index_head_dim
+    rotated, rest = config.qk_rope_head_dim, config.head_dim - config.qk_rope_head_dim
+    row = 2 * rotated + rest + 8  # bf16, FP8, and the scales of the FP8.
+    buffers = []
+    for layer, kind in enumerate(config.layer_types):
+        if (ratio := config.compress_rates.get(kind)) not in (None, 4, 128):
+            raise InvalidArgumentError(f"DeepSeek-V4 compresses by 4 or 128, but this by {ratio}")
+        pages = [(window, "window", _padded(size * row))]
+        if ratio:
+            pages.append((None, "compressed", _padded(size // ratio * row)))
+        if ratio == 4:  # Its groups overlap, so a page keeps 8 rows of each compressor's state.
+            pages.append((None, "index", size // ratio * (index + 4)))
+            pages.append((window, "state", 8 * 4 * (config.head_dim + index) * 4))
+        buffers += [(w, Buffer(layer, name, (n,), "uint8", size)) for w, name, n in pages]
+    return Layout(group_by_window(buffers), size)
+
+
+def _padded(page_bytes: int) -> int:
+    return -(-page_bytes // 576) * 576  # As FlashMLA reads them.

@@ -127,6 +127,17 @@ def test_a_model_gives_the_layers_and_their_bytes(tmp_path):
         run("--model", tmp_path)
 
 
+def test_deepseek_v4_has_the_bytes_of_sglangs_pool(tmp_path):
+    config = {"model_type": "deepseek_v4", "num_hidden_layers": 3, "compress_ratios": [0, 4, 128]}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    full, swa = 37_440 + 8_448 + 1_728, 3 * 149_760 + 65_536 + 16_384
+    result = report("--model", tmp_path, "--device-full", 256_000, "--device-swa", 25_600)
+    assert result["device_bytes"] == 1000 * full + 100 * swa
+    for option in (("--page-size", 64), ("--kv-dtype", "bfloat16")):
+        with pytest.raises(InvalidArgumentError, match="DeepSeek-V4 has pages of 256 tokens"):
+            run("--model", tmp_path, *option)
+
+
 @pytest.mark.parametrize(
     ("options", "cause"),
     [

@@ -349,7 +349,12 @@ def traffic(engine, seed, steps):
             for _ in range(draw.randint(low, high))
         ]
 
-    for _ in range(steps):
+    def outgrown():
+        return engine.stats.restores > 5 and engine.stats.host_evicted_pages
+
+    for step in range(5 * steps):
+        if step >= steps and outgrown():
+            break
         live = [turn for turn in turns if not turn.request.is_finished()]
         if len(live) < 6 and draw.random() < 0.3:
             past = draw.choice(history[-16:])
@@ -369,4 +374,4 @@ def traffic(engine, seed, steps):
     engine.assert_idle()
     ended = [t for t in turns if t.request.status != RequestStatus.FINISHED_ABORTED]
     assert all(list(turn.request.all_token_ids) == turn.script for turn in ended)
-    assert engine.stats.restores > 5 and engine.stats.host_evicted_pages
+    assert outgrown()

@@ -48,7 +48,7 @@ def start(model, monkeypatch):
     monkeypatch.setenv("OMP_NUM_THREADS", "1")
     engines = []
 
-    def start(ranks=1, **options):
+    def start(ranks=1, stages=1, **options):
         llm = LLM(
             str(model.folder),
             skip_tokenizer_init=True,
@@ -61,6 +61,7 @@ def start(model, monkeypatch):
             num_gpu_blocks_override=64,
             kv_cache_memory_bytes=64 << 20,
             tensor_parallel_size=ranks,
+            pipeline_parallel_size=stages,
             worker_extension_cls="vllm_rig.Tools",
             kv_transfer_config=transfer_config(host_memory="32MiB", **options),
         )
@@ -92,8 +93,11 @@ def text(seed, length):
     return random.Random(seed).choices(range(3, VOCABULARY), k=length)
 
 
-def test_conversations_that_outgrow_vllms_cache(model, start):
-    llm, prompts = start(verify="raise"), [text(i, 100 + 20 * i) for i in range(8)]
+@pytest.mark.parametrize("stages", [1, 2])
+def test_conversations_that_outgrow_vllms_cache(model, start, stages, monkeypatch):
+    if stages > 1:  # The first stage then has no FULL layer.
+        monkeypatch.setenv("VLLM_PP_LAYER_PARTITION", "2,4")
+    llm, prompts = start(1, stages, verify="raise"), [text(i, 100 + 20 * i) for i in range(8)]
     worst, cached, expected = 0, [], [0] * len(prompts)
     for turn in range(3):
         replies = generate(llm, prompts)

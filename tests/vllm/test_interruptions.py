@@ -274,17 +274,9 @@ def test_random_traffic(setup):
 @pytest.mark.parametrize("name", DEPLOYMENTS)
 def test_random_traffic_on_large_deployments(name):
     layers, options = DEPLOYMENTS[name]
-    common = {"blocks": 100, "chunk": 64, "host_memory": "6MiB", "verify": "raise"}
-    # Both tiers must overflow, and blocks differ in size.
-    tight = (
-        {"blocks": 120}
-        if "V4" in name
-        else {"blocks": 24}
-        if len(layers) < 3 or name == "DSA"
-        else {}
-    )
-    engine = Engine(layers, **common | options | tight)
-    traffic(engine, seed=1, steps=800 if "stages" in options else 400)
+    common = {"chunk": 64, "host_memory": "6MiB", "verify": "raise"}
+    blocks = 120 if "V4" in name else 24 if name in ("DSA", "context parallelism") else 100
+    traffic(Engine(layers, **common | options | {"blocks": blocks}), seed=1, steps=300)
 
 
 def test_workers_in_other_processes():

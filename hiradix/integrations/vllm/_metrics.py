@@ -31,7 +31,7 @@ class Changes(metrics.KVConnectorStats):  # type: ignore[misc]
         return {name: round(count, 3) for name, count in self.data["counts"].items()}
 
     def reset(self) -> None:
-        self.data = {}
+        self.data.clear()
 
     def is_empty(self) -> bool:
         return not self.data
