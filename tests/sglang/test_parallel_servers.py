@@ -1,4 +1,4 @@
-"""Live servers on two ranks, of which one has copies that end late."""
+"""Live servers that share their work. Of two ranks, one has copies that end late."""
 
 import itertools
 
@@ -52,14 +52,14 @@ def test_decode_context_parallelism(tmp_path):
 
 @pytest.mark.slow
 def test_the_prefill_side_of_disaggregation(tmp_path):
-    """SGLang's fake transfer engine moves no KV, so the first token's log-probability must do."""
+    """The rig's transfer engine moves no KV, so the first token's log-probability must do."""
     model = Model(tmp_path / "model")
     flags = (
         "--page-size 4 --enable-hierarchical-cache --hicache-size 1 "
-        "--disaggregation-mode prefill --disaggregation-transfer-backend fake"
+        "--disaggregation-mode prefill --disaggregation-transfer-backend nixl"
     )
     rooms = itertools.count()
-    with cpu_server.start(model, tmp_path / "log", flags, RIG_FEATURES="pinning") as server:
+    with cpu_server.start(model, tmp_path / "log", flags, RIG_FEATURES="disaggregation") as server:
         server.wait_until_ready()
         replies = [
             server.generate(prompt(seed), bootstrap_host="127.0.0.1", bootstrap_room=next(rooms))

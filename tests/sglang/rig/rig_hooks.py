@@ -14,7 +14,7 @@ def platform():
 
 
 def install():
-    """`RIG_FEATURES` lists what a test needs beyond plain serving: pinning, ranks or drafts."""
+    """`RIG_FEATURES` lists what a test needs: pinning alone, or the name after `rig_` of a file."""
     from sglang.srt.plugins.hook_registry import HookRegistry, HookType
 
     def hook(target, function):
@@ -26,8 +26,9 @@ def install():
         for name in ("tensor", "zeros", "empty", "full", "arange"):  # Pinning needs a GPU.
             setattr(torch, name, _unpinned(getattr(torch, name)))
         torch.Tensor.pin_memory = torch.Tensor.clone
-    for feature in sorted({"ranks", "drafts"}.intersection(features)):
+    if {"ranks", "drafts"}.intersection(features):
         _serve_triton_in_torch(hook)
+    for feature in set(features) - {"pinning"}:
         import_module(f"rig_{feature}").install(hook)
     if os.environ.get("RIG_FAULT") == "translation":
         hook("hiradix.integrations.sglang._allocator.SglangAllocator.link", _rotate_pages)
