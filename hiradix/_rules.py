@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
 
 import numpy as np
@@ -16,6 +17,10 @@ class Full:
 
     def first_page(self, position: int) -> int:
         """The first page that the query at `position` reads, and so that resuming there needs."""
+        return 0
+
+    def fresh_start(self, page: int) -> int:
+        """A page boundary up to `page` at which resuming needs nothing: the last, or else 0."""
         return 0
 
     def first_page_of_each(self, positions: NDArray[np.int64]) -> NDArray[np.int64]:
@@ -75,6 +80,9 @@ class Chunk(Full):
 
     def first_page(self, position: int) -> int:
         return (position - position % self.tokens) // self.page_size
+
+    def fresh_start(self, page: int) -> int:
+        return page - page % (math.lcm(self.tokens, self.page_size) // self.page_size)
 
 
 def rule_for(window: int | None, page_size: int) -> Full:

@@ -82,14 +82,15 @@ class Radix:
         for node in upward:
             if end < floor or not firsts or node.end <= min(firsts):
                 break
-            if node.start >= end:
-                continue
-            for c, first in enumerate(firsts, 1):
-                part = node.parts[c]
-                missing = part.device is None and (device_only or part.host is None)
-                if missing and first < min(node.end, end):
-                    end = node.start
-                    firsts = self.layout.first_pages(end * size)[1:]
+            while node.start < end:
+                for c, first in enumerate(firsts, 1):
+                    part = node.parts[c]
+                    missing = part.device is None and (device_only or part.host is None)
+                    if missing and first < min(node.end, end):
+                        end = max(node.start, self.layout._rules[c].fresh_start(end))
+                        firsts = self.layout.first_pages(end * size)[1:]
+                        break
+                else:
                     break
         return end
 

@@ -168,3 +168,11 @@ def test_the_oracle_finds_a_hit_below_a_gap_in_the_window():
     assert oracle.longest_hit(tiers, [None, 8], 4, 6, oracle.ABSENT) == 2
     assert oracle.longest_hit(tiers, [None, 8], 4, 6, oracle.ABSENT + oracle.ON_HOST) == 1
     assert oracle.longest_hit(tiers, [None, 5], 4, 6, oracle.ABSENT) == 6
+
+
+def test_a_chunks_edge_inside_a_node_needs_none_of_its_window():
+    options = {"host_bytes": 11182080, "pack": True, "owner": "host_only", "chunked": True}
+    with Machine(Setup(LAYOUTS["packed-blocks"], pages=(72, 20), **options)) as machine:
+        machine.serve(chunk=8, grow=1969, token=1)
+        machine.serve(cut=55)
+        machine.serve(base=1, cut=23, grow=3)
