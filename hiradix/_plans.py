@@ -100,7 +100,7 @@ class CopyResult(NamedTuple):
     overflowed: tuple[int, ...] = ()
 
 
-def _round_up(value: int, unit: int) -> int:
+def round_up(value: int, unit: int) -> int:
     return -(-value // unit) * unit
 
 
@@ -130,7 +130,7 @@ def packed_size(size: int) -> int:
     """What `size` bytes of bf16 take: 12 bits a value, the bases, and room for 2-4% of escapes."""
 
     def block(units: int) -> int:
-        return _round_up(12 * units + -(-units // GROUP_UNITS) + max(8, units // 4 - 4), ALIGN)
+        return round_up(12 * units + -(-units // GROUP_UNITS) + max(8, units // 4 - 4), ALIGN)
 
     whole, rest = divmod(size // ALIGN, BLOCK_UNITS)
     return whole * block(BLOCK_UNITS) + (block(rest) if rest else 0)
@@ -192,8 +192,8 @@ def require_host_page(layout: Layout, budget: int) -> None:
 
 def _lay_out(sizes: Sequence[int], start: int) -> tuple[tuple[int, ...], int]:
     """The buffers' starts, and the slice size of a page that ends with them."""
-    *starts, end = accumulate((_round_up(size, ALIGN) for size in sizes), initial=start)
-    return tuple(starts), _round_up(end, ALIGN * PLANES) // PLANES
+    *starts, end = accumulate((round_up(size, ALIGN) for size in sizes), initial=start)
+    return tuple(starts), round_up(end, ALIGN * PLANES) // PLANES
 
 
 def last_planes(layout: Layout) -> dict[int, int]:

@@ -16,6 +16,7 @@ from hiradix._errors import InvalidArgumentError
 from hiradix._gpu import current_stream, on_device, refuse_capture
 from hiradix._layout import Layout
 from hiradix._native import extension, upload, upload_into
+from hiradix._plans import round_up
 from hiradix._step.fields import NO_SLOT, Fields, describe
 from hiradix._step.requests import Batch
 from hiradix._store.pages import OwnPages
@@ -43,7 +44,7 @@ class _Places:
         for item, shape, strides in shapes:
             self.each.append((self.size, item, shape, strides))
             # Attention kernels may load tables as vectors.
-            self.size += -(-item * shape[0] * strides[0] // 16) * 16
+            self.size += round_up(item * shape[0] * strides[0], 16)
 
     def arrays(self, block: NDArray[np.uint8]) -> Fields[NDArray[Any]]:
         return Fields._make(

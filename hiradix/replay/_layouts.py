@@ -6,6 +6,7 @@ from typing import Any
 
 from hiradix._errors import InvalidArgumentError
 from hiradix._layout import Buffer, Layout, group_by_window
+from hiradix._plans import round_up
 from hiradix._units import whole_number
 
 WINDOW = 1024
@@ -13,6 +14,7 @@ PAGE_SIZE = 64
 LAYER_BYTES = 4096  # K and V of 8 heads of 128 in bfloat16.
 FULL_TOKENS = 1 << 20
 V4_PAGE_SIZE = 256
+_FLASH_MLA_ALIGN = 576
 
 
 def uniform_layout(
@@ -43,15 +45,11 @@ def deepseek_v4_layout(config: Any) -> Layout:
     for layer, kind in enumerate(config.layer_types):
         if (ratio := config.compress_rates.get(kind)) not in (None, 4, 128):
             raise InvalidArgumentError(f"DeepSeek-V4 compresses by 4 or 128, but this by {ratio}")
-        pages = [(window, "window", _padded(size * row))]
+        pages = [(window, "window", round_up(size * row, _FLASH_MLA_ALIGN))]
         if ratio:
-            pages.append((None, "compressed", _padded(size // ratio * row)))
+            pages.append((None, "compressed", round_up(size // ratio * row, _FLASH_MLA_ALIGN)))
         if ratio == 4:  # Its groups overlap, so a page keeps 8 rows of each compressor's state.
             pages.append((None, "index", size // ratio * (index + 4)))
             pages.append((window, "state", 8 * 4 * (config.head_dim + index) * 4))
         buffers += [(w, Buffer(layer, name, (n,), "uint8", size)) for w, name, n in pages]
     return Layout(group_by_window(buffers), size)
-
-
-def _padded(page_bytes: int) -> int:
-    return -(-page_bytes // 576) * 576  # As FlashMLA reads them.

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from hiradix._plans import CopyPlan, Direction, Extent, Handles
+from hiradix._plans import CopyPlan, Direction, Extent, Handles, round_up
 from hiradix._runtime import stored_layout
 from hiradix._stages import host_page_bytes, padded
 from hiradix._stats import Stats
@@ -133,7 +133,7 @@ class Testbed:
         layout, pools, device = self.setup.layout, {}, self.setup.device
         for component, pages in zip(layout.components, self.setup.pages, strict=True):
             sizes = [layout.buffer_bytes(buffer) for buffer in component.buffers]
-            *starts, width = accumulate((-(-size // 8) * 8 for size in sizes), initial=0)
+            *starts, width = accumulate((round_up(size, 8) for size in sizes), initial=0)
             block = torch.full((pages + 1, width), POISON, dtype=torch.uint8, device=device)
             for buffer, start, size in zip(component.buffers, starts, sizes, strict=True):
                 typed = block[:, start : start + size].view(getattr(torch, buffer.dtype))
