@@ -28,7 +28,7 @@ def install():
         torch.Tensor.pin_memory = torch.Tensor.clone
     if {"ranks", "drafts"}.intersection(features):
         _serve_triton_in_torch(hook)
-    for feature in set(features) - {"pinning"}:
+    for feature in sorted(set(features) - {"pinning"}):
         import_module(f"rig_{feature}").install(hook)
     if os.environ.get("RIG_FAULT") == "translation":
         hook("hiradix.integrations.sglang._allocator.SglangAllocator.link", _rotate_pages)
