@@ -58,9 +58,11 @@ class Planner(Generic[AnyOwner]):
     def match(self, key: Key, tokens: int | None = None) -> Lookup:
         """The hit within `tokens`, for a new `Request`. It lasts until something is evicted.
 
-        By default it stops short of the last token, which must be computed to give logits.
+        By default it stops short of the last token, which must be computed to give logits. A key
+        that looks ahead has no position for that token.
         """
-        tokens = max(len(key.tokens) - 1, 0) if tokens is None else tokens
+        if tokens is None:
+            tokens = len(key.tokens) if key.lookahead else max(len(key.tokens) - 1, 0)
         return self.radix.lookup(key, tokens // self.layout.page_size)
 
     def must_wait(self, request: Request) -> bool:

@@ -195,13 +195,15 @@ class EngineCache(Internals):
     def _key(self, prompt: list[int], namespace: Namespace) -> Key:
         """With bigrams, the oracle's token at a position is the next one of the sequence.
 
-        The sequence's first token, and media there, then stand for the oracle's adapter.
+        The sequence's first token, and media there, then stand for the oracle's adapter. As in a
+        server, the prompt's last position has no name until its forward has given a token.
         """
         if not self._bed.setup.bigrams:
             return Key(np.array(prompt, np.int64), namespace)
         first, media = _FIRST[namespace.adapter]
         media += tuple(Media(m.position + 1, m.identity) for m in namespace.media)
-        return Key(np.array([first, *prompt], np.int64), Namespace(namespace.salt, None, media), 1)
+        sequence = np.array([first, *prompt[:-1]], np.int64)
+        return Key(sequence, Namespace(namespace.salt, None, media), 1)
 
     def _root_of(self, namespace: Namespace) -> tuple[object, ...]:
         if not self._bed.setup.bigrams:

@@ -82,7 +82,7 @@ class EngineDriver(Driver[RowClient, TableForward[RowClient]]):
                 self.cache.admit(client.place)
             if not client.admitted:
                 client.admitted = True
-                self._count_request([0] * self.setup.bigrams + client.prompt, client.place.match)
+                self._count_request(client.prompt, client.place.match)
         tables = [self._pages.translation[:, client.row] for client in clients]
         forward = TableForward(self.beds, self.failure_unseen, clients, news, habits, tables)
         wait, last = self.cache.restore_waiter(), self.layout.layers[-1]

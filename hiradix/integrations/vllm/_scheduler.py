@@ -97,7 +97,7 @@ class Scheduler:
         ):
             return 0
         key = self._track(request).key
-        asked = Request(key, self._match(key), end=local // self._size)
+        asked = Request(key, self.planner.match(key), end=local // self._size)
         hit = asked.found.hit * self._size
         return None if self.planner.must_wait(asked) else max(0, hit - local)
 
@@ -134,7 +134,7 @@ class Scheduler:
             self._end(ours)
         if ours.life is not None:
             return
-        planner, found = self.planner, self._match(ours.key)
+        planner, found = self.planner, self.planner.match(ours.key)
         life = Request(ours.key, found, end=(start := found.hit - external // self._size))
         targets = planner.owner.targets(life, self._tables(ours)) if external else None
         if refusal := planner.restore(life, targets=targets):
@@ -206,10 +206,6 @@ class Scheduler:
             )
         catch_up(ours.key, request)
         return ours
-
-    def _match(self, key: Key) -> Lookup:
-        """A key that looks ahead lacks the last token already."""
-        return self.planner.match(key, len(key.tokens) if key.lookahead else None)
 
     def _end(self, ours: _Tracked) -> None:
         if ours.life is not None:
