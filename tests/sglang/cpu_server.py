@@ -12,6 +12,7 @@ from sglang_server import HIRADIX, Chat, Server, random_tokens
 
 VOCABULARY, WINDOW, DEVICE_TOKENS = 512, 32, 768
 TOLERANCE = 1e-4
+CHAIN = "--speculative-num-steps 3 --speculative-eagle-topk 1 --speculative-num-draft-tokens 4"
 
 # Ten of these outgrow the device pools three times over.
 CHAT = Chat(VOCABULARY, 24, (40, 110), (5, 30), (3, 14), turns=4, abort_within=0.4)

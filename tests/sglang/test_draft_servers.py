@@ -1,26 +1,22 @@
 """Live servers with a draft. Wrong draft KV leaves the answer right, so they read its logits."""
 
-import json
-
 import cpu_server
 import pytest
-import torch
-from cpu_server import TOLERANCE, Model, overwrite_device, prompt
+from cpu_server import CHAIN, TOLERANCE, Model, overwrite_device, prompt
+from switches import Switches
 
 PAGE = 4
-CHAIN = "--speculative-num-steps 3 --speculative-eagle-topk 1 --speculative-num-draft-tokens 4"
 
 
 class Drafted:
     def __init__(self, server, model, folder):
-        self.server, self.model, self.folder = server, model, folder
+        self.server, self.model, self.switches = server, model, Switches(folder)
 
     def ask(self, tokens, count=1):
         """The reply, and the draft's logits at the end of the prompt."""
-        reply = self.server.generate(tokens, count)
+        reply, logits = self.switches.with_draft_output(self.server, tokens, count)
         assert self.model.error(reply) < TOLERANCE
-        last = (self.folder / "logits.jsonl").read_text().splitlines()[-1]
-        return reply, torch.tensor(json.loads(last))
+        return reply, logits
 
     def cold(self, tokens):
         self.server.flush()
@@ -47,8 +43,8 @@ def drafted(request, tmp_path_factory):
         f"--page-size {PAGE} --kv-canary log {CHAIN} "
         f"--speculative-algorithm {request.param} --speculative-draft-model-path {draft}"
     )
-    env = {"RIG_DRAFTS": str(folder), "HIRADIX_VERIFY": ""}
-    with cpu_server.start_with("drafts", model, folder / "log", flags, **env) as server:
+    env = {"RIG_SWITCHES": str(folder), "HIRADIX_VERIFY": ""}
+    with cpu_server.start_with("drafts switches", model, folder / "log", flags, **env) as server:
         yield Drafted(server.wait_until_ready(), model, folder)
 
 
@@ -82,8 +78,8 @@ def test_conversations_with_aborts(drafted):
 def test_a_restore_without_the_draft_fails_the_comparison_and_the_canary(drafted):
     cold = drafted.cold(prompt(5))
     overwrite_device(drafted.server)
-    (drafted.folder / "fault").touch()
-    reply, logits = drafted.ask(prompt(5))
+    with drafted.switches.on("leave_out", "draft"):
+        reply, logits = drafted.ask(prompt(5))
     assert reply.host > 0
     assert distance(logits, cold) > 100 * TOLERANCE
     assert "buffer 'draft 0.0 k_buffer'" in drafted.server.log.read_text()

@@ -1,4 +1,4 @@
-"""Entry points that make an unmodified SGLang serve on a CPU, and plant the tests' faults."""
+"""Entry points that make an unmodified SGLang serve small models, and plant the tests' faults."""
 
 import inspect
 import os
@@ -10,7 +10,7 @@ _ATTENTION = "sglang.srt.layers.attention.torch_native_backend.TorchNativeAttnBa
 
 
 def platform():
-    return "rig_platform.TorchOnly"
+    return "rig_platform.TorchOnly" if _on_the_cpu() else None
 
 
 def install():
@@ -20,18 +20,28 @@ def install():
     def hook(target, function):
         HookRegistry.register(target, function, HookType.AROUND)
 
+    features = os.environ.get("RIG_FEATURES", "").split()
+    if _on_the_cpu():
+        _serve_on_the_cpu(hook, features)
+    for feature in sorted(set(features) - {"pinning"}):
+        import_module(f"rig_{feature}").install(hook)
+    if os.environ.get("RIG_FAULT") == "translation":
+        hook("hiradix.integrations.sglang._allocator.SglangAllocator.link", _rotate_pages)
+
+
+def _on_the_cpu():
+    return os.environ.get("SGLANG_PLATFORM") == "hiradix_rig"
+
+
+def _serve_on_the_cpu(hook, features):
     for name in ("_run_sdpa_forward_extend", "_run_sdpa_forward_decode"):
         hook(f"{_ATTENTION}.{name}", _read_swa_slots)
-    if features := os.environ.get("RIG_FEATURES", "").split():
+    if features:
         for name in ("tensor", "zeros", "empty", "full", "arange"):  # Pinning needs a GPU.
             setattr(torch, name, _unpinned(getattr(torch, name)))
         torch.Tensor.pin_memory = torch.Tensor.clone
     if {"ranks", "drafts"}.intersection(features):
         _serve_triton_in_torch(hook)
-    for feature in sorted(set(features) - {"pinning"}):
-        import_module(f"rig_{feature}").install(hook)
-    if os.environ.get("RIG_FAULT") == "translation":
-        hook("hiradix.integrations.sglang._allocator.SglangAllocator.link", _rotate_pages)
 
 
 def _serve_triton_in_torch(hook):

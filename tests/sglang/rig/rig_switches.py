@@ -1,0 +1,61 @@
+"""What a test turns on in a running server, each by making a file in the folder `RIG_SWITCHES`.
+
+record      gets what the draft computes, as wrong draft KV leaves the answer right
+leave_out   restores do not write the buffers whose names have its text
+race        restores start late, and the canary, which would wait for them whole, checks nothing
+"""
+
+import json
+import os
+from pathlib import Path
+
+import torch
+
+_INTEGRATION = "hiradix.integrations.sglang"
+_DELAY_CYCLES = 400_000_000
+
+
+def install(hook):
+    hook("sglang.srt.model_executor.model_runner.ModelRunner.forward", _record)
+    hook(f"{_INTEGRATION}._cache.HiradixCache.init_load_back", _restore)
+    hook(f"{_INTEGRATION}._rows.Rows.check", _check)
+
+
+def _switch(name):
+    return Path(os.environ["RIG_SWITCHES"], name)
+
+
+def _record(forward, runner, batch, *arguments, **options):
+    """DSPARK has no prefill, and no logits before its own head."""
+    result, mode = forward(runner, batch, *arguments, **options), batch.forward_mode
+    wanted = mode.is_extend_without_speculative() or mode.is_target_verify()
+    if wanted and runner.is_draft_worker and _switch("record").exists():
+        output = result.logits_output
+        values = output.hidden_states if mode.is_target_verify() else output.next_token_logits
+        if values is not None:
+            line = [int(batch.seq_lens[0]), values[-1].flatten()[:32].tolist()]
+            with _switch("record").open("a") as file:
+                print(json.dumps(line), file=file)
+    return result
+
+
+def _restore(restore, cache, params):
+    runtime, skipped = cache.runtime, []
+    if _switch("race").exists():
+        for stream in runtime.executor.engine.streams["restore"]:
+            with torch.cuda.stream(stream):
+                torch.cuda._sleep(_DELAY_CYCLES)
+    if _switch("leave_out").exists():
+        text = _switch("leave_out").read_text()
+        skipped = [tensor for (_, name), tensor in runtime.pools.tensors.items() if text in name]
+    before = [tensor.clone() for tensor in skipped]
+    result = restore(cache, params)
+    for tensor, old in zip(skipped, before, strict=True):
+        runtime.executor.synchronize()
+        tensor.copy_(old)
+    return result
+
+
+def _check(check, *arguments):
+    if not _switch("race").exists():
+        check(*arguments)
