@@ -9,7 +9,7 @@ from __future__ import annotations
 
 from collections import deque
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from typing import Any
 
 from hiradix._errors import CopyError, CorruptionError
@@ -39,7 +39,8 @@ def host_page_bytes(layout: Layout) -> list[int]:
 def padded(layout: Layout, stages: Sequence[Sequence[int]]) -> Layout:
     """The layout with pages as large as the largest of all the stages' `host_page_bytes`."""
     sizes = tuple(map(max, zip(*stages, strict=True)))
-    return PaddedLayout(layout.components, layout.page_size, padded_bytes=sizes)
+    same = {field.name: getattr(layout, field.name) for field in fields(Layout)}
+    return PaddedLayout(**same, padded_bytes=sizes)
 
 
 class StageRuntime(Runtime[AnyOwner]):

@@ -127,3 +127,13 @@ def test_some_slices_just_fit_and_some_just_overflow():
     codes = packed[:, size // 2 : 3 * size // 4]
     escapes = ((codes & 15) == 15).sum(1) + (codes >> 4 == 15).sum(1)
     assert escapes[overflowed].min() == escapes[~overflowed].max() + 1
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_every_layout_survives_a_pipelines_padding(layout):
+    pages = (40,) * len(LAYOUTS[layout].components)
+    with Machine(Setup(LAYOUTS[layout], pages, 1 << 22, owner="engine", pipeline=True)) as machine:
+        machine.serve(grow=33)
+        machine.come_back()
+        machine.forward()
+    assert machine.totals["restores"]
