@@ -4,9 +4,8 @@ from __future__ import annotations
 
 from bisect import bisect_right
 from collections.abc import Callable, Sequence
+from itertools import accumulate, groupby
 from typing import TypeAlias
-
-import numpy as np
 
 from hiradix._errors import InvalidArgumentError
 from hiradix._keys import Key
@@ -79,7 +78,8 @@ class HostOnlyOwner(Owner):
     def take(self, hold: Hold, key: Key, pages: PageTables) -> None:
         edges = {pages.end}  # In each node, the engine has all of a component's pages or none.
         for table in pages.tables[1:]:
-            edges.update((pages.start + 1 + np.flatnonzero(np.diff(table > 0))).tolist())
+            runs = (len([*run]) for _, run in groupby(table.tolist(), bool))
+            edges.update(pages.start + length for length in accumulate(runs))
         for node in self.holds.grow(hold, key, edges):
             if not (full := node.parts[FULL]).resident:
                 self.residency.save(full, pages.of(full), needed=True)
@@ -119,8 +119,8 @@ class HostOnlyOwner(Owner):
         if len(tables) != len(firsts):
             raise InvalidArgumentError(f"expected {len(firsts)} page tables, got {len(tables)}")
         for component, table, first in zip(self.layout.components, tables, firsts, strict=True):
-            needed = table[max(0, first - start) :]
-            if len(table) != end - start or (component.buffers and not (needed > 0).all()):
+            least = min(table[max(0, first - start) :].tolist(), default=1)
+            if len(table) != end - start or (component.buffers and least <= 0):
                 raise InvalidArgumentError(
                     f"the {component.name!r} table needs the entries {start} to {end}, with a "
                     f"page in each from entry {max(first, start)}"

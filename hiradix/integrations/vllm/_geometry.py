@@ -15,27 +15,32 @@ from __future__ import annotations
 
 import math
 import re
-from collections.abc import Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 
 from hiradix._errors import LayoutError
 from hiradix._layout import FULL, Buffer, Component, Layout
-from hiradix._plans import ALIGN, PLANES, ArenaShape, Handles, require_host_page
+from hiradix._plans import ALIGN, PLANES, ArenaShape, require_host_page
+from hiradix._rules import rule_for
 from hiradix._runtime import Verify, stored_layout
 from hiradix._stages import padded
 from hiradix._store.pools import Pools
 
 
 class Layer(NamedTuple):
-    """A block of this layer has `block_bytes`, padding included, in `runs` contiguous pieces."""
+    """A block of this layer has `block_bytes`, padding included, in `runs` contiguous pieces.
+
+    Layers with an equal `place` lie over the same memory.
+    """
 
     name: str
     dtype: torch.dtype
     block_bytes: int
     runs: int = 1
+    place: Hashable = None
 
 
 class Group(NamedTuple):
@@ -66,7 +71,7 @@ class Geometry:
         size = math.lcm(*(group.block_size for group in groups))
         self._tracks: list[_Track | None] = [None]
         self._sources: dict[tuple[int, str], tuple[Layer, int]] = {}
-        components = [Component("full", ())]
+        components, alike = [Component("full", ())], defaultdict[Hashable, list[int]](list)
         for g, group in enumerate(groups):
             step = size // group.block_size
             for first in range(step):
@@ -85,7 +90,12 @@ class Geometry:
                 # A layout has one FULL component. To others, a window that nothing leaves is the
                 # same.
                 self._tracks.append(track)
+                # The canary's tags are a component's own, and other stages have other layers.
+                alone = verify != "off" or group.largest
+                alike[g if alone else _kind(group), first].append(len(components))
                 components.append(Component(name, buffers, window or longest + 1))
+        self.alike = [[FULL], *alike.values()]
+        """All components, in lists of those that have one rule and lie over the same memory."""
         self.layout = stored_layout(Layout(components, size), verify)
         if groups[0].largest:
             bounds = [track and groups[track.group].largest for track in self._tracks]
@@ -100,16 +110,16 @@ class Geometry:
         require_host_page(self.layout, host_memory)
         return ArenaShape.for_budget(host_memory)
 
-    def tables(self, blocks: Sequence[Sequence[Any]], start: int, end: int) -> list[Handles]:
+    def tables(self, blocks: Sequence[Sequence[Any]], start: int, end: int) -> list[list[int]]:
         """Pages [start, end) of each component, from a request's blocks in each group."""
         tables = []
         for track in self._tracks:
             if track is None:
-                tables.append(np.zeros(end - start, np.int32))
+                tables.append([0] * (end - start))
             else:
                 group, first, step = track
                 ours = blocks[group][start * step + first : end * step : step]
-                tables.append(np.array([block.block_id for block in ours], np.int32))
+                tables.append([block.block_id for block in ours])
         return tables
 
     def pools(self, caches: Mapping[str, torch.Tensor], blocks: int) -> Pools:
@@ -121,7 +131,12 @@ class Geometry:
                 raise LayoutError(f"vLLM registered no KV cache for the layer {layer.name!r}")
             tensors[key] = _paged(caches[layer.name], layer, run, blocks)
         device = next(iter(tensors.values())).device
-        return Pools(self.layout, device, [blocks - 1] * len(self._tracks), tensors)
+        pools = Pools(self.layout, device, [blocks - 1] * len(self._tracks), tensors)
+        for alike in self.alike:
+            places = {frozenset((t.data_ptr(), t.stride()) for t in pools.raw[c]) for c in alike}
+            if len(places) > 1:
+                raise LayoutError("vLLM's groups do not share memory as its configuration says")
+        return pools
 
     def _buffers(self, group: Group, suffix: str, page_size: int) -> list[Buffer]:
         buffers = []
@@ -136,6 +151,13 @@ class Geometry:
                 self._sources[buffer.layer, name] = layer, run
                 buffers.append(buffer)
         return buffers
+
+
+def _kind(group: Group) -> Hashable:
+    if not group.layers or any(layer.place is None for layer in group.layers):
+        return object()
+    layers = tuple(layer._replace(name="") for layer in group.layers)
+    return layers, group.block_size, rule_for(group.window, group.block_size)
 
 
 def _host_bytes(block_bytes: int, runs: int) -> int:

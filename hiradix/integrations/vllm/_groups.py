@@ -14,10 +14,15 @@ def groups_of(config: Any, cache: Any) -> list[Group]:
     whole_blocks = config.cache_config.get_resolved_kv_cache_layout().is_block_compact
     shards = config.parallel_config.decode_context_parallel_size
     # A layer that reads another's KV has no tensor of its own.
-    owners = {name for tensor in cache.kv_cache_tensors for name in tensor.layers}
+    places = {
+        name: (tensor.offset, tensor.layer_stride, tensor.block_stride, index)
+        for tensor in cache.kv_cache_tensors
+        for index, name in enumerate(tensor.layers)
+    }
 
     def layer(name: str, spec: Any) -> Layer:
-        return Layer(name, spec.dtype, spec.page_size_bytes, 1 if whole_blocks else spec.num_heads)
+        runs = 1 if whole_blocks else spec.num_heads
+        return Layer(name, spec.dtype, spec.page_size_bytes, runs, places.get(name))
 
     def largest(group: Any) -> tuple[int, int] | None:
         if len(cache.pipeline_stages) < 2:
@@ -28,7 +33,7 @@ def groups_of(config: Any, cache: Any) -> list[Group]:
 
     return [
         Group(
-            [layer(name, spec) for name, spec in group.kv_cache_specs.items() if name in owners],
+            [layer(name, spec) for name, spec in group.kv_cache_specs.items() if name in places],
             # Under context parallelism each rank's block has its share of a longer one.
             group.block_size * (shards if group.dcp_sharded else 1),
             _window(group),

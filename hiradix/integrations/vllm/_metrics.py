@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-from copy import copy
 from dataclasses import dataclass
 from typing import Any
 
@@ -47,15 +46,15 @@ class Reporter:
     """In the scheduler."""
 
     def __init__(self, planner: Planner[Any]) -> None:
-        self._planner, self._stats = planner, Stats()
+        self._planner, self._stats = planner, vars(Stats())
         self._capacity: Capacity | None = None
 
     def changes(self) -> Changes | None:
-        stats, capacity = self._planner.stats, self._planner.capacity()
+        stats, capacity = vars(self._planner.stats), self._planner.capacity()
         if (stats, capacity) == (self._stats, self._capacity):
             return None
-        before, self._stats, self._capacity = vars(self._stats), copy(stats), capacity
-        counts = {name: n - before[name] for name, n in vars(stats).items() if n != before[name]}
+        before, self._stats, self._capacity = self._stats, dict(stats), capacity
+        counts = {name: n - before[name] for name, n in stats.items() if n != before[name]}
         host = [capacity.host.total, capacity.host.free, capacity.host.evictable]
         return Changes(
             {"counts": counts, "host": host, "copies_in_flight": capacity.copies_in_flight}

@@ -5,19 +5,18 @@ from __future__ import annotations
 import logging
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
-from functools import partial
-from itertools import count
 from typing import Any
 
 from hiradix._errors import CopyError, CorruptionError, HiradixError, InvariantError, Violation
 from hiradix._keys import Key
 from hiradix._planner.contract import Planner
-from hiradix._planner.owners.host_only import HostOnlyOwner, ReadTables
+from hiradix._planner.owners.host_only import HostOnlyOwner
 from hiradix._planner.request import Request
 from hiradix._plans import CopyPlan, CopyResult
 from hiradix._tree.node import Node
 from hiradix._tree.radix import Lookup
 from hiradix._verify.canary import Heads, page_heads
+from hiradix.integrations.vllm._bundles import Blocks, Bundles
 from hiradix.integrations.vllm._events import Events
 from hiradix.integrations.vllm._geometry import Geometry
 from hiradix.integrations.vllm._keys import cacheable, catch_up, key_for
@@ -61,15 +60,11 @@ class Scheduler:
         self, geometry: Geometry, options: Options, manager: Any, workers: int, drafts: int
     ) -> None:
         self._plans: list[CopyPlan] = []
-        arena = geometry.arena(options.host_memory)
+        self._bundles, arena = Bundles(geometry), geometry.arena(options.host_memory)
         self.planner = Planner(
-            geometry.layout, HostOnlyOwner(), arena, self._plans.append, pack=options.pack
+            self._bundles.layout, HostOnlyOwner(), arena, self._plans.append, pack=options.pack
         )
-        self._geometry, self._verify, self._size = (
-            geometry,
-            options.verify,
-            geometry.layout.page_size,
-        )
+        self._verify, self._size = options.verify, geometry.layout.page_size
         self._manager, self._pool, self._workers = manager, manager.block_pool, workers
         self._requests: dict[str, _Tracked] = {}
         self._copies: dict[int, _Copy] = {}
@@ -136,7 +131,8 @@ class Scheduler:
             return
         planner, found = self.planner, self.planner.match(ours.key)
         life = Request(ours.key, found, end=(start := found.hit - external // self._size))
-        targets = planner.owner.targets(life, self._tables(ours)) if external else None
+        blocks = self._blocks(ours)
+        targets = planner.owner.targets(life, blocks.read) if external else None
         if refusal := planner.restore(life, targets=targets):
             raise InvariantError(f"vLLM loads a hit that it was not given: {refusal.reason}")
         served = _served(found, ours.local // self._size, external // self._size)
@@ -144,7 +140,7 @@ class Scheduler:
         ours.life, ours.preemptions = life, request.num_preemptions
         if external:
             tip = life.hold.tip
-            (plan,) = self._order(ours, tip.end)
+            (plan,) = self._order(ours, blocks, tip.end)
             self._copies[plan.id] = _Copy(ours, tip=tip, start=start)
             self._loads[plan.id] = Load(request, start * self._size, tip.end * self._size)
             self._room.park(request, tip.end * self._size)
@@ -213,40 +209,40 @@ class Scheduler:
             self.planner.release(ours.life)
         ours.life, ours.computing = None, False
 
-    def _tables(self, ours: _Tracked) -> ReadTables:
-        blocks = self._manager.get_blocks(ours.theirs.request_id).blocks
-        return partial(self._geometry.tables, blocks)
+    def _blocks(self, ours: _Tracked) -> Blocks:
+        return Blocks(self._bundles, self._manager.get_blocks(ours.theirs.request_id).blocks)
 
     def _save(self, ours: _Tracked, life: Request, reached: int) -> None:
         # Beyond the known tokens lie drafts, and tokens that a step in flight will sample.
         end = min(reached, len(catch_up(ours.key, ours.theirs).tokens)) // self._size
-        if pages := self.planner.owner.computed(life, end, self._tables(ours)):
+        blocks = self._blocks(ours)
+        if pages := self.planner.owner.computed(life, end, blocks.read):
             self.planner.publish(life, pages)
             if self.events is not None:
                 self.events.published(ours.theirs)
-        for plan in self._order(ours, end):
+        for plan in self._order(ours, blocks, end):
             ids = [id_ for transfer in plan.transfers for id_ in transfer.handles.tolist()]
-            blocks = [self._pool.blocks[id_] for id_ in ids]
-            self._pool.touch(blocks)
-            self._copies[plan.id] = _Copy(ours, pinned=blocks)
+            pinned = [self._pool.blocks[id_] for id_ in ids]
+            self._pool.touch(pinned)
+            self._copies[plan.id] = _Copy(ours, pinned)
 
-    def _order(self, ours: _Tracked, end: int) -> Sequence[CopyPlan]:
+    def _order(self, ours: _Tracked, blocks: Blocks, end: int) -> Sequence[CopyPlan]:
         """Queue the plans that were just made for the request's pages before `end`."""
-        plans = self._plans.copy()
+        id_ = ours.theirs.request_id
+        orders = [
+            CopyOrder(id_, blocks.for_workers(plan), self._heads(ours, plan, end))
+            for plan in self._plans
+        ]
         self._plans.clear()
-        for plan in plans:
-            heads = () if self._verify == "off" else self._heads(ours, plan, end)
-            self._orders.append(CopyOrder(ours.theirs.request_id, plan, heads))
-        return plans
+        self._orders += orders
+        return [order.plan for order in orders]
 
     def _heads(self, ours: _Tracked, plan: CopyPlan, end: int) -> tuple[Heads, ...]:
-        """Each block's place comes from vLLM's tables, so the canary also checks the plan."""
-        heads, tables = page_heads(ours.key, self._size, 0, end), self._tables(ours)(0, end)
-        ordered = []
-        for component, blocks, _ in plan.transfers:
-            places = dict(zip(tables[component].tolist(), count()))
-            ordered.append(heads[[places[block] for block in blocks.tolist()]])
-        return tuple(ordered)
+        """A position picks both a block and its head, so the canary also checks the plan."""
+        if self._verify == "off":
+            return ()
+        heads = page_heads(ours.key, self._size, 0, end)
+        return tuple(heads[transfer.handles - 1] for transfer in plan.transfers)
 
     def _unpin(self, copy: _Copy) -> None:
         self._pool.free_blocks(reversed(copy.pinned))  # vLLM evicts the ends of prefixes first.

@@ -1,0 +1,77 @@
+"""Shows the planner one component for groups that differ only in their block tables.
+
+vLLM splits layers of one kind into groups, five of them for Gemma-3's windows, and planning costs
+time for each component. These groups lie over the same memory, so one group's tensors reach the
+blocks of all. A host page of the bundle is a page of each group, side by side:
+
+    planner    |     page 7      |     page 8      |
+    worker     | a7 | b7  | c7   | a8 | b8  | c8   |     all copied as pages of the group a
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from hiradix._layout import Component, Layout
+from hiradix._plans import PACKED, RAW, CopyPlan, Extent, Handles, PageFormat, Transfer
+from hiradix.integrations.vllm._geometry import Geometry
+
+
+class Bundles:
+    """`members` has the geometry's components for each of the planner's, which are in `layout`."""
+
+    def __init__(self, geometry: Geometry) -> None:
+        self.geometry, self.layout = geometry, geometry.layout
+        self.members: list[list[int]] = []
+        for alike in geometry.alike:
+            self.members += [alike] if self._divides(alike) else [[c] for c in alike]
+        if len(self.members) < len(self.layout.components):
+            self.layout = Layout(list(map(self._bundle, self.members)), self.layout.page_size)
+        else:
+            self.members.sort()
+
+    def _bundle(self, members: Sequence[int]) -> Component:
+        components = [self.geometry.layout.components[c] for c in members]
+        return replace(components[0], buffers=[b for c in components for b in c.buffers])
+
+    def _divides(self, members: Sequence[int]) -> bool:
+        """Small pages are rounded up, so that several take more than one of their total size."""
+        if len(members) == 1:
+            return True
+        one = PageFormat.of(self.geometry.layout)[members[0]]
+        bundle = PageFormat.of(Layout([self._bundle(members)], self.layout.page_size))[-1]
+        return all(bundle.stride(f) == len(members) * one.stride(f) for f in (RAW, PACKED))
+
+
+class Blocks:
+    """A request's blocks in each group. The planner knows a page by its position, from 1."""
+
+    def __init__(self, bundles: Bundles, blocks: Sequence[Sequence[Any]]) -> None:
+        self._geometry, self._members, self._blocks = bundles.geometry, bundles.members, blocks
+        self._first = 1
+        self._pages: list[list[tuple[int, ...]]] = []
+        """By component and from the position `_first`, the block of each member."""
+
+    def read(self, start: int, end: int) -> list[Handles]:
+        """The planner's tables for the pages [start, end)."""
+        tables, self._first = self._geometry.tables(self._blocks, start, end), start + 1
+        self._pages = [list(zip(*(tables[c] for c in m), strict=True)) for m in self._members]
+        return [
+            np.array([0 if 0 in page else at for at, page in enumerate(pages, start + 1)], np.int32)
+            for pages in self._pages
+        ]
+
+    def for_workers(self, plan: CopyPlan) -> CopyPlan:
+        """The plan's pages are among those of the last `read`."""
+        transfers = []
+        for component, positions, extents in plan.transfers:
+            members, pages = self._members[component], self._pages[component]
+            blocks = [block for at in positions.tolist() for block in pages[at - self._first]]
+            n = len(members)
+            pieces = (Extent(e.offset, e.pages * n, e.stride // n, e.format) for e in extents)
+            transfers.append(Transfer(members[0], np.array(blocks, np.int32), tuple(pieces)))
+        return CopyPlan(plan.id, plan.direction, tuple(transfers), plan.after)
