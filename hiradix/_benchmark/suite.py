@@ -12,6 +12,7 @@ from hiradix._benchmark.link import measure_link, measure_pinning, random_host_b
 from hiradix._benchmark.peers import measure_peers
 from hiradix._benchmark.restore import Case, RestoreBench
 from hiradix._runtime import Verify
+from hiradix._transfer.executor import gpu_problems
 from hiradix._transfer.host import load_cupy, require_memory
 
 ROW_BYTES = (256, 584, 1024, 2048)
@@ -43,17 +44,19 @@ def run_suite(
         "cases": [],
     }
     host = random_host_bytes(size, device)
+    # Each of the torch path's many kernels would wait for a GEMM, and outlast them all.
+    gemms = on_gpu and not gpu_problems(device)
 
     def measure(case: Case, verify: Verify) -> dict[str, Any]:
         rig = RestoreBench(case, device, verify)
         with rig.cache:
             report["engine"] = rig.cache._context.runtime.executor.engine.name
-            return rig.measure(repeats, gemms=on_gpu and verify == "off")
+            return rig.measure(repeats, gemms=gemms and verify == "off")
 
     def measure_packed(case: Case) -> dict[str, Any]:
         rig = RestoreBench(case, device, kv=sample.values.to(device))
         with rig.cache:
-            found, stats = rig.measure(repeats, gemms=on_gpu), rig.cache.stats()
+            found, stats = rig.measure(repeats, gemms=gemms), rig.cache.stats()
             return {
                 **{f"packed_{key}": found[key] for key in found if key.endswith(("gbps", "ms"))},
                 "pack_ratio": rig.pack_ratio(),

@@ -55,6 +55,16 @@ def test_bench_reports_each_case_beside_its_link_and_peers(small_host):
     assert report["data"]["packed"] == "normally distributed values"
 
 
+@pytest.mark.gpu
+@pytest.mark.filterwarnings("ignore:hiradix uses its slow torch path")
+def test_bench_runs_on_the_torch_path(small_host, monkeypatch):
+    monkeypatch.setattr("hiradix._transfer.executor.extension_problem", lambda _: "it is absent")
+    report = json.loads(run(*SMALL_BENCH, "--device", "cuda", "--json"))
+    assert report["engine"] == "torch"
+    assert report["cases"][0]["restore_gbps"] > 0
+    assert "restore_beside_gemms_gbps" not in report["cases"][0]
+
+
 @pytest.mark.slow
 def test_a_real_models_kv_packs_without_overflow(tmp_path):
     run("bench", "--kv", "EleutherAI/gpt-neo-125m", "--save-kv", str(tmp_path / "kv.pt"))
