@@ -1,0 +1,104 @@
+"""The tokens that DeepSeek-V4 with DSPARK prefills on a trace: HiCache's policies, and hiradix.
+
+    python bench/sglang_v4_trace.py FOLDER TRACE
+
+The three servers share one GPU and have equal host bytes. They run at the same time, so nothing is
+timed. FOLDER gets results.json, as the results come, and the servers' logs.
+"""
+
+import argparse
+import contextlib
+import json
+import math
+import re
+import tempfile
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import sglang_v4
+from sglang_server import HIRADIX, Server
+from token_ids import as_ids
+
+from hiradix.replay import Trace
+
+IN_FLIGHT, ANSWER, DIVISOR, TURN = 8, 8, 8, 250
+FULL_TOKENS = 1_048_576 // DIVISOR
+CACHES = {
+    "write_through": "--hicache-write-policy write_through",
+    "write_back": "--hicache-write-policy write_back",
+    "hiradix": HIRADIX,
+}
+# V4's page and window cannot be divided. The SWA pool has SGLang's default share, a tenth.
+FLAGS = (
+    f"{sglang_v4.FLAGS} {sglang_v4.DSPARK} --max-total-tokens {FULL_TOKENS} "
+    f"--chunked-prefill-size {8192 // DIVISOR} --max-running-requests {IN_FLIGHT} "
+    "--mem-fraction-static 0.97 --cuda-graph-bs-decode 1 4 8 --disable-prefill-cuda-graph "
+    "--enable-hierarchical-cache"
+)
+
+
+def describe(server):
+    text = server.wait_until_ready().log.read_text(errors="replace")
+    if (tokens := int(re.findall(r"max_total_num_tokens=(\d+)", text)[-1])) != FULL_TOKENS:
+        raise RuntimeError(f"the FULL pool has {tokens} tokens, not {FULL_TOKENS}")
+    pools = re.findall(r"host memory for V4 .*layers=(\d+), pages=(\d+), \w+_bytes=(\d+)", text)
+    sizes = [math.prod(map(int, pool)) / 1e9 for pool in pools]
+    sizes += map(float, re.findall(r"host tier of ([\d.]+) GB", text))
+    return {"host_gb": round(sum(sizes), 2), "prefilled_tokens": 0}
+
+
+def prefilled(server, prompts):
+    def ask(prompt):
+        return len(prompt) - server.generate(prompt.tolist(), ANSWER, logprobs=False).cached
+
+    with ThreadPoolExecutor(IN_FLIGHT) as pool:
+        return sum(pool.map(ask, prompts))
+
+
+def compare(servers, prompts):
+    """They meet after each turn, so that a run which is cut short still compares like with like."""
+    caches = {name: describe(server) for name, server in servers.items()}
+    with ThreadPoolExecutor(len(servers)) as pool:
+        for start in range(0, len(prompts), TURN):
+            turn, done = prompts[start : start + TURN], prompts[: start + TURN]
+            jobs = {name: pool.submit(prefilled, server, turn) for name, server in servers.items()}
+            for name, job in jobs.items():
+                caches[name]["prefilled_tokens"] += job.result()
+            *stock, ours = (cache["prefilled_tokens"] for cache in caches.values())
+            yield {
+                "requests": len(done),
+                "prompt_tokens": sum(map(len, done)),
+                **caches,
+                "prefilled_ratio": round(ours / min(stock), 3),
+            }
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("folder", type=Path)
+    parser.add_argument("trace", type=Path)
+    parser.add_argument("--requests", type=int, default=1000)
+    parser.add_argument("--host-ratio", type=float, default=4)
+    parser.add_argument("--deadline", type=float, default=1200, help="seconds until servers stop")
+    options = parser.parse_args()
+    with Trace(options.trace, limit=options.requests) as trace:
+        prompts = [as_ids(tokens[::DIVISOR], sglang_v4.VOCABULARY) for tokens in trace]
+    longest = max(map(len, prompts)) + 256
+    flags = f"{FLAGS} --context-length {longest} --hicache-ratio {options.host_ratio}"
+    env = sglang_v4.environment() | {"HIRADIX_PACK": "off"}
+    options.folder.mkdir(parents=True, exist_ok=True)
+    with contextlib.ExitStack() as stack:
+        model = Path(stack.enter_context(tempfile.TemporaryDirectory()), "model")
+        sglang_v4.save_v4(model)
+        servers = {}
+        for name, more in CACHES.items():
+            log = options.folder / f"{name}.log"
+            server = Server(model, f"{flags} {more}", log, env, options.deadline)
+            servers[name] = stack.enter_context(server)
+        for result in compare(servers, prompts):
+            (options.folder / "results.json").write_text(json.dumps(result, indent=1))
+            print(json.dumps(result), flush=True)
+
+
+if __name__ == "__main__":
+    main()
