@@ -58,6 +58,7 @@ def test_bench_reports_each_case_beside_its_link_and_peers(small_host):
 @pytest.mark.gpu
 @pytest.mark.filterwarnings("ignore:hiradix uses its slow torch path")
 def test_bench_runs_on_the_torch_path(small_host, monkeypatch):
+    monkeypatch.setitem(sys.modules, "sglang", None)  # tests/sglang would pass for the package.
     monkeypatch.setattr("hiradix._transfer.executor.extension_problem", lambda _: "it is absent")
     report = json.loads(run(*SMALL_BENCH, "--device", "cuda", "--json"))
     assert report["engine"] == "torch"
