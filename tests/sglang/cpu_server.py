@@ -43,27 +43,32 @@ class Model:
         self.folder = folder
         self.module.save_pretrained(folder)
 
-    def save_eagle3_draft(self, folder):
-        """One random layer over the embedding and three hidden states, with this model's head."""
+    def save_draft(self, folder, algorithm):
+        """A copy of the first layer, behind a random mix of the model's hidden states."""
         config, width = self.module.config.to_dict(), _SHAPE["hidden_size"]
-        layer = self.module.model.layers[0].state_dict()
-        tensors = {f"midlayer.{name}": value.clone() for name, value in layer.items()}
-        for name in "qkv":
-            tensors[f"midlayer.self_attn.{name}_proj.weight"] = 0.1 * torch.randn(width, 2 * width)
-        tensors |= {
-            "midlayer.hidden_norm.weight": torch.ones(width),
-            "norm.weight": torch.ones(width),
-            "fc.weight": 0.05 * torch.randn(width, 3 * width),
-            "lm_head.weight": self.module.lm_head.weight.data,
-        }
-        config |= {
-            "architectures": ["LlamaForCausalLMEagle3"],
-            "num_hidden_layers": 1,
-            "draft_vocab_size": VOCABULARY,
-            "eagle_config": {"eagle_aux_hidden_state_layer_ids": [0, 1, 2]},
-        }
+        layer = {name: w.clone() for name, w in self.module.model.layers[0].state_dict().items()}
+        tensors = {"fc.weight": 0.05 * torch.randn(width, (2 + (algorithm != "EAGLE")) * width)}
+        prefix, ones = "layers.0", torch.ones(width)
+        if algorithm == "EAGLE":
+            config["architectures"] = ["LlamaForCausalLMEagle"]
+            del layer["input_layernorm.weight"]
+        elif algorithm == "EAGLE3":
+            config["architectures"], prefix = ["LlamaForCausalLMEagle3"], "midlayer"
+            config["draft_vocab_size"] = VOCABULARY
+            config["eagle_config"] = {"eagle_aux_hidden_state_layer_ids": [0, 1, 2]}
+            for name in "qkv":
+                layer[f"self_attn.{name}_proj.weight"] = 0.1 * torch.randn(width, 2 * width)
+            layer["hidden_norm.weight"] = ones.clone()
+            tensors |= {"norm.weight": ones, "lm_head.weight": self.module.lm_head.weight.data}
+        else:
+            config |= {"architectures": ["DFlashDraftModel"], "model_type": "qwen3"}
+            config["dflash_config"] = {"target_layer_ids": [0, 1, 2], "mask_token_id": 9}
+            for name in "qk":
+                layer[f"self_attn.{name}_norm.weight"] = torch.ones(_SHAPE["head_dim"])
+            tensors |= {"norm.weight": ones, "hidden_norm.weight": ones.clone()}
         folder.mkdir()
-        (folder / "config.json").write_text(json.dumps(config))
+        (folder / "config.json").write_text(json.dumps(config | {"num_hidden_layers": 1}))
+        tensors |= {f"{prefix}.{name}": weight for name, weight in layer.items()}
         save_file(tensors, folder / "model.safetensors")
 
     @torch.no_grad()

@@ -6,14 +6,16 @@ from cpu_server import CHAIN, TOLERANCE, Model, overwrite_device, prompt
 from switches import Switches
 
 PAGE = 4
+BLOCK = "--speculative-num-draft-tokens 4"
 
 
 class Drafted:
-    def __init__(self, server, model, folder):
+    def __init__(self, server, model, folder, looks_ahead):
         self.server, self.model, self.switches = server, model, Switches(folder)
+        self.looks_ahead = looks_ahead
 
-    def ask(self, tokens, count=1):
-        """The reply, and the draft's logits at the end of the prompt."""
+    def ask(self, tokens, count=2):
+        """The reply, and the draft's output at the end of the prompt."""
         reply, logits = self.switches.with_draft_output(self.server, tokens, count)
         assert self.model.error(reply) < TOLERANCE
         return reply, logits
@@ -29,23 +31,25 @@ def distance(a, b):
     return (a - b).abs().max()
 
 
-@pytest.fixture(
-    scope="module", params=["EAGLE3", pytest.param("STANDALONE", marks=pytest.mark.slow)]
-)
+OTHERS = [pytest.param(name, marks=pytest.mark.slow) for name in ("EAGLE", "STANDALONE", "DFLASH")]
+
+
+@pytest.fixture(scope="module", params=["EAGLE3", *OTHERS])
 def drafted(request, tmp_path_factory):
     folder = tmp_path_factory.mktemp("drafted")
     # With so few answers a random draft is often right, and the model itself always is.
     model = Model(folder / "model", "llama", answers=2, num_hidden_layers=4)
     draft = model.folder
-    if request.param == "EAGLE3":
-        model.save_eagle3_draft(draft := folder / "draft")
+    if request.param != "STANDALONE":
+        model.save_draft(draft := folder / "draft", request.param)
+    in_blocks = request.param == "DFLASH"
     flags = (
-        f"--page-size {PAGE} --kv-canary log {CHAIN} "
+        f"--page-size {PAGE} --kv-canary log {BLOCK if in_blocks else CHAIN} "
         f"--speculative-algorithm {request.param} --speculative-draft-model-path {draft}"
     )
     env = {"RIG_SWITCHES": str(folder), "HIRADIX_VERIFY": ""}
     with cpu_server.start_with("drafts switches", model, folder / "log", flags, **env) as server:
-        yield Drafted(server.wait_until_ready(), model, folder)
+        yield Drafted(server.wait_until_ready(), model, folder, looks_ahead=not in_blocks)
 
 
 def test_a_hit_over_accepted_runs_gives_the_draft_its_own_kv(drafted):
@@ -66,7 +70,7 @@ def test_a_fork_at_a_page_edge_does_not_share_what_saw_the_next_token(drafted):
     cold = drafted.cold(fork)
     drafted.cold(prompt(3))
     reply, logits = drafted.ask(fork)
-    assert reply.cached == 4 * PAGE
+    assert reply.cached == (5 - drafted.looks_ahead) * PAGE
     assert distance(logits, cold) < TOLERANCE
 
 

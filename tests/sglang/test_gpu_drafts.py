@@ -60,7 +60,8 @@ def deployment(request, tmp_path_factory):
     folder, flags = tmp_path_factory.mktemp(name), f"{COMMON} {OPTIONS[name]}"
     if name == "llama-eagle3":
         shape = {"num_hidden_layers": 4, "max_position_embeddings": 4096}
-        Model(folder / "model", "llama", 0, ANSWERS, **shape).save_eagle3_draft(folder / "draft")
+        model = Model(folder / "model", "llama", answers=ANSWERS, **shape)
+        model.save_draft(folder / "draft", "EAGLE3")
         flags += f" --speculative-algorithm EAGLE3 --speculative-draft-model-path {folder}/draft"
     else:
         sglang_v4.save_v4(folder / "model", "MTP" if name == "v4-mtp" else "DSPARK", ANSWERS)

@@ -7,8 +7,8 @@ import pytest
 from cpu_server import TOLERANCE, Model, overwrite_device, prompt
 
 
-def start(model, folder, flags, late=1, **env):
-    env |= {"RIG_LATE_RANK": str(late), **cpu_server.one_core_each(2)}
+def start(model, folder, flags, late=1, ranks=2, **env):
+    env |= {"RIG_LATE_RANK": str(late), **cpu_server.one_core_each(ranks)}
     return cpu_server.start_with("ranks", model, folder / "log", f"--page-size 4 {flags}", **env)
 
 
@@ -48,6 +48,21 @@ def test_decode_context_parallelism(tmp_path):
     with start(model, tmp_path, flags) as server:
         replies = cpu_server.require_conversations_work(server.wait_until_ready(), model)
     assert {reply.cached % 8 for reply in replies} == {0}  # A page has 4 tokens on each rank.
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("replicas", [1, 2])
+def test_prefill_context_parallelism(replicas, tmp_path):
+    """Under DP attention, the group that SGLang gives a cache leaves the other half out."""
+    model = Model(tmp_path / "model", "qwen3", num_attention_heads=4, num_key_value_heads=4)
+    flags = (
+        f"--tp-size {2 * replicas} --attn-dp-size {replicas} --attn-cp-size 2 --enable-prefill-cp "
+        f"--cp-strategy zigzag --chunked-prefill-size {64 * replicas} "
+        f"--max-running-requests {4 * replicas} --mem-fraction-static 0.9"
+    )
+    with start(model, tmp_path, flags, ranks=2 * replicas) as server:
+        cpu_server.require_conversations_work(server.wait_until_ready(), model)
+    assert "the rig has split a prefill" in server.log.read_text()
 
 
 @pytest.mark.slow

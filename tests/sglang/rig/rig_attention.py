@@ -1,10 +1,12 @@
 """Attention in plain torch for every kind of forward. A draft must be a chain, not a tree."""
 
+import warnings
 from types import SimpleNamespace
 
 import torch
 import torch.distributed as dist
 from sglang.srt.layers.attention.base_attn_backend import AttentionBackend
+from sglang.srt.layers.cp.base import get_cp_strategy
 from sglang.srt.runtime_context import get_parallel
 
 
@@ -24,7 +26,19 @@ class PlainAttention(AttentionBackend):
         return 1
 
     def forward_extend(self, q, k, v, layer, forward_batch, save_kv_cache=True):
-        pool, batch = self.token_to_kv_pool, forward_batch
+        if forward_batch.attn_cp_metadata is None:
+            return self._forward(q, k, v, forward_batch.positions, layer, forward_batch)
+        # Under prefill context parallelism each rank has some of the tokens, and stores all KV.
+        warnings.warn("the rig has split a prefill", stacklevel=1)
+        strategy, batch = get_cp_strategy(), forward_batch
+        whole = (strategy.gather_kv_cache(tensor.contiguous(), batch) for tensor in (q, k, v))
+        output = self._forward(*whole, batch.positions, layer, batch)
+        return strategy.shard_hidden_states(output, batch)
+
+    forward_decode = forward_extend
+
+    def _forward(self, q, k, v, positions, layer, batch):
+        pool = self.token_to_kv_pool
         buffers = pool.get_key_buffer(layer.layer_id), pool.get_value_buffer(layer.layer_id)
         index, ours = self._locate(batch.out_cache_loc, layer)
         for buffer, new in zip(buffers, (k, v), strict=True):
@@ -36,10 +50,8 @@ class PlainAttention(AttentionBackend):
             counts = batch.extend_seq_lens_cpu
         for row, count in zip(batch.req_pool_indices, counts, strict=True):
             mine = slice(start, start := start + count)
-            output[mine] = self._attend(q[mine], batch.positions[mine], row, buffers, layer)
+            output[mine] = self._attend(q[mine], positions[mine], row, buffers, layer)
         return output.flatten(1)
-
-    forward_decode = forward_extend
 
     def _attend(self, q, positions, row, buffers, layer):
         slots = self.req_to_token_pool.req_to_token[row, : int(positions.max()) + 1]

@@ -19,6 +19,7 @@ def install(hook):
     for name in ("inplace_all_reduce", "reg_all_gather_into_tensor", "reg_reduce_scatter_tensor"):
         setattr(state, name, getattr(state, name).__wrapped__)
     torch.cuda.is_current_stream_capturing = lambda: False
+    torch.cuda.current_stream = lambda: None
     hook(f"{_STATE}.initialize_model_parallel", _as_if_on_a_gpu)
     # For its AMX kernels, SGLang would give each rank KV heads of its own.
     hook("sglang.srt.configs.update_config.adjust_config_with_unaligned_cpu_tp", _keep_the_heads)
