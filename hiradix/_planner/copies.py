@@ -13,7 +13,7 @@ from hiradix._plans import PLANES, CopyPlan, CopyResult, Handles, Transfer
 from hiradix._stats import Stats, add_at_once
 from hiradix._tree.node import Backup, Copy, Part
 
-_BATCH_BYTES = 64 << 20  # A backup starts at this size, so the link works while we plan on.
+BATCH_BYTES = 64 << 20  # A backup starts at this size, so the link works while we plan on.
 
 
 class Ledger:
@@ -37,7 +37,7 @@ class Ledger:
         if part.packed:
             backup.packed[part.component] = backup.packed.get(part.component, 0) + len(pages)
         self._staged_bytes += len(pages) * part.host[0].stride * PLANES
-        if self._staged_bytes >= _BATCH_BYTES:
+        if self._staged_bytes >= BATCH_BYTES:
             self.start_backup()
         return backup
 

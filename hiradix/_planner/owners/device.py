@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
 from hiradix._keys import Key
 from hiradix._layout import FULL
+from hiradix._planner.copies import BATCH_BYTES
 from hiradix._planner.holds import Holds
 from hiradix._planner.owners.owner import Owner
 from hiradix._planner.policy.backups import Backups
@@ -15,6 +16,7 @@ from hiradix._planner.policy.retention import Retention
 from hiradix._planner.request import NotYet, PageTables, Request
 from hiradix._planner.residency import Residency
 from hiradix._planner.scope import operation
+from hiradix._plans import PLANES
 from hiradix._stats import Usage
 from hiradix._store.pages import Backend
 from hiradix._tree.node import Hold, Node, Part, Restore
@@ -127,14 +129,22 @@ class DeviceOwner(Owner):
     @operation
     def back_up_all(self) -> None:
         """Start to back up all that is worth keeping, hottest first."""
-        held = [part for hold in self.holds.taken for part in reversed(hold.parts())]
-        cached = [entry[-1] for queue in self._evictable for entry in reversed(queue.entries)]
-        self.residency.back_up(part for part in held + cached if part.kept and not part.node.dead)
+        if first := next((part for part in self._worth_keeping() if part.host is None), None):
+            # The link is idle while the host makes room, so a short head goes first.
+            size = PLANES * self.residency.packing.choose(first)[0]
+            if size and (page := first.node.start + BATCH_BYTES // size + 1) < first.node.end:
+                self.residency.radix.cut(first.node, page)
+        self.residency.back_up(self._worth_keeping())
 
     def make_room(self, free: Sequence[int]) -> None:
         """Evict until so many pages are free. FULL goes first, because its SWA leaves with it."""
         for c, pages in enumerate(free):
             self.evict(c, pages - self.pages.free_pages(c))
+
+    def _worth_keeping(self) -> Iterator[Part]:
+        held = [part for hold in self.holds.taken for part in reversed(hold.parts())]
+        cached = [entry[-1] for queue in self._evictable for entry in reversed(queue.entries)]
+        return (part for part in held + cached if part.kept and not part.node.dead)
 
     def _free_vacated(self) -> None:
         self.residency.settle()
