@@ -32,7 +32,7 @@ class Bundles:
         if len(self.members) < len(self.layout.components):
             self.layout = Layout(list(map(self._bundle, self.members)), self.layout.page_size)
         else:
-            self.members.sort()
+            self.members.sort()  # The geometry's own layout, which may be padded, is in this order.
 
     def _bundle(self, members: Sequence[int]) -> Component:
         components = [self.geometry.layout.components[c] for c in members]
