@@ -1,4 +1,4 @@
-"""A prefix cache for the FULL and sliding-window KV of LLMs, on the GPU and in host memory."""
+"""A prefix cache for the KV and recurrent state of LLMs, on the GPU and in host memory."""
 
 import importlib
 from typing import TYPE_CHECKING, Any
@@ -28,14 +28,14 @@ if TYPE_CHECKING:
     from hiradix._cache import PrefixCache
     from hiradix._lease import Lease
     from hiradix._step.buffers import StepBuffers
-    from hiradix._step.step import Pages, RaggedPages, Step
+    from hiradix._step.step import Pages, RaggedPages, States, Step
 
 # Imported on first use, so that a process with only a planner never loads torch.
 _LAZY = {
     "PrefixCache": "hiradix._cache",
     "Lease": "hiradix._lease",
     "StepBuffers": "hiradix._step.buffers",
-    **dict.fromkeys(("Pages", "RaggedPages", "Step"), "hiradix._step.step"),
+    **dict.fromkeys(("Pages", "RaggedPages", "States", "Step"), "hiradix._step.step"),
 }
 
 __all__ = [
@@ -63,6 +63,7 @@ __all__ = [
     "ReentryError",
     "RestartError",
     "StaleStepError",
+    "States",
     "Stats",
     "Step",
     "StepBuffers",

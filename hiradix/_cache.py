@@ -16,6 +16,8 @@ import torch.distributed as dist
 from hiradix._errors import (
     CacheFullError,
     InvalidArgumentError,
+    LayoutError,
+    UnsupportedError,
     Violation,
 )
 from hiradix._keys import Key, Namespace, Tokens, TokensLike, as_tokens, as_unchecked_tokens
@@ -31,7 +33,7 @@ from hiradix._step.context import Context
 from hiradix._step.requests import checked_match
 from hiradix._step.step import Step
 from hiradix._store.pools import Pools, Tensors, resolve_device
-from hiradix._store.sizing import pages_for_memory, pages_for_tokens, virtual_pages
+from hiradix._store.sizing import MIN_STATES, pages_for_memory, pages_for_tokens, virtual_pages
 from hiradix._transfer.engine import MakeEngine
 from hiradix._transfer.host import require_memory
 from hiradix._tree.node import Hints
@@ -51,6 +53,7 @@ class PrefixCache:
         pools: an engine's tensors by (layer, buffer name). Their first page is zeroed.
 
     Args:
+        device_states: the slots for recurrent state. By default, one for each 4,096 tokens.
         device: by default that of `pools`, or else the GPU if there is one.
         host_memory: the host tier's budget, for all components of this rank.
         verify: the canary's mode.
@@ -70,6 +73,7 @@ class PrefixCache:
         device: str | torch.device | None = None,
         device_memory: int | str | None = None,
         device_tokens: int | Mapping[str, int] | None = None,
+        device_states: int | None = None,
         pools: Tensors | None = None,
         host_memory: int | str = 0,
         verify: Verify = "off",
@@ -83,12 +87,16 @@ class PrefixCache:
             raise InvalidArgumentError(f"pack must be True, False or None, got {pack!r}")
         if engine is not None and not callable(engine):
             raise InvalidArgumentError(f"engine must be a ManualCopies or None, got {engine!r}")
+        if chunked := [component.name for component in layout.components if component.chunked]:
+            raise UnsupportedError(f"steps do not serve chunked windows, which {chunked} have")
         stored = stored_layout(layout, verify)
         host_bytes = parse_size(host_memory, "host_memory")
         require_memory(host_bytes)
         if host_bytes:
             require_host_page(stored, host_bytes)
-        ours = _make_pools(layout, stored, device, device_memory, device_tokens, pools)
+        ours = _make_pools(
+            layout, stored, device, device_memory, device_tokens, device_states, pools
+        )
         owner = OwnOwner(ours.pages)
         runtime = Runtime(
             ours, owner, host_bytes, verify=verify, pack=pack, group=group, engine=engine
@@ -183,10 +191,13 @@ class PrefixCache:
     def evict_device(self, tokens: int | None = None, component: str | None = None) -> None:
         """Move at least `tokens` of the coldest unheld tokens to the host, or all of them.
 
-        The component is FULL unless named. SWA pages leave with their FULL pages.
+        The component is FULL unless named. SWA pages and states leave with their FULL pages. For
+        a component of state, `tokens` counts states.
         """
         index = 0 if component is None else self.layout.index(component)
-        pages = self.layout.pages_for(_ALL if tokens is None else whole_number(tokens, "tokens"))
+        pages = self.layout._pages_in(
+            index, _ALL if tokens is None else whole_number(tokens, "tokens")
+        )
         self._context.call_soon(lambda: self._context.polled().owner.evict(index, pages))
 
     def evict_host(self, size: int | str | None = None) -> None:
@@ -259,7 +270,15 @@ class PrefixCache:
             raise CacheFullError(batch.reason)
         host = block._fill(batch, requests.pages)
         requests.end_aborted()  # Theirs may be the step that had these buffers.
-        step = Step(context, batch, block._fields, host, leases, fixed=buffers is not None)
+        step = Step(
+            context,
+            batch,
+            block._fields,
+            host,
+            block._state_slots,
+            leases,
+            fixed=buffers is not None,
+        )
         if buffers is not None and not layerwise:
             step._wait()
         return step
@@ -293,20 +312,27 @@ def _make_pools(
     device: str | torch.device | None,
     memory: int | str | None,
     tokens: int | Mapping[str, int] | None,
+    states: int | None,
     tensors: Tensors | None,
 ) -> Pools:
     if sum(option is not None for option in (memory, tokens, tensors)) != 1:
         raise InvalidArgumentError("give exactly one of device_memory, device_tokens and pools")
     if tensors is not None:
+        if states is not None:
+            raise InvalidArgumentError("pools have their own size, so give no device_states")
         where = None if device is None else resolve_device(device)
         theirs = Pools.adopt(layout, tensors, where, virtual_pages(layout))
+        if any(theirs.pages[c] < MIN_STATES for c in layout._states):
+            raise LayoutError(
+                f"a pool of states needs {MIN_STATES} slots after the reserved slot 0"
+            )
         return Pools(stored, theirs.device, theirs.pages, theirs.tensors)
     where = resolve_device(device)
     if memory is not None:
-        pages = pages_for_memory(stored, memory)
+        pages = pages_for_memory(stored, memory, states)
     else:
         assert tokens is not None
-        pages = pages_for_tokens(stored, tokens)
+        pages = pages_for_tokens(stored, tokens, states)
     size = sum((count + 1) * page for count, page in zip(pages, stored.page_bytes, strict=True))
     if where.type == "cpu":
         require_memory(size, "the pools' size")

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import math
 from collections.abc import Collection, Iterable, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import KW_ONLY, dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
 from hiradix._errors import LayoutError
-from hiradix._rules import Chunked, Full, rule_for
+from hiradix._rules import Full, rule_for
 from hiradix._units import whole_number
 
 FULL = 0
@@ -41,7 +41,7 @@ class Buffer:
     """One tensor of a layer: K, V, an MLA latent, scales. Its content is opaque.
 
     `shape` is that of one row, `dtype` a torch dtype or its name. A compressed buffer has
-    one row for every `tokens_per_row` tokens.
+    one row for every `tokens_per_row` tokens, and a row of recurrent state is one whole state.
     """
 
     layer: int
@@ -76,11 +76,16 @@ class Buffer:
 
 @dataclass(frozen=True)
 class Component:
-    """Buffers that share a reuse rule: FULL, or SWA with a `window` that counts the query."""
+    """Buffers that share a reuse rule: FULL, SWA with a `window` that counts the query, or
+    recurrent `state`. A `chunked` window starts anew at each multiple of its length, as in Llama-4.
+    """
 
     name: str
     buffers: Sequence[Buffer]
     window: int | None = None
+    _: KW_ONLY
+    chunked: bool = False
+    state: bool = False
 
     def __post_init__(self) -> None:
         if not isinstance(self.name, str):
@@ -89,22 +94,28 @@ class Component:
             raise LayoutError(f"component {self.name!r}: buffers must be a list of Buffer objects")
         # Layer order is the order of a restore.
         _set(self, buffers=tuple(sorted(self.buffers, key=lambda buffer: buffer.layer)))
+        what = f"component {self.name!r}"
+        if not (isinstance(self.chunked, bool) and isinstance(self.state, bool)):
+            raise LayoutError(f"{what}: chunked and state must be True or False")
         if self.window is not None:
-            window = _size(self.window, f"the window of component {self.name!r}")
-            _set(self, window=Chunked(window) if isinstance(self.window, Chunked) else window)
-            if not self.buffers:
-                raise LayoutError(f"component {self.name!r} has no buffers")
+            _set(self, window=_size(self.window, f"the window of {what}"))
+        elif self.chunked:
+            raise LayoutError(f"{what} is chunked, so it needs a window")
+        if (self.window or self.state) and not self.buffers:
+            raise LayoutError(f"{what} has no buffers")
+        if self.state and (self.window or any(b.tokens_per_row > 1 for b in self.buffers)):
+            raise LayoutError(f"{what} is recurrent state, which has no window or tokens_per_row")
 
 
 @dataclass(frozen=True)
 class Layout:
     """A model's components, and the page size in tokens.
 
-    `components[0]` is always FULL. A model with only SWA layers gets an empty one, whose pages
-    take no memory and only key the translation.
+    `components[0]` is always FULL, and those of recurrent state come last. A model without FULL
+    layers gets an empty one, whose pages take no memory and only key the translation.
 
     With `context_parallel=(size, rank)` this rank stores only the tokens whose
-    `position % size == rank`, so a page has `page_size / size` rows.
+    `position % size == rank`, so a page has `page_size / size` rows. States are not shared out.
     """
 
     components: Sequence[Component]
@@ -114,12 +125,14 @@ class Layout:
     def __post_init__(self) -> None:
         if not is_list_of(self.components, Component):
             raise LayoutError("components must be a list of Component objects")
-        full = [c for c in self.components if c.window is None] or [Component("full", ())]
+        windows = [c for c in self.components if c.window is not None]
+        states = [c for c in self.components if c.state]
+        full = [c for c in self.components if not (c.window or c.state)] or [Component("full", ())]
         if len(full) > 1:
             raise LayoutError("only one component may have no window: merge the FULL layers")
         _set(
             self,
-            components=(*full, *(c for c in self.components if c.window is not None)),
+            components=(*full, *windows, *states),
             page_size=_size(self.page_size, "page_size"),
         )
         if not self.buffers:
@@ -135,7 +148,7 @@ class Layout:
         whole_number(size, "the context-parallel size", 1, LayoutError)
         if whole_number(rank, "the context-parallel rank", 0, LayoutError) >= size:
             raise LayoutError(f"context-parallel rank {rank} is not below the size {size}")
-        for buffer in self.buffers:
+        for buffer in (b for c in self.components if not c.state for b in c.buffers):
             what = f"buffer {buffer.name!r} of layer {buffer.layer}"
             if size > 1 and buffer.tokens_per_row > 1:
                 raise LayoutError(f"{what} is compressed, which context parallelism cannot shard")
@@ -171,7 +184,7 @@ class Layout:
 
     @cached_property
     def layers(self) -> tuple[int, ...]:
-        """The layers that own KV."""
+        """The layers that own KV or state."""
         return tuple(sorted({buffer.layer for buffer in self.buffers}))
 
     def index(self, component: str) -> int:
@@ -182,6 +195,8 @@ class Layout:
         return names.index(component)
 
     def rows_per_page(self, buffer: Buffer) -> int:
+        if buffer in self._state_buffers:
+            return 1
         return self.page_size // (buffer.tokens_per_row * self.context_parallel[0])
 
     def buffer_bytes(self, buffer: Buffer) -> int:
@@ -206,12 +221,37 @@ class Layout:
 
     @cached_property
     def _rules(self) -> tuple[Full, ...]:
-        return tuple(rule_for(c.window, self.page_size) for c in self.components)
+        return tuple(
+            rule_for(c.window, self.page_size, chunked=c.chunked, state=c.state)
+            for c in self.components
+        )
+
+    @cached_property
+    def _paged(self) -> range:
+        """The components that have KV for each token: FULL, and the `_windows`."""
+        return range(sum(not c.state for c in self.components))
+
+    @cached_property
+    def _windows(self) -> range:
+        return self._paged[1:]
+
+    @cached_property
+    def _states(self) -> range:
+        return range(len(self._paged), len(self.components))
+
+    @cached_property
+    def _state_buffers(self) -> frozenset[Buffer]:
+        return frozenset(b for c in self.components if c.state for b in c.buffers)
+
+    def _pages_in(self, component: int, count: int) -> int:
+        """`count` is in the unit that users size the component by: tokens, or states."""
+        return count if component in self._states else self.pages_for(count)
 
     def _with_buffers(self, extra: Sequence[Sequence[Buffer]]) -> Layout:
         """The same bytes as this rank stores them, with `extra[i]` added to component i."""
-        size, components = self.context_parallel[0], []
+        components = []
         for component, more in zip(self.components, extra, strict=True):
+            size = 1 if component.state else self.context_parallel[0]
             ours = [replace(b, tokens_per_row=b.tokens_per_row * size) for b in component.buffers]
             components.append(replace(component, buffers=(*ours, *more)))
         return Layout(components, self.page_size)

@@ -40,6 +40,11 @@ class Lease:
         return self._request.length
 
     @property
+    def next_snapshot(self) -> int | None:
+        """End a step at this `length`, and its recurrent state is cached. None without state."""
+        return self._request.next_snapshot(self._context.layout) if self._request.states else None
+
+    @property
     def error(self) -> HiradixError | None:
         """A `CopyError`, `CorruptionError` or `RestartError` once its KV cannot be trusted."""
         return self._request.hold.tip.error

@@ -65,13 +65,6 @@ class Window(Full):
         return min(widest, self.step_pages(start, end))
 
 
-class Chunked(int):
-    """A window that starts anew at each multiple of its length, as in Llama-4.
-
-    To whatever sizes a pool it is a plain window, which it never exceeds. Steps do not support it.
-    """
-
-
 @dataclass(frozen=True, slots=True)
 class Chunk(Full):
     """A query reads from the last multiple of `tokens`."""
@@ -85,7 +78,22 @@ class Chunk(Full):
         return page - page % (math.lcm(self.tokens, self.page_size) // self.page_size)
 
 
-def rule_for(window: int | None, page_size: int) -> Full:
+@dataclass(frozen=True, slots=True)
+class State(Full):
+    """A query reads one state, which sums up all tokens before it. Page n is the state after page
+    n of the tokens, and a request that has gone on from there has a copy of its own.
+
+    | 0 1 2 3 | 4 5 6 7 | 8 9
+                        ^        position 8 reads page 1, and position 9 no cached page
+    """
+
+    def first_page(self, position: int) -> int:
+        return max(position - 1, 0) // self.page_size
+
+
+def rule_for(
+    window: int | None, page_size: int, *, chunked: bool = False, state: bool = False
+) -> Full:
     if window is None:
-        return Full(page_size)
-    return (Chunk if isinstance(window, Chunked) else Window)(page_size, window)
+        return (State if state else Full)(page_size)
+    return (Chunk if chunked else Window)(page_size, window)

@@ -100,6 +100,7 @@ class Runtime(Generic[AnyOwner]):
             "verify": self.verify,
             "page_size": layout.page_size,
             "the components and their windows": {c.name: c.window for c in layout.components},
+            "the reuse rules": [type(rule).__name__ for rule in layout._rules],
             "the bytes of a page of each component": layout.page_bytes,
             "the pages of each device pool": list(self.pools.pages),
             "the bytes of the host tier": self._shape.total_bytes,

@@ -1,13 +1,13 @@
 """Counters and occupancy, as users see them."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 
 @dataclass
 class Stats:
     """Counts since the cache was made.
 
-    Each prompt token is in exactly one of the five `hit_` and `miss_` counts. A host hit is a
+    Each prompt token is in exactly one of the six `hit_` and `miss_` counts. A host hit is a
     token that the device alone could not have served. Copies count their bytes as unpacked.
     """
 
@@ -32,6 +32,7 @@ class Stats:
     host_evicted_pages: int = 0
     violations: int = 0
     restarts: int = 0
+    miss_state: int = 0
 
     @property
     def hit_rate(self) -> float:
@@ -63,11 +64,12 @@ class Usage:
 
 @dataclass(frozen=True)
 class Capacity:
-    """`device` is in tokens, by component name. `host` is in bytes."""
+    """`device` is in tokens and `states` in states, by component name. `host` is in bytes."""
 
     device: dict[str, Usage]
     host: Usage
     copies_in_flight: int
+    states: dict[str, Usage] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)

@@ -58,6 +58,15 @@ def _states(usage: Usage) -> dict[str, int]:
     return {"free": usage.free, "evictable": usage.evictable, "held": usage.held}
 
 
+def _pools(name: str, help_: str, pools: Mapping[str, Usage]) -> _Family:
+    values: dict[tuple[str, ...], float] = {
+        (component, state): count
+        for component, usage in pools.items()
+        for state, count in _states(usage).items()
+    }
+    return _Family(f"hiradix_{name}", help_, ("component", "state"), values)
+
+
 def _families(cache: _Cache) -> Iterator[_Family]:
     s = cache.stats()
     yield _one("requests_total", "Requests admitted.", s.requests)
@@ -71,11 +80,12 @@ def _families(cache: _Cache) -> Iterator[_Family]:
     )
     yield _by(
         "miss_tokens_total",
-        "Prompt tokens computed: never seen, FULL pages evicted, or a window missing.",
+        "Prompt tokens computed: never seen, FULL pages evicted, or a window or state missing.",
         "reason",
         unseen=s.miss_unseen,
         evicted=s.miss_evicted,
         window=s.miss_window,
+        state=s.miss_state,
     )
     for name, help_, backup, restore in (
         ("copies_total", "Copies that succeeded.", s.backups, s.restores),
@@ -105,16 +115,9 @@ def _families(cache: _Cache) -> Iterator[_Family]:
         capacity = cache.capacity()
     except ClosedError:
         return  # A closed cache keeps its counts, and must not fail the whole scrape.
-    yield _Family(
-        "hiradix_device_tokens",
-        "Occupancy of the device pools.",
-        ("component", "state"),
-        {
-            (component, state): tokens
-            for component, usage in capacity.device.items()
-            for state, tokens in _states(usage).items()
-        },
-    )
+    yield _pools("device_tokens", "Occupancy of the device pools.", capacity.device)
+    if capacity.states:
+        yield _pools("device_states", "Occupancy of the pools of recurrent state.", capacity.states)
     yield _by("host_bytes", "Occupancy of the host tier.", "state", **_states(capacity.host))
     yield _one("copies_in_flight", "Copies not yet retired.", capacity.copies_in_flight)
 

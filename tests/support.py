@@ -123,10 +123,10 @@ def write_all(cache, step, batch):
         step.write(layer, *new_rows(cache, batch, layer, len(step.tokens)))
 
 
-def assert_reads(cache, step, batch):
+def assert_reads(cache, step, batch, components=None):
     ranks, rank = cache.layout.context_parallel
     size = cache.layout.page_size
-    for component in cache.layout.components:
+    for component in components or cache.layout.components:
         for buffer in component.buffers:
             pages = step.pages(buffer.layer, component.name)
             pool = pages.kv[[b for b in component.buffers if b.layer == buffer.layer].index(buffer)]
@@ -148,9 +148,8 @@ def assert_idle(cache):
     cache.synchronize()
     cache.check()
     capacity = cache.capacity()
-    assert [usage.held for usage in (*capacity.device.values(), capacity.host)] == [0] * (
-        len(capacity.device) + 1
-    )
+    pools = (*capacity.device.values(), *capacity.states.values(), capacity.host)
+    assert [usage.held for usage in pools] == [0] * len(pools)
 
 
 def odd_layout(page_size):

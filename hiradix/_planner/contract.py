@@ -2,7 +2,7 @@
 
 A request has one life, whoever owns the device pages:
 
-    match ─▶ (hold) ─▶ restore ─▶ admit ─▶ publish, slide ... ─▶ finish ─▶ release
+    match ─▶ (hold) ─▶ restore ─▶ admit ─▶ publish, snapshot, slide ... ─▶ finish ─▶ release
 
 Positions are in pages, and lists by component, unless a name says tokens. Each copy plan goes to
 `submit` as it is made, and its result comes back through `retire`. The same calls and results
@@ -22,12 +22,13 @@ from hiradix._planner.holds import Holds
 from hiradix._planner.owners.owner import Owner
 from hiradix._planner.packing import Packing
 from hiradix._planner.policy.retention import Retention
+from hiradix._planner.policy.states import review
 from hiradix._planner.request import NotYet, PageTables, Request
 from hiradix._planner.residency import Residency
 from hiradix._planner.scope import operation
-from hiradix._plans import PLANES, ArenaShape, CopyPlan, CopyResult
+from hiradix._plans import PLANES, ArenaShape, CopyPlan, CopyResult, Handles
 from hiradix._stats import Capacity, Stats, Usage, add_at_once
-from hiradix._tree.node import CHECKPOINT, Backup, Hold, Node, Restore, Resume
+from hiradix._tree.node import CHECKPOINT, SPARE, Backup, Hold, Node, Part, Restore, Resume
 from hiradix._tree.radix import Lookup, Radix
 
 AnyOwner = TypeVar("AnyOwner", bound=Owner, covariant=True)
@@ -52,7 +53,7 @@ class Planner(Generic[AnyOwner]):
         pools = [owner.capacity(c) for c in self.components]
         self.residency = Residency(self.radix, pools, shape, self.ledger, self.packing, self.stats)
         self.scope, self.holds = self.residency.scope, Holds(self.residency)
-        self.retention = Retention(layout, pools[1:])
+        self.retention = Retention(layout, [pools[c] for c in layout._windows], owner.grid)
         owner.attach(self.residency, self.holds, self.retention)
 
     def match(self, key: Key, tokens: int | None = None) -> Lookup:
@@ -110,7 +111,7 @@ class Planner(Generic[AnyOwner]):
 
     @operation
     def admit(self, request: Request, again: bool = False, served: Lookup | None = None) -> None:
-        """The held request is about to run: count it, and choose the windows that it leaves.
+        """The held request is about to run: count it, and choose the windows and states it leaves.
 
         Only the first call counts. One that comes `again` says nothing about where others resume.
         An engine whose device cache the tree does not know says what was `served`, for the counts.
@@ -122,11 +123,15 @@ class Planner(Generic[AnyOwner]):
         resumes = [Resume(found.hit, found.hit)]
         if not again:
             self._count(tokens + request.key.lookahead, served or found)
+            request.snapshots = self.retention.snapshots(tokens, found)
             resumes = self.retention.for_prompt(tokens, found)
         if tokens // self.layout.page_size > longest:
             resumes.append(Resume(longest, longest))
         request.resumes, request.found = resumes, found._replace(path=[])
         self.holds.keep(request.hold, [r for r in resumes if r.last >= found.hit])
+        if not again and request.end == found.hit > 0:
+            for c in self.layout._states:
+                self._review(request, request.hold.tip.parts[c])
         self.owner.admitted(request)
 
     @operation
@@ -148,8 +153,29 @@ class Planner(Generic[AnyOwner]):
         self.owner.published(request, pages)
 
     @operation
+    def snapshot(self, request: Request, page: int, component: int, slot: Handles) -> bool:
+        """Offer the tree the admitted request's state after `page` pages, which it has published.
+
+        The forward that writes `slot` is queued. Returns whether the owner has taken it.
+        """
+        if not 0 < page <= request.end or request.hold.tip.dead:
+            return False
+        node = self.radix.cut(request.hold.tip, page)
+        self.radix.cut(node, page - 1)
+        part = node.parts[component]
+        if not part.resident:
+            part.worth = SPARE  # Whatever it was worth when it was last here.
+        taken = self.owner.take_state(request, part, slot)
+        if part.resident:
+            self._review(request, part)
+        return taken
+
+    @operation
     def slide(self, request: Request, position: int) -> None:
-        """Let go of the held SWA pages that the query at token `position` does not read."""
+        """Let go of the held SWA pages and state that the query at token `position` does not read.
+
+        The forward that reads them last is queued.
+        """
         self.holds.slide(request.hold, self.layout.first_pages(position))
 
     @operation
@@ -200,7 +226,12 @@ class Planner(Generic[AnyOwner]):
     def capacity(self) -> Capacity:
         arena, evictable = self.residency.arena, self.radix.order.host.weight
         host = Usage(arena.capacity * PLANES, arena.free * PLANES, evictable * PLANES)
-        return Capacity(self.owner.usage(), host, len(self.ledger.in_flight))
+        paged, states = map(self.owner.usage, (self.layout._paged, self.layout._states))
+        return Capacity(paged, host, len(self.ledger.in_flight), states)
+
+    def _review(self, request: Request, newest: Part) -> None:
+        prompt = request.prompt_tokens // self.layout.page_size
+        self.holds.keep_states(request.hold, review(newest, request.snapshots, prompt))
 
     def _frame(self, request: Request, below: Node, end: int) -> Hold:
         tip = self.radix.cut(below, end) if end else self.radix.root(request.key)
@@ -216,9 +247,9 @@ class Planner(Generic[AnyOwner]):
         found = request.found
         hold = self._frame(request, found.path[-1] if found.hit else request.hold.tip, found.hit)
         # The link is idle until the copy starts, so the owner takes the hold first only if it must.
-        restore = self.owner.fill(hold, request.end, extra, targets)
+        restores = self.owner.fill(hold, request.end, extra, targets)
         self._move(request, hold)
-        if restore is not None:
+        for restore in restores:
             hold.restore = restore.id
             self.holds.take(restore.hold)
 
@@ -236,14 +267,18 @@ class Planner(Generic[AnyOwner]):
                 self.holds.release(copy.hold)
 
     def _count(self, tokens: int, found: Lookup) -> None:
-        size = self.layout.page_size
+        size, windows = self.layout.page_size, found.hit
+        if self.layout._states and found.path:  # How far it would have come without them.
+            path, end = found.path[-1].ancestry(), min(found.stored, found.path[-1].end)
+            windows = max(windows, self.radix.resumable(path, end, states=False))
         add_at_once(
             self.stats,
             requests=1,
             prompt_tokens=tokens,
             hit_device=found.device_hit * size,
             hit_host=(found.hit - found.device_hit) * size,
-            miss_window=(found.stored - found.hit) * size,
+            miss_state=(windows - found.hit) * size,
+            miss_window=(found.stored - windows) * size,
             miss_evicted=(found.seen - found.stored) * size,
             miss_unseen=tokens - found.seen * size,
         )

@@ -74,7 +74,7 @@ class Holds:
         for resume in resumes if hold.hints.keep and hold.tip.end else ():
             end = min(resume.last, hold.tip.end)
             for c, start in enumerate(layout.first_pages(resume.first * layout.page_size)):
-                if c != FULL and start < end:
+                if c in layout._windows and start < end:
                     cut(hold.tip, start := shared_start(self._radix, hold.tip, c, start))
                     for node in cut(hold.tip, end).ancestry(start):
                         part = node.parts[c]
@@ -84,6 +84,16 @@ class Holds:
                             self._stamp(hold, part)
             if resume.is_end and end and end == resume.last and len(hold.starts) > 1:
                 cut(hold.tip, end).open_end = True
+
+    def keep_states(self, hold: Hold, worths: Iterable[tuple[Part, int]]) -> None:
+        """Give states on the hold's path their worth. Only the first counts as used."""
+        for index, (part, worth) in enumerate(worths if hold.hints.keep else ()):
+            if not index:
+                part.worth = worth
+                self._stamp(hold, part)
+            elif part.worth != worth:
+                part.worth = worth
+                self._requeue(part)
 
     def _stamp(self, hold: Hold, part: Part) -> None:
         part.used = max(part.used, self.clock + hold.hints.priority * self._residency.turnover)

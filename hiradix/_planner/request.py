@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from hiradix._keys import Key
 from hiradix._plans import Handles
-from hiradix._tree.node import NO_HINTS, NOWHERE, Hints, Hold, Part, Resume
+from hiradix._tree.node import NO_HINTS, NOWHERE, Hints, Hold, Part, Resume, Snapshot
 from hiradix._tree.radix import Lookup
 
 
@@ -32,6 +32,7 @@ class Request:
         self.holders = 0
         self.admitted = False
         self.resumes: Sequence[Resume] = ()
+        self.snapshots: Sequence[Snapshot] = ()
         self.offered = found.hit  # The pages before this one have been offered to the host,
         self.checked = 0  # and the canary has read the bytes of those before this one.
 

@@ -19,12 +19,13 @@ from hiradix._tree.node import Part
 
 class Admission:
     def __init__(self, planner: Planner[OwnOwner]) -> None:
-        self._planner, self._owner, self._layout = planner, planner.owner, planner.layout
-        self._pools = planner.residency.pools
+        self._owner, self._layout = planner.owner, planner.layout
+        paged = len(self._layout._paged)  # A request has all its slots for state from the start.
+        self._pools, self._rules = planner.residency.pools[:paged], self._layout._rules[:paged]
 
     def require_fit(self, start: int, end: int, chunk: int) -> None:
         """The pools must be able to take one request from token `start` to `end` in chunks."""
-        for c, rule in enumerate(self._layout._rules):
+        for c, rule in enumerate(self._rules):
             if rule.step_pages(start, end) <= (pool := self._pools[c]):
                 continue
             if (peak := rule.peak_pages(start, end, chunk)) > pool:
@@ -45,7 +46,7 @@ class Admission:
 
     def for_step(self, growing: Sequence[tuple[PagedRequest, int]]) -> NotYet | None:
         """Give each request pages up to its end: all or nothing."""
-        owner, components = self._owner, self._planner.components
+        owner, components = self._owner, self._layout._paged
         demand = [sum([max(0, end - r.ends[c]) for r, end in growing]) for c in components]
         needed = demand.copy()
         # Steps within the promises to their own requests need leave room for no others.
@@ -71,7 +72,7 @@ class Admission:
 
     def _most(self, request: PagedRequest) -> list[int]:
         span = (request.length, request.prompt_tokens, request.chunk)
-        rules = zip(self._layout._rules, self._pools, strict=True)
+        rules = zip(self._rules, self._pools, strict=True)
         return [min(rule.most_pages(*span), pool) for rule, pool in rules]
 
     def _promises(self) -> dict[PagedRequest, list[int]]:
@@ -80,7 +81,7 @@ class Admission:
         for request in [r for r in self._owner.running if r.room < r.prompt_tokens]:
             # What it alone holds comes back as its window moves on.
             ours = [end - request.end for end in request.ends]
-            for c, start in enumerate(request.hold.starts[1:], 1):
+            for c, start in enumerate(request.hold.starts[1 : len(ours)], 1):
                 ours[c] += sum(
                     n.pages for n in request.hold.tip.ancestry(start) if n.parts[c].locks == 1
                 )

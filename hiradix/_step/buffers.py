@@ -17,7 +17,7 @@ from hiradix._gpu import current_stream, on_device, refuse_capture
 from hiradix._layout import Layout
 from hiradix._native import extension, upload, upload_into
 from hiradix._plans import round_up
-from hiradix._step.fields import NO_SLOT, Fields, describe
+from hiradix._step.fields import NO_SLOT, Fields, describe, state_slots
 from hiradix._step.requests import Batch
 from hiradix._store.pages import OwnPages
 from hiradix._units import format_size
@@ -78,7 +78,7 @@ class StepBuffers:
         refuse_capture(device, "making a step's buffers")
         self._layout, self._device = layout, device
         self._limits = {"tokens": tokens, "requests": requests, "length": length}
-        self._places = _Places(len(layout.components), tokens, requests, layout.pages_for(length))
+        self._places = _Places(len(layout._paged), tokens, requests, layout.pages_for(length))
         self._whole = _exact or self._places.size <= _WHOLE_BYTES
         self._mapping: mmap.mmap | None = None
         # Tensors made in inference mode could not be refilled outside it.
@@ -86,6 +86,10 @@ class StepBuffers:
         with torch.inference_mode(False) if inference else contextlib.nullcontext():
             self._block = self._allocate(self._places.size)
             self._fields = self._places.tensors(self._block)
+            self._state_slots: torch.Tensor | None = None
+            if layout._states:
+                empty = state_slots(layout, (), requests)
+                self._state_slots = upload(empty, device)
         self._targets: Fields[Any] = self._fields
         if not self._whole and device.type == "cpu":  # numpy assigns in a tenth of torch's time.
             self._targets = self._places.arrays(self._block.numpy())
@@ -132,9 +136,12 @@ class StepBuffers:
         if self._batch is not None and self._batch.stale is None:
             self._batch.stale = "its buffers hold a newer step"
         self._batch, layout, places = batch, self._layout, self._places
+        if self._state_slots is not None:
+            slots = state_slots(layout, batch.requests, self._limits["requests"])
+            upload_into(self._state_slots, slots)
         if not self._whole:
             width = layout.pages_for(max(map(add, batch.starts, batch.counts), default=0))
-            places = _Places(len(layout.components), len(batch.tokens), len(batch.requests), width)
+            places = _Places(len(layout._paged), len(batch.tokens), len(batch.requests), width)
         block = np.zeros(places.size, np.uint8)
         host = places.arrays(block)
         describe(layout, batch, pages, host)

@@ -27,9 +27,10 @@ class Context:
     def __init__(self, layout: Layout, runtime: Runtime[OwnOwner]) -> None:
         self.layout, self.stats, self.alone = layout, runtime.planner.stats, runtime.agreement.alone
         self.closed = False
-        self._memory: tuple[Runtime[OwnOwner], Writer] | None = (
+        self._memory: tuple[Runtime[OwnOwner], Writer, Writer] | None = (
             runtime,
             Writer(layout, runtime.pools),
+            Writer(layout, runtime.pools, states=True),
         )
         self.requests = _requests_of(runtime)
         self.later: deque[Callable[[], object]] = deque()
@@ -43,6 +44,10 @@ class Context:
     @property
     def writer(self) -> Writer:
         return self._open()[1]
+
+    @property
+    def state_writer(self) -> Writer:
+        return self._open()[2]
 
     def call(self, function: Callable[..., T], *arguments: Any) -> T:
         if self._lock._is_owned():
@@ -94,7 +99,7 @@ class Context:
             runtime.executor.close()
             self._memory = self.requests.seal = None  # Leases and steps may outlive the cache.
 
-    def _open(self) -> tuple[Runtime[OwnOwner], Writer]:
+    def _open(self) -> tuple[Runtime[OwnOwner], Writer, Writer]:
         if self.closed or self._memory is None:
             raise ClosedError("the cache is closed")
         return self._memory

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from array import array
+from collections.abc import Sequence
 from typing import Any, Generic, NamedTuple, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
 from hiradix._layout import FULL, Layout
-from hiradix._step.requests import Batch
+from hiradix._step.requests import Batch, LeasedRequest
 from hiradix._store.pages import OwnPages
 
 NO_SLOT = -1
@@ -46,6 +47,16 @@ def describe(layout: Layout, batch: Batch, pages: OwnPages, out: Fields[NDArray[
     if ranks > 1:
         out.lengths[:requests] = (out.lengths[:requests] + (ranks - 1 - rank)) // ranks
         out.slots[:, :tokens][:, out.positions[:tokens] % ranks != rank] = NO_SLOT
+
+
+def state_slots(layout: Layout, requests: Sequence[LeasedRequest], room: int) -> NDArray[np.int64]:
+    """For each component of state, the sources and then the targets of `room` requests."""
+    slots = np.zeros((len(layout._states), 2, room), np.int64)
+    slots[:, 1] = NO_SLOT
+    for index, (sources, targets) in enumerate(slots[:, :, : len(requests)]):
+        sources[:] = [request.states[index].source for request in requests]
+        targets[:] = [request.states[index].target for request in requests]
+    return slots
 
 
 def _describe_one(layout: Layout, batch: Batch, pages: OwnPages, out: Fields[NDArray[Any]]) -> None:

@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
+import numpy as np
+
 from hiradix._errors import (
     ClosedError,
     CopyError,
@@ -14,9 +16,10 @@ from hiradix._errors import (
     StaleStepError,
 )
 from hiradix._keys import Key, Tokens, require_valid
-from hiradix._layout import FULL
+from hiradix._layout import FULL, Layout
 from hiradix._planner.contract import Planner
 from hiradix._planner.owners.own import OwnOwner, PagedRequest
+from hiradix._planner.owners.state_slots import SLOTS, StateSlots
 from hiradix._planner.request import NotYet
 from hiradix._planner.scope import operation
 from hiradix._plans import Handles
@@ -34,6 +37,12 @@ class LeasedRequest(PagedRequest):
         self.generated: list[int] = []  # Committed tokens that `key` does not have yet.
         self.batch: Batch | None = None
         self.released = False
+
+    def next_snapshot(self, layout: Layout) -> int:
+        """The length at which its next step should end: a wanted one, or a page of its answer."""
+        size, length = layout.page_size, self.length
+        wanted = (s.page * size for s in self.snapshots if s.page * size > length)
+        return next(wanted, layout.pages_for(max(length + 1, self.prompt_tokens)) * size)
 
 
 @dataclass(eq=False, slots=True)
@@ -86,11 +95,11 @@ class Requests:
 
     @operation
     def admit(self, request: LeasedRequest) -> NotYet | None:
-        """Reserve the hit, FULL pages for the prompt, and SWA pages for its first chunk."""
+        """Reserve the hit, FULL pages for the prompt, SWA pages for its first chunk, and slots."""
         layout, hit, tokens = self.layout, request.length, request.prompt_tokens
-        ends = [layout.pages_for(min(tokens, hit + request.chunk))] * len(layout.components)
+        ends = [layout.pages_for(min(tokens, hit + request.chunk))] * len(layout._paged)
         ends[FULL] = layout.pages_for(tokens)
-        extra = [end - request.found.hit for end in ends]
+        extra = [end - request.found.hit for end in ends] + [SLOTS] * len(layout._states)
         if refusal := self._admission.for_request(request) or self.planner.restore(request, extra):
             return refusal
         self.planner.admit(request)
@@ -120,7 +129,9 @@ class Requests:
             offset += count
         return self._open(Batch(requests, tokens, counts, starts), growing)
 
-    def check_commit(self, batch: Batch, accepted: Sequence[int] | None) -> Sequence[int]:
+    def check_commit(
+        self, batch: Batch, accepted: Sequence[int] | None, rewound: bool = False
+    ) -> Sequence[int]:
         """How many tokens each request may commit."""
         batch.require_fresh()
         for request in batch.requests:
@@ -128,13 +139,24 @@ class Requests:
                 self.require_usable(request)
         taken = batch.counts if accepted is None else _check_accepted(accepted, batch.counts)
         if self._aborted:
-            return [0 if r.released else n for r, n in zip(batch.requests, taken, strict=True)]
+            taken = [0 if r.released else n for r, n in zip(batch.requests, taken, strict=True)]
+        if (
+            self.layout._states
+            and not rewound
+            and any(0 < n < count for n, count in zip(taken, batch.counts, strict=True))
+        ):
+            raise InvalidArgumentError(
+                "the step's states include tokens that were not accepted: write those after "
+                "the accepted tokens to their targets, and commit with rewound=True"
+            )
         return taken
 
     @operation
     def commit(self, batch: Batch, accepted: Sequence[int]) -> None:
         """Keep the first `accepted[i]` tokens of each request, and roll the rest back."""
         batch.stale = "it has ended"
+        if self.layout._states:
+            self._advance_states(batch, accepted)
         if accepted is batch.counts and len(batch.tokens) == len(batch.requests):
             self._commit_one_each(batch)
         else:
@@ -182,7 +204,8 @@ class Requests:
             if (batch := request.batch) is not None and batch.stale in (None, str(error)):
                 first = request.length // self.layout.page_size
                 pages = old.owner.tables(request, first, min(request.ends))
-                withheld.setdefault(batch, []).append(pages)
+                tables = [*pages.tables, *(slots.handles() for slots in request.states)]
+                withheld.setdefault(batch, []).append(pages._replace(tables=tables))
         self.owner.withhold({b: pages for b, pages in withheld.items() if not b.deserted})
         old.abandon(str(error), error)
 
@@ -198,7 +221,7 @@ class Requests:
     @operation
     def _end_aborted(self) -> None:
         for request in [r for r in self._aborted if r.batch is None or r.batch.stale]:
-            self._publish(request)
+            self._publish(request, last=True)
             self.planner.finish(request)
             self.owner.backups.back_up_offers()
             self.owner.end(request)
@@ -214,6 +237,12 @@ class Requests:
                 request.batch.stale = "one of its leases is in a newer step"
             request.batch = batch
         return batch
+
+    def _advance_states(self, batch: Batch, accepted: Sequence[int]) -> None:
+        for request, taken in zip(batch.requests, accepted, strict=True):
+            page, within = divmod(request.length + taken, self.layout.page_size)
+            for slots in request.states if taken else ():
+                slots.advance(0 if within else page)
 
     def _commit_one_each(self, batch: Batch) -> None:
         """A plain decode step, which is most steps."""
@@ -255,7 +284,7 @@ class Requests:
                 f"the lease has {start} tokens, so the step must go on with prompt[{start}:]"
             )
 
-    def _publish(self, request: LeasedRequest) -> None:
+    def _publish(self, request: LeasedRequest, *, last: bool = False) -> None:
         """Put the computed whole pages in the tree, and unlock SWA pages behind the window."""
         if request.generated:
             request.key.extend(request.generated)
@@ -268,7 +297,25 @@ class Requests:
                     self.seal(c, request.key, start, handles)
             self.planner.publish(request, pages)
             request.hold.full_pages(start, out=request.pages[start:end])
+        for slots in request.states:
+            # Of an answer's states, only the last is of use.
+            if slots.saved and (last or request.length <= request.prompt_tokens):
+                self._snapshot(request, slots, replace_slot=not last)
         self.planner.slide(request, request.length)
+
+    def _snapshot(self, request: LeasedRequest, slots: StateSlots, *, replace_slot: bool) -> None:
+        """Give the tree the saved slot. Without another to take its place, it stays saved."""
+        c, slot = slots.component, np.array([slots.saved], np.int32)
+        if replace_slot and not self.owner.available(c):
+            return
+        if self.seal is not None:
+            self.seal(c, request.key, slots.saved_page - 1, slot)
+        if replace_slot:  # First, or the tree might evict the state that it was just given.
+            self.owner.evict(c, 1 - self.pages.free_pages(c))
+        if self.planner.snapshot(request, slots.saved_page, c, slot):
+            slots.own.remove(slots.saved)
+            slots.own += self.pages.allocate(c, int(replace_slot)).tolist()
+        slots.saved = 0
 
 
 def checked_match(planner: Planner[OwnOwner], key: Key) -> Lookup:

@@ -17,6 +17,7 @@ from hiradix._native import upload
 from hiradix._step.context import Context
 from hiradix._step.fields import Fields
 from hiradix._step.requests import Batch
+from hiradix._step.write import Writer
 from hiradix._verify.canary import Canary, Span
 
 
@@ -43,18 +44,33 @@ class RaggedPages(NamedTuple):
     last_page_len: torch.Tensor
 
 
+class States(NamedTuple):
+    """What a recurrent layer reads and writes. Each of its `pools` is (slots, *state shape).
+
+    Request i goes on from `pool[sources[i]]`, which it must not write, and leaves its new state
+    in `pool[targets[i]]`. A request without tokens yet has the source 0, which is all zeros.
+    """
+
+    pools: tuple[torch.Tensor, ...]
+    sources: torch.Tensor
+    targets: torch.Tensor
+
+
 @dataclass
 class _Progress:
     waited: set[tuple[int | None, object]] = field(default_factory=set)
     streams: set[int] = field(default_factory=set)
     writes: bool = False
     written: set[int] = field(default_factory=set)
+    """The layers whose KV it has written, and in `written_states` those whose state it has."""
+    written_states: set[int] = field(default_factory=set)
+    knows_targets: bool = False
 
 
 class Step:
     """From `PrefixCache.prepare`. Its tokens are those of its leases, laid end to end.
 
-    In padding, tokens, positions, lengths and tables are 0, and slots are -1.
+    In padding, tokens, positions, lengths, tables and sources are 0, and slots and targets are -1.
     """
 
     def __init__(
@@ -63,12 +79,13 @@ class Step:
         batch: Batch,
         fields: Fields[torch.Tensor],
         host: Fields[NDArray[Any]],
+        state_slots: torch.Tensor | None,
         leases: Sequence[object],
         *,
         fixed: bool,
     ) -> None:
         self._context, self._batch, self._fixed = context, batch, fixed
-        self._fields, self._host = fields, host
+        self._fields, self._host, self._state_slots = fields, host, state_slots
         self._leases = leases  # A lease that nobody refers to is released.
         self._executor = context.runtime.executor
         ledger = context.requests.planner.ledger
@@ -118,6 +135,16 @@ class Step:
             self._context.layout.components[index].window,
         )
 
+    def states(self, layer: int, component: str | None = None) -> States:
+        """Waits like `wait(layer)`. Name the component if the layer has state in several."""
+        writer = self._context.state_writer
+        index = self._component(layer, component, writer)
+        self.wait(layer)
+        self._progress.knows_targets = True
+        pools = (t.tensor[:, 0] for t in writer.targets(layer) if t.component == index)
+        assert self._state_slots is not None
+        return States(tuple(pools), *self._state_slots[index - self._context.layout._states.start])
+
     def ragged_pages(self, layer: int, component: str | None = None) -> RaggedPages:
         """The real requests' page table, in new tensors."""
         layout = self._context.layout
@@ -146,6 +173,10 @@ class Step:
         """
         self._context.call(self._write, layer, tensors)
 
+    def write_states(self, layer: int, *tensors: torch.Tensor) -> None:
+        """Store the layer's new states: for each buffer in layout order, (requests, *shape)."""
+        self._context.call(self._write_states, layer, tensors)
+
     def unpadded(self) -> Step:
         """The same step with every tensor narrowed to what is real. This one stays as it is."""
         fields, tokens, requests = self._fresh(), self.num_tokens, self.num_requests
@@ -159,14 +190,19 @@ class Step:
             query_starts=fields.query_starts[: requests + 1],
             tables=fields.tables[:, :requests],
         )
+        if self._state_slots is not None:
+            view._state_slots = self._state_slots[..., :requests]
         return view
 
-    def commit(self, accepted: Sequence[int] | None = None) -> None:
+    def commit(self, accepted: Sequence[int] | None = None, *, rewound: bool = False) -> None:
         """End the step, once its forward is queued. Other requests can then hit its tokens.
 
-        With `accepted`, lease i keeps only its first `accepted[i]` tokens of this step.
+        With `accepted`, lease i keeps only its first `accepted[i]` tokens of this step. If that is
+        some but not all, `rewound` must confirm that its target holds the state after them.
         """
-        self._context.call(self._commit, accepted)
+        if not isinstance(rewound, bool):
+            raise InvalidArgumentError(f"rewound must be True or False, got {rewound!r}")
+        self._context.call(self._commit, accepted, rewound)
 
     def cancel(self) -> None:
         """End the step and keep none of it. Does nothing if the step has ended."""
@@ -175,7 +211,7 @@ class Step:
     def _wait(self, layer: int | None = None, *, noted: bool = True) -> None:
         """Only a `noted` wait counts as a sign that the forward has run."""
         self._fresh()
-        if layer is not None:
+        if layer is not None and layer not in self._context.state_writer.layers:
             self._context.writer.targets(layer)
         stream, device = None, self._executor.device
         if device.type == "cuda":
@@ -201,25 +237,43 @@ class Step:
         writer.write(layer, tensors, fields.slots, fields.real_tokens)
         self._progress.written.add(layer)
 
-    def _commit(self, accepted: Sequence[int] | None) -> None:
-        context, progress = self._context, self._progress
+    def _write_states(self, layer: int, tensors: tuple[torch.Tensor, ...]) -> None:
+        fields, writer = self._fresh(), self._context.state_writer
+        writer.require_fit(layer, tensors, len(fields.lengths))
+        self._wait(layer)
+        assert self._state_slots is not None
+        writer.write(layer, tensors, self._state_slots[:, 1], fields.real_tokens)
+        self._progress.written_states.add(layer)
+
+    def _commit(self, accepted: Sequence[int] | None, rewound: bool) -> None:
+        context = self._context
         refuse_capture(self._executor.device, "committing a step")
-        taken = context.requests.check_commit(self._batch, accepted)
-        # A replayed graph writes without passing through here.
-        if progress.writes and not self._fixed:
-            if missing := [n for n in context.layout.layers if n not in progress.written]:
-                raise InvalidArgumentError(f"the step has not written the layers {missing}")
-        elif not progress.waited and not self._fixed and any(taken):
-            # Its pages still hold the KV of whoever had them last.
-            raise InvalidArgumentError(
-                "the step has written no KV: run its forward first, or `cancel` it. A forward "
-                "that writes the pools by other means must call `wait` before it does"
-            )
+        taken = context.requests.check_commit(self._batch, accepted, rewound)
+        if not self._fixed:  # A replayed graph writes without passing through here.
+            self._require_written(any(taken))
         self._wait(noted=False)
         if (canary := context.runtime.canary) is not None:
             on_device(self._executor.device, lambda: self._check(canary))
         self._executor.mark()
         context.requests.commit(self._batch, taken)
+
+    def _require_written(self, keeps_tokens: bool) -> None:
+        """Otherwise its pages and slots still hold what whoever had them last has left."""
+        context, progress = self._context, self._progress
+        if progress.writes:
+            if missing := [n for n in context.writer.layers if n not in progress.written]:
+                raise InvalidArgumentError(f"the step has not written the layers {missing}")
+        elif not progress.waited and keeps_tokens:
+            raise InvalidArgumentError(
+                "the step has written no KV: run its forward first, or `cancel` it. A forward "
+                "that writes the pools by other means must call `wait` before it does"
+            )
+        if keeps_tokens and (progress.written_states or not progress.knows_targets):
+            layers = context.state_writer.layers
+            if missing := [n for n in layers if n not in progress.written_states]:
+                raise InvalidArgumentError(
+                    f"the step has not written the state of layers {missing}"
+                )
 
     def _cancel(self) -> None:
         if self._batch.stale is None and not self._context.closed:
@@ -230,10 +284,10 @@ class Step:
         self._batch.require_fresh()
         return self._fields
 
-    def _component(self, layer: int, name: str | None) -> int:
+    def _component(self, layer: int, name: str | None, writer: Writer | None = None) -> int:
         self._fresh()
-        layout = self._context.layout
-        found = {layout.components[t.component].name for t in self._context.writer.targets(layer)}
+        layout, targets = self._context.layout, (writer or self._context.writer).targets(layer)
+        found = {layout.components[target.component].name for target in targets}
         if name is None and len(found) == 1:
             (name,) = found
         if not isinstance(name, str) or name not in found:
@@ -246,7 +300,7 @@ class Step:
         Tags are checked on every step, and bytes on the first step that reads them.
         """
         batch, layout = self._batch, self._context.layout
-        for c in range(len(layout.components)):
+        for c in layout._paged:
             table = self._fields.tables[c]
             for read_bytes in (False, True):
                 spans, cells = [], []
@@ -262,5 +316,17 @@ class Step:
                 if spans:
                     pages = table.take(upload(np.concatenate(cells), table.device))
                     canary.check(c, spans, pages, read_bytes=read_bytes)
+        for index, c in enumerate(layout._states):
+            assert self._state_slots is not None
+            spans, rows = [], []
+            for row, request in enumerate(batch.requests):
+                slots, tip = request.states[index], request.hold.tip
+                if request.length and slots.source not in slots.own and tip.error is None:
+                    spans.append(Span(request.key, tip, tip.end - 1, tip.end))
+                    rows.append(row)
+            if spans:
+                sources = self._state_slots[index, 0]
+                read = sources.take(upload(np.array(rows), sources.device))
+                canary.check(c, spans, read, read_bytes=True)
         for request in batch.requests:
             request.checked = request.end

@@ -1,4 +1,4 @@
-"""Stores a layer's new KV in the pools, and skips padding."""
+"""Stores a layer's new KV or state in the pools, and skips padding."""
 
 from __future__ import annotations
 
@@ -26,25 +26,32 @@ class Target(NamedTuple):
 
 
 class Writer:
-    def __init__(self, layout: Layout, pools: Pools) -> None:
-        self._page_size, self._device = layout.page_size, pools.device
-        self._native = extension(pools.device)
-        self._layers: dict[int, list[Target]] = {layer: [] for layer in layout.layers}
-        ranks, rank = layout.context_parallel
-        for c, component in enumerate(layout.components):
+    """For the layout's KV, or else for its `states`, whose slots are pages of one row."""
+
+    def __init__(self, layout: Layout, pools: Pools, *, states: bool = False) -> None:
+        self._page_size, self._device = 1 if states else layout.page_size, pools.device
+        # The kernel is made for many short rows, and a state is one long one.
+        self._native = None if states else extension(pools.device)
+        self._first = layout._states.start if states else 0
+        self._kind = "state" if states else "KV" if layout._states else "buffers"
+        self._layers: dict[int, list[Target]] = {}
+        ranks, rank = (1, 0) if states else layout.context_parallel
+        for c in layout._states if states else layout._paged:
             # The canary's tags come last in `raw`, and are no target.
-            for buffer, raw in zip(component.buffers, pools.raw[c], strict=False):
+            for buffer, raw in zip(layout.components[c].buffers, pools.raw[c], strict=False):
                 period = buffer.tokens_per_row * ranks
                 tensor = pools.tensors[buffer.layer, buffer.name]
                 phase = rank if ranks > 1 else period - 1
-                self._layers[buffer.layer].append(Target(c, buffer, tensor, raw, period, phase))
+                target = Target(c, buffer, tensor, raw, period, phase)
+                self._layers.setdefault(buffer.layer, []).append(target)
+        self.layers = sorted(self._layers)
 
     def targets(self, layer: int) -> list[Target]:
         try:
             return self._layers[layer]
         except (KeyError, TypeError):
             raise InvalidArgumentError(
-                f"layer {layer!r} has no buffers; {[*self._layers]} have"
+                f"layer {layer!r} has no {self._kind}; {self.layers} have"
             ) from None
 
     def require_fit(self, layer: int, sources: Sequence[torch.Tensor], tokens: int) -> None:
@@ -77,8 +84,9 @@ class Writer:
             if not len(source):
                 return
             rows = source if source[0].is_contiguous() else source.contiguous()
+            ours = slots[target.component - self._first]
             if self._native is None:
-                self._write_by_torch(target, as_bytes(rows), slots[target.component], real_tokens)
+                self._write_by_torch(target, as_bytes(rows), ours, real_tokens)
                 continue
             self._native.write_rows(
                 self._device.index,
@@ -93,7 +101,7 @@ class Writer:
                 rows.data_ptr(),
                 rows.stride(0) * rows.element_size(),
                 len(rows),
-                slots[target.component].data_ptr(),
+                ours.data_ptr(),
                 real_tokens.data_ptr(),
             )
 

@@ -38,7 +38,7 @@ def join_path(radix: Radix, tip: Node, slack: int) -> None:
     while not lower.dead and (upper := lower.parent) is not None and upper.parent is not None:
         if upper.open_end or len(upper.children) > 1:
             resume = upper.end
-        elif lower.end - upper.start <= longest and _alike(upper, lower):
+        elif lower.end - upper.start <= longest and _alike(upper, lower, layout._states):
             firsts = layout.first_pages(max(0, resume - slack) * layout.page_size)
             stamps = list(map(_stamp, upper.parts, lower.parts, firsts))
             if None not in stamps:
@@ -47,7 +47,9 @@ def join_path(radix: Radix, tip: Node, slack: int) -> None:
         lower = upper
 
 
-def _alike(upper: Node, lower: Node) -> bool:
+def _alike(upper: Node, lower: Node, states: range) -> bool:
+    if states and any(upper.parts[c].resident for c in states):  # Each has a worth of its own.
+        return False
     if not lower.parts[FULL].resident or _reported(upper) != _reported(lower):
         return False
     return all(map(_same_state, upper.parts, lower.parts))

@@ -15,9 +15,9 @@ from hiradix._plans import PACKED, Direction, Extent, Handles
 
 # What a part is worth. Less is evicted first, and only KEPT displaces its like.
 SPARE = 0  # SWA in mid-prompt, and whatever a request asked not to keep
-CHECKPOINT = 1  # the window at the end of a prefill chunk
+CHECKPOINT = 1  # the window at the end of a prefill chunk, and a state that a later one supersedes
 DUPLICATE = 2  # the host copy of a KEPT part that the device will hold for a while yet
-KEPT = 3  # FULL, and the windows where a request is likely to resume
+KEPT = 3  # FULL, and the windows and states where a request is likely to resume
 
 
 class Resume(NamedTuple):
@@ -27,6 +27,14 @@ class Resume(NamedTuple):
     last: int
     is_end: bool = False
     worth: int = KEPT
+
+
+class Snapshot(NamedTuple):
+    """A request should leave its state after `page` pages. Several go on from a `branch`."""
+
+    page: int
+    worth: int = KEPT
+    branch: bool = False
 
 
 class Hints(NamedTuple):
@@ -57,6 +65,8 @@ class Part:
     """About to leave the device, so its host copy is not a mere duplicate."""
     overflows: bool = False
     """Its bytes are known not to pack."""
+    branch: bool = False
+    """Several paths go on from this state, so no later one supersedes it."""
     device_entry: Any = field(default=None, repr=False)
     host_entry: Any = field(default=None, repr=False)
 

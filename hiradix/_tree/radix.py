@@ -20,7 +20,8 @@ class Lookup(NamedTuple):
 
     0 ...... device_hit ...... hit ...... stored ...... seen
              no restore needed  |  FULL is there,  |  ghosts: FULL
-                                |  a window is not |  was evicted
+                                |  a window or the |  was evicted
+                                |  state is not    |
     """
 
     path: list[Node]
@@ -70,15 +71,21 @@ class Radix:
         return Lookup(path, device_hit, hit, stored, seen)
 
     def resumable(
-        self, upward: Iterable[Node], end: int, *, device_only: bool = False, floor: int = 0
+        self,
+        upward: Iterable[Node],
+        end: int,
+        *,
+        device_only: bool = False,
+        floor: int = 0,
+        states: bool = True,
     ) -> int:
-        """The last page boundary up to `end` at which every window is whole.
+        """The last page boundary up to `end` with every window whole, and the `states` there.
 
         A gap in one component moves the boundary up, where another component may have a gap, so
         this is no minimum over components. The search gives up below `floor`.
         """
-        size = self.layout.page_size
-        firsts = self.layout.first_pages(end * size)[1:]
+        size, others = self.layout.page_size, slice(1, None if states else len(self.layout._paged))
+        firsts = self.layout.first_pages(end * size)[others]
         for node in upward:
             if end < floor or not firsts or node.end <= min(firsts):
                 break
@@ -88,16 +95,17 @@ class Radix:
                     missing = part.device is None and (device_only or part.host is None)
                     if missing and first < min(node.end, end):
                         end = max(node.start, self.layout._rules[c].fresh_start(end))
-                        firsts = self.layout.first_pages(end * size)[1:]
+                        firsts = self.layout.first_pages(end * size)[others]
                         break
                 else:
                     break
         return end
 
-    def can_resume(self, node: Node) -> bool:
+    def can_resume(self, node: Node, *, states: bool = True) -> bool:
         """Whether all that a request needs to resume at the node's end is in some tier."""
-        whole = not node.end or node.parts[FULL].resident
-        return whole and self.resumable(node.ancestry(), node.end, floor=node.end) == node.end
+        if (end := node.end) and not node.parts[FULL].resident:
+            return False
+        return self.resumable(node.ancestry(), end, floor=end, states=states) == end
 
     def root(self, key: Key) -> Node:
         """The namespace's root. The caller locks it, or else `drop_if_empty` would not run."""

@@ -43,10 +43,10 @@ def page_heads(key: Key, page_size: int, start: int, end: int) -> Heads:
 
 def with_tags(layout: Layout) -> Layout:
     """The tags lie in a layer after the last, so that no real layer waits for them."""
-    layer = layout.layers[-1] + 1
+    layer, size = layout.layers[-1] + 1, layout.page_size
     return layout._with_buffers(
         [
-            [Buffer(layer, c.name, (_HEAD + len(c.buffers),), "int64", layout.page_size)]
+            [Buffer(layer, c.name, (_HEAD + len(c.buffers),), "int64", 1 if c.state else size)]
             if c.buffers
             else []
             for c in layout.components

@@ -43,14 +43,21 @@ def check_own_pages(planner: Planner[OwnOwner]) -> None:
     nodes = check_planner(planner)
     for request in running:
         for node in request.hold.tip.ancestry():
-            held = request.pages[node.start : node.end]
+            ours = request.pages[node.start : node.end]
             _require(
-                np.array_equal(held, _pages(node.parts[FULL])), "a lease lost the pages of", node
+                np.array_equal(ours, _pages(node.parts[FULL])), "a lease lost the pages of", node
             )
+        for slots in request.states:
+            if request.length and slots.source not in slots.own:
+                part = request.hold.tip.parts[slots.component]
+                held = part.locks and request.length == part.node.end * planner.layout.page_size
+                _require(held and [slots.source] == [*_pages(part)], "a lease lost its state")
     for c in planner.components:
         owned = [_pages(node.parts[c]) for node in nodes]
         for request in running:
-            owned.append(backend.translate(c, request.pages[request.end : request.ends[c]]))
+            if c in planner.layout._paged:
+                owned.append(backend.translate(c, request.pages[request.end : request.ends[c]]))
+            owned += [slots.handles() for slots in request.states if slots.component == c]
         withheld = [pages.tables[c] for step in planner.owner.withheld.values() for pages in step]
         capacity = backend.capacity(c)
         everything = np.sort(np.concatenate([*owned, *withheld, backend.free_lists[c].contents()]))
@@ -59,7 +66,7 @@ def check_own_pages(planner: Planner[OwnOwner]) -> None:
             "device pages are leaked or have two owners in component",
             c,
         )
-        if c == FULL:
+        if c not in planner.layout._windows:
             continue
         for node in nodes:
             if node.parts[c].device is not None:
@@ -99,6 +106,8 @@ def _check_node(planner: Planner[Owner], node: Node) -> None:
                 _require(planner.ledger.in_flight.get(copy.id) is copy, "a lost copy at", node)
                 _require(part in copy.parts and part.host is not None, "a stray copy at", node)
         _require(part.restore is None or part.locks, "a restore's target is unlocked at", node)
+    for c in planner.layout._states:
+        _require(pages == 1 or not node.parts[c].resident, "a state spans pages at", node)
     if node.dead:
         return
     _require(parent.children.get(node.label) is node, "a broken link to", node)

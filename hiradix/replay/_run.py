@@ -35,6 +35,7 @@ class Setting:
     _: KW_ONLY
     device_memory: int | str | None = None
     device_tokens: int | Mapping[str, int] | None = None
+    device_states: int | None = None
     host_memory: int | str = 0
     chunk: int = CHUNK
     pack: bool = False
@@ -53,9 +54,15 @@ class Setting:
                 "nothing would be packed: that takes bfloat16 pages of about 12 KiB or more"
             )
         if self.device_memory is not None and self.device_tokens is None:
-            name, pages = "device_memory", pages_for_memory(layout, self.device_memory)
+            name, pages = (
+                "device_memory",
+                pages_for_memory(layout, self.device_memory, self.device_states),
+            )
         elif self.device_tokens is not None and self.device_memory is None:
-            name, pages = "device_tokens", pages_for_tokens(layout, self.device_tokens)
+            name, pages = (
+                "device_tokens",
+                pages_for_tokens(layout, self.device_tokens, self.device_states),
+            )
         else:
             raise InvalidArgumentError("give exactly one of device_memory and device_tokens")
         # The free lists and the arena's records are real, even though the pages are not.
@@ -142,6 +149,7 @@ class Replayer:
                 "unseen": stats.miss_unseen,
                 "evicted": stats.miss_evicted,
                 "window": stats.miss_window,
+                "state": stats.miss_state,
                 "never_fit": self._never_fit_tokens,
             },
             "bytes_copied": {"to_host": stats.backup_bytes, "to_device": stats.restore_bytes},
@@ -153,8 +161,9 @@ class Replayer:
             "device_tokens": {
                 component.name: pages * layout.page_size
                 for component, pages in zip(layout.components, setting._pages, strict=True)
-                if component.buffers
+                if component.buffers and not component.state
             },
+            "device_states": setting._pages[-1] if layout._states else 0,
             "device_bytes": setting.device_bytes,
             "host_bytes": setting._host_bytes,
             "packed": setting.pack,
@@ -165,8 +174,11 @@ class Replayer:
         while requests.admit(request := requests.match(Key(prompt), chunk)):
             self._wait_for_copies()
         hit = request.length
-        for start in range(hit, len(prompt), chunk):
-            piece = prompt[start : start + chunk]
+        while (start := request.length) < len(prompt):
+            end = start + chunk
+            if request.states:
+                end = min(end, request.next_snapshot(self._setting.layout))
+            piece = prompt[start:end]
             while isinstance(batch := requests.prepare([request], piece, [len(piece)]), NotYet):
                 self._wait_for_copies()
             requests.commit(batch, requests.check_commit(batch, None))

@@ -16,7 +16,7 @@ from hiradix._planner.policy.retention import Retention
 from hiradix._planner.request import NotYet, PageTables, Request
 from hiradix._planner.residency import Residency
 from hiradix._planner.scope import operation
-from hiradix._plans import PLANES
+from hiradix._plans import PLANES, Handles
 from hiradix._stats import Usage
 from hiradix._store.pages import Backend
 from hiradix._tree.node import Hold, Node, Part, Restore
@@ -44,14 +44,14 @@ class DeviceOwner(Owner):
     def available(self, component: int) -> int:
         return self.pages.free_pages(component) + self._evictable[component].weight
 
-    def usage(self) -> dict[str, Usage]:
-        size, free = self.layout.page_size, self.pages.free_pages
-        return {
-            part.name: Usage(
-                self.capacity(c) * size, free(c) * size, self._evictable[c].weight * size
-            )
-            for c, part in enumerate(self.layout.components)
-        }
+    def usage(self, components: range) -> dict[str, Usage]:
+        usage = {}
+        for c in components:
+            component = self.layout.components[c]
+            pages = (self.capacity(c), self.pages.free_pages(c), self._evictable[c].weight)
+            unit = 1 if component.state else self.layout.page_size
+            usage[component.name] = Usage(*(count * unit for count in pages))
+        return usage
 
     def lack(self, demand: Sequence[int]) -> NotYet | None:
         """Why so many pages cannot be freed."""
@@ -76,7 +76,7 @@ class DeviceOwner(Owner):
 
     def fill(
         self, hold: Hold, start: int, extra: Sequence[int], targets: PageTables | None
-    ) -> Restore | None:
+    ) -> list[Restore]:
         missing = _missing(hold) if start < hold.tip.end else []
         demand = list(extra) or [0] * len(hold.starts)
         for part in missing:
@@ -85,25 +85,12 @@ class DeviceOwner(Owner):
             self.holds.take(hold)
             self.make_room(demand)
             missing = missing and _missing(hold)  # An eviction may have split its nodes.
-        if not missing:
-            return None
-        groups = {c: [p for p in missing if p.component == c] for c in range(len(demand))}
-        new = {
-            c: self.pages.allocate(c, sum(part.node.pages for part in parts))
-            for c, parts in groups.items()
-            if parts
-        }
-        restore = self.residency.start_restore(hold, missing, new)
-        for c, handles in new.items():
-            done = 0
-            for part in groups[c]:
-                self.residency.place(
-                    part, handles[done : (done := done + part.node.pages)], restore
-                )
-            if c != FULL:
-                full = np.concatenate([part.node.full_pages for part in groups[c]])
-                self.pages.link(c, full, handles)
-        return restore
+        # An engine may copy a whole state before its first layer, so states go first and alone.
+        return [
+            self._start_restore(hold, parts, components)
+            for components in (self.layout._states, self.layout._paged)
+            if components and (parts := [part for part in missing if part.component in components])
+        ]
 
     def take(self, hold: Hold, key: Key, pages: PageTables) -> None:
         if self.residency.vacated:  # Or their unlinks would come after our links, and undo them.
@@ -111,6 +98,13 @@ class DeviceOwner(Owner):
         edges = {pages.end, *(pages.end - len(table) for table in pages.tables)}
         for node in self.holds.grow(hold, key, edges):
             self._adopt(node, pages)
+
+    def take_state(self, request: Request, part: Part, slot: Handles) -> bool:
+        if taken := part.device is None:
+            self.residency.place(part, slot.copy())
+            self.residency.radix.order.requeue(part)
+            self.backups.offer_state(request, part)
+        return taken
 
     def published(self, request: Request, pages: PageTables) -> None:
         if pages.start < request.prompt_tokens // self.layout.page_size:
@@ -141,6 +135,25 @@ class DeviceOwner(Owner):
         for c, pages in enumerate(free):
             self.evict(c, pages - self.pages.free_pages(c))
 
+    def _start_restore(self, hold: Hold, missing: Sequence[Part], components: range) -> Restore:
+        groups = {c: [part for part in missing if part.component == c] for c in components}
+        new = {
+            c: self.pages.allocate(c, sum(part.node.pages for part in parts))
+            for c, parts in groups.items()
+            if parts
+        }
+        restore = self.residency.start_restore(hold, missing, new)
+        for c, handles in new.items():
+            done = 0
+            for part in groups[c]:
+                self.residency.place(
+                    part, handles[done : (done := done + part.node.pages)], restore
+                )
+            if c in self.layout._windows:
+                full = np.concatenate([part.node.full_pages for part in groups[c]])
+                self.pages.link(c, full, handles)
+        return restore
+
     def _worth_keeping(self) -> Iterator[Part]:
         held = [part for hold in self.holds.taken for part in reversed(hold.parts())]
         cached = [entry[-1] for queue in self._evictable for entry in reversed(queue.entries)]
@@ -149,7 +162,7 @@ class DeviceOwner(Owner):
     def _free_vacated(self) -> None:
         self.residency.settle()
         for component, handles, full in self.residency.vacated:
-            if component != FULL:
+            if component in self.layout._windows:
                 self.pages.unlink(component, full)
             self.pages.free(component, handles)
         self.residency.vacated.clear()
@@ -161,7 +174,7 @@ class DeviceOwner(Owner):
         duplicate = node.parts[FULL].device is not None
         if not duplicate:
             self.residency.place(node.parts[FULL], our_full.copy())
-        for part in node.parts[1:]:
+        for part in node.parts[1 : len(pages.tables)]:
             if (ours := pages.of(part)) is None:
                 continue
             if duplicate:

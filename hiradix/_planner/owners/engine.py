@@ -16,9 +16,9 @@ from hiradix._store.pages import Backend
 class EngineOwner(DeviceOwner):
     """`chunk` is the most tokens that the engine prefills in one forward, if it has a limit."""
 
-    def __init__(self, pages: Backend, chunk: int = 0) -> None:
+    def __init__(self, pages: Backend, chunk: int = 0, grid: int = 0) -> None:
         super().__init__(pages)
-        self._chunk = chunk
+        self._chunk, self.grid = chunk, grid
         self._turned_over = 0
         """The pages that were evicted, or whose request began or ended, since the last top-up."""
 
@@ -46,10 +46,10 @@ class EngineOwner(DeviceOwner):
 
     @operation
     def evict_tokens(self, tokens: Sequence[int]) -> None:
-        """Free at least `tokens` more of each component, or all that is unlocked."""
+        """Free at least so many more tokens, or states, of each component, or all it can."""
         # A decoding engine asks for a page a request, and would be back on every step.
         wanted = [
-            tokens[c] and max(self.layout.pages_for(tokens[c]), grain)
+            tokens[c] and max(self.layout._pages_in(c, tokens[c]), grain)
             for c, grain in enumerate(self.residency.grains)
         ]
         self.make_room([self.pages.free_pages(c) + pages for c, pages in enumerate(wanted)])

@@ -16,7 +16,7 @@ from hiradix._planner.policy.retention import Retention
 from hiradix._planner.request import PageTables, Request
 from hiradix._planner.residency import Residency
 from hiradix._plans import Handles
-from hiradix._tree.node import Hold, Restore
+from hiradix._tree.node import Hold, Part, Restore
 
 _BATCH_TOKENS = 256  # Generated tokens go to the host together, or each page would be a copy.
 
@@ -36,7 +36,10 @@ class HostOnlyOwner(Owner):
         super().attach(residency, holds, retention)
         # A prefix that does not fit the host with its windows would only flush it.
         self.longest = bisect_right(range(1, 1 << 31), residency.arena.capacity, key=self._size)
-        size, windows = self.layout.page_size, [c.window or 0 for c in self.layout.components[1:]]
+        size, windows = (
+            self.layout.page_size,
+            [c.window for c in self.layout.components if c.window],
+        )
         self._lag = min([max(_BATCH_TOKENS, size), *(size + window - 1 for window in windows)])
 
     def due(self, request: Request) -> int:
@@ -58,22 +61,24 @@ class HostOnlyOwner(Owner):
         # After a flush, what the request has computed may come from the old weights.
         if last > request.offered and not tip.dead:
             # If a page found no room or overflowed, the engine may still have it.
-            start = tip.end if radix.can_resume(tip) else radix.lookup(request.key, last).hit
-            pages = self._read(read, start, [start, *[last] * len(tip.parts[1:])], last)
+            whole = radix.can_resume(tip, states=False)
+            start = tip.end if whole else radix.lookup(request.key, last).hit
+            tables = self._read(read, start, [start, *[last] * len(tip.parts[1:])], last).tables
+            pages = PageTables(start, last, tables[: len(self.layout._paged)])
         request.offered = max(request.offered, end)
         return pages
 
     def fill(
         self, hold: Hold, start: int, extra: Sequence[int], targets: PageTables | None
-    ) -> Restore | None:
+    ) -> list[Restore]:
         if targets is None:
-            return None
+            return []
         self.residency.radix.cut(hold.tip, start)
         parts = [part for part in reversed(hold.parts()) if part.node.start >= start]
         pages = {
             c: targets.tables[c][max(0, first - start) :] for c, first in enumerate(hold.starts)
         }
-        return self.residency.start_restore(hold, parts, pages)
+        return [self.residency.start_restore(hold, parts, pages)]
 
     def take(self, hold: Hold, key: Key, pages: PageTables) -> None:
         edges = {pages.end}  # In each node, the engine has all of a component's pages or none.
@@ -87,15 +92,21 @@ class HostOnlyOwner(Owner):
                 return self.holds.retreat(hold)
         return None
 
+    def take_state(self, request: Request, part: Part, slot: Handles) -> bool:
+        if part.resident:
+            return False
+        self.residency.save(part, slot, needed=request.hold.hints.keep)
+        return part.resident
+
     def published(self, request: Request, pages: PageTables) -> None:
         """Nobody knows where the request will end, and by then the engine has freed the slack.
         So the last window and its slack are always saved, and become spare as it goes on."""
         hold, resume = request.hold, self.retention.for_end(request.end)
         firsts = self.layout.first_pages(resume.first * self.layout.page_size)
-        for first in firsts:
-            self.residency.radix.cut(hold.tip, max(first, pages.start))
+        for c in self.layout._paged:
+            self.residency.radix.cut(hold.tip, max(firsts[c], pages.start))
         nodes = list(hold.tip.ancestry(pages.start))[::-1]
-        parts = [node.parts[c] for c in range(1, len(firsts)) for node in nodes]
+        parts = [node.parts[c] for c in self.layout._windows for node in nodes]
         for needed in (True, False):
             for part in parts:
                 wanted = (part.kept or part.node.start >= firsts[part.component]) == needed

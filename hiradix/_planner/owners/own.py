@@ -11,6 +11,7 @@ import numpy as np
 from hiradix._keys import Key
 from hiradix._layout import FULL
 from hiradix._planner.owners.device import DeviceOwner
+from hiradix._planner.owners.state_slots import SLOTS, StateSlots
 from hiradix._planner.request import PageTables, Request
 from hiradix._store.pages import OwnPages
 from hiradix._tree.node import Hints
@@ -33,6 +34,7 @@ class PagedRequest(Request):
         )  # The reserved part. Joining these is the fastest way to a table.
         self.ends: list[int] = []
         self.room = 0  # The tokens for which every component has a page.
+        self.states: Sequence[StateSlots] = ()
 
 
 class OwnOwner(DeviceOwner):
@@ -57,10 +59,16 @@ class OwnOwner(DeviceOwner):
                 self.pages.free(component, handles)
 
     def begin(self, request: PagedRequest, ends: Sequence[int]) -> None:
-        """Give a request that holds its hit a page table, and free pages up to `ends`."""
+        """Give a request that holds its hit a page table, free pages up to `ends`, and slots."""
         request.pages = np.empty(ends[FULL] + self.layout.pages_for(1024), np.int32)
         request.hold.full_pages(out=request.pages[: request.end])
         request.ends = [request.end] * len(ends)
+        if states := self.layout._states:
+            held = [request.hold.tip.parts[c].device for c in states]
+            request.states = [
+                StateSlots(c, self.pages.allocate(c, SLOTS).tolist(), 0 if s is None else int(s[0]))
+                for c, s in zip(states, held, strict=True)
+            ]
         self.running[request] = None
         self.grow(request, ends)
 
@@ -68,6 +76,8 @@ class OwnOwner(DeviceOwner):
         """Free what the request has not published."""
         tokens = request.end * self.layout.page_size
         self.shrink(request, tokens, tokens)
+        for slots in request.states:
+            self.pages.free(slots.component, slots.handles())
         del self.running[request]
 
     def grow(self, request: PagedRequest, ends: Sequence[int]) -> None:

@@ -10,8 +10,9 @@ from hiradix._planner.holds import Holds
 from hiradix._planner.policy.retention import Retention
 from hiradix._planner.request import NotYet, PageTables, Request
 from hiradix._planner.residency import Residency
+from hiradix._plans import Handles
 from hiradix._stats import Usage
-from hiradix._tree.node import Hold, Restore
+from hiradix._tree.node import Hold, Part, Restore
 from hiradix._tree.radix import Lookup
 
 
@@ -20,6 +21,8 @@ class Owner(ABC):
 
     longest = 1 << 62
     """The most pages of one request that are worth caching."""
+    grid = 0
+    """The engine can leave a state only at multiples of so many tokens, or else of a page."""
     confirms_backups = False
     """Whether no restore may follow a backup that can still fail. Packed ones never may."""
 
@@ -36,7 +39,7 @@ class Owner(ABC):
         """The device pages that the tree may keep."""
         return 0
 
-    def usage(self) -> dict[str, Usage]:
+    def usage(self, components: range) -> dict[str, Usage]:
         return {}
 
     def shortage(self, found: Lookup, extra: Sequence[int]) -> NotYet | None:
@@ -46,12 +49,16 @@ class Owner(ABC):
     @abstractmethod
     def fill(
         self, hold: Hold, start: int, extra: Sequence[int], targets: PageTables | None
-    ) -> Restore | None:
+    ) -> list[Restore]:
         """Start to copy what the device lacks of the hold. It has the pages before `start`."""
 
     @abstractmethod
     def take(self, hold: Hold, key: Key, pages: PageTables) -> None:
         """Grow the hold over these pages, as far as there is room for them."""
+
+    @abstractmethod
+    def take_state(self, request: Request, part: Part, slot: Handles) -> bool:
+        """Fill the part from the slot, if it lacks the state and there is room."""
 
     @abstractmethod
     def published(self, request: Request, pages: PageTables) -> None:

@@ -6,9 +6,10 @@ from collections.abc import Callable
 
 from hiradix._planner.request import Request
 from hiradix._planner.residency import Residency
-from hiradix._tree.node import Node
+from hiradix._tree.node import Node, Part
 
 _RESERVE_TOKENS = 16384  # Two usual prefill chunks.
+_TOKENS_OF_A_STATE = 4096  # A prefill leaves about one state for so many.
 
 
 class Backups:
@@ -28,6 +29,11 @@ class Backups:
         ):
             self.offers.append((request.hold.tip, request.offered))
         request.offered = request.end
+
+    def offer_state(self, request: Request, part: Part) -> None:
+        """For a state that comes after its page was offered."""
+        if request.hold.hints.keep and part.node.end <= request.offered:
+            self.offers.append((part.node, part.node.start))
 
     def back_up_offers(self) -> None:
         residency, order = self._residency, self._residency.radix.order
@@ -52,9 +58,12 @@ class Backups:
         self._reserves = list(map(max, self._reserves, wanted))
 
     def _fitting_reserves(self, tokens: int, pool_share: int) -> list[int]:
-        residency = self._residency
-        pages, host = residency.radix.layout.pages_for(tokens), residency.arena.capacity // 4
+        residency, layout = self._residency, self._residency.radix.layout
+        host, states = residency.arena.capacity // 4, -(-tokens // _TOKENS_OF_A_STATE)
+        wanted = [states if c.state else layout.pages_for(tokens) for c in layout.components]
         return [
             min(pages, pool // pool_share, host // stride) if stride else 0
-            for pool, stride in zip(residency.pools, residency.packing.strides, strict=True)
+            for pages, pool, stride in zip(
+                wanted, residency.pools, residency.packing.strides, strict=True
+            )
         ]

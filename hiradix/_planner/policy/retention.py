@@ -1,20 +1,23 @@
-"""Where requests are likely to resume, which is where SWA is worth its bytes."""
+"""Where requests are likely to resume, which is where SWA and state are worth their bytes."""
 
 from __future__ import annotations
 
+import math
 from collections import Counter, deque
 from collections.abc import Sequence
 from itertools import accumulate
+from operator import attrgetter
 from typing import NamedTuple
 
 from hiradix._layout import FULL, Layout
-from hiradix._tree.node import Node, Resume
+from hiradix._tree.node import CHECKPOINT, KEPT, Node, Resume, Snapshot
 from hiradix._tree.radix import Lookup
 
 _MEMORY = 1024  # The requests that the slack is learned from,
 _RELEARN = 64  # and how often.
 _FARTHEST_TOKENS = 8192  # A request that leaves a path earlier than this is no next turn.
 _POOL_SHARE = 8  # One end's slack takes at most this fraction of an SWA pool.
+_SLACK = attrgetter("slack")
 
 
 class _Sample(NamedTuple):
@@ -31,12 +34,13 @@ class Retention:
     """Windows are kept at the ends of prompts and of generated text, and where paths branch.
 
     The next turn often leaves the last one a little before its end, so an end also keeps `slack`
-    pages before its window.
+    pages before its window, and a prompt leaves its state `lead` pages early. The engine can
+    leave states every `grid` tokens.
     """
 
-    def __init__(self, layout: Layout, swa_pools: Sequence[int]) -> None:
-        self.slack = 0
-        self._layout = layout
+    def __init__(self, layout: Layout, swa_pools: Sequence[int], grid: int = 0) -> None:
+        self.slack = self.lead = 0
+        self._layout, self._grid = layout, math.lcm(grid or 1, layout.page_size) // layout.page_size
         shares = [pages // _POOL_SHARE for pages in swa_pools if pages]
         self._farthest = min([layout.pages_for(_FARTHEST_TOKENS), *shares])
         self._samples: deque[_Sample] = deque(maxlen=_MEMORY)
@@ -57,20 +61,43 @@ class Retention:
     def for_end(self, page: int) -> Resume:
         return Resume(max(0, page - self.slack), page, is_end=True)
 
-    def _observe(self, tokens: int, found: Lookup) -> None:
-        passed = [node for node in found.path if node.open_end and node.end <= found.seen]
-        resumed = passed[-1].end if passed else 0
+    def snapshots(self, tokens: int, found: Lookup) -> list[Snapshot]:
+        """Where a prompt should leave its state, in order. Changes nothing."""
+        if not self._layout._states:
+            return []
+        last = max(0, tokens - 1) // self._layout.page_size
+        seen, early, end = (
+            max(page - page % self._grid, found.hit)
+            for page in (found.seen, max(last - self.lead, found.seen), last)
+        )
+        # Where a next turn leaves the last one, no third request is likely to come.
+        branch = not self._follow(tokens, found)[1]
+        wanted = {
+            end: Snapshot(end, CHECKPOINT),
+            seen: Snapshot(seen, KEPT if branch else CHECKPOINT, branch),
+            early: Snapshot(early, KEPT, branch and early == seen),
+        }
+        return sorted(snapshot for snapshot in wanted.values() if snapshot.page)
+
+    def _follow(self, tokens: int, found: Lookup) -> tuple[_Sample, list[Node]]:
+        """What a prompt gains from the open ends that it passes or nearly reaches, and those."""
+        ends = [node for node in found.path if node.open_end and node.end <= found.seen]
+        resumed = ends[-1].end if ends else 0
         slack = gain = 0
         if resumed < found.seen and (missed := self._end_after(found)) is not None:
             slack, gain = missed.end - found.seen, found.seen - resumed
-            passed.append(missed)
-        for node in passed:
+            ends.append(missed)
+        return _Sample(resumed, slack, gain, tokens // self._layout.page_size - found.seen), ends
+
+    def _observe(self, tokens: int, found: Lookup) -> None:
+        sample, ends = self._follow(tokens, found)
+        for node in ends:
             node.open_end = False
-        new = tokens // self._layout.page_size - found.seen
-        self._samples.append(_Sample(resumed, slack, gain, new))
+        self._samples.append(sample)
         self._count += 1
         if self._count < _RELEARN or self._count % _RELEARN == 0:
-            self.slack = self._best_slack()
+            self.slack = self._best_slack() if self._layout._windows else 0
+            self.lead = self._best_lead() if self._layout._states else 0
 
     def _end_after(self, found: Lookup) -> Node | None:
         """The end of the only path that the prompt has left, if that end is near."""
@@ -89,7 +116,7 @@ class Retention:
         gains = Counter({0: sum(sample.resumed for sample in samples)})
         for sample in samples:
             gains[sample.slack] += sample.gain
-        swa_bytes = sum(layout.page_bytes[1:])
+        swa_bytes = sum(layout.page_bytes[c] for c in layout._windows)
         fixed = sum(s.new for s in samples) * layout.page_bytes[FULL] // len(samples) + sum(
             layout.pages_for(component.window or 0) * size
             for component, size in zip(layout.components, layout.page_bytes, strict=True)
@@ -100,3 +127,12 @@ class Retention:
             for slack, won in zip(slacks, accumulate(gains[s] for s in slacks), strict=True)
         ]
         return slacks[worth.index(max(worth))]
+
+    def _best_lead(self) -> int:
+        """A lead wins the turns that leave no earlier than that, and each computes it again."""
+        best = most = won = turns = 0
+        for sample in sorted((s for s in self._samples if s.resumed or s.gain), key=_SLACK):
+            won, turns = won + sample.gain + sample.slack, turns + 1
+            if won - turns * sample.slack > most:
+                best, most = sample.slack, won - turns * sample.slack
+        return best
