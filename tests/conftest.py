@@ -3,7 +3,7 @@ import torch
 
 from hiradix._transfer.executor import gpu_problems
 
-pytest.register_assert_rewrite("support")
+pytest.register_assert_rewrite("support", "recurrent")
 
 
 def pytest_addoption(parser):

@@ -69,6 +69,10 @@ def replay(
     device_swa: Annotated[
         int | None, _count("Cache", "SWA tokens on the device. Default: a quarter of FULL's.")
     ] = None,
+    device_states: Annotated[
+        int | None,
+        _count("Cache", "Recurrent states on the device. Default: one for 4,096 FULL tokens."),
+    ] = None,
     host: Annotated[
         list[str] | None, _option("Cache", "Such as 512GiB. Repeatable.", metavar="SIZE")
     ] = None,
@@ -102,9 +106,18 @@ def replay(
             layer_bytes=layer_bytes or layouts.LAYER_BYTES,
         )
     tokens = _device_tokens(layout, device_full, device_swa) if device_memory is None else None
-    with _as_flags(device_memory="--device-memory", device_tokens="--device-full or --device-swa"):
+    with _as_flags(
+        device_memory="--device-memory",
+        device_tokens="--device-full or --device-swa",
+        device_states="--device-states",
+    ):
         base = Setting(
-            layout, device_memory=device_memory, device_tokens=tokens, chunk=chunk, pack=pack
+            layout,
+            device_memory=device_memory,
+            device_tokens=tokens,
+            device_states=device_states,
+            chunk=chunk,
+            pack=pack,
         )
     sizes, ratios = host or [], host_ratio or []
     settings = _hosts(base, sizes, ratios, sweep)
@@ -155,7 +168,8 @@ def _layer_counts(layers: str) -> tuple[int, int]:
 def _device_tokens(layout: Layout, full: int | None, swa: int | None) -> dict[str, int]:
     full = full or layouts.FULL_TOKENS
     swa = swa or max(1, full // 4)
-    return {c.name: full if c.window is None else swa for c in layout.components if c.buffers}
+    paged = [c for c in layout.components if c.buffers and not c.state]
+    return {c.name: full if c.window is None else swa for c in paged}
 
 
 def _model_layout(model: str, page_size: int | None, dtype: str | None) -> Layout:

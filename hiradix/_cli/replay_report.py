@@ -6,6 +6,7 @@ from typing import Any
 from rich.console import Console
 from rich.table import Table
 
+from hiradix._layout import Component
 from hiradix._units import format_size
 from hiradix.replay import Setting
 
@@ -14,8 +15,7 @@ def title(trace: str, model: str | None, setting: Setting) -> str:
     """Two lines: what was replayed, and on which device pools."""
     layout = setting.layout
     layers = " + ".join(
-        f"{len({buffer.layer for buffer in component.buffers})} "
-        + ("FULL" if component.window is None else f"SWA (window {component.window})")
+        f"{len({buffer.layer for buffer in component.buffers})} {_kind(component)}"
         for component in layout.components
         if component.buffers
     )
@@ -26,16 +26,25 @@ def title(trace: str, model: str | None, setting: Setting) -> str:
     return f"{names}\n{layers} layers, page {layout.page_size}, device {device}"
 
 
+def _kind(component: Component) -> str:
+    if component.window is not None:
+        return f"SWA (window {component.window})"
+    return "recurrent" if component.state else "FULL"
+
+
 def show(reports: Sequence[Mapping[str, Any]], heading: str) -> None:
     first = reports[0]
     table = Table(box=None, pad_edge=False, collapse_padding=True)
+    # The command's models have windows or state, and never both.
+    reasons = ("unseen", "evicted", "state" if first["device_states"] else "window")
     for name in (
-        *("host", "hit\nrate", "on\ndevice", "on\nhost", "miss:\nunseen", "miss:\nevicted"),
-        *("miss:\nwindow", "copied\nto host", "copied\nto device", "us per\nrequest"),
+        *("host", "hit\nrate", "on\ndevice", "on\nhost"),
+        *(f"miss:\n{reason}" for reason in reasons),
+        *("copied\nto host", "copied\nto device", "us per\nrequest"),
     ):
         table.add_column(name, justify="right", no_wrap=True)
     for report in reports:
-        misses = [report["misses"][reason] for reason in ("unseen", "evicted", "window")]
+        misses = [report["misses"][reason] for reason in reasons]
         table.add_row(
             format_size(report["host_bytes"]),
             f"{report['hit_rate']:.1%}",
@@ -45,7 +54,8 @@ def show(reports: Sequence[Mapping[str, Any]], heading: str) -> None:
         )
     pools = ", ".join(f"{tokens:,} {name}" for name, tokens in first["device_tokens"].items())
     print(heading)
-    print(f"Device tokens: {pools}. Prefill chunk: {first['chunk']:,}.")
+    states = f" States: {first['device_states']:,}." if first["device_states"] else ""
+    print(f"Device tokens: {pools}.{states} Prefill chunk: {first['chunk']:,}.")
     print(
         f"Requests: {first['requests']:,}. Prompt tokens: {first['prompt_tokens']:,}, "
         f"in blocks of {first['block_size']:,}.\n"

@@ -50,12 +50,15 @@ def describe(layout: Layout, batch: Batch, pages: OwnPages, out: Fields[NDArray[
 
 
 def state_slots(layout: Layout, requests: Sequence[LeasedRequest], room: int) -> NDArray[np.int64]:
-    """For each component of state, the sources and then the targets of `room` requests."""
-    slots = np.zeros((len(layout._states), 2, room), np.int64)
-    slots[:, 1] = NO_SLOT
-    for index, (sources, targets) in enumerate(slots[:, :, : len(requests)]):
-        sources[:] = [request.states[index].source for request in requests]
-        targets[:] = [request.states[index].target for request in requests]
+    """For each component of state, the sources of `room` requests and twice their targets.
+
+    The model never sees the last row, so nothing that it does to its padding misleads a write.
+    """
+    slots = np.zeros((len(layout._states), 3, room), np.int64)
+    slots[:, 1:] = NO_SLOT
+    for index, rows in enumerate(slots[:, :, : len(requests)]):
+        rows[0] = [request.states[index].source for request in requests]
+        rows[1:] = [request.states[index].target for request in requests]
     return slots
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from itertools import pairwise
 
 import numpy as np
 
@@ -91,6 +92,11 @@ class Requests:
         hit = found.hit * self.layout.page_size
         chunk = tokens if chunk is None else whole_number(chunk, "chunk", 1)
         self._admission.require_fit(hit, tokens, chunk)
+        if self.layout._states:  # Steps that end at the snapshots meet a window at other offsets.
+            snapshots = self.planner.retention.snapshots(tokens, found)
+            stops = {hit, tokens, *(s.page * self.layout.page_size for s in snapshots)}
+            for start, end in pairwise(sorted(stops)):
+                self._admission.require_fit(start, end, chunk)
         return LeasedRequest(key, found, hints, hit, chunk)
 
     @operation
@@ -297,11 +303,12 @@ class Requests:
                     self.seal(c, request.key, start, handles)
             self.planner.publish(request, pages)
             request.hold.full_pages(start, out=request.pages[start:end])
+        # First, so that the state which it came from can make room for the new one.
+        self.planner.slide(request, request.length)
         for slots in request.states:
             # Of an answer's states, only the last is of use.
             if slots.saved and (last or request.length <= request.prompt_tokens):
                 self._snapshot(request, slots, replace_slot=not last)
-        self.planner.slide(request, request.length)
 
     def _snapshot(self, request: LeasedRequest, slots: StateSlots, *, replace_slot: bool) -> None:
         """Give the tree the saved slot. Without another to take its place, it stays saved."""

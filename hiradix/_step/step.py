@@ -137,13 +137,15 @@ class Step:
 
     def states(self, layer: int, component: str | None = None) -> States:
         """Waits like `wait(layer)`. Name the component if the layer has state in several."""
+        self._fresh()
         writer = self._context.state_writer
         index = self._component(layer, component, writer)
         self.wait(layer)
         self._progress.knows_targets = True
         pools = (t.tensor[:, 0] for t in writer.targets(layer) if t.component == index)
         assert self._state_slots is not None
-        return States(tuple(pools), *self._state_slots[index - self._context.layout._states.start])
+        sources, targets, _ = self._state_slots[index - self._context.layout._states.start]
+        return States(tuple(pools), sources, targets)
 
     def ragged_pages(self, layer: int, component: str | None = None) -> RaggedPages:
         """The real requests' page table, in new tensors."""
@@ -242,7 +244,7 @@ class Step:
         writer.require_fit(layer, tensors, len(fields.lengths))
         self._wait(layer)
         assert self._state_slots is not None
-        writer.write(layer, tensors, self._state_slots[:, 1], fields.real_tokens)
+        writer.write(layer, tensors, self._state_slots[:, 2], fields.real_tokens)
         self._progress.written_states.add(layer)
 
     def _commit(self, accepted: Sequence[int] | None, rewound: bool) -> None:

@@ -43,7 +43,7 @@ class Setting:
     _host_bytes: int = field(init=False, repr=False, compare=False)
 
     def __post_init__(self) -> None:
-        layout = self.layout
+        layout, states = self.layout, self.device_states
         if not isinstance(layout, Layout):
             raise InvalidArgumentError(f"layout must be a Layout, got {type(layout).__name__}")
         whole_number(self.chunk, "chunk", 1)
@@ -54,19 +54,14 @@ class Setting:
                 "nothing would be packed: that takes bfloat16 pages of about 12 KiB or more"
             )
         if self.device_memory is not None and self.device_tokens is None:
-            name, pages = (
-                "device_memory",
-                pages_for_memory(layout, self.device_memory, self.device_states),
-            )
+            name, pages = "device_memory", pages_for_memory(layout, self.device_memory, states)
         elif self.device_tokens is not None and self.device_memory is None:
-            name, pages = (
-                "device_tokens",
-                pages_for_tokens(layout, self.device_tokens, self.device_states),
-            )
+            name, pages = "device_tokens", pages_for_tokens(layout, self.device_tokens, states)
         else:
             raise InvalidArgumentError("give exactly one of device_memory and device_tokens")
         # The free lists and the arena's records are real, even though the pages are not.
         if max(pages) > MAX_PAGES:
+            name = "device_states" if states == max(pages) else name
             raise InvalidArgumentError(
                 f"{name} is too large: a replayed pool has at most {MAX_PAGES:,} pages"
             )

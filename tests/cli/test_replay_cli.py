@@ -127,6 +127,23 @@ def test_a_model_gives_the_layers_and_their_bytes(tmp_path):
         run("--model", tmp_path)
 
 
+def test_a_model_with_recurrent_state(tmp_path):
+    (tmp_path / "config.json").write_text('{"model_type": "qwen3_5_moe_text", "dtype": "bfloat16"}')
+    options = ("--model", tmp_path, "--device-full", 65_536, "--device-states", 12)
+    result = report(*options)
+    state = 30 * (32 * 128 * 128 * 4 + 8192 * 4 * 2)
+    assert (result["device_states"], result["device_tokens"]) == (12, {"full": 65_536})
+    assert result["device_bytes"] == 65_536 * (20 << 10) + 12 * state
+    assert min(*result["hits"].values(), result["misses"]["state"]) > 0
+    assert sum((result["hits"] | result["misses"]).values()) == result["prompt_tokens"]
+    text = run(*options).stdout
+    assert "10 FULL + 30 recurrent layers" in text and "States: 12." in text
+    assert f"{result['misses']['state'] / result['prompt_tokens']:.1%}" in text
+    for count, cause in ((3, "must be"), (1 << 30, "is too large")):
+        with pytest.raises(InvalidArgumentError, match=f"--device-states {cause}"):
+            run("--model", tmp_path, "--device-states", count)
+
+
 def test_deepseek_v4_has_the_bytes_of_sglangs_pool(tmp_path):
     config = {"model_type": "deepseek_v4", "num_hidden_layers": 3, "compress_ratios": [0, 4, 128]}
     (tmp_path / "config.json").write_text(json.dumps(config))
@@ -145,6 +162,7 @@ def test_deepseek_v4_has_the_bytes_of_sglangs_pool(tmp_path):
         ("--layers 0:0", "FULL:SWA"),
         ("--model x --window 4", "--model or --window, not both"),
         ("--kv-dtype int8", "needs --model"),
+        ("--device-states 8", "--device-states was given, but the layout has no recurrent state"),
         ("--device-memory 1GiB --device-swa 4", "--device-memory or --device-swa, not both"),
         ("--device-memory cuda", "--device-memory must be a size"),
         ("--device-memory 20", "--device-memory is 20 B, but one page takes"),

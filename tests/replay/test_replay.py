@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from hiradix import CacheFullError, InvalidArgumentError, Layout, PrefixCache
+from hiradix import Buffer, CacheFullError, Component, InvalidArgumentError, Layout, PrefixCache
 from hiradix._verify.invariants import check_own_pages
 from hiradix.replay import Replayer, Setting, Trace, uniform_layout
 from hiradix.testing._engine import ManualCopies
@@ -52,9 +52,12 @@ def serve_for_real(setting, prompts):
         for prompt in prompts:
             overdue = {plan.id for plan in copies.pending}
             with patiently(cache.acquire, prompt, chunk=chunk) as lease:
-                for start in range(lease.hit, len(prompt), chunk):
-                    step = patiently(cache.prepare, [(lease, prompt[start : start + chunk])])
+                while (start := lease.length) < len(prompt):
+                    end = min(start + chunk, lease.next_snapshot or len(prompt))
+                    step = patiently(cache.prepare, [(lease, prompt[start:end])])
                     step.wait()
+                    if layout.components[-1].state:
+                        step.states(len(layout.layers) - 1)
                     step.commit()
             hits.append(lease.hit)
             while copies.pending and copies.pending[0].id in overdue:
@@ -64,10 +67,17 @@ def serve_for_real(setting, prompts):
         return hits, cache.stats()
 
 
-@pytest.mark.parametrize("windows", [[None, 1024, 1024], [None], [None, 128, 2048]])
-def test_replay_equals_a_real_cache(windows):
+@pytest.mark.parametrize(
+    ("windows", "state"),
+    [([None, 1024, 1024], False), ([None], False), ([None, 128, 2048], False), ([None], True)],
+)
+def test_replay_equals_a_real_cache(windows, state):
     layout = Layout.for_attention(windows, kv_heads=1, head_dim=4, dtype="uint8", page_size=64)
-    setting = Setting(layout, device_tokens=pools(layout, 120_000, 30_000))
+    tokens = pools(layout, 120_000, 30_000)
+    if state:
+        state = Component("state", [Buffer(1, "state", (3000, 8), "uint8")], state=True)
+        layout = replace(layout, components=[*layout.components, state])
+    setting = Setting(layout, device_tokens=tokens)
     setting = replace(setting, host_memory=2 * setting.device_bytes)
     replayer = Replayer(setting)
     with Trace(SAMPLE, limit=200) as trace:
@@ -79,7 +89,7 @@ def test_replay_equals_a_real_cache(windows):
     assert report["hit_rate"] == stats.hit_rate
     assert report["hits"] == {"device": stats.hit_device, "host": stats.hit_host}
     assert list(report["misses"].values()) == [
-        *(stats.miss_unseen, stats.miss_evicted, stats.miss_window, 0)
+        *(stats.miss_unseen, stats.miss_evicted, stats.miss_window, stats.miss_state, 0)
     ]
     assert list(report["bytes_copied"].values()) == [stats.backup_bytes, stats.restore_bytes]
 

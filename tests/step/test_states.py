@@ -1,5 +1,7 @@
 """Recurrent state through the library: every step compares the bytes that it goes on from."""
 
+import itertools
+
 import pytest
 import torch
 from recurrent import STATE, Request, forward, run, serve, state_cache, state_layout
@@ -13,11 +15,14 @@ from hiradix import (
     InvalidArgumentError,
     Layout,
     LayoutError,
+    NeverFitsError,
     PrefixCache,
+    StaleStepError,
     UnsupportedError,
 )
 from hiradix.metrics import Collector
 
+PADDED = {"tokens": 16, "requests": 4, "length": 64}
 LAYOUTS = {
     "beside FULL": state_layout(),
     "alone": state_layout(full=False),
@@ -127,7 +132,7 @@ def test_a_state_past_the_accepted_tokens_is_refused(rewinds):
 
 def test_padding_reads_zeros_and_writes_nothing(device):
     with state_cache(device=device, verify="raise") as cache:
-        buffers = cache.step_buffers(tokens=16, requests=4, length=64)
+        buffers = cache.step_buffers(**PADDED)
         requests = [Request(cache, prompt(tag, 5)).prefill() for tag in (1, 2)]
         for count in (2, 1, 2, 2, 1):
             forward(cache, [(request, [9]) for request in requests[:count]], buffers=buffers)
@@ -152,6 +157,47 @@ def test_a_full_pool_refuses_a_request_and_skips_snapshots_but_stops_nobody():
         second.lease.release()
         assert [cache.match(prompt(tag, 22)).hit for tag in (1, 2)] == [20, 20]
         assert_idle(cache)
+
+
+def test_the_smallest_pool_trades_the_hits_state_for_the_prompts():
+    with state_cache(states=4, host=0) as cache:
+        serve(cache, prompt(1, 9))
+        assert serve(cache, prompt(1, 9) + prompt(2, 9), prompt(3, 8)).hit == 8
+        request = Request(cache, prompt(1, 9) + prompt(2, 9) + prompt(3, 8) + prompt(4, 9))
+        request.prefill()
+        assert (request.lease.hit, cache.match(request.prompt).hit) == (24, 32)
+        request.lease.release()
+
+
+def test_an_admitted_prompt_fits_a_window_also_in_steps_that_end_at_snapshots():
+    refused = 0
+    for window, chunk, shared, rest in itertools.product((4, 6), (3, 7, 9), (4, 8), range(1, 9)):
+        tokens = {"full": 64, "swa": 12}
+        with state_cache(state_layout(window=window), tokens=tokens, host=0) as cache:
+            serve(cache, prompt(1, shared) + prompt(2, 9), chunk=2)
+            cache.evict_device()
+            try:
+                request = Request(cache, prompt(1, shared) + prompt(3, rest), chunk)
+            except NeverFitsError:
+                refused += 1
+            else:
+                request.prefill().lease.release()
+    assert 0 < refused < 96
+
+
+def test_a_write_of_states_skips_padding_whatever_its_targets_say():
+    with state_cache() as cache:
+        serve(cache, prompt(1, 21))
+        request, buffers = Request(cache, prompt(2, 3)), cache.step_buffers(**PADDED)
+        step = cache.prepare([(request.lease, prompt(2, 3))], buffers=buffers)
+        pools, _, targets = step.states(1)
+        others = [slot for slot in range(len(pools[0])) if slot != targets[0]]
+        before = [pool[others].view(torch.uint8) for pool in pools]
+        targets[1:] = torch.tensor(others[1:4])
+        run(cache, step, [(request, prompt(2, 3))])
+        assert all(map(torch.equal, before, [pool[others].view(torch.uint8) for pool in pools]))
+    with pytest.raises(StaleStepError):
+        step.states(1)
 
 
 def test_a_step_that_left_a_state_unwritten_is_not_committed():

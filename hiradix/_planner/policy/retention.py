@@ -70,13 +70,13 @@ class Retention:
             max(page - page % self._grid, found.hit)
             for page in (found.seen, max(last - self.lead, found.seen), last)
         )
-        # Where a next turn leaves the last one, no third request is likely to come.
-        branch = not self._follow(tokens, found)[1]
-        wanted = {
-            end: Snapshot(end, CHECKPOINT),
-            seen: Snapshot(seen, KEPT if branch else CHECKPOINT, branch),
-            early: Snapshot(early, KEPT, branch and early == seen),
-        }
+        # Where a next turn leaves the last one, no third request is likely to come. But until the
+        # lead reaches that far, it may as well be the end of a shared prompt.
+        sample, ends = self._follow(tokens, found)
+        branch, wanted = not ends, {end: Snapshot(end, CHECKPOINT)}
+        if branch or sample.slack > self.lead:
+            wanted[seen] = Snapshot(seen, KEPT if branch else CHECKPOINT, branch)
+        wanted[early] = Snapshot(early, KEPT, branch and early == seen)
         return sorted(snapshot for snapshot in wanted.values() if snapshot.page)
 
     def _follow(self, tokens: int, found: Lookup) -> tuple[_Sample, list[Node]]:
