@@ -105,8 +105,14 @@ def test_prompt_logprobs_limit_the_hit(server, model):
 
 def test_retracted_requests_resume_correctly(server, model):
     long_answers = replace(CHAT, opening=(20, 40), answer=(150, 190), turns=1, abort_within=0.1)
-    replies = long_answers.run(server, 4, 4, seed=2)
-    assert any(reply.retractions for reply in replies)
+    replies = []
+    # Whether the pool runs out depends on when the requests arrive and are aborted.
+    for seed in range(2, 22):
+        replies += long_answers.run(server, 8, 8, seed=seed)
+        if any(reply.retractions and not reply.aborted for reply in replies):
+            break
+    else:
+        pytest.fail("no request was retracted")
     assert model.worst(replies) < TOLERANCE
 
 
