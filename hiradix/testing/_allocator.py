@@ -20,6 +20,7 @@ class ServerPages:
 
     def __init__(self, beds: Sequence[Testbed]) -> None:
         self._beds, self._sizes = beds, beds[0].setup.pages
+        self._windows = beds[0].setup.layout._windows
         self.unused = [list(range(1, size + 1)) for size in self._sizes]
         self._users: list[Counter[int]] = [Counter() for _ in self._sizes]
         self.translation = np.zeros((len(self._sizes), self._sizes[0] + 1), np.int64)
@@ -63,7 +64,8 @@ class ServerPages:
         self.give(component, pages.tolist())
 
     def link(self, component: int, full: torch.Tensor, swa: torch.Tensor) -> None:
+        require(component in self._windows, "leak", f"component {component} has no translation")
         self.translation[component, full.numpy()] = swa.numpy()
 
     def unlink(self, component: int, full: torch.Tensor) -> None:
-        self.translation[component, full.numpy()] = 0
+        self.link(component, full, torch.zeros_like(full))

@@ -55,7 +55,7 @@ class _SampledJob:
 
 
 class CudaTestbed(Testbed):
-    """Reads are snapshots in stream order, judged much later: waiting would hide every race."""
+    """Reads are clones in stream order, judged much later: waiting would hide every race."""
 
     on_cpu = False
 
@@ -90,19 +90,19 @@ class CudaTestbed(Testbed):
             self.as_bytes(pool).index_put_(tuple(map(self.upload, at)), self.upload(rows))
 
     def observe(self, judge: Callable[..., None], *tensors: torch.Tensor) -> None:
-        snapshots = [tensor.clone(memory_format=torch.contiguous_format) for tensor in tensors]
-        self._unjudged.append((judge, snapshots))
-        self._unjudged_bytes += sum(snapshot.nbytes for snapshot in snapshots)
+        clones = [tensor.clone(memory_format=torch.contiguous_format) for tensor in tensors]
+        self._unjudged.append((judge, clones))
+        self._unjudged_bytes += sum(clone.nbytes for clone in clones)
 
     def settle(self) -> None:
         unjudged, self._unjudged, self._unjudged_bytes = self._unjudged, [], 0
         by_type: dict[torch.dtype, list[torch.Tensor]] = {}
-        for _, snapshots in unjudged:
-            for snapshot in snapshots:
-                by_type.setdefault(snapshot.dtype, []).append(snapshot)
-        arrays = {dtype: _download(snapshots) for dtype, snapshots in by_type.items()}
-        for judge, snapshots in unjudged:
-            judge(*[next(arrays[snapshot.dtype]) for snapshot in snapshots])
+        for _, clones in unjudged:
+            for clone in clones:
+                by_type.setdefault(clone.dtype, []).append(clone)
+        arrays = {dtype: _download(clones) for dtype, clones in by_type.items()}
+        for judge, clones in unjudged:
+            judge(*[next(arrays[clone.dtype]) for clone in clones])
 
     def between_rules(self, free_pages: Callable[[int], Iterable[int]]) -> None:
         for job in self._running:

@@ -10,7 +10,7 @@ from typing import Any, Generic, Protocol, TypeVar
 
 from hiradix._errors import CopyError, CorruptionError, RestartError, Violation
 from hiradix._keys import Namespace
-from hiradix._stats import Capacity, Match, Stats
+from hiradix._stats import Capacity, Match, Stats, Usage
 from hiradix.testing import _oracle as oracle
 from hiradix.testing._internals import Internals
 from hiradix.testing._model import Arrival, Client, Forward, Habits
@@ -20,9 +20,14 @@ from hiradix.testing._testbed import Testbed
 
 MAX_CLIENTS = 4
 
-State = tuple[Capacity, Stats]
+Tally = tuple[Capacity, Stats]
 C = TypeVar("C", bound=Client)
 F = TypeVar("F", bound=Forward[Any])
+
+
+def device_pools(capacity: Capacity) -> dict[str, Usage]:
+    """Of every component, in the layout's order."""
+    return capacity.device | capacity.states
 
 
 class Cache(Protocol):
@@ -49,14 +54,14 @@ class Driver(ABC, Generic[C, F]):
         self.beds, self.bed, self._ranks = beds, beds[0], ranks
         self.setup = setup = self.bed.setup
         self.layout, self.size = setup.layout, setup.layout.page_size
-        self.windows = [component.window for component in setup.layout.components]
+        self.components = setup.layout.components
         self.clients: list[C] = []
         self.open: list[F] = []
         self.intrusions: Counter[str] = Counter()
         self.spent = False
         """Whether a new cache must take this one's place after the rule."""
         self.disturbed = False
-        """Whether a call that was put off may have changed the state since the call under test."""
+        """Whether a call that was put off may have changed the tally since the call under test."""
         self._committed: set[int] = set()
         self._counts: Counter[str] = Counter()
         self._alarms = self._arrivals = 0
@@ -118,14 +123,14 @@ class Driver(ABC, Generic[C, F]):
         """Counted from 1, and 0 stands for all."""
         return [bed for bed in self.beds if not rank or (rank - 1) % self.setup.ranks == bed.rank]
 
-    def state(self) -> State:
+    def tally(self) -> Tally:
         """What a refusal must leave as it is."""
         return self.cache.capacity(), self.cache.stats()
 
-    def require_unchanged(self, before: State, what: str) -> None:
+    def require_unchanged(self, before: Tally, what: str) -> None:
         after = self.cache.capacity(), self.cache.stats()
         if not self.disturbed:
-            require_equal(after, before, "refusal", f"the state after {what}")
+            require_equal(after, before, "refusal", f"the tally after {what}")
 
     def summary(self) -> object:
         """What must be equal on all ranks."""
@@ -141,14 +146,14 @@ class Driver(ABC, Generic[C, F]):
         The engine needs none of the first `local` pages.
         """
         size, tiers = self.size, self.internals.tiers(prompt, namespace)
-        hit = oracle.longest_hit(tiers, self.windows, size, (len(prompt) - 1) // size, ABSENT)
-        on_device = oracle.longest_hit(tiers, self.windows, size, hit, ABSENT + ON_HOST)
+        hit = oracle.longest_hit(tiers, self.components, size, (len(prompt) - 1) // size, ABSENT)
+        on_device = oracle.longest_hit(tiers, self.components, size, hit, ABSENT + ON_HOST)
         if hit:
             prefix = int(oracle.prefixes(prompt[: hit * size], namespace)[-1])
             require(prefix in self._committed, "hit", "the tree has tokens that it must not serve")
         tiers = [(ABSENT * local + letters[local:]) for letters in tiers]
         needs = zip(
-            oracle.needed(tiers, self.windows, size, hit), self.layout.page_bytes, strict=True
+            oracle.needed(tiers, self.components, size, hit), self.layout.page_bytes, strict=True
         )
         missing = [need.count(ON_HOST) if page_bytes else 0 for need, page_bytes in needs]
         return Match(hit * size, on_device * size), missing
@@ -185,7 +190,7 @@ class Driver(ABC, Generic[C, F]):
         capacity, stats = self.cache.capacity(), self.cache.stats()
         for name, count in self._counts.items():
             require_equal(getattr(stats, name), count, "stats", name)
-        misses = stats.miss_unseen + stats.miss_evicted + stats.miss_window
+        misses = stats.miss_unseen + stats.miss_evicted + stats.miss_window + stats.miss_state
         hits = stats.hit_device + stats.hit_host
         require_equal(hits + misses, stats.prompt_tokens, "stats", "hits and misses")
         copies = stats.backups + stats.restores + stats.failed_copies + capacity.copies_in_flight
@@ -194,7 +199,7 @@ class Driver(ABC, Generic[C, F]):
         unseen = self.failure_unseen() and not capacity.copies_in_flight
         require(not unseen, "failure", "a failed copy ended as a success")
         idle = not self.clients and not capacity.copies_in_flight
-        for name, usage in (*capacity.device.items(), ("host", capacity.host)):
+        for name, usage in (*device_pools(capacity).items(), ("host", capacity.host)):
             sane = min(usage.free, usage.evictable, usage.held) >= 0
             require(sane, "stats", f"the {name!r} pool has {usage}")
             require(not (idle and usage.held), "leak", f"nothing runs, but {name!r} has {usage}")
@@ -213,7 +218,7 @@ class Driver(ABC, Generic[C, F]):
         self.flush()
         self.internals.router.audit()
         capacity = self.cache.capacity()
-        for name, usage in (*capacity.device.items(), ("host", capacity.host)):
+        for name, usage in (*device_pools(capacity).items(), ("host", capacity.host)):
             require_equal(usage.free, usage.total, "leak", f"free in {name!r} after a flush")
 
     def settle(self) -> None:
@@ -224,6 +229,7 @@ class Driver(ABC, Generic[C, F]):
         """Each request rounds in its own way, if the setup says so."""
         self._arrivals += 1
         client.rounding = self._arrivals * self.setup.jitter
+        client.leaves_snapshots = bool(self._arrivals % 4)
         client.hit, client.tokens = hit, client.prompt[:hit]
         self.clients.append(client)
         return client
@@ -243,7 +249,7 @@ class Driver(ABC, Generic[C, F]):
             start = len(client.tokens)
             client.tokens += new if accepted is None else new[: accepted[i]]
             if not client.flushed:
-                self._committed.update(forward.states[i][start : len(client.tokens)].tolist())
+                self._committed.update(forward.prefixes[i][start : len(client.tokens)].tolist())
 
     def _count_request(self, prompt: list[int], match: Match) -> None:
         hits = {"hit_device": match.device_hit, "hit_host": match.host_hit}
@@ -259,11 +265,17 @@ class Driver(ABC, Generic[C, F]):
         require_equal(moved, missing, "restore", "the pages restored, by component")
 
     def _require_shared(self, forward: F, match: Callable[[list[int], Namespace], Match]) -> None:
-        """A prefill's whole pages can be hit at once. This does not rely on the tree's records."""
+        """Without state, a prefill's whole pages can be hit at once."""
         for client, start in zip(forward.clients, forward.starts, strict=True):
             whole = len(client.tokens) // self.size * self.size
             prefilled = start < min(len(client.prompt), len(client.tokens))
-            sound = not (client.flushed or client.error or self.disturbed)
-            if prefilled and whole >= start and sound:
-                found = match([*client.tokens, 0], client.namespace)
-                require_equal(found, Match(whole, whole), "hit", "the match of a fresh commit")
+            if prefilled and whole >= start:
+                self._require_hit(client, whole, match)
+
+    def _require_hit(
+        self, client: C, tokens: int, match: Callable[[list[int], Namespace], Match]
+    ) -> None:
+        """This does not rely on the tree's records."""
+        if not (client.flushed or client.error or self.disturbed):
+            found = match([*client.tokens[:tokens], 0], client.namespace)
+            require_equal(found, Match(tokens, tokens), "hit", "the match of a fresh commit")

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -62,7 +62,10 @@ class EngineCache(Internals):
         self._pages = EnginePages(allocator, len(setup.pages), torch.device("cpu"))
         bed.pages_of = self._resolve
         # Half of the setups have a limit on a prefill chunk.
-        self._owner = EngineOwner(self._pages, setup.pages[FULL] % 2 * 2 * self._size)
+        chunk = setup.pages[FULL] % 2 * 2 * self._size
+        self.grid = (1 + setup.pages[FULL] // 2 % 3) * self._size
+        """A forward can leave a state at the multiples of these tokens."""
+        self._owner = EngineOwner(self._pages, chunk, self.grid)
         make: Any = partial(Runtime, pack=setup.pack)
         if setup.pipeline:
             make = partial(StageRuntime, lag=1 + setup.pages[FULL] % 6)
@@ -115,6 +118,12 @@ class EngineCache(Internals):
         self._hold(place)
         return list(self._resolve(FULL, place.request.hold.full_pages()).tolist())
 
+    def sources(self, place: Place) -> list[int]:
+        """The slots of the locked hit's states, which its first forward copies."""
+        parts = place.request.hold.tip.parts
+        handles = [(c, parts[c].device) for c in self._layout._states if place.published]
+        return [int(self._resolve(c, cast(Handles, handle))[0]) for c, handle in handles]
+
     def evict(self, tokens: Sequence[int]) -> None:
         self._owner.evict_tokens(tokens)
 
@@ -128,13 +137,19 @@ class EngineCache(Internals):
         restore = self._last_restore
         return lambda layer: self._runtime.executor.wait(restore, 0, layer)
 
-    def verify(self, place: Place, tables: Sequence[Array]) -> None:
-        """Have the canary check the held pages in a prefill's tables."""
+    def state_waiter(self, places: Sequence[Place]) -> Callable[[], None]:
+        """Orders a forward after the copies of the states that these requests start from."""
+        parts = [place.request.hold.tip.parts[c] for place in places for c in self._layout._states]
+        restore = max((part.restore.id for part in parts if part.restore), default=0)
+        return lambda: self._runtime.executor.wait(restore, 0)
+
+    def verify(self, place: Place, tables: Sequence[Array], *, resuming: bool) -> None:
+        """Have the canary check the held pages in a prefill's tables, and the hit's states."""
         canary, request, hold = self._runtime.canary, place.request, place.request.hold
         if canary is None or not place.held or place.error is not None:
             return
         self.restore_waiter()(None)
-        for c, first in enumerate(hold.starts):
+        for c, first in enumerate(hold.starts[: None if resuming else len(self._layout._paged)]):
             middle = max(first, request.checked)
             for read_bytes, start, end in ((False, first, middle), (True, middle, hold.tip.end)):
                 if start < end:
@@ -157,6 +172,22 @@ class EngineCache(Internals):
         shared = place.request.hold.full_pages(start)
         same = np.array_equal(shared, handles[FULL])
         return None if same else list(self._resolve(FULL, shared).tolist())
+
+    def wanted_snapshots(self, place: Place) -> list[int]:
+        """In tokens. The later of two is the one to take."""
+        snapshots = sorted(place.request.snapshots, key=lambda snapshot: snapshot.worth)
+        return [snapshot.page * self._size for snapshot in snapshots]
+
+    def snapshot(self, place: Place, tokens: int, slots: Sequence[int]) -> None:
+        """Hand over the states after `tokens`. A slot that the tree does not want is freed."""
+        page, canary = tokens // self._size, self._runtime.canary
+        for c, slot in zip(self._layout._states, slots, strict=True):
+            if canary is not None:
+                canary.seal(c, place.request.key, page - 1, self._bed.upload(np.array([slot])))
+            handle = self._pages.adopt(c, torch.tensor([slot], device="cpu"))
+            if not self._planner.snapshot(place.request, page, c, handle):
+                self._pages.free(c, handle)
+                self._pages.flush()
 
     def slide(self, place: Place, tokens: int) -> None:
         self._planner.slide(place.request, tokens)

@@ -105,11 +105,20 @@ def bad_steps(driver: OwnDriver) -> Iterator[BadCall]:
     for forward in driver.open:
         step = forward.step
         yield "an unknown layer", invalid, partial(step.pages, layers[-1] + 1)
-        yield "a write without tensors", LayoutError, partial(step.write, layers[0])
+        for component in filter(lambda c: c.buffers, driver.components):
+            write = step.write_states if component.state else step.write
+            yield "a write without tensors", LayoutError, partial(write, component.buffers[0].layer)
         if all(client.lease.error is None for client in forward.clients):
             too_many = [len(new) + 1 for new in forward.news]
             yield "accepting too many tokens", invalid, partial(step.commit, too_many)
             yield "accepting for no lease", invalid, partial(step.commit, [])
+            partly = [
+                len(new) > 1 and client in driver.clients
+                for client, new in zip(forward.clients, forward.news, strict=True)
+            ]
+            if driver.layout._states and any(partly):
+                ones = [1] * len(partly)
+                yield "a rollback that is not rewound", invalid, partial(step.commit, ones)
 
 
 def late_calls(driver: OwnDriver) -> Iterator[BadCall]:
@@ -134,6 +143,10 @@ def stale_calls(forward: StepForward) -> Iterator[BadCall]:
     for call in (step.pages, step.slots, step.ragged_pages):
         yield f"a stale {call.__name__}", StaleStepError, partial(call, buffer.layer, name)
     yield "a stale write", StaleStepError, partial(step.write, buffer.layer)
+    if (last := forward.layout.components[-1]).state:
+        layer = last.buffers[0].layer
+        yield "stale states", StaleStepError, partial(step.states, layer, last.name)
+        yield "a stale write of states", StaleStepError, partial(step.write_states, layer)
     yield "a stale commit", StaleStepError, step.commit
     yield "a stale view", StaleStepError, step.unpadded
     yield "stale positions", StaleStepError, lambda: step.positions
@@ -181,7 +194,7 @@ def _choose(driver: Driver[Any, Any], client: Client, start: int, where: int) ->
         _Target(component, buffer, column)
         for component in driver.layout.components
         for buffer in component.buffers
-        for column in range(max(start, first_read(component.window, hit) // size), hit // size)
+        for column in range(max(start, first_read(component, hit) // size), hit // size)
     ]
     return targets[where // 2 % len(targets)] if targets else None
 

@@ -104,7 +104,7 @@ class Harness:
             driver.audit()
         if self._ranks.count > 1:
             first, second = (self._drivers[rank].summary() for rank in range(2))
-            require_equal(second, first, "ranks", "the state of the second rank")
+            require_equal(second, first, "ranks", "the records of the second rank")
 
     def _close(self, *, failed: bool) -> None:
         try:
@@ -122,7 +122,7 @@ class Harness:
     def _admit(self, tokens: list[int], namespace: Namespace, chunk: int) -> Client | None:
         if len(self._driver.clients) == MAX_CLIENTS:
             self._release(self._driver.clients[0])
-        most = min(self.setup.pages) * self._driver.size
+        most = min(self.setup.pages[c] for c in self.setup.layout._paged) * self._driver.size
         arrival = Arrival(tokens, namespace, chunk % (most + 1) or None, pick(_HINTS, chunk)[0])
         client: Client | None = self._driver.acquire(arrival)
         if client is not None:
@@ -155,9 +155,9 @@ class Harness:
         """Each client's next chunk or token. A step that reaches the prompt's end has drafts."""
         clients, news = self._driver.ready(clients), []
         for client in clients:
-            rest = client.prompt[len(client.tokens) :]
-            extra = draft + (not rest) if len(rest) <= client.chunk else 0
-            news.append(rest[: client.chunk] + [TOKENS[token]] * extra)
+            rest, chunk = client.prompt[len(client.tokens) :], client.next_chunk
+            extra = draft + (not rest) if len(rest) <= chunk else 0
+            news.append(rest[:chunk] + [TOKENS[token]] * extra)
         habits = Habits(Style(style), **{name: bool(value) for name, value in flags.items()})
         return self._driver.prepare(clients, news, habits) if clients else None
 
@@ -188,7 +188,9 @@ class Harness:
                     "cancel": driver.cancel,
                     "write": Forward.run,
                 }
-                return Target(getattr(Step, name), partial(moves[name], step), step)
+                states = name == "write" and which % 2 and self.setup.layout._states
+                function = Step.write_states if states else getattr(Step, name)
+                return Target(function, partial(moves[name], step), step)
             return None
         function = getattr(cache, name)
         if name == "synchronize":

@@ -102,13 +102,20 @@ class HostOnlyCache(Internals):
         return ticket
 
     def save(self, ticket: Ticket, known: list[int], reached: int, *, last: bool = False) -> None:
-        """The request has the tokens `known`, and its step ends at the token `reached`."""
+        """The request has the tokens `known`, and its step ends at the token `reached`.
+
+        A step that ends on a page boundary, and has no draft to reject, offers its states.
+        """
         request, owner = ticket.request, self._planner.owner
-        if last or reached >= owner.due(request):
+        exact = 0 < reached <= len(known) and not reached % self._size
+        states = self._setup.layout._states if exact else ()
+        if last or states or reached >= owner.due(request):
             request.key.extend(known[len(request.key.tokens) :])
             end = min(reached, len(known)) // self._size
             if pages := owner.computed(request, end, partial(self._tables, ticket)):
                 self._planner.publish(request, pages)
+            for c in states if end <= request.end else ():
+                self._planner.snapshot(request, end, c, self._tables(ticket, end - 1, end)[c])
             self._order(ticket, end)
 
     def end(self, ticket: Ticket) -> None:

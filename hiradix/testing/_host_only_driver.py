@@ -26,7 +26,13 @@ class BlockClient(Client):
 
     ticket: Ticket
     local: int
+    page_size: int
     computing: bool = False
+
+    @property
+    def next_snapshot(self) -> int | None:
+        lengths = (snapshot.page * self.page_size for snapshot in self.ticket.request.snapshots)
+        return next((length for length in lengths if length > len(self.tokens)), None)
 
     @property
     def error(self) -> HiradixError | None:
@@ -34,7 +40,11 @@ class BlockClient(Client):
 
 
 class HostOnlyDriver(Driver[BlockClient, TableForward[BlockClient]]):
-    """At most one step is open, and it ends before the scheduler's next decision."""
+    """At most one step is open, and it ends before the scheduler's next decision.
+
+    A request's state is in the entry of its last token's page, and goes on to a new slot from a
+    page boundary. So the slot that it leaves there can be shared and saved.
+    """
 
     cache: HostOnlyCache
 
@@ -64,7 +74,7 @@ class HostOnlyDriver(Driver[BlockClient, TableForward[BlockClient]]):
         if hit > local:
             self.cache.send()
             self._require_restored(restored, missing)
-        return self._join(BlockClient(arrival, ticket, local), hit * self.size)
+        return self._join(BlockClient(arrival, ticket, local, self.size), hit * self.size)
 
     def ready(self, clients: list[BlockClient]) -> list[BlockClient]:
         """A request waits for its whole load outside any forward."""
@@ -86,15 +96,15 @@ class HostOnlyDriver(Driver[BlockClient, TableForward[BlockClient]]):
         tables = [np.array(client.ticket.tables, np.int64) for client in clients]
         forward = TableForward(self.beds, lambda: False, clients, news, habits, tables)
         self.open.append(forward)
-        for client, new, end, states in zip(clients, news, ends, forward.states, strict=True):
+        for client, new, end, prefixes in zip(clients, news, ends, forward.prefixes, strict=True):
             # What follows the prompt, or the one token that was sampled, is a draft.
             known = client.prompt if client.prefilling else client.tokens + new[:1]
             if not client.flushed:
-                self._committed.update(states[len(client.tokens) : len(known)].tolist())
+                self._committed.update(prefixes[len(client.tokens) : len(known)].tolist())
             client.computing, free = True, self.cache.capacity().host.free
             self.cache.save(client.ticket, known, end)
             if client.prefilling:
-                self._require_saved(client, min(end, len(known)) // self.size, free)
+                self._require_saved(client, end, free)
         return forward
 
     def commit(
@@ -102,11 +112,13 @@ class HostOnlyDriver(Driver[BlockClient, TableForward[BlockClient]]):
     ) -> Sequence[Violation]:
         """Only drafts can be rejected: the rest has been saved."""
         forward.run()
-        self.cache.send()
         if accepted is not None:
             pairs = zip(forward.clients, accepted, strict=True)
             accepted = [max(count, len(c.prompt) - len(c.tokens), 1) for c, count in pairs]
         self._keep(forward, accepted)
+        for client in forward.clients if self.layout._states else ():
+            self._move_states(forward, client)
+        self.cache.send()
         return ()
 
     def cancel(self, forward: TableForward[BlockClient]) -> None:
@@ -138,7 +150,7 @@ class HostOnlyDriver(Driver[BlockClient, TableForward[BlockClient]]):
             self.commit(forward)
 
     def _firsts(self, position: int) -> list[int]:
-        return [oracle.first_read(window, position) // self.size for window in self.windows]
+        return [oracle.first_read(rule, position) // self.size for rule in self.components]
 
     def _ask(
         self, prompt: list[int], namespace: Namespace, local: int
@@ -165,30 +177,46 @@ class HostOnlyDriver(Driver[BlockClient, TableForward[BlockClient]]):
                     for table in other.ticket.tables
                 ]
                 most = same // self.size
-                local = oracle.longest_hit(tiers, self.windows, self.size, most, oracle.ABSENT)
+                local = oracle.longest_hit(tiers, self.components, self.size, most, oracle.ABSENT)
                 return local, list(other.ticket.tables)
-        return 0, [[] for _ in self.windows]
+        return 0, [[] for _ in self.components]
 
     def _allocate(self, clients: Sequence[BlockClient], ends: Sequence[int]) -> bool:
         """Free the pages behind the windows, and give each client pages up to its end."""
-        growth = []
+        empty: list[list[tuple[list[int], int]]] = [[] for _ in self.components]
         for client, end in zip(clients, ends, strict=True):
-            tables = client.ticket.tables
-            for c, first in enumerate(self._firsts(len(client.tokens))):
-                self._pages.give(c, tables[c][:first])
-                tables[c][:first] = [0] * first
-            growth.append(max(0, self.layout.pages_for(end) - len(tables[0])))
-        if not self._pages.has_room(needed := [sum(growth)] * len(self.windows)):
+            start, last = len(client.tokens), self.layout.pages_for(end)
+            least = min(end, max(len(client.prompt), start + 1))  # The rest are drafts.
+            for c, first in enumerate(self._firsts(start)):
+                self._pages.give(c, (table := client.ticket.tables[c])[:first])
+                table[:first] = [0] * first
+                table += [0] * (last - len(table))
+                written = (least - 1 if self.components[c].state else start) // self.size
+                empty[c] += [(table, page) for page in range(written, last) if not table[page]]
+        if not self._pages.has_room(needed := list(map(len, empty))):
             self.cache.poll(backups=True)  # They may be all that keeps pages from being free.
             if not self._pages.has_room(needed):
                 return False
-        for client, count in zip(clients, growth, strict=True):
-            for c, table in enumerate(client.ticket.tables):
-                table += self._pages.take(c, count)
+        for c, entries in enumerate(empty):
+            for table, page in entries:
+                (table[page],) = self._pages.take(c, 1)
         return True
 
-    def _require_saved(self, client: BlockClient, end: int, free: int) -> None:
+    def _move_states(self, forward: TableForward[BlockClient], client: BlockClient) -> None:
+        """Keep only the slots with the state after the accepted tokens."""
+        last, slots = (len(client.tokens) - 1) // self.size, []
+        for c in self.layout._states:
+            table = client.ticket.tables[c]
+            self._pages.give(c, table[:last] + table[last + 1 :])
+            slots.append(table[last])
+            table[:] = [slot * (page == last) for page, slot in enumerate(table)]
+        forward.leave_state(client, len(client.tokens), slots)
+
+    def _require_saved(self, client: BlockClient, reached: int, free: int) -> None:
         """A host with `free` bytes to spare takes the new whole pages of a prompt at once."""
+        end = min(reached, len(client.prompt)) // self.size
+        if self.layout._states and end * self.size < reached:
+            return  # The step leaves no state there.
         ample = free >= 2 * (end + self.setup.chunks) * self._page_bytes
         if ample and client.ticket.saving and end * self.size > len(client.tokens):
             hit = self.expect([*client.prompt[: end * self.size], 0], client.namespace)[0].hit

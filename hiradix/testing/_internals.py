@@ -119,9 +119,11 @@ class OwnInternals(Internals):
     def is_released(self, lease: Lease) -> bool:
         return lease._request.released
 
-    def slots(self, step: Step) -> NDArray[Any]:
-        """By component, even if the step is stale."""
-        return step._host.slots
+    def targets(self, step: Step) -> list[NDArray[Any]]:
+        """By component, the pages that the step writes, even if it is stale."""
+        size, states = self._planner.layout.page_size, [r.states for r in step._batch.requests]
+        pages = [slots[slots >= 0] // size for slots in step._host.slots]
+        return pages + [np.array([s.target for s in ours]) for ours in zip(*states, strict=True)]
 
     def tables(self, lease: Lease) -> list[list[int]]:
         """By component, its pages from position 0 to the last that it has reserved."""

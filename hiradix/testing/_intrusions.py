@@ -149,7 +149,8 @@ def reenter(driver: OwnDriver, target: Target, line: int, inner: int) -> None:
         driver.require_unchanged(before, f"{name} inside a call")
         driver.disturbed = True
 
-    if name in ("release", "cancel") and target.function.__name__ == "write":
+    writes = target.function.__name__.startswith("write")
+    if name in ("release", "cancel") and writes:
         return  # The model would go on with a stale step.
     # A call that comes at the very first line runs ahead of the other, as if it had come earlier.
     if at_line(1 + line, handler, target, driver.internals.in_call):
@@ -163,7 +164,7 @@ def reenter(driver: OwnDriver, target: Target, line: int, inner: int) -> None:
             done = bool(subject.why_stale())
             if subject in driver.open:
                 driver.cancel(subject)
-        elif name != "backup" and target.function.__name__ != "write":
+        elif name != "backup" and not writes:
             usage = capacity.host if name == "evict_host" else next(iter(capacity.device.values()))
             done = not usage.evictable or bool(driver.bed.failed)  # A verdict may have followed.
         if name == "flush":

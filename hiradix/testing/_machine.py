@@ -17,7 +17,7 @@ from hiradix._keys import Namespace
 from hiradix._plans import PLANES, Direction
 from hiradix.testing import _faults as faults
 from hiradix.testing import _intrusions as intrusions
-from hiradix.testing._driver import MAX_CLIENTS
+from hiradix.testing._driver import MAX_CLIENTS, device_pools
 from hiradix.testing._harness import Harness, has_device_tier
 from hiradix.testing._host_only_driver import BlockClient, HostOnlyDriver
 from hiradix.testing._model import Style
@@ -153,7 +153,7 @@ class Machine(Harness):
         driver, layout = self._driver, self.setup.layout
         for client in list(driver.clients):
             self._release(client)
-        lag += layout.pages_for(layout.components[-1].window or 1) - 1
+        lag += layout.pages_for(max(c.window or 1 for c in layout.components)) - 1
         tokens = [TOKENS[options["token"]]] * (lag + 3) * driver.size
         pair = [c for _ in range(2) if (c := self._admit(tokens, Namespace(), driver.size))]
         if flush:
@@ -229,7 +229,7 @@ class Machine(Harness):
     @rule(1, _has_leases)
     def end_again(self) -> None:
         """A second release, and cancelling a step that has ended, change nothing."""
-        driver, before = self._own, self._driver.state()
+        driver, before = self._own, self._driver.tally()
         if driver.last_released is not None:
             driver.last_released.lease.release()
         if driver.last_stale is not None:
@@ -244,17 +244,17 @@ class Machine(Harness):
     def evict_device(self, tokens: int, component: int) -> None:
         """All that can go, or `tokens` 32nds of the pool."""
         name = pick(self.setup.layout.components, component)[0].name
-        before = self._driver.state()[0].device[name]
+        before = device_pools(self._driver.tally()[0])[name]
         amount = before.total * tokens // 32 if tokens else None
         self._tiered.evict_device(amount, name)
-        freed = self._driver.cache.capacity().device[name].free - before.free
+        freed = device_pools(self._driver.cache.capacity())[name].free - before.free
         least = before.evictable if amount is None else min(amount, before.evictable)
-        require(freed >= least, "eviction", f"{freed} tokens of {name!r} were freed, not {least}")
+        require(freed >= least, "eviction", f"{freed} of {name!r} were freed, not {least}")
 
     @rule(1.5, size=range(17))
     def evict_host(self, size: int) -> None:
         """All that can go, or `size` 32nds of the host."""
-        before = self._driver.state()[0].host
+        before = self._driver.tally()[0].host
         amount = before.total * size // 32 if size else None
         self._driver.cache.evict_host(amount)
         freed = self._driver.cache.capacity().host.free - before.free
@@ -375,7 +375,7 @@ class Machine(Harness):
 
     @rule(3, _has_leases, kind=(0, 1, 2) * 3 + (3,), which=range(24))
     def misuse(self, kind: int, which: int) -> None:
-        before = self._driver.state()
+        before = self._driver.tally()
         kinds = (faults.bad_arguments, faults.bad_steps, faults.late_calls, faults.bad_caches)
         for what, error, call in pick(list(kinds[kind](self._own)), which):
             faults.require_refused(what, error, call)

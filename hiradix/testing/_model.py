@@ -1,4 +1,4 @@
-"""A model that writes the oracle's KV, and compares every byte that its attention reads."""
+"""A model that writes the oracle's KV and states, and compares every byte that it reads."""
 
 from __future__ import annotations
 
@@ -45,6 +45,8 @@ class Client(ABC):
     tokens: list[int] = field(init=False)
     hit: int = field(init=False)
     rounding: int = field(init=False)
+    leaves_snapshots: bool = field(init=False)
+    """Whether its prefill steps end where the cache wants a state."""
     flushed: bool = field(default=False, init=False)
     tainted: bool = field(default=False, init=False)
     """It has read wrong KV, so what it computes is wrong too, and the cache must say so."""
@@ -56,6 +58,18 @@ class Client(ABC):
     @property
     def prefilling(self) -> bool:
         return len(self.tokens) < len(self.prompt)
+
+    @property
+    def next_chunk(self) -> int:
+        """The most tokens of its prompt that its next step may have."""
+        if self.leaves_snapshots and self.prefilling and (stop := self.next_snapshot):
+            return min(self.chunk, stop - len(self.tokens))
+        return self.chunk
+
+    @property
+    def next_snapshot(self) -> int | None:
+        """The length at which a step must end to leave the next state that the cache wants."""
+        return None
 
     @property
     @abstractmethod
@@ -91,7 +105,7 @@ class Habits(NamedTuple):
 class _Reads(NamedTuple):
     rows: Array
     positions: Array
-    states: oracle.Prefixes
+    prefixes: oracle.Prefixes
 
 
 class Forward(ABC, Generic[C]):
@@ -112,7 +126,7 @@ class Forward(ABC, Generic[C]):
         self._beds, self._failure_unseen = beds, failure_unseen
         self._setup, self.layout = beds[0].setup, beds[0].setup.layout
         self.starts = [len(client.tokens) for client in clients]
-        self.states = [
+        self.prefixes = [
             oracle.prefixes(client.tokens + new, client.namespace)
             for client, new in zip(clients, news, strict=True)
         ]
@@ -122,40 +136,59 @@ class Forward(ABC, Generic[C]):
     def run(self, layers: int | None = None) -> None:
         """Run some more layers, or all the rest."""
         for layer in self.layout.layers[self._layers_run :][:layers]:
-            owners = [
-                (component, buffers)
-                for component in self.layout.components
-                if (buffers := [b for b in component.buffers if b.layer == layer])
-            ]
-            self._run_layer(layer, owners)
+            self._run_layer(layer, self._owners(layer))
             self._layers_run += 1
 
     @abstractmethod
     def table(self, component: Component) -> Any:
-        """The page table that attention will read, once all its pages have arrived."""
+        """The page table that attention will read, once all its pages have arrived.
+
+        A state's table has the slot that a request starts from at the page of its last token.
+        """
 
     @abstractmethod
     def _run_layer(self, layer: int, owners: Owners) -> None: ...
+
+    def _owners(self, layer: int) -> Owners:
+        return [
+            (component, buffers)
+            for component in self.layout.components
+            if (buffers := [b for b in component.buffers if b.layer == layer])
+        ]
 
     def _stored(self, buffer: Buffer) -> tuple[int, int]:
         """The buffer has a row for each token whose `position % period == phase`."""
         ranks, rank = self.layout.context_parallel
         return (ranks, rank) if ranks > 1 else (buffer.tokens_per_row, buffer.tokens_per_row - 1)
 
-    def _kv(self, states: oracle.Prefixes, buffer: Buffer) -> Array:
+    def _kv(self, prefixes: oracle.Prefixes, buffer: Buffer) -> Array:
         tame = self._setup.pack and buffer.dtype == "bfloat16"
-        return oracle.kv(states, buffer.layer, buffer.name, buffer.row_bytes, tame=tame)
+        return oracle.kv(prefixes, buffer.layer, buffer.name, buffer.row_bytes, tame=tame)
 
     def _rows(self, buffer: Buffer, total: int) -> Array:
-        states = [
-            ~states[start:] if client.tainted else states[start:]
-            for client, start, states in zip(self.clients, self.starts, self.states, strict=True)
+        prefixes = [
+            ~prefixes[start:] if client.tainted else prefixes[start:]
+            for client, start, prefixes in zip(
+                self.clients, self.starts, self.prefixes, strict=True
+            )
         ]
-        joined = np.concatenate(states) if len(states) > 1 else states[0]
-        rows = self._kv(joined, buffer)
+        joined = np.concatenate(prefixes) if len(prefixes) > 1 else prefixes[0]
+        return self._computed(buffer, joined, [len(new) for new in self.news], total)
+
+    def _states(self, buffer: Buffer, lengths: Sequence[int], total: int) -> Array:
+        """Each client's state after so many tokens. That of none is of no use."""
+        triples = zip(self.clients, self.prefixes, lengths, strict=True)
+        last = [~ours[n - 1] if client.tainted else ours[n - 1] for client, ours, n in triples]
+        return self._computed(buffer, np.array(last), [1] * len(last), total)
+
+    def _computed(
+        self, buffer: Buffer, prefixes: oracle.Prefixes, counts: Sequence[int], total: int
+    ) -> Array:
+        """`counts[i]` rows as `clients[i]` computes them, and padding up to `total`."""
+        rows = self._kv(prefixes, buffer)
         if self._setup.jitter:
             roundings = np.array([client.rounding & _ROUNDING for client in self.clients], np.uint8)
-            rows[:, 0] ^= roundings.repeat([len(new) for new in self.news])
+            rows[:, 0] ^= roundings.repeat(counts)
         if total == len(rows):
             return rows
         padded = np.full((total, buffer.row_bytes), POISON, np.uint8)
@@ -169,14 +202,15 @@ class Forward(ABC, Generic[C]):
         return partial(self._judge_bytes, component, buffers, excused)
 
     def _reads_of(self, component: Component, buffer: Buffer) -> _Reads:
-        period, phase = self._stored(buffer)
+        period, phase = (1, 0) if component.state else self._stored(buffer)
         if (component.name, period) not in self._reads:
             pieces = []
-            for row, (start, states) in enumerate(zip(self.starts, self.states, strict=True)):
-                first = oracle.first_read(component.window, start)
-                end = start if self.habits.style == Style.READ_FIRST else len(states)
+            for row, (start, prefixes) in enumerate(zip(self.starts, self.prefixes, strict=True)):
+                first = oracle.first_read(component, start)
+                earlier = component.state or self.habits.style == Style.READ_FIRST
+                end = start if earlier else len(prefixes)
                 at = np.arange(first + (phase - first) % period, end, period)
-                pieces.append(_Reads(at * 0 + row, at, states[at]))
+                pieces.append(_Reads(at * 0 + row, at, prefixes[at]))
             joined = pieces[0]
             if len(pieces) > 1:
                 joined = _Reads(*map(np.concatenate, zip(*pieces, strict=True)))
@@ -193,11 +227,11 @@ class Forward(ABC, Generic[C]):
     ) -> None:
         size = self.layout.page_size
         for buffer, pool in zip(buffers, pools, strict=True):
-            rows, positions, states = self._reads_of(component, buffer)
+            rows, positions, prefixes = self._reads_of(component, buffer)
             columns, offsets = np.divmod(positions, size)
             pages = table[rows, columns]
             found = pool[pages, offsets // (size // pool.shape[1])]
-            expected = self._kv(states, buffer)
+            expected = self._kv(prefixes, buffer)
             if self._setup.jitter:
                 found[:, 0] |= _ROUNDING
                 expected[:, 0] |= _ROUNDING
@@ -216,7 +250,10 @@ class Forward(ABC, Generic[C]):
 
 
 class TableForward(Forward[C]):
-    """A server's forward, on every rank of `beds`. It has a (component, page) table a client."""
+    """A server's forward, on every rank of `beds`. It has a (component, page) table a client.
+
+    It reads the states of all layers at its start, as a server that copies them does.
+    """
 
     def __init__(
         self,
@@ -230,11 +267,12 @@ class TableForward(Forward[C]):
         super().__init__(beds, failure_unseen, clients, news, habits)
         self.wait: Callable[[int], None] = lambda layer: None
         """Called before each layer."""
+        self.wait_for_states: Callable[[], None] = lambda: None
         width = max(table.shape[1] for table in tables)
         self.tables = np.zeros((len(self.layout.components), len(clients), width), np.int64)
         for i, table in enumerate(tables):
             self.tables[:, i, : table.shape[1]] = table
-        spans = [np.arange(a, len(b)) for a, b in zip(self.starts, self.states, strict=True)]
+        spans = [np.arange(a, len(b)) for a, b in zip(self.starts, self.prefixes, strict=True)]
         self._positions = np.concatenate(spans)
         self._clients = np.arange(len(clients)).repeat([len(new) for new in news])
 
@@ -243,10 +281,32 @@ class TableForward(Forward[C]):
         table: Array = self.tables[self.layout.index(component.name)]
         return table
 
+    def leave_state(self, client: C, length: int, slots: Sequence[int]) -> None:
+        """Write its state after `length` tokens to a slot of each state component."""
+        row = self.clients.index(client)
+        lengths = [length if other is client else 1 for other in self.clients]
+        for c, slot in zip(self.layout._states, slots, strict=True):
+            for buffer in self.layout.components[c].buffers:
+                state = self._states(buffer, lengths, len(lengths))[row : row + 1]
+                for bed in self._beds:
+                    bed.store(bed.pool(buffer), (np.array([slot]), np.array([0])), state)
+
+    def _read_states(self) -> None:
+        self.wait_for_states()
+        for c in self.layout._states:
+            buffers = list((component := self.layout.components[c]).buffers)
+            for bed in self._beds:
+                judge = partial(self._judge(component, buffers), self.tables[c])
+                bed.observe(judge, *(bed.as_bytes(bed.pool(buffer)) for buffer in buffers))
+
     def _run_layer(self, layer: int, owners: Owners) -> None:
+        if not self._layers_run:
+            self._read_states()
         self.wait(layer)
         size = self.layout.page_size
         for component, buffers in owners:
+            if component.state:
+                continue
             table = self.tables[self.layout.index(component.name)]
             pools = [bed.pools(layer, component.name) for bed in self._beds]
             for i, buffer in enumerate(buffers):

@@ -5,16 +5,26 @@ from __future__ import annotations
 import functools
 import hashlib
 from collections.abc import Sequence
-from typing import Any, TypeAlias
+from typing import Any, Protocol, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
-Windows: TypeAlias = Sequence[int | None]
 Prefixes: TypeAlias = NDArray[np.uint64]
 
 ON_DEVICE, HELD, ON_HOST, ABSENT = "DLH-"
 """Where a page is. A `HELD` one is locked on the device."""
+
+
+class Rule(Protocol):
+    """A component's reuse rule."""
+
+    @property
+    def window(self) -> int | None: ...
+    @property
+    def chunked(self) -> bool: ...
+    @property
+    def state(self) -> bool: ...
 
 
 class BrokenPromise(AssertionError):
@@ -64,53 +74,57 @@ def prefixes(tokens: Sequence[int], namespace: Any) -> Prefixes:
 
 
 def kv(
-    states: Prefixes, layer: int, name: str, row_bytes: int, *, tame: bool = False
+    prefixes: Prefixes, layer: int, name: str, row_bytes: int, *, tame: bool = False
 ) -> NDArray[np.uint8]:
-    """A buffer's row for each of the prefixes `states`.
+    """A buffer's row for each of the `prefixes`, or its state after them.
 
     Random bits never pack. Most `tame` rows are bf16 with few exponents, but for an outlier.
     Some have an outlier every 24 to 31 values, which is about what a packed block has room for,
     some have zeros and the least exponents, and some overflow in one place only.
     """
-    mixed = states[:, None] * _noise(f"{layer} {name}", row_bytes)
+    mixed = prefixes[:, None] * _noise(f"{layer} {name}", row_bytes)
     rows = (mixed >> np.uint64(56)).astype(np.uint8)
     if tame:
-        kinds = (states >> np.uint64(32)) % np.uint64(29)
+        kinds = (prefixes >> np.uint64(32)) % np.uint64(29)
         most = kinds > 0
         rows[most, 3::2] = rows[most, 3::2] & 0x83 | 0x3C
         rows[(kinds > 22) & (kinds < 26), 1::2] &= 0x81
         for i in np.flatnonzero(kinds == 26):
-            stretch = slice(at := (int(states[i]) >> 40) % row_bytes, at + 128)
+            stretch = slice(at := (int(prefixes[i]) >> 40) % row_bytes, at + 128)
             rows[i, stretch] = mixed[i, stretch] >> np.uint64(56)
         for i in np.flatnonzero(kinds > 26):
-            rows[i, 1 :: 2 * (24 + (int(states[i]) >> 40) % 8)] = 0x30
+            rows[i, 1 :: 2 * (24 + (int(prefixes[i]) >> 40) % 8)] = 0x30
     return rows
 
 
-def first_read(window: int | None, position: int) -> int:
-    """The first token that the query at `position` attends to."""
-    if window and type(window).__name__ == "Chunked":
-        return position // window * window
-    return 0 if window is None else max(0, position + 1 - window)
+def first_read(rule: Rule, position: int) -> int:
+    """The first token that the query at `position` reads. A state counts as its last token's."""
+    if rule.state:
+        return max(0, position - 1)
+    if rule.window is None:
+        return 0
+    if rule.chunked:
+        return position // rule.window * rule.window
+    return max(0, position + 1 - rule.window)
 
 
-def pages_touched(window: int | None, size: int, start: int, end: int) -> int:
+def pages_touched(rule: Rule, size: int, start: int, end: int) -> int:
     """The pages that a step over the tokens [start, end) reads or writes."""
-    return (end - 1) // size + 1 - first_read(window, start) // size
+    return (end - 1) // size + 1 - first_read(rule, start) // size
 
 
-def needed(tiers: Sequence[str], windows: Windows, size: int, page: int) -> list[str]:
+def needed(tiers: Sequence[str], rules: Sequence[Rule], size: int, page: int) -> list[str]:
     """Of each component's `tiers`, a letter a page, those that resuming at `page` reads."""
     return [
-        letters[first_read(window, page * size) // size : page]
-        for letters, window in zip(tiers, windows, strict=True)
+        letters[first_read(rule, page * size) // size : page]
+        for letters, rule in zip(tiers, rules, strict=True)
     ]
 
 
-def longest_hit(tiers: Sequence[str], windows: Windows, size: int, most: int, bad: str) -> int:
+def longest_hit(tiers: Sequence[str], rules: Sequence[Rule], size: int, most: int, bad: str) -> int:
     """The last page boundary up to `most` that needs no page with a letter of `bad`."""
     for page in range(min(most, len(tiers[0])), 0, -1):
-        letters = "".join(needed(tiers, windows, size, page))
+        letters = "".join(needed(tiers, rules, size, page))
         if not any(letter in letters for letter in bad):
             return page
     return 0

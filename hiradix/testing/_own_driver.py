@@ -22,7 +22,7 @@ from hiradix._keys import Namespace
 from hiradix._lease import Lease
 from hiradix._stats import Match
 from hiradix.testing import _oracle as oracle
-from hiradix.testing._driver import MAX_CLIENTS, Driver, State
+from hiradix.testing._driver import MAX_CLIENTS, Driver, Tally
 from hiradix.testing._internals import OwnInternals
 from hiradix.testing._model import Arrival, Habits, Style
 from hiradix.testing._oracle import require, require_equal
@@ -48,12 +48,14 @@ class OwnDriver(Driver[LeaseClient, StepForward]):
 
     def __init__(self, beds: Sequence[Testbed], ranks: Ranks) -> None:
         super().__init__(beds, ranks)
-        setup, names = self.setup, [component.name for component in self.layout.components]
-        tokens = {name: n * self.size for name, n in zip(names, setup.pages, strict=True)}
+        setup, paged = self.setup, self.layout._paged
+        self._pools = {self.components[c]: setup.pages[c] for c in paged}
+        tokens = {component.name: pages * self.size for component, pages in self._pools.items()}
         self.cache = PrefixCache(
             self.layout,
             device=setup.device,
             device_tokens=None if setup.adopt else tokens,
+            device_states=setup.pages[-1] if self.layout._states and not setup.adopt else None,
             pools=self.bed.interleaved_tensors() if setup.adopt else None,
             host_memory=setup.host_bytes,
             verify=setup.verify,
@@ -64,7 +66,7 @@ class OwnDriver(Driver[LeaseClient, StepForward]):
         self.internals = OwnInternals(self.cache, self.bed)
         self.last_released: LeaseClient | None = None
         self.last_stale: StepForward | None = None
-        self.buffer_tokens = max(setup.pages) * self.size // 2 + 3
+        self.buffer_tokens = max(self._pools.values()) * self.size // 2 + 3
         self.buffers = self.cache.step_buffers(
             tokens=self.buffer_tokens, requests=MAX_CLIENTS + 1, length=longest(setup)
         )
@@ -72,11 +74,11 @@ class OwnDriver(Driver[LeaseClient, StepForward]):
         self._stragglers: list[StepForward] = []
         """Steps from before a restart, which go on writing until their leases are released."""
 
-    def state(self) -> State:
+    def tally(self) -> Tally:
         """On a lone rank most calls poll first, so this does too."""
         if self.setup.ranks == 1:
             self.cache.poll()
-        return super().state()
+        return super().tally()
 
     def match(self, prompt: list[int], namespace: Namespace) -> None:
         found = self.cache.match(prompt, namespace)
@@ -84,7 +86,7 @@ class OwnDriver(Driver[LeaseClient, StepForward]):
 
     def acquire(self, arrival: Arrival) -> LeaseClient | None:
         prompt, namespace, chunk, hints, _ = arrival
-        before = self.state()
+        before = self.tally()
         match, missing = self.expect(prompt, namespace)
         step, restored = chunk or len(prompt), self.bed.restored.copy()
         given = _CONTAINERS[len(prompt) % len(_CONTAINERS)](prompt)
@@ -103,14 +105,12 @@ class OwnDriver(Driver[LeaseClient, StepForward]):
             lease = error
         if isinstance(given, np.ndarray | torch.Tensor):
             given[:] = 7  # It is the caller's again.
-        peaks = [
-            max(
-                oracle.pages_touched(window, self.size, start, min(start + step, len(prompt)))
-                for start in range(match.hit, len(prompt), step)
-            )
-            for window in self.windows
-        ]
-        fits = all(peak <= pool for peak, pool in zip(peaks, self.setup.pages, strict=True))
+        starts = range(match.hit, len(prompt), step)
+        fits = self._fit([(start, min(start + step, len(prompt))) for start in starts])
+        if fits and self.layout._states and isinstance(lease, NeverFitsError):
+            # A step may also start at a snapshot, and so anywhere.
+            starts = range(match.hit, len(prompt))
+            fits = self._fit([(start, min(start + step, len(prompt))) for start in starts])
         if not isinstance(lease, Lease):
             require_equal(isinstance(lease, CacheFullError), fits, "refusal", "whether it can fit")
             if fits:
@@ -132,7 +132,7 @@ class OwnDriver(Driver[LeaseClient, StepForward]):
         self, clients: Sequence[LeaseClient], news: Sequence[list[int]], habits: Habits
     ) -> StepForward | None:
         style, padded, inspect, scribble = habits
-        before = self.state()
+        before = self.tally()
         spans = [
             (len(c.tokens), len(c.tokens) + len(n)) for c, n in zip(clients, news, strict=True)
         ]
@@ -166,7 +166,7 @@ class OwnDriver(Driver[LeaseClient, StepForward]):
 
     def idle_step(self) -> None:
         """A step of nothing but padding, as a capture or a rank without requests makes."""
-        before, step = self.state(), self.cache.prepare([], buffers=self.buffers)
+        before, step = self.tally(), self.cache.prepare([], buffers=self.buffers)
         aborted = self._aborted()  # Their pages come back if this step ends theirs.
         for other in [forward for forward in self.open if forward.graph is not None]:
             self._end(other)
@@ -186,22 +186,34 @@ class OwnDriver(Driver[LeaseClient, StepForward]):
         self, forward: StepForward, accepted: list[int] | None = None
     ) -> Sequence[Violation]:
         forward.run()
+        pairs = zip(accepted or (), forward.news, strict=False)
+        if rewound := any(0 < count < len(new) for count, new in pairs):
+            forward.rewind(accepted or ())
+        # A lease gives the tree a snapshot only if it can have another slot for it.
+        spare = [usage.available for usage in self.cache.capacity().states.values()]
         try:
-            forward.step.commit(accepted)
+            forward.step.commit(accepted, rewound=rewound)
         except _FAILURES:
             self._drop_failed(forward.clients)
             return ()
         self._require_sound(forward.clients, "committed")
-        return self.note_commit(forward, accepted)
+        return self.note_commit(forward, accepted, min(spare, default=0))
 
     def note_commit(
-        self, forward: StepForward, accepted: list[int] | None = None
+        self, forward: StepForward, accepted: list[int] | None = None, spare_slots: int = 0
     ) -> Sequence[Violation]:
         counts = zip(forward.clients, accepted or map(len, forward.news), strict=True)
         self._keep(forward, [count * (client in self.clients) for client, count in counts])
-        for client in forward.clients:
-            require_equal(client.lease.length, len(client.tokens), "step", "a lease's length")
-        self._require_shared(forward, self.cache.match)
+        for client, start in zip(forward.clients, forward.starts, strict=True):
+            require_equal(
+                client.lease.length, length := len(client.tokens), "step", "a lease's length"
+            )
+            if self.layout._states and length > start and not length % self.size:
+                client.boundary = length
+                if length <= len(client.prompt) and spare_slots >= len(forward.clients):
+                    self._require_hit(client, length, self.cache.match)
+        if not self.layout._states:
+            self._require_shared(forward, self.cache.match)
         if self.setup.verify != "off" and self.on_any_rank(self.failure_unseen()):
             return self.findings(self.cache.verdict)
         return ()
@@ -213,6 +225,10 @@ class OwnDriver(Driver[LeaseClient, StepForward]):
     def release(self, client: LeaseClient, *, preempted: bool = False) -> None:
         client.lease.release()
         self.last_released = client
+        # Nothing but an answer's window can have left the device before its last state came.
+        ended = not any(client in forward.clients for forward in self.open)
+        if ended and client.boundary > len(client.prompt) and not self.layout._windows:
+            self._require_hit(client, client.boundary, self.cache.match)
         self.note_release(client)
 
     def note_release(self, client: LeaseClient) -> None:
@@ -248,9 +264,12 @@ class OwnDriver(Driver[LeaseClient, StepForward]):
     def audit(self) -> None:
         self._stragglers = [f for f in self._stragglers if set(f.clients) & set(self.clients)]
         for forward in self._stragglers:
-            forward.spoil(self.internals.slots(forward.step))
+            forward.spoil(self.internals.targets(forward.step))
         for client in self.clients:
             require_equal(client.lease.length, len(client.tokens), "step", "a lease's length")
+            stop = client.next_snapshot
+            ahead = stop is not None and stop > len(client.tokens) and not stop % self.size
+            require(ahead if self.layout._states else stop is None, "step", f"a snapshot at {stop}")
         super().audit()
 
     def _free_pages(self, component: int) -> Iterable[int]:
@@ -275,6 +294,14 @@ class OwnDriver(Driver[LeaseClient, StepForward]):
     def _aborted(self) -> list[LeaseClient]:
         return [c for forward in self.open for c in forward.clients if c not in self.clients]
 
+    def _fit(self, spans: Sequence[tuple[int, int]]) -> bool:
+        """Whether each of these steps would fit empty pools."""
+        return all(
+            oracle.pages_touched(component, self.size, start, end) <= pool
+            for start, end in spans
+            for component, pool in self._pools.items()
+        )
+
     def _shortage(self) -> Shortage:
         return Shortage(self.setup, self.internals, [*self.clients, *self._aborted()])
 
@@ -287,22 +314,17 @@ class OwnDriver(Driver[LeaseClient, StepForward]):
         for_now: bool,
         clients: Sequence[LeaseClient],
         spans: list[tuple[int, int]],
-        before: State,
+        before: Tally,
     ) -> bool:
         """Returns whether the step must succeed once the copies have ended."""
         if self.disturbed:
             return False
-        size, capacity = self.size, self.cache.capacity()
+        capacity = self.cache.capacity()
         # It may have waited for a lease's own restore, which ends copies.
         if capacity.copies_in_flight == before[0].copies_in_flight:
             self.require_unchanged(before, "a refused step")
         if not for_now:
-            too_large = any(
-                oracle.pages_touched(window, size, start, end) > pool
-                for start, end in spans
-                for window, pool in zip(self.windows, self.setup.pages, strict=True)
-            )
-            require(too_large, "refusal", "a step that can fit was refused for good")
+            require(not self._fit(spans), "refusal", "a step that can fit was refused for good")
             return False
         steps = list(zip(clients, spans, strict=True))
         self._shortage().require_for_step({client: end for client, (_, end) in steps})

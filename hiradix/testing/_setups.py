@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass, fields, replace
 from random import Random
 from typing import Literal, get_args
 
 from hiradix._errors import InvalidArgumentError
-from hiradix._layout import Buffer, Layout, group_by_window
+from hiradix._layout import Buffer, Component, Layout, group_by_window
 from hiradix._plans import PLANES, PageFormat
-from hiradix._rules import Chunked
 from hiradix._runtime import Verify, stored_layout
 from hiradix._store.pools import resolve_device
 from hiradix._transfer.cuda_engine import Tuning
@@ -20,9 +20,18 @@ OWNERS: tuple[Owner, ...] = get_args(Owner)
 
 
 def _layout(
-    page_size: int, *buffers: tuple[int | None, Buffer], shard: tuple[int, int] = (1, 0)
+    page_size: int,
+    *buffers: tuple[int | None, Buffer],
+    states: Sequence[Component] = (),
+    shard: tuple[int, int] = (1, 0),
 ) -> Layout:
-    return Layout(group_by_window(buffers), page_size, context_parallel=shard)
+    return Layout([*group_by_window(buffers), *states], page_size, context_parallel=shard)
+
+
+def _state(*layers: int, name: str = "state", width: int = 12) -> Component:
+    shapes = (("conv", (3, width), "bfloat16"), ("recurrent", (2, 5), "float32"))
+    buffers = [Buffer(layer, *shape) for layer in layers for shape in shapes]
+    return Component(name, buffers, state=True)
 
 
 def _kv(layer: int, window: int | None, width: int = 16) -> tuple[int | None, Buffer]:
@@ -65,13 +74,20 @@ LAYOUTS = {
     "packed": _layout(2, _kv(0, None, 1536), _kv(1, 5, 3076), _kv(2, None, 1536)),
     # Each sixteenth of a FULL page has a whole block of the codec, and a short one.
     "packed-blocks": _layout(1, _kv(0, None, 18440), _kv(1, 2, 3072)),
+    "state": _layout(4, _kv(1, None), _kv(3, None), states=[_state(0, 2)]),
+    "state-only": _layout(3, states=[_state(0, 1)]),
+    "state-and-window": _layout(2, _kv(0, 5), _kv(2, None), states=[_state(1, 3)]),
+    # Layer 1 has both attention and a recurrence, as in Falcon-H1.
+    "two-states": _layout(1, _kv(1, None), states=[_state(0, 2), _state(1, name="other", width=5)]),
+    "state-context-parallel": _layout(4, _kv(0, None), states=[_state(1)], shard=(2, 1)),
+    "packed-state": _layout(2, _kv(1, None, 3072), states=[_state(0, 2, width=1536)]),
 }
 """What `hiradix stress` runs on."""
 
 
 @dataclass(frozen=True)
 class Setup:
-    """A cache with `pages` device pages for each component.
+    """A cache with `pages` device pages for each component, or slots if it is a state.
 
     With `adopt` the pools are an engine's tensors, interleaved page by page. With `faults` copies
     fail and pages get damaged. `tuning` applies on a GPU. With `pack` most bf16 pages
@@ -106,6 +122,8 @@ class Setup:
         object.__setattr__(self, "device", str(resolve_device(self.device)))
         if len(self.pages) != (count := len(self.layout.components)):
             raise InvalidArgumentError(f"pages must have a count for each of {count} components")
+        if self.owner == "own" and len({self.pages[c] for c in self.layout._states}) > 1:
+            raise InvalidArgumentError("under the owner 'own' all states have one count of slots")
         if self.owner not in OWNERS:
             raise InvalidArgumentError(f"owner must be one of {OWNERS}, got {self.owner!r}")
         if whole_number(self.ranks, "ranks", 1) > 2:
@@ -118,13 +136,14 @@ class Setup:
         if self.chunked:
             if self.owner != "host_only":
                 raise InvalidArgumentError("chunked needs the owner 'host_only'")
-            parts = [
-                replace(c, window=c.window and Chunked(c.window)) for c in self.layout.components
-            ]
-            object.__setattr__(self, "layout", replace(self.layout, components=parts))
+            object.__setattr__(self, "layout", _chunked(self.layout))
 
     def __repr__(self) -> str:
-        names = [f"LAYOUTS[{name!r}]" for name, known in LAYOUTS.items() if known == self.layout]
+        names = [
+            f"LAYOUTS[{name!r}]"
+            for name, known in LAYOUTS.items()
+            if self.layout == (_chunked(known) if self.chunked else known)
+        ]
         options = [
             f"{field.name}={value!r}"
             for field in fields(self)[1:]
@@ -138,11 +157,13 @@ class Setup:
     ) -> Setup:
         """Pools of a few windows, and a host from nothing to several times their size."""
         _require_layout(layout)
-        windows = [layout.pages_for(c.window or 0) for c in layout.components[1:]]
+        windows = [layout.pages_for(c.window or 0) for c in layout.components[1:] if not c.state]
         unit = max([3, *windows])
         full = random.randint(2 * unit, 4 * unit + 12)
         swa = [random.randint(w + 2, max(3 * w + 6, full)) for w in windows]
         pages = (full * random.choice((1, 1, 1, 1, 1, 3)), *swa)  # Some have room for long answers.
+        if layout._states:  # From room for one lease to room for many snapshots.
+            pages += (random.choice((4, 5, 7, 9, 12, 14, 18, 30)),) * len(layout._states)
         owner = owner or random.choice(OWNERS)
         verify = random.choice(_MODES)
         formats = PageFormat.of(stored_layout(layout, verify))
@@ -178,6 +199,11 @@ def host_page_bytes(setup: Setup) -> int:
 
 
 _MODES: tuple[Verify, ...] = ("off", "off", "off", "off", "log", "raise")
+
+
+def _chunked(layout: Layout) -> Layout:
+    parts = [replace(c, chunked=c.window is not None) for c in layout.components]
+    return replace(layout, components=parts)
 
 
 def _draw_tuning(random: Random, slice_bytes: int) -> Tuning | None:

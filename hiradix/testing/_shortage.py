@@ -11,6 +11,8 @@ from hiradix.testing._oracle import require
 from hiradix.testing._setups import Setup
 from hiradix.testing._step_model import LeaseClient
 
+_LEASE_SLOTS = 3
+
 
 class Shortage:
     """`running` are the clients that have pages, with those that were aborted in an open step."""
@@ -18,8 +20,11 @@ class Shortage:
     def __init__(
         self, setup: Setup, internals: OwnInternals, running: Sequence[LeaseClient]
     ) -> None:
-        self._layout, self._size, self._pools = setup.layout, setup.layout.page_size, setup.pages
-        self._windows = [component.window for component in setup.layout.components]
+        self._layout, self._size = setup.layout, setup.layout.page_size
+        self._components, self._pools = (
+            setup.layout.components,
+            setup.pages[: len(setup.layout._paged)],
+        )
         self._internals = internals
         self._tables = {
             client: tables for client in running if (tables := internals.tables(client.lease))
@@ -30,15 +35,17 @@ class Shortage:
     ) -> None:
         """Its first step does not fit, or its later ones might not beside what others are owed."""
         size, short = self._size, False
-        shared = oracle.needed(tiers, self._windows, size, hit // size)
+        shared = oracle.needed(tiers, self._components, size, hit // size)
         for c, usage in enumerate(capacity.device.values()):
-            window, owed = self._windows[c], self._owed(c)
-            end = tokens if window is None else min(tokens, hit + chunk)
-            pages = oracle.pages_touched(window, size, hit, end) - shared[c].count(oracle.HELD)
-            if window is not None and (owed or end < tokens):
+            rule, owed = self._components[c], self._owed(c)
+            end = tokens if rule.window is None else min(tokens, hit + chunk)
+            pages = oracle.pages_touched(rule, size, hit, end) - shared[c].count(oracle.HELD)
+            if rule.window is not None and (owed or end < tokens):
                 # Whoever shares its window may stay behind, so here that counts whole.
                 pages = self._most(c, hit, tokens, chunk) + sum(owed.values())
             short |= pages * size > usage.available
+        for c, usage in zip(self._layout._states, capacity.states.values(), strict=True):
+            short |= _LEASE_SLOTS + len(shared[c].replace(oracle.HELD, "")) > usage.available
         require(short, "refusal", "a request was refused although every pool has room")
 
     def require_for_step(self, ends: dict[LeaseClient, int]) -> None:
@@ -57,7 +64,7 @@ class Shortage:
         require(short, "refusal", "a step was refused although every pool has room")
 
     def _needed(self, client: LeaseClient, component: int) -> list[int]:
-        first = oracle.first_read(self._windows[component], len(client.tokens)) // self._size
+        first = oracle.first_read(self._components[component], len(client.tokens)) // self._size
         return self._tables[client][component][first:]
 
     def _owed(self, component: int) -> dict[LeaseClient, int]:
@@ -73,7 +80,7 @@ class Shortage:
 
     def _most(self, component: int, start: int, end: int, chunk: int) -> int:
         """The pages that a prefill may hold at once, wherever its steps begin."""
-        window = self._windows[component]
-        widest = self._layout.pages_for((window or end) + chunk - 2) + 1
-        whole = oracle.pages_touched(window, self._size, start, end)
+        rule = self._components[component]
+        widest = self._layout.pages_for((rule.window or end) + chunk - 2) + 1
+        whole = oracle.pages_touched(rule, self._size, start, end)
         return min(widest, whole, self._pools[component])

@@ -6,26 +6,33 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from itertools import accumulate
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
+import numpy as np
 import torch
 
 from hiradix._errors import HiradixError, StaleStepError
 from hiradix._layout import Buffer, Component
 from hiradix._lease import Lease
-from hiradix._step.step import Pages, Step
+from hiradix._step.step import Pages, States, Step
 from hiradix.testing import _oracle as oracle
 from hiradix.testing._model import Array, Client, Forward, Habits, Owners, Style
 from hiradix.testing._oracle import require, require_equal
 from hiradix.testing._testbed import POISON, Testbed
 
-Graph: TypeAlias = dict[tuple[int, str], tuple[Pages, torch.Tensor]]
+Graph: TypeAlias = dict[tuple[int, str], Any]
 """The tensors that a captured graph would keep, by layer and component."""
 
 
 @dataclass(eq=False)
 class LeaseClient(Client):
     lease: Lease
+    boundary: int = 0
+    """The last page boundary at which one of its steps has ended."""
+
+    @property
+    def next_snapshot(self) -> int | None:
+        return self.lease.next_snapshot
 
     @property
     def error(self) -> HiradixError | None:
@@ -49,13 +56,26 @@ class StepForward(Forward[LeaseClient]):
         self.bed, self.step, self.graph = bed, step, graph
         self.style, _, self.inspect, self.scribble = habits
         self._inspected: set[str] = set()
+        self._states_inspected: set[str] = set()
         self._count = sum(map(len, news))
         sizes = (step.num_requests, step.num_tokens)
         require_equal(sizes, (len(clients), self._count), "step", "requests and tokens")
 
     def table(self, component: Component) -> torch.Tensor:
         self.step.wait()
-        return self.step.pages(component.buffers[0].layer, component.name).table
+        key = component.buffers[0].layer, component.name
+        if component.state:
+            return self._as_table(self.step.states(*key).sources)
+        return self.step.pages(*key).table
+
+    def rewind(self, accepted: Sequence[int]) -> None:
+        """Write the states after the accepted tokens over those of the step's end."""
+        # For a request that accepts nothing, the target must not matter.
+        triples = zip(self.starts, accepted, self.news, strict=True)
+        lengths = [start + (count or len(new)) for start, count, new in triples]
+        for layer in self.layout.layers:
+            if owners := [owner for owner in self._owners(layer) if owner[0].state]:
+                self._write_states(layer, owners, lengths)
 
     def why_stale(self) -> str:
         """Empty while the step can be used."""
@@ -65,15 +85,71 @@ class StepForward(Forward[LeaseClient]):
             return str(error)
         return ""
 
-    def spoil(self, slots: Array) -> None:
-        """Write nonsense to the pages of each component's `slots`, without a word to the cache."""
-        for component, ours in zip(self.layout.components, slots, strict=True):
-            pages = ours[ours >= 0] // self.layout.page_size
+    def spoil(self, targets: Sequence[Array]) -> None:
+        """Write nonsense to these pages of each component, without a word to the cache."""
+        for component, pages in zip(self.layout.components, targets, strict=True):
             for layer in {buffer.layer for buffer in component.buffers}:
                 for pool in self.bed.pools(layer, component.name):
                     self.bed.as_bytes(pool).numpy()[pages] = POISON
 
     def _run_layer(self, layer: int, owners: Owners) -> None:
+        if recurrent := [owner for owner in owners if owner[0].state]:
+            for component, buffers in recurrent:
+                self._read_states(self._states_of(layer, component), component, buffers)
+            self._write_states(layer, recurrent, list(map(len, self.prefixes)))
+        if attending := [owner for owner in owners if not owner[0].state]:
+            self._run_attention(layer, attending)
+
+    def _states_of(self, layer: int, component: Component) -> States:
+        step = self.step.unpadded() if self.style == Style.UNPADDED else self.step
+        graph = self.graph if self.style == Style.REPLAY and self.graph is not None else {}
+        if (key := (layer, component.name)) not in graph:
+            graph[key] = step.states(*key)
+        states: States = graph[key]
+        return states
+
+    def _as_table(self, sources: torch.Tensor) -> torch.Tensor:
+        return sources[:, None].expand(-1, self.layout.pages_for(max(self.starts)))
+
+    def _read_states(self, states: States, component: Component, buffers: list[Buffer]) -> None:
+        pools = list(map(self.bed.pool, buffers))
+        for given, pool in zip(states.pools, pools, strict=True):
+            require(given.is_set_to(pool[:, 0]), "step", "a pool of states is not the layer's")
+        judge, table = self._judge(component, buffers), self._as_table(states.sources)
+        self.bed.observe(judge, table, *map(self.bed.as_bytes, pools))
+        if component.name not in self._states_inspected:
+            self._states_inspected.add(component.name)
+            self.bed.observe(self._judge_slots, states.sources, states.targets)
+            if self.scribble:
+                states.sources[len(self.clients) :].fill_(1)
+                if self.style not in (Style.OWN_WRITE, Style.REPLAY):
+                    states.targets[len(self.clients) :].fill_(1)
+
+    def _write_states(self, layer: int, owners: Owners, lengths: Sequence[int]) -> None:
+        tensors = []
+        for component, buffers in owners:
+            targets = self._states_of(layer, component).targets
+            for buffer in buffers:
+                rows = self._states(buffer, lengths, len(targets))
+                if self.style in (Style.OWN_WRITE, Style.REPLAY):
+                    at = targets.numpy()[stored := targets.numpy() >= 0]
+                    self.bed.store(self.bed.pool(buffer), (at, at * 0), rows[stored])
+                else:
+                    tensors.append(self._typed(buffer, rows))
+        if tensors:
+            step = self.step.unpadded() if self.style == Style.UNPADDED else self.step
+            step.write_states(layer, *tensors)
+
+    def _judge_slots(self, sources: Array, targets: Array) -> None:
+        count = len(self.clients)
+        new = sources[:count][np.array(self.starts) == 0]
+        require(not new.any(), "bytes", "a request without tokens starts from a state")
+        _require_padded(sources[count:], [], 0, "sources")
+        _require_padded(targets[count:], [], -1, "targets")
+        written = set(targets[:count].tolist()) - {-1, 0, *sources.tolist()}
+        require_equal(len(written), count, "step", "the targets that nobody else uses")
+
+    def _run_attention(self, layer: int, owners: Owners) -> None:
         step = self.step.unpadded() if self.style == Style.UNPADDED else self.step
         if self.style not in (Style.WRITE, Style.READ_FIRST, Style.UNPADDED):
             for component, buffers in owners:
@@ -85,7 +161,8 @@ class StepForward(Forward[LeaseClient]):
         if self.scribble:  # Before the write, which must not be led astray.
             self._look(layer, owners)
         total = len(step.tokens)
-        step.write(layer, *[self._tensor(b, total) for _, buffers in owners for b in buffers])
+        written = [buffer for _, buffers in owners for buffer in buffers]
+        step.write(layer, *[self._typed(buffer, self._rows(buffer, total)) for buffer in written])
         if self.style != Style.READ_FIRST:
             for component, buffers in owners:
                 self._attend(step.pages(layer, component.name), component, buffers)
@@ -112,9 +189,9 @@ class StepForward(Forward[LeaseClient]):
         if self.inspect or self.scribble:
             self._look(layer, [(component, buffers)])
 
-    def _tensor(self, buffer: Buffer, total: int) -> torch.Tensor:
-        typed = self.bed.upload(self._rows(buffer, total)).view(getattr(torch, buffer.dtype))
-        return typed if len(buffer.shape) == 1 else typed.view(total, *buffer.shape)
+    def _typed(self, buffer: Buffer, rows: Array) -> torch.Tensor:
+        typed = self.bed.upload(rows).view(getattr(torch, buffer.dtype))
+        return typed if len(buffer.shape) == 1 else typed.view(len(rows), *buffer.shape)
 
     def _attend(self, pages: Pages, component: Component, buffers: list[Buffer]) -> None:
         require_equal(pages.window, component.window, "step", "the window")
@@ -146,11 +223,13 @@ class StepForward(Forward[LeaseClient]):
                 self.bed.observe(self._judge_ragged, pages.table, *ragged)
 
     def _positions(self) -> list[range]:
-        return [range(s, len(states)) for s, states in zip(self.starts, self.states, strict=True)]
+        return [
+            range(s, len(prefixes)) for s, prefixes in zip(self.starts, self.prefixes, strict=True)
+        ]
 
     def _lengths(self) -> list[int]:
         ranks, rank = self.layout.context_parallel
-        return [len(range(rank, len(states), ranks)) for states in self.states]
+        return [len(range(rank, len(prefixes), ranks)) for prefixes in self.prefixes]
 
     def _judge_rows(self, tokens: Array, positions: Array, lengths: Array, starts: Array) -> None:
         _require_padded(tokens, [token for new in self.news for token in new], 0, "tokens")
@@ -162,7 +241,7 @@ class StepForward(Forward[LeaseClient]):
         (ranks, rank), size = self.layout.context_parallel, self.layout.page_size
         expected = []
         for pages, span in zip(table.tolist(), self._positions(), strict=False):
-            first = oracle.first_read(component.window, span.start) // size
+            first = oracle.first_read(component, span.start) // size
             outside = pages[:first] + pages[span[-1] // size + 1 :]
             require(not any(outside), "padding", "a table has pages that attention does not read")
             expected += [

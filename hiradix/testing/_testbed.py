@@ -12,6 +12,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from hiradix._layout import Buffer
 from hiradix._plans import CopyPlan, Direction, Extent, Handles, round_up
 from hiradix._runtime import stored_layout
 from hiradix._stages import host_page_bytes, padded
@@ -152,11 +153,14 @@ class Testbed:
             stored = padded(stored, [[3 * size for size in host_page_bytes(stored)]])
         return Pools(stored, torch.device(setup.device), setup.pages, tensors)
 
+    def pool(self, buffer: Buffer) -> torch.Tensor:
+        """As an engine that owns it has it: without a call that waits."""
+        return self._memory.pools.tensors[buffer.layer, buffer.name]
+
     def pools(self, layer: int, component: str) -> list[torch.Tensor]:
-        """As an engine that owns them has them: without a call that waits."""
         layout = self.setup.layout
         buffers = layout.components[layout.index(component)].buffers
-        return [self._memory.pools.tensors[layer, b.name] for b in buffers if b.layer == layer]
+        return [self.pool(buffer) for buffer in buffers if buffer.layer == layer]
 
     def as_bytes(self, pool: torch.Tensor) -> torch.Tensor:
         """A pool as (pages, rows, row bytes)."""

@@ -45,6 +45,7 @@ _DEVICE, _HOST_ONLY = (
     "_planner.owners.device:DeviceOwner",
     "_planner.owners.host_only:HostOnlyOwner",
 )
+_SLOTS, _REQUESTS = "_planner.owners.state_slots:StateSlots", "_step.requests:Requests"
 _ARENA, _CANARY = "_store.arena:Arena", "_verify.canary:Canary"
 
 MUTANTS = {
@@ -179,6 +180,50 @@ MUTANTS = {
     "stages": {
         "copies_end_when_one_stage_sees_them_end": Mutant(
             "_stages:StageRuntime._finished", "wait=True, up_to=due", "wait=wait", "engine"
+        ),
+    },
+    "states": {
+        "step_writes_the_state_that_it_reads": Mutant(
+            f"{_SLOTS}.target", "slot != self.source and ", "", layout="state"
+        ),
+        "answer_overwrites_its_last_snapshot": Mutant(
+            f"{_SLOTS}.target", " and slot != self.saved", "", layout="state"
+        ),
+        "snapshot_from_inside_a_page": Mutant(
+            f"{_REQUESTS}._advance_states", "0 if within else page", "page", layout="state"
+        ),
+        "cancelled_step_moves_the_state": Mutant(
+            f"{_REQUESTS}._advance_states", " if taken else ()", "", layout="state"
+        ),
+        "donated_slot_used_again": Mutant(
+            f"{_REQUESTS}._snapshot", "slots.own.remove(slots.saved)", "pass", layout="state"
+        ),
+        "padding_follows_the_models_targets": Mutant(
+            "_step.step:Step._write_states", "[:, 2]", "[:, 1]", layout="state"
+        ),
+        "source_unlocked_before_it_is_copied": Mutant(
+            "_planner.contract:Planner.admit",
+            "self.owner.admitted(request)",
+            "self.slide(request, request.end * self.layout.page_size + 1)",
+            "engine",
+            "state",
+        ),
+        "state_read_before_its_restore_ends": Mutant(
+            f"{_RESIDENCY}.place", "pages, restore\n", "pages, None\n", "engine", "state-only"
+        ),
+        "snapshot_off_the_engines_grid": Mutant(
+            "_planner.policy.retention:Retention.snapshots",
+            "page - page % self._grid",
+            "page",
+            "engine",
+            "state",
+        ),
+        "state_saved_below_a_lost_page": Mutant(
+            "_planner.contract:Planner.snapshot",
+            "not node.parts[FULL].resident",
+            "False",
+            "host_only",
+            "packed-state",
         ),
     },
     "scope": {
