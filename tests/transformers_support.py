@@ -1,5 +1,6 @@
 """Tiny random models, and log-probabilities from transformers alone to compare with."""
 
+import math
 import random
 
 import torch
@@ -67,21 +68,70 @@ CONFIGS = {
         "eos_token_id": None,
     },
 }
+_DELTA = {
+    **_COMMON,
+    "head_dim": 8,
+    "layer_types": ["linear_attention", "full_attention"] * 2,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+    "linear_key_head_dim": 8,
+    "linear_value_head_dim": 6,
+}
+_EXPERTS = {"num_experts": 2, "num_experts_per_tok": 2, "moe_intermediate_size": 16}
+_DELTA_MOE = {**_DELTA, **_EXPERTS, "shared_expert_intermediate_size": 16}
+RECURRENT_CONFIGS = {
+    "qwen3_5_text": _DELTA,
+    "qwen3_5_moe_text": _DELTA_MOE,
+    "qwen3_next": _DELTA_MOE,
+    "nemotron_h": {
+        **_COMMON,
+        "num_hidden_layers": 6,
+        "hybrid_override_pattern": "ME*M*-",
+        "head_dim": 8,
+        "mamba_num_heads": 4,
+        "mamba_head_dim": 6,
+        "ssm_state_size": 8,
+        "n_groups": 2,
+        "chunk_size": 8,
+        "n_routed_experts": 2,
+        "moe_intermediate_size": 16,
+        "moe_shared_expert_intermediate_size": 16,
+    },
+    "kimi_linear": {
+        **CONFIGS["deepseek_v3"],
+        "layer_types": _DELTA["layer_types"],
+        "linear_num_heads": 4,
+        "linear_head_dim": 6,
+        "linear_conv_kernel_dim": 3,
+    },
+}
 
 
 def tiny_config(kind, **changes):
-    return AutoConfig.for_model(kind, **CONFIGS.get(kind, _COMMON) | changes)
+    return AutoConfig.for_model(kind, **(CONFIGS | RECURRENT_CONFIGS).get(kind, _COMMON) | changes)
 
 
 def tiny_model(kind="gemma3_text", device="cpu", dtype=torch.float32, seed=0, **changes):
     torch.manual_seed(seed)
     # Only eager attention applies Gemma-2's softcap.
     options = {"attn_implementation": "eager"} if kind == "gemma2" else {}
-    if kind == "gpt_oss":
+    if kind == "gpt_oss" or kind in RECURRENT_CONFIGS:
         options["experts_implementation"] = "eager"
     model = AutoModelForCausalLM.from_config(tiny_config(kind, **changes), dtype=dtype, **options)
     model.generation_config = GenerationConfig()
-    return model.to(device).eval()
+    return with_long_memory(model).to(device).eval()
+
+
+@torch.no_grad()
+def with_long_memory(model):
+    """As initialised, a state fades within a few tokens, and a wrong one would hardly show."""
+    for module in model.modules():
+        if hasattr(module, "A_log"):
+            module.A_log.uniform_(-5, -3)
+            module.dt_bias.uniform_(-1, 1)
+        if hasattr(module, "time_step_limit"):  # As the config says, which 5.17 ignores.
+            module.time_step_limit = (0.0, math.inf)
+    return model
 
 
 def tiny_tokenizer():
@@ -92,7 +142,8 @@ def tiny_tokenizer():
 
 
 def tiny_cache(model, full=64, swa=64, host_memory="4MiB", page_size=PAGE, **options):
-    windows = "sliding_window" in vars(model.config) or model.config.model_type == "gpt_neo"
+    kind = model.config.model_type
+    windows = kind == "gpt_neo" or ("sliding_window" in vars(model.config) and kind != "nemotron_h")
     tokens = {"full": full, "swa": swa} if windows and swa != full else full
     return cache_for(
         model, page_size=page_size, device_tokens=tokens, host_memory=host_memory, **options

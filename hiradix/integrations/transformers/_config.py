@@ -8,17 +8,23 @@ from typing import Any
 from transformers import PreTrainedConfig
 
 from hiradix._errors import InvalidArgumentError, UnsupportedError
-from hiradix._layout import Buffer, Layout, group_by_window
+from hiradix._layout import Buffer, Component, Layout, group_by_window
+from hiradix.integrations.transformers._recurrent import (
+    RECURRENT,
+    has_unserved_state,
+    state_buffers,
+)
 
 _FULL, _SLIDING = "full_attention", "sliding_attention"
+_FEED_FORWARD = ("mlp", "moe")  # Nemotron-H counts these as layers. They keep nothing.
 _CROSS_FIELDS = ("add_cross_attention", "cross_attention_layers", "cross_layer_interval")
-_RECURRENT_FIELDS = ("state_size", "mamba_d_state", "lru_width", "rescale_every", "qk_dim_factor")
 
 
 def layout_from_config(config: Any, *, page_size: int = 16, dtype: Any = None) -> Layout:
     """Buffers "k" and "v" for each layer that owns KV, as transformers hands them to its cache.
 
-    `dtype` is by default the config's, or else float32. Raises `UnsupportedError`.
+    A recurrent layer has buffers "conv" and "recurrent" in the component "state". `dtype` is by
+    default the config's, or else float32. Raises `UnsupportedError`.
     """
     if not isinstance(config, PreTrainedConfig):
         raise InvalidArgumentError(
@@ -35,13 +41,20 @@ def layout_from_config(config: Any, *, page_size: int = 16, dtype: Any = None) -
             for layer, window in _windows(text).items()
             for buffer, shape in zip("kv", _rows(text.per_layer_config[layer], window), strict=True)
         ]
+        states = [
+            buffer
+            for layer, kind in enumerate(_layer_types(text))
+            if kind == RECURRENT
+            for buffer in state_buffers(text, layer, dtype)
+        ]
     except AttributeError as error:
         raise UnsupportedError(
             f"{name} cannot be served: its config does not describe its attention ({error})"
         ) from None
     if not buffers:
         raise UnsupportedError(f"{name} cannot be served: it has no KV of its own")
-    return Layout(group_by_window(buffers), page_size)
+    state = [Component("state", states, state=True)] if states else []
+    return Layout([*group_by_window(buffers), *state], page_size)
 
 
 def has_one_mask(config: Any) -> bool:
@@ -54,12 +67,17 @@ def _problems(config: Any, text: Any) -> Iterator[str]:
         yield "an encoder-decoder architecture"
     if any(getattr(text, field, None) for field in _CROSS_FIELDS):
         yield "cross-attention"
-    if any(hasattr(text, field) for field in _RECURRENT_FIELDS):
-        yield "recurrent state (Mamba or the like)"
-    if other := sorted(set(_layer_types(text)) - {_FULL, _SLIDING}):
-        yield f"layers of type {', '.join(other)}"
+    if has_unserved_state(text):
+        yield (
+            "recurrent state, which is served only for transformers' own Qwen3.5, Qwen3-Next, "
+            "Nemotron-H and Kimi-Linear"
+        )
+    if getattr(text, "compress_rates", None):
+        yield "compressed attention"
     if getattr(text, "index_topk", None):
         yield "sparse attention with an indexer"
+    if other := sorted(set(_layer_types(text)) - {_FULL, _SLIDING, RECURRENT, *_FEED_FORWARD}):
+        yield f"layers of type {', '.join(other)}"
     if not getattr(text, "is_causal", True) or getattr(
         text, "use_bidirectional_attention", None
     ) in (True, "all"):
@@ -106,6 +124,7 @@ def _windows(text: Any) -> dict[int, int | None]:
     return {
         layer: getattr(text.per_layer_config[layer], field) if kind == _SLIDING else None
         for layer, kind in enumerate(types[:owners])
+        if kind in (_FULL, _SLIDING)
     }
 
 

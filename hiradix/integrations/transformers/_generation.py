@@ -22,7 +22,8 @@ from hiradix._lease import Lease
 from hiradix._stats import Match
 from hiradix.integrations.transformers._adapters import with_adapters
 from hiradix.integrations.transformers._config import has_one_mask
-from hiradix.integrations.transformers._kv import Forwards, PagedCache
+from hiradix.integrations.transformers._forwards import Forwards
+from hiradix.integrations.transformers._kv import PagedCache
 from hiradix.integrations.transformers._models import base_model, require_match
 from hiradix.integrations.transformers._options import read_call
 from hiradix.integrations.transformers._plain import plain_generate
@@ -81,13 +82,13 @@ def generate(
         forwards = Forwards(cache, lease)
         kv = PagedCache(cache, forwards, one_mask=has_one_mask(base.config))
         # transformers computes the last chunk, and takes the first token from its logits.
-        while (end := lease.length + chunk) < len(prompt):
+        while (end := _chunk_end(cache, lease, chunk, len(prompt))) < len(prompt):
             forwards.announce(prompt[lease.length : end])
             model(**_chunk_inputs(base, input_ids[:, :end], kv))
-            forwards.commit()
+            kv.commit()
         forwards.announce(prompt[lease.length :])
         options["logits_processor"] = LogitsProcessorList(
-            [_Commit(cache, forwards), *(options.get("logits_processor") or ())]
+            [_Commit(cache, lease, kv), *(options.get("logits_processor") or ())]
         )
         options["stopping_criteria"] = StoppingCriteriaList(
             [_Announce(forwards), *(options.get("stopping_criteria") or ())]
@@ -114,6 +115,19 @@ def _fitting_chunk(cache: PrefixCache, tokens: int, chunk: int) -> int:
         if component.window is not None and (total := pools[component.name].total) < tokens:
             chunk = min(chunk, max(1, total - (component.window - 1) - (size - 1)))
     return chunk
+
+
+def _chunk_end(cache: PrefixCache, lease: Lease, chunk: int, tokens: int) -> int:
+    """Recurrent state is cached only where a forward pass ends on a page boundary."""
+    end, snapshot = lease.length + chunk, lease.next_snapshot
+    if snapshot is None:
+        return end
+    if (
+        end < min(snapshot, tokens)
+        and (boundary := end - end % cache.layout.page_size) > lease.length
+    ):
+        return boundary
+    return min(end, snapshot)
 
 
 def _positions(base: Any, input_ids: torch.Tensor) -> dict[str, torch.Tensor]:
@@ -149,12 +163,12 @@ def _require_sound(cache: PrefixCache, lease: Lease) -> None:
 class _Commit(LogitsProcessor):
     """Runs after each forward, before a token is chosen from it or streamed."""
 
-    def __init__(self, cache: PrefixCache, forwards: Forwards) -> None:
-        self._cache, self._forwards = cache, forwards
+    def __init__(self, cache: PrefixCache, lease: Lease, kv: PagedCache) -> None:
+        self._cache, self._lease, self._kv = cache, lease, kv
 
     def __call__(self, input_ids: Any, scores: Any) -> Any:
-        self._forwards.commit()
-        _require_sound(self._cache, self._forwards.lease)
+        self._kv.commit()
+        _require_sound(self._cache, self._lease)
         return scores
 
 

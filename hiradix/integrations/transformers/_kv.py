@@ -1,4 +1,4 @@
-"""A transformers `Cache` that keeps nothing itself: it writes and reads a lease's pages."""
+"""A transformers `Cache` that keeps no KV itself: it writes and reads a lease's pages."""
 
 from __future__ import annotations
 
@@ -8,60 +8,8 @@ import torch
 from transformers.cache_utils import Cache, CacheLayerMixin
 
 from hiradix._cache import PrefixCache
-from hiradix._errors import LayoutError, UnsupportedError
-from hiradix._keys import TokensLike
-from hiradix._lease import Lease
-from hiradix._step.step import Step
-
-
-class Forwards:
-    """One request's forward passes. Each is `announce`d, writes every layer, and is committed."""
-
-    def __init__(self, cache: PrefixCache, lease: Lease) -> None:
-        self._cache, self.lease = cache, lease
-        self._tokens: TokensLike = ()
-        self._step: Step | None = None
-        self._written: set[int] = set()
-
-    def announce(self, tokens: TokensLike) -> None:
-        """The next forward's tokens. Pages are reserved only if that forward comes."""
-        self._tokens = tokens
-
-    def exchange(self, layer: int, first: int, *new: torch.Tensor) -> list[torch.Tensor]:
-        """Store a layer's new KV, and return all from position `first` on.
-
-        Tensors are (1, heads, tokens, size). The stream waits for this layer's restore only.
-        """
-        if layer in self._written:
-            raise UnsupportedError(f"the model runs layer {layer} twice in one forward pass")
-        if any(t.ndim != 4 or (len(t), t.shape[2]) != (1, len(self._tokens)) for t in new):
-            raise UnsupportedError(
-                f"layer {layer} made KV of shape {tuple(new[0].shape)} for {len(self._tokens)} "
-                "tokens, which is not one row a token"
-            )
-        if self._step is None:
-            self._step = self._cache.prepare([(self.lease, self._tokens)])
-        try:
-            self._step.write(layer, *(tensor[0].transpose(0, 1) for tensor in new))
-        except LayoutError as error:
-            raise UnsupportedError(f"the model's KV is not as its config says: {error}") from None
-        self._written.add(layer)
-
-        pages, size = self._step.pages(layer), self._cache.layout.page_size
-        table, skip = pages.table[0, first // size :], first % size
-        rows = slice(skip, skip + self.lease.length + len(self._tokens) - first)
-        return [
-            pool.index_select(0, table).flatten(0, 1)[None, rows].transpose(1, 2)
-            for pool in pages.kv
-        ]
-
-    def commit(self) -> None:
-        missing = [layer for layer in self._cache.layout.layers if layer not in self._written]
-        if missing or self._step is None:
-            raise UnsupportedError(f"the model's layers {missing} do not use the cache it is given")
-        self._step.commit()
-        self._step, self._tokens = None, ()
-        self._written.clear()
+from hiradix.integrations.transformers._forwards import Forwards
+from hiradix.integrations.transformers._states import StateLayer
 
 
 class PagedLayer(CacheLayerMixin):
@@ -105,10 +53,21 @@ class PagedCache(Cache):
     """With `one_mask`, SWA layers return keys from position 0: zeros behind the window."""
 
     def __init__(self, cache: PrefixCache, forwards: Forwards, *, one_mask: bool) -> None:
-        windows = {b.layer: c.window for c in cache.layout.components for b in c.buffers}
+        layout, self._forwards = cache.layout, forwards
+        windows = {b.layer: c.window for c in layout.components if not c.state for b in c.buffers}
+        states = [buffer for c in layout.components if c.state for buffer in c.buffers]
         super().__init__(
             layers=[
                 PagedLayer(forwards, layer, None if one_mask else windows[layer])
-                for layer in cache.layout.layers
+                if layer in windows
+                else StateLayer(forwards, [buffer for buffer in states if buffer.layer == layer])
+                for layer in range(layout.layers[-1] + 1)
             ]
         )
+
+    def commit(self) -> None:
+        """End the forward pass that has just run."""
+        for layer in self.layers:
+            if isinstance(layer, StateLayer):
+                layer.save()
+        self._forwards.commit()

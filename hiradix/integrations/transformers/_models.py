@@ -14,6 +14,7 @@ from hiradix._cache import PrefixCache
 from hiradix._errors import InvalidArgumentError, UnsupportedError
 from hiradix._layout import Layout
 from hiradix.integrations.transformers._config import has_one_mask, layout_from_config
+from hiradix.integrations.transformers._recurrent import time_step_limit
 
 _WINDOW_MASKS = frozenset({"create_sliding_window_causal_mask", "create_masks_for_generate"})
 
@@ -99,6 +100,12 @@ def _layout(base: Any, page_size: int) -> Layout:
         problem = (
             "its config declares a sliding_window that its attention mask does not apply, so a "
             "token's KV depends on where the prompt ended"
+        )
+    elif limit := time_step_limit(base):
+        problem = (
+            f"its Mamba layers have the time_step_limit {limit}, which transformers applies to a "
+            "prompt but not to a single token, so a state depends on where the prompt ended. Set "
+            "it to (0, inf) on each mixer, or in the config of a transformers later than 5.17"
         )
     elif len(devices) > 1 or devices == ["meta"]:
         problem = f"it is split over devices or offloaded ({', '.join(devices)})"

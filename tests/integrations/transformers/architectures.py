@@ -8,7 +8,7 @@ from transformers import (
     GenerationConfig,
 )
 from transformers.models.auto import modeling_auto
-from transformers_support import VOCABULARY, WINDOW
+from transformers_support import VOCABULARY, WINDOW, with_long_memory
 
 CLASSES = {
     **dict.fromkeys(modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES, AutoModelForCausalLM),
@@ -39,12 +39,14 @@ _SIZES = {
         "moe_intermediate_size shared_expert_intermediate_size shared_intermediate_size "
         "expert_ffn_hidden_size intermediate_size_mlp dense_intermediate_size",
         16: "d_head head_dim global_head_dim v_head_dim kv_channels kv_lora_rank q_lora_rank",
-        8: "qk_rope_head_dim qk_nope_head_dim rotary_dim hidden_size_per_layer_input",
+        8: "qk_rope_head_dim qk_nope_head_dim rotary_dim hidden_size_per_layer_input "
+        "linear_key_head_dim linear_value_head_dim linear_head_dim mamba_head_dim ssm_state_size",
         4: "num_hidden_layers num_layers n_layer n_layers decoder_layers depth "
         "encoder_attention_heads num_attention_heads_per_layer "
+        "linear_num_key_heads linear_num_value_heads linear_num_heads mamba_num_heads "
         "num_attention_heads num_key_value_heads num_heads n_head n_heads attention_heads "
         "decoder_attention_heads num_experts num_local_experts n_routed_experts moe_num_experts",
-        2: "num_experts_per_tok moe_k moe_topk top_k_experts",
+        2: "num_experts_per_tok moe_k moe_topk top_k_experts n_groups",
         1: "n_shared_experts n_group topk_group",
         0: "num_kv_shared_layers",
     }.items()
@@ -112,4 +114,4 @@ def small_model(kind, *, window=False, **changes):
     torch.manual_seed(0)
     model = CLASSES[kind].from_config(config, dtype=torch.float32).eval()
     model.generation_config = GenerationConfig()
-    return model
+    return with_long_memory(model)
