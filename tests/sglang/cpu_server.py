@@ -148,6 +148,8 @@ def require_conversations_work(server, model):
     server.flush()
     assert server.generate(first[-1].prompt).cached == 0
     replies = first + CHAT.run(server, 10, 10)
+    # The ten may well evict each other between all their turns. Two replicas need three asks.
+    replies += [server.generate(prompt(0), 2) for _ in range(3)]
     assert model.worst(replies) < TOLERANCE
     assert sum(reply.host > 0 for reply in replies) >= 10
     assert any(reply.device > 0 for reply in replies)

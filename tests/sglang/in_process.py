@@ -11,6 +11,7 @@ from sglang.srt.managers.req import Req
 from sglang.srt.managers.req_types import FINISH_LENGTH
 from sglang.srt.mem_cache import allocator as allocators
 from sglang.srt.mem_cache import memory_pool
+from sglang.srt.mem_cache.allocation import alloc_req_slots
 from sglang.srt.mem_cache.allocator.swa import SWATokenToKVPoolAllocator
 from sglang.srt.mem_cache.base_prefix_cache import EvictParams, InitLoadBackParams
 from sglang.srt.mem_cache.cache_init_params import CacheInitParams
@@ -114,6 +115,8 @@ def context_for(pool, rows=4, **params):
     else:
         allocator = allocators.PagedTokenToKVPoolAllocator(pool.size, page, **common)
     table, window = memory_pool.ReqToTokenPool(rows, pool.size, device, False), None
+    if hasattr(pool, "mamba_pool"):
+        table, allocator.state = pool.requests, pool.requests.state
     if has_window:
         kv_storage_of(table, allocator).bind_window_retention(window := WINDOW - 1, None)
     runner = SimpleNamespace(
@@ -137,7 +140,7 @@ def context_for(pool, rows=4, **params):
         model_config=SimpleNamespace(is_generation=True),
         enable_hierarchical_cache=True,
         disable_radix_cache=False,
-        is_hybrid_ssm=False,
+        is_hybrid_ssm=allocator.state is not None,
     )
 
 
@@ -154,6 +157,7 @@ class Scheduler:
         self.pool, self.cache = pool, create(context)
         self.allocator = context.params.token_to_kv_pool_allocator
         self.table = context.params.req_to_token_pool
+        self.storage = kv_storage_of(self.table, self.allocator)
         self._stream = context.tp_worker.model_runner.forward_stream
         self._consumer = -1
 
@@ -176,7 +180,7 @@ class Scheduler:
         req.lock = cache.lock(req.last_node)
         cache.unlock(pin)
         self._consumer = cache.ready_to_load_host_cache()
-        (index,) = self.table.alloc([req])
+        (index,) = alloc_req_slots(self.storage, self.allocator.state, [req], cache)
         if req.prefix_len:
             self.table.req_to_token[index, : req.prefix_len] = cache.prefix_device_indices(req)
         return self.extend(req, chunk)

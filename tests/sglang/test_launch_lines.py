@@ -27,6 +27,8 @@ DSPARK = {
 }
 V4 = {"compress_ratios": [0, 0, *[4, 128] * 20, 4, 0]}
 MIMO = {"hybrid_layer_pattern": [0, 1, 1, 1, 1, 1] * 8}
+KDA = {"kda_layers": [1], "full_attn_layers": [2], "head_dim": 128, "num_heads": 32}
+KIMI = {"linear_attn_config": KDA | {"short_conv_kernel_size": 4}}
 MODELS = {
     "DeepSeek-V4": ("deepseek_v4", "DeepseekV4ForCausalLM", V4),
     "DeepSeek-V4 with DSpark": ("deepseek_v4", "DeepseekV4ForCausalLM", V4 | DSPARK),
@@ -44,6 +46,7 @@ MODELS = {
     "Qwen3.5": ("qwen3_5_moe", "Qwen3_5MoeForConditionalGeneration", {}),
     "Qwen3-Next": ("qwen3_next", "Qwen3NextForCausalLM", {}),
     "Nemotron-3": ("nemotron_h", "NemotronHForCausalLM", {}),
+    "Kimi-Linear": ("kimi_linear", "KimiLinearForCausalLM", KIMI),
     "an EAGLE3 draft": ("llama", "LlamaForCausalLMEagle3", {"num_hidden_layers": 1}),
     "a DFLASH draft": ("qwen3", "DFlashDraftModel", {"block_size": 8}),
 }
@@ -69,12 +72,11 @@ SERVED = [
     ("MiniMax-M2", "--tp 4"),
     ("Llama", "--tp 1"),
     ("Step-3.5", "--tp 4 --ep 4"),
-]
-RECURRENT = [
     ("Qwen3.5", "--tp 8 --speculative-algorithm NEXTN"),
     ("Qwen3.5", EAGLE),
     ("Qwen3-Next", "--tp 8"),
     ("Nemotron-3", "--tp 4"),
+    ("Kimi-Linear", "--tp 4"),
 ]
 
 
@@ -109,10 +111,9 @@ def test_a_line_is_accepted(name, flags, resolve):
     assert arguments.kv_canary == ("log" if "--kv-canary" in flags else "none")
 
 
-@pytest.mark.parametrize(("name", "flags"), RECURRENT)
-def test_recurrent_state_is_refused(name, flags, resolve):
-    with pytest.raises(UnsupportedError, match="recurrent state"):
-        resolve(name, flags)
+def test_a_variant_of_recurrent_state_is_refused_before_the_weights_load(resolve):
+    with pytest.raises(UnsupportedError, match="strategy extra_buffer_lazy: use extra_buffer"):
+        resolve("Qwen3-Next", "--mamba-radix-cache-strategy extra_buffer_lazy")
 
 
 def test_every_cause_is_named_at_once(resolve):

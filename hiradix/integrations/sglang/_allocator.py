@@ -10,7 +10,10 @@ from hiradix._layout import FULL
 
 
 class SglangAllocator:
-    """An `Allocator`. A page's slots are consecutive, and start at a multiple of the page size."""
+    """An `Allocator`. A page's slots are consecutive, and start at a multiple of the page size.
+
+    A state's page is its one slot.
+    """
 
     def __init__(self, allocator: Any) -> None:
         self._allocator = allocator
@@ -18,21 +21,28 @@ class SglangAllocator:
         self._sides = [allocator]
         if allocator.has_window_pool:
             self._sides = [allocator.full_attn_allocator, allocator.swa_attn_allocator]
+        self._sizes, self._states = [self._size] * len(self._sides), allocator.state_slots
+        if self._states is not None:
+            self._sides.append(self._states)
+            self._sizes.append(1)
         self.components = len(self._sides)
         self._offsets = torch.arange(self._size, device=allocator.device)
 
     def capacity(self, component: int) -> int:
-        return int(self._sides[component].size // self._size)
+        return int(self._sides[component].size // self._sizes[component])
 
     def free_pages(self, component: int) -> int:
-        return int(self._sides[component].available_size() // self._size)
+        return int(self._sides[component].available_size() // self._sizes[component])
 
     def allocate(self, component: int, pages: int) -> torch.Tensor:
-        return self.pages(FULL, self._sides[component].alloc(pages * self._size))
+        slots: torch.Tensor = self._sides[component].alloc(pages * self._sizes[component])
+        return slots if self._sides[component] is self._states else self.pages(FULL, slots)
 
     def free(self, component: int, pages: torch.Tensor) -> None:
-        # `free` would take slots and look for duplicates, which waits for the GPU.
-        self._sides[component].free_page_ids(pages)
+        if (side := self._sides[component]) is self._states:
+            side.free(pages)
+        else:  # `free` would take slots and look for duplicates, which waits for the GPU.
+            side.free_page_ids(pages)
 
     def link(self, component: int, full: torch.Tensor, swa: torch.Tensor) -> None:
         self._allocator.set_full_to_swa_mapping(self.slots(full), self.slots(swa))

@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Any, cast
 import numpy as np
 import torch
 from sglang.srt.mem_cache import base_prefix_cache as base
+from sglang.srt.mem_cache.kv.alloc.demand import KVDemand
 from sglang.srt.runtime_context import get_exec
 
 from hiradix._errors import CopyError
@@ -25,9 +26,10 @@ from hiradix._store.slots import EnginePages
 from hiradix._tree.node import NO_HINTS, Hints
 from hiradix.integrations.sglang._allocator import SglangAllocator
 from hiradix.integrations.sglang._keys import key_for, lookahead_of, of_request
-from hiradix.integrations.sglang._pools import SWA, draft_pools
+from hiradix.integrations.sglang._pools import STATE, SWA, draft_pools, layer_count
 from hiradix.integrations.sglang._reports import Reports
 from hiradix.integrations.sglang._rows import Rows
+from hiradix.integrations.sglang._states import States
 from hiradix.integrations.sglang._stock_metrics import record_copy
 from hiradix.integrations.sglang._streams import Controller, DraftCounter, Streams
 
@@ -46,8 +48,11 @@ class HiradixCache(Reports):
         super().__init__(context.params, runtime, pages)
         worker, pool = context.tp_worker, self.token_to_kv_pool_allocator.get_kvcache()
         self.owner, self._last_restore = runtime.planner.owner, 0
-        self.streams = Streams(runtime, worker.model_runner.forward_stream, pool.layer_num)
+        self.streams = Streams(runtime, worker.model_runner.forward_stream, layer_count(pool))
         self.rows = Rows(runtime, allocator, pages, self.streams)
+        self.states: States | None = None
+        if self.supports_mamba():
+            self.states = States(context.params, runtime, pages, self.streams)
         self.publisher: Publisher | None = None
         self._changed = False
         self._generates = context.model_config.is_generation
@@ -65,7 +70,7 @@ class HiradixCache(Reports):
 
         self.publisher = Publisher(self, labels)
         self.init_metrics_collector()
-        observe = partial(record_copy, self.metrics_collector, self.page_size)
+        observe = partial(record_copy, self.metrics_collector, self.planner.layout)
         self.planner.ledger.on_end.append(observe)
 
     def check_hicache_events(self) -> None:
@@ -84,6 +89,10 @@ class HiradixCache(Reports):
         windows, on_host = {}, request.found.hit - request.end
         if on_host and self.window:
             windows[self.window] = self.owner.restore_pages(request, SWA) * size
+        wanted = None
+        if self.states and params.cow_mamba:  # Other matches only sort the queue.
+            snapshots = self.planner.retention.snapshots(request.prompt_tokens, found)
+            wanted = self.states.next_wanted(snapshots, found.hit * size)
         return base.MatchResult(
             device_prefix_len=request.end * size,
             last_device_node=request,
@@ -91,6 +100,7 @@ class HiradixCache(Reports):
             best_match_node=request,
             host_hit_length=on_host * size,
             window_host_hit_lengths=windows,
+            mamba_branching_seqlen=wanted,
             full_kv_hit_length=request.found.stored * size,
         )
 
@@ -108,6 +118,8 @@ class HiradixCache(Reports):
     def init_load_back(self, params: Any) -> tuple[int, Request] | None:
         """The copy holds the pages until it is retired, and SGLang locks them before a poll."""
         request = params.best_match_node
+        if self.states:
+            self.states.return_spare_slots()
         self.planner.hold(request)
         while (refusal := self.planner.restore(request)) and refusal.copies:
             self._poll(wait=True)  # Rare: its pages left the device moments ago.
@@ -124,19 +136,32 @@ class HiradixCache(Reports):
         return self.rows.slots(node.hold.full_pages()[: node.end])
 
     def evict(self, params: Any) -> Any:
-        wanted = [params.num_tokens, params.window_num_tokens.get(self.window, 0)]
+        others = params.mamba_num if self.states else params.window_num_tokens.get(self.window, 0)
         owned, started = self.pages.owned, time.perf_counter()
         before = [owned(c) for c in self.planner.components]
-        self.owner.evict_tokens(wanted)
+        self.owner.evict_tokens([params.num_tokens, others])
         self._changed = True
-        freed = [(count - owned(c)) * self.page_size for c, count in enumerate(before)]
-        self.update_eviction_metrics(freed[FULL], started)
-        windows = {self.window: freed[SWA]} if self.window else {}
-        return base.EvictResult(freed[FULL], window_num_tokens_evicted=windows)
+        freed, size = [count - owned(c) for c, count in enumerate(before)], self.page_size
+        self.update_eviction_metrics(freed[FULL] * size, started)
+        windows = {self.window: freed[SWA] * size} if self.window else {}
+        return base.EvictResult(freed[FULL] * size, freed[STATE] if self.states else 0, windows)
+
+    def evict_pool_shortfalls(self, demand: Any) -> Any:
+        """SGLang would evict as many states as it needs, however many slots are free."""
+        if demand.state_slots:
+            # It does not count slots as it admits, so copies must not keep what it needs.
+            if self.owner.available(STATE) < demand.state_slots:
+                self._poll(wait=True)
+            short = max(0, demand.state_slots - self.pages.free_pages(STATE))
+            demand = KVDemand(demand.full_tokens, demand.window_tokens, short)
+        return super().evict_pool_shortfalls(demand)
 
     def maybe_hand_to_session(self, req: Any) -> None:
         """SGLang's one call for each request of a prefill batch once its row is written."""
-        self.planner.admit(request := self._held(req))
+        request = self._held(req)
+        if self.states and request.end and not request.admitted:
+            self.states.resume(req, request)
+        self.planner.admit(request)
         if self.runtime.canary is not None:
             self.rows.check(self._row(req), request, self._last_restore)
         self._changed = True
@@ -154,6 +179,10 @@ class HiradixCache(Reports):
             up_to = min(up_to, req.bidir_prefix_len)
         ahead = self._lookahead  # The last position's draft KV waits for the token after it.
         start, end = request.end, (min(up_to, len(tokens)) - ahead) // size
+        snapshot = 0
+        if self.states:  # At the end of a chunk, the draft has had the prompt's next token.
+            snapshot = self.states.last_snapshot(req, request, min(up_to, len(tokens) - ahead))
+            end = max(end, snapshot)
         if end > start:
             request.key.extend(tokens[len(request.key.tokens) + ahead : end * size + ahead])
             row, starts = self._row(req), [start]
@@ -165,6 +194,10 @@ class HiradixCache(Reports):
             req.kv.protect_prefix(end * size)
             req.kv.record_insert(end * size)
         self.planner.slide(request, up_to - ahead)  # Also at the end: what is behind is older.
+        if self.states:
+            if snapshot:
+                self.states.donate(req, request, snapshot)
+            req.mamba_branching_seqlen = self.states.next_wanted(request.snapshots, up_to)
         if req.finished():
             self.planner.finish(request)
         self._changed = True
@@ -174,6 +207,8 @@ class HiradixCache(Reports):
             self.planner.slide(request, req.seqlen - 1)
 
     def on_release(self, req: Any, *, checkpointed: bool) -> None:
+        if self.states:
+            self.states.release(req)
         self._changed = True
 
     def flush_pending_backups(self) -> None:

@@ -17,7 +17,9 @@ _HOLDS_NO_KV = (
     "full_to_swa_index_mapping",
     "hicache_write_back_staging",
     "layer_transfer_counter",
+    "_conv_slot_desc",
 )
+_SKIPPED_PREFIXES = ("__", "intermediate_", "_intermediate_")  # A draft's states last one forward.
 
 
 def require_covered(pool: Any, copied: Iterable[torch.Tensor], pages: int) -> None:
@@ -43,7 +45,7 @@ def _tensors(value: Any, path: str, seen: set[int]) -> Iterator[tuple[str, torch
     elif not callable(value) and type(value).__name__ != "module":
         slots = [name for kind in type(value).__mro__ for name in getattr(kind, "__slots__", ())]
         for name in (*getattr(value, "__dict__", ()), *slots):
-            if name not in _HOLDS_NO_KV and not name.startswith("__"):
+            if name not in _HOLDS_NO_KV and not name.startswith(_SKIPPED_PREFIXES):
                 yield from _tensors(getattr(value, name, None), f"{path}.{name}", seen)
 
 

@@ -12,7 +12,7 @@ from hiradix._layout import FULL, Buffer, Component, Layout
 from hiradix._store.pools import Pools, as_bytes
 from hiradix.integrations.sglang._coverage import require_covered
 
-SWA = 1
+SWA = STATE = 1  # No model has both.
 
 # By exact class: a subclass may keep state that its parent has not.
 _BUFFERS = {
@@ -20,6 +20,7 @@ _BUFFERS = {
     "MLATokenToKVPool": ("kv_buffer", "kv_scale_buffer"),
     "DSATokenToKVPool": ("kv_buffer", "kv_scale_buffer"),
 }
+_WITH_STATE = "HybridLinearKVPool"
 
 
 class _Found(NamedTuple):
@@ -35,23 +36,34 @@ def draft_pools(params: Any) -> tuple[Any, ...]:
     return (*params.mtp_draft_device_pools, *params.sidecar_draft_device_pools)
 
 
+def layer_count(pool: Any) -> int:
+    """Up to the last layer that has KV."""
+    if type(pool).__name__ == _WITH_STATE:
+        return int(max(pool.full_attention_layer_id_mapping) + 1 - pool.start_layer)
+    return int(pool.layer_num)
+
+
 def adopt(params: Any, pages: Sequence[int]) -> Pools:
     """The model's pool and its drafts'. `pages` are the allocators' capacities."""
-    pool, page_size = params.token_to_kv_pool_allocator.get_kvcache(), params.page_size
+    allocator, page_size = params.token_to_kv_pool_allocator, params.page_size
+    pool, has_state = allocator.get_kvcache(), allocator.state is not None
+    paged, last = pages[: len(pages) - has_state], layer_count(pool) - 1
     # Under decode context parallelism a page has some of its tokens on each rank.
-    found = _find(pool, pool.page_size, pages)
+    found = _find(pool, pool.page_size, paged)
     for number, draft in enumerate(draft_pools(params)):
         sharded = not getattr(draft, "dcp_replicated", True)
         # A draft uses the model's slots, and runs after its last layer.
         found += [
-            item._replace(layer=pool.layer_num - 1, name=f"draft {number}.{item.layer} {item.name}")
-            for item in _find(draft, pool.page_size if sharded else page_size, pages)
+            item._replace(layer=last, name=f"draft {number}.{item.layer} {item.name}")
+            for item in _find(draft, pool.page_size if sharded else page_size, paged)
         ]
+    if strays := [item.name for item in found if item.component >= len(paged)]:
+        raise UnsupportedError(f"{strays[0]} is in an SWA pool, but SGLang has no SWA allocator")
+    if has_state:
+        found += _states(allocator.state.pool, pool.start_layer)
     buffers: list[list[Buffer]] = [[] for _ in pages]
     tensors = {}
     for component, layer, name, tensor, rows in found:
-        if component >= len(pages):
-            raise UnsupportedError(f"{name} is in an SWA pool, but SGLang has no SWA allocator")
         count = pages[component] + 1
         if len(tensor) < count * rows or not tensor.is_contiguous():
             raise UnsupportedError(
@@ -60,9 +72,12 @@ def adopt(params: Any, pages: Sequence[int]) -> Pools:
             )
         dtype = torch.bfloat16 if tensor.dtype == torch.bfloat16 else torch.uint8  # For packing.
         raw = tensors[layer, name] = as_bytes(tensor[: count * rows].view(count, -1)).view(dtype)
-        buffers[component].append(Buffer(layer, name, (raw.shape[1],), dtype, page_size))
+        tokens = page_size if component < len(paged) else 1
+        buffers[component].append(Buffer(layer, name, (raw.shape[1],), dtype, tokens))
     components = [Component("full", buffers[FULL])]
-    if len(pages) > 1:  # SGLang's window does not count the query.
+    if has_state:
+        components.append(Component("state", buffers[STATE], state=True))
+    elif len(pages) > 1:  # SGLang's window does not count the query.
         components.append(Component("swa", buffers[SWA], params.swa_retain_window + 1))
     return Pools.adopt(Layout(components, page_size), tensors, None, pages[FULL])
 
@@ -74,12 +89,33 @@ def _find(pool: Any, rows: int, pages: Sequence[int]) -> list[_Found]:
         found = list(_deepseek_v4(pool))
     elif kind == "SWAKVPool":
         found = list(_hybrid(pool, rows))
+    elif kind == _WITH_STATE:
+        layers = [layer - pool.start_layer for layer in pool.full_attention_layer_id_mapping]
+        found = list(_plain(pool := pool.full_kv_pool, FULL, layers, rows))
     else:
         component = SWA if pool.follows_target_swa_ids else FULL
         found = list(_plain(pool, component, range(pool.layer_num), rows))
     # A layer that shares another's KV or top-k has an empty tensor in its place.
     found = [item for item in found if item.tensor.numel()]
     require_covered(pool, [item.tensor for item in found], min(pages))
+    return found
+
+
+def _states(pool: Any, start_layer: int) -> list[_Found]:
+    if (kind := type(pool).__name__) != "MambaPool":
+        raise UnsupportedError(f"hiradix does not know all the buffers of SGLang's {kind}")
+    (region,) = pool.get_device_pool_infos()
+    info, layers = region.buffer_info, [layer - start_layer for layer in region.layer_ids]
+    named = {"temporal": info.temporal, **{f"conv {n}": conv for n, conv in enumerate(info.conv)}}
+    found = [
+        _Found(STATE, layer, name, tensor, 1)
+        for name, tensors in named.items()
+        for layer, tensor in zip(layers, tensors, strict=True)
+        if tensor.numel()
+    ]
+    for number, tensor in enumerate(info.extra_checkpoint_buffers):
+        found.append(_Found(STATE, layers[0], f"side state {number}", tensor, 1))
+    require_covered(pool, [item.tensor for item in found], pool.size)
     return found
 
 
@@ -98,7 +134,8 @@ def _plain(pool: Any, component: int, layers: Sequence[int], rows: int) -> Itera
     if kind not in _BUFFERS:
         raise UnsupportedError(
             f"hiradix does not know all the buffers of SGLang's {kind}. It supports "
-            f"{', '.join(_BUFFERS)}, alone or in a SWAKVPool, and DeepSeekV4TokenToKVPool"
+            f"{', '.join(_BUFFERS)}, alone or in a SWAKVPool or {_WITH_STATE}, and "
+            "DeepSeekV4TokenToKVPool"
         )
     layout = getattr(pool, "kv_cache_layout", "nhd")
     if layout not in ("nhd", "hnd") or (layout == "hnd" and rows != pool.page_size):

@@ -6,6 +6,8 @@ import logging
 from collections.abc import Hashable, Sequence
 from typing import Any
 
+import numpy as np
+import torch
 from sglang.srt.mem_cache import base_prefix_cache as base
 from sglang.srt.mem_cache.unified_cache.component_type import ComponentType
 
@@ -19,7 +21,7 @@ from hiradix._store.slots import EnginePages
 from hiradix._tree.node import Node
 from hiradix._verify.invariants import check_planner
 from hiradix.integrations.sglang._events import Events
-from hiradix.integrations.sglang._pools import SWA
+from hiradix.integrations.sglang._pools import STATE, SWA
 
 logger = logging.getLogger("hiradix")
 
@@ -44,6 +46,8 @@ class _HostPool:
 
 
 class Reports(base.BasePrefixCache):  # type: ignore[misc]
+    request_mamba_only = False
+
     def __init__(self, params: Any, runtime: Runtime[EngineOwner], pages: EnginePages) -> None:
         self.runtime, self.planner, self.pages = runtime, runtime.planner, pages
         self.req_to_token_pool = params.req_to_token_pool
@@ -90,6 +94,23 @@ class Reports(base.BasePrefixCache):  # type: ignore[misc]
     def window_protected_size(self, sub_pool: str) -> int:
         return self.pages.owned(SWA) * self.page_size - self.window_evictable_size(sub_pool)
 
+    def supports_mamba(self) -> bool:
+        return bool(self.planner.layout._states)
+
+    def mamba_evictable_size(self, include_pinned: bool = True) -> int:
+        return self._evictable[STATE].weight
+
+    def mamba_protected_size(self) -> int:
+        return self.pages.owned(STATE) - self.mamba_evictable_size()
+
+    def all_values_flatten(self) -> torch.Tensor:
+        """This and the next are for SGLang's report of a leak."""
+        slots = torch.arange(self.page_size) + self._owned(FULL).cpu()[:, None] * self.page_size
+        return slots.flatten()
+
+    def all_mamba_values_flatten(self) -> torch.Tensor:
+        return self._owned(STATE)
+
     def total_size(self) -> int:
         return self.pages.owned(FULL) * self.page_size
 
@@ -123,3 +144,8 @@ class Reports(base.BasePrefixCache):  # type: ignore[misc]
 
     def clear_storage_backend(self) -> None:
         """An admin endpoint calls this. There is no storage backend, so it is clear already."""
+
+    def _owned(self, component: int) -> torch.Tensor:
+        free = self.pages.free_lists[component]
+        handles = np.arange(1, free.capacity + 1, dtype=np.int32)
+        return self.pages.resolve(component, np.setdiff1d(handles, free.contents()))

@@ -28,6 +28,7 @@ class Rows:
     ) -> None:
         self._canary, self._size = runtime.canary, runtime.pools.layout.page_size
         self._allocator, self._pages, self._streams = allocator, pages, streams
+        self._paged = runtime.pools.layout._paged
 
     def slots(self, full: Handles) -> torch.Tensor:
         return self._allocator.slots(self._pages.resolve(FULL, full))
@@ -51,8 +52,8 @@ class Rows:
             return
         self._streams.after_restore(restore)
         end = hold.tip.end
-        for c, first in enumerate(hold.starts):
-            middle = max(first, request.checked)
+        for c in self._paged:
+            middle = max(first := hold.starts[c], request.checked)
             for read_bytes, start, stop in ((False, first, middle), (True, middle, end)):
                 if start < stop:
                     slots = row[start * self._size : stop * self._size]

@@ -52,7 +52,8 @@ def create(context: Any) -> HiradixCache:
     started = time.perf_counter()
     pools = Pools(layout, theirs.device, theirs.pages, theirs.tensors)
     pages = EnginePages(allocator, allocator.components, pools.device)
-    owner = EngineOwner(pages, max(0, params.chunked_prefill_size or 0))
+    grid = config.mamba_checkpoint_grid(params.page_size) if layout._states else 0
+    owner = EngineOwner(pages, max(0, params.chunked_prefill_size or 0), grid)
     runtime = make(pools, owner, host_bytes, verify=verify, group=group, resolve=pages.resolve)
     logger.info(
         "hiradix: ready in %.2f s, with the %s copy engine, packing %s and the canary set to %r",

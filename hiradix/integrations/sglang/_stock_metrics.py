@@ -4,19 +4,22 @@ from __future__ import annotations
 
 from typing import Any
 
+from hiradix._layout import Layout
 from hiradix._plans import CopyResult
 from hiradix._tree.node import Copy
 
 _POOLS = ("kv", "swa")
 
 
-def record_copy(collector: Any, page_size: int, copy: Copy, result: CopyResult) -> None:
+def record_copy(collector: Any, layout: Layout, copy: Copy, result: CopyResult) -> None:
     if result.error is not None:
         return
     name = "backup" if copy.direction == "backup" else "load_back"
     for component, pages, _ in copy.pieces:
-        getattr(collector, f"increment_{name}_num_tokens")(
-            len(pages) * page_size, _POOLS[component]
-        )
+        count = getattr(collector, f"increment_{name}_num_tokens")
+        if component in layout._states:
+            count(len(pages), "mamba")
+        else:
+            count(len(pages) * layout.page_size, _POOLS[component])
     getattr(collector, f"increment_{name}_num_bytes")(copy.bytes)
     getattr(collector, f"observe_{name}_duration")(result.seconds)

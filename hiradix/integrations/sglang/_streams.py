@@ -34,7 +34,7 @@ class Streams:
         self._executor, self._ledger = runtime.executor, runtime.planner.ledger
         self._layers = frozenset(runtime.pools.layout.layers) - {num_layers - 1}
         self._forward = forward_stream if runtime.pools.device.type == "cuda" else None
-        self._fence = self._waited = self._announced = 0
+        self._fence = self._waited = self._announced = self._needed_whole = 0
         self._last_layer = -1
         self._executor.follow(self._forward)
         runtime.planner.scope.on_exit.append(self._follow_fence)
@@ -53,6 +53,10 @@ class Streams:
     def after_restore(self, restore: int) -> None:
         self._executor.wait(restore, 0)
 
+    def before_next_forward(self, restore: int) -> None:
+        """It starts by copying a state, all layers at once, so it must follow all of `restore`."""
+        self._needed_whole = max(self._needed_whole, restore)
+
     def announce(self, restore: int) -> int:
         """The next forward reads up to `restore`. Restores run in order, so that covers all."""
         self._announced = restore
@@ -61,6 +65,9 @@ class Streams:
     def set_consumer(self, index: int) -> None:
         """Before each forward. A batch that goes on to decode repeats its index."""
         layerwise = index > self._waited
+        if self._needed_whole:
+            self.after_restore(self._needed_whole)
+            self._needed_whole = 0
         # A graph's replay calls nothing between layers, so it needs all earlier restores whole.
         if self.consumer_index >= 0:
             self.after_restore(self.consumer_index)

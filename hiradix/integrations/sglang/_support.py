@@ -8,15 +8,17 @@ from typing import Any
 
 from sglang.srt.arg_groups.model_override_base import model_config_of, resolving_view
 from sglang.srt.configs.model_config import is_deepseek_dsa, uses_compressed_kv_attention
+from sglang.srt.environ import envs
+from sglang.srt.mem_cache.kv.decl import STATE_PART
 from sglang.srt.mem_cache.kv_cache_builder import uses_ssm_state
 
 from hiradix._errors import UnsupportedError
 from hiradix.integrations.sglang._options import pack_mode, verify_mode
+from hiradix.integrations.sglang._pools import draft_pools
 
 logger = logging.getLogger("hiradix")
 
 _ALLOCATORS = ("TokenToKVPoolAllocator", "PagedTokenToKVPoolAllocator", "SWATokenToKVPoolAllocator")
-_RECURRENT = "Mamba and other models with recurrent state: use SGLang's own cache"
 _SHARDED_INDEX = "--dcp-size for a model with a sparse-attention index: drop it"
 _SWITCHES = (
     "enable_lmcache",
@@ -26,6 +28,12 @@ _SWITCHES = (
     "enable_session_radix_cache",
     "enable_streaming_session",
     "enable_decoder_swa_bounded_replay",
+)
+_STATE_SWITCHES = (
+    "enable_int8_mamba_checkpoint",
+    "enable_linear_replayssm",
+    "enable_linear_replayssm_spec",
+    "enable_page_major_kv_layout",
 )
 # SGLang files these outputs by device slot, and a restore brings a page back to other slots.
 _BY_SLOT = ("enable_return_routed_experts", "enable_return_indexer_topk")
@@ -37,7 +45,7 @@ def check_arguments(arguments: Any) -> None:
     options, model = resolving_view(arguments), model_config_of(arguments)
     has_index = is_deepseek_dsa(model.hf_config) or uses_compressed_kv_attention(model.hf_config)
     refused = {
-        _RECURRENT: uses_ssm_state(model),
+        **(_state_options(options) if uses_ssm_state(model) else {}),
         _SHARDED_INDEX: has_index and options.dcp_size > 1,
     }
     _refuse([*_options(options), *(what for what, present in refused.items() if present)])
@@ -100,13 +108,51 @@ def _options(options: Any) -> Iterator[str]:
     return (what for what, present in refused.items() if present)
 
 
+def _state_options(options: Any) -> dict[str, object]:
+    strategy, drafted = options.mamba_radix_cache_strategy, options.speculative_num_draft_tokens
+    return {
+        f"--mamba-radix-cache-strategy {strategy}: use extra_buffer, if the model has it": (
+            strategy != "extra_buffer" and not options.disable_radix_cache
+        ),
+        **{f"{_flag(name)}: turn it off": getattr(options, name) for name in _STATE_SWITCHES},
+        "SGLANG_OPT_MAMBA_HOST_ONLY_CHECKPOINT: unset it": (
+            envs.SGLANG_OPT_MAMBA_HOST_ONLY_CHECKPOINT.get()
+        ),
+        "--pp-size with recurrent state: use SGLang's own cache": options.pp_size > 1,
+        # Two verifications in flight could write two snapshots to one slot.
+        "a --mamba-track-interval below twice the draft's tokens: raise it": (
+            options.mamba_track_interval < 2 * (drafted or 0)
+        ),
+    }
+
+
+def _state_pools(params: Any) -> dict[str, object]:
+    allocator = params.token_to_kv_pool_allocator
+    state, pool = allocator.state, allocator.get_kvcache()
+    of_drafts = (draft.layer_router.part_view(STATE_PART) for draft in draft_pools(params))
+    return {
+        "recurrent state beside sliding-window layers: use SGLang's own cache": (
+            allocator.has_window_pool
+        ),
+        "recurrent state with no attention layer: use SGLang's own cache": (
+            not getattr(pool, "full_layer_nums", True)
+        ),
+        "a draft with recurrent state of its own: choose another draft": (
+            params.mtp_draft_mamba_pools or any(own not in (None, state.pool) for own in of_drafts)
+        ),
+        "a megakernel that keeps recurrent state itself: use SGLang's own cache": (
+            state.own_state is not None
+        ),
+    }
+
+
 def _model(context: Any) -> Iterator[str]:
     params, options = context.params, resolving_view(context.server_args)
     allocator = params.token_to_kv_pool_allocator
     pool, kind = allocator.get_kvcache(), type(allocator).__name__
     device = str(allocator.device).partition(":")[0]
     refused = {
-        _RECURRENT: context.is_hybrid_ssm or params.mtp_draft_mamba_pools,
+        **(_state_options(options) | _state_pools(params) if context.is_hybrid_ssm else {}),
         _SHARDED_INDEX: options.dcp_size > 1
         and type(pool).__name__.startswith(("DSA", "DeepSeek")),
         "a prefix cache that SGLang has disabled for this model": context.disable_radix_cache

@@ -42,9 +42,9 @@ class PlainAttention(AttentionBackend):
         buffers = pool.get_key_buffer(layer.layer_id), pool.get_value_buffer(layer.layer_id)
         index, ours = self._locate(batch.out_cache_loc, layer)
         for buffer, new in zip(buffers, (k, v), strict=True):
-            buffer[index[ours]] = new.view(-1, *buffer.shape[1:])[: len(ours)][ours]
+            buffer[index[ours]] = new.view(-1, *buffer.shape[1:])[: len(ours)][ours].to(buffer)
         q = q.view(len(q), layer.tp_q_head_num, -1)
-        output, start = torch.zeros_like(q), 0
+        output, start = q.new_zeros(*q.shape[:2], layer.v_head_dim), 0
         counts = [len(q) // batch.batch_size] * batch.batch_size
         if batch.forward_mode.is_extend_without_speculative():
             counts = batch.extend_seq_lens_cpu
@@ -56,7 +56,7 @@ class PlainAttention(AttentionBackend):
     def _attend(self, q, positions, row, buffers, layer):
         slots = self.req_to_token_pool.req_to_token[row, : int(positions.max()) + 1]
         index, ours = self._locate(slots.long(), layer)
-        k, v = (buffer[index] * ours[:, None, None] for buffer in buffers)
+        k, v = (buffer[index].to(q) * ours[:, None, None] for buffer in buffers)
         if get_parallel().dcp_size > 1:
             for shard in (k, v):
                 dist.all_reduce(shard, group=get_parallel().dcp_group.cpu_group)

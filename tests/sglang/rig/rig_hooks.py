@@ -40,7 +40,7 @@ def _serve_on_the_cpu(hook, features):
         for name in ("tensor", "zeros", "empty", "full", "arange"):  # Pinning needs a GPU.
             setattr(torch, name, _unpinned(getattr(torch, name)))
         torch.Tensor.pin_memory = torch.Tensor.clone
-    if {"ranks", "drafts"}.intersection(features):
+    if {"ranks", "drafts", "states"}.intersection(features):
         _serve_triton_in_torch(hook)
 
 

@@ -22,3 +22,6 @@ class TorchOnly(cpu.CpuDeviceMixin, interface.SRTPlatform):
 
     def supports_speculative_draft_attention_backend(self, algorithm, backend):
         return True
+
+    def support_mamba_cache_extra_buffer(self):
+        return True

@@ -2,11 +2,14 @@
 
 record      gets what the draft computes, as wrong draft KV leaves the answer right
 leave_out   restores do not write the buffers whose names have its text
-race        restores start late, and the canary, which would wait for them whole, checks nothing
+race        restores start late, and the canary, which would wait for them whole, checks nothing.
+            On a CPU they start only when something waits for them.
 """
 
 import json
 import os
+from collections import deque
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -19,6 +22,11 @@ def install(hook):
     hook("sglang.srt.model_executor.model_runner.ModelRunner.forward", _record)
     hook(f"{_INTEGRATION}._cache.HiradixCache.init_load_back", _restore)
     hook(f"{_INTEGRATION}._rows.Rows.check", _check)
+    hook("hiradix._transfer.torch_engine.CpuEngine.submit", _submit)
+
+
+def is_on(name):
+    return _switch(name).exists()
 
 
 def _switch(name):
@@ -29,7 +37,7 @@ def _record(forward, runner, batch, *arguments, **options):
     """DSPARK has no prefill, and no logits before its own head."""
     result, mode = forward(runner, batch, *arguments, **options), batch.forward_mode
     wanted = mode.is_extend_without_speculative() or mode.is_target_verify()
-    if wanted and runner.is_draft_worker and _switch("record").exists():
+    if wanted and runner.is_draft_worker and is_on("record"):
         output = result.logits_output
         values = output.hidden_states if mode.is_target_verify() else output.next_token_logits
         if values is not None:
@@ -41,11 +49,11 @@ def _record(forward, runner, batch, *arguments, **options):
 
 def _restore(restore, cache, params):
     runtime, skipped = cache.runtime, []
-    if _switch("race").exists():
+    if is_on("race") and runtime.pools.device.type == "cuda":
         for stream in runtime.executor.engine.streams["restore"]:
             with torch.cuda.stream(stream):
                 torch.cuda._sleep(_DELAY_CYCLES)
-    if _switch("leave_out").exists():
+    if is_on("leave_out"):
         text = _switch("leave_out").read_text()
         skipped = [tensor for (_, name), tensor in runtime.pools.tensors.items() if text in name]
     before = [tensor.clone() for tensor in skipped]
@@ -57,5 +65,33 @@ def _restore(restore, cache, params):
 
 
 def _check(check, *arguments):
-    if not _switch("race").exists():
+    if not is_on("race"):
         check(*arguments)
+
+
+def _submit(submit, engine, plan, *arguments):
+    start = partial(submit, engine, plan, *arguments)
+    return _Postponed(start) if plan.direction == "restore" and is_on("race") else start()
+
+
+class _Postponed:
+    """Restores run in order, so one that is waited for first runs those before it."""
+
+    waiting = deque()  # noqa: RUF012
+
+    def __init__(self, start):
+        self._start, self._job = start, None
+        self.waiting.append(self)
+
+    def wait(self, plane=None):
+        while self._job is None:
+            first = self.waiting.popleft()
+            first._job = first._start()
+
+    synchronize = wait
+
+    def done(self):
+        return self._job is not None
+
+    def __getattr__(self, name):
+        return getattr(self._job, name)
