@@ -15,7 +15,7 @@ from pathlib import Path
 from torch.utils import cpp_extension
 
 FILES = ["activation", "block_table", "cpu_attn", "cpu_isa", "input_batch", "layernorm"]
-FILES += ["pos_encoding", "sampling_kernels", "utils"]
+FILES += ["mamba_cpu", "pos_encoding", "sampling_kernels", "utils"]
 DEFINES = ["VLLM_CPU_EXTENSION", "VLLM_NUMA_DISABLED", "VLLM_STANDALONE_CPU_MRV2"]
 
 

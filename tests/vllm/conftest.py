@@ -14,7 +14,7 @@ RIG = str(Path(__file__).with_name("rig"))
 if next(iter(distributions(name="vllm")), None) is None:
     collect_ignore_glob = ["*"]
 else:
-    pytest.register_assert_rewrite("fake_model", "scheduled")
+    pytest.register_assert_rewrite("fake_model", "fake_state", "scheduled")
     sys.path.append(RIG)
     runpy.run_path(f"{RIG}/sitecustomize.py")
     os.environ.update(

@@ -1,7 +1,7 @@
 """Large models' caches as vLLM declares them, with few layers: the arguments of an `Engine`."""
 
 import torch
-from scheduled import HYBRID, WINDOW, layer
+from scheduled import HYBRID, WINDOW, layer, recurrent
 from vllm.v1.core.single_type_kv_cache_manager import ChunkedLocalAttentionManager
 from vllm.v1.kv_cache_interface import MLAAttentionSpec, SparseCacheRole
 
@@ -48,4 +48,34 @@ DEPLOYMENTS = {
     "context parallelism": (MLA, {"ranks": 2, "shards": 2}),
     "unequal stages": (HYBRID, {"stages": [1, 5], "ranks": 2}),
     "head-major stages": (HYBRID, {"stages": [4, 1, 1], "layout": "LHBNC", "overlap": True}),
+}
+
+
+def qwen(**options):
+    """Three Mamba groups and a FULL one, of two layers each."""
+    return ([recurrent(**options)] * 3 + [None]) * 2
+
+
+_NGRAM, _PARTIAL = {"drafts": 3}, {"caching": {"prefix_match_unit": 4}}
+_LATENT = latent(None, 16, 512, torch.bfloat16)
+RECURRENT = {
+    "plain": (qwen(), {}),
+    "overlap, packed": (qwen(), {"overlap": True, "pack": True}),
+    "n-gram drafts": (qwen(drafts=3), _NGRAM),
+    "MTP": ([*qwen(drafts=3), None], EAGLE),
+    "MTP, overlap, two ranks": ([*qwen(drafts=3), None], {**EAGLE, "overlap": True, "ranks": 2}),
+    "MTP of three modules": ([*qwen(drafts=3), None], {"drafts": 3, "lookahead": 3}),
+    "every state retained": (
+        qwen(drafts=3),
+        {**_NGRAM, "overlap": True, "caching": {"prefix_cache_retention_interval": None}},
+    ),
+    "checkpoints inside a prefill": (qwen(checkpoints=True), {"overlap": True}),
+    "hits inside a block": (qwen(), _PARTIAL),
+    "checkpoints and hits inside a block": (qwen(checkpoints=True), _PARTIAL),
+    "unequal stages": (qwen(), {"stages": [3, 5], "ranks": 2}),
+    "stages, overlap": (qwen(), {"stages": [4, 1, 3], "overlap": True}),
+    "MLA": ([recurrent()] * 3 + [_LATENT], {"layout": "BLHNC"}),
+    "context parallelism": ([recurrent()] * 3 + [_LATENT], {"ranks": 2, "shards": 2}),
+    "beside a window": ([recurrent(), WINDOW, None], {}),
+    "no attention": ([recurrent()] * 2, {}),
 }

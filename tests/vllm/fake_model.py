@@ -10,9 +10,11 @@ from unittest import mock
 
 import numpy as np
 import torch
+from fake_state import FakeStates
 from vllm.distributed.kv_transfer import kv_transfer_state
 from vllm.distributed.kv_transfer.kv_connector.factory import KVConnectorFactory
 from vllm.distributed.kv_transfer.kv_connector.v1 import KVConnectorRole
+from vllm.v1.core.single_type_kv_cache_manager import MambaManager
 from vllm.v1.outputs import ModelRunnerOutput
 from vllm.v1.worker.gpu.kv_connector import ActiveKVConnector
 from vllm.v1.worker.utils import allocate_kv_cache
@@ -38,6 +40,9 @@ class Work(NamedTuple):
     tables: tuple[list[int], ...]
     known: np.ndarray
     redo: int
+    request: str
+    drafts: int
+    accepted_drafts: int
 
 
 class LateCopies:
@@ -102,6 +107,8 @@ class FakeWorker:
         config.parallel_config.rank, self.ranks = rank, config.parallel_config.world_size
         self.shards = config.parallel_config.decode_context_parallel_size
         self.lookahead = config.num_hash_lookahead_tokens
+        self.drafts = config.speculative_config is not None
+        self.states = FakeStates(config, cache, self._words, rank)
         self.connector = KVConnectorFactory.create_connector(config, KVConnectorRole.WORKER, cache)
         with (
             mock.patch.object(kv_transfer_state, "_KV_CONNECTOR_AGENT", self.connector),
@@ -112,16 +119,27 @@ class FakeWorker:
         self.copies, self.weights = self.executor.engine, 0
 
     def execute(self, scheduled, work):
+        self._prepare_blocks(scheduled)
+        self.states.update(scheduled)
         if not work:
             self.copies.tick()
             return self.hooks.no_forward(scheduled).kv_connector_output
+        for item in work:
+            self.states.before_forward(item)
         self.hooks.pre_forward(scheduled)
         for write in (True, False):
             for item in work:
                 self._attend(item, write)
+        for item in work:
+            self.states.forward(item, _prefix_hashes(item.content), self.weights)
         self.hooks.finish_forward()
         take = self.hooks.transfer_results_taker()
-        output = ModelRunnerOutput([], kv_connector_output=self.hooks.post_forward(set()))
+        report = self.hooks.post_forward(set(), defer_finalize=self.drafts)
+        output = ModelRunnerOutput([], kv_connector_output=report)
+        for item in work:
+            self.states.after_sampling(item)
+        if self.drafts:
+            self.hooks.finalize_step()
         self.copies.tick()
         if take:  # In a pipeline vLLM does not poll between steps.
             take(output)
@@ -139,11 +157,21 @@ class FakeWorker:
     def damage_host(self):
         self.executor.memory.host.bytes[0] ^= 1
 
+    def _prepare_blocks(self, scheduled):
+        """vLLM zeroes new blocks and copies partly shared ones before it calls the connector."""
+        for words in self._words.values():
+            words[scheduled.new_block_ids_to_zero or []] = 0
+        for copy in scheduled.kv_cache_block_copies or ():
+            for words in self._words.values():
+                words[copy.dst_block_id] = words[copy.src_block_id]
+
     def _attend(self, work, write):
-        state, known = _states(work.content), _states(work.known)[self.lookahead :]
+        state, known = _prefix_hashes(work.content), _prefix_hashes(work.known)[self.lookahead :]
         wild = ROWS * ((np.array(work.tokens) == WILD) & (self.rank == self.ranks // 2))
         guessed = np.concatenate([known, state[len(known) :] + 1])
         for group, table in zip(self.groups, work.tables, strict=True):
+            if group.manager_cls is MambaManager:
+                continue
             for name, spec in group.kv_cache_specs.items():
                 values, start = (guessed, work.redo) if "draft" in name else (state, work.start)
                 at = np.arange(start if write else _first_read(group, work.start), len(state))
@@ -163,7 +191,7 @@ class FakeWorker:
                     assert right, f"{name} has wrong KV"
 
 
-def _states(content):
+def _prefix_hashes(content):
     """For each token, a hash of its prefix."""
     places = np.arange(1, 2 * len(content), 2, dtype=np.uint64)
     return (np.cumsum(content * places * np.uint64(0x9E3779B97F4A7C15)) >> 20).astype(int)

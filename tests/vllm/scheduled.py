@@ -23,8 +23,12 @@ from vllm.utils.hashing import get_hash_fn_by_name
 from vllm.v1.core import kv_cache_planning, kv_cache_utils
 from vllm.v1.core.sched.async_scheduler import AsyncScheduler
 from vllm.v1.core.sched.scheduler import Scheduler
-from vllm.v1.core.single_type_kv_cache_manager import FullAttentionManager, SlidingWindowManager
-from vllm.v1.kv_cache_interface import AttentionSpec
+from vllm.v1.core.single_type_kv_cache_manager import (
+    FullAttentionManager,
+    MambaManager,
+    SlidingWindowManager,
+)
+from vllm.v1.kv_cache_interface import AttentionSpec, MambaSpec
 from vllm.v1.outputs import DraftTokenIds, ModelRunnerOutput
 from vllm.v1.request import Request, RequestStatus
 from vllm.v1.structured_output import StructuredOutputManager
@@ -84,6 +88,19 @@ def layer(window, spec=AttentionSpec, **changes):
     return SlidingWindowManager.layer_config(spec, sliding_window=window)
 
 
+def recurrent(drafts=0, block_size=BLOCK, checkpoints=False, padded=BLOCK_BYTES // 2):
+    """A Mamba layer, whose block vLLM pads to that of a `layer`. With `checkpoints` its kernel
+    also writes a state in the middle of a prefill."""
+    shapes, dtypes = ((3 + drafts, 128), (HEADS, 16, 48)), (torch.bfloat16, torch.float32)
+    return MambaManager.layer_config(
+        MambaSpec(block_size, shapes, dtypes, page_size_padded=padded),
+        enable_prefix_caching=True,
+        num_speculative_blocks=drafts,
+        num_prefill_checkpoint_blocks=int(checkpoints),
+        prefill_checkpoint_alignment=1 if checkpoints else None,
+    )
+
+
 def configure(*layers, **options):
     """vLLM's two configurations, for a model on one rank."""
     config, (cache,) = configure_stages(*layers, **options)
@@ -102,14 +119,15 @@ def configure_stages(
     shards=1,
     overlap=False,
     scheduling=None,
+    caching=None,
     events=False,
     **options,
 ):
     """vLLM's configuration, and that of each stage's cache.
 
     `layers` has a window or a whole `layer` for each, and `stages` says how many each stage has.
-    With a `lookahead` the drafts are EAGLE's, and the last layer is the draft's. `scheduling` has
-    fields of vLLM's `SchedulerConfig`.
+    With a `lookahead` the drafts are EAGLE's, and the last layer is the draft's. `scheduling` and
+    `caching` have fields of vLLM's `SchedulerConfig` and `CacheConfig`.
     """
     config, stages = copy.deepcopy(_engine_config(chunk)), stages or [len(layers)]
     if drafts:  # Set afterwards, like `overlap`, as vLLM's CPU platform would refuse it.
@@ -127,9 +145,10 @@ def configure_stages(
         config.kv_events_config = KVEventsConfig(enable_kv_cache_events=True, publisher="null")
     config.kv_transfer_config = transfer_config(**{"host_memory": "32MiB", **options})
     config.scheduler_config.async_scheduling = overlap
-    for name, value in (scheduling or {}).items():
-        assert hasattr(config.scheduler_config, name)
-        setattr(config.scheduler_config, name, value)
+    for part, fields in ((config.scheduler_config, scheduling), (config.cache_config, caching)):
+        for name, value in (fields or {}).items():
+            assert hasattr(part, name)
+            setattr(part, name, value)
     config.cache_config.kv_cache_layout = layout
     config.cache_config.num_gpu_blocks = blocks
     config.cache_config.block_size = max(
@@ -175,7 +194,8 @@ class Turn:
         tokens = self.tokens(self.position) + [5] * (drafts - right)
         seen = self.tokens(max(self.position + 1, self.request.num_tokens))
         self.final = max(redo, min(self.position, len(seen) - lookahead))
-        return Work(tokens, self._content(tokens), start, tables, self._content(seen), redo)
+        content, id_ = self._content(tokens), self.request.request_id
+        return Work(tokens, content, start, tables, self._content(seen), redo, id_, drafts, right)
 
     def _content(self, tokens):
         content, lora = np.array(tokens, np.uint64) + np.uint64(1), self.request.lora_request

@@ -7,6 +7,7 @@ import pytest
 import torch
 import transformers
 from scheduled import transfer_config
+from transformers_support import with_long_memory
 from vllm import LLM, SamplingParams, TokensPrompt
 
 pytestmark = pytest.mark.skipif(
@@ -19,10 +20,27 @@ SAMPLING = SamplingParams(
 )
 
 
-@pytest.fixture(scope="module")
-def model(tmp_path_factory):
+SHAPES = {
+    "gemma3_text": {
+        "layer_types": ["sliding_attention", "sliding_attention", "full_attention"] * 2,
+        "sliding_window": 64,
+    },
+    "nemotron_h": {
+        "hybrid_override_pattern": "M-*M*M",
+        "mamba_num_heads": 4,
+        "mamba_head_dim": 16,
+        "ssm_state_size": 16,
+        "n_groups": 2,
+        "chunk_size": 16,
+    },
+}
+
+
+@pytest.fixture(scope="module", params=SHAPES)
+def model(request, tmp_path_factory):
     torch.manual_seed(0)
-    config = transformers.Gemma3TextConfig(
+    config = transformers.AutoConfig.for_model(
+        request.param,
         vocab_size=VOCABULARY,
         hidden_size=128,
         intermediate_size=128,
@@ -32,11 +50,10 @@ def model(tmp_path_factory):
         max_position_embeddings=1024,
         initializer_range=0.15,  # Large enough that wrong KV moves the log-probabilities.
         num_hidden_layers=6,
-        layer_types=["sliding_attention", "sliding_attention", "full_attention"] * 2,
-        sliding_window=64,
+        **SHAPES[request.param],
     )
-    model = transformers.AutoModelForCausalLM.from_config(config).eval()
-    model.folder = tmp_path_factory.mktemp("gemma3")
+    model = with_long_memory(transformers.AutoModelForCausalLM.from_config(config).eval())
+    model.folder = tmp_path_factory.mktemp(request.param)
     model.save_pretrained(model.folder)
     return model
 

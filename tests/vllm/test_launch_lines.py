@@ -50,14 +50,17 @@ SERVED = [
     ("MiniMax-M2.7", "-tp 4"),
     ("Step-3.7", "--enable-expert-parallel"),  # This vLLM has no --disable-cascade-attn.
     ("Llama-4", "--async-scheduling"),
+    ("Qwen3.5", "-tp 8"),
+    ("Qwen3.6", ""),
+    ("Qwen3-Next", "-tp 4"),
+    ("Kimi-K3", "-tp 8"),
+    ("Nemotron-3", "-tp 8"),
 ]
 NO_CACHE = "--async-scheduling --no-enable-prefix-caching"
+NGRAM = '{"method":"ngram","num_speculative_tokens":3}'
 REFUSED = [
-    ("Qwen3.5", "-tp 8", "recurrent state"),
-    ("Qwen3.6", "", "recurrent state"),
-    ("Qwen3-Next", "-tp 4", "recurrent state"),
-    ("Kimi-K3", "-tp 8", "recurrent state"),
-    ("Nemotron-3", "-tp 8", "recurrent state"),
+    ("Nemotron-3", "--use-replayssm", "drop --use-replayssm"),
+    ("Qwen3-Next", f"-pp 2 --speculative-config {NGRAM}", "recurrent state with drafts in a pipe"),
     ("Llama-3.3", NO_CACHE, "drop --no-enable-prefix-caching"),
     ("Llama-4", NO_CACHE, "drop --no-enable-prefix-caching"),
 ]
@@ -104,4 +107,4 @@ def test_a_line_is_refused_before_the_weights_load(launch, model, flags, cause):
 
 def test_all_causes_are_named_at_once(launch):
     with pytest.raises(UnsupportedError, match=r"prefix caching.*\n- recurrent state"):
-        launch("Qwen3-Next", NO_CACHE)
+        launch("Qwen3-Next", f"{NO_CACHE} -pp 2 --speculative-config {NGRAM}")

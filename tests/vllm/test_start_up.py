@@ -5,14 +5,13 @@ from types import SimpleNamespace
 
 import psutil
 import pytest
-import torch
 import vllm
 from fake_model import FakeWorker
-from scheduled import BLOCK, WINDOW, configure, configure_stages, layer
+from scheduled import WINDOW, configure, configure_stages, layer
 from vllm.distributed.kv_transfer.kv_connector.factory import KVConnectorFactory
 from vllm.distributed.kv_transfer.kv_connector.v1 import KVConnectorRole
 from vllm.v1.core import single_type_kv_cache_manager as managers
-from vllm.v1.kv_cache_interface import HiddenStateCacheSpec, KVCacheGroup, MambaSpec
+from vllm.v1.kv_cache_interface import HiddenStateCacheSpec, KVCacheGroup
 
 from hiradix import HostMemoryError, InvalidArgumentError, UnsupportedError
 from hiradix.integrations.vllm._groups import groups_of
@@ -69,7 +68,6 @@ def test_other_kinds_of_group_are_all_named_at_once():
     config, cache = configure()
     spec, sliding = layer(None).spec, managers.SlidingWindowManager
     others = [
-        managers.MambaManager.layer_config(MambaSpec(BLOCK, ((4, 4),), (torch.float32,))),
         managers.DFlashSlidingWindowManager.layer_config(spec, sliding_window=WINDOW),
         managers.RSWAManager.layer_config(spec, rswa_window=64),
         sliding.layer_config(spec, sliding_window=WINDOW, bounded_replay=True),
@@ -78,7 +76,7 @@ def test_other_kinds_of_group_are_all_named_at_once():
     cache.kv_cache_groups += [KVCacheGroup.from_layers({"other": other}) for other in others]
     with pytest.raises(UnsupportedError) as refusal:
         create(config, cache)
-    for name in ("Mamba", "DFlash", "RSWA", "replayed", "HiddenState"):
+    for name in ("DFlash", "RSWA", "replayed", "HiddenState"):
         assert name in str(refusal.value)
 
 

@@ -10,7 +10,7 @@ blocks of all. A host page of the bundle is a page of each group, side by side:
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -65,8 +65,15 @@ class Blocks:
             for pages in self._pages
         ]
 
+    def read_state(self, component: int, page: int, blocks: Mapping[int, Any]) -> Handles:
+        """The planner's slot for the state after `page` pages, which each group has in `blocks`."""
+        groups = map(self._geometry.group_of, self._members[component])
+        self._first, self._pages = page, [[] for _ in self._members]
+        self._pages[component] = [tuple(blocks[group].block_id for group in groups)]
+        return np.array([page], np.int32)
+
     def for_workers(self, plan: CopyPlan) -> CopyPlan:
-        """The plan's pages are among those of the last `read`."""
+        """The plan's pages are among those of the last `read` or `read_state`."""
         transfers = []
         for component, positions, extents in plan.transfers:
             members, pages = self._members[component], self._pages[component]

@@ -108,7 +108,8 @@ class HiradixConnector(base.KVConnectorBase_V1, base.SupportsHMA):  # type: igno
             self._geometry, self._options, kv_cache_manager, workers, drafts
         )
         self._reporter = Reporter(self._scheduler.planner)
-        # A load may complete a hit that some groups lack, but vLLM finds such hits only for Mamba.
+        # A load may complete a hit that some groups lack, but vLLM finds such hits only for Mamba,
+        # and then takes all FULL blocks, which may leave nothing to load.
         kv_cache_manager.get_computed_blocks_for_connector = self._scheduler.local_hit
         reset = kv_cache_manager.reset_prefix_cache
 

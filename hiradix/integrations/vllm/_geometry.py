@@ -8,7 +8,8 @@ the same tensors, which take its blocks in turn:
     blocks of 32    |   a   |   b   |   c   |   d   |     components (a, c) and (b, d)
     blocks of 64    |       e       |       f       |     component (e, f)
 
-A hit ends with a page, so blocks that a short window never reaches from there are left out.
+A hit ends with a page, so blocks that a short window never reaches from there are left out, and
+so are recurrent states from the middle of a page.
 """
 
 from __future__ import annotations
@@ -24,7 +25,6 @@ import torch
 from hiradix._errors import LayoutError
 from hiradix._layout import FULL, Buffer, Component, Layout
 from hiradix._plans import ALIGN, PLANES, ArenaShape, require_host_page
-from hiradix._rules import rule_for
 from hiradix._runtime import Verify, stored_layout
 from hiradix._stages import padded
 from hiradix._store.pools import Pools
@@ -44,13 +44,15 @@ class Layer(NamedTuple):
 
 
 class Group(NamedTuple):
-    """`window` counts the query, and is None for FULL layers. In a pipeline, no stage's block has
-    more bytes and runs than `largest`."""
+    """`window` counts the query, and is None for FULL layers and recurrent `state`. In a pipeline,
+    no stage's block has more bytes and runs than `largest`."""
 
     layers: Sequence[Layer]
     block_size: int
     window: int | None = None
     largest: tuple[int, int] | None = None
+    chunked: bool = False
+    state: bool = False
 
 
 class _Track(NamedTuple):
@@ -72,9 +74,10 @@ class Geometry:
         self._tracks: list[_Track | None] = [None]
         self._sources: dict[tuple[int, str], tuple[Layer, int]] = {}
         components, alike = [Component("full", ())], defaultdict[Hashable, list[int]](list)
-        for g, group in enumerate(groups):
-            step = size // group.block_size
-            for first in range(step):
+        # A layout has its states last.
+        for g, group in sorted(enumerate(groups), key=lambda item: item[1].state):
+            step, tokens_per_row = size // group.block_size, 1 if group.state else size
+            for first in range(step - 1 if group.state else 0, step):
                 # A block that ends before its page does leaves the window that much sooner.
                 early, window = (step - 1 - first) * group.block_size, group.window
                 if window and early and (window := window - early) <= 1:
@@ -82,18 +85,22 @@ class Geometry:
                 track, suffix = _Track(g, first, step), f" [{first}]" if step > 1 else ""
                 name = f"group {g}{suffix}"
                 # A stage may have no layer of a group, and must still store its pages.
-                stand_in = Buffer(0, f"{name}, empty", (ALIGN,), "uint8", size)
-                buffers = self._buffers(group, suffix, size) or [stand_in]
-                if window is None and self._tracks[FULL] is None:
+                stand_in = Buffer(0, f"{name}, empty", (ALIGN,), "uint8", tokens_per_row)
+                buffers = self._buffers(group, suffix, tokens_per_row) or [stand_in]
+                if window is None and not group.state and self._tracks[FULL] is None:
                     self._tracks[FULL], components[FULL] = track, Component(name, buffers)
                     continue
-                # A layout has one FULL component. To others, a window that nothing leaves is the
-                # same.
                 self._tracks.append(track)
                 # The canary's tags are a component's own, and other stages have other layers.
                 alone = verify != "off" or group.largest
                 alike[g if alone else _kind(group), first].append(len(components))
-                components.append(Component(name, buffers, window or longest + 1))
+                # A layout has one FULL component. To others, a window that nothing leaves is the
+                # same.
+                window = None if group.state else window or longest + 1
+                chunked = group.chunked and not early
+                components.append(
+                    Component(name, buffers, window, chunked=chunked, state=group.state)
+                )
         self.alike = [[FULL], *alike.values()]
         """All components, in lists of those that have one rule and lie over the same memory."""
         self.layout = stored_layout(Layout(components, size), verify)
@@ -122,6 +129,11 @@ class Geometry:
                 tables.append([block.block_id for block in ours])
         return tables
 
+    def group_of(self, component: int) -> int:
+        track = self._tracks[component]
+        assert track is not None, "the component has no layers"
+        return track.group
+
     def pools(self, caches: Mapping[str, torch.Tensor], blocks: int) -> Pools:
         """Groups lie over the same memory, as a block belongs to one of them at a time. Block 0,
         vLLM's null block, is hiradix's reserved page."""
@@ -138,7 +150,7 @@ class Geometry:
                 raise LayoutError("vLLM's groups do not share memory as its configuration says")
         return pools
 
-    def _buffers(self, group: Group, suffix: str, page_size: int) -> list[Buffer]:
+    def _buffers(self, group: Group, suffix: str, tokens_per_row: int) -> list[Buffer]:
         buffers = []
         for layer in group.layers:
             number = re.search(r"\d+", layer.name)  # Only reports and the order of a copy use it.
@@ -146,7 +158,7 @@ class Geometry:
             for run in range(layer.runs):
                 name = layer.name + suffix + (f" head {run}" if layer.runs > 1 else "")
                 buffer = Buffer(
-                    int(number[0]) if number else 0, name, shape, layer.dtype, page_size
+                    int(number[0]) if number else 0, name, shape, layer.dtype, tokens_per_row
                 )
                 self._sources[buffer.layer, name] = layer, run
                 buffers.append(buffer)
@@ -157,7 +169,7 @@ def _kind(group: Group) -> Hashable:
     if not group.layers or any(layer.place is None for layer in group.layers):
         return object()
     layers = tuple(layer._replace(name="") for layer in group.layers)
-    return layers, group.block_size, rule_for(group.window, group.block_size)
+    return group._replace(layers=layers)
 
 
 def _host_bytes(block_bytes: int, runs: int) -> int:

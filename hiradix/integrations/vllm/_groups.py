@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from typing import Any
 
-from hiradix._rules import Chunked
+import torch
+
 from hiradix.integrations.vllm._geometry import Group, Layer
-from hiradix.integrations.vllm._support import CHUNK_MANAGER, FULL_MANAGER
+from hiradix.integrations.vllm._support import CHUNK_MANAGER, FULL_MANAGER, STATE_MANAGER
 
 
 def groups_of(config: Any, cache: Any) -> list[Group]:
@@ -21,6 +22,8 @@ def groups_of(config: Any, cache: Any) -> list[Group]:
     }
 
     def layer(name: str, spec: Any) -> Layer:
+        if type(spec).__name__ == "MambaSpec":  # Its states lie side by side, before any padding.
+            return Layer(name, torch.int8, spec.state_content_size_bytes, 1, places.get(name))
         runs = 1 if whole_blocks else spec.num_heads
         return Layer(name, spec.dtype, spec.page_size_bytes, runs, places.get(name))
 
@@ -38,6 +41,8 @@ def groups_of(config: Any, cache: Any) -> list[Group]:
             group.block_size * (shards if group.dcp_sharded else 1),
             _window(group),
             largest(group),
+            chunked=group.manager_cls.__name__ == CHUNK_MANAGER,
+            state=group.manager_cls.__name__ == STATE_MANAGER,
         )
         for group in cache.kv_cache_groups
     ]
@@ -45,5 +50,5 @@ def groups_of(config: Any, cache: Any) -> list[Group]:
 
 def _window(group: Any) -> int | None:
     if (manager := group.manager_cls.__name__) == CHUNK_MANAGER:
-        return Chunked(group.manager_config.params.attention_chunk_size)
-    return None if manager == FULL_MANAGER else int(group.sliding_window_reach + 1)
+        return int(group.manager_config.params.attention_chunk_size)
+    return None if manager in (FULL_MANAGER, STATE_MANAGER) else int(group.sliding_window_reach + 1)

@@ -14,12 +14,20 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
+from hiradix.integrations.vllm._support import STATE_MANAGER
+
 
 class Room:
     """`manager` is vLLM's `KVCacheManager`. A step may add `drafts` tokens to a request."""
 
     def __init__(self, manager: Any, drafts: int) -> None:
-        self._groups = manager.coordinator.single_type_managers
+        groups = manager.coordinator.single_type_managers
+        states = [group for group in groups if type(group).__name__ == STATE_MANAGER]
+        self._groups = [group for group in groups if group not in states]
+        # A state takes one block and one for each draft. A step also writes the next state, and
+        # perhaps a checkpoint and a copy of a partial hit.
+        self._held_states: int = sum(1 + group.num_speculative_blocks for group in states)
+        self._peak_states = self._held_states + 3 * len(states)
         self._blocks: int = manager.block_pool.num_gpu_blocks - 1  # One is the null block.
         self._drafts = drafts
         self._prompts: dict[str, tuple[Any, int]] = {}
@@ -62,13 +70,13 @@ class Room:
         self._parked.pop(request.request_id, None)
 
     def _held(self, hit: int) -> int:
-        return sum(
+        return self._held_states + sum(
             hit // group.block_size - group.get_num_skipped_tokens(hit) // group.block_size
             for group in self._groups
         )
 
     def _peak(self, request: Any) -> int:
-        tokens, peak = request.num_tokens + 1 + self._drafts, 0
+        tokens, peak = request.num_tokens + 1 + self._drafts, self._peak_states
         for group in self._groups:
             blocks = -(-tokens // group.block_size)
             peak += min(blocks, group.max_admission_blocks_per_request or blocks)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -24,6 +24,7 @@ from hiradix.integrations.vllm._messages import CopyOrder, CopyReport, StepOrder
 from hiradix.integrations.vllm._options import Options
 from hiradix.integrations.vllm._room import Room
 from hiradix.integrations.vllm._sharing import Load, Sharing
+from hiradix.integrations.vllm._states import StateBlocks, States, steer
 
 logger = logging.getLogger("hiradix")
 
@@ -40,6 +41,10 @@ class _Tracked:
     """It has been in a forward. Until then, vLLM counts what any connector has yet to load."""
     local: int = 0
     """The tokens that vLLM's own cache had when it last looked."""
+    stops: list[int] = field(default_factory=list)
+    """The tokens at which its prefill has yet to leave a state."""
+    last_state: dict[int, StateBlocks] = field(default_factory=dict)
+    """The blocks for its last published page. They get their hash if vLLM preempts it."""
 
 
 @dataclass(eq=False)
@@ -70,6 +75,7 @@ class Scheduler:
         self._copies: dict[int, _Copy] = {}
         self._loads: dict[int, Load] = {}
         self._room, self._sharing = Room(manager, drafts), Sharing(manager, self._size)
+        self._states = States(manager, self._size) if geometry.layout._states else None
         self._orders: list[CopyOrder] = []
         self._fence = 0
         self._lookahead: int = self._pool.num_hash_lookahead_tokens
@@ -109,9 +115,13 @@ class Scheduler:
 
     def match(self, request: Any, local: int) -> int | None:
         """`host_hit`, or None while another request loads some of it or the GPU has no room."""
+        external = self.host_hit(request, local)
         if cacheable(request, self._lookahead):
-            self._track(request).local = local
-        if not (external := self.host_hit(request, local)):
+            ours = self._track(request)
+            ours.local = local
+            if external is not None:
+                self._choose_stops(ours, local + external)
+        if not external:
             return external
         wanted = Load(request, local, local + external)
         if any(self._sharing.overlap(wanted, load) for load in self._loads.values()):
@@ -152,13 +162,14 @@ class Scheduler:
             if (
                 ours := self._requests.get(id_)
             ) and ours.preemptions != ours.theirs.num_preemptions:
+                self._save_states(ours, ours.last_state)
                 self._end(ours)
-        for id_, tokens in output.num_scheduled_tokens.items():
+        offers = output.kv_connector_block_state.boundary_state_offloads
+        for id_ in {**output.num_scheduled_tokens, **offers}:
             if (ours := self._requests.get(id_)) and ours.life is not None:
-                ours.computing = True
-                reached = ours.theirs.num_computed_tokens + tokens
-                if reached >= self.planner.owner.due(ours.life):
-                    self._save(ours, ours.life, reached)
+                self._advance(
+                    ours, ours.life, output.num_scheduled_tokens.get(id_, 0), offers.get(id_, ())
+                )
         self._room.end_step(output.num_scheduled_tokens)
         batch = StepOrders(tuple(self._orders), self._fence)
         self._orders, self._fence = [], 0
@@ -170,7 +181,9 @@ class Scheduler:
         if ours := self._requests.pop(request.request_id, None):
             if ours.life is not None and ours.computing:
                 reached = request.num_computed_tokens - request.num_in_flight_tokens
-                self._save(ours, ours.life, reached)
+                if self._states is not None:
+                    self._states.hash_answer(request)
+                self._save(ours, ours.life, reached, {})
             self._end(ours)
 
     def retire(self, reports: Iterable[CopyReport]) -> None:
@@ -207,12 +220,36 @@ class Scheduler:
         if ours.life is not None:
             self.planner.finish(ours.life)
             self.planner.release(ours.life)
-        ours.life, ours.computing = None, False
+        ours.life, ours.computing, ours.last_state = None, False, {}
 
     def _blocks(self, ours: _Tracked) -> Blocks:
         return Blocks(self._bundles, self._manager.get_blocks(ours.theirs.request_id).blocks)
 
-    def _save(self, ours: _Tracked, life: Request, reached: int) -> None:
+    def _choose_stops(self, ours: _Tracked, hit: int) -> None:
+        """vLLM cuts the first chunk before it admits the request."""
+        ours.stops = []
+        if self._states is not None and ours.preemptions is None:
+            found = self.planner.match(ours.key)
+            snapshots = self.planner.retention.snapshots(len(ours.key.tokens), found)
+            ours.stops = self._states.stops(ours.theirs, snapshots, hit)
+            steer(ours.theirs, ours.stops, hit)
+
+    def _advance(
+        self, ours: _Tracked, life: Request, tokens: int, offers: Iterable[tuple[int, int, int]]
+    ) -> None:
+        """The step computes `tokens` of the request. An offer may also come from an earlier one."""
+        offered = self._states.offered(offers) if self._states is not None else {}
+        reached = max(offered, default=0) * self._size
+        if tokens:
+            ours.computing, reached = True, ours.theirs.num_computed_tokens + tokens
+        if ours.stops:
+            steer(ours.theirs, ours.stops, reached)
+        if ours.computing and (offered or reached >= self.planner.owner.due(life)):
+            self._save(ours, life, reached, offered)
+
+    def _save(
+        self, ours: _Tracked, life: Request, reached: int, offered: Mapping[int, StateBlocks]
+    ) -> None:
         # Beyond the known tokens lie drafts, and tokens that a step in flight will sample.
         end = min(reached, len(catch_up(ours.key, ours.theirs).tokens)) // self._size
         blocks = self._blocks(ours)
@@ -220,6 +257,25 @@ class Scheduler:
             self.planner.publish(life, pages)
             if self.events is not None:
                 self.events.published(ours.theirs)
+        self._back_up(ours, blocks, end)
+        if self._states is not None:
+            hit, in_table = ours.local // self._size, self._states.in_table
+            ours.last_state = {life.end: in_table(ours.theirs, life.end)}
+            self._save_states(ours, {hit: in_table(ours.theirs, hit), **ours.last_state, **offered})
+
+    def _save_states(self, ours: _Tracked, states: Mapping[int, StateBlocks]) -> None:
+        """Offer the planner those of `states`, by page, that are what they seem."""
+        if self._states is None or ours.life is None:
+            return
+        blocks = Blocks(self._bundles, ())
+        for page in sorted(states):
+            if self._states.holds(ours.theirs, page, states[page]):
+                for component in self.planner.layout._states:
+                    slot = blocks.read_state(component, page, states[page])
+                    self.planner.snapshot(ours.life, page, component, slot)
+                    self._back_up(ours, blocks, page)
+
+    def _back_up(self, ours: _Tracked, blocks: Blocks, end: int) -> None:
         for plan in self._order(ours, blocks, end):
             ids = [id_ for transfer in plan.transfers for id_ in transfer.handles.tolist()]
             pinned = [self._pool.blocks[id_] for id_ in ids]

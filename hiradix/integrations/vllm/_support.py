@@ -8,14 +8,15 @@ from typing import Any
 from hiradix._errors import UnsupportedError
 
 FULL_MANAGER, CHUNK_MANAGER = "FullAttentionManager", "ChunkedLocalAttentionManager"
+STATE_MANAGER = "MambaManager"
 
 # By exact class: a subclass may have other rules or other state.
-_MANAGERS = (FULL_MANAGER, "SlidingWindowManager", CHUNK_MANAGER)
-_SPECS = ("AttentionSpec", "MLAAttentionSpec")
+_MANAGERS = (FULL_MANAGER, "SlidingWindowManager", CHUNK_MANAGER, STATE_MANAGER)
+_SPECS = ("AttentionSpec", "MLAAttentionSpec", "MambaSpec")
 _MODEL = "serve this model without the connector"
-_RECURRENT = f"recurrent state, such as Mamba's: {_MODEL}"
+# The first stages learn what was accepted steps later, and only then write the state at a boundary.
+_LATE_STATES = "recurrent state with drafts in a pipeline: drop --speculative-config"
 _ADVICE = {
-    "MambaManager": _RECURRENT,
     "DFlashSlidingWindowManager": "a DFlash draft with a sliding window: choose another draft",
 }
 
@@ -25,12 +26,12 @@ def require_supported(config: Any, cache: Any = None) -> None:
 
     `cache` is known only once the weights have loaded.
     """
-    causes = [*_options(config), *(() if cache is None else _groups(cache))]
+    causes = [*_options(config, cache), *(() if cache is None else _groups(cache))]
     if lines := "".join(f"\n- {cause}" for cause in dict.fromkeys(causes)):
         raise UnsupportedError(f"HiradixConnector does not support{lines}")
 
 
-def _options(config: Any) -> Iterator[str]:
+def _options(config: Any, cache: Any) -> Iterator[str]:
     parallel, model, transfer = (
         config.parallel_config,
         config.model_config,
@@ -63,7 +64,17 @@ def _options(config: Any) -> Iterator[str]:
         "HiSparse, which has a host tier of its own: drop hisparse_config": (
             config.attention_config.hisparse_config is not None
         ),
-        _RECURRENT: model.is_hybrid or model.is_attention_free,
+        _LATE_STATES: (
+            (
+                model.is_hybrid or model.is_attention_free
+                if cache is None
+                else cache.has_mamba_layers
+            )
+            and method
+            and parallel.pipeline_parallel_size > 1
+        ),
+        "ReplaySSM and RecoverSSM, which keep part of a state outside its block: drop "
+        "--use-replayssm": config.cache_config.use_replayssm,
         f"diffusion models: {_MODEL}": model.is_diffusion,
     }
     return (what for what, present in refused.items() if present)

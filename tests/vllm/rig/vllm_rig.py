@@ -23,6 +23,14 @@ def __getattr__(name):
                 super().check_and_update_config(vllm_config)
 
         @classmethod
+        def update_block_size_for_backend(cls, vllm_config):
+            from vllm.model_executor.layers.mamba.mamba_mixer2 import MambaMixer2
+
+            # vLLM's scan for the CPU cannot leave a state in the middle of a prefill.
+            MambaMixer2.get_cache_checkpoint_alignment = lambda _: None
+            super().update_block_size_for_backend(vllm_config)
+
+        @classmethod
         def uses_standalone_cpu_model_runner(cls):
             return True
 
