@@ -11,6 +11,7 @@ from hiradix._benchmark.kv import Sample
 from hiradix._benchmark.link import measure_link, measure_pinning, random_host_bytes
 from hiradix._benchmark.peers import measure_peers
 from hiradix._benchmark.restore import Case, RestoreBench
+from hiradix._benchmark.states import measure_states
 from hiradix._runtime import Verify
 from hiradix._transfer.executor import gpu_problems
 from hiradix._transfer.host import load_cupy, require_memory
@@ -81,4 +82,6 @@ def run_suite(
                 "peers": measure_peers(source, device, case.row_bytes, case.page_size),
             }
         )
+    link = measure_link(host, device)
+    report["states"] = {"link_gbps": link.to_device_gbps, **measure_states(size, device, repeats)}
     return report

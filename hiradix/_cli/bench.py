@@ -109,6 +109,12 @@ def _show(report: dict[str, Any]) -> None:
     console.print(table)
     console.print(_packed_table(report))
     console.print(f"The small restore took {report['cases'][-1]['restore_ms']:.2f} ms.")
+    states = report["states"]
+    console.print(
+        f"Recurrent states of {format_size(states['state_bytes'])}: "
+        f"{_ratio(states['restore_gbps'], states['link_gbps'])} for {states['states']} together, "
+        f"{_ratio(states['lone_restore_gbps'], states['link_gbps'])} for one."
+    )
     runs = [case["median_run_bytes"] for case in report["cases"]]
     console.print(f"Median host runs: {format_size(min(runs))} to {format_size(max(runs))}.")
     if pinning := report["pinning"]:

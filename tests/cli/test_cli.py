@@ -6,10 +6,11 @@ import pytest
 import torch
 from typer.testing import CliRunner
 
-from hiradix import InvariantError
+from hiradix import InvariantError, Step
 from hiradix._benchmark import suite
 from hiradix._benchmark.kv import load_sample
 from hiradix._benchmark.restore import Case, RestoreBench
+from hiradix._benchmark.states import measure_states
 from hiradix._cli.app import app, main
 from hiradix._store.pages import OwnPages
 from hiradix._transfer.codec import pack, unpack
@@ -53,6 +54,9 @@ def test_bench_reports_each_case_beside_its_link_and_peers(small_host):
         assert min(case["packed_restore_gbps"], case["packed_backup_gbps"]) > 0
         assert case["pack_ratio"] >= 1.28
     assert report["data"]["packed"] == "normally distributed values"
+    states = report["states"]
+    assert (states["states"], states["state_bytes"]) == (2, 30 * (4 * 128 * 128 + 2 * 256 * 3))
+    assert min(states[f"{name}_gbps"] for name in ("link", "restore", "lone_restore")) > 0
 
 
 @pytest.mark.gpu
@@ -96,6 +100,18 @@ def test_bench_fails_on_wrong_bytes(monkeypatch):
     monkeypatch.setattr(RestoreBench, "_restore", with_a_reversed_translation)
     with pytest.raises(InvariantError, match="wrong bytes"):
         rig.measure(1, gemms=False)
+
+
+def test_bench_fails_on_a_state_from_another_slot(monkeypatch):
+    states = Step.states
+
+    def in_reverse(step, layer):
+        found = states(step, layer)
+        return found._replace(sources=found.sources.flip(0))
+
+    monkeypatch.setattr(Step, "states", in_reverse)
+    with pytest.raises(InvariantError, match="wrong bytes"):
+        measure_states(4 << 20, torch.device("cpu"), 1)
 
 
 def test_doctor_names_the_path_and_each_fix(monkeypatch):

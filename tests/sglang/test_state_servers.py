@@ -170,7 +170,9 @@ OTHERS = {
 }
 
 
-@pytest.mark.parametrize("name", OTHERS)
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=() if name == "context parallel" else SLOW) for name in OTHERS]
+)
 def test_other_deployments(name, tmp_path):
     kind, shape, flags = OTHERS[name]
     model, ranks = StateModel(tmp_path / "model", kind, **shape), {}
@@ -182,6 +184,7 @@ def test_other_deployments(name, tmp_path):
         cpu_server.require_conversations_work(deployment.server, model)
 
 
+@SLOW
 def test_fp8_kv(tmp_path):
     with deployed(StateModel(tmp_path / "model"), tmp_path, "--kv-cache-dtype fp8_e4m3") as fp8:
         fp8.require_equal_hits(prompt(1), 2 * GRID)

@@ -1,4 +1,4 @@
-"""DeepSeek-V4 and drafts in live servers on a GPU, with CUDA graphs, overlap and the canary."""
+"""DeepSeek-V4, drafts and recurrent state in live GPU servers, with graphs, overlap and canary."""
 
 import random
 import time
@@ -8,6 +8,7 @@ import sglang_v4
 import torch
 from cpu_server import CHAIN, VOCABULARY, Model, prompt
 from sglang_server import HIRADIX, Chat, Server, ServerStopped
+from state_models import StateModel
 from switches import Switches
 
 pytestmark = pytest.mark.gpu
@@ -15,12 +16,16 @@ pytestmark = pytest.mark.gpu
 # Long enough that V4's indexer chooses, and so little more that the last window is the hit's.
 HIT, PROMPT, ANSWER = 2560, 2574, 8
 ANSWERS = 2  # With so few, a random draft is often right.
-SOAK_SECONDS = 120
+SOAK_SECONDS, STATES = 120, 48
+_SMALL = "--attention-backend triton --page-size 64 --dtype bfloat16"
+_QWEN = f"{_SMALL} --max-mamba-cache-size {STATES} --mamba-track-interval 64"
 OPTIONS = {
     "v4": sglang_v4.FLAGS,
     "v4-dspark": f"{sglang_v4.FLAGS} {sglang_v4.DSPARK}",
     "v4-mtp": f"{sglang_v4.FLAGS} --speculative-algorithm EAGLE {CHAIN}",
-    "llama-eagle3": f"--attention-backend triton --page-size 64 --dtype bfloat16 {CHAIN}",
+    "llama-eagle3": f"{_SMALL} {CHAIN}",
+    "qwen": _QWEN,
+    "qwen-mtp": f"{_QWEN} --speculative-algorithm NEXTN {CHAIN}",
 }
 COMMON = (
     "--context-length 4096 --max-running-requests 8 --max-total-tokens 16384 "
@@ -34,8 +39,9 @@ RETRACT_OFTEN = {"SGLANG_TEST_RETRACT": "1", "SGLANG_TEST_RETRACT_INTERVAL": "37
 class Deployment:
     def __init__(self, name, server, folder):
         self.server, self.switches = server, Switches(folder)
-        self.has_draft = name != "v4"
-        self.rarest_buffer = "draft" if self.has_draft else "state"
+        self.has_state = name.startswith("qwen")
+        self.has_draft = name not in ("v4", "qwen")
+        self.rarest_buffer = {"v4": "state", "qwen": "temporal"}.get(name, "draft")
 
     def ask(self, tokens):
         return self.switches.with_draft_output(self.server, tokens, ANSWER)
@@ -48,6 +54,8 @@ class Deployment:
         assert (draft is not None) == self.has_draft
         for _ in range(7):
             self.server.generate(prompt(random.random(), PROMPT))
+        for _ in range(STATES if self.has_state else 0):
+            self.server.generate(prompt(random.random(), 70))
         return reply, draft
 
 
@@ -63,6 +71,9 @@ def deployment(request, tmp_path_factory):
         model = Model(folder / "model", "llama", answers=ANSWERS, **shape)
         model.save_draft(folder / "draft", "EAGLE3")
         flags += f" --speculative-algorithm EAGLE3 --speculative-draft-model-path {folder}/draft"
+    elif name.startswith("qwen"):
+        shape = {"linear_key_head_dim": 128, "linear_value_head_dim": 128}
+        StateModel(folder / "model", answers=ANSWERS, max_position_embeddings=4096, **shape).add_mtp()
     else:
         sglang_v4.save_v4(folder / "model", "MTP" if name == "v4-mtp" else "DSPARK", ANSWERS)
     env = sglang_v4.environment("gpu switches") | RETRACT_OFTEN | {"RIG_SWITCHES": str(folder)}
@@ -115,7 +126,7 @@ def test_conversations_with_aborts_and_retraction(deployment):
     assert all(counts.values())
     assert metric("hiradix_failed_copies_total") == 0
     assert metric("hiradix_canary_violations_total") == 0
-    for name in ("hiradix_device_tokens", "hiradix_host_bytes"):
+    for name in ("hiradix_device_tokens", "hiradix_device_states", "hiradix_host_bytes"):
         assert metric(name) == metric(name, state="free")
     log = server.log.read_text(errors="replace")
     assert "with the cuda copy engine" in log and "cuda graph: True" in log

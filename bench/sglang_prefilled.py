@@ -1,6 +1,6 @@
-"""The tokens that DeepSeek-V4 with DSPARK prefills on a trace: HiCache's policies, and hiradix.
+"""The tokens that a model prefills on a trace, under each of HiCache's policies and under hiradix.
 
-    python bench/sglang_v4_trace.py FOLDER TRACE
+    python bench/sglang_prefilled.py {v4,qwen} FOLDER TRACE
 
 The three servers share one GPU and have equal host bytes. They run at the same time, so nothing is
 timed. FOLDER gets results.json, as the results come, and the servers' logs.
@@ -15,6 +15,7 @@ import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import sglang_qwen
 import sglang_v4
 from sglang_server import HIRADIX, Server
 from token_ids import as_ids
@@ -28,9 +29,18 @@ CACHES = {
     "write_back": "--hicache-write-policy write_back",
     "hiradix": HIRADIX,
 }
-# V4's page and window cannot be divided. The SWA pool has SGLang's default share, a tenth.
+# Pages and V4's window cannot be divided. The other pools have SGLang's default shares: a tenth of
+# the tokens for SWA, and 0.9 of the KV's bytes for states.
+MODELS = {
+    "v4": (sglang_v4.save_v4, f"{sglang_v4.FLAGS} {sglang_v4.DSPARK}"),
+    "qwen": (
+        sglang_qwen.save_qwen,
+        "--attention-backend triton --page-size 64 --max-mamba-cache-size 300 "
+        "--mamba-track-interval 64",
+    ),
+}
 FLAGS = (
-    f"{sglang_v4.FLAGS} {sglang_v4.DSPARK} --max-total-tokens {FULL_TOKENS} "
+    f"--max-total-tokens {FULL_TOKENS} "
     f"--chunked-prefill-size {8192 // DIVISOR} --max-running-requests {IN_FLIGHT} "
     "--mem-fraction-static 0.97 --cuda-graph-bs-decode 1 4 8 --disable-prefill-cuda-graph "
     "--enable-hierarchical-cache"
@@ -75,6 +85,7 @@ def compare(servers, prompts):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("model", choices=MODELS)
     parser.add_argument("folder", type=Path)
     parser.add_argument("trace", type=Path)
     parser.add_argument("--requests", type=int, default=1000)
@@ -84,12 +95,13 @@ def main():
     with Trace(options.trace, limit=options.requests) as trace:
         prompts = [as_ids(tokens[::DIVISOR], sglang_v4.VOCABULARY) for tokens in trace]
     longest = max(map(len, prompts)) + 256
-    flags = f"{FLAGS} --context-length {longest} --hicache-ratio {options.host_ratio}"
+    save, flags = MODELS[options.model]
+    flags += f" {FLAGS} --context-length {longest} --hicache-ratio {options.host_ratio}"
     env = sglang_v4.environment() | {"HIRADIX_PACK": "off"}
     options.folder.mkdir(parents=True, exist_ok=True)
     with contextlib.ExitStack() as stack:
         model = Path(stack.enter_context(tempfile.TemporaryDirectory()), "model")
-        sglang_v4.save_v4(model)
+        save(model)
         servers = {}
         for name, more in CACHES.items():
             log = options.folder / f"{name}.log"
