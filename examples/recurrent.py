@@ -1,4 +1,4 @@
-"""A toy recurrent model that resumes from cached states. Run it with `python examples/recurrent.py`.
+"""A toy recurrent model that resumes from cached states: `python examples/recurrent.py`.
 
 A state is valid at one length only. So the engine ends a step where the cache wants a snapshot, and
 each step reads a request's state from one slot and writes it to another.

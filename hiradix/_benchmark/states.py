@@ -26,7 +26,7 @@ def measure_states(size: int, device: torch.device, repeats: int) -> dict[str, f
     layout = _layout(min(_HEADS, max(1, size // _REQUESTS // sum(_layout(1).page_bytes))))
     state_bytes = sum(layout.page_bytes)
     requests = min(_REQUESTS, max(1, size // state_bytes))
-    prompts = [[tag] * (_PAGE + 1) for tag in range(requests)]
+    prompts = [[tag] * _PAGE + [0] for tag in range(requests)]
     with PrefixCache(
         layout,
         device=device,

@@ -32,11 +32,11 @@ def test_a_turn_supersedes_the_states_of_the_turns_before_it():
 def test_the_state_at_a_branch_point_is_not_superseded():
     with state_cache(states=12, host=0) as cache:
         shared = prompt(1, 16)
-        for tag in (2, 3):
-            serve(cache, shared + prompt(tag, 200), chunk=16)
-        serve(cache, shared + prompt(3, 200) + prompt(4, 9))
+        for tag in (2, 3, 4):  # The second might be a next turn that parts early.
+            serve(cache, shared + prompt(tag, 9))
+        serve(cache, shared + prompt(4, 9) + prompt(5, 9))
         crowd_out(cache, 6)
-        assert cache.match(shared + prompt(5, 9)).hit == 16
+        assert cache.match(shared + prompt(4, 9)).hit == 16
 
 
 def test_turns_that_part_before_the_end_of_a_prompt_come_to_resume_there():

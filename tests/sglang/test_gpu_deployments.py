@@ -73,7 +73,8 @@ def deployment(request, tmp_path_factory):
         flags += f" --speculative-algorithm EAGLE3 --speculative-draft-model-path {folder}/draft"
     elif name.startswith("qwen"):
         shape = {"linear_key_head_dim": 128, "linear_value_head_dim": 128}
-        StateModel(folder / "model", answers=ANSWERS, max_position_embeddings=4096, **shape).add_mtp()
+        model = StateModel(folder / "model", answers=ANSWERS, max_position_embeddings=4096, **shape)
+        model.add_mtp()
     else:
         sglang_v4.save_v4(folder / "model", "MTP" if name == "v4-mtp" else "DSPARK", ANSWERS)
     env = sglang_v4.environment("gpu switches") | RETRACT_OFTEN | {"RIG_SWITCHES": str(folder)}

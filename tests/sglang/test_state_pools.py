@@ -213,7 +213,9 @@ def test_pools_that_are_refused(monkeypatch):
         pool.mamba_pool.cursors = torch.zeros(13)
         refused("'cursors'", pool)
         context = context_for(with_states("cpu"))
-        monkeypatch.setattr(type(context.params.token_to_kv_pool_allocator), "has_window_pool", True)
+        monkeypatch.setattr(
+            type(context.params.token_to_kv_pool_allocator), "has_window_pool", True
+        )
         monkeypatch.setenv("SGLANG_OPT_MAMBA_HOST_ONLY_CHECKPOINT", "1")
         with pytest.raises(
             UnsupportedError, match=r"HOST_ONLY.*\n- recurrent state beside sliding"

@@ -170,9 +170,8 @@ OTHERS = {
 }
 
 
-@pytest.mark.parametrize(
-    "name", [pytest.param(name, marks=() if name == "context parallel" else SLOW) for name in OTHERS]
-)
+@SLOW
+@pytest.mark.parametrize("name", OTHERS)
 def test_other_deployments(name, tmp_path):
     kind, shape, flags = OTHERS[name]
     model, ranks = StateModel(tmp_path / "model", kind, **shape), {}
