@@ -34,9 +34,9 @@ def test_the_state_at_a_branch_point_is_not_superseded():
         shared = prompt(1, 16)
         for tag in (2, 3, 4):  # The second might be a next turn that parts early.
             serve(cache, shared + prompt(tag, 9))
-        serve(cache, shared + prompt(4, 9) + prompt(5, 9))
+        serve(cache, turn := shared + prompt(4, 9) + prompt(5, 9))
         crowd_out(cache, 6)
-        assert cache.match(shared + prompt(4, 9)).hit == 16
+        assert [cache.match(tokens).hit for tokens in (shared + prompt(6, 9), turn)] == [16, 24]
 
 
 def test_turns_that_part_before_the_end_of_a_prompt_come_to_resume_there():
