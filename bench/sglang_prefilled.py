@@ -45,6 +45,11 @@ FLAGS = (
     "--mem-fraction-static 0.97 --cuda-graph-bs-decode 1 4 8 --disable-prefill-cuda-graph "
     "--enable-hierarchical-cache"
 )
+_HOST_GB = (
+    r"host tier of ([\d.]+) GB",
+    r"KV host pool: \d+ tokens, ([\d.]+) GB",
+    r"([\d.]+) GB host memory for hierarchical Mamba",
+)
 
 
 def describe(server):
@@ -53,7 +58,8 @@ def describe(server):
         raise RuntimeError(f"the FULL pool has {tokens} tokens, not {FULL_TOKENS}")
     pools = re.findall(r"host memory for V4 .*layers=(\d+), pages=(\d+), \w+_bytes=(\d+)", text)
     sizes = [math.prod(map(int, pool)) / 1e9 for pool in pools]
-    sizes += map(float, re.findall(r"host tier of ([\d.]+) GB", text))
+    for pattern in _HOST_GB:
+        sizes += map(float, re.findall(pattern, text))
     return {"host_gb": round(sum(sizes), 2), "prefilled_tokens": 0}
 
 

@@ -46,8 +46,7 @@ def test_another_version(monkeypatch):
 def test_models():
     with configured(enable_multi_layer_eagle=True):
         context = context_for(mha("cpu"), sidecar_draft_device_pools=(mha("cpu"),))
-        context.is_hybrid_ssm = True
-        with pytest.raises(UnsupportedError, match=r"- Mamba.*\n- several drafts"):
+        with pytest.raises(UnsupportedError, match="- several drafts"):
             create(context)
 
 
