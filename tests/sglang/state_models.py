@@ -23,6 +23,7 @@ _SHAPES = {
     "qwen3_5_text": _DELTA_NET,
     "qwen3_next": _DELTA_NET
     | {
+        "linear_num_value_heads": 6,  # With three to a key head, SGLang splits them in torch.
         "num_experts": 2,
         "num_experts_per_tok": 2,
         "moe_intermediate_size": 32,
@@ -35,7 +36,6 @@ _SHAPES = {
         "mamba_head_dim": 16,
         "ssm_state_size": 16,
         "n_groups": 2,
-        "mamba_n_groups": 2,  # SGLang's name for it.
         "chunk_size": GRID,
     },
     "kimi_linear": {
@@ -74,10 +74,12 @@ class StateModel(Model):
         if kind == "kimi_linear":  # transformers saves a dense MLP under the name of experts.
             tensors = load_file(path := folder / "model.safetensors")
             save_file({k.replace("block_sparse_moe", "mlp"): v for k, v in tensors.items()}, path)
-        if "qwen" in kind:  # SGLang does not read `layer_types`.
-            config = json.loads((path := folder / "config.json").read_text())
-            interval = config["layer_types"].index("full_attention") + 1
-            path.write_text(json.dumps(config | {"full_attention_interval": interval}))
+        config = json.loads((path := folder / "config.json").read_text())
+        if "qwen" in kind:  # SGLang does not read `layer_types`,
+            config["full_attention_interval"] = config["layer_types"].index("full_attention") + 1
+        elif kind == "nemotron_h":  # and has its own name for this.
+            config["mamba_n_groups"] = config["n_groups"]
+        path.write_text(json.dumps(config))
 
     def add_mtp(self):
         """Qwen3.5's draft: a copy of the last layer, behind a random mix of its two inputs."""

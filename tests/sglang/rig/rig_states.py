@@ -23,7 +23,8 @@ def install(hook):
     mla = "sglang.srt.models.deepseek_v2.DeepseekV2AttentionMLA"
     hook(f"{mla}.dispatch_attn_forward_method", _always_latent)
     hook("sglang.srt.models.qwen3_5.fused_qkvzba_split_reshape_cat_contiguous", _split)
-    hook("sglang.srt.models.qwen3_5.fused_sigmoid_mul", _gate)
+    for model in ("qwen3_5", "qwen3_next"):
+        hook(f"sglang.srt.models.{model}.fused_sigmoid_mul", _gate)
 
 
 def _delta_rule(_, backend, layer, forward_batch, mixed_qkv, a, b, **__):
