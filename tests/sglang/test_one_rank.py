@@ -3,7 +3,7 @@
 import json
 import time
 from array import array
-from dataclasses import replace
+from concurrent.futures import ThreadPoolExecutor
 
 import cpu_server
 import msgspec
@@ -29,6 +29,7 @@ def running(model, folder):
     events = {"publisher": "zmq", "endpoint": f"ipc://{folder}/events"}
     flags = (
         f"--page-size {PAGE} --enable-hierarchical-cache --hicache-ratio 3 "
+        "--schedule-conservativeness 0.01 "  # It keeps next to no room for the running answers.
         f"--kv-events-config {json.dumps(events, separators=(',', ':'))}"
     )
     with cpu_server.start(model, folder / "log", flags) as server:
@@ -104,15 +105,14 @@ def test_prompt_logprobs_limit_the_hit(server, model):
 
 
 def test_retracted_requests_resume_correctly(server, model):
-    long_answers = replace(CHAT, opening=(20, 40), answer=(150, 190), turns=1, abort_within=0.1)
-    replies = []
-    # Whether the pool runs out depends on when the requests arrive and are aborted.
-    for seed in range(2, 22):
-        replies += long_answers.run(server, 8, 8, seed=seed)
-        if any(reply.retractions and not reply.aborted for reply in replies):
-            break
-    else:
-        pytest.fail("no request was retracted")
+    def ask(seed):
+        abort_after = 1 if seed % 4 == 3 else None
+        return server.generate(prompt(10 + seed, 40), 300, abort_after=abort_after)
+
+    # Any three of these outgrow the pool, and the scheduler admits four.
+    with ThreadPoolExecutor(8) as pool:
+        replies = list(pool.map(ask, range(8)))
+    assert any(reply.retractions and not reply.aborted for reply in replies)
     assert model.worst(replies) < TOLERANCE
 
 
