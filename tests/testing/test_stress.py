@@ -164,10 +164,13 @@ def test_the_oracle_imports_nothing_from_the_cache():
 
 
 def test_the_oracle_finds_a_hit_below_a_gap_in_the_window():
-    tiers = ["DDDHHH", "DH---H"]  # Pages of 4 tokens, and a window of 8.
-    assert oracle.longest_hit(tiers, [None, 8], 4, 6, oracle.ABSENT) == 2
-    assert oracle.longest_hit(tiers, [None, 8], 4, 6, oracle.ABSENT + oracle.ON_HOST) == 1
-    assert oracle.longest_hit(tiers, [None, 5], 4, 6, oracle.ABSENT) == 6
+    def hit(window, bad):
+        components = small_layout((None, window), page_size=4).components
+        return oracle.longest_hit(["DDDHHH", "DH---H"], components, 4, 6, bad)
+
+    assert hit(8, oracle.ABSENT) == 2
+    assert hit(8, oracle.ABSENT + oracle.ON_HOST) == 1
+    assert hit(5, oracle.ABSENT) == 6
 
 
 def test_a_chunks_edge_inside_a_node_needs_none_of_its_window():
