@@ -123,6 +123,21 @@ class Machine(Harness):
         if turn and chunk % 2 and (forward := self._prepare([turn], 0, **options)):
             forward.run(1)
 
+    @rule(0.5, has_device_tier, pages=(1, 2, 3), **_STEP)
+    def share_two_restores(self, pages: int, **options: int) -> None:
+        """Two turns of one chat come back from the host, and a third request reads both at once."""
+        driver, token = self._driver, TOKENS[options["token"]]
+        turns = [[token] * (hit * driver.size + 1) for hit in (pages, pages + 1)]
+        for client in list(driver.clients):
+            self._release(client)
+        for turn in turns:
+            self._serve(self._admit(turn, Namespace(), driver.size), 0, 0, **options)
+        driver.poll(2)
+        self._tiered.evict_device(None, self.setup.layout.components[0].name)
+        for turn in turns:
+            self._admit(turn, Namespace(), 1)
+        self._serve(self._admit(turns[-1], Namespace(), 1), 0, 0, **options)
+
     @rule(4, chunk=_ANY, decode=(0, 0, 1, 2), **(_PROMPT | _STEP))
     def serve(self, chunk: int, decode: int, **both: int) -> None:
         """A request from its start to its end."""

@@ -165,7 +165,9 @@ class Setup:
         if layout._states:  # From room for one lease to room for many snapshots.
             pages += (random.choice((4, 5, 7, 9, 12, 14, 18, 30)),) * len(layout._states)
         owner = owner or random.choice(OWNERS)
-        verify = random.choice(_MODES)
+        faults = random.random() > 0.6
+        # Damage needs the canary, so it is on more often where faults strike.
+        verify = random.choice(_MODES if faults else ("off",) * 6 + _MODES)
         formats = PageFormat.of(stored_layout(layout, verify))
         slices = [page.slice_bytes for page in formats]
         pools = PLANES * sum(count * size for count, size in zip(pages, slices, strict=True))
@@ -175,7 +177,6 @@ class Setup:
             host = max(host, chunks * PLANES * sum(slices))
         # An adopted model without FULL layers gets millions of FULL pages.
         adopt = random.random() > 0.7 and bool(layout.components[0].buffers)
-        faults = random.random() > 0.6
         tuning = None if device == "cpu" else _draw_tuning(random, max(slices))
         pack = any(page.value_bytes for page in formats) and random.random() > 0.1
         ranks, jitter = 1 + (random.random() < 0.2), random.random() < 0.5
@@ -198,7 +199,7 @@ def host_page_bytes(setup: Setup) -> int:
     return PLANES * sum(page.slice_bytes for page in formats)
 
 
-_MODES: tuple[Verify, ...] = ("off", "off", "off", "off", "log", "raise")
+_MODES: tuple[Verify, ...] = ("off", "log", "raise")
 
 
 def _chunked(layout: Layout) -> Layout:

@@ -180,7 +180,7 @@ def rejected_drafts_are_kept(commit, requests, batch, accepted):
     commit(requests, batch, [count if taken else 0 for taken, count in pairs])
 
 
-@plant(Batch, "require_fresh", "misuse")
+@plant(Batch, "require_fresh", "misuse", "atomic")
 def superseded_step_is_accepted(require_fresh, batch):
     if all(request.batch is None for request in batch.requests):
         require_fresh(batch)

@@ -5,24 +5,21 @@ from mutants import MUTANTS
 
 from hiradix.testing import LAYOUTS, stress
 
-BUDGET = 10_000
+# Most are caught within 2,500 steps, but each new rule or layout draws all steps anew.
+BUDGET = 50_000
 ALL = {f"{area}-{name}": mutant for area in MUTANTS for name, mutant in MUTANTS[area].items()}
 
 
-def run(owner, layout):
-    layouts = [LAYOUTS[layout]] if layout else list(LAYOUTS.values())
-    return stress(BUDGET, shrink_seconds=0, owners=[owner], layouts=layouts)
+def run(mutant, steps):
+    layouts = [LAYOUTS[mutant.layout]] if mutant.layout else list(LAYOUTS.values())
+    return stress(steps, shrink_seconds=0, owners=[mutant.owner], layouts=layouts)
 
 
 @pytest.mark.parametrize("name", ALL)
-def test_it_is_caught(name, monkeypatch):
+def test_it_is_caught_by_steps_that_pass_without_it(name):
     mutant = ALL[name]
-    mutant.install(monkeypatch)
-    assert run(mutant.owner, mutant.layout).failure is not None
-
-
-@pytest.mark.parametrize(
-    ("owner", "layout"), sorted({(m.owner, m.layout or "") for m in ALL.values()})
-)
-def test_the_same_steps_pass_without_a_mutant(owner, layout):
-    assert run(owner, layout).failure is None
+    with pytest.MonkeyPatch.context() as monkeypatch:
+        mutant.install(monkeypatch)
+        report = run(mutant, BUDGET)
+    assert report.failure is not None
+    assert run(mutant, report.steps).failure is None
