@@ -29,10 +29,11 @@ def running(model, folder):
     events = {"publisher": "zmq", "endpoint": f"ipc://{folder}/events"}
     flags = (
         f"--page-size {PAGE} --enable-hierarchical-cache --hicache-ratio 3 "
-        "--schedule-conservativeness 0.01 "  # It keeps next to no room for the running answers.
         f"--kv-events-config {json.dumps(events, separators=(',', ':'))}"
     )
-    with cpu_server.start(model, folder / "log", flags) as server:
+    # Room for short answers only, so that long ones outgrow the pool.
+    room = {"SGLANG_CLIP_MAX_NEW_TOKENS_ESTIMATION": "16"}
+    with cpu_server.start(model, folder / "log", flags, **room) as server:
         yield server.wait_until_ready()
 
 
@@ -105,9 +106,12 @@ def test_prompt_logprobs_limit_the_hit(server, model):
 
 
 def test_retracted_requests_resume_correctly(server, model):
+    # Not with `ignore_eos`: SGLang admits such an answer only if all of it will fit.
+    sampling = {"max_new_tokens": 300, "temperature": 0}
+
     def ask(seed):
-        abort_after = 1 if seed % 4 == 3 else None
-        return server.generate(prompt(10 + seed, 40), 300, abort_after=abort_after)
+        delay = 1 if seed % 4 == 3 else None
+        return server.generate(prompt(10 + seed, 40), abort_after=delay, sampling_params=sampling)
 
     # Any three of these outgrow the pool, and the scheduler admits four.
     with ThreadPoolExecutor(8) as pool:
