@@ -62,10 +62,11 @@ def bad_caches(driver: OwnDriver) -> Iterator[BadCall]:
     key, tensor = next(iter(pools.items()))
     sizes: list[dict[str, object]] = [
         {"device_memory": 1},
-        {"device_tokens": {}},
         {"device_tokens": 1 << 62},
         {"device_tokens": 1, "device": "tpu"},
     ]
+    if any(c.buffers and not c.state for c in layout.components):  # State needs no count.
+        sizes.append({"device_tokens": {}})
     for options in sizes:
         yield f"a cache with {options}", InvalidArgumentError, partial(make, **options)
     for what, bad in (

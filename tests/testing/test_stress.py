@@ -5,6 +5,7 @@ import json
 import subprocess
 import sys
 from pathlib import Path
+from random import Random
 
 import pytest
 import typer
@@ -17,6 +18,7 @@ from hiradix._cli.stress import stress as stress_command
 from hiradix.testing import LAYOUTS, BrokenPromise, Machine, Setup, stress
 from hiradix.testing import _oracle as oracle
 from hiradix.testing import _setups as setups
+from hiradix.testing._machine import RULES
 
 
 def invoke(*arguments):
@@ -171,6 +173,13 @@ def test_the_oracle_finds_a_hit_below_a_gap_in_the_window():
     assert hit(8, oracle.ABSENT) == 2
     assert hit(8, oracle.ABSENT + oracle.ON_HOST) == 1
     assert hit(5, oracle.ABSENT) == 6
+
+
+@pytest.mark.parametrize("name", LAYOUTS)
+def test_every_bad_cache_is_refused_on_every_layout(name):
+    with Machine(Setup.draw(LAYOUTS[name], Random(0), owner="own")) as machine:
+        for which in RULES["misuse"].arguments["which"]:
+            machine.misuse(kind=3, which=which)
 
 
 def test_a_chunks_edge_inside_a_node_needs_none_of_its_window():
