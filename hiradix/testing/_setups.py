@@ -167,7 +167,7 @@ class Setup:
         owner = owner or random.choice(OWNERS)
         faults = random.random() > 0.6
         # Damage needs the canary, so it is on more often where faults strike.
-        verify = random.choice(_MODES if faults else _MOSTLY_OFF)
+        verify = random.choice(_MODES if faults else _MODES[:1] * 6 + _MODES)
         formats = PageFormat.of(stored_layout(layout, verify))
         slices = [page.slice_bytes for page in formats]
         pools = PLANES * sum(count * size for count, size in zip(pages, slices, strict=True))
@@ -200,7 +200,6 @@ def host_page_bytes(setup: Setup) -> int:
 
 
 _MODES: tuple[Verify, ...] = ("off", "log", "raise")
-_MOSTLY_OFF = _MODES[:1] * 6 + _MODES
 
 
 def _chunked(layout: Layout) -> Layout:

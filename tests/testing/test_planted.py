@@ -1,6 +1,7 @@
 """The stress machine's checks can fail: each planted bug is caught by the check meant for it."""
 
 import itertools
+from random import Random
 
 import pytest
 from hypothesis import Phase, settings
@@ -61,6 +62,11 @@ def test_a_faulty_canary_is_caught(name, monkeypatch):
 def test_the_oracle_alone_catches_under_a_server(owner, name, monkeypatch, oracle_only):
     layouts = [LAYOUTS["packed"]] if name.startswith("packed") else list(LAYOUTS.values())
     assert_caught(name, monkeypatch, layouts=layouts, owners=[owner])
+
+
+def test_the_oracle_alone_has_no_canary(oracle_only):
+    drawn = [setups.Setup.draw(LAYOUTS["hybrid"], Random(seed)) for seed in range(100)]
+    assert {setup.verify for setup in drawn} == {"off"}
 
 
 def test_without_a_bug_the_oracle_alone_finds_nothing(oracle_only):
