@@ -16,7 +16,7 @@ using namespace hiradix;
 namespace {
 
 using Address = uintptr_t;
-using Part = std::tuple<Address, int, int64_t, int64_t, decltype(Transfer::extents)>;
+using Part = std::tuple<Address, int, int64_t, int64_t, uint32_t, decltype(Transfer::extents)>;
 using Shape = std::vector<int64_t>;
 // Its start in each block, its item size, its shape in each block, and each word of its padding.
 using Field = std::tuple<int64_t, int64_t, int64_t, Shape, Shape, int32_t>;
@@ -76,9 +76,9 @@ void bind_copies(nb::module_& m) {
           [](Mover& mover, std::vector<Part> parts, Address flags, const std::vector<int>& waves,
              const std::vector<Address>& handles, const Job* after, const Resolve& resolve) {
             std::vector<Transfer> transfers;
-            for (auto& [buffers, count, raw_bytes, value_bytes, extents] : parts) {
+            for (auto& [buffers, count, raw_bytes, value_bytes, planes, extents] : parts) {
               transfers.push_back({{at<BufferRef>(buffers), count, nullptr},
-                                   {raw_bytes, value_bytes},
+                                   {raw_bytes, value_bytes, planes},
                                    at<bool>(flags),
                                    std::move(extents)});
               for (const auto& extent : transfers.back().extents)

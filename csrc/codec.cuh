@@ -9,7 +9,7 @@
 namespace hiradix {
 
 constexpr int kWarp = 32;
-constexpr int kBlockUnits = 128, kGroupUnits = 16;  // as in hiradix._plans
+constexpr int kBlockUnits = 128, kGroupUnits = 16;  // as in hiradix._format
 constexpr int kRounds = kBlockUnits / kWarp;
 constexpr int kValues = kUnit / 2;
 constexpr unsigned kEscape = 15, kHeadroom = 7, kAllLanes = ~0u;

@@ -10,7 +10,7 @@ namespace hiradix {
 
 constexpr int kPlanes = 16;  // hiradix._plans.PLANES
 
-// A buffer's pages on the device, and its place in a host page. Made by Pools.tables.
+// A buffer's pages on the device, or a piece of each, and its place in a host page. Made by Pools.
 struct BufferRef {
   char* base;
   int64_t stride, start, size;
@@ -22,10 +22,13 @@ struct Pages {
   const int32_t* numbers;
 };
 
-// A component's hiradix._plans.PageFormat.
+// A component's hiradix._format.PageFormat.
 struct Format {
   int64_t raw_bytes, value_bytes;
+  uint32_t planes;  // a bit for each that this rank copies
 };
+
+inline int count_planes(uint32_t planes) { return __builtin_popcount(planes); }
 
 // Consecutive host pages. In a list of runs, `first` counts the pages of the earlier ones.
 struct Run {
@@ -33,9 +36,9 @@ struct Run {
   int64_t offset;        // in the host arena
 };
 
-// Pages [first, first + count) of a list of runs, in the host format. Plane first_plane + p
-// starts at base + p * plane_bytes. In a stage the slices lie end to end, and on the host at
-// their runs' offsets.
+// Pages [first, first + count) of a list of runs, in the host format. Planes lie plane_bytes
+// apart from `base`: on the host all of them, and in a stage only those of format.planes. In a
+// stage the slices lie end to end, and on the host at their runs' offsets.
 struct Slices {
   Pages pages;
   Format format;
@@ -48,8 +51,7 @@ struct Slices {
   int64_t slice_bytes, plane_bytes;
 };
 
-void move_pages(bool to_pools, std::vector<Slices> all, int first_plane, int planes,
-                cudaStream_t stream);
+void move_pages(bool to_pools, std::vector<Slices> all, cudaStream_t stream);
 
 // Makes the stream let go of its copy engine for a moment. A wait for an event does not.
 void pause_copies(cudaStream_t stream);

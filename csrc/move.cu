@@ -20,10 +20,9 @@ constexpr int kInFlight = 4;
 constexpr uint32_t kTile = kThreads * kInFlight;
 constexpr size_t kMaxSlices = 8;
 
-// blockIdx.z picks the slices, and blockIdx.y the plane.
+// blockIdx.z picks the slices, and blockIdx.y one of their planes.
 struct Launch {
   Slices slices[kMaxSlices];
-  int first_plane;
 };
 
 // A page's slice in this block's plane, and where Pages::numbers has the page.
@@ -34,7 +33,7 @@ struct Slice {
 
 struct Place {
   char* pool;
-  int size;  // 0 in the padding between buffers
+  int size;  // 0 in the padding between buffers, and in other ranks' bytes
 };
 
 // The last of `count` items that does not come after the wanted one.
@@ -51,14 +50,22 @@ __device__ const T& search(const T* items, int count, NotAfter not_after) {
   return items[low];
 }
 
-__device__ Slice find_slice(const Slices& slices, int nth) {
+// The plane of this block, or -1 if other slices of the launch need more blocks than these.
+__device__ int find_plane(const Slices& slices) {
+  uint32_t planes = blockIdx.x < slices.blocks ? slices.format.planes : 0;
+  for (int i = 0; i < blockIdx.y; ++i) planes &= planes - 1;
+  return __ffs(planes) - 1;
+}
+
+__device__ Slice find_slice(const Slices& slices, int plane, int nth) {
   const int page = slices.first + nth;
   const Run run =
       search(slices.runs, slices.run_count, [=](const Run& r) { return r.first <= page; });
   const int in_run = page - run.first;
   const int64_t offset =
       slices.staged ? nth * slices.slice_bytes : run.offset + in_run * slices.slice_bytes;
-  return {slices.base + blockIdx.y * slices.plane_bytes + offset, run.index + in_run};
+  return {slices.base + (slices.staged ? blockIdx.y : plane) * slices.plane_bytes + offset,
+          run.index + in_run};
 }
 
 __device__ Place find_place(const Pages& pages, int index, int64_t at) {
@@ -66,7 +73,7 @@ __device__ Place find_place(const Pages& pages, int index, int64_t at) {
       search(pages.buffers, pages.buffer_count, [=](const BufferRef& b) { return b.start <= at; });
   const int64_t in_buffer = at - buffer.start;
   return {buffer.base + pages.numbers[index] * buffer.stride + in_buffer,
-          unit_bytes(buffer.size - in_buffer)};
+          in_buffer < 0 ? 0 : unit_bytes(buffer.size - in_buffer)};
 }
 
 // Where the page has byte `at` of a raw slice.
@@ -78,9 +85,9 @@ __device__ int64_t in_page(const Format& format, int plane, int64_t at) {
 template <bool kToPools>
 __global__ void __launch_bounds__(kThreads, 2) move_raw(const __grid_constant__ Launch launch) {
   const Slices& slices = launch.slices[blockIdx.z];
-  if (blockIdx.x >= slices.blocks) return;
+  const int plane = find_plane(slices);
+  if (plane < 0) return;
   const uint32_t in_slice = slices.slice_bytes / kUnit, total = slices.count * in_slice;
-  const int plane = launch.first_plane + blockIdx.y;
   for (uint32_t first = blockIdx.x * kTile + threadIdx.x; first < total;
        first += slices.blocks * kTile) {
     uint4* others[kInFlight];
@@ -90,7 +97,7 @@ __global__ void __launch_bounds__(kThreads, 2) move_raw(const __grid_constant__ 
     for (int i = 0; i < kInFlight; ++i) {
       const uint32_t unit = first + i * kThreads;
       if (unit >= total) break;
-      const Slice slice = find_slice(slices, unit / in_slice);
+      const Slice slice = find_slice(slices, plane, unit / in_slice);
       others[i] = reinterpret_cast<uint4*>(slice.bytes) + unit % in_slice;
       places[i] = find_place(slices.pages, slice.index,
                              in_page(slices.format, plane, int64_t{unit % in_slice} * kUnit));
@@ -147,11 +154,11 @@ __global__ void __launch_bounds__(kThreads, 2) move_packed(const __grid_constant
   constexpr int kStride = packed_units(kBlockUnits);
   __shared__ uint4 blocks[kWarps][kStride];
   const Slices& slices = launch.slices[blockIdx.z];
-  if (blockIdx.x >= slices.blocks) return;
-  const int plane = launch.first_plane + blockIdx.y, warp = threadIdx.x / kWarp;
+  const int plane = find_plane(slices), warp = threadIdx.x / kWarp;
+  if (plane < 0) return;
   const uint32_t in_slice = tasks_in(slices.format), total = slices.count * in_slice;
   for (uint32_t task = blockIdx.x * kWarps + warp; task < total; task += slices.blocks * kWarps) {
-    const Slice slice = find_slice(slices, task / in_slice);
+    const Slice slice = find_slice(slices, plane, task / in_slice);
     const int nth = task % in_slice;
     const int left = slices.format.value_bytes / kUnit - nth * kBlockUnits;
     if (left <= 0) {
@@ -201,13 +208,12 @@ bool is_packed(const Slices& slices) { return slices.packed; }
 
 }  // namespace
 
-void move_pages(bool to_pools, std::vector<Slices> all, int first_plane, int planes,
-                cudaStream_t stream) {
+void move_pages(bool to_pools, std::vector<Slices> all, cudaStream_t stream) {
   std::stable_partition(all.begin(), all.end(), is_packed);
   while (!all.empty()) {
     const bool packed = is_packed(all.back());
-    Launch launch{{}, first_plane};
-    dim3 grid(1, planes, 0);
+    Launch launch{};
+    dim3 grid(1, 1, 0);
     // From the back, so that fragments, which wait on the link, start first.
     for (; grid.z < kMaxSlices && !all.empty() && is_packed(all.back()) == packed; all.pop_back()) {
       Slices& slices = launch.slices[grid.z++] = all.back();
@@ -215,6 +221,8 @@ void move_pages(bool to_pools, std::vector<Slices> all, int first_plane, int pla
           slices.count * (packed ? int64_t{tasks_in(slices.format)} : slices.slice_bytes / kUnit);
       if (total > INT32_MAX) throw std::runtime_error("a copy has more than 32 GiB in one plane");
       const int64_t tile = packed ? kWarps : kTile;
+      const int planes = count_planes(slices.format.planes);
+      grid.y = std::max<unsigned>(grid.y, planes);
       slices.blocks = std::clamp<int64_t>(slices.blocks / planes, 1, (total + tile - 1) / tile);
       grid.x = std::max<unsigned>(grid.x, slices.blocks);
     }

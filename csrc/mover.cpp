@@ -21,6 +21,16 @@ struct Mover::Work {
   std::vector<Event> producers{};
   Run* runs_on_device = nullptr;
   bool launched = false;
+
+  // The list's planes in the wave that is being queued.
+  uint32_t planes_of(const List& list) const {
+    const uint32_t wave = ((1u << job.next_planes()) - 1) << job.next_plane();
+    return transfers[list.transfer].format.planes & wave;
+  }
+
+  int64_t page_bytes(const List& list) const {
+    return list.slice_bytes * count_planes(planes_of(list));
+  }
 };
 
 Mover::Mover(const Setup& setup)
@@ -103,7 +113,8 @@ void Mover::list_runs(Work& work, size_t transfer, bool staged, bool packed) con
     while (++i < extents.size() && std::get<0>(extents[i]) == offset + pages * slice &&
            std::get<3>(extents[i]) == format)
       pages += std::get<1>(extents[i]);
-    const bool fits = slice * work.most_planes <= setup_.stage_bytes;
+    const int planes = count_planes(work.transfers[transfer].format.planes);
+    const bool fits = slice * std::min(planes, work.most_planes) <= setup_.stage_bytes;
     if (staged == (fits && pages * slice >= setup_.dma_bytes) && packed == (format == kPacked)) {
       work.runs.push_back({list.pages, index, offset});
       list.pages += pages;
@@ -125,8 +136,8 @@ void Mover::queue_wave(Work& work) {
   // Stages of about equal size: a last one that is nearly empty would waste a launch.
   int64_t total = 0, page = 0;
   for (const List& list : work.long_runs) {
-    total += list.pages * list.slice_bytes * planes;
-    page = std::max(page, list.slice_bytes * planes);
+    total += list.pages * work.page_bytes(list);
+    page = std::max(page, work.page_bytes(list));
   }
   const int64_t limit =
       std::min(setup_.stage_bytes, total / (total / setup_.stage_bytes + 1) + page);
@@ -135,8 +146,8 @@ void Mover::queue_wave(Work& work) {
   Stage* stage = nullptr;
   int64_t used = 0;
   for (const List& list : work.long_runs) {
-    const int64_t page_bytes = list.slice_bytes * planes;
-    for (int first = 0; first < list.pages;) {
+    const int64_t page_bytes = work.page_bytes(list);
+    for (int first = 0; page_bytes && first < list.pages;) {
       if (!stage || used + page_bytes > limit) {
         if (stage) queue_stage(work, *stage, std::exchange(shares, {}));
         stage = &stages_[next_stage_++ % stages_.size()];
@@ -148,7 +159,8 @@ void Mover::queue_wave(Work& work) {
       used += count * page_bytes;
     }
   }
-  for (const List& list : work.fragments) shares.push_back({&list, 0, list.pages, nullptr});
+  for (const List& list : work.fragments)
+    if (work.planes_of(list)) shares.push_back({&list, 0, list.pages, nullptr});
   if (stage) {
     queue_stage(work, *stage, shares);
   } else {
@@ -174,17 +186,19 @@ void Mover::queue_stage(Work& work, Stage& stage, const std::vector<Share>& shar
 void Mover::queue_dma(const Work& work, const std::vector<Share>& shares) {
   std::vector<void*> staged, host;
   std::vector<size_t> sizes;
-  char* planes = setup_.host + work.job.next_plane() * setup_.plane_bytes;
   for (const auto& [list, first, count, memory] : shares) {
     const int64_t slice = list->slice_bytes;
+    const uint32_t planes = work.planes_of(*list);
     for (size_t r = list->begin; memory && r < list->end; ++r) {
       const Run& run = work.runs[r];
       const int begin = std::max(run.first, first);
       const int end =
           std::min(r + 1 < list->end ? work.runs[r + 1].first : list->pages, first + count);
-      for (int p = 0; begin < end && p < work.job.next_planes(); ++p) {
-        staged.push_back(memory + (p * count + begin - first) * slice);
-        host.push_back(planes + p * setup_.plane_bytes + run.offset + (begin - run.first) * slice);
+      for (int p = 0, nth = 0; begin < end && planes >> p; ++p) {
+        if (!(planes >> p & 1)) continue;
+        staged.push_back(memory + (nth++ * count + begin - first) * slice);
+        host.push_back(setup_.host + p * setup_.plane_bytes + run.offset +
+                       (begin - run.first) * slice);
         sizes.push_back((end - begin) * slice);
       }
     }
@@ -200,13 +214,13 @@ void Mover::launch(Work& work, const std::vector<Share>& shares) {
     for (const Event& producer : work.producers) producer.block(setup_.kernels);
     upload(work.runs_on_device, work.runs.data(), work.runs.size() * sizeof(Run), setup_.kernels);
   }
-  const int plane = work.job.next_plane();
   std::vector<Slices> slices;
   for (const auto& [list, first, count, staged] : shares) {
     Slices& share = slices.emplace_back();
     const Transfer& transfer = work.transfers[list->transfer];
     share.pages = transfer.pages;
     share.format = transfer.format;
+    share.format.planes = work.planes_of(*list);
     share.overflowed = transfer.overflowed;
     share.runs = work.runs_on_device + list->begin;
     share.run_count = list->end - list->begin;
@@ -215,11 +229,11 @@ void Mover::launch(Work& work, const std::vector<Share>& shares) {
     share.slice_bytes = list->slice_bytes;
     share.packed = list->packed;
     share.staged = staged;
-    share.base = staged ? staged : setup_.host + plane * setup_.plane_bytes;
+    share.base = staged ? staged : setup_.host;
     share.plane_bytes = staged ? count * list->slice_bytes : setup_.plane_bytes;
     share.blocks = staged ? stage_blocks_ : kFragmentBlocks;
   }
-  move_pages(setup_.restore, std::move(slices), plane, work.job.next_planes(), setup_.kernels);
+  move_pages(setup_.restore, std::move(slices), setup_.kernels);
 }
 
 void copy_pieces(void** to, void** from, size_t* sizes, size_t count, cudaStream_t stream) {

@@ -20,12 +20,12 @@ from hiradix._errors import (
     UnsupportedError,
     Violation,
 )
+from hiradix._format import require_host_page, shared
 from hiradix._keys import Key, Namespace, Tokens, TokensLike, as_tokens, as_unchecked_tokens
 from hiradix._layout import Layout
 from hiradix._lease import Lease
 from hiradix._planner.owners.own import OwnOwner
 from hiradix._planner.request import NotYet
-from hiradix._plans import require_host_page
 from hiradix._runtime import Runtime, Verify, stored_layout
 from hiradix._stats import Capacity, Match, Stats
 from hiradix._step.buffers import StepBuffers
@@ -36,6 +36,7 @@ from hiradix._store.pools import Pools, Tensors, resolve_device
 from hiradix._store.sizing import MIN_STATES, pages_for_memory, pages_for_tokens, virtual_pages
 from hiradix._transfer.engine import MakeEngine
 from hiradix._transfer.host import require_memory
+from hiradix._transfer.shared_arena import find_sharers
 from hiradix._tree.node import Hints
 from hiradix._tree.radix import Lookup
 from hiradix._units import format_size, parse_size, whole_number
@@ -59,6 +60,8 @@ class PrefixCache:
         verify: the canary's mode.
         pack: whether the host tier packs bf16, without loss. By default it does on a GPU.
         group: the gloo group of the ranks that make the same calls. See `poll`.
+        identical_ranks: each run of so many ranks of the group has the same KV, apart from state
+            and `sharded` buffers. Those on one machine keep one copy, in all their host memory.
         engine: makes the copy engine, for tests.
     """
 
@@ -79,6 +82,7 @@ class PrefixCache:
         verify: Verify = "off",
         pack: bool | None = None,
         group: dist.ProcessGroup | None = None,
+        identical_ranks: int = 1,
         engine: MakeEngine | None = None,
     ) -> None:
         if not isinstance(layout, Layout):
@@ -92,7 +96,9 @@ class PrefixCache:
         stored = stored_layout(layout, verify)
         host_bytes = parse_size(host_memory, "host_memory")
         require_memory(host_bytes)
+        sharers = find_sharers(group, identical_ranks, layout.context_parallel[1])
         if host_bytes:
+            stored = shared(stored, sharers)
             require_host_page(stored, host_bytes)
         ours = _make_pools(
             layout, stored, device, device_memory, device_tokens, device_states, pools
@@ -172,7 +178,8 @@ class PrefixCache:
         """Take in the copies and checks that have ended, and return the canary's findings.
 
         A lone rank need not call it. With a `group`, every rank must, at the same points: this,
-        `verdict`, `synchronize` and `close` are collective, and with packing so is `acquire`.
+        `verdict`, `synchronize` and `close` are collective, and with packing or `identical_ranks`
+        so is `acquire`.
         """
         return self._context.call(lambda: self._context.runtime.poll())
 

@@ -57,6 +57,10 @@ class RestartError(HiradixError):
     """A call was cut short, so the cache has started empty. Release the lease and acquire again."""
 
 
+class RankError(HiradixError, RuntimeError):
+    """Another rank of the group has ended, or does not answer."""
+
+
 class ReentryError(HiradixError):
     """A finalizer or a signal handler called the cache in the middle of another call."""
 

@@ -42,6 +42,7 @@ class Buffer:
 
     `shape` is that of one row, `dtype` a torch dtype or its name. A compressed buffer has
     one row for every `tokens_per_row` tokens, and a row of recurrent state is one whole state.
+    A `sharded` buffer differs between ranks that are otherwise identical, as state always does.
     """
 
     layer: int
@@ -49,6 +50,7 @@ class Buffer:
     shape: tuple[int, ...]
     dtype: Any
     tokens_per_row: int = 1
+    sharded: bool = field(default=False, kw_only=True)
 
     def __post_init__(self) -> None:
         what = f"buffer {self.name!r} of layer {self.layer!r}"
@@ -57,6 +59,8 @@ class Buffer:
         dtype = str(self.dtype).removeprefix("torch.")
         if dtype not in _ITEM_BYTES:
             raise LayoutError(f"{what}: dtype {dtype!r} is not one of {', '.join(_ITEM_BYTES)}")
+        if not isinstance(self.sharded, bool):
+            raise LayoutError(f"{what}: sharded must be True or False, got {self.sharded!r}")
         if not isinstance(self.shape, Iterable):
             raise LayoutError(f"{what}: shape must be a tuple, got {self.shape!r}")
         _set(

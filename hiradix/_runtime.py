@@ -10,16 +10,17 @@ from typing import Generic, Literal, TypeVar, get_args
 import torch.distributed as dist
 
 from hiradix._errors import CorruptionError, InvalidArgumentError, Violation
+from hiradix._format import ALONE, PageFormat, arena_shape, sharers_of
 from hiradix._layout import Layout
 from hiradix._planner.contract import Planner
 from hiradix._planner.owners.device import DeviceOwner
 from hiradix._planner.scope import operation
-from hiradix._plans import PLANES, ArenaShape, CopyResult, Direction, PageFormat
+from hiradix._plans import PLANES, ArenaShape, CopyResult, Direction
 from hiradix._stats import Stats
 from hiradix._store.pools import Pools
 from hiradix._transfer.engine import MakeEngine, Resolve
-from hiradix._transfer.executor import Executor
 from hiradix._transfer.ranks import Agreement, Outcome
+from hiradix._transfer.shared_arena import start_executor
 from hiradix._verify.canary import Canary, Span, with_tags
 
 Verify = Literal["off", "log", "raise"]
@@ -54,18 +55,18 @@ class Runtime(Generic[AnyOwner]):
         resolve: Resolve | None = None,
         engine: MakeEngine | None = None,
     ) -> None:
-        self._shape = ArenaShape.for_budget(host_bytes)
+        self._shape = arena_shape(pools.layout, host_bytes)
         self._pack = pools.device.type == "cuda" if pack is None else pack
         self.pools, self.verify = pools, verify
         self.agreement = Agreement(group, lanes=3)
         self.agreement.require_same(self._facts())
-        self.executor = Executor(pools, self._shape, resolve, engine)
+        self.executor = start_executor(pools, self._shape, group, resolve, engine)
         self._start(owner, Stats())
 
     def restart(self, owner: AnyOwner) -> None:
         """Drain the copies, and start empty with a new owner of the same pools."""
         self.executor.drain()
-        self.agreement.restart()
+        self.agreement.restart(only_together=sharers_of(self.pools.layout) != ALONE)
         self._start(owner, self.planner.stats)
         self.planner.stats.restarts += 1
 
@@ -89,7 +90,9 @@ class Runtime(Generic[AnyOwner]):
 
     def _start(self, owner: AnyOwner, stats: Stats) -> None:
         layout, submit = self.pools.layout, self.executor.submit
-        self.planner = Planner(layout, owner, self._shape, submit, pack=self._pack, stats=stats)
+        # Until they hear of this rank's restart, the others read its planes of a shared arena.
+        shape = ArenaShape(0, 0) if self.agreement.withdrawn else self._shape
+        self.planner = Planner(layout, owner, shape, submit, pack=self._pack, stats=stats)
         self.scope = self.planner.scope
         self.canary = None if self.verify == "off" else Canary(self.pools, self.agreement.rank)
 
@@ -104,6 +107,7 @@ class Runtime(Generic[AnyOwner]):
             "the bytes of a page of each component": layout.page_bytes,
             "the pages of each device pool": list(self.pools.pages),
             "the bytes of the host tier": self._shape.total_bytes,
+            "the ranks that share it": sharers_of(layout).ranks,
             "pack": self._pack,
             "the bytes of a page on the host, raw and packed": [
                 (PLANES * page.slice_bytes, self._pack and PLANES * page.packed_bytes)

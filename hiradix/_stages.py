@@ -12,17 +12,20 @@ from collections.abc import Sequence
 from dataclasses import dataclass, fields
 from typing import Any
 
+import torch.distributed as dist
+
 from hiradix._errors import CopyError, CorruptionError
+from hiradix._format import ALONE, PageFormat, SharedLayout, sharers_of
 from hiradix._layout import Layout
-from hiradix._plans import PLANES, Direction, PageFormat
+from hiradix._plans import PLANES, Direction
 from hiradix._runtime import AnyOwner, Runtime
 from hiradix._store.pools import Pools
-from hiradix._transfer.ranks import Outcome
+from hiradix._transfer.ranks import Outcome, barrier
 from hiradix._verify.canary import Span
 
 
 @dataclass(frozen=True, kw_only=True)
-class PaddedLayout(Layout):
+class PaddedLayout(SharedLayout):
     """Its pages take `padded_bytes` on the host and on the link."""
 
     padded_bytes: tuple[int, ...]
@@ -40,19 +43,28 @@ def padded(layout: Layout, stages: Sequence[Sequence[int]]) -> Layout:
     """The layout with pages as large as the largest of all the stages' `host_page_bytes`."""
     sizes = tuple(map(max, zip(*stages, strict=True)))
     same = {field.name: getattr(layout, field.name) for field in fields(Layout)}
-    return PaddedLayout(**same, padded_bytes=sizes)
+    return PaddedLayout(**same, sharers=sharers_of(layout), padded_bytes=sizes)
 
 
 class StageRuntime(Runtime[AnyOwner]):
     """A copy ends `lag` polls after the first that saw it, which waits for it if need be.
 
-    It does not pack, because a page might overflow on one stage alone.
+    It does not pack, because a page might overflow on one stage alone. A shared arena needs the
+    group of this `stage`, whose ranks do run in step.
     """
 
     def __init__(
-        self, pools: Pools, owner: AnyOwner, host_bytes: int, *, lag: int, **options: Any
+        self,
+        pools: Pools,
+        owner: AnyOwner,
+        host_bytes: int,
+        *,
+        lag: int,
+        stage: dist.ProcessGroup | None = None,
+        **options: Any,
     ) -> None:
         super().__init__(pools, owner, host_bytes, pack=False, **options)
+        self._sharing = None if sharers_of(pools.layout) == ALONE else stage
         self._newest = deque([0] * (lag + 1), lag + 1)
         """The newest copy at each of the last polls."""
 
@@ -61,6 +73,9 @@ class StageRuntime(Runtime[AnyOwner]):
         return super()._take_in(copies, checks)
 
     def _agree(self, *ended: Sequence[Outcome]) -> Sequence[Sequence[Outcome]]:
+        # Each has waited for the same copies. Verdicts come at other times, and steer nothing.
+        if self._sharing is not None and any(ended[:2]):
+            barrier(self._sharing)
         return ended
 
     def _finished(self, direction: Direction, wait: bool) -> list[Outcome]:

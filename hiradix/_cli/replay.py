@@ -16,8 +16,8 @@ from rich.progress import MofNCompleteColumn, Progress
 
 from hiradix._cli.replay_report import show, title
 from hiradix._errors import InvalidArgumentError
+from hiradix._format import require_host_page
 from hiradix._layout import Layout
-from hiradix._plans import require_host_page
 from hiradix._units import format_size, parse_size
 from hiradix.replay import Replayer, Setting, Trace
 from hiradix.replay import _layouts as layouts

@@ -15,6 +15,7 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Generic, TypeVar
 
 from hiradix._errors import CopyError, HiradixError
+from hiradix._format import ALONE, sharers_of
 from hiradix._keys import Key
 from hiradix._layout import FULL, Layout
 from hiradix._planner.copies import Ledger
@@ -47,6 +48,8 @@ class Planner(Generic[AnyOwner]):
     ) -> None:
         self.layout, self.owner, self.stats = layout, owner, stats or Stats()
         self.components = range(len(layout.components))
+        # No stream orders a restore after another rank's backup.
+        self._confirms_backups = owner.confirms_backups or sharers_of(layout) != ALONE
         self.radix = Radix(layout)
         self.ledger = Ledger(layout, self.stats, submit)
         self.packing = Packing(layout, self.stats, enabled=pack)
@@ -73,7 +76,7 @@ class Planner(Generic[AnyOwner]):
             return False
         firsts = self.layout.first_pages(found.hit * self.layout.page_size)
         return any(
-            part.device is None and (part.packed or self.owner.confirms_backups)
+            part.device is None and (part.packed or self._confirms_backups)
             for node in found.path
             for part, first in zip(node.parts, firsts, strict=True)
             if part.backup and max(first, request.end, node.start) < min(node.end, found.hit)

@@ -6,8 +6,9 @@ import logging
 from bisect import bisect_left
 from collections.abc import Sequence
 
+from hiradix._format import PageFormat
 from hiradix._layout import Layout
-from hiradix._plans import PACKED, RAW, PageFormat
+from hiradix._plans import PACKED, RAW
 from hiradix._stats import Stats, add_at_once
 from hiradix._tree.node import Part
 

@@ -8,9 +8,9 @@ from functools import cached_property, partial
 import torch
 
 from hiradix._errors import InvalidArgumentError, LayoutError
+from hiradix._format import PageFormat
 from hiradix._gpu import on_device, refuse_capture
 from hiradix._layout import Buffer, Layout
-from hiradix._plans import PageFormat
 from hiradix._store.users import PoolUsers
 
 Tensors = Mapping[tuple[int, str], torch.Tensor]
@@ -96,17 +96,24 @@ class Pools:
     @cached_property
     def tables(self) -> list[torch.Tensor]:
         """For each component, its buffers as the kernels' `BufferRef` records."""
+        return [self._table([(raw, 0) for raw in buffers]) for buffers in self.raw]
+
+    @cached_property
+    def pieces(self) -> list[list[tuple[torch.Tensor, int]]]:
+        """For each component, the pieces of its buffers, each with its start in a host page."""
         return [
-            torch.tensor(
-                [
-                    (tensor.data_ptr(), tensor.stride(0), start, size)
-                    for tensor, start, size in zip(raw, page.starts, page.sizes, strict=True)
-                ],
-                dtype=torch.int64,
-                device=self.device,
-            )
+            [(raw[p.buffer][:, p.offset : p.offset + p.size], p.start) for p in page.pieces]
             for raw, page in zip(self.raw, self.formats, strict=True)
         ]
+
+    @cached_property
+    def piece_tables(self) -> list[torch.Tensor]:
+        """`pieces` as `BufferRef` records."""
+        return list(map(self._table, self.pieces))
+
+    def _table(self, views: Sequence[tuple[torch.Tensor, int]]) -> torch.Tensor:
+        rows = [(raw.data_ptr(), raw.stride(0), start, raw.shape[1]) for raw, start in views]
+        return torch.tensor(rows, dtype=torch.int64, device=self.device)
 
 
 def as_bytes(tensor: torch.Tensor) -> torch.Tensor:

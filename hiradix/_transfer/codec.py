@@ -15,7 +15,8 @@ from collections.abc import Iterator
 import torch
 from torch.nn.functional import pad
 
-from hiradix._plans import ALIGN, BLOCK_UNITS, GROUP_UNITS, PLANES, PageFormat, packed_size
+from hiradix._format import BLOCK_UNITS, GROUP_UNITS, PageFormat, packed_size
+from hiradix._plans import ALIGN, PLANES
 
 _BLOCK_BYTES = BLOCK_UNITS * ALIGN
 _GROUP = GROUP_UNITS * ALIGN // 2

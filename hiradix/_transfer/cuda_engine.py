@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, get_args
 
 import torch
 
 from hiradix._gpu import current_stream, private_stream
 from hiradix._native import extension
-from hiradix._plans import ALIGN, PLANES, CopyPlan
+from hiradix._plans import ALIGN, PLANES, CopyPlan, Direction
 from hiradix._transfer.engine import Job, Memory, flagged_offsets, overflow_flags
 
 
@@ -61,10 +61,14 @@ class CudaEngine:
         self._memory, self._tuning = memory, tuning or Tuning()
         self._device = device = memory.pools.device
         self._native = extension(device)
-        self._formats = [
-            (table.data_ptr(), len(table), page.slice_bytes, page.value_bytes)
-            for table, page in zip(memory.pools.tables, memory.pools.formats, strict=True)
-        ]
+        self._formats = {
+            direction: [
+                (table.data_ptr(), len(table), page.slice_bytes, page.value_bytes, mask)
+                for table, page in zip(memory.pools.piece_tables, memory.pools.formats, strict=True)
+                for mask in [sum(1 << plane for plane in page.planes(direction))]
+            ]
+            for direction in get_args(Direction)
+        }
         host, stages = memory.host, self._tuning.stages
         size = min(self._tuning.stage_bytes, host.shape.total_bytes)
         self._rings = {
@@ -109,7 +113,7 @@ class CudaEngine:
             return [tensor.data_ptr() for tensor in tensors]
 
         native = self._movers[plan.direction].submit(
-            [(*self._formats[t.component], t.extents) for t in plan.transfers],
+            [(*self._formats[plan.direction][t.component], t.extents) for t in plan.transfers],
             flags.data_ptr() if len(flags) else 0,
             self._waves(plan),
             [stream.cuda_stream for stream in streams],
@@ -128,8 +132,9 @@ class CudaEngine:
 
     def _waves(self, plan: CopyPlan) -> list[int]:
         """The planes in each: few at first, for the first layer, and then many for each launch."""
-        formats = self._memory.pools.formats
-        plane = sum(len(t.handles) * formats[t.component].slice_bytes for t in plan.transfers) or 1
+        pages = [(len(t.handles), self._memory.pools.formats[t.component]) for t in plan.transfers]
+        size = sum(n * page.slice_bytes * len(page.planes(plan.direction)) for n, page in pages)
+        plane = size // PLANES or 1
         least = -(-self._tuning.wave_bytes // plane)
         most = self._rings[plan.direction].shape[1] // plane
         waves: list[int] = []

@@ -10,9 +10,10 @@ import weakref
 import torch
 
 from hiradix._errors import ClosedError
+from hiradix._format import last_planes
 from hiradix._gpu import is_inherited, leave_to_parent, on_device
 from hiradix._native import extension_problem, upload
-from hiradix._plans import PLANES, ArenaShape, CopyPlan, CopyResult, Direction, last_planes
+from hiradix._plans import PLANES, ArenaShape, CopyPlan, CopyResult, Direction
 from hiradix._store.pools import Pools
 from hiradix._transfer.cuda_engine import CudaEngine
 from hiradix._transfer.engine import Engine, Job, MakeEngine, Memory, Resolve
@@ -76,13 +77,14 @@ class Executor:
     def __init__(
         self,
         pools: Pools,
-        shape: ArenaShape,
+        arena: ArenaShape | HostMemory,
         resolve: Resolve | None = None,
         engine: MakeEngine | None = None,
     ) -> None:
         self.device = device = pools.device
         self._planes, self._users = last_planes(pools.layout), pools.users
-        host = HostMemory(shape)
+        host = arena if isinstance(arena, HostMemory) else HostMemory(arena)
+        shape = host.shape
         memory = Memory(pools, host, resolve or (lambda _, pages: upload(pages, device)))
         self._resources = _Resources(memory)
         weakref.finalize(self, self._resources.release)

@@ -45,11 +45,18 @@ def require_memory(size: int, what: str = "host_memory", *, all_ranks: bool = Fa
 class HostMemory:
     """Exactly the arena's bytes. torch's and CuPy's own pinned allocators round sizes up."""
 
-    def __init__(self, shape: ArenaShape) -> None:
-        require_memory(shape.total_bytes)
-        self.shape = shape
+    def __init__(
+        self, shape: ArenaShape, file: str | None = None, planes: range = range(PLANES)
+    ) -> None:
+        """A shared arena is in a `file`, and this rank writes only its own `planes`."""
+        self.shape, self._untouched = shape, planes
         try:
-            memory = mmap.mmap(-1, max(shape.total_bytes, 1), flags=mmap.MAP_PRIVATE)
+            if file is None:
+                require_memory(shape.total_bytes)
+                memory = mmap.mmap(-1, max(shape.total_bytes, 1), flags=mmap.MAP_PRIVATE)
+            else:
+                with open(file, "r+b", buffering=0) as opened:
+                    memory = mmap.mmap(opened.fileno(), shape.total_bytes)
         except OSError as error:
             size = format_size(shape.total_bytes)
             raise HostMemoryError(f"{size} of host memory cannot be mapped: {error}") from error
@@ -70,13 +77,35 @@ class HostMemory:
             extent.offset,
         )
 
+    def touch(self, device: torch.device) -> None:
+        """Fault our planes in. The driver would do it on one thread, and on any NUMA node."""
+        if device.type != "cuda":
+            return
+        cpus, shape = cpus_near(device), self.shape
+        chunks = self.bytes.numpy().reshape(shape.chunks, PLANES, shape.plane_bytes)
+        stretches = [
+            chunk[plane, start : start + _TOUCH_BYTES]
+            for chunk in chunks
+            for plane in self._untouched
+            for start in range(0, shape.plane_bytes, _TOUCH_BYTES)
+        ]
+
+        def touch(stretch: np.ndarray[Any, Any]) -> None:
+            if cpus:
+                os.sched_setaffinity(0, cpus)  # This thread only. A page lands where it is touched.
+            stretch[:: mmap.PAGESIZE] = 0
+
+        with ThreadPoolExecutor(min(_TOUCH_THREADS, len(os.sched_getaffinity(0)))) as pool:
+            list(pool.map(touch, stretches))
+        self._untouched = range(0)
+
     def pin(self, cupy: Any, device: torch.device) -> None:
         """Page-lock all chunks, or none."""
         # A fork would copy every pinned page at once, or on an older kernel move it from under
         # the GPU. The child gets a hole, which it must not unmap: it may have filled it by then.
         leave_to_parent(self)
         self._mapping.madvise(mmap.MADV_DONTFORK)
-        self._touch(cpus_near(device))
+        self.touch(device)
         self._cuda, self._device = cupy.cuda.runtime, device
         # Not CuPy's own device guard, which opens a context on the GPU that it returns to.
         on_device(device, self._register)
@@ -104,15 +133,3 @@ class HostMemory:
             with contextlib.suppress(RuntimeError):  # It is not pinned, or the GPU has stopped.
                 self._cuda.hostUnregister(self._registered[-1])
             self._registered.pop()
-
-    def _touch(self, cpus: set[int]) -> None:
-        """Fault the pages in. The driver would do it on one thread, and on any NUMA node."""
-        array: np.ndarray[Any, Any] = self.bytes.numpy()
-
-        def touch(start: int) -> None:
-            if cpus:
-                os.sched_setaffinity(0, cpus)  # This thread only. A page lands where it is touched.
-            array[start : start + _TOUCH_BYTES : mmap.PAGESIZE] = 0
-
-        with ThreadPoolExecutor(min(_TOUCH_THREADS, len(os.sched_getaffinity(0)))) as pool:
-            list(pool.map(touch, range(0, len(array), _TOUCH_BYTES)))

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 import torch.distributed as dist
 
-from hiradix._errors import InvalidArgumentError, RestartError
+from hiradix._errors import InvalidArgumentError, RankError, RestartError
 
 
 class Outcome(NamedTuple):
@@ -20,41 +20,82 @@ class Outcome(NamedTuple):
     seconds: float = 0.0
 
 
+def require_gloo(group: object) -> None:
+    if group is not None and (
+        not isinstance(group, dist.ProcessGroup) or "gloo" not in dist.get_backend(group)
+    ):
+        raise InvalidArgumentError(
+            "group must be a torch.distributed group with the gloo backend: agreeing through "
+            "the GPU would make the scheduler wait for it"
+        )
+
+
+def least(group: dist.ProcessGroup, votes: Sequence[int]) -> list[int]:
+    """A collective call: the least of each vote over all ranks.
+
+    Each hears from every other. gloo's reductions go round a ring, where a rank that is no
+    neighbour of a dead one waits for the timeout.
+    """
+    ours = torch.tensor([votes] * dist.get_world_size(group), device="cpu")
+    theirs = torch.empty_like(ours)
+    try:
+        dist.all_to_all_single(theirs, ours, group=group)
+    except RuntimeError as error:
+        raise RankError(f"another rank has ended, or does not answer: {error}") from error
+    return theirs.amin(0).tolist()
+
+
+def barrier(group: dist.ProcessGroup) -> None:
+    least(group, [0])
+
+
+def gather(group: dist.ProcessGroup, ours: object) -> list[Any]:
+    """A collective call: each rank's value."""
+    barrier(group)  # So that no rank is long in the ring.
+    ranks: list[Any] = [None] * dist.get_world_size(group)
+    dist.all_gather_object(ranks, ours, group)
+    return ranks
+
+
+def require_same(group: dist.ProcessGroup, facts: Mapping[str, object]) -> None:
+    """A collective call. Every rank raises the same error, which names the first difference."""
+    ranks = gather(group, facts)
+    for name, first in ranks[0].items():
+        for rank, theirs in enumerate(ranks):
+            if theirs[name] != first:
+                raise InvalidArgumentError(
+                    f"the ranks differ in {name}: rank 0 has {first!r}, and rank {rank} has "
+                    f"{theirs[name]!r}"
+                )
+
+
 class Agreement:
     """Every rank queues the same work in each lane, and each lane ends in order."""
 
     def __init__(self, group: dist.ProcessGroup | None, lanes: int) -> None:
-        if group is not None and (
-            not isinstance(group, dist.ProcessGroup) or "gloo" not in dist.get_backend(group)
-        ):
-            raise InvalidArgumentError(
-                "group must be a torch.distributed group with the gloo backend: agreeing through "
-                "the GPU would make the scheduler wait for it"
-            )
+        require_gloo(group)
         self._group = group if group is not None and group.size() > 1 else None
         self._pending: list[deque[Outcome]] = [deque() for _ in range(lanes)]
         self.rank = 0 if group is None else group.rank()
         self._restarts = 0
+        self._all_restart = False
+        self.withdrawn = False
+        """Whether this rank has started empty, and waits for the others to do so."""
 
     @property
     def alone(self) -> bool:
         return self._group is None
 
     def require_same(self, facts: Mapping[str, object]) -> None:
-        """A collective call. Every rank raises the same error, which names the first difference."""
-        if self._group is None:
-            return
-        ranks = self._gather(facts)
-        for name, first in ranks[0].items():
-            for rank, theirs in enumerate(ranks):
-                if theirs[name] != first:
-                    raise InvalidArgumentError(
-                        f"the ranks differ in {name}: rank 0 has {first!r}, and rank {rank} has "
-                        f"{theirs[name]!r}"
-                    )
+        if self._group is not None:
+            require_same(self._group, facts)
 
-    def restart(self) -> None:
-        """This rank has started empty. Unless all have, the next `agree` makes them."""
+    def restart(self, *, only_together: bool) -> None:
+        """This rank has started empty. Unless all have, the next `agree` makes them.
+
+        With `only_together` it does so even if all have, unless an `agree` had told them to.
+        """
+        self.withdrawn, self._all_restart = only_together and not self._all_restart, False
         self._restarts += 1
         for lane in self._pending:
             lane.clear()
@@ -70,12 +111,12 @@ class Agreement:
         for lane, outcomes in zip(self._pending, ended, strict=True):
             lane.extend(outcomes)
         clean = not any(outcome.problems for lane in self._pending for outcome in lane)
-        state = [self._restarts, -self._restarts, clock, -clock]  # The least, and the most.
-        votes = torch.tensor([*state, int(clean), *map(len, self._pending)], device="cpu")
-        dist.all_reduce(votes, dist.ReduceOp.MIN, self._group)
-        fewest, most, earliest, latest, all_clean, *counts = votes.tolist()
+        restarts = -1 if self.withdrawn else self._restarts
+        state = [restarts, -self._restarts, clock, -clock]  # The least, and the most.
+        votes = [*state, int(clean), *map(len, self._pending)]
+        fewest, most, earliest, latest, all_clean, *counts = least(self._group, votes)
         if (fewest, earliest) != (-most, -latest):
-            self._restarts = -most
+            self._restarts, self._all_restart = -most, True
             raise RestartError("the ranks have not made the same calls, or one was cut short")
         agreed = [
             [lane.popleft() for _ in range(count)]
@@ -83,7 +124,7 @@ class Agreement:
         ]
         if all_clean:
             return agreed
-        ranks = self._gather(agreed)
+        ranks = gather(self._group, agreed)
         return [
             [
                 outcome._replace(problems=tuple(p for rank in ranks for p in rank[i][j].problems))
@@ -91,9 +132,3 @@ class Agreement:
             ]
             for i, lane in enumerate(agreed)
         ]
-
-    def _gather(self, ours: object) -> list[Any]:
-        assert self._group is not None
-        ranks: list[Any] = [None] * self._group.size()
-        dist.all_gather_object(ranks, ours, self._group)
-        return ranks

@@ -12,7 +12,7 @@ from hiradix._plans import PACKED, PLANES, CopyPlan, Extent
 from hiradix._transfer.codec import from_slices, to_slices
 from hiradix._transfer.engine import Job, Memory, flagged_offsets, overflow_flags
 
-_PIECE_BYTES = 8 << 20  # Bounds the temporary tensors.
+_STEP_BYTES = 8 << 20  # Bounds the temporary tensors.
 
 
 @torch.inference_mode()
@@ -24,31 +24,32 @@ def copy_pages(memory: Memory, plan: CopyPlan, pages: Sequence[torch.Tensor]) ->
     pools, flags, first = memory.pools, overflow_flags(memory, plan), 0
     for transfer, numbers in zip(plan.transfers, pages, strict=True):
         page = pools.formats[transfer.component]
-        buffers = list(zip(pools.raw[transfer.component], page.starts, page.sizes, strict=True))
+        pieces, planes = pools.pieces[transfer.component], page.planes(plan.direction)
         done = 0
-        for extent in _pieces(transfer.extents):
+        for extent in _short_extents(transfer.extents):
             index = numbers[done : (done := done + extent.pages)].long()
             host = memory.host.view(extent)
             if plan.direction == "restore":
                 staged = torch.empty(host.shape, dtype=torch.uint8, device=pools.device)
-                _copy_planes(staged, host)
+                _copy_planes(staged, host, planes)
                 whole = from_slices(staged.transpose(0, 1), page, packed=extent.format == PACKED)
-                for raw, start, size in buffers:
-                    raw.index_copy_(0, index, whole[:, start : start + size])
+                for raw, start in pieces:
+                    raw.index_copy_(0, index, whole[:, start : start + raw.shape[1]])
             else:
                 shape = (extent.pages, PLANES * page.slice_bytes)
                 whole = torch.zeros(shape, dtype=torch.uint8, device=pools.device)
-                for raw, start, size in buffers:
-                    whole[:, start : start + size] = raw.index_select(0, index)
+                for raw, start in pieces:
+                    whole[:, start : start + raw.shape[1]] = raw.index_select(0, index)
                 slices, overflowed = to_slices(whole, page, packed=extent.format == PACKED)
                 if overflowed is not None:
                     flags[first : first + extent.pages].copy_(overflowed, non_blocking=True)
-                _copy_planes(host, slices.transpose(0, 1))
+                _copy_planes(host, slices.transpose(0, 1), planes)
             first += extent.pages
     return flags
 
 
-def _copy_planes(target: torch.Tensor, source: torch.Tensor) -> None:
+def _copy_planes(target: torch.Tensor, source: torch.Tensor, planes: range) -> None:
+    target, source = (side[planes.start :: planes.step] for side in (target, source))
     if target.device == source.device:
         target.copy_(source)
     else:  # Only contiguous copies cross the link asynchronously.
@@ -56,9 +57,9 @@ def _copy_planes(target: torch.Tensor, source: torch.Tensor) -> None:
             to.copy_(plane.contiguous(), non_blocking=True)
 
 
-def _pieces(extents: Sequence[Extent]) -> Iterator[Extent]:
+def _short_extents(extents: Sequence[Extent]) -> Iterator[Extent]:
     for extent in extents:
-        most = max(1, _PIECE_BYTES // (extent.stride * PLANES))
+        most = max(1, _STEP_BYTES // (extent.stride * PLANES))
         for first in range(0, extent.pages, most):
             yield extent.piece(first, min(most, extent.pages - first))
 

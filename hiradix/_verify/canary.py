@@ -42,16 +42,17 @@ def page_heads(key: Key, page_size: int, start: int, end: int) -> Heads:
 
 
 def with_tags(layout: Layout) -> Layout:
-    """The tags lie in a layer after the last, so that no real layer waits for them."""
-    layer, size = layout.layers[-1] + 1, layout.page_size
-    return layout._with_buffers(
-        [
-            [Buffer(layer, c.name, (_HEAD + len(c.buffers),), "int64", 1 if c.state else size)]
-            if c.buffers
-            else []
-            for c in layout.components
-        ]
-    )
+    """The tags lie in a layer after the last, so that no real layer waits for them.
+
+    Each rank keeps its own checksums, which is what shows that ranks are not identical.
+    """
+    layer, tags = layout.layers[-1] + 1, []
+    for c in layout.components:
+        shape, tokens = (_HEAD + len(c.buffers),), 1 if c.state else layout.page_size
+        tags.append(
+            [Buffer(layer, c.name, shape, "int64", tokens, sharded=True)] if c.buffers else []
+        )
+    return layout._with_buffers(tags)
 
 
 class Span(NamedTuple):

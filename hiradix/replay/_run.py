@@ -8,12 +8,13 @@ from dataclasses import KW_ONLY, dataclass, field
 from typing import Any
 
 from hiradix._errors import InvalidArgumentError, NeverFitsError
+from hiradix._format import PageFormat, require_host_page
 from hiradix._keys import Key, Tokens, TokensLike, as_unchecked_tokens
 from hiradix._layout import Layout
 from hiradix._planner.contract import Planner
 from hiradix._planner.owners.own import OwnOwner
 from hiradix._planner.request import NotYet
-from hiradix._plans import ArenaShape, CopyResult, PageFormat, require_host_page
+from hiradix._plans import ArenaShape, CopyResult
 from hiradix._step.requests import Requests
 from hiradix._store.sizing import pages_for_memory, pages_for_tokens
 from hiradix._units import format_size, parse_size, whole_number

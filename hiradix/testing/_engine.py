@@ -107,7 +107,7 @@ class ManualEngine:
             else:
                 good = pages
                 for extent in transfer.extents:
-                    self._view(extent)[good:] = GARBAGE
+                    self._view(extent)[good:, self._formats[transfer.component].written] = GARBAGE
                     good = max(0, good - extent.pages)
             pages = max(0, pages - len(numbers))
         return job.plan
@@ -136,6 +136,7 @@ class ManualEngine:
             raise UnsupportedError("the manual copy engine serves only a cache on the CPU")
         self._resolve, self._formats = memory.resolve, memory.pools.formats
         self._raw = [[raw.numpy() for raw in buffers] for buffers in memory.pools.raw]
+        self._pieces = [[(raw.numpy(), at) for raw, at in ours] for ours in memory.pools.pieces]
         self._host, self._plane_bytes = memory.host.bytes.numpy(), memory.host.shape.plane_bytes
 
     def _has(self, direction: Direction | None) -> bool:
@@ -186,6 +187,7 @@ class ManualEngine:
     ) -> None:
         page, restore = self._formats[component], job.plan.direction == "restore"
         view, split = self._view(extent)[:, first:end], extent.stride - page.rest_bytes
+        ours = [plane in page.written for plane in range(first, end)]
         for host, start, size in (
             (view[:, :, :split], 0, page.value_bytes),
             (view[:, :, split:], PLANES * page.value_bytes, page.rest_bytes),
@@ -199,10 +201,10 @@ class ManualEngine:
             self._exchange(component, pages, start + first * size, data, restore)
             if packed and not restore:
                 data, flags = (tensor.numpy() for tensor in pack(torch.from_numpy(data)))
-                bad = np.flatnonzero(flags.reshape(len(pages), -1).any(1))
+                bad = np.flatnonzero(flags.reshape(len(pages), -1)[:, ours].any(1))
                 job.offsets.update((extent.offset + bad * extent.stride).tolist())
             if not restore:
-                host[:] = data.reshape(host.shape)
+                host[:, ours] = data.reshape(host.shape)[:, ours]
 
     def _exchange(
         self,
@@ -213,9 +215,9 @@ class ManualEngine:
         restore: bool,
     ) -> None:
         """Between `data` and the pages' bytes from `low` on."""
-        page, flat = self._formats[component], data.reshape(len(pages), -1)
-        for raw, start, size in zip(self._raw[component], page.starts, page.sizes, strict=True):
-            a, b = max(start, low), min(start + size, low + flat.shape[1])
+        flat = data.reshape(len(pages), -1)
+        for raw, start in self._pieces[component]:
+            a, b = max(start, low), min(start + raw.shape[1], low + flat.shape[1])
             if a < b and restore:
                 raw[pages, a - start : b - start] = flat[:, a - low : b - low]
             elif a < b:

@@ -68,7 +68,7 @@ class EngineCache(Internals):
         self._owner = EngineOwner(self._pages, chunk, self.grid)
         make: Any = partial(Runtime, pack=setup.pack)
         if setup.pipeline:
-            make = partial(StageRuntime, lag=1 + setup.pages[FULL] % 6)
+            make = partial(StageRuntime, lag=1 + setup.pages[FULL] % 6, stage=group)
         self._runtime: Runtime[EngineOwner] = make(
             bed.server_pools(),
             self._owner,

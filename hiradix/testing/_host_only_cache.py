@@ -13,12 +13,15 @@ import numpy as np
 import torch
 
 from hiradix._errors import CopyError, CorruptionError, HiradixError, Violation
+from hiradix._format import arena_shape
 from hiradix._keys import Key, Namespace
 from hiradix._planner.contract import Planner
 from hiradix._planner.owners.host_only import HostOnlyOwner
 from hiradix._planner.request import Request
-from hiradix._plans import ArenaShape, CopyPlan, CopyResult, Handles
+from hiradix._plans import CopyPlan, CopyResult, Handles
 from hiradix._transfer.executor import Executor
+from hiradix._transfer.host import HostMemory
+from hiradix._transfer.shared_arena import memory_file
 from hiradix._tree.node import Node
 from hiradix._verify.canary import Canary, Heads, page_heads
 from hiradix.testing._allocator import ServerPages
@@ -62,8 +65,11 @@ class HostOnlyCache(Internals):
     def __init__(self, beds: Sequence[Testbed], pages: ServerPages) -> None:
         self._setup = setup = beds[0].setup
         self._beds, self._pages, self._size = beds, pages, setup.layout.page_size
-        shape, pools = ArenaShape.for_budget(setup.host_bytes), [b.server_pools() for b in beds]
-        self._executors = [Executor(pools[b.rank], shape, engine=b.attach) for b in beds]
+        pools = [bed.server_pools() for bed in beds]
+        shape = arena_shape(pools[0].layout, setup.host_bytes)
+        with memory_file(shape.total_bytes) as file:
+            hosts = [HostMemory(shape, file.path if setup.identical else None) for _ in beds]
+        self._executors = [Executor(pools[b.rank], hosts[b.rank], engine=b.attach) for b in beds]
         self._canaries = [Canary(pools[b.rank], b.rank) for b in beds if setup.verify != "off"]
         self._plans: list[CopyPlan] = []
         self._orders: dict[int, _Order] = {}

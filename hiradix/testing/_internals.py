@@ -175,7 +175,7 @@ def small_chunks(setup: Setup) -> Iterator[None]:
     """Meanwhile, a new arena has the setup's chunks. By itself it would need gigabytes for two."""
     # Chunks are pinned one by one, so they must not share a memory page.
     unit = ALIGN if setup.device == "cpu" else mmap.PAGESIZE // PLANES
-    plane = -(-setup.host_bytes // (setup.chunks * PLANES * unit)) * unit
+    plane = -(-setup.host_bytes * (1 + setup.identical) // (setup.chunks * PLANES * unit)) * unit
     patch = mock.patch.object(ArenaShape, "for_budget", lambda _: ArenaShape(setup.chunks, plane))
     with patch if setup.chunks > 1 and plane else nullcontext():
         yield

@@ -18,6 +18,7 @@ from hiradix.testing._faults import require_refused
 from hiradix.testing._oracle import require, require_equal
 from hiradix.testing._own_driver import OwnDriver
 from hiradix.testing._prompts import pick
+from hiradix.testing._setups import confirms_backups
 from hiradix.testing._step_model import StepForward
 
 TARGETS = (
@@ -200,7 +201,11 @@ def _interrupt_a_rank(driver: OwnDriver, target: Target, line: int, rank: int) -
     """In an operation, on one rank. Elsewhere it is for the caller to repeat the call."""
     name, cache, setup = target.function.__name__, driver.cache, driver.setup
     # The other rank would wait in a collective, of the cache's or of the machine's.
-    if {"synchronize": True, "acquire": setup.pack, "commit": setup.verify != "off"}.get(name):
+    if {
+        "synchronize": True,
+        "acquire": confirms_backups(setup),
+        "commit": setup.verify != "off",
+    }.get(name):
         return
     counts = driver.internals.in_operation if driver.beds_of(1 + rank) else lambda: False
     driver.disturbed = True  # Or a refused step would be followed by a poll.
@@ -208,6 +213,8 @@ def _interrupt_a_rank(driver: OwnDriver, target: Target, line: int, rank: int) -
     driver.disturbed = False
     if driver.on_any_rank(struck):
         driver.intrusions["interrupts"] += 1
+        if struck and setup.identical:
+            require_equal(cache.capacity().host.total, 0, "ranks", "the host of a lone restart")
         require_refused("the poll after a rank's restart", RestartError, cache.poll)
         driver.note_restart()
         driver.drain()

@@ -205,7 +205,8 @@ class _Shrinker:
             lambda setup: replace(setup, verify="off"),
             lambda setup: replace(setup, adopt=False),
             lambda setup: replace(setup, faults=False),
-            lambda setup: replace(setup, ranks=1),
+            lambda setup: replace(setup, identical=False),
+            lambda setup: replace(setup, ranks=1, identical=False),
             lambda setup: replace(setup, chunks=1),
             lambda setup: replace(setup, jitter=False),
         ]

@@ -25,6 +25,7 @@ Owners: TypeAlias = Sequence[tuple[Component, list[Buffer]]]
 
 _ROUNDING = 3
 """The bits of a row's first byte in which two computations of it may differ."""
+_OTHER_RANK = 0x80
 
 
 class Arrival(NamedTuple):
@@ -161,6 +162,13 @@ class Forward(ABC, Generic[C]):
         ranks, rank = self.layout.context_parallel
         return (ranks, rank) if ranks > 1 else (buffer.tokens_per_row, buffer.tokens_per_row - 1)
 
+    def _on(self, bed: Testbed, buffer: Buffer, rows: Array) -> Array:
+        """The rows as this rank has them. Unless it is identical, the second has other bits."""
+        alike = self._setup.identical and not (
+            buffer.sharded or buffer in self.layout._state_buffers
+        )
+        return rows if alike or not bed.rank else rows ^ np.uint8(_OTHER_RANK)
+
     def _kv(self, prefixes: oracle.Prefixes, buffer: Buffer) -> Array:
         tame = self._setup.pack and buffer.dtype == "bfloat16"
         return oracle.kv(prefixes, buffer.layer, buffer.name, buffer.row_bytes, tame=tame)
@@ -195,11 +203,13 @@ class Forward(ABC, Generic[C]):
         padded[: len(rows)] = rows
         return padded
 
-    def _judge(self, component: Component, buffers: list[Buffer]) -> Callable[..., None]:
+    def _judge(
+        self, bed: Testbed, component: Component, buffers: list[Buffer]
+    ) -> Callable[..., None]:
         """Takes the page table, and the pools of the buffers as bytes."""
         unseen = self._failure_unseen()
         excused = [unseen or c.tainted or c.error is not None for c in self.clients]
-        return partial(self._judge_bytes, component, buffers, excused)
+        return partial(self._judge_bytes, bed, component, buffers, excused)
 
     def _reads_of(self, component: Component, buffer: Buffer) -> _Reads:
         period, phase = (1, 0) if component.state else self._stored(buffer)
@@ -219,6 +229,7 @@ class Forward(ABC, Generic[C]):
 
     def _judge_bytes(
         self,
+        bed: Testbed,
         component: Component,
         buffers: list[Buffer],
         excused: list[bool],
@@ -231,7 +242,7 @@ class Forward(ABC, Generic[C]):
             columns, offsets = np.divmod(positions, size)
             pages = table[rows, columns]
             found = pool[pages, offsets // (size // pool.shape[1])]
-            expected = self._kv(prefixes, buffer)
+            expected = self._on(bed, buffer, self._kv(prefixes, buffer))
             if self._setup.jitter:
                 found[:, 0] |= _ROUNDING
                 expected[:, 0] |= _ROUNDING
@@ -289,14 +300,18 @@ class TableForward(Forward[C]):
             for buffer in self.layout.components[c].buffers:
                 state = self._states(buffer, lengths, len(lengths))[row : row + 1]
                 for bed in self._beds:
-                    bed.store(bed.pool(buffer), (np.array([slot]), np.array([0])), state)
+                    bed.store(
+                        bed.pool(buffer),
+                        (np.array([slot]), np.array([0])),
+                        self._on(bed, buffer, state),
+                    )
 
     def _read_states(self) -> None:
         self.wait_for_states()
         for c in self.layout._states:
             buffers = list((component := self.layout.components[c]).buffers)
             for bed in self._beds:
-                judge = partial(self._judge(component, buffers), self.tables[c])
+                judge = partial(self._judge(bed, component, buffers), self.tables[c])
                 bed.observe(judge, *(bed.as_bytes(bed.pool(buffer)) for buffer in buffers))
 
     def _run_layer(self, layer: int, owners: Owners) -> None:
@@ -316,7 +331,7 @@ class TableForward(Forward[C]):
                 at = table[self._clients[stored], columns], offsets // period
                 rows = self._rows(buffer, len(stored))[stored]
                 for bed, ours in zip(self._beds, pools, strict=True):
-                    bed.store(ours[i], at, rows)
+                    bed.store(ours[i], at, self._on(bed, buffer, rows))
             for bed, ours in zip(self._beds, pools, strict=True):
-                judge = partial(self._judge(component, buffers), table)
+                judge = partial(self._judge(bed, component, buffers), table)
                 bed.observe(judge, *map(bed.as_bytes, ours))

@@ -27,7 +27,7 @@ from hiradix.testing._internals import OwnInternals
 from hiradix.testing._model import Arrival, Habits, Style
 from hiradix.testing._oracle import require, require_equal
 from hiradix.testing._ranks import Ranks
-from hiradix.testing._setups import longest
+from hiradix.testing._setups import confirms_backups, longest
 from hiradix.testing._shortage import Shortage
 from hiradix.testing._step_model import Graph, LeaseClient, StepForward
 from hiradix.testing._testbed import Testbed
@@ -61,6 +61,7 @@ class OwnDriver(Driver[LeaseClient, StepForward]):
             verify=setup.verify,
             pack=setup.pack,
             group=ranks.groups[self.bed.rank],
+            identical_ranks=1 + setup.identical,
             engine=self.bed.attach,
         )
         self.internals = OwnInternals(self.cache, self.bed)
@@ -93,7 +94,11 @@ class OwnDriver(Driver[LeaseClient, StepForward]):
 
         def look_again() -> None:
             nonlocal before, match, missing
-            require(self.setup.pack and match.host_hit, "wait", "an acquire waited for nothing")
+            require(
+                confirms_backups(self.setup) and match.host_hit,
+                "wait",
+                "an acquire waited for nothing",
+            )
             before = self.cache.capacity(), self.cache.stats()
             match, missing = self.expect(prompt, namespace)
 

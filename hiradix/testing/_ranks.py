@@ -12,7 +12,7 @@ import torch
 import torch.distributed as dist
 from torch.distributed.distributed_c10d import _world
 
-from hiradix.testing._oracle import BrokenPromise, require_equal
+from hiradix.testing._oracle import BrokenPromise
 
 T = TypeVar("T")
 
@@ -87,10 +87,11 @@ class _Group(dist.ProcessGroup):
         base.__init__(rank, ranks.count)
         self._ranks = ranks
 
-    def allreduce(self, tensors: Any, options: Any) -> None:  # type: ignore[override]
-        require_equal(options.reduceOp, dist.ReduceOp.MIN, "ranks", "the reduction")
-        (tensor,) = tensors
-        torch.minimum(*self._exchange("an all-reduce", tensor), out=tensor)
+    def alltoall_base(self, output: Any, tensor: Any, *_: Any) -> None:  # type: ignore[override]
+        parts = self._exchange("an all-to-all", tensor)
+        output.copy_(torch.stack([part[self.rank()] for part in parts]))
+
+    all_to_all_single = cast(Any, alltoall_base)  # Its name in later versions of torch.
 
     def allgather(self, outputs: Any, tensors: Any, *_: Any) -> None:  # type: ignore[override]
         parts = self._exchange("an all-gather", *tensors)

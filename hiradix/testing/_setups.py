@@ -8,8 +8,9 @@ from random import Random
 from typing import Literal, get_args
 
 from hiradix._errors import InvalidArgumentError
+from hiradix._format import ALONE, PageFormat, Sharers, shared
 from hiradix._layout import Buffer, Component, Layout, group_by_window
-from hiradix._plans import PLANES, PageFormat
+from hiradix._plans import PLANES
 from hiradix._runtime import Verify, stored_layout
 from hiradix._store.pools import resolve_device
 from hiradix._transfer.cuda_engine import Tuning
@@ -34,15 +35,17 @@ def _state(*layers: int, name: str = "state", width: int = 12) -> Component:
     return Component(name, buffers, state=True)
 
 
-def _kv(layer: int, window: int | None, width: int = 16) -> tuple[int | None, Buffer]:
-    return window, Buffer(layer, "kv", (width,), "bfloat16")
+def _kv(
+    layer: int, window: int | None, width: int = 16, *, sharded: bool = False
+) -> tuple[int | None, Buffer]:
+    return window, Buffer(layer, "kv", (width,), "bfloat16", sharded=sharded)
 
 
 LAYOUTS = {
     "hybrid": _layout(4, _kv(0, 8), _kv(1, None), _kv(2, 8), _kv(3, None)),
     "page-1": _layout(1, _kv(0, None), _kv(1, 3)),
     "page-16": _layout(16, _kv(0, 21, 4), _kv(1, None, 4)),
-    "two-windows": _layout(2, _kv(0, 3), _kv(1, None), _kv(2, 9)),
+    "two-windows": _layout(2, _kv(0, 3), _kv(1, None), _kv(2, 9, sharded=True)),
     "wide-window": _layout(2, _kv(0, None, 4), _kv(1, 33, 4)),
     "window-1": _layout(2, _kv(0, 1), _kv(1, None), _kv(2, 2)),
     "full-only": _layout(4, _kv(0, None), _kv(1, None)),
@@ -67,11 +70,11 @@ LAYOUTS = {
         (None, Buffer(1, "index", (5,), "uint8", tokens_per_row=4)),
         (5, Buffer(1, "state", (40,), "float32", tokens_per_row=8)),
         (None, Buffer(2, "compressed", (19,), "uint8", tokens_per_row=8)),
-        (5, Buffer(2, "draft", (12,), "bfloat16")),
+        (5, Buffer(2, "draft", (12,), "bfloat16", sharded=True)),
     ),
     "context-parallel": _layout(4, _kv(0, None), _kv(1, 6), shard=(2, 1)),
     # Smaller pages are not worth packing.
-    "packed": _layout(2, _kv(0, None, 1536), _kv(1, 5, 3076), _kv(2, None, 1536)),
+    "packed": _layout(2, _kv(0, None, 1536), _kv(1, 5, 3076), _kv(2, None, 1536, sharded=True)),
     # Each sixteenth of a FULL page has a whole block of the codec, and a short one.
     "packed-blocks": _layout(1, _kv(0, None, 18440), _kv(1, 2, 3072)),
     "state": _layout(4, _kv(1, None), _kv(3, None), states=[_state(0, 2)]),
@@ -94,9 +97,11 @@ class Setup:
     pack, and some overflow.
 
     `owner` says who allocates the device pages, on one rank or on two `ranks`. The host arena has
-    `chunks`. With `jitter`, two computations of the same KV differ in their lowest bits.
+    `chunks`. With `jitter`, two computations of the same KV differ in their lowest bits. Two
+    ranks may be `identical`: they then share an arena, to which each gives `host_bytes`.
 
-    Under `engine`, keys may be `bigrams`, and the ranks may be the stages of a `pipeline`.
+    Under `engine`, keys may be `bigrams`, and the ranks may be the stages of a `pipeline`, or if
+    they are identical the ranks of one stage.
     Under `host_only`, windows may be `chunked`: they start anew at each multiple of their length.
     """
 
@@ -116,6 +121,7 @@ class Setup:
     bigrams: bool = False
     pipeline: bool = False
     chunked: bool = False
+    identical: bool = False
 
     def __post_init__(self) -> None:
         _require_layout(self.layout)
@@ -133,6 +139,8 @@ class Setup:
             raise InvalidArgumentError("bigrams and pipeline need the owner 'engine'")
         if self.pipeline and (self.faults or self.pack):
             raise InvalidArgumentError("a pipeline does not pack, and a fault would stop it")
+        if self.identical and not (self.ranks == 2 and self.host_bytes):
+            raise InvalidArgumentError("identical needs two ranks and a host tier")
         if self.chunked:
             if self.owner != "host_only":
                 raise InvalidArgumentError("chunked needs the owner 'host_only'")
@@ -185,7 +193,8 @@ class Setup:
             ranks, faults, pack = 2, False, False
         options = (verify, adopt, faults, device, tuning, pack, owner, ranks, chunks, jitter)
         chunked = owner == "host_only" and full % 4 == 0
-        return cls(layout, pages, host, *options, bigrams, pipeline, chunked)
+        identical = ranks == 2 and host > 0 and pages[-1] % 2 == 1
+        return cls(layout, pages, host, *options, bigrams, pipeline, chunked, identical)
 
 
 def longest(setup: Setup) -> int:
@@ -195,8 +204,17 @@ def longest(setup: Setup) -> int:
 
 def host_page_bytes(setup: Setup) -> int:
     """What one page of every component takes on the host, unpacked."""
-    formats = PageFormat.of(stored_layout(setup.layout, setup.verify))
-    return PLANES * sum(page.slice_bytes for page in formats)
+    return PLANES * sum(page.slice_bytes for page in PageFormat.of(host_layout(setup)))
+
+
+def host_layout(setup: Setup, rank: int = 0) -> Layout:
+    sharers = Sharers(2, rank) if setup.identical else ALONE
+    return shared(stored_layout(setup.layout, setup.verify), sharers)
+
+
+def confirms_backups(setup: Setup) -> bool:
+    """Whether a restore may have to wait for a backup's result."""
+    return setup.pack or setup.identical
 
 
 _MODES: tuple[Verify, ...] = ("off", "log", "raise")

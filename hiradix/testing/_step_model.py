@@ -115,7 +115,7 @@ class StepForward(Forward[LeaseClient]):
         pools = list(map(self.bed.pool, buffers))
         for given, pool in zip(states.pools, pools, strict=True):
             require(given.is_set_to(pool[:, 0]), "step", "a pool of states is not the layer's")
-        judge, table = self._judge(component, buffers), self._as_table(states.sources)
+        judge, table = self._judge(self.bed, component, buffers), self._as_table(states.sources)
         self.bed.observe(judge, table, *map(self.bed.as_bytes, pools))
         if component.name not in self._states_inspected:
             self._states_inspected.add(component.name)
@@ -130,7 +130,7 @@ class StepForward(Forward[LeaseClient]):
         for component, buffers in owners:
             targets = self._states_of(layer, component).targets
             for buffer in buffers:
-                rows = self._states(buffer, lengths, len(targets))
+                rows = self._on(self.bed, buffer, self._states(buffer, lengths, len(targets)))
                 if self.style in (Style.OWN_WRITE, Style.REPLAY):
                     at = targets.numpy()[stored := targets.numpy() >= 0]
                     self.bed.store(self.bed.pool(buffer), (at, at * 0), rows[stored])
@@ -162,7 +162,8 @@ class StepForward(Forward[LeaseClient]):
             self._look(layer, owners)
         total = len(step.tokens)
         written = [buffer for _, buffers in owners for buffer in buffers]
-        step.write(layer, *[self._typed(buffer, self._rows(buffer, total)) for buffer in written])
+        rows = [self._on(self.bed, buffer, self._rows(buffer, total)) for buffer in written]
+        step.write(layer, *map(self._typed, written, rows))
         if self.style != Style.READ_FIRST:
             for component, buffers in owners:
                 self._attend(step.pages(layer, component.name), component, buffers)
@@ -182,7 +183,9 @@ class StepForward(Forward[LeaseClient]):
             if buffer.tokens_per_row > 1:
                 stored &= targets % period == phase
             at, rows = targets[stored], self._rows(buffer, len(targets))[stored]
-            self.bed.store(pool, (at // size, at % size // period), rows)
+            self.bed.store(
+                pool, (at // size, at % size // period), self._on(self.bed, buffer, rows)
+            )
         if key not in graph:
             graph[key] = self.step.pages(*key), slots
         self._attend(graph[key][0], component, buffers)
@@ -195,7 +198,7 @@ class StepForward(Forward[LeaseClient]):
 
     def _attend(self, pages: Pages, component: Component, buffers: list[Buffer]) -> None:
         require_equal(pages.window, component.window, "step", "the window")
-        judge = self._judge(component, buffers)
+        judge = self._judge(self.bed, component, buffers)
         self.bed.observe(judge, pages.table, *map(self.bed.as_bytes, pages.kv))
 
     def _look(self, layer: int, owners: Owners) -> None:

@@ -14,14 +14,13 @@ from numpy.typing import NDArray
 
 from hiradix._layout import Buffer
 from hiradix._plans import CopyPlan, Direction, Extent, Handles, round_up
-from hiradix._runtime import stored_layout
 from hiradix._stages import host_page_bytes, padded
 from hiradix._stats import Stats
 from hiradix._store.pools import Pools, Tensors
 from hiradix._transfer.engine import Engine, Job, Memory
 from hiradix.testing._engine import ManualEngine
 from hiradix.testing._oracle import require
-from hiradix.testing._setups import Setup
+from hiradix.testing._setups import Setup, host_layout
 
 POISON = 0xFF  # NaN in every float type.
 
@@ -148,7 +147,7 @@ class Testbed:
         tensors = self.interleaved_tensors() if setup.adopt else {}
         for tensor in tensors.values():
             self.as_bytes(tensor)[0].zero_()
-        stored = stored_layout(setup.layout, setup.verify)
+        stored = host_layout(setup, self.rank)
         if setup.pipeline:  # As if another stage had more layers.
             stored = padded(stored, [[3 * size for size in host_page_bytes(stored)]])
         return Pools(stored, torch.device(setup.device), setup.pages, tensors)
@@ -173,7 +172,9 @@ class Testbed:
         for backup in self._backups:
             if any(_overlap(extent, target) for target in backup.targets):
                 require(backup.job.done(), "bytes", "host pages were freed under their backup")
-        self._memory.host.view(extent).fill_(POISON)
+        # The other rank of a shared arena may have its next backup in its planes already.
+        planes = self._memory.pools.formats[0].written
+        self._memory.host.view(extent)[planes.start :: planes.step].fill_(POISON)
 
     def between_rules(self, free_pages: Callable[[int], Iterable[int]]) -> None:
         """Poison the freed device pages that are still among a component's `free_pages`.

@@ -1,6 +1,7 @@
 """Live servers that share their work. Of two ranks, one has copies that end late."""
 
 import itertools
+import re
 
 import cpu_server
 import pytest
@@ -22,6 +23,28 @@ def test_a_pipeline_with_unequal_stages_and_a_host_that_overflows(late, tmp_path
     for name in ("hiradix_hit_tokens_total", "hiradix_evicted_pages_total"):
         first, second = (metric(name, tier="host", pp_rank=rank) for rank in "01")
         assert first == second > 0
+
+
+IDENTICAL = {
+    "one KV head": ("llama", {"num_key_value_heads": 1}, 1),
+    "a pipeline": pytest.param(
+        "llama", {"num_key_value_heads": 1, "num_hidden_layers": 4}, 2, marks=pytest.mark.slow
+    ),
+}
+
+
+@pytest.mark.parametrize(("kind", "shape", "stages"), IDENTICAL.values(), ids=IDENTICAL)
+def test_identical_ranks_share_a_host_tier(kind, shape, stages, tmp_path):
+    model = Model(tmp_path / "model", kind, **shape)
+    flags = f"--tp-size 2 --pp-size {stages} --hicache-size 0 --hicache-ratio 1"
+    with start(model, tmp_path, flags, ranks=2 * stages) as server:
+        cpu_server.require_conversations_work(server.wait_until_ready(), model)
+        assert server.metrics()("hiradix_evicted_pages_total", tier="host") > 0
+    (tokens,) = set(
+        re.findall(r"2 identical ranks share, holds up to (\S+)", server.log.read_text())
+    )
+    # The canary's tags take the rest.
+    assert 1.8 < int(tokens.replace(",", "")) / cpu_server.DEVICE_TOKENS <= 2
 
 
 def test_dp_attention_gives_each_rank_its_own_tree(tmp_path):

@@ -166,6 +166,8 @@ OTHERS = {
     "Kimi-Linear": ("kimi_linear", {}, ""),
     "no overlap": ("qwen3_5_text", {}, "--disable-overlap-schedule"),
     "two ranks": ("qwen3_5_text", {}, "--tp-size 2"),
+    "identical heads": ("qwen3_5_text", {"num_key_value_heads": 1}, "--tp-size 2"),
+    "identical latents": ("kimi_linear", {}, "--tp-size 2"),
     "context parallel": ("qwen3_5_text", {"num_key_value_heads": 1}, f"{_TWO} --dcp-size 2"),
 }
 
@@ -181,6 +183,7 @@ def test_other_deployments(name, tmp_path):
         assert model.error(deployment.require_equal_hits(prompt(1), 2 * GRID)) < TOLERANCE
         deployment.server.flush()
         cpu_server.require_conversations_work(deployment.server, model)
+    assert ("identical ranks share" in deployment.server.log.read_text()) == ("identical" in name)
 
 
 @SLOW

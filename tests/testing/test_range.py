@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 
-from hiradix._plans import PageFormat
+from hiradix._format import PageFormat
 from hiradix._transfer.codec import pack
 from hiradix._transfer.ranks import Agreement
 from hiradix.testing import LAYOUTS, BrokenPromise, Machine, Setup

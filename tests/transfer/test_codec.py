@@ -8,17 +8,8 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from hiradix import Buffer, Component, Layout
-from hiradix._plans import (
-    PACKED,
-    PLANES,
-    RAW,
-    ArenaShape,
-    CopyPlan,
-    Extent,
-    PageFormat,
-    Transfer,
-    packed_size,
-)
+from hiradix._format import PageFormat, packed_size
+from hiradix._plans import PACKED, PLANES, RAW, ArenaShape, CopyPlan, Extent, Transfer
 from hiradix._store.pools import Pools
 from hiradix._transfer.codec import pack, to_slices, unpack
 from hiradix._transfer.executor import Executor
@@ -75,7 +66,7 @@ def round_trip(where, engine, layout, contents, runs):
     order = rng.permutation(2 * count + 1).astype(np.int32) + 1
     sources, targets = order[:count], order[count:-1]
     whole = torch.zeros((count, PLANES * page.slice_bytes), dtype=torch.uint8)
-    for raw, start, size in zip(raws, page.starts, page.sizes, strict=True):
+    for raw, (start, size, *_) in zip(raws, page.pieces, strict=True):
         whole[:, start : start + size] = as_bytes(contents)[:, start : start + size]
         raw.random_()
         raw[sources.tolist()] = whole[:, start : start + size].to(where)

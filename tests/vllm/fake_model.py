@@ -11,6 +11,8 @@ from unittest import mock
 import numpy as np
 import torch
 from fake_state import FakeStates
+from vllm.config import set_current_vllm_config
+from vllm.distributed import parallel_state
 from vllm.distributed.kv_transfer import kv_transfer_state
 from vllm.distributed.kv_transfer.kv_connector.factory import KVConnectorFactory
 from vllm.distributed.kv_transfer.kv_connector.v1 import KVConnectorRole
@@ -116,7 +118,7 @@ class FakeWorker:
         ):
             self.hooks = ActiveKVConnector(config, self.caches)
         self.executor = self.connector._worker.executor
-        self.copies, self.weights = self.executor.engine, 0
+        self.copies, self.weights, self.pretends = self.executor.engine, 0, False
 
     def execute(self, scheduled, work):
         self._prepare_blocks(scheduled)
@@ -148,6 +150,12 @@ class FakeWorker:
     def set_copies(self, **settings):
         vars(self.copies).update(settings)
 
+    def handshake(self):
+        return self.connector.get_handshake_metadata()
+
+    def pretend_to_be_identical(self):
+        self.pretends = True
+
     def copied(self):
         return dict(self.copies.pages)
 
@@ -167,7 +175,7 @@ class FakeWorker:
 
     def _attend(self, work, write):
         state, known = _prefix_hashes(work.content), _prefix_hashes(work.known)[self.lookahead :]
-        wild = ROWS * ((np.array(work.tokens) == WILD) & (self.rank == self.ranks // 2))
+        is_wild = np.array(work.tokens) == WILD
         guessed = np.concatenate([known, state[len(known) :] + 1])
         for group, table in zip(self.groups, work.tables, strict=True):
             if group.manager_cls is MambaManager:
@@ -182,7 +190,10 @@ class FakeWorker:
                 assert blocks.all(), "attention needs the null block"
                 cache = self._words[name]
                 kernel, offset = divmod(at // shards % group.block_size // ratio, cache.shape[3])
-                seed = zlib.crc32(repr((name, self.rank, self.weights)).encode())
+                # Latent KV is the same on all the ranks of a stage.
+                latent = spec.max_tp_shards == 1 and shards == 1 and not self.pretends
+                seed = zlib.crc32(repr((name, 0 if latent else self.rank, self.weights)).encode())
+                wild = is_wild * ROWS * (latent or self.rank == self.ranks // 2)
                 rows = _rows(cache.shape[2], cache.shape[4])[(values[at] + seed) % ROWS + wild[at]]
                 if write:
                     cache[blocks, kernel, :, offset] = rows
@@ -212,8 +223,14 @@ def _rows(heads, words):
     return torch.cat([tame, wild]).view(torch.int32).numpy()
 
 
-def serve(pipe, *arguments):
-    """A worker in a process of its own. It ends with its pipe."""
-    worker = FakeWorker(*arguments)
+def serve(pipe, store, config, cache, rank, kernel_block):
+    """A worker in a process of its own, with vLLM's groups. It ends with its pipe."""
+    parallel = config.parallel_config
+    with set_current_vllm_config(config):
+        parallel_state.init_distributed_environment(parallel.world_size, rank, store, rank, "gloo")
+        parallel_state.initialize_model_parallel(
+            parallel.tensor_parallel_size, parallel.pipeline_parallel_size
+        )
+    worker = FakeWorker(config, cache, rank, kernel_block)
     for method, positional, named in iter(pipe.recv, None):
         pipe.send(getattr(worker, method)(*positional, **named))

@@ -238,8 +238,12 @@ class Engine:
         cache.cache_hit_alignment_tokens = kv_cache_utils.resolve_cache_hit_alignment_tokens(
             cache, config, size, hashed
         )
+        self._folder = tempfile.TemporaryDirectory()
+        make = (
+            functools.partial(Remote, f"file://{self._folder.name}/store") if remote else FakeWorker
+        )
         self.workers = [
-            (Remote if remote else FakeWorker)(*copy.deepcopy((config, own)), rank, kernel_block)
+            make(*copy.deepcopy((config, own)), rank, kernel_block)
             for rank, own in enumerate(caches)
         ]
         self.set_copies(delay=delay)
@@ -247,6 +251,8 @@ class Engine:
         self.scheduler = kind(
             config, cache, StructuredOutputManager(config), size, hashed, collect_stats=True
         )
+        handshakes = {divmod(rank, ranks): w.handshake() for rank, w in enumerate(self.workers)}
+        self.scheduler.connector.set_xfer_handshake_metadata_pp_aware(handshakes)
         self.manager, self.half = (
             self.scheduler.kv_cache_manager,
             self.scheduler.connector._scheduler,

@@ -22,3 +22,9 @@ def pack_mode() -> bool | None:
     if (mode := os.environ.get("HIRADIX_PACK") or "auto") not in modes:
         raise InvalidArgumentError(f"HIRADIX_PACK must be auto, on or off, got {mode!r}")
     return modes[mode]
+
+
+def share_mode() -> bool:
+    if (mode := os.environ.get("HIRADIX_SHARE") or "on") not in ("on", "off"):
+        raise InvalidArgumentError(f"HIRADIX_SHARE must be on or off, got {mode!r}")
+    return mode == "on"

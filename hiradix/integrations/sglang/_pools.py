@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -10,6 +10,7 @@ import torch
 from hiradix._errors import UnsupportedError
 from hiradix._layout import FULL, Buffer, Component, Layout
 from hiradix._store.pools import Pools, as_bytes
+from hiradix.integrations._identical import best_run
 from hiradix.integrations.sglang._coverage import require_covered
 
 SWA = STATE = 1  # No model has both.
@@ -29,6 +30,16 @@ class _Found(NamedTuple):
     name: str
     tensor: torch.Tensor
     rows_per_page: int
+    latent: bool = False
+    """It has no heads to share out, so every tensor-parallel rank has all of it."""
+    replicas: int = 1
+
+
+class Replicas(NamedTuple):
+    """How many ranks in a row have the same `latent` KV, and by layer the same KV `heads`."""
+
+    latent: int = 1
+    heads: Mapping[int, int] = {}
 
 
 def draft_pools(params: Any) -> tuple[Any, ...]:
@@ -43,13 +54,19 @@ def layer_count(pool: Any) -> int:
     return int(pool.layer_num)
 
 
-def adopt(params: Any, pages: Sequence[int]) -> Pools:
-    """The model's pool and its drafts'. `pages` are the allocators' capacities."""
+def adopt(params: Any, pages: Sequence[int], replicas: Replicas) -> tuple[Pools, int]:
+    """The model's pool and its drafts', and the run of ranks that are identical in them.
+
+    `pages` are the allocators' capacities.
+    """
     allocator, page_size = params.token_to_kv_pool_allocator, params.page_size
     pool, has_state = allocator.get_kvcache(), allocator.state is not None
     paged, last = pages[: len(pages) - has_state], layer_count(pool) - 1
     # Under decode context parallelism a page has some of its tokens on each rank.
-    found = _find(pool, pool.page_size, paged)
+    found = [
+        item._replace(replicas=replicas.heads.get(item.layer + pool.start_layer, 1))
+        for item in _find(pool, pool.page_size, paged)
+    ]
     for number, draft in enumerate(draft_pools(params)):
         sharded = not getattr(draft, "dcp_replicated", True)
         # A draft uses the model's slots, and runs after its last layer.
@@ -61,9 +78,11 @@ def adopt(params: Any, pages: Sequence[int]) -> Pools:
         raise UnsupportedError(f"{strays[0]} is in an SWA pool, but SGLang has no SWA allocator")
     if has_state:
         found += _states(allocator.state.pool, pool.start_layer)
+    found = [item._replace(replicas=replicas.latent) if item.latent else item for item in found]
+    run = best_run([(item.tensor.nbytes, item.replicas) for item in found])
     buffers: list[list[Buffer]] = [[] for _ in pages]
     tensors = {}
-    for component, layer, name, tensor, rows in found:
+    for component, layer, name, tensor, rows, _, copies in found:
         count = pages[component] + 1
         if len(tensor) < count * rows or not tensor.is_contiguous():
             raise UnsupportedError(
@@ -73,13 +92,15 @@ def adopt(params: Any, pages: Sequence[int]) -> Pools:
         dtype = torch.bfloat16 if tensor.dtype == torch.bfloat16 else torch.uint8  # For packing.
         raw = tensors[layer, name] = as_bytes(tensor[: count * rows].view(count, -1)).view(dtype)
         tokens = page_size if component < len(paged) else 1
-        buffers[component].append(Buffer(layer, name, (raw.shape[1],), dtype, tokens))
+        buffers[component].append(
+            Buffer(layer, name, (raw.shape[1],), dtype, tokens, sharded=copies % run > 0)
+        )
     components = [Component("full", buffers[FULL])]
     if has_state:
         components.append(Component("state", buffers[STATE], state=True))
     elif len(pages) > 1:  # SGLang's window does not count the query.
         components.append(Component("swa", buffers[SWA], params.swa_retain_window + 1))
-    return Pools.adopt(Layout(components, page_size), tensors, None, pages[FULL])
+    return Pools.adopt(Layout(components, page_size), tensors, None, pages[FULL]), run
 
 
 def _find(pool: Any, rows: int, pages: Sequence[int]) -> list[_Found]:
@@ -140,15 +161,16 @@ def _plain(pool: Any, component: int, layers: Sequence[int], rows: int) -> Itera
     layout = getattr(pool, "kv_cache_layout", "nhd")
     if layout not in ("nhd", "hnd") or (layout == "hnd" and rows != pool.page_size):
         raise UnsupportedError(f"hiradix does not support the KV cache layout {layout!r} here")
+    latent = kind != "MHATokenToKVPool"
     for name in _BUFFERS[kind]:
         if (tensors := getattr(pool, name)) is not None:
             for layer, tensor in zip(layers, tensors, strict=True):
-                yield _Found(component, layer, name, tensor, rows if layout == "nhd" else 1)
+                yield _Found(component, layer, name, tensor, rows if layout == "nhd" else 1, latent)
     if kind == "DSATokenToKVPool":
         if pool.index_page_size != rows:
             raise UnsupportedError("hiradix does not support a DSA index with pooled keys")
         for layer, tensor in zip(layers, pool.index_key_cache.buffer, strict=True):
-            yield _Found(component, layer, "index", tensor, 1)
+            yield _Found(component, layer, "index", tensor, 1, latent)
 
 
 def _deepseek_v4(pool: Any) -> Iterator[_Found]:
@@ -161,4 +183,4 @@ def _deepseek_v4(pool: Any) -> Iterator[_Found]:
         component = SWA if region.indices_from_pool.name == "SWA" else FULL
         name = region.pool_name.name.lower()
         for layer, tensor in zip(region.layer_ids, tensors, strict=True):
-            yield _Found(component, layer - pool.start_layer, name, tensor, 1)
+            yield _Found(component, layer - pool.start_layer, name, tensor, 1, latent=True)

@@ -2,42 +2,52 @@
 
 from __future__ import annotations
 
+import math
 import socket
 from collections.abc import Sequence
 from typing import Any
 
 import psutil
 import torch.distributed as dist
+from sglang.srt.layers.radix_attention import RadixAttention
+from sglang.srt.runtime_context import get_parallel
 
 from hiradix._errors import HostMemoryError, UnsupportedError
 from hiradix._layout import Layout
 from hiradix._stages import host_page_bytes, padded
 from hiradix._transfer.machine import numa_binding, shared_memory
 from hiradix._units import format_size
-
-
-def gather(ours: object, groups: Sequence[Any]) -> list[Any]:
-    """From every rank of a grid, of which `groups` are the lines through this rank."""
-    found = [ours]
-    for group in groups:
-        lines: list[Any] = [None] * dist.get_world_size(group)
-        dist.all_gather_object(lines, found, group)
-        found = [item for line in lines for item in line]
-    return found
+from hiradix.integrations._identical import gather_over, head_replicas
+from hiradix.integrations.sglang._options import share_mode
+from hiradix.integrations.sglang._pools import Replicas
 
 
 def same_requests(params: Any) -> Any:
     """The ranks that see the same requests. Under DP attention the others have their own trees."""
     group = params.tp_cache_group
     others = [other for other in (params.attn_cp_cache_group, params.pp_cache_group) if other]
-    ranks = sorted(set(gather(dist.get_rank(), [group, *others])))
+    ranks = sorted(set(gather_over(dist.get_rank(), [group, *others])))
     if len(ranks) == dist.get_world_size(group):
         return group
     return dist.new_group(ranks, backend="gloo", use_local_synchronization=True)
 
 
+def replicas_of(context: Any) -> Replicas:
+    if not share_mode() or not context.enable_hierarchical_cache:
+        return Replicas()
+    parallel = get_parallel()
+    if parallel.attn_tp_size == 1 or parallel.attn_dcp_size > 1:
+        return Replicas()
+    heads: dict[int, int] = {}
+    for layer, count in head_replicas(
+        context.tp_worker.model_runner.model.modules(), RadixAttention
+    ):
+        heads[layer.layer_id] = math.gcd(count, heads.get(layer.layer_id, parallel.attn_tp_size))
+    return Replicas(parallel.attn_tp_size, heads)
+
+
 def pad_to_largest_stage(layout: Layout, group: Any) -> Layout:
-    stages = gather(host_page_bytes(layout), [group])
+    stages = gather_over(host_page_bytes(layout), [group])
     if any(min(sizes) == 0 < max(sizes) for sizes in zip(*stages, strict=True)):
         raise UnsupportedError(
             "a pipeline stage has no FULL layer, though others do: lower --pp-size, or set "
@@ -53,7 +63,9 @@ def agree_on_budget(budget: int, groups: Sequence[Any], replicas: int = 1) -> in
     their own, so their sum can only be held against the machine's whole memory.
     """
     total = psutil.virtual_memory().total
-    ranks = gather((budget, socket.gethostname(), shared_memory(), total, numa_binding()), groups)
+    ranks = gather_over(
+        (budget, socket.gethostname(), shared_memory(), total, numa_binding()), groups
+    )
     budget = int(min(rank[0] for rank in ranks))
     for _, machine, headroom, total, binding in ranks:
         here = [bound for _, other, _, _, bound in ranks if other == machine]

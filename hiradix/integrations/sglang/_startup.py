@@ -10,6 +10,7 @@ from typing import Any
 from sglang.srt import runtime_context as config
 
 from hiradix._errors import InvalidArgumentError
+from hiradix._format import shared
 from hiradix._layout import Layout
 from hiradix._planner.owners.engine import EngineOwner
 from hiradix._plans import PACKED
@@ -17,11 +18,17 @@ from hiradix._runtime import Runtime, stored_layout
 from hiradix._stages import StageRuntime
 from hiradix._store.pools import Pools
 from hiradix._store.slots import EnginePages
+from hiradix.integrations._identical import agree_on_sharers, describe_room
 from hiradix.integrations.sglang._allocator import SglangAllocator
 from hiradix.integrations.sglang._cache import HiradixCache
 from hiradix.integrations.sglang._options import pack_mode, verify_mode
 from hiradix.integrations.sglang._pools import adopt
-from hiradix.integrations.sglang._ranks import agree_on_budget, pad_to_largest_stage, same_requests
+from hiradix.integrations.sglang._ranks import (
+    agree_on_budget,
+    pad_to_largest_stage,
+    replicas_of,
+    same_requests,
+)
 from hiradix.integrations.sglang._support import require_supported
 
 logger = logging.getLogger("hiradix")
@@ -34,20 +41,23 @@ def create(context: Any) -> HiradixCache:
     verify, params = verify_mode(context.server_args.kv_canary), context.params
     require_supported(context)
     allocator = SglangAllocator(params.token_to_kv_pool_allocator)
-    theirs = adopt(params, [allocator.capacity(c) for c in range(allocator.components)])
+    capacities = [allocator.capacity(c) for c in range(allocator.components)]
+    theirs, run = adopt(params, capacities, replicas := replicas_of(context))
     layout, group = stored_layout(theirs.layout, verify), same_requests(params)
-    make: Any = partial(Runtime, pack=pack_mode())
-    if params.pp_size > 1:
-        layout, lap = (
-            pad_to_largest_stage(layout, group),
-            params.pp_size + params.pp_async_batch_depth,
-        )
-        make = partial(StageRuntime, lag=_LAPS * lap * _POLLS_OF_A_STEP)
+    stages = [params.pp_cache_group] * (params.pp_size > 1)
     host_bytes = 0
     if context.enable_hierarchical_cache:
-        host_bytes = _host_budget(theirs.pages, layout if params.pp_size > 1 else theirs.layout)
-    everyone = [context.tp_group.cpu_group, *[params.pp_cache_group] * (params.pp_size > 1)]
+        sized = pad_to_largest_stage(layout, group) if stages else theirs.layout
+        host_bytes = _host_budget(theirs.pages, sized)
+    everyone = [context.tp_group.cpu_group, *stages]
     host_bytes = agree_on_budget(host_bytes, everyone, config.get_parallel().dp_size)
+    if replicas.latent > 1:
+        layout = shared(layout, agree_on_sharers(run, params.attn_tp_cache_group, [group]))
+    make: Any = partial(Runtime, pack=pack_mode())
+    if stages:
+        layout = pad_to_largest_stage(layout, group)
+        lag = _LAPS * (params.pp_size + params.pp_async_batch_depth) * _POLLS_OF_A_STEP
+        make = partial(StageRuntime, lag=lag, stage=params.attn_tp_cache_group)
     logger.info("hiradix: setting up a host tier of %.2f GB", host_bytes / 1e9)
     started = time.perf_counter()
     pools = Pools(layout, theirs.device, theirs.pages, theirs.tensors)
@@ -62,6 +72,8 @@ def create(context: Any) -> HiradixCache:
         "on" if PACKED in runtime.planner.packing.formats else "off",
         verify,
     )
+    if host_bytes:
+        logger.info("hiradix: %s", describe_room(runtime.planner))
     cache = HiradixCache(context, runtime, allocator, pages)
     if params.enable_metrics:
         cache.start_metrics(_labels(context))

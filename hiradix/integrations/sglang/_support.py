@@ -13,7 +13,7 @@ from sglang.srt.mem_cache.kv.decl import STATE_PART
 from sglang.srt.mem_cache.kv_cache_builder import uses_ssm_state
 
 from hiradix._errors import UnsupportedError
-from hiradix.integrations.sglang._options import pack_mode, verify_mode
+from hiradix.integrations.sglang._options import pack_mode, share_mode, verify_mode
 from hiradix.integrations.sglang._pools import draft_pools
 
 logger = logging.getLogger("hiradix")
@@ -42,6 +42,7 @@ _BY_SLOT = ("enable_return_routed_experts", "enable_return_indexer_topk")
 def check_arguments(arguments: Any) -> None:
     """All that the options and the model's configuration settle, before the weights load."""
     verify_mode(arguments.kv_canary)
+    share_mode()
     options, model = resolving_view(arguments), model_config_of(arguments)
     has_index = is_deepseek_dsa(model.hf_config) or uses_compressed_kv_attention(model.hf_config)
     refused = {

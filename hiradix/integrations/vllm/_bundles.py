@@ -16,8 +16,9 @@ from typing import Any
 
 import numpy as np
 
+from hiradix._format import PageFormat, shared, sharers_of
 from hiradix._layout import Component, Layout
-from hiradix._plans import PACKED, RAW, CopyPlan, Extent, Handles, PageFormat, Transfer
+from hiradix._plans import PACKED, RAW, CopyPlan, Extent, Handles, Transfer
 from hiradix.integrations.vllm._geometry import Geometry
 
 
@@ -30,9 +31,15 @@ class Bundles:
         for alike in geometry.alike:
             self.members += [alike] if self._divides(alike) else [[c] for c in alike]
         if len(self.members) < len(self.layout.components):
-            self.layout = Layout(list(map(self._bundle, self.members)), self.layout.page_size)
+            self.layout = self._layout_of(self.members)
         else:
             self.members.sort()  # The geometry's own layout, which may be padded, is in this order.
+
+    def _layout_of(self, bundles: Sequence[Sequence[int]]) -> Layout:
+        layout = self.geometry.layout
+        return shared(
+            Layout(list(map(self._bundle, bundles)), layout.page_size), sharers_of(layout)
+        )
 
     def _bundle(self, members: Sequence[int]) -> Component:
         components = [self.geometry.layout.components[c] for c in members]
@@ -43,7 +50,7 @@ class Bundles:
         if len(members) == 1:
             return True
         one = PageFormat.of(self.geometry.layout)[members[0]]
-        bundle = PageFormat.of(Layout([self._bundle(members)], self.layout.page_size))[-1]
+        bundle = PageFormat.of(self._layout_of([members]))[-1]
         return all(bundle.stride(f) == len(members) * one.stride(f) for f in (RAW, PACKED))
 
 

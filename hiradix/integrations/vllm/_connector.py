@@ -15,8 +15,10 @@ from vllm.v1.metrics.cache_hit_source import CacheHitSource
 
 from hiradix._transfer.host import require_memory
 from hiradix._units import format_size
+from hiradix.integrations._identical import describe_room
 from hiradix.integrations.vllm._geometry import Geometry
 from hiradix.integrations.vllm._groups import groups_of
+from hiradix.integrations.vllm._identical import Identical, find_identical
 from hiradix.integrations.vllm._messages import CopyReport, StepOrders
 from hiradix.integrations.vllm._metrics import Changes, Reporter, Series
 from hiradix.integrations.vllm._options import Options, parse_options
@@ -72,11 +74,13 @@ class HiradixConnector(base.KVConnectorBase_V1, base.SupportsHMA):  # type: igno
     def __init__(self, vllm_config: Any, role: Any, kv_cache_config: Any) -> None:
         super().__init__(vllm_config, role, kv_cache_config)
         self._options = _checked_options(vllm_config, kv_cache_config)
-        self._geometry = Geometry(
-            groups_of(vllm_config, kv_cache_config),
-            vllm_config.model_config.max_model_len,
-            self._options.verify,
-        )
+        self._use(Identical())
+
+    def _use(self, identical: Identical) -> None:
+        config, self._identical = self._vllm_config, identical
+        groups = groups_of(config, self._kv_cache_config, identical.layers)
+        longest = config.model_config.max_model_len
+        self._geometry = Geometry(groups, longest, self._options.verify, identical.sharers)
 
     @classmethod
     def supports_sleep_mode(cls, kv_transfer_config: Any) -> bool:
@@ -102,15 +106,7 @@ class HiradixConnector(base.KVConnectorBase_V1, base.SupportsHMA):  # type: igno
 
     def bind_kv_cache_manager(self, kv_cache_manager: Any) -> None:
         super().bind_kv_cache_manager(kv_cache_manager)
-        workers = self._vllm_config.parallel_config.world_size
-        drafts = self._vllm_config.num_speculative_tokens + self._vllm_config.num_lookahead_tokens
-        self._scheduler = Scheduler(
-            self._geometry, self._options, kv_cache_manager, workers, drafts
-        )
-        self._reporter = Reporter(self._scheduler.planner)
-        # A load may complete a hit that some groups lack, but vLLM finds such hits only for Mamba,
-        # and then takes all FULL blocks, which may leave nothing to load.
-        kv_cache_manager.get_computed_blocks_for_connector = self._scheduler.local_hit
+        self._start_scheduler()
         reset = kv_cache_manager.reset_prefix_cache
 
         def reset_prefix_cache() -> Any:
@@ -122,6 +118,23 @@ class HiradixConnector(base.KVConnectorBase_V1, base.SupportsHMA):  # type: igno
         # vLLM keeps its whole cache if any block is in use, and has no hook before it looks. A
         # reset right after the last request would fail, or not, with the speed of a backup.
         kv_cache_manager.reset_prefix_cache = reset_prefix_cache
+
+    def set_xfer_handshake_metadata_pp_aware(self, metadata: dict[Any, Identical]) -> None:
+        """It comes before the first request. The scheduler has the first stage's layers."""
+        if (identical := metadata[0, 0]).sharers != self._identical.sharers:
+            self._use(identical)
+            self._start_scheduler()
+        logger.info("hiradix: %s", describe_room(self._scheduler.planner))
+
+    def _start_scheduler(self) -> None:
+        config, manager = self._vllm_config, self._kv_cache_manager
+        workers = config.parallel_config.world_size
+        drafts = config.num_speculative_tokens + config.num_lookahead_tokens
+        self._scheduler = Scheduler(self._geometry, self._options, manager, workers, drafts)
+        self._reporter = Reporter(self._scheduler.planner)
+        # A load may complete a hit that some groups lack, but vLLM finds such hits only for Mamba,
+        # and then takes all FULL blocks, which may leave nothing to load.
+        manager.get_computed_blocks_for_connector = self._scheduler.local_hit
 
     def may_load_async(self, request: Any) -> bool:
         return self._scheduler.host_hit(request, 0) != 0
@@ -176,6 +189,10 @@ class HiradixConnector(base.KVConnectorBase_V1, base.SupportsHMA):  # type: igno
 
     def register_kv_caches(self, kv_caches: dict[str, torch.Tensor]) -> None:
         parallel, options = self._vllm_config.parallel_config, self._options
+        group = None
+        if options.share and parallel_state.model_parallel_is_initialized():
+            self._use(find_identical(self._vllm_config, self._kv_cache_config))
+            group = parallel_state.get_tp_group().cpu_group
         if (here := parallel.local_world_size) > 1:
             require_memory(
                 here * options.host_memory, f"host_memory for {here} workers", all_ranks=True
@@ -185,7 +202,7 @@ class HiradixConnector(base.KVConnectorBase_V1, base.SupportsHMA):  # type: igno
                 parallel_state.get_pcp_group().barrier()
                 parallel_state.get_pp_group().barrier()
         started, blocks = time.perf_counter(), self._kv_cache_config.num_blocks
-        self._worker = Worker(self._geometry, options, kv_caches, blocks, parallel.rank)
+        self._worker = Worker(self._geometry, options, kv_caches, blocks, parallel.rank, group)
         logger.info(
             "hiradix: %s ready in %.2f s, with the %s copy engine and the canary set to %r",
             format_size(options.host_memory),
@@ -193,6 +210,9 @@ class HiradixConnector(base.KVConnectorBase_V1, base.SupportsHMA):  # type: igno
             self._worker.executor.engine.name,
             options.verify,
         )
+
+    def get_handshake_metadata(self) -> Identical:
+        return self._identical
 
     def handle_preemptions(self, kv_connector_metadata: _Orders) -> None:
         """The one hook that comes before every forward."""

@@ -23,8 +23,9 @@ from typing import Any, NamedTuple
 import torch
 
 from hiradix._errors import LayoutError
+from hiradix._format import ALONE, Sharers, arena_shape, require_host_page, shared
 from hiradix._layout import FULL, Buffer, Component, Layout
-from hiradix._plans import ALIGN, PLANES, ArenaShape, require_host_page
+from hiradix._plans import ALIGN, PLANES, ArenaShape
 from hiradix._runtime import Verify, stored_layout
 from hiradix._stages import padded
 from hiradix._store.pools import Pools
@@ -33,7 +34,8 @@ from hiradix._store.pools import Pools
 class Layer(NamedTuple):
     """A block of this layer has `block_bytes`, padding included, in `runs` contiguous pieces.
 
-    Layers with an equal `place` lie over the same memory.
+    Layers with an equal `place` lie over the same memory. An `identical` one has the same KV on
+    all workers that share an arena.
     """
 
     name: str
@@ -41,6 +43,7 @@ class Layer(NamedTuple):
     block_bytes: int
     runs: int = 1
     place: Hashable = None
+    identical: bool = False
 
 
 class Group(NamedTuple):
@@ -69,7 +72,13 @@ class Geometry:
     `longest` is the most tokens in a request.
     """
 
-    def __init__(self, groups: Sequence[Group], longest: int, verify: Verify = "off") -> None:
+    def __init__(
+        self,
+        groups: Sequence[Group],
+        longest: int,
+        verify: Verify = "off",
+        sharers: Sharers = ALONE,
+    ) -> None:
         size = math.lcm(*(group.block_size for group in groups))
         self._tracks: list[_Track | None] = [None]
         self._sources: dict[tuple[int, str], tuple[Layer, int]] = {}
@@ -103,10 +112,10 @@ class Geometry:
                 )
         self.alike = [[FULL], *alike.values()]
         """All components, in lists of those that have one rule and lie over the same memory."""
-        self.layout = stored_layout(Layout(components, size), verify)
+        self.layout = shared(stored_layout(Layout(components, size), verify), sharers)
         if groups[0].largest:
-            bounds = [track and groups[track.group].largest for track in self._tracks]
-            self.layout = padded(self.layout, [[_host_bytes(*b) if b else 0 for b in bounds]])
+            sizes = [_host_bytes(groups[t.group], sharers.ranks) if t else 0 for t in self._tracks]
+            self.layout = padded(self.layout, [sizes])
 
     @property
     def full_group(self) -> int | None:
@@ -115,7 +124,7 @@ class Geometry:
 
     def arena(self, host_memory: int) -> ArenaShape:
         require_host_page(self.layout, host_memory)
-        return ArenaShape.for_budget(host_memory)
+        return arena_shape(self.layout, host_memory)
 
     def tables(self, blocks: Sequence[Sequence[Any]], start: int, end: int) -> list[list[int]]:
         """Pages [start, end) of each component, from a request's blocks in each group."""
@@ -158,7 +167,12 @@ class Geometry:
             for run in range(layer.runs):
                 name = layer.name + suffix + (f" head {run}" if layer.runs > 1 else "")
                 buffer = Buffer(
-                    int(number[0]) if number else 0, name, shape, layer.dtype, tokens_per_row
+                    int(number[0]) if number else 0,
+                    name,
+                    shape,
+                    layer.dtype,
+                    tokens_per_row,
+                    sharded=not layer.identical,
                 )
                 self._sources[buffer.layer, name] = layer, run
                 buffers.append(buffer)
@@ -172,10 +186,16 @@ def _kind(group: Group) -> Hashable:
     return group._replace(layers=layers)
 
 
-def _host_bytes(block_bytes: int, runs: int) -> int:
-    """Enough for a block however its runs are aligned, with the canary's tag."""
-    unit = ALIGN * PLANES
-    return (block_bytes + 2 * ALIGN * runs) // unit * unit + 4 * unit
+def _host_bytes(group: Group, ranks: int) -> int:
+    """Enough for a block however its runs are aligned, with the canary's tag.
+
+    Where `ranks` share an arena, each has its own tag and its own state.
+    """
+    assert group.largest is not None
+    (block_bytes, runs), unit = group.largest, ALIGN * PLANES
+    own = ALIGN * runs + 2 * unit + group.state * (block_bytes + ALIGN * runs)
+    others = own * PLANES // (PLANES // ranks) - own
+    return (block_bytes + 2 * ALIGN * runs + others) // unit * unit + 4 * unit
 
 
 def _paged(cache: torch.Tensor, layer: Layer, run: int, blocks: int) -> torch.Tensor:

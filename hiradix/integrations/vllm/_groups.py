@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Collection
 from typing import Any
 
 import torch
@@ -10,7 +11,7 @@ from hiradix.integrations.vllm._geometry import Group, Layer
 from hiradix.integrations.vllm._support import CHUNK_MANAGER, FULL_MANAGER, STATE_MANAGER
 
 
-def groups_of(config: Any, cache: Any) -> list[Group]:
+def groups_of(config: Any, cache: Any, identical: Collection[str] = ()) -> list[Group]:
     """In a pipeline they have the layers of one stage. The scheduler sees the first."""
     whole_blocks = config.cache_config.get_resolved_kv_cache_layout().is_block_compact
     shards = config.parallel_config.decode_context_parallel_size
@@ -25,7 +26,9 @@ def groups_of(config: Any, cache: Any) -> list[Group]:
         if type(spec).__name__ == "MambaSpec":  # Its states lie side by side, before any padding.
             return Layer(name, torch.int8, spec.state_content_size_bytes, 1, places.get(name))
         runs = 1 if whole_blocks else spec.num_heads
-        return Layer(name, spec.dtype, spec.page_size_bytes, runs, places.get(name))
+        return Layer(
+            name, spec.dtype, spec.page_size_bytes, runs, places.get(name), name in identical
+        )
 
     def largest(group: Any) -> tuple[int, int] | None:
         if len(cache.pipeline_stages) < 2:

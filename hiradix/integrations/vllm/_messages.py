@@ -18,10 +18,14 @@ class CopyOrder(NamedTuple):
 
 
 class StepOrders(NamedTuple):
-    """A step's orders. Its forward may overwrite the sources of the backups up to `fence`."""
+    """A step's orders. Its forward may overwrite the sources of the backups up to `fence`.
+
+    They were planned for an arena of so many `sharers`.
+    """
 
     orders: tuple[CopyOrder, ...] = ()
     fence: int = 0
+    sharers: int = 1
 
 
 class CopyReport(NamedTuple):

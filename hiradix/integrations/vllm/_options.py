@@ -15,6 +15,7 @@ class Options(NamedTuple):
     """Bytes for each worker."""
     verify: Verify = "off"
     pack: bool = False
+    share: bool = True
 
 
 def parse_options(given: Mapping[str, Any], device: str, stages: int = 1) -> Options:
@@ -30,6 +31,8 @@ def parse_options(given: Mapping[str, Any], device: str, stages: int = 1) -> Opt
         )
     verify, pack = given.get("verify", "off"), given.get("pack", device == "cuda" and stages == 1)
     require_mode(verify)
-    if not isinstance(pack, bool):
-        raise InvalidArgumentError(f"pack must be true or false, got {pack!r}")
-    return Options(parse_size(given["host_memory"], "host_memory"), verify, pack)
+    switches = {"pack": pack, "share": given.get("share", True)}
+    for name, value in switches.items():
+        if not isinstance(value, bool):
+            raise InvalidArgumentError(f"{name} must be true or false, got {value!r}")
+    return Options(parse_size(given["host_memory"], "host_memory"), verify, **switches)

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from hiradix._errors import CopyError, CorruptionError, HiradixError, InvariantError, Violation
+from hiradix._format import sharers_of
 from hiradix._keys import Key
 from hiradix._planner.contract import Planner
 from hiradix._planner.owners.host_only import HostOnlyOwner
@@ -77,7 +78,7 @@ class Scheduler:
         self._room, self._sharing = Room(manager, drafts), Sharing(manager, self._size)
         self._states = States(manager, self._size) if geometry.layout._states else None
         self._orders: list[CopyOrder] = []
-        self._fence = 0
+        self._fence, self._sharers = 0, sharers_of(geometry.layout).ranks
         self._lookahead: int = self._pool.num_hash_lookahead_tokens
         self.events = None
         if manager.enable_kv_cache_events and geometry.full_group is not None:
@@ -171,7 +172,7 @@ class Scheduler:
                     ours, ours.life, output.num_scheduled_tokens.get(id_, 0), offers.get(id_, ())
                 )
         self._room.end_step(output.num_scheduled_tokens)
-        batch = StepOrders(tuple(self._orders), self._fence)
+        batch = StepOrders(tuple(self._orders), self._fence, self._sharers)
         self._orders, self._fence = [], 0
         return batch
 

@@ -9,12 +9,15 @@ from functools import partial
 
 import numpy as np
 import torch
+import torch.distributed as dist
 
-from hiradix._errors import Violation
+from hiradix._errors import UnsupportedError, Violation
+from hiradix._format import sharers_of
 from hiradix._native import upload
 from hiradix._plans import CopyResult
 from hiradix._transfer.cuda_engine import CudaEngine, Tuning
-from hiradix._transfer.executor import Executor, gpu_problems
+from hiradix._transfer.executor import gpu_problems
+from hiradix._transfer.shared_arena import start_executor
 from hiradix._verify.canary import Canary, Heads
 from hiradix.integrations.vllm._geometry import Geometry
 from hiradix.integrations.vllm._messages import CopyOrder, CopyReport, StepOrders
@@ -45,12 +48,16 @@ class Worker:
         caches: Mapping[str, torch.Tensor],
         blocks: int,
         rank: int = 0,
+        group: dist.ProcessGroup | None = None,
     ) -> None:
         pools = geometry.pools(caches, blocks)
         engine = None
         if pools.device.type == "cuda" and not gpu_problems(pools.device):
             engine = partial(CudaEngine, tuning=_TUNING)
-        self.executor = Executor(pools, geometry.arena(options.host_memory), engine=engine)
+        self.executor = start_executor(
+            pools, geometry.arena(options.host_memory), group, engine=engine
+        )
+        self._sharers = sharers_of(pools.layout).ranks
         self._canary = None if options.verify == "off" else Canary(pools, rank)
         self._last_backups = np.zeros((len(pools.pages), blocks), np.int64)
         """With the canary on, the last backup to read each component's tag of each block."""
@@ -60,6 +67,11 @@ class Worker:
 
     def before_forward(self, batch: StepOrders) -> None:
         """Restores start now, so that they run beside this forward and not after it."""
+        if batch.sharers != self._sharers:
+            raise UnsupportedError(
+                "vLLM has not told its scheduler that the workers share a host tier: add "
+                '"share": false to kv_connector_extra_config'
+            )
         for order in batch.orders:
             if order.plan.direction == "backup" and order.plan.id <= batch.fence:
                 self._back_up(order)

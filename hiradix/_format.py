@@ -1,0 +1,215 @@
+"""Where a page's bytes lie on the host.
+
+A page's buffers are laid end to end in layer order and cut into a slice for each plane. Where a
+page can be packed, each slice has a sixteenth of its bf16 buffers and then a sixteenth of the rest,
+such as the canary's tag. Packing shortens the first of these. A byte lies in the same plane either
+way, which lets one copy follow another plane by plane.
+
+Ranks that share an arena take the planes in turn, and each writes only its own. So no two write the
+same byte, every link carries a share, and runs are as long as in a private arena. What differs
+between the ranks follows in the planes of the rank that has it:
+
+    plane 0    | identical, 1st sixteenth | rank 0's, 1st eighth |     rank 0 writes it
+    plane 1    | identical, 2nd sixteenth | rank 1's, 1st eighth |     rank 1 writes it
+    plane 2    | identical, 3rd sixteenth | rank 0's, 2nd eighth |     rank 0 writes it
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, fields
+from itertools import takewhile
+from typing import NamedTuple
+
+from hiradix._errors import InvalidArgumentError
+from hiradix._layout import Component, Layout
+from hiradix._plans import ALIGN, PACKED, PLANES, ArenaShape, Direction, round_up
+from hiradix._units import format_size
+
+BLOCK_UNITS = 128
+GROUP_UNITS = 16
+"""In units of `ALIGN` bytes: the values that share an escape area, and a base exponent."""
+
+_MAX_PACKED = 0.78
+
+
+class Sharers(NamedTuple):
+    """How many ranks share an arena, and which of them this is."""
+
+    ranks: int = 1
+    ours: int = 0
+
+    @property
+    def planes(self) -> range:
+        """Those that this rank writes."""
+        return range(self.ours, PLANES, self.ranks)
+
+
+ALONE = Sharers()
+
+
+@dataclass(frozen=True, kw_only=True)
+class SharedLayout(Layout):
+    """Its host pages lie in an arena of several ranks."""
+
+    sharers: Sharers = ALONE
+
+
+def shared(layout: Layout, sharers: Sharers) -> Layout:
+    same = {field.name: getattr(layout, field.name) for field in fields(Layout)}
+    return layout if sharers == ALONE else SharedLayout(**same, sharers=sharers)
+
+
+def sharers_of(layout: Layout) -> Sharers:
+    return layout.sharers if isinstance(layout, SharedLayout) else ALONE
+
+
+def packed_size(size: int) -> int:
+    """What `size` bytes of bf16 take: 12 bits a value, the bases, and room for 2-4% of escapes."""
+
+    def block(units: int) -> int:
+        return round_up(12 * units + -(-units // GROUP_UNITS) + max(8, units // 4 - 4), ALIGN)
+
+    whole, rest = divmod(size // ALIGN, BLOCK_UNITS)
+    return whole * block(BLOCK_UNITS) + (block(rest) if rest else 0)
+
+
+class Piece(NamedTuple):
+    """`size` bytes at `start` of a host page, which a buffer's page has from `offset`.
+
+    `start` counts through the bf16 of all planes, and then through their rest.
+    """
+
+    start: int
+    size: int
+    buffer: int
+    offset: int
+
+
+@dataclass(frozen=True)
+class PageFormat:
+    """Where one component's buffers lie in a host page, for one rank."""
+
+    pieces: tuple[Piece, ...]
+    slice_bytes: int
+    value_bytes: int
+    """Each slice starts with this many bytes of bf16 that are worth packing."""
+    written: range
+    read: range
+
+    @property
+    def rest_bytes(self) -> int:
+        return self.slice_bytes - self.value_bytes
+
+    @property
+    def packed_bytes(self) -> int:
+        """A packed page's slice. It equals `slice_bytes` for a page that cannot be packed."""
+        return packed_size(self.value_bytes) + self.rest_bytes
+
+    def stride(self, format_: int) -> int:
+        return self.packed_bytes if format_ == PACKED else self.slice_bytes
+
+    def planes(self, direction: Direction) -> range:
+        """Those that this rank copies."""
+        return self.written if direction == "backup" else self.read
+
+    def plane_of(self, byte: int) -> int:
+        if byte < PLANES * self.value_bytes:
+            return byte // self.value_bytes
+        return (byte - PLANES * self.value_bytes) // self.rest_bytes
+
+    @classmethod
+    def of(cls, layout: Layout) -> tuple[PageFormat, ...]:
+        # A padded layout's pages have more bytes than their buffers need.
+        pairs = zip(layout.components, layout.page_bytes, strict=True)
+        return tuple(cls._of(layout, component, size // PLANES) for component, size in pairs)
+
+    @classmethod
+    def _of(cls, layout: Layout, component: Component, least: int) -> PageFormat:
+        sharers = sharers_of(layout)
+        items = [
+            _Item(i, layout.buffer_bytes(b), sharers.ranks > 1 and (b.sharded or component.state))
+            for i, b in enumerate(component.buffers)
+        ]
+        leading = len([*takewhile(lambda b: b.dtype == "bfloat16", component.buffers)])
+        head, tail = items[:leading], items[leading:]
+        values = _width(head, sharers)
+        size = values + _width(tail, sharers)
+        if not (2 * values > size >= least and packed_size(values) <= _MAX_PACKED * values):
+            head, tail, values, size = [], items, 0, max(_width(items, sharers), least)
+        pieces = [
+            *_lay_out(head, 0, values, sharers),
+            *_lay_out(tail, PLANES * values, size - values, sharers),
+        ]
+        read = sharers.planes if all(item.sharded for item in items) else range(PLANES)
+        return cls(tuple(sorted(pieces)), size, values, sharers.planes, read)
+
+
+def require_host_page(layout: Layout, budget: int) -> None:
+    """A budget that holds nothing is most likely a size without its unit."""
+    page = PLANES * sum(page.slice_bytes for page in PageFormat.of(layout))
+    if arena_shape(layout, budget).total_bytes < page:
+        share = page // sharers_of(layout).ranks
+        raise InvalidArgumentError(
+            f"host_memory is {format_size(budget)}, but one page of {layout.page_size} tokens "
+            f'takes {format_size(share)}. Give bytes, or text such as "64GiB".'
+        )
+
+
+def arena_shape(layout: Layout, budget: int) -> ArenaShape:
+    """`budget` is one rank's."""
+    return ArenaShape.for_budget(budget * sharers_of(layout).ranks)
+
+
+def last_planes(layout: Layout) -> dict[int, int]:
+    """For each layer, the plane that completes it."""
+    planes: dict[int, int] = {}
+    for component, page in zip(layout.components, PageFormat.of(layout), strict=True):
+        for start, size, buffer, _ in page.pieces:
+            layer = component.buffers[buffer].layer
+            planes[layer] = max(page.plane_of(start + size - 1), planes.get(layer, 0))
+    return planes
+
+
+class _Item(NamedTuple):
+    buffer: int
+    size: int
+    sharded: bool
+
+
+def _share(items: Sequence[_Item], planes: int, *, sharded: bool) -> int:
+    """What the sharded items, or the others, take in each of so many planes."""
+    total = sum(round_up(item.size, ALIGN) for item in items if item.sharded == sharded)
+    return round_up(total, ALIGN * planes) // planes
+
+
+def _own_width(items: Sequence[_Item], sharers: Sharers) -> int:
+    return _share(items, PLANES // sharers.ranks, sharded=True)
+
+
+def _width(items: Sequence[_Item], sharers: Sharers) -> int:
+    return _share(items, PLANES, sharded=False) + _own_width(items, sharers)
+
+
+def _lay_out(items: Sequence[_Item], start: int, width: int, sharers: Sharers) -> Iterator[Piece]:
+    """The items' pieces in `PLANES` slices of `width`, which lie end to end from `start`."""
+    own = _own_width(items, sharers)
+    common = [(start + plane * width, width - own) for plane in range(PLANES)]
+    ours = [(start + (plane + 1) * width - own, own) for plane in sharers.planes]
+    yield from _fill(
+        [i for i in items if not i.sharded], common if own else [(start, PLANES * width)]
+    )
+    yield from _fill([i for i in items if i.sharded], ours)
+
+
+def _fill(items: Sequence[_Item], places: Sequence[tuple[int, int]]) -> Iterator[Piece]:
+    """Each of the `places` has a start and a size."""
+    free, at, room = iter(places), 0, 0
+    for buffer, size, _ in items:
+        offset = 0
+        while offset < size:
+            if not room:
+                at, room = next(free)
+            yield Piece(at, min(room, size - offset), buffer, offset)
+            step = min(room, round_up(size - offset, ALIGN))
+            at, room, offset = at + step, room - step, offset + step

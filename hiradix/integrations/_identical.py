@@ -1,0 +1,65 @@
+"""Which of a server's tensor-parallel ranks have identical KV."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from hiradix._format import ALONE, Sharers, sharers_of
+from hiradix._layout import FULL
+from hiradix._planner.contract import Planner
+from hiradix._transfer.ranks import gather
+from hiradix._transfer.shared_arena import find_sharers
+
+
+def gather_over(ours: object, groups: Sequence[dist.ProcessGroup]) -> list[Any]:
+    """From every rank of a grid, of which `groups` are the lines through this rank."""
+    found = [ours]
+    for group in groups:
+        found = [item for line in gather(group, found) for item in line]
+    return found
+
+
+def head_replicas(modules: Iterable[torch.nn.Module], attention: type) -> Iterator[tuple[Any, int]]:
+    """Each `attention` layer, and how many ranks in a row compute the same KV heads for it.
+
+    The projection beside the layer says so. A model's configuration does not: its windows, its
+    draft or single layers may have other numbers of heads, under names of their own.
+    """
+    for parent in modules:
+        for layer in parent.children():
+            if isinstance(layer, attention):
+                counts = (
+                    vars(module).get("num_kv_head_replicas", 0) for module in parent.modules()
+                )
+                yield layer, math.gcd(*counts) or 1
+
+
+def best_run(buffers: Sequence[tuple[int, int]]) -> int:
+    """The run of identical ranks that saves the most. Each buffer has its bytes and replicas."""
+
+    def saved(run: int) -> float:
+        return sum(size for size, replicas in buffers if replicas % run == 0) * (1 - 1 / run)
+
+    return max(sorted({1, *(replicas for _, replicas in buffers)}), key=saved)
+
+
+def agree_on_sharers(
+    run: int, group: dist.ProcessGroup, others: Sequence[dist.ProcessGroup]
+) -> Sharers:
+    """Collective in the tensor-parallel `group`, and in the `others` that must plan alike."""
+    run = math.gcd(group.size(), *gather_over(run, [group, *others]))
+    ranks = math.gcd(*gather_over(find_sharers(group, run).ranks, others))
+    return Sharers(ranks, group.rank() % ranks)
+
+
+def describe_room(planner: Planner[Any]) -> str:
+    sharers, strides = sharers_of(planner.layout), planner.packing.strides
+    pages = planner.residency.arena.capacity // (strides[FULL] or sum(strides))
+    who = "" if sharers == ALONE else f", which {sharers.ranks} identical ranks share,"
+    tokens = pages * planner.layout.page_size
+    return f"the host tier{who} holds up to {tokens:,} tokens"

@@ -1,0 +1,63 @@
+"""The workers find out which of them can share an arena, and tell the scheduler."""
+
+from __future__ import annotations
+
+import gc
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from vllm.distributed import parallel_state
+from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorHandshakeMetadata
+from vllm.model_executor.layers.attention import Attention
+
+from hiradix._format import ALONE, Sharers
+from hiradix.integrations._identical import agree_on_sharers, best_run, head_replicas
+
+
+@dataclass(frozen=True)
+class Identical(KVConnectorHandshakeMetadata):  # type: ignore[misc]
+    """The KV of these `layers` is the same on all the `sharers`."""
+
+    sharers: Sharers = ALONE
+    layers: frozenset[str] = frozenset()
+
+
+def find_identical(config: Any, cache: Any) -> Identical:
+    """A collective call of all workers."""
+    parallel = config.parallel_config
+    ranks = parallel.tensor_parallel_size
+    if ranks == 1 or parallel.decode_context_parallel_size > 1:
+        return Identical()
+    specs = {
+        name: spec
+        for group in cache.kv_cache_groups
+        for name, spec in group.kv_cache_specs.items()
+        if type(spec).__name__ != "MambaSpec"
+    }
+    # Only latent KV and its like declare their shards.
+    shards = {name: spec.max_tp_shards for name, spec in specs.items()}
+    by_heads = {} if all(shards.values()) else _head_replicas(config)
+    replicas = {n: max(1, ranks // s) if s else by_heads.get(n, 1) for n, s in shards.items()}
+    run = best_run([(spec.page_size_bytes, replicas[name]) for name, spec in specs.items()])
+    if (
+        parallel.pipeline_parallel_size > 1
+    ):  # The stages' pages are padded as if all were identical.
+        run = math.gcd(ranks, *replicas.values())
+    others = [parallel_state.get_pcp_group(), parallel_state.get_pp_group()]
+    group = parallel_state.get_tp_group().cpu_group
+    sharers = agree_on_sharers(run, group, [other.cpu_group for other in others])
+    layers = (name for name, count in replicas.items() if count % sharers.ranks == 0)
+    return Identical(sharers, frozenset(layers))
+
+
+def _head_replicas(config: Any) -> dict[str, int]:
+    """vLLM shows a connector the attention layers, but not the model that they are in."""
+    modules = (found for found in gc.get_objects() if issubclass(type(found), torch.nn.Module))
+    ours = config.compilation_config.static_forward_context
+    return {
+        layer.layer_name: count
+        for layer, count in head_replicas(modules, Attention)
+        if ours.get(layer.layer_name) is layer
+    }
