@@ -88,7 +88,7 @@ class RestoreBench:
             self._random.shuffle(pages.contents())
         self._scramble()
         self._recent: list[Tokens] = []
-        self._churn((1 + _TURNOVERS) * case.host_bytes)
+        self._churn((1 + _TURNOVERS) * case.host_bytes * options.get("identical_ranks", 1))
 
     def median_run_bytes(self) -> float:
         """Of the arena's extents, in one plane: what one DMA descriptor can move."""

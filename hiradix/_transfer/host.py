@@ -79,8 +79,6 @@ class HostMemory:
 
     def touch(self, device: torch.device) -> None:
         """Fault our planes in. The driver would do it on one thread, and on any NUMA node."""
-        if device.type != "cuda":
-            return
         cpus, shape = cpus_near(device), self.shape
         chunks = self.bytes.numpy().reshape(shape.chunks, PLANES, shape.plane_bytes)
         stretches = [

@@ -101,8 +101,8 @@ def start_executor(
 
         file = gather(group, _together(group, make_file))[group.rank() - sharers.ours]
         host = _together(group, lambda: HostMemory(shape, file.path, sharers.planes))
-    # Pinning would place another rank's planes on this one's NUMA node.
-    _together(group, lambda: host.touch(pools.device))
+    if pools.device.type == "cuda":  # Pinning would put other ranks' planes on our NUMA node.
+        _together(group, lambda: host.touch(pools.device))
     return _together(group, lambda: Executor(pools, host, resolve, engine))
 
 

@@ -187,7 +187,7 @@ class ManualEngine:
     ) -> None:
         page, restore = self._formats[component], job.plan.direction == "restore"
         view, split = self._view(extent)[:, first:end], extent.stride - page.rest_bytes
-        ours = [plane in page.written for plane in range(first, end)]
+        ours = np.isin(range(first, end), page.planes(job.plan.direction))
         for host, start, size in (
             (view[:, :, :split], 0, page.value_bytes),
             (view[:, :, split:], PLANES * page.value_bytes, page.rest_bytes),
@@ -195,7 +195,9 @@ class ManualEngine:
             if not size:
                 continue
             packed, rows = host.shape[2] != size, len(pages) * (end - first)
-            data = host.reshape(rows, -1).copy() if restore else np.zeros((rows, size), np.uint8)
+            data = np.zeros((rows, size), np.uint8)
+            if restore:
+                data = (host * ours[:, None]).reshape(rows, -1)
             if packed and restore:
                 data = unpack(torch.from_numpy(data), size).numpy()
             self._exchange(component, pages, start + first * size, data, restore)

@@ -226,6 +226,17 @@ MUTANTS = {
             "packed-state",
         ),
     },
+    "shared arena": {
+        "restore_overtakes_another_ranks_backup": Mutant(
+            "_planner.contract:Planner.__init__", " or sharers_of(layout) != ALONE", ""
+        ),
+        "state_taken_for_identical": Mutant(
+            "_format:PageFormat._of", "(b.sharded or component.state)", "b.sharded", layout="state"
+        ),
+        "only_our_planes_restored": Mutant(
+            "_format:PageFormat._of", "all(item.sharded for", "any(item.sharded for"
+        ),
+    },
     "scope": {
         "broken_scope_runs_again": Mutant(
             "_planner.scope:operation.scoped",

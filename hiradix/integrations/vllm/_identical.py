@@ -41,9 +41,8 @@ def find_identical(config: Any, cache: Any) -> Identical:
     by_heads = {} if all(shards.values()) else _head_replicas(config)
     replicas = {n: max(1, ranks // s) if s else by_heads.get(n, 1) for n, s in shards.items()}
     run = best_run([(spec.page_size_bytes, replicas[name]) for name, spec in specs.items()])
-    if (
-        parallel.pipeline_parallel_size > 1
-    ):  # The stages' pages are padded as if all were identical.
+    if parallel.pipeline_parallel_size > 1:
+        # The stages' pages are padded as if all their layers were identical.
         run = math.gcd(ranks, *replicas.values())
     others = [parallel_state.get_pcp_group(), parallel_state.get_pp_group()]
     group = parallel_state.get_tp_group().cpu_group
