@@ -36,7 +36,7 @@ IDENTICAL = {
 @pytest.mark.parametrize(("kind", "shape", "stages"), IDENTICAL.values(), ids=IDENTICAL)
 def test_identical_ranks_share_a_host_tier(kind, shape, stages, tmp_path):
     model = Model(tmp_path / "model", kind, **shape)
-    flags = f"--tp-size 2 --pp-size {stages} --hicache-size 0 --hicache-ratio 1"
+    flags = f"--tp-size 2 --pp-size {stages} --hicache-size 0 --hicache-ratio 0.6"
     with start(model, tmp_path, flags, ranks=2 * stages) as server:
         cpu_server.require_conversations_work(server.wait_until_ready(), model)
         assert server.metrics()("hiradix_evicted_pages_total", tier="host") > 0
@@ -44,7 +44,7 @@ def test_identical_ranks_share_a_host_tier(kind, shape, stages, tmp_path):
         re.findall(r"2 identical ranks share, holds up to (\S+)", server.log.read_text())
     )
     # The canary's tags take the rest.
-    assert 1.8 < int(tokens.replace(",", "")) / cpu_server.DEVICE_TOKENS <= 2
+    assert 1.8 < int(tokens.replace(",", "")) / (0.6 * cpu_server.DEVICE_TOKENS) <= 2
 
 
 def test_dp_attention_gives_each_rank_its_own_tree(tmp_path):
