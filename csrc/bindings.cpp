@@ -16,7 +16,8 @@ using namespace hiradix;
 namespace {
 
 using Address = uintptr_t;
-using Part = std::tuple<Address, int, int64_t, int64_t, uint32_t, decltype(Transfer::extents)>;
+using Part =
+    std::tuple<Address, int, int64_t, int64_t, uint32_t, uint32_t, decltype(Transfer::extents)>;
 using Shape = std::vector<int64_t>;
 // Its start in each block, its item size, its shape in each block, and each word of its padding.
 using Field = std::tuple<int64_t, int64_t, int64_t, Shape, Shape, int32_t>;
@@ -73,23 +74,25 @@ void bind_copies(nb::module_& m) {
           "stage_bytes"_a, "plane_bytes"_a, "dma_bytes"_a)
       .def(
           "submit",
-          [](Mover& mover, std::vector<Part> parts, Address flags, const std::vector<int>& waves,
-             const std::vector<Address>& handles, const Job* after, const Resolve& resolve) {
+          [](Mover& mover, std::vector<Part> parts, Address sizes, int64_t pages,
+             const std::vector<int>& waves, const std::vector<Address>& handles, const Job* after,
+             const Resolve& resolve) {
             std::vector<Transfer> transfers;
-            for (auto& [buffers, count, raw_bytes, value_bytes, planes, extents] : parts) {
+            for (auto& [buffers, count, raw_bytes, longest_bytes, kinds, planes, extents] : parts) {
               transfers.push_back({{at<BufferRef>(buffers), count, nullptr},
-                                   {raw_bytes, value_bytes, planes},
-                                   at<bool>(flags),
+                                   {raw_bytes, longest_bytes, kinds, planes},
+                                   {at<int32_t>(sizes), pages},
                                    std::move(extents)});
               for (const auto& extent : transfers.back().extents)
-                if (flags) flags += std::get<1>(extent);
+                if (sizes) sizes += sizeof(int32_t) * std::get<1>(extent);
             }
             std::vector<cudaStream_t> streams;
             for (Address handle : handles) streams.push_back(stream_at(handle));
             nb::gil_scoped_release released;  // `resolve` takes it back for its own call.
             return mover.submit(std::move(transfers), waves, streams, after, resolve);
           },
-          "transfers"_a, "flags"_a, "waves"_a, "streams"_a, "after"_a.none(), "resolve"_a)
+          "transfers"_a, "sizes"_a, "pages"_a, "waves"_a, "streams"_a, "after"_a.none(),
+          "resolve"_a)
       .def("finish_queueing", &Mover::finish_queueing, NoGil())
       .def("drain", &Mover::drain, NoGil());
 }
@@ -143,7 +146,7 @@ void bind_kernels(nb::module_& m) {
 NB_MODULE(_cuda, m) {
   // A cache that lives until the interpreter exits is no leak.
   nb::set_leak_warnings(false);
-  m.attr("run_bytes") = sizeof(Run);
+  m.attr("extent_bytes") = kExtentBytes;
   m.def("probe", &probe, NoGil());
   bind_copies(m);
   bind_kernels(m);

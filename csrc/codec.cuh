@@ -1,7 +1,8 @@
-// One block of packed bf16, by a whole warp. hiradix/_transfer/codec.py defines the format.
+// Packs and unpacks one block in shared memory, by a whole warp with a group in each lane.
+// hiradix/_transfer/codec.py defines the format.
 //
-// An escape's place is its rank among the block's escapes. That costs a scan, but no position
-// is stored and no atomic decides the order, so the same values always give the same bytes.
+// A lane finds its fields by scans, so no position is stored and no race decides the order: the
+// same values always give the same bytes.
 #pragma once
 
 #include "bytes.cuh"
@@ -9,131 +10,234 @@
 namespace hiradix {
 
 constexpr int kWarp = 32;
-constexpr int kBlockUnits = 128, kGroupUnits = 16;  // as in hiradix._format
-constexpr int kRounds = kBlockUnits / kWarp;
-constexpr int kValues = kUnit / 2;
-constexpr unsigned kEscape = 15, kHeadroom = 7, kAllLanes = ~0u;
+constexpr int kGroupWords = 16, kBlockWords = kWarp * kGroupWords;  // as in hiradix._codes
+constexpr int kMostWords = 1 + kWarp / 4 + kBlockWords;             // of a packed block
+constexpr int kScratchWords = (kMostWords + 4) / 4 * 4;  // A distance is read with the next word.
+constexpr int kZeroStep = 4;
+constexpr unsigned kAllLanes = ~0u;
 
-__host__ __device__ constexpr int groups_in(int units) {
-  return (units + kGroupUnits - 1) / kGroupUnits;
-}
-
-__host__ __device__ constexpr int packed_units(int units) {
-  return (12 * units + groups_in(units) + (units < 48 ? 8 : units / 4 - 4) + kUnit - 1) / kUnit;
-}
+using Group = unsigned[kGroupWords];
 
 __device__ inline int lane() { return threadIdx.x % kWarp; }
 
-// The block's unit that this lane has in a round.
-__device__ inline int unit_in(int round) { return round * kWarp + lane(); }
-
-struct Fields {
-  __device__ Fields(uint4* block, int units)
-      : rests(reinterpret_cast<uint2*>(block)),
-        codes(reinterpret_cast<unsigned*>(rests + units)),
-        bases(reinterpret_cast<uint8_t*>(codes + units)),
-        escapes(bases + groups_in(units)),
-        room(reinterpret_cast<uint8_t*>(block + packed_units(units)) - escapes) {}
-
-  uint2* rests;
-  unsigned* codes;
-  uint8_t *bases, *escapes;
-  int room;
+struct Sums {
+  int before, total;
 };
 
-__device__ inline unsigned value_at(const Unit& unit, int j) {
-  return unit.words[j / 2] >> (j % 2 * 16) & 0xffff;
-}
-
-__device__ inline unsigned exponent_at(const Unit& unit, int j) {
-  return value_at(unit, j) >> 7 & 0xff;
-}
-
-// The rank of this lane's first escape. `seen` counts the block's escapes so far.
-__device__ inline int rank_escapes(unsigned codes, int& seen) {
-  const int mine = __popc(codes & codes >> 1 & codes >> 2 & codes >> 3 & 0x11111111);
+__device__ inline Sums scan(int mine) {
   int sum = mine;
 #pragma unroll
   for (int step = 1; step < kWarp; step *= 2) {
-    const int before = __shfl_up_sync(kAllLanes, sum, step);
-    if (lane() >= step) sum += before;
+    const int earlier = __shfl_up_sync(kAllLanes, sum, step);
+    if (lane() >= step) sum += earlier;
   }
-  const int rank = seen + sum - mine;
-  seen += __shfl_sync(kAllLanes, sum, kWarp - 1);
-  return rank;
+  return {sum - mine, __shfl_sync(kAllLanes, sum, kWarp - 1)};
 }
 
-__device__ inline unsigned group_base(const Unit& unit) {
-  unsigned largest = 0, totals = 0;  // the exponents' sum, and above it how many are not 0
-#pragma unroll
-  for (int j = 0; j < kValues; ++j) {
-    const unsigned exponent = exponent_at(unit, j);
-    largest = max(largest, exponent);
-    totals += exponent ? exponent + 0x10000 : 0;
-  }
-#pragma unroll
-  for (int step = 1; step < kGroupUnits; step *= 2) {
-    largest = max(largest, __shfl_xor_sync(kAllLanes, largest, step));
-    totals += __shfl_xor_sync(kAllLanes, totals, step);
-  }
-  const unsigned top = min(largest, (totals & 0xffff) / max(totals >> 16, 1u) + kHeadroom);
-  return max(top, kEscape - 1) - (kEscape - 1);
-}
+// How a group is stored. The header 0 leaves it as it is.
+struct Choice {
+  int header, field_words, bits;  // of its rests and sides, and of its distances
 
-// The units from `count` on must be zero. Returns whether the escapes had room.
-__device__ inline bool pack(const Unit (&units)[kRounds], int count, uint4* block) {
-  const Fields fields(block, count);
-  for (int i = lane(); i < fields.room; i += kWarp) fields.escapes[i] = 0;
-  __syncwarp();
-  int seen = 0;
-#pragma unroll
-  for (int i = 0; i < kRounds; ++i) {
-    const unsigned base = group_base(units[i]);
-    unsigned codes = 0, rests[2] = {};
+  __device__ int cost() const { return 32 * field_words + bits; }
+};
+
+// One of hiradix._codes.KINDS.
+template <int kBits, int kMantissa, int kFirstHeader, int kLeastBase, int kBases>
+struct Kind {
+  static constexpr int kValues = 32 * kGroupWords / kBits, kRestBits = kMantissa + 1;
+  static constexpr int kRestWords = kValues * kRestBits / 32,
+                       kFieldWords = kRestWords + kValues / 32;
+  static constexpr unsigned kExponents = (1u << (kBits - kRestBits)) - 1;
+  static constexpr unsigned kMantissas = (1u << kMantissa) - 1;
+  static constexpr bool kHasZeroStep = kExponents == 255;
+
+  __device__ static bool has(int header) {
+    return header >= kFirstHeader && header < kFirstHeader + kBases;
+  }
+
+  // The value is in the lowest bits, and its neighbours above them.
+  __device__ static unsigned value(const Group& group, int j) {
+    return group[j * kBits / 32] >> (j * kBits % 32);
+  }
+
+  __device__ static int exponent(const Group& group, int j) {
+    return value(group, j) >> kMantissa & kExponents;
+  }
+
+  // From the base to the exponent. Its sign is the side.
+  __device__ static int step(int exponent, int base) {
+    const int step = exponent - base;
+    if (!kHasZeroStep) return step;
+    return exponent ? step + (step >= kZeroStep) : kZeroStep;
+  }
+
+  __device__ static unsigned distance(int step) { return step ^ step >> 31; }
+
+  __device__ static void improve(const Group& group, Choice& best) {
+    int sum = 0, count = 0;
 #pragma unroll
     for (int j = 0; j < kValues; ++j) {
-      const unsigned value = value_at(units[i], j), exponent = exponent_at(units[i], j);
-      // Below the base the difference wraps around, which makes it an escape too.
-      codes |= (exponent ? min(exponent - base - 1, kEscape - 1) + 1 : 0) << (4 * j);
-      rests[j / 4] |= ((value >> 8 & 0x80) | (value & 0x7f)) << (j % 4 * 8);
+      sum += exponent(group, j);
+      count += !kHasZeroStep || exponent(group, j);
     }
-    int rank = rank_escapes(codes, seen);
-    if (const int unit = unit_in(i); unit < count) {
-      fields.rests[unit] = {rests[0], rests[1]};
-      fields.codes[unit] = codes;
-      if (unit % kGroupUnits == 0) fields.bases[unit / kGroupUnits] = base;
+    count = max(count, 1);
+    const int mean = (5 * sum + 6 * count) / (5 * count);
+    const int base = min(max(mean, kLeastBase), kLeastBase + kBases - 1);
+    Choice ours{base - kLeastBase + kFirstHeader, kFieldWords, kValues};
+    unsigned all = 0;
+#pragma unroll
+    for (int j = 0; j < kValues; ++j) {
+      const unsigned zeros = distance(step(exponent(group, j), base));
+      ours.bits += zeros;
+      all |= zeros;
+    }
+    if (all < 32 && ours.cost() < best.cost()) best = ours;
+  }
+
+  // `distances` are zero from the bit `at`, where this lane's start.
+  __device__ static void write(const Group& group, int header, unsigned* fields,
+                               unsigned* distances, unsigned at) {
+    const int base = header - kFirstHeader + kLeastBase;
+    unsigned words[kFieldWords] = {};
+#pragma unroll
+    for (int j = 0; j < kValues; ++j) {
+      const unsigned bits = value(group, j);
+      const unsigned rest = (bits >> (kBits - 1) & 1) << kMantissa | (bits & kMantissas);
+      const int word = j * kRestBits / 32, shift = j * kRestBits % 32;
+      words[word] |= rest << shift;
+      if (shift + kRestBits > 32) words[word + 1] |= rest >> (32 - shift);
+      const int ours = step(exponent(group, j), base);
+      words[kRestWords + j / 32] |= unsigned{ours < 0} << j % 32;
+      at += distance(ours);
+      atomicOr(distances + at / 32, 1u << at % 32);
+      ++at;
     }
 #pragma unroll
-    for (int j = 0; j < kValues; ++j)
-      if ((codes >> (4 * j) & 15) == kEscape && rank < fields.room)
-        fields.escapes[rank++] = exponent_at(units[i], j);
+    for (int i = 0; i < kFieldWords; ++i) fields[i] = words[i];
   }
-  return seen <= fields.room;
+
+  // `at` counts the bits from the block's start. `group` must be zero.
+  __device__ static void read(Group& group, int header, const unsigned* fields,
+                              const unsigned* block, unsigned at) {
+    const int base = header - kFirstHeader + kLeastBase;
+    unsigned words[kFieldWords];
+#pragma unroll
+    for (int i = 0; i < kFieldWords; ++i) words[i] = fields[i];
+#pragma unroll
+    for (int j = 0; j < kValues; ++j) {
+      const unsigned* pair = block + min(at / 32, unsigned{kMostWords - 1});
+      const int length = __ffs(__funnelshift_r(pair[0], pair[1], at));
+      at += length;
+      const int step = words[kRestWords + j / 32] >> j % 32 & 1 ? -length : length - 1;
+      unsigned exponent = (base + step - (kHasZeroStep && step > kZeroStep)) & kExponents;
+      if (kHasZeroStep && step == kZeroStep) exponent = 0;
+      const int word = j * kRestBits / 32, shift = j * kRestBits % 32;
+      unsigned rest = words[word] >> shift;
+      if (shift + kRestBits > 32) rest |= words[word + 1] << (32 - shift);
+      const unsigned sign = (rest >> kMantissa & 1) << (kBits - 1);
+      group[j * kBits / 32] |= (sign | exponent << kMantissa | (rest & kMantissas))
+                               << (j * kBits % 32);
+    }
+  }
+};
+
+// `kinds` has a bit for each of hiradix._codes.KINDS.
+template <typename Visit>
+__device__ void for_kinds(unsigned kinds, Visit visit) {
+  if (kinds & 1) visit(Kind<16, 7, 81, 40, 175>{});
+  if (kinds & 2) visit(Kind<16, 10, 49, 0, 32>{});
+  if (kinds & 4) visit(Kind<8, 3, 1, 0, 16>{});
+  if (kinds & 8) visit(Kind<8, 2, 17, 0, 32>{});
 }
 
-// `units` must be zero. Whatever the block holds, this reads nothing outside it.
-__device__ inline void unpack(uint4* block, int count, Unit (&units)[kRounds]) {
-  const Fields fields(block, count);
-  int seen = 0;
+// The block has `groups`, and zeros after them. Returns the words that it has when packed.
+__device__ inline int pack(unsigned* block, int groups, unsigned kinds) {
+  Group group;
 #pragma unroll
-  for (int i = 0; i < kRounds; ++i) {
-    const int unit = unit_in(i);
-    const unsigned codes = unit < count ? fields.codes[unit] : 0;
-    int rank = rank_escapes(codes, seen);
-    if (unit < count) {
-      const uint2 rests = fields.rests[unit];
-      const unsigned base = fields.bases[unit / kGroupUnits];
+  for (int i = 0; i < kGroupWords; i += 4) {
+    const Unit unit{*reinterpret_cast<uint4*>(block + lane() * kGroupWords + i)};
 #pragma unroll
-      for (int j = 0; j < kValues; ++j) {
-        const unsigned code = codes >> (4 * j) & 15;
-        const unsigned rest = (j < 4 ? rests.x : rests.y) >> (j % 4 * 8);
-        unsigned exponent = code ? (base + code) & 0xff : 0;
-        if (code == kEscape) exponent = fields.escapes[min(rank++, fields.room - 1)];
-        units[i].words[j / 2] |= ((rest & 0x80) << 8 | exponent << 7 | (rest & 0x7f))
-                                 << (j % 2 * 16);
-      }
-    }
+    for (int j = 0; j < 4; ++j) group[i + j] = unit.words[j];
   }
+  __syncwarp();
+  for (int i = lane(); i < kScratchWords / 4; i += kWarp) reinterpret_cast<uint4*>(block)[i] = {};
+  __syncwarp();
+
+  const bool present = lane() < groups;
+  Choice choice{0, present ? kGroupWords : 0, 0};
+  for_kinds(kinds, [&](auto kind) { kind.improve(group, choice); });
+  const int earlier = __shfl_up_sync(kAllLanes, choice.header, 1);
+  const bool changes = present && (lane() == 0 || choice.header != earlier);
+  const unsigned mask = __ballot_sync(kAllLanes, changes);
+  const int head = 1 + (__popc(mask) + 3) / 4;
+  const Sums fields = scan(choice.field_words), bits = scan(choice.bits);
+
+  if (lane() == 0) block[0] = mask;
+  if (changes)
+    reinterpret_cast<uint8_t*>(block + 1)[__popc(mask & ((1u << lane()) - 1))] = choice.header;
+  unsigned* ours = block + head + fields.before;
+  for_kinds(kinds, [&](auto kind) {
+    if (kind.has(choice.header))
+      kind.write(group, choice.header, ours, block + head + fields.total, bits.before);
+  });
+  if (choice.field_words == kGroupWords) {
+#pragma unroll
+    for (int i = 0; i < kGroupWords; ++i) ours[i] = group[i];
+  }
+  __syncwarp();
+  return head + fields.total + (bits.total + 31) / 32;
+}
+
+// The bit that follows the first `values` distances, which are in the words [first, end).
+__device__ inline int find_distance(const unsigned* block, int first, int end, int values) {
+  int word = first, surplus = 0;
+  unsigned ones = 0;  // that word's
+  for (int seen = 0; first < end; first += kWarp) {
+    const unsigned mine = first + lane() < end ? block[first + lane()] : 0;
+    const Sums sums = scan(__popc(mine));
+    const int reached = seen + sums.before + __popc(mine);
+    int found = 0;  // The first lane whose word reaches `values`.
+#pragma unroll
+    for (int step = kWarp / 2; step; step /= 2)
+      if (__shfl_sync(kAllLanes, reached, found + step - 1) < values) found += step;
+    const int its_reach = __shfl_sync(kAllLanes, reached, found);
+    const unsigned its_ones = __shfl_sync(kAllLanes, mine, found);
+    if (seen < values && values <= its_reach)
+      word = first + found, ones = its_ones, surplus = its_reach - values;
+    seen += sums.total;
+  }
+  for (; surplus; --surplus) ones ^= 1u << (31 - __clz(ones));
+  return 32 * word + 32 - __clz(ones);
+}
+
+// The packed block has `words`. Whatever they are, this stays inside the block's scratch.
+__device__ inline void unpack(unsigned* block, int words, int groups, unsigned kinds) {
+  const unsigned mask = block[0];
+  const int nth = __popc(mask << (kWarp - 1 - lane())), head = 1 + (__popc(mask) + 3) / 4;
+  const bool present = lane() < groups;
+  const int header = present ? reinterpret_cast<uint8_t*>(block)[3 + nth] : 0;
+  int field_words = present ? kGroupWords : 0, values = 0;
+  for_kinds(kinds, [&](auto kind) {
+    if (kind.has(header)) field_words = kind.kFieldWords, values = kind.kValues;
+  });
+  const Sums fields = scan(field_words);
+  const int at = find_distance(block, head + fields.total, words, scan(values).before);
+
+  const unsigned* ours = block + head + fields.before;
+  Group group = {};
+  for_kinds(kinds, [&](auto kind) {
+    if (kind.has(header)) kind.read(group, header, ours, block, at);
+  });
+  if (field_words == kGroupWords) {
+#pragma unroll
+    for (int i = 0; i < kGroupWords; ++i) group[i] = ours[i];
+  }
+  __syncwarp();
+#pragma unroll
+  for (int i = 0; i < kGroupWords; i += 4)
+    *reinterpret_cast<uint4*>(block + lane() * kGroupWords + i) = {group[i], group[i + 1],
+                                                                   group[i + 2], group[i + 3]};
+  __syncwarp();
 }
 
 }  // namespace hiradix

@@ -24,8 +24,9 @@ struct Pages {
 
 // A component's hiradix._format.PageFormat.
 struct Format {
-  int64_t raw_bytes, value_bytes;
-  uint32_t planes;  // a bit for each that this rank copies
+  int64_t raw_bytes, longest_bytes;  // of a slice, and of one that packing does not shorten
+  uint32_t kinds;                    // a bit for each of hiradix._codes.KINDS
+  uint32_t planes;                   // a bit for each that this rank copies
 };
 
 inline int count_planes(uint32_t planes) { return __builtin_popcount(planes); }
@@ -36,19 +37,33 @@ struct Run {
   int64_t offset;        // in the host arena
 };
 
+// Where on the host the packed pages from Pages::numbers[index] go on, if they overflow.
+struct Spill {
+  int32_t index, pages;
+  int64_t offset;
+};
+
+// On the host, for each plane and for each of a backup's `pages`: the bytes of its packed slice.
+struct Sizes {
+  int32_t* first;  // of the transfer's first page
+  int64_t pages;
+};
+
 // Pages [first, first + count) of a list of runs, in the host format. Planes lie plane_bytes
 // apart from `base`: on the host all of them, and in a stage only those of format.planes. In a
 // stage the slices lie end to end, and on the host at their runs' offsets.
 struct Slices {
   Pages pages;
   Format format;
-  bool* overflowed;  // on the host, beside Pages::numbers
+  Sizes sizes;
   const Run* runs;
-  int run_count, first, count;
-  int blocks;  // the most that may work on them, over all planes
+  const Spill* spills;
+  int run_count, spill_count, first, count;
+  int warps;   // the most that may work on them, over all planes
+  int blocks;  // in each plane. move_pages sets it.
   bool staged, packed;
-  char* base;
-  int64_t slice_bytes, plane_bytes;
+  char *base, *host;
+  int64_t slice_bytes, plane_bytes, host_plane_bytes;
 };
 
 void move_pages(bool to_pools, std::vector<Slices> all, cudaStream_t stream);

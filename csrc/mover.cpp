@@ -1,12 +1,14 @@
 #include "mover.h"
 
 #include <algorithm>
+#include <set>
 
 namespace hiradix {
 namespace {
 
-// Enough to fill the link. A kernel that touches the host holds its blocks for the whole copy.
-constexpr int kFragmentBlocks = 16;
+// Enough to fill the link. A kernel that touches the host holds its warps for the whole copy.
+// Unpacking needs more, as it must read a block's place before it can read the block.
+constexpr int kFragmentWarps = 256, kPackedFragmentWarps = 512;
 
 }  // namespace
 
@@ -16,11 +18,15 @@ struct Mover::Work {
   Job job;
   std::optional<Job> after{};
   std::vector<Run> runs{};
+  std::vector<Spill> spills{};
+  std::vector<size_t> spill_starts{0};  // by transfer
   std::vector<List> long_runs{}, fragments{};
   std::function<void(Work&)> resolve{};  // Null once it has set the next two.
   std::vector<Event> producers{};
   Run* runs_on_device = nullptr;
   bool launched = false;
+
+  Spill* spills_on_device() const { return reinterpret_cast<Spill*>(runs_on_device + runs.size()); }
 
   // The list's planes in the wave that is being queued.
   uint32_t planes_of(const List& list) const {
@@ -40,9 +46,9 @@ Mover::Mover(const Setup& setup)
   for (int i = 0; i < setup.stages; ++i) stages_.push_back({setup.ring + i * setup.stage_bytes});
   OnDevice on(setup.device);
   // Wide and short: such a kernel fits between GEMMs, where a narrow one falls behind.
-  check(cudaDeviceGetAttribute(&stage_blocks_, cudaDevAttrMultiProcessorCount, setup.device),
+  check(cudaDeviceGetAttribute(&stage_warps_, cudaDevAttrMultiProcessorCount, setup.device),
         "cudaDeviceGetAttribute");
-  stage_blocks_ *= 2;
+  stage_warps_ *= 32;
 }
 
 Job Mover::submit(std::vector<Transfer> transfers, const std::vector<int>& waves,
@@ -52,9 +58,7 @@ Job Mover::submit(std::vector<Transfer> transfers, const std::vector<int>& waves
   const Job job(setup_.device, waves);
   Work work{std::move(transfers), *std::max_element(waves.begin(), waves.end()), job};
   if (after) work.after = *after;
-  for (size_t t = 0; t < work.transfers.size(); ++t)
-    for (bool staged : {true, false})
-      for (bool packed : {true, false}) list_runs(work, t, staged, packed);
+  for (size_t t = 0; t < work.transfers.size(); ++t) list_transfer(work, t);
   work.resolve = [&](Work& self) {
     const std::vector<uintptr_t> addresses = resolve();
     for (size_t t = 0; t < self.transfers.size(); ++t)
@@ -103,22 +107,42 @@ void Mover::wait_for_streams() const {
   cudaStreamSynchronize(setup_.kernels);
 }
 
-// Joins neighbouring extents, and lists those of one kind.
-void Mover::list_runs(Work& work, size_t transfer, bool staged, bool packed) const {
-  const auto& extents = work.transfers[transfer].extents;
-  List list{transfer, work.runs.size(), 0, 0, 0, packed};
+void Mover::list_transfer(Work& work, size_t transfer) const {
+  std::set<std::pair<int64_t, bool>> shapes;
+  int32_t index = 0;
+  for (auto [offset, pages, slice, format, spill, spill_stride] :
+       work.transfers[transfer].extents) {
+    shapes.insert({slice, format == kPacked});
+    if (spill_stride) work.spills.push_back({index, pages, spill});
+    index += pages;
+  }
+  work.spill_starts.push_back(work.spills.size());
+  for (bool staged : {true, false})
+    for (auto [slice, packed] : shapes)
+      list_runs(work, {transfer, work.runs.size(), 0, 0, slice, packed}, staged);
+}
+
+// Joins neighbouring extents, and fills the empty `list` with those that belong in it.
+void Mover::list_runs(Work& work, List list, bool staged) const {
+  const Transfer& transfer = work.transfers[list.transfer];
+  const auto& extents = transfer.extents;
+  const int planes = std::min(count_planes(transfer.format.planes), work.most_planes);
+  const int64_t slice = list.slice_bytes;
+  const auto belongs = [&](size_t i) {
+    return std::get<2>(extents[i]) == slice && (std::get<3>(extents[i]) == kPacked) == list.packed;
+  };
   int32_t index = 0;
   for (size_t i = 0; i < extents.size();) {
-    auto [offset, pages, slice, format] = extents[i];
-    while (++i < extents.size() && std::get<0>(extents[i]) == offset + pages * slice &&
-           std::get<3>(extents[i]) == format)
+    const bool ours = belongs(i);
+    const int64_t offset = std::get<0>(extents[i]);
+    int32_t pages = std::get<1>(extents[i]);
+    while (++i < extents.size() && ours && belongs(i) &&
+           std::get<0>(extents[i]) == offset + pages * slice)
       pages += std::get<1>(extents[i]);
-    const int planes = count_planes(work.transfers[transfer].format.planes);
-    const bool fits = slice * std::min(planes, work.most_planes) <= setup_.stage_bytes;
-    if (staged == (fits && pages * slice >= setup_.dma_bytes) && packed == (format == kPacked)) {
+    const bool fits = slice * planes <= setup_.stage_bytes;
+    if (ours && staged == (fits && pages * slice >= setup_.dma_bytes)) {
       work.runs.push_back({list.pages, index, offset});
       list.pages += pages;
-      list.slice_bytes = slice;
     }
     index += pages;
   }
@@ -213,6 +237,8 @@ void Mover::launch(Work& work, const std::vector<Share>& shares) {
     // Only kernels touch the pools, so a restore's DMA may start while a forward still runs.
     for (const Event& producer : work.producers) producer.block(setup_.kernels);
     upload(work.runs_on_device, work.runs.data(), work.runs.size() * sizeof(Run), setup_.kernels);
+    if (const size_t size = work.spills.size() * sizeof(Spill))
+      upload(work.spills_on_device(), work.spills.data(), size, setup_.kernels);
   }
   std::vector<Slices> slices;
   for (const auto& [list, first, count, staged] : shares) {
@@ -221,7 +247,9 @@ void Mover::launch(Work& work, const std::vector<Share>& shares) {
     share.pages = transfer.pages;
     share.format = transfer.format;
     share.format.planes = work.planes_of(*list);
-    share.overflowed = transfer.overflowed;
+    share.sizes = transfer.sizes;
+    share.spills = work.spills_on_device() + work.spill_starts[list->transfer];
+    share.spill_count = work.spill_starts[list->transfer + 1] - work.spill_starts[list->transfer];
     share.runs = work.runs_on_device + list->begin;
     share.run_count = list->end - list->begin;
     share.first = first;
@@ -231,7 +259,9 @@ void Mover::launch(Work& work, const std::vector<Share>& shares) {
     share.staged = staged;
     share.base = staged ? staged : setup_.host;
     share.plane_bytes = staged ? count * list->slice_bytes : setup_.plane_bytes;
-    share.blocks = staged ? stage_blocks_ : kFragmentBlocks;
+    share.host = setup_.host;
+    share.host_plane_bytes = setup_.plane_bytes;
+    share.warps = staged ? stage_warps_ : list->packed ? kPackedFragmentWarps : kFragmentWarps;
   }
   move_pages(setup_.restore, std::move(slices), setup_.kernels);
 }

@@ -27,17 +27,18 @@
 namespace hiradix {
 
 constexpr int kPacked = 1;  // hiradix._plans.PACKED
+constexpr size_t kExtentBytes = sizeof(Run) + sizeof(Spill);
 
 // One component's share of a copy: its host extents, in the order of its page numbers.
 struct Transfer {
   Pages pages;
   Format format;
-  bool* overflowed;  // Null unless the copy packs.
-  // hiradix._plans.Extent: the offset, pages, stride and format.
-  std::vector<std::tuple<int64_t, int32_t, int64_t, int>> extents;
+  Sizes sizes;
+  // hiradix._plans.Extent: the offset, pages, stride and format, and the spill's offset and stride.
+  std::vector<std::tuple<int64_t, int32_t, int64_t, int, int64_t, int64_t>> extents;
 };
 
-// Gives device addresses: each transfer's page numbers, and then a Run's room for each extent.
+// Gives device addresses: each transfer's page numbers, and then kExtentBytes for each extent.
 // It is called on the caller's thread, but late, so that a restore's first DMA hides its cost.
 using Resolve = std::function<std::vector<uintptr_t>()>;
 
@@ -74,7 +75,8 @@ class Mover {
     char* memory;
     Event filled{}, drained{};
   };
-  // A transfer's long runs or its fragments, raw or packed, as a range of the copy's runs.
+  // A transfer's long runs or its fragments, of one format and stride, as a range of the copy's
+  // runs.
   struct List {
     size_t transfer, begin, end;
     int pages;
@@ -89,7 +91,8 @@ class Mover {
   };
   struct Work;
 
-  void list_runs(Work& work, size_t transfer, bool staged, bool packed) const;
+  void list_transfer(Work& work, size_t transfer) const;
+  void list_runs(Work& work, List list, bool staged) const;
   void queue_wave(Work& work);
   void queue_stage(Work& work, Stage& stage, const std::vector<Share>& shares);
   void queue_dma(const Work& work, const std::vector<Share>& shares);
@@ -98,7 +101,7 @@ class Mover {
 
   const Setup setup_;
   const cudaStream_t first_, last_;
-  int stage_blocks_ = 0;
+  int stage_warps_ = 0;
   std::vector<Stage> stages_;
   size_t next_stage_ = 0;
   Event handover_;

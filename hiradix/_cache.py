@@ -58,7 +58,7 @@ class PrefixCache:
         device: by default that of `pools`, or else the GPU if there is one.
         host_memory: the host tier's budget, for all components of this rank.
         verify: the canary's mode.
-        pack: whether the host tier packs bf16, without loss. By default it does on a GPU.
+        pack: whether the host tier packs KV, without loss. By default it does on a GPU.
         group: the gloo group of the ranks that make the same calls. See `poll`.
         identical_ranks: each run of so many ranks of the group has the same KV, apart from state
             and `sharded` buffers. Those on one machine keep one copy, in all their host memory.
@@ -178,8 +178,8 @@ class PrefixCache:
         """Take in the copies and checks that have ended, and return the canary's findings.
 
         A lone rank need not call it. With a `group`, every rank must, at the same points: this,
-        `verdict`, `synchronize` and `close` are collective, and with packing or `identical_ranks`
-        so is `acquire`.
+        `verdict`, `synchronize` and `close` are collective, and with `identical_ranks` so is
+        `acquire`.
         """
         return self._context.call(lambda: self._context.runtime.poll())
 

@@ -1,9 +1,8 @@
 """Where a page's bytes lie on the host.
 
-A page's buffers are laid end to end in layer order and cut into a slice for each plane. Where a
-page can be packed, each slice has a sixteenth of its bf16 buffers and then a sixteenth of the rest,
-such as the canary's tag. Packing shortens the first of these. A byte lies in the same plane either
-way, which lets one copy follow another plane by plane.
+A page's buffers are laid end to end in layer order and cut into a slice for each plane. Each slice
+is packed by itself, so a byte lies in the same plane either way, which lets one copy follow another
+plane by plane.
 
 Ranks that share an arena take the planes in turn, and each writes only its own. So no two write the
 same byte, every link carries a share, and runs are as long as in a private arena. What differs
@@ -18,19 +17,16 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, fields
-from itertools import takewhile
 from typing import NamedTuple
 
+from hiradix._codes import CONTENTS, KINDS, Content, Kind
 from hiradix._errors import InvalidArgumentError
 from hiradix._layout import Component, Layout
-from hiradix._plans import ALIGN, PACKED, PLANES, ArenaShape, Direction, round_up
+from hiradix._plans import ALIGN, PLANES, ArenaShape, Direction, round_up
 from hiradix._units import format_size
 
-BLOCK_UNITS = 128
-GROUP_UNITS = 16
-"""In units of `ALIGN` bytes: the values that share an escape area, and a base exponent."""
-
-_MAX_PACKED = 0.78
+_SHORTEST_PACKED = 512  # A shorter slice has too little for a warp to do.
+_ALLOWANCE = 32  # A short slice needs more than its share, for its fields and for chance.
 
 
 class Sharers(NamedTuple):
@@ -64,21 +60,12 @@ def sharers_of(layout: Layout) -> Sharers:
     return layout.sharers if isinstance(layout, SharedLayout) else ALONE
 
 
-def packed_size(size: int) -> int:
-    """What `size` bytes of bf16 take: 12 bits a value, the bases, and room for 2-4% of escapes."""
-
-    def block(units: int) -> int:
-        return round_up(12 * units + -(-units // GROUP_UNITS) + max(8, units // 4 - 4), ALIGN)
-
-    whole, rest = divmod(size // ALIGN, BLOCK_UNITS)
-    return whole * block(BLOCK_UNITS) + (block(rest) if rest else 0)
+def is_worth_packing(packed: int, raw: int) -> bool:
+    return packed <= raw - raw // 50
 
 
 class Piece(NamedTuple):
-    """`size` bytes at `start` of a host page, which a buffer's page has from `offset`.
-
-    `start` counts through the bf16 of all planes, and then through their rest.
-    """
+    """`size` bytes at `start` of a host page, which a buffer's page has from `offset`."""
 
     start: int
     size: int
@@ -92,31 +79,16 @@ class PageFormat:
 
     pieces: tuple[Piece, ...]
     slice_bytes: int
-    value_bytes: int
-    """Each slice starts with this many bytes of bf16 that are worth packing."""
+    kinds: tuple[Kind, ...]
+    """The floats that packing looks for. There are none in a page that is not worth packing."""
+    usual_bytes: int
+    """What a slice of real KV needs when it is packed."""
     written: range
     read: range
-
-    @property
-    def rest_bytes(self) -> int:
-        return self.slice_bytes - self.value_bytes
-
-    @property
-    def packed_bytes(self) -> int:
-        """A packed page's slice. It equals `slice_bytes` for a page that cannot be packed."""
-        return packed_size(self.value_bytes) + self.rest_bytes
-
-    def stride(self, format_: int) -> int:
-        return self.packed_bytes if format_ == PACKED else self.slice_bytes
 
     def planes(self, direction: Direction) -> range:
         """Those that this rank copies."""
         return self.written if direction == "backup" else self.read
-
-    def plane_of(self, byte: int) -> int:
-        if byte < PLANES * self.value_bytes:
-            return byte // self.value_bytes
-        return (byte - PLANES * self.value_bytes) // self.rest_bytes
 
     @classmethod
     def of(cls, layout: Layout) -> tuple[PageFormat, ...]:
@@ -131,18 +103,15 @@ class PageFormat:
             _Item(i, layout.buffer_bytes(b), sharers.ranks > 1 and (b.sharded or component.state))
             for i, b in enumerate(component.buffers)
         ]
-        leading = len([*takewhile(lambda b: b.dtype == "bfloat16", component.buffers)])
-        head, tail = items[:leading], items[leading:]
-        values = _width(head, sharers)
-        size = values + _width(tail, sharers)
-        if not (2 * values > size >= least and packed_size(values) <= _MAX_PACKED * values):
-            head, tail, values, size = [], items, 0, max(_width(items, sharers), least)
-        pieces = [
-            *_lay_out(head, 0, values, sharers),
-            *_lay_out(tail, PLANES * values, size - values, sharers),
-        ]
+        size = max(_width(items, sharers), least)
         read = sharers.planes if all(item.sharded for item in items) else range(PLANES)
-        return cls(tuple(sorted(pieces)), size, values, sharers.planes, read)
+        contents = [CONTENTS.get(buffer.dtype, Content()) for buffer in component.buffers]
+        packed = sum(i.size * 1000 // c.ratio for i, c in zip(items, contents, strict=True))
+        usual = round_up(size * packed // (sum(i.size for i in items) or 1) + _ALLOWANCE, ALIGN)
+        packs = size >= _SHORTEST_PACKED and is_worth_packing(usual, size)
+        kinds = tuple(k for k in KINDS if packs and any(k in c.kinds for c in contents))
+        pieces = tuple(sorted(_lay_out(items, size, sharers)))
+        return cls(pieces, size, kinds, usual if packs else size, sharers.planes, read)
 
 
 def require_host_page(layout: Layout, budget: int) -> None:
@@ -167,7 +136,7 @@ def last_planes(layout: Layout) -> dict[int, int]:
     for component, page in zip(layout.components, PageFormat.of(layout), strict=True):
         for start, size, buffer, _ in page.pieces:
             layer = component.buffers[buffer].layer
-            planes[layer] = max(page.plane_of(start + size - 1), planes.get(layer, 0))
+            planes[layer] = max((start + size - 1) // page.slice_bytes, planes.get(layer, 0))
     return planes
 
 
@@ -191,14 +160,12 @@ def _width(items: Sequence[_Item], sharers: Sharers) -> int:
     return _share(items, PLANES, sharded=False) + _own_width(items, sharers)
 
 
-def _lay_out(items: Sequence[_Item], start: int, width: int, sharers: Sharers) -> Iterator[Piece]:
-    """The items' pieces in `PLANES` slices of `width`, which lie end to end from `start`."""
+def _lay_out(items: Sequence[_Item], width: int, sharers: Sharers) -> Iterator[Piece]:
+    """The items' pieces in `PLANES` slices of `width`, which lie end to end."""
     own = _own_width(items, sharers)
-    common = [(start + plane * width, width - own) for plane in range(PLANES)]
-    ours = [(start + (plane + 1) * width - own, own) for plane in sharers.planes]
-    yield from _fill(
-        [i for i in items if not i.sharded], common if own else [(start, PLANES * width)]
-    )
+    common = [(plane * width, width - own) for plane in range(PLANES)]
+    ours = [((plane + 1) * width - own, own) for plane in sharers.planes]
+    yield from _fill([i for i in items if not i.sharded], common if own else [(0, PLANES * width)])
     yield from _fill([i for i in items if i.sharded], ours)
 
 

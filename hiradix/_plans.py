@@ -14,6 +14,7 @@ ones without shortening the runs, and splitting a run moves no bytes.
 
 from __future__ import annotations
 
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Literal, NamedTuple, TypeAlias
 
@@ -37,19 +38,45 @@ RAW, PACKED = 0, 1
 
 
 class Extent(NamedTuple):
-    """`pages` consecutive host pages, `stride` bytes apart, from `offset` in a first plane."""
+    """`pages` consecutive host pages, `stride` bytes apart, from `offset` in a first plane.
+
+    A packed slice that overflows goes on in its page's spill, and those are consecutive too.
+    """
 
     offset: int
     pages: int
     stride: int
     format: int = RAW
+    spill_offset: int = 0
+    spill_stride: int = 0
 
     @property
     def end(self) -> int:
         return self.offset + self.pages * self.stride
 
+    @property
+    def spans(self) -> tuple[Extent, ...]:
+        """Without its spill, and then that spill if it has one."""
+        offset, pages, stride, format_, spill_offset, spill_stride = self
+        if not spill_stride:
+            return (self,)
+        return Extent(offset, pages, stride, format_), Extent(spill_offset, pages, spill_stride)
+
     def piece(self, first: int, pages: int) -> Extent:
-        return Extent(self.offset + first * self.stride, pages, self.stride, self.format)
+        offset, _, stride, format_, spill_offset, spill_stride = self
+        spill_offset += first * spill_stride
+        return Extent(offset + first * stride, pages, stride, format_, spill_offset, spill_stride)
+
+
+def join_extents(extents: Iterable[Extent]) -> tuple[Extent, ...]:
+    """The same pages in fewer extents."""
+    joined: list[Extent] = []
+    for extent in extents:
+        if joined and (last := joined[-1]).piece(last.pages, extent.pages) == extent:
+            joined[-1] = last.piece(0, last.pages + extent.pages)
+        else:
+            joined.append(extent)
+    return tuple(joined)
 
 
 class Transfer(NamedTuple):
@@ -63,25 +90,37 @@ class Transfer(NamedTuple):
 class CopyPlan(NamedTuple):
     """A copy. Plans of one direction run in the order of their ids, which start at 1.
 
-    A restore runs after the backup whose id is `after`, unless that is 0.
+    A restore runs after the backup whose id is `after`, unless that is 0. A backup that is a
+    `survey` reports its pages' sizes even if none overflows.
     """
 
     id: int
     direction: Direction
     transfers: tuple[Transfer, ...]
     after: int = 0
+    survey: bool = False
 
 
 class CopyResult(NamedTuple):
     """A copy that no longer touches either end. `error` says why it failed.
 
-    `overflowed` has the host offsets of a backup's pages that did not pack. They hold nothing.
+    If a backup reports `sizes`, they have an int32 for each of its pages: the bytes of its longest
+    packed slice, or 0 if it is raw.
     """
 
     id: int
     error: str | None = None
     seconds: float = 0.0
-    overflowed: tuple[int, ...] = ()
+    sizes: bytes = b""
+
+
+def merge_results(results: Sequence[CopyResult]) -> CopyResult:
+    """One copy's result, from those of all its ranks."""
+    errors = (result.error for result in results if result.error is not None)
+    sizes = [np.frombuffer(result.sizes, np.int32) for result in results if result.sizes]
+    largest = np.maximum.reduce(sizes).tobytes() if sizes else b""
+    seconds = max(result.seconds for result in results)
+    return CopyResult(results[0].id, next(errors, None), seconds, largest)
 
 
 def round_up(value: int, unit: int) -> int:

@@ -15,7 +15,7 @@ from hiradix._layout import Layout
 from hiradix._planner.contract import Planner
 from hiradix._planner.owners.device import DeviceOwner
 from hiradix._planner.scope import operation
-from hiradix._plans import PLANES, ArenaShape, CopyResult, Direction
+from hiradix._plans import PLANES, ArenaShape, CopyResult, Direction, merge_results
 from hiradix._stats import Stats
 from hiradix._store.pools import Pools
 from hiradix._transfer.engine import MakeEngine, Resolve
@@ -110,7 +110,7 @@ class Runtime(Generic[AnyOwner]):
             "the ranks that share it": sharers_of(layout).ranks,
             "pack": self._pack,
             "the bytes of a page on the host, raw and packed": [
-                (PLANES * page.slice_bytes, self._pack and PLANES * page.packed_bytes)
+                (PLANES * page.slice_bytes, self._pack and PLANES * page.usual_bytes)
                 for page in PageFormat.of(layout)
             ],
         }
@@ -125,9 +125,6 @@ class Runtime(Generic[AnyOwner]):
         if backups or restores:
             self.planner.retire(map(_result, (*backups, *restores)))
             self.planner.owner.settle()
-            if copies and self.planner.ledger.in_flight:  # Pages that overflowed, going again.
-                redone, *_ = self._agree(self._finished("backup", True), [], [])
-                self.planner.retire(map(_result, redone))
         violations = list(dict.fromkeys(v for verdict in verdicts for v in self._judge(verdict)))
         self.planner.stats.violations += len(violations)
         return violations
@@ -137,8 +134,12 @@ class Runtime(Generic[AnyOwner]):
 
     def _finished(self, direction: Direction, wait: bool) -> list[Outcome]:
         return [
-            Outcome(id_, overflowed if error is None else (error,), seconds)
-            for id_, error, seconds, overflowed in self.executor.finished(direction, wait=wait)
+            Outcome(
+                result.id,
+                (result,) * (result.error is not None or bool(result.sizes)),
+                result.seconds,
+            )
+            for result in self.executor.finished(direction, wait=wait)
         ]
 
     def _judge(self, verdict: Outcome) -> list[Violation]:
@@ -156,9 +157,8 @@ class Runtime(Generic[AnyOwner]):
 
 
 def _result(outcome: Outcome) -> CopyResult:
-    """A copy's problems, from all ranks, are errors as text and overflowed pages as offsets."""
-    for problem in outcome.problems:
-        if isinstance(problem, str):
-            logger.error("copy %d failed: %r", outcome.id, problem)
-            return CopyResult(outcome.id, problem)
-    return CopyResult(outcome.id, None, outcome.seconds, tuple(set(outcome.problems)))
+    """A copy's problems are the results of the ranks that have an error or sizes to report."""
+    result = merge_results([CopyResult(outcome.id, None, outcome.seconds), *outcome.problems])
+    if result.error is not None:
+        logger.error("copy %d failed: %r", result.id, result.error)
+    return result._replace(seconds=outcome.seconds)

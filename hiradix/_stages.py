@@ -49,7 +49,7 @@ def padded(layout: Layout, stages: Sequence[Sequence[int]]) -> Layout:
 class StageRuntime(Runtime[AnyOwner]):
     """A copy ends `lag` polls after the first that saw it, which waits for it if need be.
 
-    It does not pack, because a page might overflow on one stage alone. A shared arena needs the
+    It does not pack, because each stage's pages would need another stride. A shared arena needs the
     group of this `stage`, whose ranks do run in step.
     """
 

@@ -96,7 +96,7 @@ def _families(cache: _Cache) -> Iterator[_Family]:
     yield _one("failed_copies_total", "Copies that failed.", s.failed_copies)
     yield _by(
         "packed_pages_total",
-        "Packed backups of pages: they fit, or overflowed and were redone raw or dropped.",
+        "Packed backups of pages: they fit, or overflowed and keep their raw size.",
         "result",
         fit=s.packed_pages,
         redone=s.overflow_redone_pages,

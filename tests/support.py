@@ -48,9 +48,9 @@ def kv_bytes(buffer, tokens, namespace=None, at=slice(None)):
     columns = np.arange(1, buffer.row_bytes // 2 + 2, 2, dtype=np.uint64)
     words = state[:, None] * (columns * np.uint64(0xD1342543DE82EF95)) >> np.uint64(32)
     rows = words.astype(np.uint32).view(np.uint8)[:, : buffer.row_bytes].copy()
-    if buffer.dtype == "bfloat16":  # Eight exponents.
+    if buffer.dtype == "bfloat16":  # Four exponents.
         tame = np.array(tokens, np.uint64)[at] < WILD
-        rows[tame, 1::2] = rows[tame, 1::2] & 0x83 | 0x3C
+        rows[tame, 1::2] = rows[tame, 1::2] & 0x81 | 0x3C
     return torch.from_numpy(rows)
 
 

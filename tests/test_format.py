@@ -24,11 +24,9 @@ def formats(layout, ranks):
 def test_every_byte_has_one_place_one_writer_and_is_read_by_its_rank(shapes, ranks):
     buffers = [Buffer(i, "b", (n,), dtype, sharded=own) for i, (n, dtype, own) in enumerate(shapes)]
     pages = formats(Layout([Component("full", buffers)], 1), ranks)
-    assert len({(page.slice_bytes, page.value_bytes) for page in pages}) == 1
+    assert len({(page.slice_bytes, page.usual_bytes, page.kinds) for page in pages}) == 1
     assert sorted(plane for page in pages for plane in page.written) == list(range(PLANES))
-    first = pages[0]
-    planes = np.arange(PLANES)
-    plane_of = np.concatenate([planes.repeat(first.value_bytes), planes.repeat(first.rest_bytes)])
+    plane_of = np.arange(PLANES).repeat(pages[0].slice_bytes)
 
     def contents(rank, piece):
         tag = piece.buffer + 8 * rank * buffers[piece.buffer].sharded
@@ -57,7 +55,7 @@ def test_an_identical_page_takes_what_it_takes_on_one_rank(ranks):
         [Component("full", [Buffer(i, "kv", (576,), "bfloat16") for i in range(61)])], 1
     )
     (alone,), page = formats(layout, 1), formats(layout, ranks)[-1]
-    assert page.slice_bytes == alone.slice_bytes > page.packed_bytes == alone.packed_bytes
+    assert page.slice_bytes == alone.slice_bytes > page.usual_bytes == alone.usual_bytes
 
 
 @pytest.mark.parametrize("ranks", [2, 4, 8, 16])

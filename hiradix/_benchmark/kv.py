@@ -22,6 +22,11 @@ class Sample(NamedTuple):
     source: str
     values: torch.Tensor
 
+    def as_fp8(self) -> torch.Tensor:
+        """E4M3 without a scale, as the servers store it by default."""
+        largest = torch.finfo(torch.float8_e4m3fn).max
+        return self.values.clamp(-largest, largest).to(torch.float8_e4m3fn)
+
     def save(self, path: Path) -> None:
         try:
             with path.open("xb") as file:

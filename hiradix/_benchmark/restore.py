@@ -42,7 +42,7 @@ class Case:
 class RestoreBench:
     """A cache with scattered device pages, whose full host arena has been turned over.
 
-    It packs the rows of `kv`, tiled over its pools. Without that it moves random bits, raw.
+    It packs the rows of `kv`, tiled over pools of their dtype. Without that it moves random bits, raw.
     """
 
     def __init__(
@@ -54,11 +54,12 @@ class RestoreBench:
         **options: Any,
     ) -> None:
         self.case, self._device, self._kv = case, device, kv
+        dtype = torch.bfloat16 if kv is None else kv.dtype
         self._layout = layout = Layout.for_attention(
             [_WINDOW, None] * (LAYERS // 2),
             kv_heads=1,
-            head_dim=case.row_bytes // 2,
-            dtype="bfloat16",
+            head_dim=case.row_bytes // dtype.itemsize,
+            dtype=dtype,
             page_size=case.page_size,
         )
         self._length = self._length_for(case.bytes)
@@ -70,7 +71,7 @@ class RestoreBench:
         self._pools = {
             (buffer.layer, buffer.name): torch.empty(
                 (layout.pages_for(tokens[component.name]) + 2, case.page_size, *buffer.shape),
-                dtype=torch.bfloat16,
+                dtype=dtype,
                 device=device,
             )
             for component in layout.components
@@ -88,7 +89,13 @@ class RestoreBench:
             self._random.shuffle(pages.contents())
         self._scramble()
         self._recent: list[Tokens] = []
-        self._churn((1 + _TURNOVERS) * case.host_bytes * options.get("identical_ranks", 1))
+        # The torch path packs slowly, and is no faster for long runs.
+        turnovers = _TURNOVERS if kv is None or self.engine == "cuda" else 0
+        self._churn((1 + turnovers) * case.host_bytes * options.get("identical_ranks", 1))
+
+    @property
+    def engine(self) -> str:
+        return self.cache._context.runtime.executor.engine.name
 
     def median_run_bytes(self) -> float:
         """Of the arena's extents, in one plane: what one DMA descriptor can move."""
@@ -98,7 +105,7 @@ class RestoreBench:
         """The bytes of KV on the host, over the bytes that they take there."""
         extents = self._extents()
         held = sum(extent.pages * self._layout.page_bytes[c] for c, extent in extents)
-        return held / sum(PLANES * extent.pages * extent.stride for _, extent in extents)
+        return held / sum(PLANES * e.pages * (e.stride + e.spill_stride) for _, e in extents)
 
     def measure(self, repeats: int, *, gemms: bool) -> dict[str, Any]:
         """Medians. Each repeat has a new prompt, and the first one only warms up."""
@@ -130,8 +137,6 @@ class RestoreBench:
         cache.synchronize()
         seconds = time.perf_counter() - started
         moved = cache.stats().backup_bytes - before.backup_bytes
-        redone = cache.stats().overflow_redone_pages - before.overflow_redone_pages
-        moved -= redone * self._layout.page_bytes[FULL]  # These went twice.
         sample = {"backup_bytes": moved, "backup_gbps": moved / seconds / 1e9}
         with cache.acquire(prompt) as lease:
             expected = self._read(cache.prepare([(lease, prompt[lease.hit :])]))
@@ -219,9 +224,11 @@ class RestoreBench:
             if self._kv is None:
                 pool.view(torch.int32).random_(-(2**31), 2**31)
             else:  # An odd period and a new start, so that a misplaced or stale page shows.
+                bits = torch.int16 if pool.dtype.itemsize == 2 else torch.uint8
                 row = self._kv[i % len(self._kv), : self._kv.shape[1] - 1 + self._kv.shape[1] % 2]
-                row = row.roll(int(self._random.integers(len(row))))
-                pool.view(-1).copy_(row.repeat(pool.numel() // len(row) + 1)[: pool.numel()])
+                row = row.view(bits).roll(int(self._random.integers(len(row))))
+                tiled = row.repeat(pool.numel() // len(row) + 1)[: pool.numel()]
+                pool.view(bits).view(-1).copy_(tiled)
         settle(self._device)
 
     def _prompt(self, length: int) -> Tokens:
@@ -243,7 +250,7 @@ class RestoreBench:
             self._churn(size)
             self.cache.evict_device()
             self.cache.synchronize()
-            if arena.free + planner.radix.order.spare_host_bytes < arena.capacity // 20:
+            if arena.free + planner.radix.order.spare_host_bytes < arena.capacity // 16:
                 return
             size = 1
 

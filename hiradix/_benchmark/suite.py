@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from hiradix._benchmark.burst import measure_burst
 from hiradix._benchmark.kv import Sample
 from hiradix._benchmark.link import measure_link, measure_pinning, random_host_bytes
 from hiradix._benchmark.peers import measure_peers
@@ -20,6 +21,7 @@ ROW_BYTES = (256, 584, 1024, 2048)
 PAGE_SIZES = (1, 16, 64)
 _SMALL_BYTES = 1 << 20
 _MIN_HOST_BYTES = 128 << 20
+_PACKING = ("pack_ratio", "packed_pages", "overflowed_pages")
 
 
 def run_suite(
@@ -51,19 +53,17 @@ def run_suite(
     def measure(case: Case, verify: Verify) -> dict[str, Any]:
         rig = RestoreBench(case, device, verify)
         with rig.cache:
-            report["engine"] = rig.cache._context.runtime.executor.engine.name
+            report["engine"] = rig.engine
             return rig.measure(repeats, gemms=gemms and verify == "off")
 
     def measure_packed(case: Case) -> dict[str, Any]:
-        rig = RestoreBench(case, device, kv=sample.values.to(device))
-        with rig.cache:
-            found, stats = rig.measure(repeats, gemms=gemms), rig.cache.stats()
-            return {
-                **{f"packed_{key}": found[key] for key in found if key.endswith(("gbps", "ms"))},
-                "pack_ratio": rig.pack_ratio(),
-                "packed_pages": stats.packed_pages,
-                "overflowed_pages": stats.overflow_redone_pages + stats.overflow_dropped_pages,
-            }
+        found = _measure_packed(case, sample.values.to(device), repeats, gemms=gemms)
+        speeds = {f"packed_{key}": found[key] for key in found if key.endswith(("gbps", "ms"))}
+        return speeds | {key: found[key] for key in _PACKING}
+
+    def measure_fp8(case: Case) -> dict[str, Any]:
+        found = _measure_packed(case, sample.as_fp8().to(device), repeats, gemms=False)
+        return {f"fp8_{key}": found[key] for key in ("restore_gbps", "backup_gbps", *_PACKING)}
 
     for case in track(cases):
         source = host[: case.bytes]
@@ -78,10 +78,20 @@ def run_suite(
                 "link_to_host_gbps": link.to_host_gbps,
                 **measure(case, "off"),
                 **measure_packed(case),
+                **measure_fp8(case),
                 "canary_restore_gbps": measure(case, "raise")["restore_gbps"] if canary else None,
                 "peers": measure_peers(source, device, case.row_bytes, case.page_size),
             }
         )
     link = measure_link(host, device)
     report["states"] = {"link_gbps": link.to_device_gbps, **measure_states(size, device, repeats)}
+    report["burst"] = measure_burst(size, device, repeats)
     return report
+
+
+def _measure_packed(case: Case, kv: torch.Tensor, repeats: int, *, gemms: bool) -> dict[str, Any]:
+    rig = RestoreBench(case, kv.device, kv=kv)
+    with rig.cache:
+        found, stats = rig.measure(repeats, gemms=gemms), rig.cache.stats()
+        figures = rig.pack_ratio(), stats.packed_pages, stats.overflow_redone_pages
+    return found | dict(zip(_PACKING, figures, strict=True))

@@ -115,6 +115,11 @@ def _show(report: dict[str, Any]) -> None:
         f"{_ratio(states['restore_gbps'], states['link_gbps'])} for {states['states']} together, "
         f"{_ratio(states['lone_restore_gbps'], states['link_gbps'])} for one."
     )
+    burst = report["burst"]
+    console.print(
+        f"The longest of {burst['requests']} starts in a row took {burst['longest_start_ms']:.2f} "
+        f"ms, and they left {burst['copies_in_flight']} copies in flight."
+    )
     runs = [case["median_run_bytes"] for case in report["cases"]]
     console.print(f"Median host runs: {format_size(min(runs))} to {format_size(max(runs))}.")
     if pinning := report["pinning"]:
@@ -125,13 +130,24 @@ def _show(report: dict[str, Any]) -> None:
 
 
 def _packed_table(report: dict[str, Any]) -> Table:
-    titles = ("size", "row", "page", "restore", "beside GEMMs", "backup", "capacity", "overflows")
+    titles = [
+        "size",
+        "row",
+        "page",
+        "restore",
+        "beside\nGEMMs",
+        "backup",
+        "capacity",
+        "over-\nflows",
+    ]
+    titles += ["FP8\nrestore", "FP8\ncapacity"]
     table = Table(
         *(Column(title, justify="right") for title in titles),
         title=Text(f"Packed: {report['data']['packed']}"),
         caption="Speeds count unpacked bytes.",
         box=None,
         pad_edge=False,
+        collapse_padding=True,
     )
     for case in report["cases"]:
         table.add_row(
@@ -143,6 +159,8 @@ def _packed_table(report: dict[str, Any]) -> Table:
             _ratio(case["packed_backup_gbps"], case["link_to_host_gbps"]),
             f"{case['pack_ratio']:.3f}",
             str(case["overflowed_pages"]),
+            _ratio(case["fp8_restore_gbps"], case["link_gbps"]),
+            f"{case['fp8_pack_ratio']:.3f}",
         )
     return table
 

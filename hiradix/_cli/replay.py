@@ -81,7 +81,7 @@ def replay(
         _option("Cache", f"Host bytes over device bytes. Repeatable. Default: {_HOST_RATIO}."),
     ] = None,
     pack: Annotated[
-        bool, typer.Option("--pack", help="Pack bf16 on the host.", rich_help_panel="Cache")
+        bool, typer.Option("--pack", help="Pack KV on the host.", rich_help_panel="Cache")
     ] = False,
     sweep: Annotated[
         bool, typer.Option("--sweep", help="Also replay host ratios from 0 to 16.")

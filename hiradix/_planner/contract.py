@@ -45,14 +45,16 @@ class Planner(Generic[AnyOwner]):
         *,
         pack: bool = False,
         stats: Stats | None = None,
+        members: Sequence[int] | None = None,
     ) -> None:
+        """By component, the engine may copy each page as so many equal `members`."""
         self.layout, self.owner, self.stats = layout, owner, stats or Stats()
         self.components = range(len(layout.components))
         # No stream orders a restore after another rank's backup.
         self._confirms_backups = owner.confirms_backups or sharers_of(layout) != ALONE
         self.radix = Radix(layout)
         self.ledger = Ledger(layout, self.stats, submit)
-        self.packing = Packing(layout, self.stats, enabled=pack)
+        self.packing = Packing(layout, self.stats, members, enabled=pack)
         pools = [owner.capacity(c) for c in self.components]
         self.residency = Residency(self.radix, pools, shape, self.ledger, self.packing, self.stats)
         self.scope, self.holds = self.residency.scope, Holds(self.residency)
@@ -72,11 +74,11 @@ class Planner(Generic[AnyOwner]):
     def must_wait(self, request: Request) -> bool:
         """Whether its restore would read a backup whose result has to be known first."""
         found = request.found
-        if found.hit <= request.end or not self.ledger.in_flight:
+        if not (self._confirms_backups and found.hit > request.end and self.ledger.in_flight):
             return False
         firsts = self.layout.first_pages(found.hit * self.layout.page_size)
         return any(
-            part.device is None and (part.packed or self._confirms_backups)
+            part.device is None
             for node in found.path
             for part, first in zip(node.parts, firsts, strict=True)
             if part.backup and max(first, request.end, node.start) < min(node.end, found.hit)
@@ -264,7 +266,7 @@ class Planner(Generic[AnyOwner]):
             cause = result.error
             error = None if cause is None else CopyError(f"a {copy.direction} failed: {cause}")
             if isinstance(copy, Backup):
-                self.residency.backup_ended(copy, error, result.overflowed)
+                self.residency.backup_ended(copy, error, result.sizes)
             elif isinstance(copy, Restore):
                 self.residency.restore_ended(copy)
                 if error is not None:  # What follows may have been computed from unwritten pages.

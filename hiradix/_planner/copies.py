@@ -9,7 +9,7 @@ import numpy as np
 
 from hiradix._errors import InvalidArgumentError
 from hiradix._layout import Layout
-from hiradix._plans import PLANES, CopyPlan, CopyResult, Handles, Transfer
+from hiradix._plans import PACKED, PLANES, CopyPlan, CopyResult, Handles, Transfer
 from hiradix._stats import Stats, add_at_once
 from hiradix._tree.node import Backup, Copy, Part
 
@@ -28,14 +28,15 @@ class Ledger:
         self._staged: Backup | None = None
         self._staged_bytes = 0
 
-    def stage(self, part: Part, pages: Handles) -> Backup:
+    def stage(self, part: Part, pages: Handles, *, survey: bool) -> Backup:
         """Add a part, which has its host pages, to the next backup."""
         assert part.host
         backup = self._staged = self._staged or Backup(self.new_id())
         backup.parts.append(part)
         backup.pieces.append((part.component, pages, part.host))
-        if part.packed:
-            backup.packed[part.component] = backup.packed.get(part.component, 0) + len(pages)
+        if part.host[0].format == PACKED:
+            backup.packed_pages += len(pages)
+            backup.survey |= survey
         self._staged_bytes += len(pages) * part.host[0].stride * PLANES
         if self._staged_bytes >= BATCH_BYTES:
             self.start_backup()
@@ -57,7 +58,7 @@ class Ledger:
         if copy.after not in self.in_flight:
             copy.after = 0
         self.in_flight[copy.id] = copy
-        self._submit(CopyPlan(copy.id, copy.direction, tuple(transfers), copy.after))
+        self._submit(CopyPlan(copy.id, copy.direction, tuple(transfers), copy.after, copy.survey))
 
     def by_id(self, results: Iterable[CopyResult]) -> dict[int, CopyResult]:
         checked: dict[int, CopyResult] = {}

@@ -1,76 +1,140 @@
-"""Which pages go to the host packed, and when a component gives that up."""
+"""How much room a packed page gets, and which pages keep their spill.
+
+Room is allocated before the kernel runs, so a component's stride follows what its recent pages
+needed. Until its backup ends, each page also has a spill that is enough for any bytes.
+"""
 
 from __future__ import annotations
 
 import logging
 from bisect import bisect_left
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from itertools import groupby
+from typing import NamedTuple
 
-from hiradix._format import PageFormat
+import numpy as np
+from numpy.typing import NDArray
+
+from hiradix._codes import longest_packed
+from hiradix._format import PageFormat, is_worth_packing
 from hiradix._layout import Layout
-from hiradix._plans import PACKED, RAW
+from hiradix._plans import ALIGN, PACKED, RAW, Extent, round_up
 from hiradix._stats import Stats, add_at_once
-from hiradix._tree.node import Part
+from hiradix._tree.node import Backup
 
 logger = logging.getLogger("hiradix")
 
-_TOLERATED = 16  # A backup is bad if it redoes more than this fraction, or drops any page.
-_STRIKE = 8  # It takes this many good backups to make up for a bad one.
-_LIMIT = 8 * _STRIKE
+_FIRST_SURVEYS, _SURVEY_EVERY = 32, 16  # In backups. Ranks pay for a survey with a gather.
+_SAMPLES_OF_A_BACKUP, _SAMPLES = 64, 2048
+_SAMPLES_TO_RAISE, _SAMPLES_TO_LOWER = 16, 256
+_OUTLIER = 25  # A page that needs this fraction more than nine in ten do is left to overflow.
+_MARGIN, _LEAST_GAIN = 500, 200  # Fractions of a stride.
+
+
+class Room(NamedTuple):
+    """What a page takes of each plane."""
+
+    stride: int
+    format: int = RAW
+    spill: int = 0
+
+
+class _Rate:
+    """One component's stride. The engine packs each of its pages as `members` equal ones."""
+
+    def __init__(self, name: str, page: PageFormat, members: int, *, enabled: bool) -> None:
+        self.members, self.packs, self.raw = members, enabled and bool(page.kinds), page.slice_bytes
+        self.longest = members * longest_packed(self.raw // members)
+        self.stride = round_up(page.usual_bytes, members * ALIGN) if self.packs else self.raw
+        self._name, self._recent = name, np.zeros(0, np.int64)
+
+    def observe(self, sizes: NDArray[np.int64]) -> None:
+        step = -(-len(sizes) // _SAMPLES_OF_A_BACKUP)
+        self._recent = np.concatenate([self._recent, np.sort(sizes)[::-step]])[-_SAMPLES:]
+        recent = np.sort(self._recent)
+        most = recent[(len(recent) - 1) * 9 // 10]
+        largest = int(recent[recent <= most + most // _OUTLIER][-1])
+        wanted = round_up(largest + largest // _MARGIN, self.members * ALIGN)
+        if largest > self.stride and len(recent) >= _SAMPLES_TO_RAISE:
+            self._move_to(wanted)
+        if wanted + wanted // _LEAST_GAIN < self.stride and len(recent) >= _SAMPLES_TO_LOWER:
+            self._move_to(wanted)
+
+    def _move_to(self, stride: int) -> None:
+        if not is_worth_packing(stride, self.raw):
+            stride = self.raw
+            if self.stride < self.raw:
+                logger.warning(
+                    "hiradix: the pages of component %r do not shrink when packed, so they are "
+                    "stored raw until they do",
+                    self._name,
+                )
+        self.stride = stride
 
 
 class Packing:
-    """`formats` and `strides` are those that new host pages get, by component."""
+    """While it is `surveying`, backups report their pages' sizes even if none overflows."""
 
-    def __init__(self, layout: Layout, stats: Stats, *, enabled: bool) -> None:
-        self._layout, self._stats, self._pages = layout, stats, PageFormat.of(layout)
-        self.formats = [PACKED if enabled and page.value_bytes else RAW for page in self._pages]
-        self.strides = list(map(PageFormat.stride, self._pages, self.formats))
-        self._strikes = [0] * len(self._pages)
-
-    def choose(self, part: Part) -> tuple[int, int]:
-        """The stride and the format for a backup of the part."""
-        c = part.component
-        return (
-            (self._pages[c].slice_bytes, RAW)
-            if part.overflows
-            else (self.strides[c], self.formats[c])
-        )
-
-    def size(self, part: Part) -> int:
-        """What a backup of the part would take of each plane."""
-        return part.node.pages * self.choose(part)[0]
-
-    def record(self, component: int, pages: int, redone: int, dropped: int) -> None:
-        """A backup that packed `pages` has ended."""
-        add_at_once(
-            self._stats,
-            packed_pages=pages - redone - dropped,
-            overflow_redone_pages=redone,
-            overflow_dropped_pages=dropped,
-        )
-        change = _STRIKE if dropped or redone * _TOLERATED > pages else -1
-        self._strikes[component] = strikes = max(0, self._strikes[component] + change)
-        if strikes >= _LIMIT and self.formats[component] == PACKED:
-            self.formats[component], self.strides[component] = (
-                RAW,
-                self._pages[component].slice_bytes,
+    def __init__(
+        self, layout: Layout, stats: Stats, members: Sequence[int] | None, *, enabled: bool
+    ) -> None:
+        counts = members or [1] * len(layout.components)
+        self._rates = [
+            _Rate(component.name, page, count, enabled=enabled)
+            for component, page, count in zip(
+                layout.components, PageFormat.of(layout), counts, strict=True
             )
-            logger.warning(
-                "hiradix: the pages of component %r keep overflowing when packed, so from now "
-                "on they are stored raw",
-                self._layout.components[component].name,
-            )
+        ]
+        self.enabled = any(rate.packs for rate in self._rates)
+        self._stats, self._backups = stats, 0
+
+    @property
+    def strides(self) -> list[int]:
+        """By component, what a new page keeps of each plane."""
+        return [rate.stride for rate in self._rates]
+
+    @property
+    def surveying(self) -> bool:
+        return self._backups < _FIRST_SURVEYS or self._backups % _SURVEY_EVERY == 0
+
+    def raw(self, component: int) -> Room:
+        return Room(self._rates[component].raw)
+
+    def choose(self, component: int) -> Room:
+        rate = self._rates[component]
+        if rate.stride < rate.raw:
+            return Room(rate.stride, PACKED, rate.longest - rate.stride)
+        # Only a page that is packed shows whether packing pays again.
+        return Room(rate.longest, PACKED) if rate.packs and self.surveying else Room(rate.raw)
+
+    def record(self, backup: Backup, reported: bytes) -> list[int]:
+        """The backup has succeeded. Returns the sorted offsets of its pages that overflowed."""
+        self._backups += 1
+        overflowed, sizes = [], np.frombuffer(reported, np.int32).astype(np.int64)
+        for c, rate in enumerate(self._rates if reported else ()):
+            extents = [extent for piece in backup.pieces if piece[0] == c for extent in piece[2]]
+            counts = [extent.pages for extent in extents]
+            ours, sizes = np.split(sizes, [sum(counts) * rate.members])
+            ours = ours.reshape(-1, rate.members).max(1) * rate.members
+            if ours.any():  # A raw page has the size 0.
+                rate.observe(ours[ours > 0])
+                over = ours > np.repeat([extent.stride for extent in extents], counts)
+                offsets = np.concatenate([np.arange(e.offset, e.end, e.stride) for e in extents])
+                overflowed += offsets[over].tolist()
+        fit = backup.packed_pages - len(overflowed)
+        add_at_once(self._stats, packed_pages=fit, overflow_redone_pages=len(overflowed))
+        return sorted(overflowed)
 
 
-def overflowed_runs(part: Part, offsets: Sequence[int]) -> list[tuple[int, int]]:
-    """The ranges of the part's pages whose host offsets are among the sorted `offsets`."""
-    runs: list[tuple[int, int]] = []
-    first = part.node.start
-    for start, pages, stride, _ in part.host or ():
-        low, high = bisect_left(offsets, start), bisect_left(offsets, start + pages * stride)
-        for offset in offsets[low:high]:
-            page = first + (offset - start) // stride
-            runs.append((runs.pop()[0] if runs and runs[-1][1] >= page else page, page + 1))
+def by_overflow(extent: Extent, overflowed: Sequence[int]) -> Iterator[tuple[Extent, bool]]:
+    """The extent in pieces, each with whether its pages are among the sorted `overflowed`."""
+    ours = set(
+        overflowed[bisect_left(overflowed, extent.offset) : bisect_left(overflowed, extent.end)]
+    )
+    if not ours:
+        yield extent, False
+        return
+    first = 0
+    for over, run in groupby(range(extent.offset, extent.end, extent.stride), ours.__contains__):
+        yield extent.piece(first, pages := len([*run])), over
         first += pages
-    return runs

@@ -2,15 +2,14 @@
 
 from __future__ import annotations
 
-from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 
 from hiradix._errors import HiradixError
 from hiradix._layout import FULL
 from hiradix._planner.copies import Ledger
-from hiradix._planner.packing import Packing, overflowed_runs
+from hiradix._planner.packing import Packing, by_overflow
 from hiradix._planner.scope import Scope
-from hiradix._plans import PLANES, ArenaShape, Extent, Handles
+from hiradix._plans import PLANES, ArenaShape, Extent, Handles, join_extents
 from hiradix._stats import Stats
 from hiradix._store.arena import Arena
 from hiradix._tree.joining import join_path
@@ -124,26 +123,26 @@ class Residency:
     def leaves_headroom(self, part: Part, displaced: int = 0) -> bool:
         """Whether the host can spare room for the part, if `displaced` bytes may give way."""
         room = self.arena.free + displaced
-        return room - self.packing.size(part) > self.arena.capacity // _HEADROOM
+        return room - self._raw_size(part) > self.arena.capacity // _HEADROOM
 
     def save(self, part: Part, pages: Handles | None, *, needed: bool) -> None:
         """Back up the part from device pages that the tree does not own.
 
         A `needed` part displaces older ones whatever its worth, but only if that can be enough.
         """
-        fits = self.packing.size(part) <= self.arena.free + self._order.host.weight
+        fits = self._raw_size(part) <= self.arena.free + self._order.host.weight
         if pages is not None and (fits if needed else self.leaves_headroom(part)):
             self._stage(part, pages, self._host_room(part, KEPT if needed else part.worth))
 
-    def backup_ended(
-        self, copy: Backup, error: HiradixError | None, overflowed: Sequence[int]
-    ) -> None:
-        redo = self._drop_overflowed(copy, overflowed) if copy.packed and error is None else []
+    def backup_ended(self, copy: Backup, error: HiradixError | None, sizes: bytes) -> None:
+        overflowed = self.packing.record(copy, sizes) if error is None else []
         for part in copy.parts:
             if part.backup is not copy:
                 continue
             part.backup = None
             if error is None:
+                if copy.packed_pages:
+                    self._free_spill(part, overflowed)
                 self._order.requeue(part)
             elif part.restore is not None or (part.locks and part.device is None):
                 self.discard(part.node, error)  # Somebody may have read the bad copy.
@@ -151,7 +150,6 @@ class Residency:
                 self._drop_host(part)
                 self._after_loss(part)
         self.arena.release(copy.abandoned)  # Last, as each loss may abandon more of this copy.
-        self.back_up(part for part in redo if not part.node.dead)
 
     def discard(self, node: Node, error: HiradixError | None = None) -> None:
         """Cut off a subtree. With `error`, whoever holds any of it has wrong KV."""
@@ -196,55 +194,38 @@ class Residency:
             join_path(self.radix, *self._to_join.pop())
         self._ledger.start_backup()
 
-    def _drop_overflowed(self, copy: Backup, offsets: Sequence[int]) -> list[Part]:
-        """Returns the parts that can be redone raw. No restore has read any of these pages."""
-        offsets = sorted(offsets)
-        runs = [
-            (part, *run)
-            for part in copy.parts
-            if offsets and part.backup is copy
-            for run in overflowed_runs(part, offsets)
-        ]
-        for part, start, end in runs:  # All cuts come first, as each splits every component.
-            self.radix.cut(part.node, start)
-            self.radix.cut(part.node, end)
-        bad = [
-            node.parts[part.component]
-            for part, start, end in runs
-            for node in self.radix.cut(part.node, end).ancestry(start)
-        ]
-        redone: Counter[int] = Counter()
-        dropped: Counter[int] = Counter()
-        for part in bad:
-            counts = dropped if part.device is None else redone
-            counts[part.component] += part.node.pages
-            part.overflows = True
-            if part.host is not None:  # It may have left with an earlier one.
-                self._drop_host(part)
-                self._after_loss(part)
-        for component, pages in copy.packed.items():
-            self.packing.record(component, pages, redone[component], dropped[component])
-        return bad
+    def _free_spill(self, part: Part, overflowed: Sequence[int]) -> None:
+        """A restore that is running has been told of it, but reads it only where it is kept."""
+        pieces = [piece for extent in part.host or () for piece in by_overflow(extent, overflowed)]
+        part.host = join_extents(piece if over else piece.spans[0] for piece, over in pieces)
+        self.arena.release(span for piece, over in pieces if not over for span in piece.spans[1:])
+
+    def _raw_size(self, part: Part) -> int:
+        """The least with which a backup of the part can start."""
+        return part.node.pages * self.packing.raw(part.component).stride
 
     def _host_room(self, part: Part, worth: int) -> tuple[Extent, ...] | None:
         """Host pages for the part, taken from whatever is worth less."""
-        pages, (stride, format_) = part.node.pages, self.packing.choose(part)
-        if not stride:
+        pages, room = part.node.pages, self.packing.choose(part.component)
+        if not room.stride:
             return ()
         queue, place = self._order.host, (worth, *entry(part)[1:])
-        if pages * stride > self.arena.capacity and part.component != FULL:
+        if self._raw_size(part) > self.arena.capacity and part.component != FULL:
             return None
-        while (extents := self.arena.allocate(pages, stride, format_, scraps=False)) is None:
+        while (extents := self.arena.allocate(pages, *room, scraps=False)) is None:
             if not queue or queue.entries[0] > place:
-                if (extents := self.arena.allocate(pages, stride, format_, scraps=True)) is None:
-                    self._save_head(part)
+                # Raw pages need no spill, so they may fit where packed ones do not.
+                for last in dict.fromkeys((room, self.packing.raw(part.component))):
+                    if (extents := self.arena.allocate(pages, *last, scraps=True)) is not None:
+                        return extents
+                self._save_head(part)
                 break
             self._evict_from_host(queue.first())
         return extents
 
     def _save_head(self, part: Part) -> None:
         """The host cannot take a whole FULL part, but a prefix of it is still of use."""
-        pages = self.arena.room(self.packing.choose(part)[0])
+        pages = self.arena.room(self.packing.raw(part.component).stride)
         if part.component == FULL and part.device is not None and pages:
             self.back_up([self.radix.cut(part.node, part.node.start + pages).parts[FULL]])
 
@@ -254,7 +235,7 @@ class Residency:
         self._count_if_new(part)
         part.host = extents
         if extents:
-            part.backup = self._ledger.stage(part, pages)
+            part.backup = self._ledger.stage(part, pages, survey=self.packing.surveying)
         self._order.requeue(part)
 
     def _count_if_new(self, part: Part) -> None:

@@ -26,7 +26,7 @@ class Arena:
             self._add(chunk * shape.chunk_bytes, shape.plane_bytes)
 
     def allocate(
-        self, pages: int, stride: int, format_: int = RAW, *, scraps: bool
+        self, pages: int, stride: int, format_: int = RAW, spill: int = 0, *, scraps: bool
     ) -> tuple[Extent, ...] | None:
         """Room for `pages`, or None: right after the last allocation, or else in the smallest
         hole that takes them all, or else in several holes, the largest first.
@@ -36,7 +36,7 @@ class Arena:
         full: filling every last hole would shorten the runs with each turnover.
         """
         spare = self.free - pages * stride
-        if spare < 0:
+        if spare < pages * spill:
             return None
         shortest = 0 if scraps or spare >= self.capacity // _SLACK else _LONG_RUN
         extents = []
@@ -58,15 +58,15 @@ class Arena:
             end, self._next = self._remove(extent.offset), extent.end
             if self._next < end:
                 self._add(self._next, end - self._next)
-        return tuple(extents)
+        return self._with_spills(extents, spill) if spill else tuple(extents)
 
     def room(self, stride: int) -> int:
         """How many pages would fit, scraps included."""
         return sum(size // stride for size, _ in self._by_size.irange((stride, 0)))
 
     def release(self, extents: Iterable[Extent]) -> None:
-        for extent in extents:
-            start, end = extent.offset, extent.end
+        for span in [span for extent in extents for span in extent.spans]:
+            start, end = span.offset, span.end
             if end in self._end_of:
                 end = self._remove(end)
             if start in self._start_of:
@@ -77,6 +77,23 @@ class Arena:
     def holes(self) -> list[tuple[int, int]]:
         """The free ranges, as (start, end) in order."""
         return sorted(self._end_of.items())
+
+    def _with_spills(self, extents: list[Extent], spill: int) -> tuple[Extent, ...] | None:
+        """Spills are soon free again. At the ends of holes they shorten no run meanwhile."""
+        done: list[Extent] = []
+        left = extents[::-1]
+        while left:
+            extent = left[-1]
+            size, start = next(self._by_size.irange((extent.pages * spill, 0)), self._by_size[-1])
+            if not (pages := min(extent.pages, size // spill)):
+                self.release([*done, *left])
+                return None
+            offset = self._remove(start) - pages * spill
+            if offset > start:
+                self._add(start, offset - start)
+            done.append(Extent(*extent.piece(0, pages)[:4], offset, spill))
+            left[-1:] = [extent.piece(pages, extent.pages - pages)] * (pages < extent.pages)
+        return tuple(done)
 
     def _add(self, start: int, size: int) -> None:
         self._by_size.add((size, start))

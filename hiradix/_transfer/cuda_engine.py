@@ -8,10 +8,12 @@ from typing import Any, get_args
 
 import torch
 
+from hiradix._codes import KINDS, longest_packed
+from hiradix._format import PageFormat
 from hiradix._gpu import current_stream, private_stream
 from hiradix._native import extension
 from hiradix._plans import ALIGN, PLANES, CopyPlan, Direction
-from hiradix._transfer.engine import Job, Memory, flagged_offsets, overflow_flags
+from hiradix._transfer.engine import Job, Memory, report_sizes, slice_sizes
 
 
 @dataclass(frozen=True)
@@ -32,10 +34,10 @@ class _Job:
         native: Any,
         device: torch.device,
         plan: CopyPlan,
-        flags: torch.Tensor,
+        sizes: torch.Tensor,
         tensors: list[torch.Tensor],
     ) -> None:
-        self.native, self._device, self._plan, self._flags = native, device, plan, flags
+        self.native, self._device, self._plan, self._sizes = native, device, plan, sizes
         self._tensors = tensors  # Kept, as the copy streams read them.
 
     def wait(self, plane: int) -> None:
@@ -50,8 +52,14 @@ class _Job:
     def seconds(self) -> float:
         return float(self.native.seconds())
 
-    def overflowed(self) -> tuple[int, ...]:
-        return flagged_offsets(self._plan, self._flags.numpy())
+    def sizes(self) -> bytes:
+        return report_sizes(self._plan, self._sizes)
+
+
+def _native_format(page: PageFormat, direction: Direction) -> tuple[int, ...]:
+    kinds = sum(1 << KINDS.index(kind) for kind in page.kinds)
+    planes = sum(1 << plane for plane in page.planes(direction))
+    return page.slice_bytes, longest_packed(page.slice_bytes), kinds, planes
 
 
 class CudaEngine:
@@ -63,9 +71,8 @@ class CudaEngine:
         self._native = extension(device)
         self._formats = {
             direction: [
-                (table.data_ptr(), len(table), page.slice_bytes, page.value_bytes, mask)
+                (table.data_ptr(), len(table), *_native_format(page, direction))
                 for table, page in zip(memory.pools.piece_tables, memory.pools.formats, strict=True)
-                for mask in [sum(1 << plane for plane in page.planes(direction))]
             ]
             for direction in get_args(Direction)
         }
@@ -100,27 +107,28 @@ class CudaEngine:
     def submit(
         self, plan: CopyPlan, after: Job | None, streams: Sequence[torch.cuda.Stream]
     ) -> Job:
-        flags = overflow_flags(self._memory, plan)
+        sizes = slice_sizes(plan, self._device)
         tensors: list[torch.Tensor] = []
-        self._latest = (flags, tensors)
+        self._latest = (sizes, tensors)
 
         def resolve() -> list[int]:
             tensors.extend(
                 self._memory.resolve(t.component, t.handles).int() for t in plan.transfers
             )
-            size = self._native.run_bytes * sum(len(t.extents) for t in plan.transfers)
+            size = self._native.extent_bytes * sum(len(t.extents) for t in plan.transfers)
             tensors.append(torch.empty(size, dtype=torch.uint8, device=self._device))
             return [tensor.data_ptr() for tensor in tensors]
 
         native = self._movers[plan.direction].submit(
             [(*self._formats[plan.direction][t.component], t.extents) for t in plan.transfers],
-            flags.data_ptr() if len(flags) else 0,
+            sizes.data_ptr(),
+            sizes.shape[1],
             self._waves(plan),
             [stream.cuda_stream for stream in streams],
             after.native if isinstance(after, _Job) else None,
             resolve,
         )
-        return _Job(native, self._device, plan, flags, tensors)
+        return _Job(native, self._device, plan, sizes, tensors)
 
     def finish_queueing(self) -> None:
         for mover in self._movers.values():

@@ -8,9 +8,8 @@ from typing import Protocol
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 
-from hiradix._plans import PACKED, CopyPlan, Handles
+from hiradix._plans import PACKED, PLANES, CopyPlan, Handles
 from hiradix._store.pools import Pools
 from hiradix._transfer.host import HostMemory
 
@@ -41,8 +40,8 @@ class Job(Protocol):
     def seconds(self) -> float:
         """How long a finished copy took."""
 
-    def overflowed(self) -> tuple[int, ...]:
-        """The host offsets of a finished backup's pages that did not pack."""
+    def sizes(self) -> bytes:
+        """A finished copy's `CopyResult.sizes`."""
 
 
 class Engine(Protocol):
@@ -65,20 +64,20 @@ class Engine(Protocol):
 MakeEngine = Callable[[Memory], Engine]
 
 
-def flagged_offsets(plan: CopyPlan, flags: NDArray[np.bool_]) -> tuple[int, ...]:
-    """`flags` has an item for each page of the plan, in order."""
-    if not flags.any():
-        return ()
-    extents = [extent for transfer in plan.transfers for extent in transfer.extents]
-    offsets = np.concatenate([first + np.arange(n) * stride for first, n, stride, _ in extents])
-    return tuple(offsets[flags].tolist())
-
-
-def overflow_flags(memory: Memory, plan: CopyPlan) -> torch.Tensor:
-    """A cleared flag for each page, which a GPU can set. Empty unless the plan packs any."""
+def slice_sizes(plan: CopyPlan, device: torch.device) -> torch.Tensor:
+    """A zero for each plane and page, which a GPU can set. Empty unless the plan packs any."""
     packs = plan.direction == "backup" and any(
         extent.format == PACKED for t in plan.transfers for extent in t.extents
     )
-    pages = sum(len(t.handles) for t in plan.transfers) if packs else 0
-    pinned = packs and memory.pools.device.type == "cuda"
-    return torch.zeros(pages, dtype=torch.bool, device="cpu", pin_memory=pinned)
+    shape = PLANES, sum(len(t.handles) for t in plan.transfers) if packs else 0
+    pinned = packs and device.type == "cuda"
+    return torch.zeros(shape, dtype=torch.int32, device="cpu", pin_memory=pinned)
+
+
+def report_sizes(plan: CopyPlan, slices: torch.Tensor) -> bytes:
+    """From the `slice_sizes` of a finished copy."""
+    if not slices.shape[1]:
+        return b""
+    sizes, extents = slices.numpy().max(0), [e for t in plan.transfers for e in t.extents]
+    strides = np.repeat([e.stride for e in extents], [e.pages for e in extents])
+    return bytes(sizes.tobytes()) if plan.survey or (sizes > strides).any() else b""

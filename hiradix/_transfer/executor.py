@@ -201,7 +201,7 @@ class Executor:
                 results.append(CopyResult(id_, str(error)))
                 continue
             try:
-                results.append(CopyResult(id_, None, job.seconds(), job.overflowed()))
+                results.append(CopyResult(id_, None, job.seconds(), job.sizes()))
             except RuntimeError as error:
                 results.append(CopyResult(id_, str(error)))
         for result in results:

@@ -9,8 +9,8 @@ import torch
 
 from hiradix._gpu import on_device, private_stream
 from hiradix._plans import PACKED, PLANES, CopyPlan, Extent
-from hiradix._transfer.codec import from_slices, to_slices
-from hiradix._transfer.engine import Job, Memory, flagged_offsets, overflow_flags
+from hiradix._transfer.codec import pack, unpack
+from hiradix._transfer.engine import Job, Memory, report_sizes, slice_sizes
 
 _STEP_BYTES = 8 << 20  # Bounds the temporary tensors.
 
@@ -19,42 +19,44 @@ _STEP_BYTES = 8 << 20  # Bounds the temporary tensors.
 def copy_pages(memory: Memory, plan: CopyPlan, pages: Sequence[torch.Tensor]) -> torch.Tensor:
     """Carry out `plan` on the current stream. `pages` are its transfers' resolved handles.
 
-    Returns its overflow flags.
+    Returns its `slice_sizes`.
     """
-    pools, flags, first = memory.pools, overflow_flags(memory, plan), 0
+    pools, sizes, first = memory.pools, slice_sizes(plan, memory.pools.device), 0
     for transfer, numbers in zip(plan.transfers, pages, strict=True):
-        page = pools.formats[transfer.component]
-        pieces, planes = pools.pieces[transfer.component], page.planes(plan.direction)
-        done = 0
+        page, pieces = pools.formats[transfer.component], pools.pieces[transfer.component]
+        planes, size, done = page.planes(plan.direction), page.slice_bytes, 0
+        ours = slice(planes.start, None, planes.step)
         for extent in _short_extents(transfer.extents):
             index = numbers[done : (done := done + extent.pages)].long()
-            host = memory.host.view(extent)
+            hosts = [memory.host.view(span)[ours] for span in extent.spans]
+            whole = torch.zeros((len(index), PLANES * size), dtype=torch.uint8, device=pools.device)
+            slices = whole.view(-1, PLANES, size).transpose(0, 1)[ours]
             if plan.direction == "restore":
-                staged = torch.empty(host.shape, dtype=torch.uint8, device=pools.device)
-                _copy_planes(staged, host, planes)
-                whole = from_slices(staged.transpose(0, 1), page, packed=extent.format == PACKED)
+                staged = torch.cat([_copy(slices.new_empty(h.shape), h) for h in hosts], 2)
+                if extent.format == PACKED:
+                    staged = unpack(staged.flatten(0, 1), size, page.kinds).view(slices.shape)
+                slices.copy_(staged)
                 for raw, start in pieces:
                     raw.index_copy_(0, index, whole[:, start : start + raw.shape[1]])
             else:
-                shape = (extent.pages, PLANES * page.slice_bytes)
-                whole = torch.zeros(shape, dtype=torch.uint8, device=pools.device)
                 for raw, start in pieces:
                     whole[:, start : start + raw.shape[1]] = raw.index_select(0, index)
-                slices, overflowed = to_slices(whole, page, packed=extent.format == PACKED)
-                if overflowed is not None:
-                    flags[first : first + extent.pages].copy_(overflowed, non_blocking=True)
-                _copy_planes(host, slices.transpose(0, 1), planes)
+                if extent.format == PACKED:
+                    packed = pack(slices.flatten(0, 1), page.kinds)
+                    slices, needed = (rows.unflatten(0, (len(planes), -1)) for rows in packed)
+                    _copy(sizes[ours, first : first + extent.pages], needed)
+                for host, rows in zip(hosts, slices.tensor_split([extent.stride], 2), strict=False):
+                    _copy(host, rows)
             first += extent.pages
-    return flags
+    return sizes
 
 
-def _copy_planes(target: torch.Tensor, source: torch.Tensor, planes: range) -> None:
-    target, source = (side[planes.start :: planes.step] for side in (target, source))
+def _copy(target: torch.Tensor, source: torch.Tensor) -> torch.Tensor:
     if target.device == source.device:
-        target.copy_(source)
-    else:  # Only contiguous copies cross the link asynchronously.
-        for to, plane in zip(target, source, strict=True):
-            to.copy_(plane.contiguous(), non_blocking=True)
+        return target.copy_(source)
+    for to, plane in zip(target, source, strict=True):
+        to.copy_(plane.contiguous(), non_blocking=True)  # Only contiguous copies are asynchronous.
+    return target
 
 
 def _short_extents(extents: Sequence[Extent]) -> Iterator[Extent]:
@@ -71,9 +73,9 @@ class FinishedJob:
         self,
         seconds: float = 0.0,
         error: RuntimeError | None = None,
-        overflowed: tuple[int, ...] = (),
+        sizes: bytes = b"",
     ) -> None:
-        self._seconds, self._error, self._overflowed = seconds, error, overflowed
+        self._seconds, self._error, self._sizes = seconds, error, sizes
 
     def wait(self, plane: int) -> None:
         pass
@@ -89,8 +91,8 @@ class FinishedJob:
             raise self._error
         return self._seconds
 
-    def overflowed(self) -> tuple[int, ...]:
-        return self._overflowed
+    def sizes(self) -> bytes:
+        return self._sizes
 
 
 class CpuEngine:
@@ -104,15 +106,15 @@ class CpuEngine:
     ) -> Job:
         started = time.perf_counter()
         pages = [self._memory.resolve(t.component, t.handles) for t in plan.transfers]
-        overflowed = flagged_offsets(plan, copy_pages(self._memory, plan, pages).numpy())
-        return FinishedJob(time.perf_counter() - started, overflowed=overflowed)
+        sizes = report_sizes(plan, copy_pages(self._memory, plan, pages))
+        return FinishedJob(time.perf_counter() - started, sizes=sizes)
 
     def drain(self) -> None:
         pass
 
 
 class _StreamJob:
-    flags: torch.Tensor
+    slices: torch.Tensor
 
     def __init__(self, device: torch.device, plan: CopyPlan, pages: Sequence[torch.Tensor]) -> None:
         self._plan = plan
@@ -132,8 +134,8 @@ class _StreamJob:
     def seconds(self) -> float:
         return float(self.start.elapsed_time(self.end)) / 1e3
 
-    def overflowed(self) -> tuple[int, ...]:
-        return flagged_offsets(self._plan, self.flags.numpy())
+    def sizes(self) -> bytes:
+        return report_sizes(self._plan, self.slices)
 
 
 class TorchEngine:
@@ -158,7 +160,7 @@ class TorchEngine:
 
         def queue() -> None:
             job.start.record(self.stream)
-            job.flags = copy_pages(self._memory, plan, pages)
+            job.slices = copy_pages(self._memory, plan, pages)
             job.end.record(self.stream)
 
         try:

@@ -64,12 +64,9 @@ def _same_state(top: Part, bottom: Part) -> bool:
     return (
         top.locks == bottom.locks
         and (top.device is None) == (bottom.device is None)
-        and (top.host is None, top.packed) == (bottom.host is None, bottom.packed)
+        and (top.host is None) == (bottom.host is None)
         and not (top.backup or top.restore or bottom.backup or bottom.restore)
-        and (
-            (top.worth, top.cold, top.overflows) == (bottom.worth, bottom.cold, bottom.overflows)
-            or not top.resident
-        )
+        and ((top.worth, top.cold) == (bottom.worth, bottom.cold) or not top.resident)
     )
 
 

@@ -11,7 +11,7 @@ import numpy as np
 from hiradix._errors import HiradixError
 from hiradix._keys import Media
 from hiradix._layout import FULL
-from hiradix._plans import PACKED, Direction, Extent, Handles
+from hiradix._plans import Direction, Extent, Handles
 
 # What a part is worth. Less is evicted first, and only KEPT displaces its like.
 SPARE = 0  # SWA in mid-prompt, and whatever a request asked not to keep
@@ -63,8 +63,6 @@ class Part:
     worth: int = SPARE
     cold: bool = False
     """About to leave the device, so its host copy is not a mere duplicate."""
-    overflows: bool = False
-    """Its bytes are known not to pack."""
     branch: bool = False
     """Several paths go on from this state, so no later one supersedes it."""
     device_entry: Any = field(default=None, repr=False)
@@ -73,11 +71,6 @@ class Part:
     @property
     def kept(self) -> bool:
         return self.worth == KEPT
-
-    @property
-    def packed(self) -> bool:
-        """A part's extents all have one format."""
-        return bool(self.host and self.host[0].format == PACKED)
 
     @property
     def resident(self) -> bool:
@@ -186,13 +179,13 @@ class Copy:
     """A component, device pages, and the host pages that they pair with."""
     bytes: int = field(default=0, init=False)
     after: int = field(default=0, init=False)
+    survey: bool = field(default=False, init=False)
 
 
 @dataclass(eq=False, slots=True)
 class Backup(Copy):
     direction = "backup"
-    packed: dict[int, int] = field(default_factory=dict)
-    """How many pages it packs, by component."""
+    packed_pages: int = 0
     abandoned: list[Extent] = field(default_factory=list)
     """Host pages that nobody wants any more, but that it may still write."""
 

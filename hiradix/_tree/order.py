@@ -56,7 +56,8 @@ class EvictionOrder:
         if part.host:
             needed = part.locks and part.device is None
             if not needed and part.backup is None and part.restore is None:
-                self._queue_on_host(part, part.host[0].stride)
+                size = sum([e.pages * (e.stride + e.spill_stride) for e in part.host])
+                self._queue_on_host(part, size)
         elif part.component == FULL and not part.resident and not part.locks and node.end:
             part.host_entry = _add(self.ghosts, entry(part), node.pages)
 
@@ -73,8 +74,7 @@ class EvictionOrder:
                 self.spare_host_bytes -= weight
             part.host_entry = None
 
-    def _queue_on_host(self, part: Part, stride: int) -> None:
-        size = part.node.pages * stride
+    def _queue_on_host(self, part: Part, size: int) -> None:
         place = entry(part)
         if not part.kept:
             self.spare_host_bytes += size

@@ -10,7 +10,7 @@ import numpy as np
 
 from hiradix._keys import TOKEN_BYTES, Key, Media
 from hiradix._layout import FULL, Layout
-from hiradix._plans import Extent
+from hiradix._plans import join_extents
 from hiradix._tree.node import Node, Part
 from hiradix._tree.order import EvictionOrder
 
@@ -149,7 +149,7 @@ class Radix:
             if top.device is not None and bottom.device is not None:
                 bottom.device = np.concatenate([top.device, bottom.device])
             if top.host and bottom.host:
-                bottom.host = _join_extents(top.host, bottom.host)
+                bottom.host = join_extents(top.host + bottom.host)
             self.order.dequeue(top)
             self.order.requeue(bottom)
         upper.parent, upper.start, upper.end, upper.dead = lower, lower.end, lower.end, True
@@ -246,20 +246,13 @@ class Radix:
         return upper
 
 
-def _join_extents(head: tuple[Extent, ...], tail: tuple[Extent, ...]) -> tuple[Extent, ...]:
-    last, first = head[-1], tail[0]
-    if last.end != first.offset:
-        return head + tail
-    return (*head[:-1], last._replace(pages=last.pages + first.pages), *tail[1:])
-
-
 def _label(tokens: bytes, media: tuple[Media, ...]) -> Hashable:
     return (tokens, media) if media else tokens
 
 
 def _split_part(top: Part, bottom: Part, pages: int) -> None:
     top.locks, top.used, top.worth, top.cold = bottom.locks, bottom.used, bottom.worth, bottom.cold
-    top.backup, top.restore, top.overflows = bottom.backup, bottom.restore, bottom.overflows
+    top.backup, top.restore = bottom.backup, bottom.restore
     for copy in (top.backup, top.restore):
         if copy is not None:
             copy.parts.append(top)

@@ -96,8 +96,6 @@ def _check_node(planner: Planner[Owner], node: Node) -> None:
         _require(part.device is None or len(part.device) == pages, "wrong device pages at", node)
         on_host = sum(extent.pages for extent in part.host or ())
         _require(not part.host or on_host == pages, "wrong host pages at", node)
-        formats = {(extent.format, extent.stride) for extent in part.host or ()}
-        _require(len(formats) < 2, "raw and packed pages are mixed at", node)
         _require(part.device is None or full.device is not None, "SWA outlived its FULL at", node)
         _require(node.dead or not part.resident or full.resident, "a ghost has pages at", node)
         _require(not (node.dead and part.resident and not part.locks), "a leak at dead", node)
@@ -149,6 +147,6 @@ def _check_arena(planner: Planner[Owner], nodes: list[Node]) -> None:
     extents = [e for node in nodes for part in node.parts for e in part.host or ()]
     backups = [copy for copy in planner.ledger.in_flight.values() if isinstance(copy, Backup)]
     extents += [extent for backup in backups for extent in backup.abandoned]
-    ranges = sorted([(e.offset, e.end) for e in extents] + arena.holes())
+    ranges = sorted([(span.offset, span.end) for e in extents for span in e.spans] + arena.holes())
     _require(all(a[1] <= b[0] for a, b in pairwise(ranges)), "host extents overlap")
     _require(sum(end - start for start, end in ranges) == arena.capacity, "host memory is leaked")

@@ -28,8 +28,8 @@ MAX_HOST_BYTES = 1 << 48
 class Setting:
     """A cache to replay on, sized as a `PrefixCache` is: by `device_memory` or `device_tokens`.
 
-    `chunk` is the most tokens in a prefill step. With `pack`, bf16 pages are taken to pack
-    without overflow.
+    `chunk` is the most tokens in a prefill step. With `pack`, pages are taken to shrink as real KV
+    does.
     """
 
     layout: Layout
@@ -50,9 +50,9 @@ class Setting:
         whole_number(self.chunk, "chunk", 1)
         if not isinstance(self.pack, bool):
             raise InvalidArgumentError(f"pack must be True or False, got {self.pack!r}")
-        if self.pack and not any(page.value_bytes for page in PageFormat.of(layout)):
+        if self.pack and not any(page.kinds for page in PageFormat.of(layout)):
             raise InvalidArgumentError(
-                "nothing would be packed: that takes bfloat16 pages of about 12 KiB or more"
+                "nothing would be packed: that takes pages of 8 KiB or more, of bf16, fp16 or FP8"
             )
         if self.device_memory is not None and self.device_tokens is None:
             name, pages = "device_memory", pages_for_memory(layout, self.device_memory, states)

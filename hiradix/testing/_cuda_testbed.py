@@ -50,8 +50,8 @@ class _SampledJob:
     def seconds(self) -> float:
         return self.real.seconds()
 
-    def overflowed(self) -> tuple[int, ...]:
-        return self.real.overflowed()
+    def sizes(self) -> bytes:
+        return self.real.sizes()
 
 
 class CudaTestbed(Testbed):

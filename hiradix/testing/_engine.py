@@ -10,9 +10,9 @@ import torch
 from numpy.typing import NDArray
 
 from hiradix._errors import InvalidArgumentError, UnsupportedError
-from hiradix._plans import PLANES, CopyPlan, Direction, Extent
+from hiradix._plans import PACKED, PLANES, CopyPlan, Direction, Extent
 from hiradix._transfer.codec import pack, unpack
-from hiradix._transfer.engine import Job, Memory
+from hiradix._transfer.engine import Job, Memory, report_sizes, slice_sizes
 
 GARBAGE = 0xEE
 """What a failed copy leaves in the pages that it did not reach."""
@@ -30,7 +30,7 @@ class ManualJob:
     ) -> None:
         self.plan, self.pages, self.after = plan, pages, after
         self.landed, self.failed = 0, False
-        self.offsets: set[int] = set()
+        self.slices = slice_sizes(plan, torch.device("cpu"))
         self._engine = engine
 
     def wait(self, plane: int) -> None:
@@ -48,8 +48,8 @@ class ManualJob:
             raise RuntimeError("the test failed this copy")
         return 0.0
 
-    def overflowed(self) -> tuple[int, ...]:
-        return tuple(sorted(self.offsets))
+    def sizes(self) -> bytes:
+        return report_sizes(self.plan, self.slices)
 
 
 class ManualEngine:
@@ -107,7 +107,8 @@ class ManualEngine:
             else:
                 good = pages
                 for extent in transfer.extents:
-                    self._view(extent)[good:, self._formats[transfer.component].written] = GARBAGE
+                    for view in map(self._view, extent.spans):
+                        view[good:, self._formats[transfer.component].written] = GARBAGE
                     good = max(0, good - extent.pages)
             pages = max(0, pages - len(numbers))
         return job.plan
@@ -169,44 +170,47 @@ class ManualEngine:
     def _move(self, job: ManualJob, planes: int) -> None:
         if planes <= job.landed:
             return
-        for transfer, numbers in zip(job.plan.transfers, job.pages, strict=True):
-            done = 0
-            for extent in transfer.extents:
+        sizes, first = job.slices.numpy(), 0
+        for (component, _, extents), numbers in zip(job.plan.transfers, job.pages, strict=True):
+            wanted, done = self._formats[component].planes(job.plan.direction), 0
+            ours = [plane for plane in wanted if job.landed <= plane < planes]
+            for extent in extents:
                 pages = numbers[done : (done := done + extent.pages)]
-                self._move_extent(job, transfer.component, extent, pages, job.landed, planes)
+                if ours and job.plan.direction == "restore":
+                    self._restore(component, extent, pages, ours)
+                elif ours and (needed := self._back_up(component, extent, pages, ours)) is not None:
+                    sizes[ours, first : first + extent.pages] = needed
+                first += extent.pages
         job.landed = planes
 
-    def _move_extent(
-        self,
-        job: ManualJob,
-        component: int,
-        extent: Extent,
-        pages: NDArray[np.intp],
-        first: int,
-        end: int,
+    def _restore(
+        self, component: int, extent: Extent, pages: NDArray[np.intp], planes: list[int]
     ) -> None:
-        page, restore = self._formats[component], job.plan.direction == "restore"
-        view, split = self._view(extent)[:, first:end], extent.stride - page.rest_bytes
-        ours = np.isin(range(first, end), page.planes(job.plan.direction))
-        for host, start, size in (
-            (view[:, :, :split], 0, page.value_bytes),
-            (view[:, :, split:], PLANES * page.value_bytes, page.rest_bytes),
-        ):
-            if not size:
-                continue
-            packed, rows = host.shape[2] != size, len(pages) * (end - first)
-            data = np.zeros((rows, size), np.uint8)
-            if restore:
-                data = (host * ours[:, None]).reshape(rows, -1)
-            if packed and restore:
-                data = unpack(torch.from_numpy(data), size).numpy()
-            self._exchange(component, pages, start + first * size, data, restore)
-            if packed and not restore:
-                data, flags = (tensor.numpy() for tensor in pack(torch.from_numpy(data)))
-                bad = np.flatnonzero(flags.reshape(len(pages), -1)[:, ours].any(1))
-                job.offsets.update((extent.offset + bad * extent.stride).tolist())
-            if not restore:
-                host[:, ours] = data.reshape(host.shape)[:, ours]
+        page = self._formats[component]
+        slices = np.concatenate([self._view(span)[:, planes] for span in extent.spans], 2)
+        if extent.format == PACKED:
+            rows = torch.from_numpy(slices).flatten(0, 1)
+            slices = unpack(rows, page.slice_bytes, page.kinds).numpy()
+        data = np.zeros((len(pages), planes[-1] + 1 - planes[0], page.slice_bytes), np.uint8)
+        data[:, np.subtract(planes, planes[0])] = slices.reshape(len(pages), len(planes), -1)
+        self._exchange(component, pages, planes[0] * page.slice_bytes, data, restore=True)
+
+    def _back_up(
+        self, component: int, extent: Extent, pages: NDArray[np.intp], planes: list[int]
+    ) -> NDArray[np.int32] | None:
+        """Returns the sizes of packed slices. As the kernels do, it writes no more of them."""
+        page, needed = self._formats[component], None
+        data = np.zeros((len(pages), planes[-1] + 1 - planes[0], page.slice_bytes), np.uint8)
+        self._exchange(component, pages, planes[0] * page.slice_bytes, data, restore=False)
+        slices = data[:, np.subtract(planes, planes[0])]
+        if extent.format == PACKED:
+            packed, sizes = pack(torch.from_numpy(slices).flatten(0, 1), page.kinds)
+            packed.masked_fill_(torch.arange(packed.shape[1]) >= sizes[:, None], GARBAGE)
+            slices = packed.numpy().reshape(len(pages), len(planes), -1)
+            needed = sizes.numpy().reshape(len(pages), -1).T
+        for span, rows in zip(extent.spans, np.split(slices, [extent.stride], 2), strict=False):
+            self._view(span)[:, planes] = rows
+        return needed
 
     def _exchange(
         self,
@@ -227,7 +231,7 @@ class ManualEngine:
 
     def _view(self, extent: Extent) -> NDArray[np.uint8]:
         """The extent's bytes as (pages, planes, slice bytes)."""
-        offset, pages, stride, _ = extent
+        offset, pages, stride, *_ = extent
         strides = (stride, self._plane_bytes, 1)
         return np.ndarray((pages, PLANES, stride), np.uint8, self._host.data, offset, strides)
 

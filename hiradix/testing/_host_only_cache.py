@@ -18,7 +18,7 @@ from hiradix._keys import Key, Namespace
 from hiradix._planner.contract import Planner
 from hiradix._planner.owners.host_only import HostOnlyOwner
 from hiradix._planner.request import Request
-from hiradix._plans import CopyPlan, CopyResult, Handles
+from hiradix._plans import CopyPlan, CopyResult, Handles, merge_results
 from hiradix._transfer.executor import Executor
 from hiradix._transfer.host import HostMemory
 from hiradix._transfer.shared_arena import memory_file
@@ -202,8 +202,7 @@ class HostOnlyCache(Internals):
             yield self._canaries[rank], component, heads, self._beds[rank].upload(pages)
 
     def _retire(self, order: _Order) -> None:
-        cause = next((result.error for result in order.results if result.error), None)
-        overflowed = sorted({offset for result in order.results for offset in result.overflowed})
+        cause = (result := merge_results(order.results)).error
         self.live_stats.violations += len(order.violations)
         for component, handles, _ in order.plan.transfers:
             self._pages.give(component, handles.tolist())
@@ -218,4 +217,4 @@ class HostOnlyCache(Internals):
                 self._planner.condemn(order.tip, page, error)
                 self.end(order.ticket)
                 order.ticket.error = error
-        self._planner.retire([CopyResult(order.plan.id, cause, 0.0, tuple(overflowed))])
+        self._planner.retire([result])

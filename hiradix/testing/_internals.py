@@ -10,6 +10,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import replace
+from itertools import product
 from typing import Any
 from unittest import mock
 
@@ -43,8 +44,8 @@ class Internals:
 
         def poison_and_release(extents: Iterable[Extent]) -> None:
             for extent in (extents := tuple(extents)):
-                for bed in beds:
-                    bed.poison_host(extent)
+                for bed, span in product(beds, extent.spans):
+                    bed.poison_host(span)
             release(extents)
 
         arena.release = poison_and_release

@@ -170,7 +170,7 @@ class Forward(ABC, Generic[C]):
         return rows if alike or not bed.rank else rows ^ np.uint8(_OTHER_RANK)
 
     def _kv(self, prefixes: oracle.Prefixes, buffer: Buffer) -> Array:
-        tame = self._setup.pack and buffer.dtype == "bfloat16"
+        tame = buffer.dtype if self._setup.pack else None
         return oracle.kv(prefixes, buffer.layer, buffer.name, buffer.row_bytes, tame=tame)
 
     def _rows(self, buffer: Buffer, total: int) -> Array:

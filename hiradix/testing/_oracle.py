@@ -73,27 +73,43 @@ def prefixes(tokens: Sequence[int], namespace: Any) -> Prefixes:
     return terms.cumsum()
 
 
+# A float's bytes, and a mask and a value for its high byte, which leave it four exponents.
+_TAME = {
+    "bfloat16": (2, 0x81, 0x3C),
+    "float16": (2, 0x8F, 0x30),
+    "float8_e4m3fn": (1, 0x9F, 0x40),
+    "float8_e5m2": (1, 0x8F, 0x30),
+}
+
+
 def kv(
-    prefixes: Prefixes, layer: int, name: str, row_bytes: int, *, tame: bool = False
+    prefixes: Prefixes, layer: int, name: str, row_bytes: int, *, tame: str | None = None
 ) -> NDArray[np.uint8]:
     """A buffer's row for each of the `prefixes`, or its state after them.
 
-    Random bits never pack. Most `tame` rows are bf16 with few exponents, but for an outlier.
-    Some have an outlier every 24 to 31 values, which is about what a packed block has room for,
-    some have zeros and the least exponents, and some overflow in one place only.
+    Random bits never pack. Most rows are `tame`: floats of that dtype with few exponents, and for
+    plain bytes FP8 and then bf16. Some have zeros, some outliers, and some a stretch of random bits
+    that makes a slice need a little more or less than it has.
     """
     mixed = prefixes[:, None] * _noise(f"{layer} {name}", row_bytes)
     rows = (mixed >> np.uint64(56)).astype(np.uint8)
-    if tame:
-        kinds = (prefixes >> np.uint64(32)) % np.uint64(29)
-        most = kinds > 0
-        rows[most, 3::2] = rows[most, 3::2] & 0x83 | 0x3C
-        rows[(kinds > 22) & (kinds < 26), 1::2] &= 0x81
-        for i in np.flatnonzero(kinds == 26):
-            stretch = slice(at := (int(prefixes[i]) >> 40) % row_bytes, at + 128)
+    if tame is None:
+        return rows
+    kinds, split = (prefixes >> np.uint64(32)) % np.uint64(47), row_bytes * 3 // 8 * 2
+    for part, dtype in ((rows[:, :split], "float8_e4m3fn"), (rows[:, split:], "bfloat16")):
+        if (dtype := dtype if tame == "uint8" else tame) in _TAME:
+            step, mask, value = _TAME[dtype]
+            high = part[:, step - 1 :: step]
+            high[kinds > 0] = high[kinds > 0] & mask | value
+    for i in np.flatnonzero(kinds > 38):
+        draw = int(prefixes[i]) >> 40
+        if kinds[i] > 42:
+            stretch = slice(at := draw % row_bytes, at + draw % 251)
             rows[i, stretch] = mixed[i, stretch] >> np.uint64(56)
-        for i in np.flatnonzero(kinds > 26):
-            rows[i, 1 :: 2 * (24 + (int(prefixes[i]) >> 40) % 8)] = 0x30
+        elif kinds[i] > 40:
+            rows[i, 1 :: 2 * (24 + draw % 8)] = 0x33 + draw % 5
+        else:
+            rows[i, (np.arange(row_bytes) // 2 + draw) % 31 == 0] = 0
     return rows
 
 

@@ -77,6 +77,12 @@ LAYOUTS = {
     "packed": _layout(2, _kv(0, None, 1536), _kv(1, 5, 3076), _kv(2, None, 1536, sharded=True)),
     # Each sixteenth of a FULL page has a whole block of the codec, and a short one.
     "packed-blocks": _layout(1, _kv(0, None, 18440), _kv(1, 2, 3072)),
+    "packed-fp8": _layout(
+        2,
+        (None, Buffer(0, "mixed", (4376,), "uint8")),
+        (3, Buffer(1, "k", (2304,), "float8_e5m2")),
+        (3, Buffer(1, "v", (1152,), "float16")),
+    ),
     "state": _layout(4, _kv(1, None), _kv(3, None), states=[_state(0, 2)]),
     "state-only": _layout(3, states=[_state(0, 1)]),
     "state-and-window": _layout(2, _kv(0, 5), _kv(2, None), states=[_state(1, 3)]),
@@ -93,7 +99,7 @@ class Setup:
     """A cache with `pages` device pages for each component, or slots if it is a state.
 
     With `adopt` the pools are an engine's tensors, interleaved page by page. With `faults` copies
-    fail and pages get damaged. `tuning` applies on a GPU. With `pack` most bf16 pages
+    fail and pages get damaged. `tuning` applies on a GPU. With `pack` most large pages
     pack, and some overflow.
 
     `owner` says who allocates the device pages, on one rank or on two `ranks`. The host arena has
@@ -186,7 +192,7 @@ class Setup:
         # An adopted model without FULL layers gets millions of FULL pages.
         adopt = random.random() > 0.7 and bool(layout.components[0].buffers)
         tuning = None if device == "cpu" else _draw_tuning(random, max(slices))
-        pack = any(page.value_bytes for page in formats) and random.random() > 0.1
+        pack = any(page.kinds for page in formats) and random.random() > 0.1
         ranks, jitter = 1 + (random.random() < 0.2), random.random() < 0.5
         bigrams, pipeline = (owner == "engine" and random.random() < p for p in (0.3, 0.15))
         if pipeline:
@@ -214,7 +220,7 @@ def host_layout(setup: Setup, rank: int = 0) -> Layout:
 
 def confirms_backups(setup: Setup) -> bool:
     """Whether a restore may have to wait for a backup's result."""
-    return setup.pack or setup.identical
+    return setup.identical
 
 
 _MODES: tuple[Verify, ...] = ("off", "log", "raise")

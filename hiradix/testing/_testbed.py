@@ -74,7 +74,7 @@ class Testbed:
             raise
         if plan.direction == "backup":
             sources = {c: self.pages_of(c, handles).tolist() for c, handles, _ in plan.transfers}
-            targets = [extent for transfer in plan.transfers for extent in transfer.extents]
+            targets = [span for t in plan.transfers for e in t.extents for span in e.spans]
             self._backups.append(_Backup(sources, targets, job))
         return job
 

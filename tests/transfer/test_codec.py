@@ -1,4 +1,4 @@
-"""Packing is exact or says that it overflowed. `make sanitize` runs this file."""
+"""Packing is exact, and every engine gives the reference's bytes. `make sanitize` runs this."""
 
 import numpy as np
 import pytest
@@ -8,174 +8,235 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from hiradix import Buffer, Component, Layout
-from hiradix._format import PageFormat, packed_size
-from hiradix._plans import PACKED, PLANES, RAW, ArenaShape, CopyPlan, Extent, Transfer
+from hiradix._codes import BF16, KINDS, longest_packed
+from hiradix._format import PageFormat
+from hiradix._plans import PACKED, PLANES, ArenaShape, CopyPlan, Extent, Transfer, round_up
 from hiradix._store.pools import Pools
-from hiradix._transfer.codec import pack, to_slices, unpack
+from hiradix._transfer.codec import pack, unpack
 from hiradix._transfer.executor import Executor
 
-SPECIALS = [0x8000, 0x0001, 0x807F, 0x7F80, 0xFF80, 0x7FC0, 0x7F81, 0xFFFF, 0x7F7F, 0x0080]
+FLOATS = ["bfloat16", "float16", "float8_e4m3fn", "float8_e5m2"]
+UNWRITTEN = 0xAB
 
 
-def normal(rng, size, scale=1.0):
-    return ((rng.standard_normal(size) * scale).astype(np.float32).view(np.uint32) >> 16).astype(
-        np.uint16
-    )
+def floats(values, dtype):
+    return torch.from_numpy(values).to(getattr(torch, dtype)).view(torch.uint8).numpy()
 
 
-def sprinkled(rng, size, patterns, every):
-    bits = normal(rng, size)
-    bits[::every] = rng.choice(patterns, len(bits[::every]))
-    return bits
+def normal(rng, size, dtype, scale=1.0):
+    """Plain bytes are DSA's rows: 512 of FP8, four scales, and 64 of bf16."""
+    if dtype != "uint8":
+        count = size // getattr(torch, dtype).itemsize
+        return floats(rng.standard_normal(count) * np.resize(scale, count), dtype)
+    rows = size // 656 + 1
+    fields = [(512, "float8_e4m3fn"), (16, "float32"), (128, "bfloat16")]
+    parts = [normal(rng, rows * n, kind, scale).reshape(rows, n) for n, kind in fields]
+    return np.hstack(parts).ravel()[:size]
 
 
-FITTING = {
-    "zeros": lambda rng, size: np.zeros(size, np.uint16),
-    "normal": lambda rng, size: normal(rng, size, 10.0 ** rng.integers(-36, 37)),
-    "denormals": lambda rng, size: rng.integers(1 << 16, size=size, dtype=np.uint16) & 0x807F,
-    "nans": lambda rng, size: rng.integers(1 << 16, size=size, dtype=np.uint16) | 0x7F80,
-    "specials": lambda rng, size: sprinkled(rng, size, SPECIALS, 131),
-    "outlier channels": lambda rng, size: sprinkled(rng, size, normal(rng, 99, 1e5), 64),
-    "sparse": lambda rng, size: normal(rng, size) * (rng.random(size) < 0.5),
+def sprinkled(rng, size, dtype):
+    """With NaNs, infinities, denormals and whatever else random bits are."""
+    data = normal(rng, size, dtype)
+    data[::523] = rng.integers(256, size=len(data[::523]))
+    return data
+
+
+CONTENTS = {
+    "normal": normal,
+    "small": lambda rng, size, dtype: normal(rng, size, dtype, 2.0 ** rng.integers(-40, 0)),
+    "outlier channels": lambda rng, size, dtype: normal(rng, size, dtype, [100] + [1] * 63),
+    "sparse": lambda rng, size, dtype: normal(rng, size, dtype, rng.random(997) < 0.8),
+    "specials": sprinkled,
+    "zeros": lambda rng, size, dtype: np.zeros(size, np.uint8),
+    "ones": lambda rng, size, dtype: np.full(size, 255, np.uint8),
+    "random": lambda rng, size, dtype: rng.integers(256, size=size, dtype=np.uint8),
 }
-KINDS = FITTING | {
-    "random": lambda rng, size: rng.integers(1 << 16, size=size, dtype=np.uint16),
-    "borderline": lambda rng, size: normal(rng, size, np.where(rng.random(size) < 0.025, 1e-6, 1)),
-}
 
 
-def as_bytes(bits):
-    return torch.from_numpy(bits.view(np.uint8))
-
-
-def layout_of(*widths, rest=0):
-    buffers = [Buffer(i, "kv", (width,), "bfloat16") for i, width in enumerate(widths)]
-    buffers += [Buffer(len(widths), "rest", (rest,), "uint8")] if rest else []
+def layout_of(dtype, *sizes, tags=0):
+    item = getattr(torch, dtype).itemsize
+    buffers = [Buffer(i, "kv", (size // item,), dtype) for i, size in enumerate(sizes)]
+    buffers += [Buffer(len(sizes), "tags", (tags,), "int8")] if tags else []
     return Layout([Component("full", buffers)], 1)
 
 
-def round_trip(where, engine, layout, contents, runs):
-    """Back up pages of bits as (count, packed) `runs`, and restore them elsewhere.
-
-    Checks every byte at both ends, and returns whether each page overflowed.
-    """
-    count, rng = len(contents), np.random.default_rng(0)
-    pools = Pools(layout, torch.empty(0, device=where).device, [2 * count + 1], {})
-    (page,), (raws,) = pools.formats, pools.raw
-    assert page.packed_bytes < page.slice_bytes
-    order = rng.permutation(2 * count + 1).astype(np.int32) + 1
-    sources, targets = order[:count], order[count:-1]
-    whole = torch.zeros((count, PLANES * page.slice_bytes), dtype=torch.uint8)
-    for raw, (start, size, *_) in zip(raws, page.pieces, strict=True):
-        whole[:, start : start + size] = as_bytes(contents)[:, start : start + size]
-        raw.random_()
-        raw[sources.tolist()] = whole[:, start : start + size].to(where)
-    before = [raw.cpu().clone() for raw in raws]
-    extents, offset = [], 0
-    for i, (pages, packed) in enumerate(runs):
-        format_ = PACKED if packed else RAW
-        extents.append(Extent(offset, pages, page.stride(format_), format_))
-        offset += pages * extents[-1].stride + 48 * (i % 2)
-
-    copier = Executor(pools, ArenaShape.for_budget(PLANES * offset), engine=engine)
-    copier.memory.host.bytes.fill_(0xAB)
-    for id_, direction, handles in ((1, "backup", sources), (2, "restore", targets)):
-        copier.submit(CopyPlan(id_, direction, (Transfer(0, handles, tuple(extents)),), id_ - 1))
-    (restore,), (backup,) = (copier.finished(way, wait=True) for way in ("restore", "backup"))
-    assert (backup.error, restore.error, restore.overflowed) == (None, None, ())
-
-    (plain, _), (reference, flags) = (to_slices(whole, page, packed=p) for p in (False, True))
-    singles = [extent.piece(i, 1) for extent in extents for i in range(extent.pages)]
-    for i, extent in enumerate(singles):
-        if extent.format == PACKED:
-            assert torch.equal(copier.memory.host.view(extent)[:, 0], reference[i]), i
-        else:
-            assert torch.equal(copier.memory.host.view(extent)[:, 0], plain[i]), i
-            flags[i] = False
-    assert backup.overflowed == tuple(
-        e.offset for e, bad in zip(singles, flags, strict=True) if bad
-    )
-    for raw, expected in zip(raws, before, strict=True):
-        found, lost = raw.cpu(), targets[flags.numpy()].tolist()
-        expected[targets.tolist()] = expected[sources.tolist()]
-        expected[lost] = found[lost]
-        assert torch.equal(found, expected)
-    copier.close()
-    return flags.tolist()
+def pages_of(layout, names, seed=0):
+    rng, size = np.random.default_rng(seed), PLANES * PageFormat.of(layout)[0].slice_bytes
+    return np.stack([CONTENTS[name](rng, size, layout.buffers[0].dtype) for name in names])
 
 
-def pages_of(layout, kinds, seed):
-    rng, size = np.random.default_rng(seed), PLANES * PageFormat.of(layout)[0].slice_bytes // 2
-    return np.stack([KINDS[kind](rng, size) for kind in kinds])
+class Trip:
+    """Pages of `contents`, backed up as `runs` of a count and a stride. The stride 0 is raw."""
+
+    def __init__(self, where, engine, layout, contents, runs, *, survey=True):
+        count = len(contents)
+        pools = Pools(layout, torch.empty(0, device=where).device, [2 * count + 1], {})
+        (self.page,), (self.raws,) = pools.formats, pools.raw
+        order = np.random.default_rng(0).permutation(2 * count + 1).astype(np.int32) + 1
+        self.sources, self.targets = order[:count], order[count:-1]
+        self.whole = torch.zeros(contents.shape, dtype=torch.uint8)
+        for raw, (start, size, *_) in zip(self.raws, self.page.pieces, strict=True):
+            self.whole[:, start : start + size] = torch.from_numpy(contents[:, start:][:, :size])
+            raw.random_()
+            raw[self.sources.tolist()] = self.whole[:, start : start + size].to(where)
+        self.before = [raw.cpu().clone() for raw in self.raws]
+        longest = longest_packed(self.page.slice_bytes)
+        self.extents, offset, spill = [], 0, 2 * count * longest
+        for i, (pages, stride) in enumerate(runs):
+            extent = Extent(offset, pages, self.page.slice_bytes)
+            if stride:
+                spill -= pages * (longest - stride)
+                extent = Extent(offset, pages, stride, PACKED, spill, longest - stride)
+            self.extents.append(extent)
+            offset = extent.end + 48 * (i % 2)
+        shape = ArenaShape.for_budget(PLANES * 2 * count * longest)
+        self.copier = Executor(pools, shape, engine=engine)
+        self.host = self.copier.memory.host
+        self.host.bytes.fill_(UNWRITTEN)
+        transfer = Transfer(0, self.sources, tuple(self.extents))
+        self.copier.submit(CopyPlan(1, "backup", (transfer,), survey=survey))
+
+    def restore(self):
+        transfer = Transfer(0, self.targets, tuple(self.extents))
+        self.copier.submit(CopyPlan(2, "restore", (transfer,), after=1))
+        (result,) = self.copier.finished("restore", wait=True)
+        assert (result.error, result.sizes) == (None, b"")
+
+    def sizes(self):
+        (result,) = self.copier.finished("backup", wait=True)
+        assert result.error is None
+        return np.frombuffer(result.sizes, np.int32).tolist()
+
+    def check(self):
+        """Restores, checks every byte at both ends, and returns the reported sizes."""
+        self.restore()
+        sizes, expected_sizes = self.sizes(), []
+        singles = [extent.piece(i, 1) for extent in self.extents for i in range(extent.pages)]
+        for extent, slices in zip(singles, self.whole.unflatten(1, (PLANES, -1)), strict=True):
+            found = torch.cat([self.host.view(span)[:, 0] for span in extent.spans], 1)
+            if extent.format == PACKED:
+                slices, needed = pack(slices, self.page.kinds)
+                found = found * (torch.arange(found.shape[1]) < needed[:, None])
+            assert torch.equal(found, slices), extent
+            expected_sizes.append(needed.max().item() if extent.format == PACKED else 0)
+        assert sizes in ([], expected_sizes)
+        for raw, expected in zip(self.raws, self.before, strict=True):
+            expected[self.targets.tolist()] = expected[self.sources.tolist()]
+            assert torch.equal(raw.cpu(), expected)
+        self.copier.close()
+        return sizes
 
 
 @ENGINES
-def test_every_pattern_comes_back_by_code_and_by_escape(where, engine):
-    patterns = np.arange(1 << 16, dtype=np.uint16)
-    among_ones = np.full((1 << 16, 64), 0x3F80, np.uint16)
+@pytest.mark.parametrize("dtype", FLOATS)
+def test_every_bit_pattern_comes_back_among_its_like_and_among_others(where, engine, dtype):
+    item = getattr(torch, dtype).itemsize
+    patterns = np.arange(256**item).astype(f"<u{item}")
+    among_ones = np.resize(floats(np.ones(1), dtype).view(patterns.dtype), (len(patterns), 16))
     among_ones[:, 5] = patterns
-    contents = np.concatenate([patterns, among_ones.ravel()]).reshape(-1, 1 << 16)
-    runs = [(len(contents), True)]
-    assert not any(round_trip(where, engine, layout_of(1 << 16), contents, runs))
+    alike = patterns.repeat(1 if item == 2 else 64)
+    data = np.concatenate([alike, among_ones.ravel()]).view(np.uint8)
+    layout = layout_of(dtype, 1 << 17)
+    contents = np.resize(data, (-(-len(data) >> 17), 1 << 17))
+    runs = [(len(contents), PageFormat.of(layout)[0].usual_bytes)]
+    trip = Trip(where, engine, layout, contents, runs)
+    trip.check()
+    assert pack(trip.whole, trip.page.kinds)[1].sum() < 0.95 * contents.size  # Many were coded.
 
 
 @ENGINES
+@pytest.mark.parametrize("dtype", [*FLOATS, "uint8"])
 @pytest.mark.parametrize(
-    "layout",
-    [layout_of(6144), layout_of(*[292] * 32, rest=272), layout_of(30001, 9, 28416, rest=9001)],
+    ("sizes", "tags"),
+    [([12288], 0), ([584] * 32, 272), ([300002, 18, 56832], 9001)],
     ids=["short-block", "584-and-tags", "odd-and-long"],
 )
-def test_what_models_produce_fits_and_random_bits_overflow(where, engine, layout):
-    kinds = [*FITTING, "random", "random", "normal", "random", *FITTING]
-    runs = [(8, True), (2, False), (1, True), (7, True)]
-    flags = round_trip(where, engine, layout, pages_of(layout, kinds, 0), runs)
-    assert [i for i, flag in enumerate(flags) if flag] == [7, 10]
+def test_pages_of_every_content_format_and_stride_share_a_copy(where, engine, dtype, sizes, tags):
+    layout = layout_of(dtype, *sizes, tags=tags)
+    (page,) = PageFormat.of(layout)
+    usual, longest = page.usual_bytes, longest_packed(page.slice_bytes)
+    names = [*CONTENTS, "random", "normal", "random", "normal", "random", "specials"]
+    runs = [(8, usual), (2, 0), (1, longest), (2, usual - 64), (1, usual)]
+    found = Trip(where, engine, layout, pages_of(layout, names), runs).check()
+    assert found[0] < page.slice_bytes < found[7] <= longest
 
 
 @ENGINES
 @settings(max_examples=12, deadline=None, derandomize=True, suppress_health_check=list(HealthCheck))
 @given(
-    units=st.sampled_from([48, 49, 80, 127, 128, 176, 256, 300]),
-    rest=st.sampled_from([0, 24, 1000]),
-    runs=st.lists(st.tuples(st.integers(1, 5), st.booleans()), min_size=1, max_size=5),
+    dtype=st.sampled_from([*FLOATS, "uint8"]),
+    units=st.sampled_from([48, 49, 80, 127, 128, 129, 256, 300]),
+    runs=st.lists(
+        st.tuples(st.integers(1, 5), st.sampled_from([0, 0.1, 0.7, 0.9])), min_size=1, max_size=5
+    ),
     data=st.data(),
 )
-def test_any_pages_give_the_references_bytes(where, engine, units, rest, runs, data):
-    layout, count = layout_of(100, units * 128 - 107, rest=rest), sum(n for n, _ in runs)
-    kinds = data.draw(st.lists(st.sampled_from(list(KINDS)), min_size=count, max_size=count))
-    contents = pages_of(layout, kinds, data.draw(st.integers(0, 1 << 32)))
-    assert len(round_trip(where, engine, layout, contents, runs)) == count
-
-
-@given(st.lists(st.integers(0, 0xFFFF), min_size=1, max_size=48), st.integers(1, 300))
-@settings(deadline=None)
-def test_the_reference_is_exact_unless_it_says_otherwise(values, units):
-    row = as_bytes(np.resize(np.array(values, np.uint16), (1, 8 * units)))
-    packed, overflowed = pack(row)
-    assert packed.shape == (1, packed_size(16 * units))
-    assert overflowed.item() or torch.equal(unpack(packed, 16 * units), row)
+def test_any_pages_give_the_references_bytes(where, engine, dtype, units, runs, data):
+    layout, count = layout_of(dtype, 200, units * 256 - 214), sum(n for n, _ in runs)
+    names = data.draw(st.lists(st.sampled_from(list(CONTENTS)), min_size=count, max_size=count))
+    contents = pages_of(layout, names, data.draw(st.integers(0, 1 << 32)))
+    runs = [(pages, 16 * int(units * share)) for pages, share in runs]
+    sizes = Trip(where, engine, layout, contents, runs).check()
+    assert len(sizes) == count * any(stride for _, stride in runs)
 
 
 @ENGINES
-def test_a_block_holds_exactly_forty_escapes(where, engine):
-    contents = np.full((2, 16384), 0x3F80, np.uint16)
-    contents[0, 1024:2024:25] = contents[1, 1024:2048:25] = 0x0101
-    assert round_trip(where, engine, layout_of(16384), contents, [(2, True)]) == [False, True]
+@pytest.mark.parametrize("short", [0, 16])
+def test_only_a_page_that_overflows_is_reported_and_needs_its_spill(where, engine, short):
+    layout = layout_of("bfloat16", 1 << 16)
+    contents = pages_of(layout, ["normal"])
+    needed = pack(torch.from_numpy(contents).view(PLANES, -1), [BF16])[1].max().item()
+    trip = Trip(where, engine, layout, contents, [(1, round_up(needed, 16) - short)], survey=False)
+    assert trip.sizes() == [needed] * bool(short)
+    trip.extents = [trip.extents[0].spans[0]]
+    trip.restore()
+    (pool,) = trip.raws
+    assert torch.equal(pool[trip.targets[0]], pool[trip.sources[0]]) == (not short)
+
+
+@ENGINES
+@pytest.mark.parametrize("most", [2, 256])
+def test_damaged_pages_spoil_only_themselves(where, engine, most):
+    layout = layout_of("uint8", 100_000)
+    runs = [(4, PageFormat.of(layout)[0].usual_bytes)]
+    trip = Trip(where, engine, layout, pages_of(layout, ["normal"] * 4), runs)
+    trip.sizes()
+    trip.host.view(trip.extents[0])[:, 1].random_(most)
+    trip.host.view(trip.extents[0])[:, 2, 16:].random_(most)
+    trip.restore()
+    (found,), (expected,) = trip.raws, trip.before
+    expected[trip.targets.tolist()] = expected[trip.sources.tolist()]
+    wrong = (found.cpu() != expected).any(1).nonzero().flatten().tolist()
+    assert wrong == sorted(trip.targets[1:3].tolist())
+
+
+@given(
+    st.binary(min_size=1, max_size=96),
+    st.integers(1, 300),
+    st.sets(st.sampled_from(KINDS), min_size=1),
+)
+@settings(deadline=None)
+def test_the_reference_is_exact_and_needs_only_the_bytes_that_it_counts(pattern, units, kinds):
+    row = torch.from_numpy(np.resize(np.frombuffer(pattern, np.uint8), (1, 16 * units)))
+    packed, size = pack(row, list(kinds))
+    assert size.item() <= packed.shape[1] == longest_packed(16 * units)
+    assert torch.equal(unpack(packed[:, : size.item()], 16 * units, list(kinds)), row)
 
 
 def test_the_format_is_the_documented_one():
-    values = np.array([0x3F80, 0xBF01, 0, 0x8001, 0x3F80, 0x3F80, 0x3F80, 0x1A05], np.uint16)
-    packed, _ = pack(as_bytes(values)[None])
-    rests, codes = [0, 0x81, 0, 0x81, 0, 0, 0, 5], [0xFF, 0x00, 0xFF, 0xFF]
-    # The small value drags the mean down to 114, so the codes reach only up to 121.
-    assert packed[0].tolist() == [*rests, *codes, 107, 127, 126, 127, 127, 127, 0x34, *[0] * 13]
+    values = np.array([0x3F80, 0xBF01, 0x4005, 0x8001, 0x3E80, *[0x3F80] * 27], np.uint16)
+    packed, size = pack(torch.from_numpy(values.view(np.uint8))[None], [BF16])
+    # The base is 128. From there the steps are -1, -2, 0, 4 for the zero, -3, and then all -1.
+    end, mask, headers = [14, 0, 0, 0], [1, 0, 0, 0], [81 + 128 - 40, 0, 0, 0]
+    rests, sides = [0, 0x81, 5, 0x81, *[0] * 28], [0b11110011, 255, 255, 255]
+    distances = [0b0000_1_10_1, 0b1111_100_1, 255, 255, 0b01111111, 0, 0, 0]
+    assert packed[0, : size.item()].tolist() == [*end, *mask, *headers, *rests, *sides, *distances]
 
 
-@pytest.mark.parametrize("page_size", [1, 16, 64])
-@pytest.mark.parametrize("width", [128, 292, 512, 1024])
-def test_a_packed_page_takes_at_most_78_percent(page_size, width):
-    layout = Layout.for_attention(
-        [None] * 32, kv_heads=1, head_dim=width, dtype="bfloat16", page_size=page_size
-    )
+@pytest.mark.parametrize("dtype", [*FLOATS, "uint8"])
+@pytest.mark.parametrize("size", [1 << 17, 1 << 20])
+def test_normal_values_fit_the_first_stride(dtype, size):
+    layout = layout_of(dtype, size)
     (page,) = PageFormat.of(layout)
-    assert page.packed_bytes <= 0.78 * page.slice_bytes
+    slices = torch.from_numpy(pages_of(layout, ["normal"] * 2)).view(2 * PLANES, -1)
+    assert pack(slices, page.kinds)[1].max() <= page.usual_bytes < page.slice_bytes / 1.12

@@ -6,8 +6,9 @@ import torch
 from engines import ENGINES
 
 from hiradix import Buffer, Component, Layout
+from hiradix._codes import longest_packed
 from hiradix._format import Sharers, shared
-from hiradix._plans import PACKED, PLANES, RAW, ArenaShape, CopyPlan, Extent, Transfer
+from hiradix._plans import PACKED, PLANES, ArenaShape, CopyPlan, Extent, Transfer
 from hiradix._store.pools import Pools
 from hiradix._transfer.executor import Executor
 from hiradix._transfer.host import HostMemory
@@ -26,7 +27,7 @@ LAYOUT = Layout(
             ],
         ),
         Component("identical", [Buffer(0, "row", (584,), "uint8")], 8),
-        # Its packed part has nothing of this rank in the other ranks' planes.
+        # Next to nothing in the other ranks' planes is this rank's.
         Component(
             "mostly sharded",
             [Buffer(1, "k", (2048,), "bfloat16", sharded=True), Buffer(2, "k", (9,), "uint8")],
@@ -53,9 +54,14 @@ def plan(id_, direction, pools, handles):
     for c, page in enumerate(pools.formats):
         extents = []
         for pages, packed in ((5, True), (4, False), (1, True), (1, False), (1, True)):
-            format_ = PACKED if packed and page.value_bytes else RAW
-            extents.append(Extent(offset, pages, page.stride(format_), format_))
-            offset = extents[-1].end + 48
+            extent = Extent(offset, pages, page.slice_bytes)
+            if packed and page.kinds:  # The random bytes of some planes overflow.
+                stride, longest = page.usual_bytes, longest_packed(page.slice_bytes)
+                extent = Extent(
+                    offset, pages, stride, PACKED, offset + pages * stride, longest - stride
+                )
+            extents.append(extent)
+            offset = extent.spans[-1].end + 48
         transfers.append(Transfer(c, handles.astype(np.int32), tuple(extents)))
     return CopyPlan(id_, direction, tuple(transfers))
 
@@ -63,7 +69,7 @@ def plan(id_, direction, pools, handles):
 def run(executor, copy):
     executor.submit(copy)
     (result,) = executor.finished(copy.direction, wait=True)
-    assert (result.error, result.overflowed) == (None, ())
+    assert result.error is None
 
 
 @ENGINES

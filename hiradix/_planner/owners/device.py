@@ -125,7 +125,7 @@ class DeviceOwner(Owner):
         """Start to back up all that is worth keeping, hottest first."""
         if first := next((part for part in self._worth_keeping() if part.host is None), None):
             # The link is idle while the host makes room, so a short head goes first.
-            size = PLANES * self.residency.packing.choose(first)[0]
+            size = PLANES * self.residency.packing.strides[first.component]
             if size and (page := first.node.start + BATCH_BYTES // size + 1) < first.node.end:
                 self.residency.radix.cut(first.node, page)
         self.residency.back_up(self._worth_keeping())

@@ -60,7 +60,7 @@ class HostOnlyOwner(Owner):
         pages = None
         # After a flush, what the request has computed may come from the old weights.
         if last > request.offered and not tip.dead:
-            # If a page found no room or overflowed, the engine may still have it.
+            # If a page found no room or its backup failed, the engine may still have it.
             whole = radix.can_resume(tip, states=False)
             start = tip.end if whole else radix.lookup(request.key, last).hit
             tables = self._read(read, start, [start, *[last] * len(tip.parts[1:])], last).tables

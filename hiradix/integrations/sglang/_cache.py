@@ -224,7 +224,7 @@ class HiradixCache(Reports):
 
     def reset(self) -> None:
         """For /flush_cache and weight updates. SGLang clears its allocators next."""
-        self.planner.flush()  # First, or a backup that overflowed would read the pools again.
+        self.planner.flush()
         self._poll(wait=True)
         self.planner.release_all()
         if self.events is not None:

@@ -89,7 +89,8 @@ def adopt(params: Any, pages: Sequence[int], replicas: Replicas) -> tuple[Pools,
                 f"{name} of layer {layer} in SGLang's {type(pool).__name__} has shape "
                 f"{tuple(tensor.shape)}, which is not {count} contiguous pages of {rows} rows"
             )
-        dtype = torch.bfloat16 if tensor.dtype == torch.bfloat16 else torch.uint8  # For packing.
+        # Packing looks for FP8, also in mixed rows, in whatever is declared as bytes.
+        dtype = tensor.dtype if tensor.dtype.itemsize > 1 else torch.uint8
         raw = tensors[layer, name] = as_bytes(tensor[: count * rows].view(count, -1)).view(dtype)
         tokens = page_size if component < len(paged) else 1
         buffers[component].append(

@@ -13,7 +13,6 @@ from hiradix._errors import InvalidArgumentError
 from hiradix._format import shared
 from hiradix._layout import Layout
 from hiradix._planner.owners.engine import EngineOwner
-from hiradix._plans import PACKED
 from hiradix._runtime import Runtime, stored_layout
 from hiradix._stages import StageRuntime
 from hiradix._store.pools import Pools
@@ -69,7 +68,7 @@ def create(context: Any) -> HiradixCache:
         "hiradix: ready in %.2f s, with the %s copy engine, packing %s and the canary set to %r",
         time.perf_counter() - started,
         runtime.executor.engine.name,
-        "on" if PACKED in runtime.planner.packing.formats else "off",
+        "on" if runtime.planner.packing.enabled else "off",
         verify,
     )
     if host_bytes:

@@ -18,7 +18,7 @@ import numpy as np
 
 from hiradix._format import PageFormat, shared, sharers_of
 from hiradix._layout import Component, Layout
-from hiradix._plans import PACKED, RAW, CopyPlan, Extent, Handles, Transfer
+from hiradix._plans import CopyPlan, Extent, Handles, Transfer
 from hiradix.integrations.vllm._geometry import Geometry
 
 
@@ -51,7 +51,7 @@ class Bundles:
             return True
         one = PageFormat.of(self.geometry.layout)[members[0]]
         bundle = PageFormat.of(self._layout_of([members]))[-1]
-        return all(bundle.stride(f) == len(members) * one.stride(f) for f in (RAW, PACKED))
+        return (bundle.slice_bytes, bundle.kinds) == (len(members) * one.slice_bytes, one.kinds)
 
 
 class Blocks:
@@ -86,6 +86,9 @@ class Blocks:
             members, pages = self._members[component], self._pages[component]
             blocks = [block for at in positions.tolist() for block in pages[at - self._first]]
             n = len(members)
-            pieces = (Extent(e.offset, e.pages * n, e.stride // n, e.format) for e in extents)
+            pieces = (
+                Extent(offset, count * n, stride // n, format_, spill, more // n)
+                for offset, count, stride, format_, spill, more in extents
+            )
             transfers.append(Transfer(members[0], np.array(blocks, np.int32), tuple(pieces)))
-        return CopyPlan(plan.id, plan.direction, tuple(transfers), plan.after)
+        return plan._replace(transfers=tuple(transfers))

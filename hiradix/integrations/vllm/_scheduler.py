@@ -13,7 +13,7 @@ from hiradix._keys import Key
 from hiradix._planner.contract import Planner
 from hiradix._planner.owners.host_only import HostOnlyOwner
 from hiradix._planner.request import Request
-from hiradix._plans import CopyPlan, CopyResult
+from hiradix._plans import CopyPlan, merge_results
 from hiradix._tree.node import Node
 from hiradix._tree.radix import Lookup
 from hiradix._verify.canary import Heads, page_heads
@@ -68,7 +68,12 @@ class Scheduler:
         self._plans: list[CopyPlan] = []
         self._bundles, arena = Bundles(geometry), geometry.arena(options.host_memory)
         self.planner = Planner(
-            self._bundles.layout, HostOnlyOwner(), arena, self._plans.append, pack=options.pack
+            self._bundles.layout,
+            HostOnlyOwner(),
+            arena,
+            self._plans.append,
+            pack=options.pack,
+            members=[len(members) for members in self._bundles.members],
         )
         self._verify, self._size = options.verify, geometry.layout.page_size
         self._manager, self._pool, self._workers = manager, manager.block_pool, workers
@@ -306,7 +311,7 @@ class Scheduler:
         copy.pinned = []
 
     def _retire(self, copy: _Copy) -> list[Violation]:
-        result = _merge([report.result for report in copy.reports])
+        result = merge_results([report.result for report in copy.reports])
         violations = [violation for report in copy.reports for violation in report.violations]
         for problem in filter(None, (result.error, *violations)):
             logger.error("hiradix: copy %d failed: %s", result.id, problem)
@@ -333,10 +338,3 @@ def _served(found: Lookup, local: int, external: int) -> Lookup:
     # A hit that the request may not use says nothing about what the cache lacks.
     stored, seen = (hit, hit) if found.hit > hit else (max(found.stored, hit), max(found.seen, hit))
     return found._replace(device_hit=local, hit=hit, stored=stored, seen=seen)
-
-
-def _merge(results: Sequence[CopyResult]) -> CopyResult:
-    errors = (result.error for result in results if result.error is not None)
-    seconds = max(result.seconds for result in results)
-    overflowed = sorted({offset for result in results for offset in result.overflowed})
-    return CopyResult(results[0].id, next(errors, None), seconds, tuple(overflowed))
