@@ -14,6 +14,7 @@ constexpr int kGroupWords = 16, kBlockWords = kWarp * kGroupWords;  // as in hir
 constexpr int kMostWords = 1 + kWarp / 4 + kBlockWords;             // of a packed block
 constexpr int kScratchWords = (kMostWords + 4) / 4 * 4;  // A distance is read with the next word.
 constexpr int kZeroStep = 4;
+constexpr int kAsItIs = 0, kZeros = 255;  // the headers of the groups that are of no kind
 constexpr unsigned kAllLanes = ~0u;
 
 using Group = unsigned[kGroupWords];
@@ -34,7 +35,7 @@ __device__ inline Sums scan(int mine) {
   return {sum - mine, __shfl_sync(kAllLanes, sum, kWarp - 1)};
 }
 
-// How a group is stored. The header 0 leaves it as it is.
+// How a group is stored.
 struct Choice {
   int header, field_words, bits;  // of its rests and sides, and of its distances
 
@@ -144,7 +145,7 @@ struct Kind {
 // `kinds` has a bit for each of hiradix._codes.KINDS.
 template <typename Visit>
 __device__ void for_kinds(unsigned kinds, Visit visit) {
-  if (kinds & 1) visit(Kind<16, 7, 81, 40, 175>{});
+  if (kinds & 1) visit(Kind<16, 7, 81, 40, 174>{});
   if (kinds & 2) visit(Kind<16, 10, 49, 0, 32>{});
   if (kinds & 4) visit(Kind<8, 3, 1, 0, 16>{});
   if (kinds & 8) visit(Kind<8, 2, 17, 0, 32>{});
@@ -163,11 +164,13 @@ __device__ inline int pack(unsigned* block, int groups, unsigned kinds) {
   for (int i = lane(); i < kScratchWords / 4; i += kWarp) reinterpret_cast<uint4*>(block)[i] = {};
   __syncwarp();
 
-  const bool present = lane() < groups;
-  Choice choice{0, present ? kGroupWords : 0, 0};
+  unsigned any = 0;
+#pragma unroll
+  for (unsigned word : group) any |= word;
+  Choice choice = any ? Choice{kAsItIs, kGroupWords, 0} : Choice{kZeros, 0, 0};
   for_kinds(kinds, [&](auto kind) { kind.improve(group, choice); });
   const int earlier = __shfl_up_sync(kAllLanes, choice.header, 1);
-  const bool changes = present && (lane() == 0 || choice.header != earlier);
+  const bool changes = lane() < groups && (lane() == 0 || choice.header != earlier);
   const unsigned mask = __ballot_sync(kAllLanes, changes);
   const int head = 1 + (__popc(mask) + 3) / 4;
   const Sums fields = scan(choice.field_words), bits = scan(choice.bits);
@@ -214,9 +217,8 @@ __device__ inline int find_distance(const unsigned* block, int first, int end, i
 __device__ inline void unpack(unsigned* block, int words, int groups, unsigned kinds) {
   const unsigned mask = block[0];
   const int nth = __popc(mask << (kWarp - 1 - lane())), head = 1 + (__popc(mask) + 3) / 4;
-  const bool present = lane() < groups;
-  const int header = present ? reinterpret_cast<uint8_t*>(block)[3 + nth] : 0;
-  int field_words = present ? kGroupWords : 0, values = 0;
+  const int header = lane() < groups ? reinterpret_cast<uint8_t*>(block)[3 + nth] : kZeros;
+  int field_words = header == kZeros ? 0 : kGroupWords, values = 0;
   for_kinds(kinds, [&](auto kind) {
     if (kind.has(header)) field_words = kind.kFieldWords, values = kind.kValues;
   });

@@ -20,12 +20,15 @@ class Kind(NamedTuple):
 
 
 KINDS = BF16, FP16, E4M3, E5M2 = (
-    Kind(16, 7, 81, range(40, 215)),
+    Kind(16, 7, 81, range(40, 214)),
     Kind(16, 10, 49, range(32)),
     Kind(8, 3, 1, range(16)),
     Kind(8, 2, 17, range(32)),
 )
-"""In the extension's order. The header 0 stands for a group that stays as it is."""
+"""In the extension's order."""
+
+AS_IT_IS, ZEROS = 0, 255
+"""The headers of the groups that are of no kind."""
 
 
 class Content(NamedTuple):

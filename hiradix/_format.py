@@ -106,8 +106,7 @@ class PageFormat:
         size = max(_width(items, sharers), least)
         read = sharers.planes if all(item.sharded for item in items) else range(PLANES)
         contents = [CONTENTS.get(buffer.dtype, Content()) for buffer in component.buffers]
-        packed = sum(i.size * 1000 // c.ratio for i, c in zip(items, contents, strict=True))
-        usual = round_up(size * packed // (sum(i.size for i in items) or 1) + _ALLOWANCE, ALIGN)
+        usual = _usual_bytes(items, contents, size, sharers.ranks)
         packs = size >= _SHORTEST_PACKED and is_worth_packing(usual, size)
         kinds = tuple(k for k in KINDS if packs and any(k in c.kinds for c in contents))
         pieces = tuple(sorted(_lay_out(items, size, sharers)))
@@ -144,6 +143,16 @@ class _Item(NamedTuple):
     buffer: int
     size: int
     sharded: bool
+
+
+def _usual_bytes(items: Sequence[_Item], contents: Sequence[Content], size: int, ranks: int) -> int:
+    """The plane that shrinks least sets the stride. All ranks reckon as the first one does."""
+    planes = [0] * PLANES
+    for start, length, buffer, _ in _lay_out(items, size, Sharers(ranks)):
+        for plane in range(start // size, (start + length - 1) // size + 1):
+            inside = min(start + length, (plane + 1) * size) - max(start, plane * size)
+            planes[plane] += inside * 1000 // contents[buffer].ratio
+    return round_up(max(planes) + _ALLOWANCE, ALIGN)
 
 
 def _share(items: Sequence[_Item], planes: int, *, sharded: bool) -> int:

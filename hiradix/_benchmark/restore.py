@@ -42,7 +42,7 @@ class Case:
 class RestoreBench:
     """A cache with scattered device pages, whose full host arena has been turned over.
 
-    It packs the rows of `kv`, tiled over pools of their dtype. Without that it moves random bits, raw.
+    It packs the rows of `kv`, tiled over pools of their dtype, or else moves random bits, raw.
     """
 
     def __init__(

@@ -10,7 +10,7 @@ A group's header names its kind of float and a base exponent. It is stored, and 
 mask, only where it differs from the one before. A value's rest is its sign and mantissa. Its side
 is 1 if its exponent is below the base, and its distance is how many exponents of that side lie
 nearer: so many zero bits, and then a one. A group that this would not shorten has the header 0,
-and its bytes as they are.
+and its bytes as they are. One that has only zeros has the header 255, and nothing else.
 """
 
 from __future__ import annotations
@@ -22,7 +22,16 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from hiradix._codes import BF16, BLOCK_BYTES, BLOCK_GROUPS, GROUP_BYTES, Kind, longest_packed
+from hiradix._codes import (
+    AS_IT_IS,
+    BF16,
+    BLOCK_BYTES,
+    BLOCK_GROUPS,
+    GROUP_BYTES,
+    ZEROS,
+    Kind,
+    longest_packed,
+)
 
 _GROUP_WORDS, _WORD_BITS = GROUP_BYTES // 4, 32
 _ZERO = 4  # bf16's exponent 0 is far from any base, so it has this distance on the upper side.
@@ -44,8 +53,9 @@ def unpack(packed: Tensor, size: int, kinds: Sequence[Kind]) -> Tensor:
 def _pack(slices: Tensor, kinds: Sequence[Kind]) -> tuple[Tensor, Tensor]:
     (rows, size), present = slices.shape, _present(slices.shape[1], slices.device)
     groups = pad(slices, (0, -size % BLOCK_BYTES)).reshape(rows, *present.shape, GROUP_BYTES)
-    fields, headers = groups, torch.zeros_like(groups[..., 0])
-    field_words, bits = (present * _GROUP_WORDS).expand(headers.shape), headers.long()
+    fields, zeros = groups, groups.amax(3) == 0
+    headers = torch.where(zeros, ZEROS, AS_IT_IS).byte()
+    field_words, bits = ~zeros * _GROUP_WORDS, torch.zeros_like(zeros, dtype=torch.int64)
     all_lengths = []
     for kind in kinds:
         header, lengths, field = _split(groups, kind)
@@ -92,14 +102,14 @@ def _unpack(packed: Tensor, size: int, kinds: Sequence[Kind]) -> Tensor:
     starts = pad(words[:, : len(present) - 1].long(), (1, 0), value=len(present))
     changes = _regroup(_take(words, starts)[..., None].view(torch.uint8), 8, 1)
     headers = _take(packed, 4 * starts[..., None] + 3 + changes.cumsum(2)) * present
-    field_words = (present * _GROUP_WORDS).expand(headers.shape)
+    field_words = (present & (headers != ZEROS)) * _GROUP_WORDS
     counts = torch.zeros_like(field_words)
     for kind in kinds:
         field_words = field_words.masked_fill(_is_kind(headers, kind), _field_words(kind))
         counts = counts.masked_fill(_is_kind(headers, kind), 8 * GROUP_BYTES // kind.bits)
     starts = starts + 1 + (changes.sum(2) + 3) // 4
     at = _starts(starts, field_words)[..., None] + torch.arange(_GROUP_WORDS, device=device)
-    groups = fields = _take(words, at).view(torch.uint8)
+    groups = fields = _take(words, at).view(torch.uint8) * (headers != ZEROS)[..., None]
 
     most = BLOCK_GROUPS * (_GROUP_WORDS - min(map(_field_words, kinds)))
     at = (starts + field_words.sum(2))[..., None] + torch.arange(most, device=device)

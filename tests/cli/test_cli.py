@@ -12,6 +12,7 @@ from hiradix._benchmark.kv import load_sample
 from hiradix._benchmark.restore import Case, RestoreBench
 from hiradix._benchmark.states import measure_states
 from hiradix._cli.app import app, main
+from hiradix._codes import BF16
 from hiradix._store.pages import OwnPages
 from hiradix._transfer.codec import pack, unpack
 
@@ -52,7 +53,9 @@ def test_bench_reports_each_case_beside_its_link_and_peers(small_host):
         assert min(*speeds, case["peers"]["torch"], case["median_run_bytes"]) > 0
         assert case["peers"]["sglang"] is None
         assert min(case["packed_restore_gbps"], case["packed_backup_gbps"]) > 0
-        assert case["pack_ratio"] >= 1.28
+        assert case["pack_ratio"] >= 1.41 > case["fp8_pack_ratio"] >= 1.12
+        assert case["fp8_restore_gbps"] > 0 == case["overflowed_pages"]
+    assert report["burst"]["longest_start_ms"] > 0
     assert report["data"]["packed"] == "normally distributed values"
     states = report["states"]
     assert (states["states"], states["state_bytes"]) == (2, 30 * (4 * 128 * 128 + 2 * 256 * 3))
@@ -71,13 +74,13 @@ def test_bench_runs_on_the_torch_path(small_host, monkeypatch):
 
 
 @pytest.mark.slow
-def test_a_real_models_kv_packs_without_overflow(tmp_path):
+def test_a_real_models_kv_packs(tmp_path):
     run("bench", "--kv", "EleutherAI/gpt-neo-125m", "--save-kv", str(tmp_path / "kv.pt"))
     source, values = load_sample(str(tmp_path / "kv.pt"))
     slices = values[:, : 1 << 17].reshape(-1, 4096).view(torch.uint8)
-    packed, overflowed = pack(slices)
+    packed, sizes = pack(slices, [BF16])
     assert (source, len(values)) == ("KV of EleutherAI/gpt-neo-125m", 24)
-    assert not overflowed.any() and torch.equal(unpack(packed, 8192), slices)
+    assert sizes.max() < 8192 / 1.4 and torch.equal(unpack(packed, 8192, [BF16]), slices)
 
 
 def test_the_version():

@@ -6,7 +6,6 @@ from functools import partial
 import pytest
 import torch
 from in_process import WINDOW, Scheduler, configured, deepseek_v4, dsa, hybrid, mha, mla
-from sglang.srt.mem_cache.base_prefix_cache import InitLoadBackParams
 from sglang.srt.mem_cache.deepseek_v4_memory_pool import DeepSeekV4TokenToKVPool
 from sglang.srt.multimodal.cache.prefix_identity import MediaPrefixIdentity
 
@@ -144,11 +143,13 @@ def test_round_trip_into_other_slots(kind, pack, verify, device, monkeypatch):
         scheduler.finish(second)
         scheduler.cache.reset()  # Raises what the canary has found.
         assert scheduler.cache.total_size() == 0
-        packs = pack == "on" and not any(word in kind for word in ("of 1", "fp8", "dsa", "v4"))
-        assert bool(scheduler.cache.stats().packed_pages) == packs
+        stats = scheduler.cache.stats()
+        packs = pack == "on" and "of 1" not in kind
+        assert bool(stats.packed_pages + stats.overflow_redone_pages) == packs
+        assert not stats.overflow_redone_pages or any(n in kind for n in ("fp8", "dsa", "v4"))
 
 
-def test_a_hit_that_overflows_under_a_request_is_not_loaded(monkeypatch):
+def test_a_hit_that_overflows_under_a_request_is_loaded(monkeypatch):
     monkeypatch.setenv("HIRADIX_PACK", "on")
     with configured():
         scheduler = Scheduler(pool := mha("cpu"))
@@ -158,10 +159,8 @@ def test_a_hit_that_overflows_under_a_request_is_not_loaded(monkeypatch):
         )
         scheduler.finish(first)
         scheduler.evict_all()
-        early = scheduler.match(range(70))
-        load = InitLoadBackParams(early.best_match_node, early.host_hit_length, req=early)
-        assert (early.host_hit_length, scheduler.cache.init_load_back(load)) == (64, None)
-        assert scheduler.run(range(70)) == 32
+        assert scheduler.run(range(70)) == 64
+        assert scheduler.cache.stats().overflow_redone_pages == 1
 
 
 @pytest.mark.parametrize("fault", ["byte", "one slot's translation"])

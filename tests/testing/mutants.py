@@ -149,20 +149,27 @@ MUTANTS = {
         ),
     },
     "codec": {
-        "last_escape_lost": Mutant(
-            "_transfer.codec:_pack",
-            "ranks[:, -1] > room",
-            "ranks[:, -1] > room + 1",
-            layout="packed",
+        "last_word_over_the_stride_unreported": Mutant(
+            "_planner.packing:Packing.record", "over = ours >", "over = ours - 4 >", layout="packed"
         ),
         "zero_takes_the_base": Mutant(
-            "_transfer.codec:_unpack", " * (codes != 0)", "", layout="packed"
+            "_transfer.codec:_join", ".masked_fill(steps == _ZERO, 0)", "", layout="packed"
         ),
-        "overflow_seen_in_one_block": Mutant(
-            "_transfer.codec:pack", "1).any(1)", "1)[:, 0]", layout="packed-blocks"
+        "piece_keeps_the_first_spill": Mutant(
+            "_plans:Extent.piece", "first * spill_stride", "0", layout="packed-blocks"
         ),
-        "short_block_read_too_early": Mutant(
-            "_transfer.codec:unpack", "packed_size(start)", "start // 2", layout="packed-blocks"
+        "later_block_read_from_the_first": Mutant(
+            "_transfer.codec:_unpack",
+            "words[:, : len(present) - 1].long()",
+            "words[:, : len(present) - 1].long() * 0 + len(present)",
+            layout="packed-blocks",
+        ),
+        "sizes_of_one_rank_only": Mutant(
+            "_plans:merge_results",
+            "np.maximum.reduce(sizes)",
+            "sizes[0]",
+            "host_only",
+            "packed-fp8",
         ),
     },
     "canary": {

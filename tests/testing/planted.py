@@ -43,14 +43,9 @@ def translation_not_rebuilt(fill, owner, *args):
         del owner.pages.link
 
 
-@plant(Planner, "must_wait", "bytes")
-def packed_page_restored_before_its_result(must_wait, planner, request):
-    return False
-
-
 @plant(Planner, "retire", "bytes")
 def packed_overflow_ignored(retire, planner, results):
-    retire(planner, [result._replace(overflowed=()) for result in results])
+    retire(planner, [result._replace(sizes=b"") for result in results])
 
 
 @plant(OwnPages, "translate", "bytes")

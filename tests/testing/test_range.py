@@ -118,15 +118,17 @@ def test_a_flush_meets_copies_in_both_directions(owner):
         assert {p.direction for p in machine._driver.bed._manual.pending} == {"backup", "restore"}
 
 
-def test_some_slices_just_fit_and_some_just_overflow():
-    layout = LAYOUTS["packed"]
+@pytest.mark.parametrize("layout", ["packed", "packed-fp8"])
+def test_some_slices_just_fit_and_some_just_overflow(layout):
+    buffer, page = LAYOUTS[layout].buffers[0], PageFormat.of(LAYOUTS[layout])[0]
     states = np.random.default_rng(0).integers(1 << 63, size=2000).astype(np.uint64)
-    rows = oracle.kv(states, 0, "kv", layout.buffers[0].row_bytes, tame=True)
-    size = PageFormat.of(layout)[0].value_bytes
-    packed, overflowed = pack(torch.from_numpy(rows).view(-1, size))
-    codes = packed[:, size // 2 : 3 * size // 4]
-    escapes = ((codes & 15) == 15).sum(1) + (codes >> 4 == 15).sum(1)
-    assert escapes[overflowed].min() == escapes[~overflowed].max() + 1
+    rows = oracle.kv(states, 0, "kv", buffer.row_bytes, tame=buffer.dtype)
+    _, sizes = pack(
+        torch.from_numpy(rows).unfold(1, page.slice_bytes, 512).flatten(0, 1), page.kinds
+    )
+    over = set((sizes - page.usual_bytes).tolist())
+    assert over & {-4, 0} and 4 in over
+    assert (sizes <= page.usual_bytes).float().mean() > 0.8
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)

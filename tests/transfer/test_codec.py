@@ -158,7 +158,7 @@ def test_pages_of_every_content_format_and_stride_share_a_copy(where, engine, dt
     names = [*CONTENTS, "random", "normal", "random", "normal", "random", "specials"]
     runs = [(8, usual), (2, 0), (1, longest), (2, usual - 64), (1, usual)]
     found = Trip(where, engine, layout, pages_of(layout, names), runs).check()
-    assert found[0] < page.slice_bytes < found[7] <= longest
+    assert found[5] < found[0] < page.slice_bytes < found[7] <= longest
 
 
 @ENGINES

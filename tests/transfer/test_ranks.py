@@ -76,21 +76,13 @@ def overflow_on_one_rank(rank, cache, copies):
     return values.view(torch.uint8)
 
 
-def overflow_with_source(rank, cache, copies):
+def one_sided_overflow(rank, cache, copies):
     written = overflow_on_one_rank(rank, cache, copies)
-    cache.synchronize()
     overwrite_pools(cache)
     with cache.acquire([*A, 0]) as lease:
         pages = cache.prepare([(lease, [0])]).pages(0)
         found = pages.kv[0].view(torch.uint8)[pages.table[0, :4]].flatten(0, 1)
         return torch.equal(found, written), cache.stats().overflow_redone_pages, state(cache)
-
-
-def overflow_without_source(rank, cache, copies):
-    overflow_on_one_rank(rank, cache, copies)
-    cache.evict_device()
-    with cache.acquire([*A, 0]) as lease:
-        return lease.hit, cache.stats().overflow_dropped_pages, state(cache)
 
 
 def one_sided_interrupt(rank, cache, copies):
@@ -141,7 +133,7 @@ def run_rank(rank, folder):
     store = f"file://{folder}/store"
     dist.init_process_group("gloo", store, timedelta(seconds=120), world_size=2, rank=rank)
     results = {"refusals": refusals(rank)}
-    packed = (overflow_with_source, overflow_without_source)
+    packed = (one_sided_overflow,)
     one_sided = (one_sided_failure, one_sided_damage, one_sided_interrupt, one_sided_call)
     for scenario in (late_copy, *one_sided, *packed):
         copies, layout = ManualCopies(), packable_layout() if scenario in packed else None
@@ -176,12 +168,8 @@ def test_a_verdict_is_agreed_before_the_tree_changes(agreed):
     assert (before, found, error, hit) == (16, [(1, 8)], "CorruptionError", 8)
 
 
-def test_a_page_that_overflows_on_one_rank_is_redone_on_all(agreed):
-    assert agreed["overflow_with_source"][:2] == (True, 2)
-
-
-def test_a_page_that_overflows_on_one_rank_is_dropped_on_all_if_its_source_is_gone(agreed):
-    assert agreed["overflow_without_source"][:2] == (8, 2)
+def test_a_page_that_overflows_on_one_rank_keeps_its_spill_on_all(agreed):
+    assert agreed["one_sided_overflow"][:2] == (True, 2)
 
 
 def test_a_call_that_is_cut_short_on_one_rank_starts_all_of_them_again(agreed):

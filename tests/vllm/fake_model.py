@@ -92,8 +92,8 @@ class LateJob:
             raise RuntimeError("the link is down")
         return self.ran.seconds()
 
-    def overflowed(self):
-        return self.ran.overflowed()
+    def sizes(self):
+        return self.ran.sizes()
 
 
 class FakeWorker:

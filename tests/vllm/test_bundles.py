@@ -27,7 +27,7 @@ def sizes(engine):
         ((None, None, None, WINDOW) * 2, {}, [1, 1, 2]),
         (GEMMA, {"verify": "raise"}, [1] * 6),
         (HYBRID, {"stages": [3, 3]}, [1] * 3),
-        (HYBRID[:3], {}, [1] * 3),  # Two of these small pages pack into less than twice one.
+        (HYBRID[:3], {}, [1, 2]),
     ],
 )
 def test_only_groups_that_are_alike_are_bundled(layers, options, expected):
@@ -44,12 +44,10 @@ def test_random_traffic(pack):
     traffic(engine, seed=1, steps=200)
 
 
-def test_a_page_that_does_not_pack_is_stored_raw_the_next_time():
+def test_a_page_that_does_not_pack_is_a_hit():
     engine, wild = Engine(GEMMA, blocks=400, pack=True), [*A[:580], WILD, *A[581:]]
     engine.serve(wild)
-    assert engine.stats.overflow_dropped_pages
-    assert engine.host_hit(wild) <= 576
-    assert engine.host_hit(wild) == 592
+    assert (engine.stats.overflow_redone_pages, engine.host_hit(wild)) == (2, 592)
 
 
 def test_blocks_in_the_wrong_group_are_seen(monkeypatch):

@@ -194,20 +194,13 @@ def test_a_block_that_vllm_shares_between_two_pages_raises_no_alarm(case):
     assert hits == [32, 32]
 
 
-def test_a_page_that_overflows_on_one_rank_is_dropped_and_then_stored_raw():
+def test_a_page_that_overflows_on_one_rank_is_a_hit():
     engine, tokens = Engine(ranks=3, pack=True, verify="raise"), [*A[:200], WILD, *A[201:]]
     engine.serve(B)
     assert engine.stats.packed_pages and engine.host_hit(B) == 288
     engine.serve(tokens)
-    assert engine.stats.overflow_dropped_pages == 3
-    assert [engine.host_hit(tokens), engine.host_hit(tokens)] == [192, 288]
-
-
-def test_a_running_request_saves_its_overflowed_page_again():
-    engine, tokens, answer = Engine(pack=True), [*A[:20], WILD, *A[21:]], prompt(3, 85)
-    engine.serve(tokens, answer)
-    assert engine.stats.overflow_dropped_pages
-    assert engine.host_hit(tokens + answer) == 384
+    assert engine.stats.overflow_redone_pages == 3
+    assert engine.host_hit(tokens) == 288
 
 
 @OVERLAP

@@ -130,19 +130,17 @@ def test_blocks_come_back_in_other_places(device, layout, dtype, verify, pack):
         assert rig.worker.executor.engine.name == device
         rig.step(rig.backup(), rig.forward)
         assert not rig.report().failed
-        assert rig.planner.stats.packed_pages == (16 if pack and dtype.is_floating_point else 0)
+        stats = rig.planner.stats
+        assert stats.packed_pages + stats.overflow_redone_pages == 16 * pack
         rig.finish()
 
 
-def test_a_page_that_does_not_pack_is_no_hit_until_it_has_gone_raw(device):
+def test_a_page_that_does_not_pack_comes_back(device):
     with Halves(device, pack=True) as rig:
         wild = rig.computed.select(1, int(OLD[0, 6])).view(torch.int16)
         wild.copy_(torch.randint(1 << 15, wild.shape, dtype=torch.int16))
         rig.step(rig.backup(), rig.forward)
-        assert len(rig.report().result.overflowed) == 1
-        assert rig.planner.hit(KEY, 0) == 6
-        rig.step(rig.backup())
-        assert rig.report().result.overflowed == ()
+        assert not rig.report().failed and rig.planner.stats.overflow_redone_pages == 1
         rig.finish()
 
 
