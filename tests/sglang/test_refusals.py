@@ -81,9 +81,10 @@ def test_state_that_would_not_be_copied():
                 create(context_for(pool))
 
 
-def test_a_wrong_canary_mode(monkeypatch):
-    monkeypatch.setenv("HIRADIX_VERIFY", "1")
-    with configured(), pytest.raises(InvalidArgumentError, match="HIRADIX_VERIFY"):
+@pytest.mark.parametrize("variable", ["HIRADIX_VERIFY", "HIRADIX_PACK", "HIRADIX_SHARE"])
+def test_a_wrong_mode_in_the_environment(variable, monkeypatch):
+    monkeypatch.setenv(variable, "1")
+    with configured(), pytest.raises(InvalidArgumentError, match=variable):
         create(context_for(mha("cpu")))
 
 

@@ -1,5 +1,6 @@
 """A whole vLLM engine on the CPU, beside transformers. docs/vllm.md says how to get its kernels."""
 
+import copy
 import os
 import random
 
@@ -65,9 +66,9 @@ def start(model, monkeypatch):
     monkeypatch.setenv("OMP_NUM_THREADS", "1")
     engines = []
 
-    def start(ranks=1, stages=1, **options):
+    def start(ranks=1, stages=1, folder=model.folder, **options):
         llm = LLM(
-            str(model.folder),
+            str(folder),
             skip_tokenizer_init=True,
             dtype="float32",
             enforce_eager=True,
@@ -147,3 +148,17 @@ def test_damage_on_the_host_shows_unless_the_canary_is_on(model, start, verify, 
     print(f"errors before and after the damage: {errors[0]:.2g}, {errors[1]:.2g}")
     assert errors[0] < TOLERANCE
     assert errors[1] > 10 * TOLERANCE if verify == "off" else errors[1] < TOLERANCE
+
+
+@pytest.mark.parametrize("heads", [1, 2])
+def test_ranks_share_a_host_tier_only_if_they_have_the_same_head(model, start, heads, tmp_path):
+    config = copy.deepcopy(model.config)
+    config.num_key_value_heads = heads
+    ours = with_long_memory(transformers.AutoModelForCausalLM.from_config(config).eval())
+    ours.save_pretrained(tmp_path)
+    llm, prompts = start(2, folder=tmp_path, verify="raise"), [text(0, 300)]
+    assert llm.collective_rpc("host_tier_bytes") == [(64 << 20) // heads] * 2
+    generate(llm, prompts)
+    assert llm.reset_prefix_cache()
+    (reply,) = generate(llm, prompts)
+    assert reply.num_cached_tokens == 288 and error(ours, reply) < TOLERANCE
