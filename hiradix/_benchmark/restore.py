@@ -5,6 +5,8 @@ from __future__ import annotations
 import math
 import statistics
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import count
 from typing import Any
@@ -17,7 +19,7 @@ from hiradix._cache import PrefixCache
 from hiradix._errors import InvariantError
 from hiradix._keys import Tokens
 from hiradix._layout import FULL, Layout
-from hiradix._plans import PLANES, Extent
+from hiradix._plans import ALIGN, PLANES, Extent
 from hiradix._runtime import Verify
 from hiradix._step.step import Step
 
@@ -25,7 +27,7 @@ LAYERS = 32
 _WINDOW = 1024
 _CHUNK = 8192
 _SHORTEST_PROMPT = 64
-_TURNOVERS = 3
+_TURNOVERS, _TOP_UPS = 3, 8
 _GEMM_SIDE = 8192
 
 
@@ -126,10 +128,10 @@ class RestoreBench:
 
     def _round(self, gemms: bool) -> dict[str, float]:
         cache = self.cache
-        self._empty_device_into_full_host()
-        self._scramble()
-        prompt = self._prompt(self._length + 1)
-        self._prefill(prompt)
+        with self._full_host():
+            self._scramble()
+            prompt = self._prompt(self._length + 1)
+            self._prefill(prompt)
         cache.synchronize()
         settle(self._device)
         before, started = cache.stats(), time.perf_counter()
@@ -242,17 +244,21 @@ class RestoreBench:
                 step.wait()
                 step.commit()
 
-    def _empty_device_into_full_host(self) -> None:
+    @contextmanager
+    def _full_host(self) -> Iterator[None]:
         """With no room to spare on the host, nothing is backed up before the clock starts."""
         planner = self.cache._context.runtime.planner
-        arena, size = planner.residency.arena, self.case.bytes
-        while True:
+        arena, filler = planner.residency.arena, None
+        for size in (self.case.bytes, *[1] * _TOP_UPS):
             self._churn(size)
             self.cache.evict_device()
             self.cache.synchronize()
-            if arena.free + planner.radix.order.spare_host_bytes < arena.capacity // 16:
-                return
-            size = 1
+            if arena.free + planner.radix.order.spare_host_bytes < arena.capacity // 20:
+                break
+        else:  # A small host never gets there, as each backup frees its spills.
+            filler = arena.allocate(arena.room(ALIGN), ALIGN, scraps=True)
+        yield
+        arena.release(filler or ())
 
     def _churn(self, size: int) -> None:
         """Serve log-uniform lengths until `size` more bytes have gone to the host.

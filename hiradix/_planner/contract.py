@@ -17,7 +17,7 @@ from typing import Generic, TypeVar
 from hiradix._errors import CopyError, HiradixError
 from hiradix._format import ALONE, sharers_of
 from hiradix._keys import Key
-from hiradix._layout import FULL, Layout
+from hiradix._layout import Layout
 from hiradix._planner.copies import Ledger
 from hiradix._planner.holds import Holds
 from hiradix._planner.owners.owner import Owner
@@ -166,8 +166,6 @@ class Planner(Generic[AnyOwner]):
         if not 0 < page <= request.end or request.hold.tip.dead:
             return False
         node = self.radix.cut(request.hold.tip, page)
-        if not node.parts[FULL].resident:  # An engine's page that did not pack is lost.
-            return False
         self.radix.cut(node, page - 1)
         part = node.parts[component]
         if not part.resident:

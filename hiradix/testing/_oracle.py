@@ -88,8 +88,8 @@ def kv(
     """A buffer's row for each of the `prefixes`, or its state after them.
 
     Random bits never pack. Most rows are `tame`: floats of that dtype with few exponents, and for
-    plain bytes FP8 and then bf16. Some have zeros, some outliers, and some a stretch of random bits
-    that makes a slice need a little more or less than it has.
+    plain bytes FP8 and then bf16. Some have zeros, some a stretch of random bits, and some so many
+    outliers that a slice needs a little more or less than it has.
     """
     mixed = prefixes[:, None] * _noise(f"{layer} {name}", row_bytes)
     rows = (mixed >> np.uint64(56)).astype(np.uint8)
@@ -103,11 +103,11 @@ def kv(
             high[kinds > 0] = high[kinds > 0] & mask | value
     for i in np.flatnonzero(kinds > 38):
         draw = int(prefixes[i]) >> 40
-        if kinds[i] > 42:
+        if kinds[i] > 44:
             stretch = slice(at := draw % row_bytes, at + draw % 251)
             rows[i, stretch] = mixed[i, stretch] >> np.uint64(56)
-        elif kinds[i] > 40:
-            rows[i, 1 :: 2 * (24 + draw % 8)] = 0x33 + draw % 5
+        elif kinds[i] > 39:
+            rows[i, 1 : 8 * (draw % 97) : 8] ^= 4
         else:
             rows[i, (np.arange(row_bytes) // 2 + draw) % 31 == 0] = 0
     return rows

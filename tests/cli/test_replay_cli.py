@@ -48,7 +48,7 @@ def test_packing_is_assumed_only_when_asked_for():
     assert (raw["packed"], packed["packed"]) == (False, True)
     assert packed["hit_rate"] > raw["hit_rate"]
     with pytest.raises(InvalidArgumentError, match="nothing would be packed"):
-        run("--pack", "--layer-bytes", 4097)
+        run("--pack", "--layer-bytes", 16)
 
 
 def test_a_sweep_adds_the_given_sizes_and_repeats_single_runs():

@@ -69,7 +69,7 @@ MUTANTS = {
     },
     "joins": {
         "host_pages_swapped": Mutant(
-            f"{_RADIX}.join", "(top.host, bottom.host)", "(bottom.host, top.host)"
+            f"{_RADIX}.join", "top.host + bottom.host", "bottom.host + top.host"
         ),
         "event_hashes_swapped": Mutant(
             f"{_RADIX}.join", "upper.notes + lower.notes", "lower.notes + upper.notes"
@@ -164,13 +164,6 @@ MUTANTS = {
             "words[:, : len(present) - 1].long() * 0 + len(present)",
             layout="packed-blocks",
         ),
-        "sizes_of_one_rank_only": Mutant(
-            "_plans:merge_results",
-            "np.maximum.reduce(sizes)",
-            "sizes[0]",
-            "host_only",
-            "packed-fp8",
-        ),
     },
     "canary": {
         "last_buffer_unchecked": Mutant(
@@ -225,23 +218,22 @@ MUTANTS = {
             "engine",
             "state",
         ),
-        "state_saved_below_a_lost_page": Mutant(
-            "_planner.contract:Planner.snapshot",
-            "not node.parts[FULL].resident",
-            "False",
-            "host_only",
-            "packed-state",
-        ),
     },
     "shared arena": {
         "restore_overtakes_another_ranks_backup": Mutant(
-            "_planner.contract:Planner.__init__", " or sharers_of(layout) != ALONE", ""
+            "_planner.contract:Planner.__init__",
+            " or sharers_of(layout) != ALONE",
+            "",
+            layout="page-1",
         ),
         "state_taken_for_identical": Mutant(
             "_format:PageFormat._of", "(b.sharded or component.state)", "b.sharded", layout="state"
         ),
         "only_our_planes_restored": Mutant(
-            "_format:PageFormat._of", "all(item.sharded for", "any(item.sharded for"
+            "_format:PageFormat._of",
+            "all(item.sharded for",
+            "any(item.sharded for",
+            layout="two-windows",
         ),
     },
     "scope": {

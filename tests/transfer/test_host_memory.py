@@ -186,7 +186,7 @@ def test_only_the_touching_threads_move_to_the_gpus_node(monkeypatch):
     monkeypatch.setattr(host, "cpus_near", lambda _: {min(allowed)})
     monkeypatch.setattr(os, "sched_setaffinity", lambda *a: (move(*a), seen.append(a[1])))
     HostMemory(ArenaShape.for_budget(MIB)).pin(FakeCupy(), torch.device("cpu"))
-    assert (seen, os.sched_getaffinity(0)) == ([{min(allowed)}], allowed)
+    assert (seen, os.sched_getaffinity(0)) == ([{min(allowed)}] * plans.PLANES, allowed)
 
 
 @settings(derandomize=True, deadline=None)
@@ -202,7 +202,7 @@ def test_the_arena_never_overlaps_and_coalesces_again(requests):
         if extents:
             assert sum(extent.pages for extent in extents) == pages
             taken.append(extents)
-        spans = sorted((o, o + n * s) for extents in taken for o, n, s, _ in extents)
+        spans = sorted((o, o + n * s) for extents in taken for o, n, s, *_ in extents)
         assert all(a[1] <= b[0] for a, b in pairwise(spans))
         assert all((end - 1) % shape.chunk_bytes < 512 for _, end in spans)
         assert arena.free == arena.capacity - sum(end - start for start, end in spans)
@@ -220,6 +220,6 @@ def test_runs_stay_long_as_a_full_arena_turns_over():
         while (extents := arena.allocate(pages, stride, scraps=False)) is None:
             arena.release(taken.pop(random.integers(len(taken) // 2 + 1)))
         taken.append(extents)
-    runs = np.array([n * s for extents in taken for _, n, s, _ in extents])
+    runs = np.array([n * s for extents in taken for _, n, s, *_ in extents])
     assert runs[runs >= 512 << 10].sum() > 0.8 * arena.capacity
     assert arena.free < 0.1 * arena.capacity
