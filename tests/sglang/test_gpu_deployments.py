@@ -127,7 +127,8 @@ def test_conversations_with_aborts_and_retraction(deployment):
     assert all(counts.values())
     assert metric("hiradix_failed_copies_total") == 0
     assert metric("hiradix_canary_violations_total") == 0
-    for name in ("hiradix_device_tokens", "hiradix_device_states", "hiradix_host_bytes"):
+    states = ["hiradix_device_states"] * deployment.has_state
+    for name in ("hiradix_device_tokens", "hiradix_host_bytes", *states):
         assert metric(name) == metric(name, state="free")
     log = server.log.read_text(errors="replace")
     assert "with the cuda copy engine" in log and "cuda graph: True" in log

@@ -150,7 +150,10 @@ MUTANTS = {
     },
     "codec": {
         "last_word_over_the_stride_unreported": Mutant(
-            "_planner.packing:Packing.record", "over = ours >", "over = ours - 4 >", layout="packed"
+            "_planner.packing:Packing.record",
+            "over = ours >",
+            "over = ours - 4 >",
+            layout="packed-fp8",
         ),
         "zero_takes_the_base": Mutant(
             "_transfer.codec:_join", ".masked_fill(steps == _ZERO, 0)", "", layout="packed"
