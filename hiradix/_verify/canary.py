@@ -104,7 +104,8 @@ class Canary:
         if self._device.type == "cuda":
             self._readback = private_stream(self._device)
             leave_to_parent(self)
-            _ = pools.tables  # Making them waits for the GPU, which a seal must not.
+            # Making the tables waits for the GPU, which a seal must not.
+            on_device(self._device, lambda: pools.tables)
         self._ids = count(1)
         self._running: deque[_Check] = deque()
         self._spans: dict[int, Sequence[Span]] = {}

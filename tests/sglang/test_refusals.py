@@ -8,7 +8,6 @@ from types import SimpleNamespace
 import pytest
 import sglang
 import torch
-import torch.distributed as dist
 from in_process import PAGES, configured, context_for, create, deepseek_v4, dsa, hybrid, mha
 from sglang.srt.mem_cache import kv_cache_builder
 from sglang.srt.mem_cache.memory_pool import MHATokenToKVPool
@@ -90,13 +89,8 @@ def test_a_wrong_mode_in_the_environment(variable, monkeypatch):
 
 def test_host_budgets_count_together_on_a_machine(monkeypatch):
     def agree(*machines, replicas=1):
-        def gather(ranks, mine, group):
-            ranks[:] = [
-                [(6 << 30, m, Headroom(10 << 30, "a limit"), 16 << 30, None)] for m in machines
-            ]
-
-        monkeypatch.setattr(dist, "get_world_size", lambda _: len(machines))
-        monkeypatch.setattr(dist, "all_gather_object", gather)
+        ranks = [(6 << 30, m, Headroom(10 << 30, "a limit"), 16 << 30, None) for m in machines]
+        monkeypatch.setattr(_ranks, "gather_over", lambda *_: ranks)
         return _ranks.agree_on_budget(6 << 30, [None], replicas)
 
     assert agree("a", "b") == agree("a", replicas=2) == 6 << 30
@@ -108,12 +102,9 @@ def test_host_budgets_count_together_on_a_machine(monkeypatch):
 
 def test_host_budgets_count_together_on_a_numa_node(monkeypatch):
     def agree(*nodes):
-        def gather(ranks, mine, group):
-            bindings = [Binding(frozenset([n]), Headroom(10 << 30, f"node {n}")) for n in nodes]
-            ranks[:] = [[(6 << 30, "a", Headroom(1 << 40, "all"), 1 << 40, b)] for b in bindings]
-
-        monkeypatch.setattr(dist, "get_world_size", lambda _: len(nodes))
-        monkeypatch.setattr(dist, "all_gather_object", gather)
+        bindings = [Binding(frozenset([n]), Headroom(10 << 30, f"node {n}")) for n in nodes]
+        ranks = [(6 << 30, "a", Headroom(1 << 40, "all"), 1 << 40, b) for b in bindings]
+        monkeypatch.setattr(_ranks, "gather_over", lambda *_: ranks)
         return _ranks.agree_on_budget(6 << 30, [None])
 
     assert agree(0, 1) == 6 << 30
