@@ -133,14 +133,11 @@ class Runtime(Generic[AnyOwner]):
         return self.agreement.agree(ended, self.planner.holds.clock)
 
     def _finished(self, direction: Direction, wait: bool) -> list[Outcome]:
-        return [
-            Outcome(
-                result.id,
-                (result,) * (result.error is not None or bool(result.sizes)),
-                result.seconds,
-            )
-            for result in self.executor.finished(direction, wait=wait)
-        ]
+        outcomes = []
+        for result in self.executor.finished(direction, wait=wait):
+            has_news = result.error is not None or result.sizes
+            outcomes.append(Outcome(result.id, (result,) if has_news else (), result.seconds))
+        return outcomes
 
     def _judge(self, verdict: Outcome) -> list[Violation]:
         assert self.canary is not None
@@ -158,7 +155,7 @@ class Runtime(Generic[AnyOwner]):
 
 def _result(outcome: Outcome) -> CopyResult:
     """A copy's problems are the results of the ranks that have an error or sizes to report."""
-    result = merge_results([CopyResult(outcome.id, None, outcome.seconds), *outcome.problems])
+    result = merge_results(outcome.problems) if outcome.problems else CopyResult(outcome.id)
     if result.error is not None:
         logger.error("copy %d failed: %r", result.id, result.error)
     return result._replace(seconds=outcome.seconds)

@@ -83,16 +83,17 @@ class Arena:
         done: list[Extent] = []
         left = extents[::-1]
         while left:
-            extent = left[-1]
+            extent = left.pop()
             size, start = next(self._by_size.irange((extent.pages * spill, 0)), self._by_size[-1])
             if not (pages := min(extent.pages, size // spill)):
-                self.release([*done, *left])
+                self.release([*done, extent, *left])
                 return None
             offset = self._remove(start) - pages * spill
             if offset > start:
                 self._add(start, offset - start)
             done.append(Extent(*extent.piece(0, pages)[:4], offset, spill))
-            left[-1:] = [extent.piece(pages, extent.pages - pages)] * (pages < extent.pages)
+            if pages < extent.pages:
+                left.append(extent.piece(pages, extent.pages - pages))
         return tuple(done)
 
     def _add(self, start: int, size: int) -> None:

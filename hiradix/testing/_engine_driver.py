@@ -17,7 +17,6 @@ from hiradix.testing._engine_cache import EngineCache, Place
 from hiradix.testing._model import Array, Arrival, Client, Habits, Style, TableForward
 from hiradix.testing._oracle import first_read, require, require_equal
 from hiradix.testing._ranks import Ranks
-from hiradix.testing._setups import confirms_backups
 from hiradix.testing._testbed import Testbed
 
 
@@ -214,7 +213,7 @@ class EngineDriver(Driver[RowClient, TableForward[RowClient]]):
 
         def wait() -> None:
             nonlocal before, match, missing
-            require(confirms_backups(self.setup), "wait", "a restore waited for nothing")
+            require(self.setup.identical, "wait", "a restore waited for nothing")
             self.poll(2)
             before = self.tally()
             match, missing = self.expect(arrival.prompt, arrival.namespace)

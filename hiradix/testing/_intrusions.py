@@ -18,7 +18,6 @@ from hiradix.testing._faults import require_refused
 from hiradix.testing._oracle import require, require_equal
 from hiradix.testing._own_driver import OwnDriver
 from hiradix.testing._prompts import pick
-from hiradix.testing._setups import confirms_backups
 from hiradix.testing._step_model import StepForward
 
 TARGETS = (
@@ -203,7 +202,7 @@ def _interrupt_a_rank(driver: OwnDriver, target: Target, line: int, rank: int) -
     # The other rank would wait in a collective, of the cache's or of the machine's.
     if {
         "synchronize": True,
-        "acquire": confirms_backups(setup),
+        "acquire": setup.identical,
         "commit": setup.verify != "off",
     }.get(name):
         return

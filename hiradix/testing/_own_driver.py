@@ -27,7 +27,7 @@ from hiradix.testing._internals import OwnInternals
 from hiradix.testing._model import Arrival, Habits, Style
 from hiradix.testing._oracle import require, require_equal
 from hiradix.testing._ranks import Ranks
-from hiradix.testing._setups import confirms_backups, longest
+from hiradix.testing._setups import longest
 from hiradix.testing._shortage import Shortage
 from hiradix.testing._step_model import Graph, LeaseClient, StepForward
 from hiradix.testing._testbed import Testbed
@@ -95,7 +95,7 @@ class OwnDriver(Driver[LeaseClient, StepForward]):
         def look_again() -> None:
             nonlocal before, match, missing
             require(
-                confirms_backups(self.setup) and match.host_hit,
+                self.setup.identical and match.host_hit,
                 "wait",
                 "an acquire waited for nothing",
             )

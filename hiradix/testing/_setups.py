@@ -218,11 +218,6 @@ def host_layout(setup: Setup, rank: int = 0) -> Layout:
     return shared(stored_layout(setup.layout, setup.verify), sharers)
 
 
-def confirms_backups(setup: Setup) -> bool:
-    """Whether a restore may have to wait for a backup's result."""
-    return setup.identical
-
-
 _MODES: tuple[Verify, ...] = ("off", "log", "raise")
 
 
