@@ -189,7 +189,7 @@ class PrefixCache:
 
     def synchronize(self) -> list[Violation]:
         """`poll`, after waiting for every copy and check."""
-        return self._context.call(lambda: self._context.runtime.poll(copies=True, checks=True))
+        return self._context.call(self._synchronize)
 
     def backup(self) -> None:
         """Start to copy to the host all that is worth keeping, without waiting for pressure."""
@@ -289,6 +289,10 @@ class PrefixCache:
         if buffers is not None and not layerwise:
             step._wait()
         return step
+
+    def _synchronize(self) -> list[Violation]:
+        self._context.runtime.retire_backups_in_turn()
+        return self._context.runtime.poll(copies=True, checks=True)
 
     def _backup(self) -> None:
         self._context.polled().owner.back_up_all()

@@ -88,6 +88,14 @@ class Runtime(Generic[AnyOwner]):
             raise CorruptionError(violations)
         return violations
 
+    def retire_backups_in_turn(self) -> None:
+        """Freeing a backup's spills takes a while, which the later backups can hide."""
+        copies = self.planner.ledger.in_flight.values() if self.agreement.alone else ()
+        for id_ in [copy.id for copy in copies if copy.direction == "backup"][:-1]:
+            with contextlib.suppress(RuntimeError):  # The copy will report it.
+                self.executor.synchronize_backup(id_)
+            self._take_in_backups()
+
     def _start(self, owner: AnyOwner, stats: Stats) -> None:
         layout, submit = self.pools.layout, self.executor.submit
         # Until they hear of this rank's restart, the others read its planes of a shared arena.
@@ -122,12 +130,19 @@ class Runtime(Generic[AnyOwner]):
             self._finished("restore", copies),
             self.canary.finished(wait=checks) if self.canary else [],
         )
-        if backups or restores:
-            self.planner.retire(map(_result, (*backups, *restores)))
-            self.planner.owner.settle()
+        self._retire(*backups, *restores)
         violations = list(dict.fromkeys(v for verdict in verdicts for v in self._judge(verdict)))
         self.planner.stats.violations += len(violations)
         return violations
+
+    @operation
+    def _take_in_backups(self) -> None:
+        self._retire(*self._finished("backup", False))
+
+    def _retire(self, *ended: Outcome) -> None:
+        if ended:
+            self.planner.retire(map(_result, ended))
+            self.planner.owner.settle()
 
     def _agree(self, *ended: Sequence[Outcome]) -> Sequence[Sequence[Outcome]]:
         return self.agreement.agree(ended, self.planner.holds.clock)

@@ -14,6 +14,8 @@ from hiradix._errors import InvalidArgumentError, missing_extra
 _DEFAULT_MODEL = "EleutherAI/gpt-neo-125m"
 _TOKENS = 1024
 _KEPT_VALUES = 4 << 20
+WHOLE_HEADS = 256
+"""A sample is cut only at multiples of so many values, as a server's pages start with a head."""
 
 
 class Sample(NamedTuple):
@@ -63,7 +65,8 @@ def load_sample(name: str) -> Sample:
 def _from_file(path: Path) -> Sample:
     with contextlib.suppress(Exception):  # Whatever unpickling meets.
         sample = Sample(**torch.load(path))
-        if sample.values.dtype == torch.bfloat16 and sample.values.ndim == 2:
+        rows, length = sample.values.shape
+        if sample.values.dtype == torch.bfloat16 and rows and length >= WHOLE_HEADS:
             return sample
     raise InvalidArgumentError(f"--kv {str(path)!r} gave no KV: it is not a file from --save-kv")
 

@@ -14,6 +14,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from hiradix._benchmark.kv import WHOLE_HEADS
 from hiradix._benchmark.link import settle
 from hiradix._cache import PrefixCache
 from hiradix._errors import InvariantError
@@ -227,8 +228,9 @@ class RestoreBench:
                 pool.view(torch.int32).random_(-(2**31), 2**31)
             else:  # An odd period and a new start, so that a misplaced or stale page shows.
                 bits = torch.int16 if pool.dtype.itemsize == 2 else torch.uint8
-                row = self._kv[i % len(self._kv), : self._kv.shape[1] - 1 + self._kv.shape[1] % 2]
-                row = row.view(bits).roll(int(self._random.integers(len(row))))
+                units = (self._kv.shape[1] // WHOLE_HEADS - 1) | 1
+                row = self._kv[i % len(self._kv), : units * WHOLE_HEADS].view(bits)
+                row = row.roll(int(self._random.integers(units)) * WHOLE_HEADS)
                 tiled = row.repeat(pool.numel() // len(row) + 1)[: pool.numel()]
                 pool.view(bits).view(-1).copy_(tiled)
         settle(self._device)

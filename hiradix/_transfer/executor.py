@@ -176,6 +176,11 @@ class Executor:
         """Wait for every copy. `finished` still returns their results."""
         self._resources.synchronize()
 
+    def synchronize_backup(self, id_: int) -> None:
+        """`synchronize`, for the backups up to this one."""
+        if (job := self._job_up_to("backup", id_)) and not is_inherited(self._resources):
+            on_device(self.device, job.synchronize)
+
     def drain(self) -> None:
         """Wait for every copy, and forget its result. If this is interrupted, call it again."""
         self._resources.drain()

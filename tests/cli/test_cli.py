@@ -91,6 +91,13 @@ def test_bench_prints_a_table(small_host):
     assert "The small restore took" in run(*SMALL_BENCH, "--device", "cpu")
 
 
+def test_bench_starts_every_page_with_a_head_as_a_server_does():
+    kv = (torch.arange(10_000) % 64).bfloat16()[None]
+    rig = RestoreBench(Case(1 << 20, 256, 16, 4 << 20), torch.device("cpu"), kv=kv)
+    with rig.cache:
+        assert all((pool.view(-1, 64) == kv[0, :64]).all() for pool in rig._pools.values())
+
+
 def test_bench_fails_on_wrong_bytes(monkeypatch):
     rig = RestoreBench(Case(4 << 20, 256, 16, 16 << 20), torch.device("cpu"))
     restore = type(rig)._restore

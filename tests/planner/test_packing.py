@@ -102,6 +102,21 @@ def test_only_a_page_that_overflows_keeps_its_spill():
         assert host_used(cache) == PLANES * (5 * page.usual_bytes + longest)
 
 
+def test_synchronize_frees_a_backups_spills_while_the_next_backup_runs(monkeypatch):
+    copies, used = ManualCopies(), []
+    with packing_cache([None], engine=copies) as cache:
+        for tag in range(3):
+            serve(cache, prompt(tag, 4))
+        assert len(copies.pending) == 3
+        complete, page = copies.complete_next, cache._context.runtime.pools.formats[0]
+        monkeypatch.setattr(
+            copies, "complete_next", lambda lane: (used.append(host_used(cache)), complete(lane))
+        )
+        cache.synchronize()
+        spill = longest_packed(768) - page.usual_bytes
+        assert used == [PLANES * (3 * page.usual_bytes + n * spill) for n in (3, 2, 1)]
+
+
 def test_an_overflow_after_a_flush_leaks_nothing():
     with packing_cache(engine=ManualCopies()) as cache:
         serve(cache, wild(A, 1))
