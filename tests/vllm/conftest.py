@@ -1,7 +1,7 @@
 """Tests against the real vLLM: `make test-vllm`. Without it, none of them is collected."""
 
+import importlib
 import os
-import runpy
 import sys
 from importlib.metadata import distributions
 from pathlib import Path
@@ -16,7 +16,7 @@ if next(iter(distributions(name="vllm")), None) is None:
 else:
     pytest.register_assert_rewrite("fake_model", "fake_state", "scheduled")
     sys.path.append(RIG)
-    runpy.run_path(f"{RIG}/sitecustomize.py")
+    importlib.import_module("cpu_torchvision")
     os.environ.update(
         PYTHONPATH=os.pathsep.join(filter(None, [RIG, os.environ.get("PYTHONPATH")])),
         DO_NOT_TRACK="1",

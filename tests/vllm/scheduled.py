@@ -10,6 +10,7 @@ import zlib
 from collections import deque
 from itertools import count, islice
 
+import cpu_torchvision  # noqa: F401
 import numpy as np
 import torch
 import transformers

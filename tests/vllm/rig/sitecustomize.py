@@ -1,6 +1,3 @@
-"""Lets multimodal models import a torchvision that was built for CUDA, beside a CPU torch."""
+"""Prepares the processes that vLLM starts."""
 
-import sys
-import types
-
-sys.modules["torchvision._meta_registrations"] = types.ModuleType("no operators")
+import cpu_torchvision  # noqa: F401
