@@ -10,7 +10,7 @@ from typing import Generic, Literal, TypeVar, get_args
 import torch.distributed as dist
 
 from hiradix._errors import CorruptionError, InvalidArgumentError, Violation
-from hiradix._format import ALONE, PageFormat, arena_shape, sharers_of
+from hiradix._format import ALONE, arena_shape, sharers_of
 from hiradix._layout import Layout
 from hiradix._planner.contract import Planner
 from hiradix._planner.owners.device import DeviceOwner
@@ -119,7 +119,7 @@ class Runtime(Generic[AnyOwner]):
             "pack": self._pack,
             "the bytes of a page on the host, raw and packed": [
                 (PLANES * page.slice_bytes, self._pack and PLANES * page.usual_bytes)
-                for page in PageFormat.of(layout)
+                for page in self.pools.formats
             ],
         }
 

@@ -139,8 +139,9 @@ def _packed_table(report: dict[str, Any]) -> Table:
         "backup",
         "capacity",
         "over-\nflows",
+        "FP8\nrestore",
+        "FP8\ncapacity",
     ]
-    titles += ["FP8\nrestore", "FP8\ncapacity"]
     table = Table(
         *(Column(title, justify="right") for title in titles),
         title=Text(f"Packed: {report['data']['packed']}"),
