@@ -67,6 +67,15 @@ class Part:
     """Several paths go on from this state, so no later one supersedes it."""
     device_entry: Any = field(default=None, repr=False)
     host_entry: Any = field(default=None, repr=False)
+    _measured: tuple[object, int] = field(default=(None, 0), init=False, repr=False)
+
+    @property
+    def host_bytes(self) -> int:
+        """Of one plane. Every hit asks, and a long conversation has an extent for each turn."""
+        if self._measured[0] is not self.host:
+            size = sum(e.pages * (e.stride + e.spill_stride) for e in self.host or ())
+            self._measured = self.host, size
+        return self._measured[1]
 
     @property
     def kept(self) -> bool:

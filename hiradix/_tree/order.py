@@ -56,8 +56,7 @@ class EvictionOrder:
         if part.host:
             needed = part.locks and part.device is None
             if not needed and part.backup is None and part.restore is None:
-                size = sum([e.pages * (e.stride + e.spill_stride) for e in part.host])
-                self._queue_on_host(part, size)
+                self._queue_on_host(part)
         elif part.component == FULL and not part.resident and not part.locks and node.end:
             part.host_entry = _add(self.ghosts, entry(part), node.pages)
 
@@ -74,8 +73,8 @@ class EvictionOrder:
                 self.spare_host_bytes -= weight
             part.host_entry = None
 
-    def _queue_on_host(self, part: Part, size: int) -> None:
-        place = entry(part)
+    def _queue_on_host(self, part: Part) -> None:
+        place, size = entry(part), part.host_bytes
         if not part.kept:
             self.spare_host_bytes += size
         elif part.device is not None and not part.cold:

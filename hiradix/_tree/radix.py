@@ -149,7 +149,8 @@ class Radix:
             if top.device is not None and bottom.device is not None:
                 bottom.device = np.concatenate([top.device, bottom.device])
             if top.host and bottom.host:
-                bottom.host = join_extents(top.host + bottom.host)
+                seam = join_extents((top.host[-1], bottom.host[0]))
+                bottom.host = top.host[:-1] + seam + bottom.host[1:]
             self.order.dequeue(top)
             self.order.requeue(bottom)
         upper.parent, upper.start, upper.end, upper.dead = lower, lower.end, lower.end, True

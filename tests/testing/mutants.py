@@ -69,7 +69,7 @@ MUTANTS = {
     },
     "joins": {
         "host_pages_swapped": Mutant(
-            f"{_RADIX}.join", "top.host + bottom.host", "bottom.host + top.host"
+            f"{_RADIX}.join", "top.host[:-1] + seam + bottom.host[1:]", "bottom.host + top.host"
         ),
         "event_hashes_swapped": Mutant(
             f"{_RADIX}.join", "upper.notes + lower.notes", "lower.notes + upper.notes"
