@@ -18,6 +18,7 @@ from hiradix._errors import (
     ReentryError,
     RestartError,
     StaleStepError,
+    StorageError,
     UnsupportedError,
     Violation,
 )
@@ -27,13 +28,17 @@ from hiradix._stats import Capacity, Match, Stats, Usage
 
 if TYPE_CHECKING:
     from hiradix._cache import PrefixCache
+    from hiradix._fetch import Fetch
     from hiradix._lease import Lease
     from hiradix._step.buffers import StepBuffers
     from hiradix._step.step import Pages, RaggedPages, States, Step
+    from hiradix._storage.config import Storage
 
 # Imported on first use, so that a process with only a planner never loads torch.
 _LAZY = {
     "PrefixCache": "hiradix._cache",
+    "Fetch": "hiradix._fetch",
+    "Storage": "hiradix._storage.config",
     "Lease": "hiradix._lease",
     "StepBuffers": "hiradix._step.buffers",
     **dict.fromkeys(("Pages", "RaggedPages", "States", "Step"), "hiradix._step.step"),
@@ -47,6 +52,7 @@ __all__ = [
     "Component",
     "CopyError",
     "CorruptionError",
+    "Fetch",
     "HiradixError",
     "HostMemoryError",
     "InvalidArgumentError",
@@ -69,6 +75,8 @@ __all__ = [
     "Stats",
     "Step",
     "StepBuffers",
+    "Storage",
+    "StorageError",
     "UnsupportedError",
     "Usage",
     "Violation",

@@ -20,6 +20,7 @@ from hiradix._errors import (
     UnsupportedError,
     Violation,
 )
+from hiradix._fetch import Fetch
 from hiradix._format import require_host_page, shared
 from hiradix._keys import Key, Namespace, Tokens, TokensLike, as_tokens, as_unchecked_tokens
 from hiradix._layout import Layout
@@ -32,6 +33,7 @@ from hiradix._step.buffers import StepBuffers
 from hiradix._step.context import Context
 from hiradix._step.requests import checked_match
 from hiradix._step.step import Step
+from hiradix._storage.config import Storage
 from hiradix._store.pools import Pools, Tensors, resolve_device
 from hiradix._store.sizing import MIN_STATES, pages_for_memory, pages_for_tokens, virtual_pages
 from hiradix._transfer.engine import MakeEngine
@@ -57,6 +59,7 @@ class PrefixCache:
         device_states: the slots for recurrent state. By default, one for each 4,096 tokens.
         device: by default that of `pools`, or else the GPU if there is one.
         host_memory: the host tier's budget, for all components of this rank.
+        storage: a third tier, from which `prefetch` fills the host tier.
         verify: the canary's mode.
         pack: whether the host tier packs KV, without loss. By default it does on a GPU.
         group: the gloo group of the ranks that make the same calls. See `poll`.
@@ -79,6 +82,7 @@ class PrefixCache:
         device_states: int | None = None,
         pools: Tensors | None = None,
         host_memory: int | str = 0,
+        storage: Storage | None = None,
         verify: Verify = "off",
         pack: bool | None = None,
         group: dist.ProcessGroup | None = None,
@@ -96,6 +100,10 @@ class PrefixCache:
         stored = stored_layout(layout, verify)
         host_bytes = parse_size(host_memory, "host_memory")
         require_memory(host_bytes)
+        if not isinstance(storage, Storage | None):
+            raise InvalidArgumentError(f"storage must be a Storage, got {type(storage).__name__}")
+        if storage and not host_bytes:
+            raise InvalidArgumentError("storage fills the host tier, so it needs host_memory")
         sharers = find_sharers(group, identical_ranks, layout.context_parallel[1])
         if host_bytes:
             stored = shared(stored, sharers)
@@ -107,6 +115,15 @@ class PrefixCache:
         runtime = Runtime(
             ours, owner, host_bytes, verify=verify, pack=pack, group=group, engine=engine
         )
+        runtime.agreement.require_same(
+            {"whether they have storage": storage and storage.close_timeout}
+        )
+        if storage is not None:
+            runtime.attach_storage(
+                replace(storage, model=_shard_of(storage.model, layout)), identical_ranks
+            )
+            assert runtime.storage is not None
+            runtime.storage.warn_of_problems()
         with torch.inference_mode():
             for raw in chain.from_iterable(ours.raw):
                 raw[0] = 0
@@ -118,6 +135,13 @@ class PrefixCache:
         key = Key(as_unchecked_tokens(prompt), namespace)
         found = self._context.call(self._lookup, key)
         return Match(found.hit * self.layout.page_size, found.device_hit * self.layout.page_size)
+
+    def prefetch(self, prompt: TokensLike, namespace: Namespace | None = None) -> Fetch:
+        """Start to bring what storage has of the prompt to the host, and return at once.
+
+        A later `acquire` hits what has arrived by then. Without storage it is ready at once.
+        """
+        return self._context.call(self._prefetch, Key(as_tokens(prompt).copy(), namespace))
 
     def acquire(
         self,
@@ -178,8 +202,8 @@ class PrefixCache:
         """Take in the copies and checks that have ended, and return the canary's findings.
 
         A lone rank need not call it. With a `group`, every rank must, at the same points: this,
-        `verdict`, `synchronize` and `close` are collective, and with `identical_ranks` so is
-        `acquire`.
+        `verdict`, `synchronize`, `close` and a fetch's `wait` are collective, and with
+        `identical_ranks` so is `acquire`.
         """
         return self._context.call(lambda: self._context.runtime.poll())
 
@@ -188,7 +212,7 @@ class PrefixCache:
         return self._context.call(lambda: self._context.runtime.poll(checks=True))
 
     def synchronize(self) -> list[Violation]:
-        """`poll`, after waiting for every copy and check."""
+        """`poll`, after waiting for every copy and check, and for storage up to its limit."""
         return self._context.call(self._synchronize)
 
     def backup(self) -> None:
@@ -212,9 +236,14 @@ class PrefixCache:
         wanted = _ALL if size is None else parse_size(size, "size")
         self._context.call_soon(lambda: self._context.polled().planner.evict_host(wanted))
 
-    def flush(self) -> None:
-        """Empty both tiers. Running requests go on, but nothing that they hold is hit again."""
-        self._context.call_soon(lambda: self._context.runtime.planner.flush())
+    def flush(self, *, model: str | None = None) -> None:
+        """Empty both tiers. Running requests go on, but nothing that they hold is hit again.
+
+        The weights may have changed, so storage is off until a flush names the `model` again.
+        """
+        if model is not None and not (isinstance(model, str) and model):
+            raise InvalidArgumentError(f"model must name the weights, got {model!r}")
+        self._context.call_soon(self._flush, model)
 
     def capacity(self) -> Capacity:
         return self._context.read(lambda: self._context.runtime.planner.capacity())
@@ -228,7 +257,7 @@ class PrefixCache:
         self._context.call(lambda: check_own_pages(self._context.runtime.planner))
 
     def close(self) -> None:
-        """Release all leases, wait for all copies, and unpin. A second close does nothing."""
+        """Release all leases, wait for all copies and writes, and unpin. A second does nothing."""
         self._context.call_soon(self._context.close)
 
     def __enter__(self) -> Self:
@@ -239,6 +268,21 @@ class PrefixCache:
 
     def _lookup(self, key: Key) -> Lookup:
         return checked_match(self._context.runtime.planner, key)
+
+    def _prefetch(self, key: Key) -> Fetch:
+        planner = self._context.runtime.planner
+        if planner.storage is None:
+            return Fetch(None, self._context)
+        record = planner.storage.prefetch(key, planner.longest_hit(key), False)
+        return Fetch(record, self._context)
+
+    def _flush(self, model: str | None) -> None:
+        runtime = self._context.runtime
+        if runtime.storage:  # First, so that after an interrupt it is off.
+            runtime.storage.turn_off(None if model else "flush() was not told the model's weights")
+        runtime.planner.flush()
+        if runtime.storage and model is not None:
+            runtime.storage.rename(_shard_of(model, self.layout))
 
     def _acquire(self, key: Key, chunk: int | None, hints: Hints, made: list[Lease]) -> Lease:
         requests = self._context.polled()
@@ -291,12 +335,19 @@ class PrefixCache:
         return step
 
     def _synchronize(self) -> list[Violation]:
+        self._context.runtime.finish_storage()
         self._context.runtime.retire_backups_in_turn()
         return self._context.runtime.poll(copies=True, checks=True)
 
     def _backup(self) -> None:
         self._context.polled().owner.back_up_all()
         self._context.runtime.executor.finish_queueing()
+
+
+def _shard_of(model: str, layout: Layout) -> str:
+    """With the canary on, the stored layout does not say which tokens a rank has."""
+    size, rank = layout.context_parallel
+    return f"{rank}/{size} {model}"
 
 
 def _unpack(batch: Iterable[tuple[Lease, TokensLike]]) -> tuple[list[Lease], Tokens, list[int]]:

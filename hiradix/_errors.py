@@ -33,6 +33,10 @@ class HostMemoryError(HiradixError):
     """The host tier cannot be allocated or pinned."""
 
 
+class StorageError(HiradixError):
+    """A store cannot be opened or cleared. While a cache runs, its faults are only misses."""
+
+
 class CacheFullError(HiradixError):
     """Not now: other requests hold the pages. Retry after one of them ends."""
 

@@ -135,7 +135,7 @@ class Key:
         tokens     b c d e       at positions 0 to 3
     """
 
-    __slots__ = ("_buffer", "hashes", "lookahead", "media", "root", "tokens")
+    __slots__ = ("_buffer", "digests", "hashes", "lookahead", "media", "root", "tokens")
 
     def __init__(
         self, tokens: Tokens, namespace: Namespace | None = None, lookahead: int = 0
@@ -156,6 +156,7 @@ class Key:
             tokens = tokens[lookahead:]
         self.tokens = self._buffer = tokens
         self.hashes = _NO_HASHES  # The canary's, by page, as far as it has needed them.
+        self.digests: Sequence[bytes] = ()  # And storage's, by span.
 
     def own_tokens(self, start: int) -> None:
         """Stop sharing memory that the caller may change. Tokens before `start` are given up."""

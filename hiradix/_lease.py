@@ -35,6 +35,11 @@ class Lease:
         return self.hit - self.device_hit
 
     @property
+    def storage_hit(self) -> int:
+        """The part of `host_hit` that a prefetch has brought, and that no lease has used before."""
+        return self._request.fetched * self._context.layout.page_size
+
+    @property
     def length(self) -> int:
         """The tokens that have KV: the hit, and what was committed since."""
         return self._request.length

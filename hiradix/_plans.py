@@ -79,6 +79,26 @@ def join_extents(extents: Iterable[Extent]) -> tuple[Extent, ...]:
     return tuple(joined)
 
 
+def split_extents(
+    extents: Iterable[Extent], pages: int
+) -> tuple[tuple[Extent, ...], tuple[Extent, ...]]:
+    """Their first `pages`, and the rest."""
+    head, tail = [], []
+    for extent in extents:
+        taken = min(extent.pages, pages)
+        pages -= taken
+        if taken:
+            head.append(extent if taken == extent.pages else extent.piece(0, taken))
+        if taken < extent.pages:
+            tail.append(extent.piece(taken, extent.pages - taken) if taken else extent)
+    return tuple(head), tuple(tail)
+
+
+def plane_bytes(extents: Iterable[Extent]) -> int:
+    """What they take of one plane."""
+    return sum(extent.pages * (extent.stride + extent.spill_stride) for extent in extents)
+
+
 class Transfer(NamedTuple):
     """One component's device pages, paired in order with the pages of `extents`."""
 
@@ -117,10 +137,14 @@ class CopyResult(NamedTuple):
 def merge_results(results: Sequence[CopyResult]) -> CopyResult:
     """One copy's result, from those of all its ranks."""
     errors = (result.error for result in results if result.error is not None)
-    sizes = [np.frombuffer(result.sizes, np.int32) for result in results if result.sizes]
-    largest = np.maximum.reduce(sizes).tobytes() if sizes else b""
+    largest = largest_sizes([result.sizes for result in results])
     seconds = max(result.seconds for result in results)
     return CopyResult(results[0].id, next(errors, None), seconds, largest)
+
+
+def largest_sizes(reported: Sequence[bytes]) -> bytes:
+    sizes = [np.frombuffer(ours, np.int32) for ours in reported if ours]
+    return np.maximum.reduce(sizes).tobytes() if sizes else b""
 
 
 def round_up(value: int, unit: int) -> int:

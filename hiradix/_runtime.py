@@ -1,15 +1,22 @@
-"""A planner, its executor and its canary in one process."""
+"""A planner, its executors and its canary in one process."""
 
 from __future__ import annotations
 
 import contextlib
 import logging
-from collections.abc import Sequence
+import math
+from collections.abc import Callable, Sequence
 from typing import Generic, Literal, TypeVar, get_args
 
 import torch.distributed as dist
 
-from hiradix._errors import CorruptionError, InvalidArgumentError, Violation
+from hiradix._errors import (
+    CorruptionError,
+    InvalidArgumentError,
+    RestartError,
+    StorageError,
+    Violation,
+)
 from hiradix._format import ALONE, arena_shape, sharers_of
 from hiradix._layout import Layout
 from hiradix._planner.contract import Planner
@@ -17,9 +24,13 @@ from hiradix._planner.owners.device import DeviceOwner
 from hiradix._planner.scope import operation
 from hiradix._plans import PLANES, ArenaShape, CopyResult, Direction, merge_results
 from hiradix._stats import Stats
+from hiradix._storage.config import Storage
+from hiradix._storage.encoding import Shard
+from hiradix._storage.executor import StorageExecutor
+from hiradix._storage_plans import LANES, Lane, merge_storage_results
 from hiradix._store.pools import Pools
 from hiradix._transfer.engine import MakeEngine, Resolve
-from hiradix._transfer.ranks import Agreement, Outcome
+from hiradix._transfer.ranks import Agreement, Outcome, barrier, together
 from hiradix._transfer.shared_arena import start_executor
 from hiradix._verify.canary import Canary, Span, with_tags
 
@@ -58,7 +69,12 @@ class Runtime(Generic[AnyOwner]):
         self._shape = arena_shape(pools.layout, host_bytes)
         self._pack = pools.device.type == "cuda" if pack is None else pack
         self.pools, self.verify = pools, verify
-        self.agreement = Agreement(group, lanes=3)
+        self.agreement, self._group = Agreement(group, lanes=3 + len(LANES)), group
+        self.storage: StorageExecutor | None = None
+        self.seconds = 0.0
+        """How long storage has had work, as all ranks agree. Deadlines go by it."""
+        self._own_seconds, self._busy_since, self._least_tokens = 0.0, math.inf, 0
+        self._unreported: list[Violation] = []
         self.agreement.require_same(self._facts())
         self.executor = start_executor(pools, self._shape, group, resolve, engine)
         self._start(owner, Stats())
@@ -66,24 +82,85 @@ class Runtime(Generic[AnyOwner]):
     def restart(self, owner: AnyOwner) -> None:
         """Drain the copies, and start empty with a new owner of the same pools."""
         self.executor.drain()
+        if self.storage and self.planner.storage:
+            self.storage.drain()
+            self.planner.storage.abandon()
         self.agreement.restart(only_together=sharers_of(self.pools.layout) != ALONE)
         self._start(owner, self.planner.stats)
         self.planner.stats.restarts += 1
 
-    def poll(self, *, copies: bool = False, checks: bool = False) -> list[Violation]:
+    @property
+    def busy(self) -> bool:
+        """Whether copies or storage have work that only a poll can end. All ranks agree."""
+        return bool(self.planner.ledger.in_flight) or self.storage_busy
+
+    @property
+    def storage_busy(self) -> bool:
+        return self.planner.storage is not None and self.planner.storage.pending > 0
+
+    def attach_storage(self, storage: Storage, identical: int = 1, least_tokens: int = 0) -> None:
+        """A collective call, which fails on all ranks or on none. It has no storage."""
+        group, host = self._group, self.executor.memory.host
+        shard = Shard(self.agreement.rank, group.size() if group else 1, identical)
+        arena = self.pools.layout, host.bytes.numpy(), host.shape.plane_bytes
+
+        def start() -> StorageExecutor:
+            return StorageExecutor(storage, *arena, shard, pack=self._pack)
+
+        executor = together(group, start, StorageError, "open its storage") if group else start()
+        self.storage, self._least_tokens = executor, least_tokens
+        self._attach_to_planner(executor)
+
+    def detach_storage(self) -> None:
+        """Nothing is pending, or else the planner is not used again."""
+        if self.storage is not None:
+            self.storage.close()
+        self.storage = self.planner.storage = None
+
+    def finish_storage(self) -> None:
+        """A collective call. Wait for the fetches and the writes, up to the `close_timeout`."""
+        if self.storage is not None:
+            seconds = self.storage.storage.close_timeout
+            self.poll_until(lambda: not self.storage_busy, seconds, self.poll_in_storage_wait)
+
+    def poll_in_storage_wait(self) -> None:
+        """A write may need a backup, or follow a check."""
+        self.poll(copies=True, checks=True, report=False)
+
+    def poll_until(
+        self, done: Callable[[], bool], timeout: float | None, poll: Callable[[], object]
+    ) -> None:
+        """For something that is `done` at the latest when storage has no work."""
+        assert self.storage is not None
+        pause, deadline = self.storage.workers.pause, None
+        while not done():
+            poll()
+            if deadline is None:  # Only now is the time a fresh one.
+                deadline = self.seconds + (math.inf if timeout is None else timeout)
+            if done() or self.seconds >= deadline:
+                return
+            pause()
+
+    def poll(
+        self, *, copies: bool = False, checks: bool = False, report: bool = True
+    ) -> list[Violation]:
         """Retire what has ended on every rank, after waiting for all `copies` or `checks`.
 
-        Returns the canary's new findings, or raises them if it is told to.
+        Returns the canary's new findings, or raises them if it is told to. Without `report` they
+        are left to the next poll.
         """
-        if self.agreement.alone and self.canary is None and not self.planner.ledger.in_flight:
+        if self.agreement.alone and self.canary is None and not self.busy:
             return []
         if copies:
             # Outside the scope, so that an interrupt of a long wait loses nothing.
             with contextlib.suppress(RuntimeError):  # Each copy will report it.
                 self.executor.synchronize()
-        violations = self._take_in(copies, checks)
-        for violation in violations:
+        for violation in self._take_in(copies, checks):
             logger.error("%s", violation)
+            self._unreported.append(violation)
+        if not report:
+            return []
+        violations, self._unreported = self._unreported, []
         if violations and self.verify == "raise":
             raise CorruptionError(violations)
         return violations
@@ -102,7 +179,13 @@ class Runtime(Generic[AnyOwner]):
         shape = ArenaShape(0, 0) if self.agreement.withdrawn else self._shape
         self.planner = Planner(layout, owner, shape, submit, pack=self._pack, stats=stats)
         self.scope = self.planner.scope
+        if self.storage is not None:
+            self._attach_to_planner(self.storage)
         self.canary = None if self.verify == "off" else Canary(self.pools, self.agreement.rank)
+
+    def _attach_to_planner(self, executor: StorageExecutor) -> None:
+        span = executor.storage._span_pages(self.pools.layout)
+        self.planner.attach_storage(executor.submit, span, self._least_tokens)
 
     def _facts(self) -> dict[str, object]:
         """All that steers a decision of the planner."""
@@ -125,14 +208,25 @@ class Runtime(Generic[AnyOwner]):
 
     @operation
     def _take_in(self, copies: bool, checks: bool) -> list[Violation]:
-        backups, restores, verdicts = self._agree(
+        now = self.storage.workers.now() if self.storage else 0.0
+        self._own_seconds += max(0.0, now - self._busy_since)
+        backups, restores, verdicts, *stored = self._agree(
             self._finished("backup", copies),
             self._finished("restore", copies),
             self.canary.finished(wait=checks) if self.canary else [],
+            *map(self._finished_in_storage, LANES),
         )
         self._retire(*backups, *restores)
         violations = list(dict.fromkeys(v for verdict in verdicts for v in self._judge(verdict)))
         self.planner.stats.violations += len(violations)
+        if self.storage and self.planner.storage:
+            if violations:
+                self.storage.turn_off(
+                    "the canary has found wrong pages, which the store may have too"
+                )
+            results = (merge_storage_results(ended.problems) for lane in stored for ended in lane)
+            self.planner.storage.advance(results, self._unretired_checks())
+        self._busy_since = now if self.storage_busy else math.inf
         return violations
 
     @operation
@@ -145,7 +239,22 @@ class Runtime(Generic[AnyOwner]):
             self.planner.owner.settle()
 
     def _agree(self, *ended: Sequence[Outcome]) -> Sequence[Sequence[Outcome]]:
-        return self.agreement.agree(ended, self.planner.holds.clock)
+        try:
+            agreed = self.agreement.agree(ended, self.planner.holds.clock, self._own_seconds)
+        except RestartError:
+            if self.storage and self._group and sharers_of(self.pools.layout) != ALONE:
+                self.storage.drain()  # It touches all planes, so no rank may use its own before.
+                barrier(self._group)
+            raise
+        self.seconds = self.agreement.seconds
+        return agreed
+
+    def _unretired_checks(self) -> range:
+        return self.canary.unretired if self.canary else range(0)
+
+    def _finished_in_storage(self, lane: Lane) -> list[Outcome]:
+        results = self.storage.finished(lane) if self.storage else ()
+        return [Outcome(result.id, (result,)) for result in results]
 
     def _finished(self, direction: Direction, wait: bool) -> list[Outcome]:
         outcomes = []

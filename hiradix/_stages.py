@@ -2,14 +2,17 @@
 
 Each stage runs a step after the one before it, so a collective would stall them all. Instead
 nothing that one stage alone knows may steer a decision: neither its page's size, nor when its
-copies end, nor what its canary finds.
+copies end, nor what its canary finds. What storage has is agreed on another thread, and is used
+only when every stage has had the time to say.
 """
 
 from __future__ import annotations
 
 from collections import deque
 from collections.abc import Sequence
+from concurrent.futures import Future
 from dataclasses import dataclass, fields
+from functools import partial
 from typing import Any
 
 import torch.distributed as dist
@@ -67,6 +70,12 @@ class StageRuntime(Runtime[AnyOwner]):
         self._sharing = None if sharers_of(pools.layout) == ALONE else stage
         self._newest = deque([0] * (lag + 1), lag + 1)
         """The newest copy at each of the last polls."""
+        self._lag = lag
+        self._votes: deque[Future[tuple[Sequence[Sequence[Outcome]], float]]] = deque()
+
+    def detach_storage(self) -> None:
+        super().detach_storage()
+        self._votes.clear()
 
     def _take_in(self, copies: bool, checks: bool) -> Any:
         self._newest.append(max(self.planner.ledger.in_flight, default=0))
@@ -76,7 +85,22 @@ class StageRuntime(Runtime[AnyOwner]):
         # Each has waited for the same copies. Verdicts come at other times, and steer nothing.
         if self._sharing is not None and any(ended[:2]):
             barrier(self._sharing)
-        return ended
+        if self.storage is None:
+            return ended
+        ours = partial(self._vote, [(), (), (), *ended[3:]], self._own_seconds)
+        self._votes.append(self.storage.workers.start("vote", ours))
+        stored: Sequence[Sequence[Outcome]] = ()
+        if len(self._votes) > self._lag:
+            stored, self.seconds = self._votes.popleft().result()
+        return [*ended[:3], *stored[3:]]
+
+    def _vote(
+        self, ended: Sequence[Sequence[Outcome]], seconds: float
+    ) -> tuple[Sequence[Sequence[Outcome]], float]:
+        return self.agreement.agree(ended, 0, seconds), self.agreement.seconds
+
+    def _unretired_checks(self) -> range:
+        return range(0)
 
     def _finished(self, direction: Direction, wait: bool) -> list[Outcome]:
         due = self._newest[-1 if wait else 0]

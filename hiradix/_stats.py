@@ -7,8 +7,10 @@ from dataclasses import dataclass, field
 class Stats:
     """Counts since the cache was made.
 
-    Each prompt token is in exactly one of the six `hit_` and `miss_` counts. A host hit is a
-    token that the device alone could not have served. Copies count their bytes as unpacked.
+    Each prompt token is in exactly one of the seven `hit_` and `miss_` counts. A host hit is a
+    token that the device alone could not have served, and a storage hit is the first use of one
+    that a prefetch has brought. Copies count their bytes as unpacked, and storage as stored, by
+    all ranks together.
     """
 
     requests: int = 0
@@ -33,10 +35,21 @@ class Stats:
     violations: int = 0
     restarts: int = 0
     miss_state: int = 0
+    hit_storage: int = 0
+    storage_lookups: int = 0
+    storage_reads: int = 0
+    storage_writes: int = 0
+    storage_read_bytes: int = 0
+    storage_write_bytes: int = 0
+    storage_lookup_seconds: float = 0.0
+    storage_read_seconds: float = 0.0
+    storage_write_seconds: float = 0.0
+    storage_drops: int = 0
+    storage_errors: int = 0
 
     @property
     def hit_rate(self) -> float:
-        return (self.hit_device + self.hit_host) / max(self.prompt_tokens, 1)
+        return (self.hit_device + self.hit_host + self.hit_storage) / max(self.prompt_tokens, 1)
 
 
 def add_at_once(stats: Stats, **amounts: float) -> None:
@@ -70,6 +83,8 @@ class Capacity:
     host: Usage
     copies_in_flight: int
     states: dict[str, Usage] = field(default_factory=dict)
+    storage_pending: int = 0
+    """It is 0 once every prefetch and every write has ended."""
 
 
 @dataclass(frozen=True)

@@ -77,6 +77,7 @@ def _families(cache: _Cache) -> Iterator[_Family]:
         "tier",
         device=s.hit_device,
         host=s.hit_host,
+        storage=s.hit_storage,
     )
     yield _by(
         "miss_tokens_total",
@@ -109,6 +110,33 @@ def _families(cache: _Cache) -> Iterator[_Family]:
         device=s.device_evicted_pages,
         host=s.host_evicted_pages,
     )
+    yield _by(
+        "storage_operations_total",
+        "Batches that storage has answered.",
+        "direction",
+        lookup=s.storage_lookups,
+        read=s.storage_reads,
+        write=s.storage_writes,
+    )
+    yield _by(
+        "storage_seconds_total",
+        "The time from their start to their answer.",
+        "direction",
+        lookup=s.storage_lookup_seconds,
+        read=s.storage_read_seconds,
+        write=s.storage_write_seconds,
+    )
+    yield _by(
+        "storage_bytes_total",
+        "The stored bytes that they moved.",
+        "direction",
+        read=s.storage_read_bytes,
+        write=s.storage_write_bytes,
+    )
+    yield _one("storage_drops_total", "Prefixes that were not written whole.", s.storage_drops)
+    yield _one(
+        "storage_errors_total", "Failed calls, and objects that failed a check.", s.storage_errors
+    )
     yield _one("canary_violations_total", "Pages that failed the canary's check.", s.violations)
     yield _one("restarts_total", "Fresh starts after a call was cut short.", s.restarts)
     try:
@@ -120,6 +148,9 @@ def _families(cache: _Cache) -> Iterator[_Family]:
         yield _pools("device_states", "Occupancy of the pools of recurrent state.", capacity.states)
     yield _by("host_bytes", "Occupancy of the host tier.", "state", **_states(capacity.host))
     yield _one("copies_in_flight", "Copies not yet retired.", capacity.copies_in_flight)
+    yield _one(
+        "storage_pending", "Prefetches and writes that have not ended.", capacity.storage_pending
+    )
 
 
 def _checked(labels: Mapping[str, object] | None) -> dict[str, str]:

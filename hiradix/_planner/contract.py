@@ -6,7 +6,7 @@ A request has one life, whoever owns the device pages:
 
 Positions are in pages, and lists by component, unless a name says tokens. Each copy plan goes to
 `submit` as it is made, and its result comes back through `retire`. The same calls and results
-always give the same state.
+always give the same state. `storage/tier.py` has the operations of the storage tier.
 """
 
 from __future__ import annotations
@@ -27,8 +27,10 @@ from hiradix._planner.policy.states import review
 from hiradix._planner.request import NotYet, PageTables, Request
 from hiradix._planner.residency import Residency
 from hiradix._planner.scope import operation
+from hiradix._planner.storage.tier import StorageTier
 from hiradix._plans import PLANES, ArenaShape, CopyPlan, CopyResult, Handles
 from hiradix._stats import Capacity, Stats, Usage, add_at_once
+from hiradix._storage_plans import StoragePlan
 from hiradix._tree.node import CHECKPOINT, SPARE, Backup, Hold, Node, Part, Restore, Resume
 from hiradix._tree.radix import Lookup, Radix
 
@@ -60,16 +62,24 @@ class Planner(Generic[AnyOwner]):
         self.scope, self.holds = self.residency.scope, Holds(self.residency)
         self.retention = Retention(layout, [pools[c] for c in layout._windows], owner.grid)
         owner.attach(self.residency, self.holds, self.retention)
+        self.storage: StorageTier | None = None
+
+    def attach_storage(
+        self, submit: Callable[[StoragePlan], None], span: int, least_tokens: int
+    ) -> None:
+        """It has none. To detach it, set `storage` to None while nothing is pending."""
+        parts = self.residency, self.holds, self.ledger, self.stats
+        self.storage = StorageTier(*parts, submit, span, least_tokens)
+
+    def longest_hit(self, key: Key) -> int:
+        """It stops short of the last token, which must be computed to give logits. A key that
+        looks ahead has no position for that token."""
+        return max(len(key.tokens) - (not key.lookahead), 0) // self.layout.page_size
 
     def match(self, key: Key, tokens: int | None = None) -> Lookup:
-        """The hit within `tokens`, for a new `Request`. It lasts until something is evicted.
-
-        By default it stops short of the last token, which must be computed to give logits. A key
-        that looks ahead has no position for that token.
-        """
-        if tokens is None:
-            tokens = len(key.tokens) if key.lookahead else max(len(key.tokens) - 1, 0)
-        return self.radix.lookup(key, tokens // self.layout.page_size)
+        """The hit within `tokens`, for a new `Request`. It lasts until something is evicted."""
+        limit = self.longest_hit(key) if tokens is None else tokens // self.layout.page_size
+        return self.radix.lookup(key, limit)
 
     def must_wait(self, request: Request) -> bool:
         """Whether its restore would read a backup whose result has to be known first."""
@@ -127,7 +137,7 @@ class Planner(Generic[AnyOwner]):
         found, tokens, longest = request.found, request.prompt_tokens, self.owner.longest
         resumes = [Resume(found.hit, found.hit)]
         if not again:
-            self._count(tokens + request.key.lookahead, served or found)
+            self._count(request, served or found)
             request.snapshots = self.retention.snapshots(tokens, found)
             resumes = self.retention.for_prompt(tokens, found)
         if tokens // self.layout.page_size > longest:
@@ -155,6 +165,8 @@ class Planner(Generic[AnyOwner]):
         self.holds.keep(hold, [r for r in request.resumes if r.last > pages.start])
         if end < request.prompt_tokens // self.layout.page_size:
             self.holds.keep(hold, [Resume(end, end, worth=CHECKPOINT)])
+        elif self.storage and pages.start < request.prompt_tokens // self.layout.page_size:
+            self.storage.saves.offer(request, request.resumes)
         self.owner.published(request, pages)
 
     @operation
@@ -186,7 +198,9 @@ class Planner(Generic[AnyOwner]):
     @operation
     def finish(self, request: Request) -> None:
         """The held request has published all that it will. Its next turn may resume there."""
-        self.holds.keep(request.hold, [self.retention.for_end(request.end)])
+        self.holds.keep(request.hold, [end := self.retention.for_end(request.end)])
+        if self.storage:
+            self.storage.saves.offer(request, [*request.resumes, end])
         self.owner.finished(request)
 
     @operation
@@ -225,6 +239,8 @@ class Planner(Generic[AnyOwner]):
     @operation
     def flush(self) -> None:
         """Empty both tiers. Requests keep their pages, but what they publish is never matched."""
+        if self.storage:
+            self.storage.flush()
         for root in list(self.radix.roots.values()):
             self.residency.discard(root)
 
@@ -232,7 +248,8 @@ class Planner(Generic[AnyOwner]):
         arena, evictable = self.residency.arena, self.radix.order.host.weight
         host = Usage(arena.capacity * PLANES, arena.free * PLANES, evictable * PLANES)
         paged, states = map(self.owner.usage, (self.layout._paged, self.layout._states))
-        return Capacity(paged, host, len(self.ledger.in_flight), states)
+        pending = self.storage.pending if self.storage else 0
+        return Capacity(paged, host, len(self.ledger.in_flight), states, pending)
 
     def _review(self, request: Request, newest: Part) -> None:
         prompt = request.prompt_tokens // self.layout.page_size
@@ -271,8 +288,14 @@ class Planner(Generic[AnyOwner]):
                     self.condemn(copy.hold.tip, copy.start, error)
                 self.holds.release(copy.hold)
 
-    def _count(self, tokens: int, found: Lookup) -> None:
-        size, windows = self.layout.page_size, found.hit
+    def _count(self, request: Request, found: Lookup) -> None:
+        size, windows, fetched = self.layout.page_size, found.hit, 0
+        tokens = request.prompt_tokens + request.key.lookahead
+        for node in request.hold.tip.ancestry() if self.storage else ():
+            if node.fetched:
+                node.fetched = False
+                fetched += max(0, min(node.end, found.hit) - max(node.start, found.device_hit))
+        request.fetched = fetched
         if self.layout._states and found.path:  # How far it would have come without them.
             path, end = found.path[-1].ancestry(), min(found.stored, found.path[-1].end)
             windows = max(windows, self.radix.resumable(path, end, states=False))
@@ -281,7 +304,8 @@ class Planner(Generic[AnyOwner]):
             requests=1,
             prompt_tokens=tokens,
             hit_device=found.device_hit * size,
-            hit_host=(found.hit - found.device_hit) * size,
+            hit_host=(found.hit - found.device_hit - fetched) * size,
+            hit_storage=fetched * size,
             miss_state=(windows - found.hit) * size,
             miss_window=(found.stored - windows) * size,
             miss_evicted=(found.seen - found.stored) * size,

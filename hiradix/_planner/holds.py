@@ -34,14 +34,15 @@ class Holds:
             _root(hold, parts).parts[FULL].locks += 1
         return hold
 
-    def release(self, hold: Hold) -> None:
+    def release(self, hold: Hold, *, prune: bool = True) -> None:
         if hold in self.taken:
             del self.taken[hold]
             self.clock += 1
             self._unlock(hold, parts := hold.parts())
             (root := _root(hold, parts)).parts[FULL].locks -= 1
             self._radix.drop_if_empty(root)
-            self._residency.prune_later(hold.tip)
+            if prune:
+                self._residency.prune_later(hold.tip)
 
     def grow(self, hold: Hold, key: Key, edges: Collection[int]) -> Iterator[Node]:
         """Extend the hold along `key` to the last of `edges`, in nodes that span none of them."""

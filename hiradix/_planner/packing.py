@@ -107,12 +107,30 @@ class Packing:
         # Only a page that is packed shows whether packing pays again.
         return Room(rate.longest, PACKED) if rate.packs and self.surveying else Room(rate.raw)
 
+    def for_read(self, component: int) -> Room:
+        """Storage has every page packed that can be."""
+        rate = self._rates[component]
+        return (
+            Room(rate.longest, PACKED)
+            if rate.packs and rate.stride == rate.raw
+            else self.choose(component)
+        )
+
     def record(self, backup: Backup, reported: bytes) -> list[int]:
         """The backup has succeeded. Returns the sorted offsets of its pages that overflowed."""
         self._backups += 1
+        overflowed = self.overflowed([(c, extents) for c, _, extents in backup.pieces], reported)
+        fit = backup.packed_pages - len(overflowed)
+        add_at_once(self._stats, packed_pages=fit, overflow_redone_pages=len(overflowed))
+        return overflowed
+
+    def overflowed(
+        self, pieces: Sequence[tuple[int, Sequence[Extent]]], reported: bytes
+    ) -> list[int]:
+        """Learn from the sizes of each component's extents, and give the offsets of `record`."""
         overflowed, sizes = [], np.frombuffer(reported, np.int32).astype(np.int64)
         for c, rate in enumerate(self._rates if reported else ()):
-            extents = [extent for piece in backup.pieces if piece[0] == c for extent in piece[2]]
+            extents = [extent for piece in pieces if piece[0] == c for extent in piece[1]]
             counts = [extent.pages for extent in extents]
             ours, sizes = np.split(sizes, [sum(counts) * rate.members])
             ours = ours.reshape(-1, rate.members).max(1) * rate.members
@@ -121,8 +139,6 @@ class Packing:
                 over = ours > np.repeat([extent.stride for extent in extents], counts)
                 offsets = np.concatenate([np.arange(e.offset, e.end, e.stride) for e in extents])
                 overflowed += offsets[over].tolist()
-        fit = backup.packed_pages - len(overflowed)
-        add_at_once(self._stats, packed_pages=fit, overflow_redone_pages=len(overflowed))
         return sorted(overflowed)
 
 

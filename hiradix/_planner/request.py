@@ -31,6 +31,7 @@ class Request:
         self.hold = Hold(found.path[-1] if found.path else NOWHERE, (), hints)
         self.holders = 0
         self.admitted = False
+        self.fetched = 0  # The pages of its hit that were counted as storage's.
         self.resumes: Sequence[Resume] = ()
         self.snapshots: Sequence[Snapshot] = ()
         self.offered = found.hit  # The pages before this one have been offered to the host,

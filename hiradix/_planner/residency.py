@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from bisect import bisect_right
 from collections.abc import Iterable, Mapping, Sequence
 
 from hiradix._errors import HiradixError
@@ -13,7 +14,7 @@ from hiradix._plans import PLANES, ArenaShape, Extent, Handles, join_extents
 from hiradix._stats import Stats
 from hiradix._store.arena import Arena
 from hiradix._tree.joining import join_path
-from hiradix._tree.node import DUPLICATE, KEPT, Backup, Hold, Node, Part, Restore
+from hiradix._tree.node import DUPLICATE, KEPT, Backup, Hold, Node, Part, Pin, Restore
 from hiradix._tree.order import entry
 from hiradix._tree.radix import Radix
 
@@ -142,7 +143,8 @@ class Residency:
             part.backup = None
             if error is None:
                 if copy.packed_pages:
-                    self._free_spill(part, overflowed)
+                    # A running restore has been told of a spill, but reads it only if it is kept.
+                    part.host = self.free_spills(part.host or (), overflowed)
                 self._order.requeue(part)
             elif part.restore is not None or (part.locks and part.device is None):
                 self.discard(part.node, error)  # Somebody may have read the bad copy.
@@ -194,11 +196,63 @@ class Residency:
             join_path(self.radix, *self._to_join.pop())
         self._ledger.start_backup()
 
-    def _free_spill(self, part: Part, overflowed: Sequence[int]) -> None:
-        """A restore that is running has been told of it, but reads it only where it is kept."""
-        pieces = [piece for extent in part.host or () for piece in by_overflow(extent, overflowed)]
-        part.host = join_extents(piece if over else piece.spans[0] for piece, over in pieces)
+    def free_spills(
+        self, extents: Iterable[Extent], overflowed: Sequence[int]
+    ) -> tuple[Extent, ...]:
+        """The same pages, of which only those at the `overflowed` offsets keep their spill."""
+        pieces = [piece for extent in extents for piece in by_overflow(extent, overflowed)]
         self.arena.release(span for piece, over in pieces if not over for span in piece.spans[1:])
+        return join_extents(piece if over else piece.spans[0] for piece, over in pieces)
+
+    def size_to_resume(self, pages: int) -> int:
+        """What a prefix with its last windows and states takes of a plane."""
+        layout = self.radix.layout
+        tokens, rules = (
+            pages * layout.page_size,
+            zip(layout._rules, self.packing.strides, strict=True),
+        )
+        return sum(rule.step_pages(tokens, tokens) * stride for rule, stride in rules)
+
+    def longest_on_host(self) -> int:
+        """A longer prefix does not fit the host with its windows, and would only flush it."""
+        return bisect_right(range(1, 1 << 31), self.arena.capacity, key=self.size_to_resume)
+
+    def room_to_read(self, component: int, pages: int) -> tuple[Extent, ...] | None:
+        """Host pages that the tree does not know of, until `fill_host`."""
+        room, queue = self.packing.for_read(component), self._order.host
+        while (extents := self.arena.allocate(pages, *room, scraps=not queue)) is None and queue:
+            self._evict_from_host(queue.first())
+        return extents
+
+    def fill_host(self, part: Part, extents: tuple[Extent, ...]) -> None:
+        """Give a locked part these pages, which have its bytes, or free them if it needs none."""
+        if part.resident:
+            self.arena.release(extents)
+        else:
+            self._count_if_new(part)
+            part.host = extents
+            self._order.requeue(part)
+
+    def pin(self, parts: Sequence[Part]) -> Pin | None:
+        """Keep the parts on the host, after a backup if need be. None if any cannot be there."""
+        pin = Pin()
+        for part in sorted(parts, key=lambda part: part.host is None):  # Or a backup may evict it.
+            pages = part.node.pages
+            self.back_up([part])
+            if part.host is None or part.node.pages < pages:
+                self.unpin(pin)
+                return None
+            part.pin = pin
+            pin.parts.append(part)
+            self._order.requeue(part)
+        return pin
+
+    def unpin(self, pin: Pin) -> None:
+        for part in pin.parts:
+            if part.pin is pin:
+                part.pin = None
+                self._order.requeue(part)
+        self.arena.release(pin.abandoned)
 
     def _raw_size(self, part: Part) -> int:
         """The least with which a backup of the part can start."""
@@ -258,11 +312,12 @@ class Residency:
 
     def _drop_host(self, part: Part) -> None:
         assert part.host is not None
-        if part.backup is not None:
-            part.backup.abandoned.extend(part.host)
+        # A write starts only after its backup has ended.
+        if (user := part.backup or part.pin) is not None:
+            user.abandoned.extend(part.host)
         else:
             self.arena.release(part.host)
-        part.host = part.backup = None
+        part.host = part.backup = part.pin = None
         self._order.requeue(part)
 
     def _after_loss(self, part: Part) -> None:
@@ -282,6 +337,6 @@ class Residency:
         for node in nodes:
             if node.live_children:
                 nodes += (c for c in node.children.values() if c.parts[FULL].resident)
-            node.live_children = 0
+            node.live_children, node.fetched = 0, False
             for part in reversed(node.parts):
                 self.drop(part)

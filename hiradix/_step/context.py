@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import logging
 import threading
+import time
+import weakref
 from collections import deque
 from collections.abc import Callable
 from functools import partial
@@ -19,6 +21,8 @@ from hiradix._step.write import Writer
 logger = logging.getLogger("hiradix")
 
 T = TypeVar("T")
+
+_POLL_SECONDS = 0.01
 
 
 class Context:
@@ -36,6 +40,10 @@ class Context:
         self.later: deque[Callable[[], object]] = deque()
         """Calls to make as soon as none is running. Each may be repeated after an interrupt."""
         self._lock: Any = threading.RLock()
+        if self.alone and runtime.storage and runtime.storage.workers.in_background:
+            threading.Thread(
+                None, _keep_polling, "hiradix", (weakref.ref(self),), daemon=True
+            ).start()
 
     @property
     def runtime(self) -> Runtime[OwnOwner]:
@@ -79,6 +87,11 @@ class Context:
             runtime.poll()
         return self.requests
 
+    def poll(self) -> None:
+        """For storage, which moves on with each poll. The canary's findings wait for a caller."""
+        if not self.closed:
+            self.runtime.poll(report=False)
+
     def release(self, request: LeasedRequest) -> None:
         if not request.released and not self.closed:
             if request.batch is not None:  # Its forward may be queued.
@@ -92,10 +105,14 @@ class Context:
         self.closed = True
         try:
             if first:
+                if runtime.planner.storage:
+                    runtime.planner.storage.end_fetches()
+                    runtime.finish_storage()
                 runtime.planner.flush()
                 runtime.poll(copies=True, checks=True)
         finally:
             self.requests.abandon("the cache is closed")
+            runtime.detach_storage()
             runtime.executor.close()
             self._memory = self.requests.seal = None  # Leases and steps may outlive the cache.
 
@@ -137,6 +154,18 @@ class Context:
         new = _requests_of(runtime)
         new.succeed(old, error)
         self.requests = new
+
+
+def _keep_polling(reference: weakref.ref[Context]) -> None:
+    """A lone rank need not poll, and its fetches and writes must go on while it makes no call."""
+    while (context := reference()) is not None and (memory := context._memory) is not None:
+        if memory[0].storage_busy:
+            try:
+                context.call(context.poll)
+            except Exception:
+                logger.exception("hiradix: a poll for storage has failed")
+        del context, memory
+        time.sleep(_POLL_SECONDS)
 
 
 def _requests_of(runtime: Runtime[OwnOwner]) -> Requests:

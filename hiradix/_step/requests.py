@@ -109,7 +109,8 @@ class Requests:
         if refusal := self._admission.for_request(request) or self.planner.restore(request, extra):
             return refusal
         self.planner.admit(request)
-        request.key.own_tokens(hit if self.seal is None else 0)  # Only the canary reads the hit.
+        # Only the canary and storage read the hit's tokens again.
+        request.key.own_tokens(0 if self.seal or self.planner.storage else hit)
         self.owner.begin(request, ends)
         self.live[request] = None
         self.owner.backups.top_up_reserve()

@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 import torch.distributed as dist
 
-from hiradix._errors import InvalidArgumentError, RankError, RestartError
+from hiradix._errors import HiradixError, InvalidArgumentError, RankError, RestartError
+
+T = TypeVar("T")
 
 
 class Outcome(NamedTuple):
@@ -69,6 +71,20 @@ def require_same(group: dist.ProcessGroup, facts: Mapping[str, object]) -> None:
                 )
 
 
+def together(
+    group: dist.ProcessGroup, step: Callable[[], T], error: type[HiradixError], what: str
+) -> T:
+    """A collective call. Take the step on every rank, and raise the first rank's error on all."""
+    try:
+        results, failure = [step()], None
+    except (HiradixError, OSError, RuntimeError) as cause:
+        results, failure = [], str(cause)
+    for rank, theirs in enumerate(gather(group, failure)):
+        if theirs is not None:
+            raise error(f"rank {rank} cannot {what}: {theirs}")
+    return results[0]
+
+
 class Agreement:
     """Every rank queues the same work in each lane, and each lane ends in order."""
 
@@ -81,6 +97,8 @@ class Agreement:
         self._all_restart = False
         self.withdrawn = False
         """Whether this rank has started empty, and waits for the others to do so."""
+        self.seconds = 0.0
+        """The least of the `seconds` that the ranks gave to the last `agree`."""
 
     @property
     def alone(self) -> bool:
@@ -100,21 +118,25 @@ class Agreement:
         for lane in self._pending:
             lane.clear()
 
-    def agree(self, ended: Sequence[Sequence[Outcome]], clock: int) -> Sequence[Sequence[Outcome]]:
+    def agree(
+        self, ended: Sequence[Sequence[Outcome]], clock: int, seconds: float = 0.0
+    ) -> Sequence[Sequence[Outcome]]:
         """Of what has ended here, that which has ended everywhere, with every rank's problems.
 
         A collective call, also for a rank with nothing to report. Ranks that have made the same
         calls have the same `clock`. If they have not, all of them raise.
         """
         if self._group is None:
+            self.seconds = seconds
             return ended
         for lane, outcomes in zip(self._pending, ended, strict=True):
             lane.extend(outcomes)
         clean = not any(outcome.problems for lane in self._pending for outcome in lane)
         restarts = -1 if self.withdrawn else self._restarts
         state = [restarts, -self._restarts, clock, -clock]  # The least, and the most.
-        votes = [*state, int(clean), *map(len, self._pending)]
-        fewest, most, earliest, latest, all_clean, *counts = least(self._group, votes)
+        votes = [*state, int(seconds * 1e6), int(clean), *map(len, self._pending)]
+        fewest, most, earliest, latest, micros, all_clean, *counts = least(self._group, votes)
+        self.seconds = micros / 1e6
         if (fewest, earliest) != (-most, -latest):
             self._restarts, self._all_restart = -most, True
             raise RestartError("the ranks have not made the same calls, or one was cut short")

@@ -14,7 +14,7 @@ from typing import NamedTuple, TypeVar
 
 import torch.distributed as dist
 
-from hiradix._errors import HiradixError, HostMemoryError, InvalidArgumentError
+from hiradix._errors import HostMemoryError, InvalidArgumentError
 from hiradix._format import ALONE, Sharers, sharers_of
 from hiradix._layout import Layout
 from hiradix._plans import PLANES, ArenaShape
@@ -22,7 +22,7 @@ from hiradix._store.pools import Pools
 from hiradix._transfer.engine import MakeEngine, Resolve
 from hiradix._transfer.executor import Executor
 from hiradix._transfer.host import HostMemory, require_memory
-from hiradix._transfer.ranks import gather, require_gloo, require_same
+from hiradix._transfer.ranks import gather, require_gloo, require_same, together
 from hiradix._units import whole_number
 
 T = TypeVar("T")
@@ -123,12 +123,4 @@ def _require_same_buffers(group: dist.ProcessGroup, layout: Layout) -> None:
 
 
 def _together(group: dist.ProcessGroup, step: Callable[[], T]) -> T:
-    """Take the step on every rank, and raise the first rank's error on all."""
-    try:
-        results, failure = [step()], None
-    except (HiradixError, OSError, RuntimeError) as error:
-        results, failure = [], str(error)
-    for rank, theirs in enumerate(gather(group, failure)):
-        if theirs is not None:
-            raise HostMemoryError(f"rank {rank} cannot set up the shared host tier: {theirs}")
-    return results[0]
+    return together(group, step, HostMemoryError, "set up the shared host tier")

@@ -52,6 +52,8 @@ def _alike(upper: Node, lower: Node, states: range) -> bool:
         return False
     if not lower.parts[FULL].resident or _reported(upper) != _reported(lower):
         return False
+    if upper.fetched != lower.fetched:
+        return False
     return all(map(_same_state, upper.parts, lower.parts))
 
 
@@ -65,7 +67,9 @@ def _same_state(top: Part, bottom: Part) -> bool:
         top.locks == bottom.locks
         and (top.device is None) == (bottom.device is None)
         and (top.host is None) == (bottom.host is None)
-        and not (top.backup or top.restore or bottom.backup or bottom.restore)
+        and not (
+            top.backup or top.restore or top.pin or bottom.backup or bottom.restore or bottom.pin
+        )
         and ((top.worth, top.cold) == (bottom.worth, bottom.cold) or not top.resident)
     )
 

@@ -11,7 +11,7 @@ import numpy as np
 from hiradix._errors import HiradixError
 from hiradix._keys import Media
 from hiradix._layout import FULL
-from hiradix._plans import Direction, Extent, Handles
+from hiradix._plans import Direction, Extent, Handles, plane_bytes
 
 # What a part is worth. Less is evicted first, and only KEPT displaces its like.
 SPARE = 0  # SWA in mid-prompt, and whatever a request asked not to keep
@@ -38,10 +38,14 @@ class Snapshot(NamedTuple):
 
 
 class Hints(NamedTuple):
-    """Each step of `priority` keeps pages for one more turnover of the cache."""
+    """Each step of `priority` keeps pages for one more turnover of the cache.
+
+    Without `store`, the namespace means nothing outside this process, so storage is left alone.
+    """
 
     priority: int = 0
     keep: bool = True
+    store: bool = True
 
 
 NO_HINTS = Hints()
@@ -58,6 +62,7 @@ class Part:
     locks: int = 0
     backup: Backup | None = None
     restore: Restore | None = None
+    pin: Pin | None = None
     used: int = 0
     """The logical time of the last use."""
     worth: int = SPARE
@@ -73,8 +78,7 @@ class Part:
     def host_bytes(self) -> int:
         """Of one plane. Every hit asks, and a long conversation has an extent for each turn."""
         if self._measured[0] is not self.host:
-            size = sum(e.pages * (e.stride + e.spill_stride) for e in self.host or ())
-            self._measured = self.host, size
+            self._measured = self.host, plane_bytes(self.host or ())
         return self._measured[1]
 
     @property
@@ -108,6 +112,8 @@ class Node:
     """The children that are not ghosts."""
     open_end: bool = False
     """A prompt or a request ended here, and none has gone on from it yet."""
+    fetched: bool = False
+    """A hit reaches it thanks to storage, and none has been counted yet."""
     dead: bool = False
     """Cut from the tree. Its pages are freed as soon as they are unlocked."""
     error: HiradixError | None = None
@@ -175,6 +181,15 @@ class Hold:
         """The FULL pages on the path to the tip, from the node boundary `start`."""
         pages = [node.full_pages for node in self.tip.ancestry(start)]
         return np.concatenate([np.empty(0, np.int32), *reversed(pages)], out=out)
+
+
+@dataclass(eq=False, slots=True)
+class Pin:
+    """Keeps host pages in place for a write to storage. A split adds the upper part to `parts`."""
+
+    parts: list[Part] = field(default_factory=list, repr=False)
+    abandoned: list[Extent] = field(default_factory=list)
+    """Host pages that nobody wants any more, but that the write may still read."""
 
 
 @dataclass(eq=False, slots=True)

@@ -55,7 +55,7 @@ class EvictionOrder:
             part.device_entry = _add(self.device[part.component], entry(part), node.pages)
         if part.host:
             needed = part.locks and part.device is None
-            if not needed and part.backup is None and part.restore is None:
+            if not needed and part.backup is None and part.restore is None and part.pin is None:
                 self._queue_on_host(part)
         elif part.component == FULL and not part.resident and not part.locks and node.end:
             part.host_entry = _add(self.ghosts, entry(part), node.pages)

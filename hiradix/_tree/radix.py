@@ -10,7 +10,7 @@ import numpy as np
 
 from hiradix._keys import TOKEN_BYTES, Key, Media
 from hiradix._layout import FULL, Layout
-from hiradix._plans import join_extents
+from hiradix._plans import join_extents, split_extents
 from hiradix._tree.node import Node, Part
 from hiradix._tree.order import EvictionOrder
 
@@ -227,7 +227,7 @@ class Radix:
         tokens, at = lower.tokens, pages * self._page_bytes
         media = tuple(m for m in lower.media if m.position < page * size)
         upper = self._node(lower.parent, lower.label, lower.start, page, tokens[:at], media)
-        upper.dead, upper.error = lower.dead, lower.error
+        upper.dead, upper.error, upper.fetched = lower.dead, lower.error, lower.fetched
         upper.live_children = int(lower.parts[FULL].resident)
         if lower.parent.children.get(lower.label) is lower:  # Not so for a detached node.
             lower.parent.children[lower.label] = upper
@@ -253,19 +253,11 @@ def _label(tokens: bytes, media: tuple[Media, ...]) -> Hashable:
 
 def _split_part(top: Part, bottom: Part, pages: int) -> None:
     top.locks, top.used, top.worth, top.cold = bottom.locks, bottom.used, bottom.worth, bottom.cold
-    top.backup, top.restore = bottom.backup, bottom.restore
-    for copy in (top.backup, top.restore):
-        if copy is not None:
-            copy.parts.append(top)
+    top.backup, top.restore, top.pin = bottom.backup, bottom.restore, bottom.pin
+    for user in (top.backup, top.restore, top.pin):
+        if user is not None:
+            user.parts.append(top)
     if bottom.device is not None:
         top.device, bottom.device = bottom.device[:pages].copy(), bottom.device[pages:].copy()
     if bottom.host is not None:
-        head, tail = [], []
-        for extent in bottom.host:
-            taken = min(extent.pages, pages)
-            pages -= taken
-            if taken:
-                head.append(extent if taken == extent.pages else extent.piece(0, taken))
-            if taken < extent.pages:
-                tail.append(extent.piece(taken, extent.pages - taken) if taken else extent)
-        top.host, bottom.host = tuple(head), tuple(tail)
+        top.host, bottom.host = split_extents(bottom.host, pages)

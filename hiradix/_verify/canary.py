@@ -11,7 +11,6 @@ from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
-from itertools import count
 from typing import NamedTuple, TypeAlias
 
 import numpy as np
@@ -106,7 +105,7 @@ class Canary:
             leave_to_parent(self)
             # Making the tables waits for the GPU, which a seal must not.
             on_device(self._device, lambda: pools.tables)
-        self._ids = count(1)
+        self._next_id = 1
         self._running: deque[_Check] = deque()
         self._spans: dict[int, Sequence[Span]] = {}
 
@@ -162,7 +161,8 @@ class Canary:
             download = partial(any_wrong.to, "cpu", non_blocking=True)
             any_wrong = on_device(self._device, download, self._readback)
             ready = self._readback.record_event()
-        check = _Check(next(self._ids), component, heads, pages, found, wrong, any_wrong, ready)
+        self._next_id += 1
+        check = _Check(self._next_id - 1, component, heads, pages, found, wrong, any_wrong, ready)
         self._running.append(check)
         return check.id
 
@@ -184,6 +184,11 @@ class Canary:
             outcomes.append(Outcome(check.id, self._findings(check) if check.any_wrong else ()))
             self._running.popleft()
         return outcomes
+
+    @property
+    def unretired(self) -> range:
+        """The ids of the checks that `check` has queued, and that are not retired."""
+        return range(next(iter(self._spans), self._next_id), self._next_id)
 
     def retire(self, check: int) -> Sequence[Span]:
         return self._spans.pop(check)

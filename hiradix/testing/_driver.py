@@ -62,7 +62,7 @@ class Driver(ABC, Generic[C, F]):
         """Whether a new cache must take this one's place after the rule."""
         self.disturbed = False
         """Whether a call that was put off may have changed the tally since the call under test."""
-        self._committed: set[int] = set()
+        self._committed = self.bed.shelf.committed if setup.span else set()
         self._counts: Counter[str] = Counter()
         self._alarms = self._arrivals = 0
 
@@ -99,15 +99,25 @@ class Driver(ABC, Generic[C, F]):
         """Without a wait, after the canary's checks, or after all copies too."""
         findings = (self.cache.poll, self.cache.verdict, self.cache.synchronize)[wait]()
         require_equal(findings, [], "canary", "the findings on sound pages")
-        if wait == 2 and not self.disturbed:
+        if wait == 2 and not (self.disturbed or self.cache.capacity().storage_pending):
             require_equal(self.cache.capacity().copies_in_flight, 0, "leak", "copies in flight")
+
+    def prefetch(self, prompt: list[int], namespace: Namespace) -> None:
+        self.internals.prefetch(prompt, namespace)
+
+    def calm_storage(self) -> None:
+        """Let a store that hangs answer, and a pause after its failures pass."""
+        self.internals.end_fetches()
+        for bed in self.beds if self.setup.span else ():
+            bed.shelf.workers.wake(6)
 
     def flush(self) -> None:
         self.cache.flush()
         self.note_flush()
 
     def note_flush(self) -> None:
-        self._committed.clear()
+        if not self.setup.span:  # Storage has it until the weights change.
+            self._committed.clear()
         for client in self.clients:
             client.flushed = True
 
@@ -189,16 +199,17 @@ class Driver(ABC, Generic[C, F]):
         """`unsent` copies are planned, but have not reached the copy engine."""
         capacity, stats = self.cache.capacity(), self.cache.stats()
         for name, count in self._counts.items():
-            require_equal(getattr(stats, name), count, "stats", name)
+            fetched = stats.hit_storage * (name == "hit_host")
+            require_equal(getattr(stats, name) + fetched, count, "stats", name)
         misses = stats.miss_unseen + stats.miss_evicted + stats.miss_window + stats.miss_state
-        hits = stats.hit_device + stats.hit_host
+        hits = stats.hit_device + stats.hit_host + stats.hit_storage
         require_equal(hits + misses, stats.prompt_tokens, "stats", "hits and misses")
         copies = stats.backups + stats.restores + stats.failed_copies + capacity.copies_in_flight
         require_equal(copies, self.bed.submitted + unsent, "stats", "copies")
         require(stats.failed_copies <= len(self.bed.failed), "failure", "a copy failed by itself")
         unseen = self.failure_unseen() and not capacity.copies_in_flight
         require(not unseen, "failure", "a failed copy ended as a success")
-        idle = not self.clients and not capacity.copies_in_flight
+        idle = not (self.clients or capacity.copies_in_flight or capacity.storage_pending)
         for name, usage in (*device_pools(capacity).items(), ("host", capacity.host)):
             sane = min(usage.free, usage.evictable, usage.held) >= 0
             require(sane, "stats", f"the {name!r} pool has {usage}")
@@ -206,12 +217,14 @@ class Driver(ABC, Generic[C, F]):
 
     def drain(self) -> None:
         """End every request and copy. Nothing may stay locked, and a flush must free it all."""
+        self.calm_storage()
         self.poll(2)
         self.audit()
         for client in list(self.clients):
             self.release(client)
         self.poll(2)
         self.settle()
+        require_equal(self.cache.capacity().storage_pending, 0, "leak", "the work of storage")
         self.audit_counts()
         self.cache.check()
         self.internals.router.audit()

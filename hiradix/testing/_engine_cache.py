@@ -78,6 +78,8 @@ class EngineCache(Internals):
             resolve=lambda component, handles: bed.upload(self._resolve(component, handles)),
             engine=bed.attach,
         )
+        if setup.span:
+            self._runtime.attach_storage(bed.storage(), 1 + setup.identical)
         super().__init__(self._runtime.planner, [bed])
         self._fenced = self._last_restore = 0
         self._planner.scope.on_exit.append(self._follow_fence)
@@ -213,6 +215,7 @@ class EngineCache(Internals):
         return self.poll(checks=True)
 
     def synchronize(self) -> list[Violation]:
+        self._runtime.finish_storage()
         return self.poll(copies=True, checks=True)
 
     def flush(self) -> None:
@@ -221,6 +224,7 @@ class EngineCache(Internals):
         self.router.clear()
 
     def close(self) -> None:
+        self._runtime.detach_storage()
         self._runtime.executor.close()
 
     def _key(self, prompt: list[int], namespace: Namespace) -> Key:
@@ -230,7 +234,7 @@ class EngineCache(Internals):
         server, the prompt's last position has no name until its forward has given a token.
         """
         if not self._bed.setup.bigrams:
-            return Key(np.array(prompt, np.int64), namespace)
+            return super()._key(prompt, namespace)
         first, media = _FIRST[namespace.adapter]
         media += tuple(Media(m.position + 1, m.identity) for m in namespace.media)
         sequence = np.array([first, *prompt[:-1]], np.int64)

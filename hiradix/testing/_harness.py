@@ -24,6 +24,7 @@ from hiradix.testing._own_driver import OwnDriver
 from hiradix.testing._prompts import TOKENS, Prompts, pick
 from hiradix.testing._ranks import Ranks
 from hiradix.testing._setups import Setup
+from hiradix.testing._store import FaultyStore, Shelf
 from hiradix.testing._testbed import Testbed
 
 _HINTS: tuple[dict[str, Any], ...] = (*[{}] * 8, {"priority": 1}, {"priority": 3}, {"keep": False})
@@ -46,6 +47,8 @@ class Harness:
         # Each rank applies every rule, but for host-only ranks, which share one scheduler.
         self._ranks = Ranks(setup.ranks if has_device_tier(setup) else 1)
         self._drivers: dict[int, Driver[Any, Any]] = {}
+        self._store = FaultyStore()
+        self._shelves = [Shelf(self._store) for _ in range(setup.ranks)]
         try:
             self._open()
         except BaseException:
@@ -84,10 +87,13 @@ class Harness:
 
     def _open(self) -> None:
         setup, ranks = self.setup, self._ranks
-        self._prompts = [Prompts(setup) for _ in range(ranks.count)]
+        if not (self._drivers and setup.span):  # With storage, they are still worth asking for.
+            self._prompts = [Prompts(setup) for _ in range(ranks.count)]
         failed: set[int] = set()
         make_bed = Testbed if setup.device == "cpu" else CudaTestbed
         beds = [make_bed(setup, rank, failed) for rank in range(setup.ranks)]
+        for bed, shelf in zip(beds, self._shelves, strict=True):
+            bed.shelf = shelf
 
         def open_rank() -> None:
             rank = ranks.current
@@ -115,6 +121,8 @@ class Harness:
         self.totals.update(asdict(self._driver.cache.stats()), **self._driver.intrusions)
         for driver in self._drivers.values():
             driver.settle()
+        if self._driver.cache.stats().violations:  # As the log asks its operator to.
+            self._store.clear()
 
     def _acquire(self, chunk: int, **prompt: int) -> Client | None:
         return self._admit(*self._history.make(**prompt), chunk)
@@ -143,6 +151,13 @@ class Harness:
         self._driver.release(client)
         if len(client.tokens) > len(client.prompt):
             self._history.remember(client.tokens, client.namespace)
+
+    def _forget(self) -> None:
+        """Evict all that can go from both tiers."""
+        if has_device_tier(self.setup):
+            self._tiered.evict_device(None, self.setup.layout.components[0].name)
+            self._driver.poll(2)
+        self._driver.cache.evict_host(None)
 
     def _batch(self, first: int, more: int) -> list[Client]:
         clients = self._driver.clients
@@ -193,6 +208,9 @@ class Harness:
                 return Target(function, partial(moves[name], step), step)
             return None
         function = getattr(cache, name)
+        if name == "prefetch":
+            prompt = {"base": which, "cut": 0, "grow": 2, "token": options["token"], "space": 0}
+            return Target(function, partial(function, *self._history.make(**prompt)))
         if name == "synchronize":
             return Target(function, partial(driver.poll, 2))
         return Target(function, driver.flush if name == "flush" else function)

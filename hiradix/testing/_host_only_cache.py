@@ -14,11 +14,14 @@ import torch
 
 from hiradix._errors import CopyError, CorruptionError, HiradixError, Violation
 from hiradix._format import arena_shape
-from hiradix._keys import Key, Namespace
+from hiradix._keys import Namespace
 from hiradix._planner.contract import Planner
 from hiradix._planner.owners.host_only import HostOnlyOwner
 from hiradix._planner.request import Request
 from hiradix._plans import CopyPlan, CopyResult, Handles, merge_results
+from hiradix._storage.encoding import Shard
+from hiradix._storage.executor import StorageExecutor
+from hiradix._storage_plans import LANES, Reports, StoragePlan
 from hiradix._transfer.executor import Executor
 from hiradix._transfer.host import HostMemory
 from hiradix._transfer.shared_arena import memory_file
@@ -77,11 +80,18 @@ class HostOnlyCache(Internals):
         planner = Planner(
             pools[0].layout, HostOnlyOwner(), shape, self._plans.append, pack=setup.pack
         )
+        self._stores, self._reports = [], Reports(len(beds))
+        for bed, host in zip(beds, hosts, strict=True) if setup.span else ():
+            arena = pools[bed.rank].layout, host.bytes.numpy(), shape.plane_bytes
+            shard = Shard(bed.rank, len(beds), 1 + setup.identical)
+            self._stores.append(StorageExecutor(bed.storage(), *arena, shard, pack=setup.pack))
+        if setup.span:
+            planner.attach_storage(self._submit_to_stores, setup.span, 0)
         super().__init__(planner, beds)
 
     def hit(self, prompt: list[int], namespace: Namespace, local: int) -> int | None:
         """For an engine that has `local` pages. None means ask again."""
-        key = Key(np.array(prompt, np.int64), namespace)
+        key = self._key(prompt, namespace)
         request = Request(key, self._planner.match(key), end=local)
         return None if self._planner.must_wait(request) else max(local, request.found.hit)
 
@@ -94,7 +104,7 @@ class HostOnlyCache(Internals):
         again: bool,
         load_from: int | None,
     ) -> Ticket:
-        planner, key = self._planner, Key(np.array(prompt, np.int64), namespace)
+        planner, key = self._planner, self._key(prompt, namespace)
         found = planner.match(key)
         request = Request(key, found, end=found.hit if load_from is None else load_from)
         ticket, targets = Ticket(request, tables, loading=load_from is not None), None
@@ -160,6 +170,11 @@ class HostOnlyCache(Internals):
                 if len(order.results) == len(self._executors):
                     self._retire(self._orders.pop(result.id))
                     violations += order.violations
+        for store in self._stores if violations else ():
+            store.turn_off("the canary has found wrong pages")
+        if self._planner.storage:
+            reported = (r for store in self._stores for lane in LANES for r in store.finished(lane))
+            self._planner.storage.advance(self._reports.complete(reported))
         if violations and self._setup.verify == "raise":
             raise CorruptionError(violations)
         return violations
@@ -167,14 +182,27 @@ class HostOnlyCache(Internals):
     verdict = poll
 
     def synchronize(self) -> list[Violation]:
-        return self.poll(backups=True, loads=True)
+        violations = self.poll(backups=True, loads=True)
+        for _ in range(200):
+            if not self.capacity().storage_pending:
+                break
+            for store in self._stores:
+                store.workers.pause()
+            self.poll()
+        return violations
 
     def flush(self) -> None:
         self._planner.flush()
 
     def close(self) -> None:
+        for store in self._stores:
+            store.close()
         for executor in self._executors:
             executor.close()
+
+    def _submit_to_stores(self, plan: StoragePlan) -> None:
+        for store in self._stores:
+            store.submit(plan)
 
     def _tables(self, ticket: Ticket, start: int, end: int) -> list[Handles]:
         """A component without buffers has no pages in vLLM."""

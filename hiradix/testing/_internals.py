@@ -18,10 +18,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from hiradix._cache import PrefixCache
-from hiradix._keys import Namespace
+from hiradix._keys import Key, Namespace
 from hiradix._lease import Lease
 from hiradix._planner.contract import Planner
 from hiradix._planner.owners.owner import Owner
+from hiradix._planner.storage.fetches import Fetch
 from hiradix._plans import ALIGN, PLANES, ArenaShape, Extent, Handles
 from hiradix._stats import Capacity, Stats
 from hiradix._step.step import Step
@@ -39,6 +40,7 @@ class Internals:
     def __init__(self, planner: Planner[Owner], beds: Sequence[Testbed]) -> None:
         self._planner, self.live_stats = planner, planner.stats
         self.router = Router(planner.radix)
+        self._fetches: list[Fetch] = []
         arena: Any = planner.residency.arena
         release = arena.release
 
@@ -64,6 +66,21 @@ class Internals:
 
     def evict_host(self, size: int | None = None) -> None:
         self._planner.evict_host(self.capacity().host.total if size is None else size)
+
+    @property
+    def slack(self) -> int:
+        return self._planner.retention.slack
+
+    def prefetch(self, prompt: list[int], namespace: Namespace) -> None:
+        """As for a server's queue, from which the oldest requests leave."""
+        key, storage = self._key(prompt, namespace), self._planner.storage
+        assert storage is not None
+        self.end_fetches(keep=2)
+        self._fetches.append(storage.prefetch(key, self._planner.longest_hit(key), True))
+
+    def end_fetches(self, keep: int = 0) -> None:
+        while len(self._fetches) > keep and self._planner.storage:
+            self._planner.storage.end_fetch(self._fetches.pop(0))
 
     def tiers(self, tokens: Sequence[int], namespace: Namespace) -> list[str]:
         """For each component, where the tree has each page of `tokens`. It uses no tree code."""
@@ -93,6 +110,9 @@ class Internals:
                     letter = off_device if part.device is None else on_device
                     letters[c] += letter * (page - node.start)
         return letters
+
+    def _key(self, prompt: list[int], namespace: Namespace) -> Key:
+        return Key(np.array(prompt, np.int64), namespace)
 
     def _root_of(self, namespace: Namespace) -> tuple[object, ...]:
         return namespace.salt, namespace.adapter

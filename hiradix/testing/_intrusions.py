@@ -23,6 +23,7 @@ from hiradix.testing._step_model import StepForward
 TARGETS = (
     *("acquire", "prepare", "commit", "release") * 3,
     *("cancel", "write", "evict_device", "evict_host", "backup", "flush", "synchronize"),
+    "prefetch",
 )
 _TESTING = os.path.dirname(__file__)
 _PACKAGE = os.path.dirname(_TESTING)

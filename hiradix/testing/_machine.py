@@ -15,6 +15,7 @@ from typing import NamedTuple, TypeVar, cast
 from hiradix._errors import InvalidArgumentError
 from hiradix._keys import Namespace
 from hiradix._plans import PLANES, Direction
+from hiradix._storage_plans import LANES
 from hiradix.testing import _faults as faults
 from hiradix.testing import _intrusions as intrusions
 from hiradix.testing._driver import MAX_CLIENTS, device_pools
@@ -23,7 +24,8 @@ from hiradix.testing._host_only_driver import BlockClient, HostOnlyDriver
 from hiradix.testing._model import Style
 from hiradix.testing._oracle import require, require_equal
 from hiradix.testing._prompts import TOKENS, namespaces, pick
-from hiradix.testing._setups import Setup
+from hiradix.testing._setups import Setup, host_page_bytes
+from hiradix.testing._store import FAULTS
 
 
 class Rule(NamedTuple):
@@ -91,6 +93,10 @@ def _has_leases(setup: Setup) -> bool:
 
 def _has_faults(setup: Setup) -> bool:
     return setup.faults and setup.device == "cpu"
+
+
+def _has_storage(setup: Setup) -> bool:
+    return setup.span > 0
 
 
 def _is_lone_cpu_library(setup: Setup) -> bool:
@@ -371,6 +377,80 @@ class Machine(Harness):
                 if client in self._driver.clients:
                     self._forward([client], 0, 0, token=0, style=Style.WRITE)
             intrusions.drop_lease(self._own, client)
+
+    @rule(8, _has_storage, forget=_RARELY, **_PROMPT)
+    def prefetch(self, forget: int, **prompt: int) -> None:
+        if forget:
+            self._forget()
+        self._driver.prefetch(*self._history.make(**prompt))
+
+    @rule(16, _has_storage, lane=range(3), tasks=(1, 1, 2, 8), rank=_RANK)
+    def let_store(self, lane: int, tasks: int, rank: int) -> None:
+        for bed in self._driver.beds_of(rank):
+            bed.shelf.workers.run(LANES[lane], tasks)
+        self._driver.poll(0)
+
+    @rule(3, _has_storage, fault=range(len(FAULTS)), which=(*range(8), *range(0, 4000, 333)))
+    def spoil_store(self, fault: int, which: int) -> None:
+        if not self._ranks.current:
+            self._store.strike(FAULTS[fault], which)
+
+    @rule(2, _has_storage, lane=range(3), seconds=(0, 11), wake=(0, 1, 1), rank=_RANK)
+    def hang_store(self, lane: int, seconds: int, wake: int, rank: int) -> None:
+        """A call hangs, or those that hang answer, which may be long after they were given up."""
+        for bed in self._driver.beds_of(rank):
+            if wake:
+                bed.shelf.workers.wake(seconds)
+            else:
+                bed.shelf.workers.hang(LANES[lane], seconds)
+
+    @rule(0.5, lambda s: _has_storage(s) and _has_leases(s), seconds=(0, 1, 20))
+    def wait_for_fetch(self, seconds: int) -> None:
+        fetch = self._own.last_fetch
+        require_equal(fetch.wait(seconds), fetch.ready, "wait", "what a fetch's wait returns")
+
+    @rule(2, _has_storage, base=range(3), chunk=_ANY, **_STEP)
+    def come_back_from_storage(self, base: int, chunk: int, **options: int) -> None:
+        """A recent request's next turn, from whatever the store still has."""
+        prompt = self._history.make(base, 0, 2, options["token"], 0)
+        self._driver.poll(2)
+        self._forget()
+        self._driver.prefetch(*prompt)
+        self._driver.poll(2)
+        self._serve(self._admit(*prompt, chunk), 0, 0, **options)
+
+    @rule(0.7, _has_storage, pages=range(1, 10), **_STEP)
+    def round_trip(self, pages: int, **options: int) -> None:
+        """A sound store gives back what a roomy cache has had."""
+        driver, size = self._driver, self._driver.size
+        tokens = [TOKENS[options["token"]]] * (pages * size + 1)
+        for client in list(driver.clients):
+            self._release(client)
+        driver.calm_storage()
+        driver.poll(2)
+        driver.calm_storage()
+        self._forget()
+        driver.on_any_rank(True)  # No rank is still calling the store.
+        self._store.clear()
+        driver.on_any_rank(True)
+        before = driver.cache.stats()
+        self._serve(self._admit(tokens, Namespace(), size), 0, 0, **options)
+        had = driver.expect(tokens, Namespace())[0].hit
+        driver.poll(2)
+        self._forget()
+        driver.prefetch(tokens, Namespace())
+        driver.poll(2)
+        after, hit = driver.cache.stats(), driver.expect(tokens, Namespace())[0].hit
+        roomy = self.setup.host_bytes >= 3 * (pages + self.setup.chunks) * host_page_bytes(
+            self.setup
+        )
+        sound = (after.storage_drops, after.failed_copies) == (
+            before.storage_drops,
+            before.failed_copies,
+        )
+        if roomy and sound and had == pages * size and not self.setup.layout._states:
+            least = had - (driver.internals.slack + self.setup.bigrams) * size
+            require(hit >= least, "hit", f"storage gave back {hit} of {had} tokens")
 
     @rule(1.5)
     def events(self) -> None:

@@ -58,6 +58,7 @@ class OwnDriver(Driver[LeaseClient, StepForward]):
             device_states=setup.pages[-1] if self.layout._states and not setup.adopt else None,
             pools=self.bed.interleaved_tensors() if setup.adopt else None,
             host_memory=setup.host_bytes,
+            storage=self.bed.storage(),
             verify=setup.verify,
             pack=setup.pack,
             group=ranks.groups[self.bed.rank],
@@ -67,6 +68,7 @@ class OwnDriver(Driver[LeaseClient, StepForward]):
         self.internals = OwnInternals(self.cache, self.bed)
         self.last_released: LeaseClient | None = None
         self.last_stale: StepForward | None = None
+        self.last_fetch = self.cache.prefetch([])
         self.buffer_tokens = max(self._pools.values()) * self.size // 2 + 3
         self.buffers = self.cache.step_buffers(
             tokens=self.buffer_tokens, requests=MAX_CLIENTS + 1, length=longest(setup)
@@ -78,8 +80,22 @@ class OwnDriver(Driver[LeaseClient, StepForward]):
     def tally(self) -> Tally:
         """On a lone rank most calls poll first, so this does too."""
         if self.setup.ranks == 1:
-            self.cache.poll()
+            for _ in range(8 if self.setup.span else 1):  # Storage moves on with each.
+                self.cache.poll()
         return super().tally()
+
+    def prefetch(self, prompt: list[int], namespace: Namespace) -> None:
+        given = np.array(prompt, np.int64)
+        self.last_fetch = self.cache.prefetch(given, namespace)
+        given[:] = 7  # It is the caller's again.
+
+    def flush(self) -> None:
+        """With storage, the weights are new."""
+        shelf = self.bed.shelf
+        shelf.weights += 1
+        self.cache.flush(model=f"weights {shelf.weights}")
+        self._committed.clear()
+        self.note_flush()
 
     def match(self, prompt: list[int], namespace: Namespace) -> None:
         found = self.cache.match(prompt, namespace)
@@ -295,6 +311,7 @@ class OwnDriver(Driver[LeaseClient, StepForward]):
         self._alarms = stats.violations
         for name in ("requests", "prompt_tokens", "hit_device", "hit_host"):
             self._counts[name] = getattr(stats, name)
+        self._counts["hit_host"] += stats.hit_storage
 
     def _aborted(self) -> list[LeaseClient]:
         return [c for forward in self.open for c in forward.clients if c not in self.clients]

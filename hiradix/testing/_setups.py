@@ -106,6 +106,8 @@ class Setup:
     `chunks`. With `jitter`, two computations of the same KV differ in their lowest bits. Two
     ranks may be `identical`: they then share an arena, to which each gives `host_bytes`.
 
+    With a `span` of some pages it has storage, whose store is slow and faulty.
+
     Under `engine`, keys may be `bigrams`, and the ranks may be the stages of a `pipeline`, or if
     they are identical the ranks of one stage.
     Under `host_only`, windows may be `chunked`: they start anew at each multiple of their length.
@@ -128,6 +130,7 @@ class Setup:
     pipeline: bool = False
     chunked: bool = False
     identical: bool = False
+    span: int = 0
 
     def __post_init__(self) -> None:
         _require_layout(self.layout)
@@ -147,6 +150,8 @@ class Setup:
             raise InvalidArgumentError("a pipeline does not pack, and a fault would stop it")
         if self.identical and not (self.ranks == 2 and self.host_bytes):
             raise InvalidArgumentError("identical needs two ranks and a host tier")
+        if whole_number(self.span, "span") and not self.host_bytes:
+            raise InvalidArgumentError("a span is for storage, which needs a host tier")
         if self.chunked:
             if self.owner != "host_only":
                 raise InvalidArgumentError("chunked needs the owner 'host_only'")
@@ -200,7 +205,8 @@ class Setup:
         options = (verify, adopt, faults, device, tuning, pack, owner, ranks, chunks, jitter)
         chunked = owner == "host_only" and full % 4 == 0
         identical = ranks == 2 and host > 0 and pages[-1] % 2 == 1
-        return cls(layout, pages, host, *options, bigrams, pipeline, chunked, identical)
+        span = (1, 2, 4)[full // 3 % 3] if host and full % 3 == 1 else 0
+        return cls(layout, pages, host, *options, bigrams, pipeline, chunked, identical, span)
 
 
 def longest(setup: Setup) -> int:

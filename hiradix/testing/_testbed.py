@@ -21,6 +21,7 @@ from hiradix._transfer.engine import Engine, Job, Memory
 from hiradix.testing._engine import ManualEngine
 from hiradix.testing._oracle import require
 from hiradix.testing._setups import Setup, host_layout
+from hiradix.testing._store import Shelf
 
 POISON = 0xFF  # NaN in every float type.
 
@@ -39,6 +40,7 @@ class Testbed:
 
     name = "testbed"
     on_cpu = True
+    shelf: Shelf
 
     def __init__(self, setup: Setup, rank: int, failed: set[int]) -> None:
         self.setup, self.rank, self.failed = setup, rank, failed
@@ -51,6 +53,10 @@ class Testbed:
         """The pages behind a plan's handles."""
         self._backups: list[_Backup] = []
         self._views: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
+
+    def storage(self) -> Any:
+        """The cache's `storage` argument."""
+        return self.shelf.storage(self.setup.span) if self.setup.span else None
 
     def attach(self, memory: Memory) -> Engine:
         """The cache's `engine` argument."""
@@ -172,6 +178,8 @@ class Testbed:
         for backup in self._backups:
             if any(_overlap(extent, target) for target in backup.targets):
                 require(backup.job.done(), "bytes", "host pages were freed under their backup")
+        if self.setup.identical and self.setup.span:
+            return  # The other rank may have read an object to all planes already.
         # The other rank of a shared arena may have its next backup in its planes already.
         planes = self._memory.pools.formats[0].written
         self._memory.host.view(extent)[planes.start :: planes.step].fill_(POISON)

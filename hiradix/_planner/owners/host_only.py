@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from bisect import bisect_right
 from collections.abc import Callable, Sequence
 from itertools import accumulate, groupby
 from typing import TypeAlias
@@ -34,8 +33,7 @@ class HostOnlyOwner(Owner):
 
     def attach(self, residency: Residency, holds: Holds, retention: Retention) -> None:
         super().attach(residency, holds, retention)
-        # A prefix that does not fit the host with its windows would only flush it.
-        self.longest = bisect_right(range(1, 1 << 31), residency.arena.capacity, key=self._size)
+        self.longest = residency.longest_on_host()
         size, windows = (
             self.layout.page_size,
             [c.window for c in self.layout.components if c.window],
@@ -118,11 +116,6 @@ class HostOnlyOwner(Owner):
                 ):
                     self.residency.save(part, ours, needed=needed)
         self.holds.slide(hold, firsts, exactly=True)
-
-    def _size(self, pages: int) -> int:
-        tokens, strides = pages * self.layout.page_size, self.residency.packing.strides
-        rules = zip(self.layout._rules, strides, strict=True)
-        return sum(rule.step_pages(tokens, tokens) * stride for rule, stride in rules)
 
     def _read(self, read: ReadTables, start: int, firsts: Sequence[int], end: int) -> PageTables:
         """Each table must have a page in every entry from its first."""

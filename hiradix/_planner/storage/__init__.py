@@ -1,0 +1,1 @@
+"""The planner's side of the storage tier: what to fetch, and what to save."""

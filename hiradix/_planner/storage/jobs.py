@@ -1,0 +1,41 @@
+"""The storage plans in flight."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from itertools import count
+
+from hiradix._plans import PLANES
+from hiradix._stats import Stats, add_at_once
+from hiradix._storage_plans import StoragePlan, StorageResult, Write
+
+BATCH_BYTES = (128 << 20) // PLANES
+"""Of one plane. A plan ends as a whole, so a long prefix goes in several."""
+
+
+def most_in_flight(capacity: int) -> int:
+    """What reads may take of a plane, and writes too: enough to last from one step to the next."""
+    return min(capacity // 4, (2 << 30) // PLANES)
+
+
+class Jobs:
+    def __init__(self, stats: Stats, submit: Callable[[StoragePlan], None]) -> None:
+        self.new_id = count(1).__next__
+        self.in_flight: dict[int, tuple[StoragePlan, Callable[[StorageResult], None]]] = {}
+        self._stats, self._submit = stats, submit
+
+    def start(self, plan: StoragePlan, on_end: Callable[[StorageResult], None]) -> None:
+        self.in_flight[plan.id] = plan, on_end
+        self._submit(plan)
+
+    def retire(self, result: StorageResult) -> None:
+        plan, on_end = self.in_flight.pop(result.id)
+        # A write without pages only asks what the store has.
+        kind = "lookup" if isinstance(plan, Write) and not plan.pages else plan.lane
+        counts: dict[str, float] = {"storage_errors": result.errors}
+        if not result.failed:
+            counts |= {f"storage_{kind}s": 1, f"storage_{kind}_seconds": result.seconds}
+            if kind != "lookup":
+                counts[f"storage_{kind}_bytes"] = result.stored_bytes
+        add_at_once(self._stats, **counts)
+        on_end(result)

@@ -1,0 +1,120 @@
+"""Where a cache keeps its objects, as users say it."""
+
+from __future__ import annotations
+
+import os
+from dataclasses import KW_ONLY, dataclass
+from numbers import Real
+from urllib.parse import unquote, urlsplit
+
+from hiradix._errors import InvalidArgumentError
+from hiradix._layout import Layout
+from hiradix._objects import span_pages
+from hiradix._storage.store import Store
+from hiradix._storage.workers import Workers
+from hiradix._units import parse_size
+
+_SCHEMES = ("valkey", "valkeys", "mooncake")
+
+
+@dataclass(frozen=True, repr=False)
+class Storage:
+    """A third tier, which outlives the process and which other caches can share.
+
+    Args:
+        url: a folder's path, `valkey://host:port` or `mooncake://host:port`.
+        model: names the weights, with their revision. Caches share KV only if it is equal.
+        size: a folder's budget. It stays with the folder, and is at first half of the free space.
+        min_free: what a folder leaves free on its disk.
+        timeout: after so many seconds without an answer, a call to the store counts as a miss.
+        close_timeout: the most seconds that `close` and `synchronize` wait for storage.
+    """
+
+    url: str | os.PathLike[str]
+    _: KW_ONLY
+    model: str
+    size: int | str | None = None
+    min_free: int | str = 0
+    timeout: float = 10.0
+    close_timeout: float = 30.0
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.url, str | os.PathLike) or not self._url or "\0" in self._url:
+            raise InvalidArgumentError("the storage's url must be a folder's path or a URL")
+        if not isinstance(self.model, str) or not self.model:
+            raise InvalidArgumentError(f"model must name the weights, got {self.model!r}")
+        if self.size is not None and not parse_size(self.size, "the storage's size"):
+            raise InvalidArgumentError("the storage's size must be above 0")
+        parse_size(self.min_free, "min_free")
+        for name in ("timeout", "close_timeout"):
+            require_seconds(getattr(self, name), name)
+        if self._scheme:
+            self._check_url()
+
+    def __repr__(self) -> str:
+        return f"Storage({self._place!r}, model={self.model!r}, size={self.size!r})"
+
+    @property
+    def _url(self) -> str:
+        return os.fspath(self.url)
+
+    @property
+    def _scheme(self) -> str:
+        scheme, found, _ = self._url.partition("://")
+        return scheme.lower() * bool(found)
+
+    @property
+    def _place(self) -> str:
+        """The URL without its user, password and options."""
+        rest = self._url.partition("://")[2].rpartition("@")[2].partition("?")[0]
+        return f"{self._scheme}://{rest}" if self._scheme else self._url
+
+    def _describe(self, error: BaseException) -> str:
+        """A store's error, for a log."""
+        text = f"{type(error).__name__}: {error}"
+        if self._scheme and (password := urlsplit(self._url).password):
+            text = text.replace(password, "***").replace(unquote(password), "***")
+        return text
+
+    def _open(self) -> Store:
+        """It does not connect yet, so that a server starts while its store is down."""
+        if self._scheme == "mooncake":
+            from hiradix._storage.mooncake import Mooncake
+
+            return Mooncake(self._url)
+        if self._scheme:
+            from hiradix._storage.valkey import Valkey
+
+            return Valkey(self._url, self.timeout)
+        from hiradix._storage.folder import Folder
+
+        size = None if self.size is None else parse_size(self.size, "size")
+        return Folder(self._url, size, parse_size(self.min_free, "min_free"))
+
+    def _workers(self) -> Workers:
+        return Workers()
+
+    def _span_pages(self, layout: Layout) -> int:
+        return span_pages(layout)
+
+    def _check_url(self) -> None:
+        if self._scheme not in _SCHEMES:
+            raise InvalidArgumentError(
+                f"{self._scheme}:// is no store of hiradix: give a folder's path, or a URL that "
+                f"starts with {', '.join(f'{scheme}://' for scheme in _SCHEMES)}"
+            )
+        try:
+            parts = urlsplit(self._url)
+            sound = parts.hostname and parts.port != 0 and "@" not in "".join(parts[2:])
+        except ValueError:  # Its text may have a piece of the password.
+            sound = False
+        if not sound:
+            raise InvalidArgumentError(
+                f"the storage's URL must be {self._scheme}://[user:password@]host[:port], with "
+                "any of / ? # @ in a password percent-encoded"
+            )
+
+
+def require_seconds(value: object, name: str) -> None:
+    if isinstance(value, bool) or not isinstance(value, Real) or not float(value) >= 0:
+        raise InvalidArgumentError(f"{name} must be a number of seconds, got {value!r}")

@@ -1,0 +1,203 @@
+"""Takes storage plans and returns their results, in bounded time whatever the store does."""
+
+from __future__ import annotations
+
+import logging
+import os
+import time
+import weakref
+from collections import deque
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future, wait
+from dataclasses import dataclass, field
+from functools import partial
+from typing import NamedTuple, TypeVar
+
+from hiradix._errors import StorageError
+from hiradix._format import PageFormat, sharers_of
+from hiradix._layout import Layout
+from hiradix._objects import MARK
+from hiradix._storage.config import Storage
+from hiradix._storage.encoding import Shard, Slices, fingerprint
+from hiradix._storage.store import Bytes, Store
+from hiradix._storage.tasks import Abandoned, Task, Tasks
+from hiradix._storage_plans import (
+    LANES,
+    HostPages,
+    Lane,
+    StoragePlan,
+    StorageResult,
+    merge_storage_results,
+)
+
+logger = logging.getLogger("hiradix")
+
+T = TypeVar("T")
+
+_FAILURES_TO_PAUSE, _PAUSE_SECONDS = 3, 5.0
+
+
+class _Job(NamedTuple):
+    tasks: Tasks
+    futures: Sequence[Future[StorageResult]]
+
+
+@dataclass
+class _Lane:
+    jobs: deque[_Job] = field(default_factory=deque)
+    running: dict[object, float] = field(default_factory=dict)
+    """When each of its running tasks started."""
+    failures: int = 0
+    paused_until: float = 0.0
+
+
+class StorageExecutor:
+    """`arena` has the host tier's bytes, in planes of `plane_bytes`. `pack` is the planner's."""
+
+    def __init__(
+        self,
+        storage: Storage,
+        layout: Layout,
+        arena: Bytes,
+        plane_bytes: int,
+        shard: Shard,
+        *,
+        pack: bool,
+    ) -> None:
+        self.storage, self.store, self.workers = storage, storage._open(), storage._workers()
+        self._arena, self._plane_bytes, self._pack = arena, plane_bytes, pack
+        self._formats, self._sharers = PageFormat.of(layout), sharers_of(layout)
+        self._fingerprint_of = partial(fingerprint, layout=layout, shard=shard, pack=pack)
+        self._fingerprint: bytes | None = self._fingerprint_of(storage.model)
+        self._lanes = {lane: _Lane() for lane in LANES}
+        self._process, self._quiet_until = os.getpid(), 0.0
+        weakref.finalize(self, self.workers.close)
+
+    @property
+    def is_on(self) -> bool:
+        return self._fingerprint is not None
+
+    def rename(self, model: str) -> None:
+        """Later plans are for these weights."""
+        self._fingerprint = self._fingerprint_of(model)
+
+    def turn_off(self, reason: str | None) -> None:
+        """Every later plan fails at once."""
+        was_on, self._fingerprint = self.is_on, None
+        if was_on and reason:
+            logger.warning("hiradix: storage is off from now on, because %s", reason)
+
+    def call(self, function: Callable[[Store], T], seconds: float) -> T:
+        """Wait for a call to the store. For start-up and administration."""
+        future = self.workers.start("other", partial(function, self.store))
+        if not wait([future], seconds).done:
+            cause = f"it has not answered within {seconds:g} s"
+        elif (error := future.exception()) is not None:
+            cause = self.storage._describe(error)
+        else:
+            return future.result()
+        raise StorageError(f"the store {self.storage._place!r} has failed: {cause}")
+
+    def warn_of_problems(self) -> None:
+        try:
+            problems = self.call(lambda store: store.problems(), self.storage.timeout)
+        except StorageError as error:
+            logger.warning("hiradix: %s. Until it works, every prefetch is a miss.", error)
+            return
+        if self.storage._scheme and self.storage.size is not None:
+            problems.append("it keeps to its own memory limit, and not to the size that was given")
+        for problem in problems:
+            logger.warning("hiradix: the store %r works, but %s", self.storage._place, problem)
+
+    def submit(self, plan: StoragePlan) -> None:
+        ours = self._fingerprint or b"", self._sharers, self._slices, self._report
+        tasks, lane = Tasks(plan, self.store, *ours), self._lanes[plan.lane]
+        futures: list[Future[StorageResult]] = []
+        lane.jobs.append(_Job(tasks, futures))  # First, so that `drain` finds it in any case.
+        tasks.abandoned = not self.is_on
+        run = partial(self._run, lane, tasks, self.workers.now())
+        for stage in () if tasks.abandoned else (tasks.side_by_side(), tasks.afterwards()):
+            after = tuple(futures)
+            futures += [self.workers.start(plan.lane, partial(run, task, after)) for task in stage]
+
+    def finished(self, name: Lane) -> list[StorageResult]:
+        """The results that have come in, in order. Each is returned once."""
+        lane, results = self._lanes[name], []
+        forked = bool(lane.jobs) and os.getpid() != self._process  # A child has no threads.
+        since = min(list(lane.running.values()), default=None)
+        hangs = since is not None and self.workers.now() - since > self.storage.timeout
+        while lane.jobs:
+            tasks, futures = lane.jobs[0]
+            if not tasks.abandoned and all(future.done() for future in futures):
+                ours = (future.result() for future in futures)
+                results.append(merge_storage_results([StorageResult(tasks.plan.id), *ours]))
+            elif hangs or forked or tasks.abandoned:
+                tasks.abandoned = True
+                if tasks.touches_arena and not forked:
+                    break
+                if hangs:
+                    self._report(TimeoutError(f"no answer within {self.storage.timeout:g} s"))
+                results.append(StorageResult(tasks.plan.id, failed=True, errors=int(hangs)))
+            else:
+                break
+            lane.jobs.popleft()
+        return results
+
+    def abandon(self) -> None:
+        """Make every plan in flight fail, and wait until none touches the arena."""
+        jobs = [job.tasks for lane in self._lanes.values() for job in lane.jobs]
+        for tasks in jobs:
+            tasks.abandoned = True
+        while os.getpid() == self._process and any(tasks.touches_arena for tasks in jobs):
+            time.sleep(0.0005)
+
+    def drain(self) -> None:
+        """`abandon`, and forget the results."""
+        self.abandon()
+        for lane in self._lanes.values():
+            lane.jobs.clear()
+
+    def close(self) -> None:
+        self.drain()
+        self._arena = self._arena[:0].copy()  # A task that hangs must not keep the host tier.
+        if os.getpid() == self._process and not any(l.running for l in self._lanes.values()):  # noqa: E741
+            self.store.close()
+        self.workers.close()
+
+    def _slices(self, pages: HostPages) -> Slices:
+        if pages.component == MARK:
+            return Slices(self._arena, self._plane_bytes, (), 0, packs=False)
+        page = self._formats[pages.component]
+        packs = self._pack and bool(page.kinds)
+        return Slices(self._arena, self._plane_bytes, pages.extents, page.slice_bytes, packs)
+
+    def _run(
+        self,
+        lane: _Lane,
+        tasks: Tasks,
+        submitted: float,
+        task: Task,
+        after: Sequence[Future[StorageResult]],
+    ) -> StorageResult:
+        wait(after)
+        result = StorageResult(tasks.plan.id, failed=True)
+        lane.running[task] = now = self.workers.now()
+        try:
+            if not tasks.abandoned and now >= lane.paused_until:
+                result, lane.failures = task(), 0
+        except Abandoned:
+            pass
+        except Exception as error:  # Whatever goes wrong in a store is a miss.
+            result, lane.failures = result._replace(errors=1), lane.failures + 1
+            if lane.failures >= _FAILURES_TO_PAUSE:
+                lane.paused_until = self.workers.now() + _PAUSE_SECONDS
+            self._report(error)
+        finally:
+            del lane.running[task]
+        return result._replace(seconds=self.workers.now() - submitted)
+
+    def _report(self, error: Exception) -> None:
+        if (now := self.workers.now()) >= self._quiet_until:
+            self._quiet_until = now + _PAUSE_SECONDS
+            place, cause = self.storage._place, self.storage._describe(error)
+            logger.warning("hiradix: a miss in the store %r: %s", place, cause)

@@ -1,0 +1,230 @@
+"""A folder as a store: a file for each object, and a ledger of their sizes and order of use.
+
+An object is written to its `.part` file, under a lock, and then renamed. Its row in the ledger
+comes before its first byte and goes after its file, so no kill leaves bytes outside the budget.
+Nothing is synced, as the checksum shows what a power cut has torn.
+"""
+
+from __future__ import annotations
+
+import errno
+import fcntl
+import os
+import re
+import shutil
+import sqlite3
+import time
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import closing, contextmanager, suppress
+from pathlib import Path
+
+from hiradix._errors import StorageError
+from hiradix._plans import round_up
+from hiradix._storage.store import BLOCK, Bytes, Store
+
+_VERSION = 1
+_FILE = re.compile(r"([0-9a-f]{64})(\.part)?")
+_LEDGER_ROOM = 1 << 20  # On a disk that is quite full, not even an eviction could be recorded.
+_SCHEMA = (
+    "CREATE TABLE objects (name TEXT PRIMARY KEY, bytes INTEGER, used INTEGER) WITHOUT ROWID",
+    "CREATE INDEX by_use ON objects (used)",
+    "CREATE TABLE totals (budget INTEGER, bytes INTEGER)",
+    "CREATE TRIGGER charge AFTER INSERT ON objects"
+    " BEGIN UPDATE totals SET bytes = bytes + new.bytes; END",
+    "CREATE TRIGGER refund AFTER DELETE ON objects"
+    " BEGIN UPDATE totals SET bytes = bytes - old.bytes; END",
+    f"PRAGMA user_version = {_VERSION}",
+)
+
+
+class Folder(Store):
+    def __init__(self, path: str, size: int | None, min_free: int) -> None:
+        super().__init__()
+        # The user's folder may have other files, and be open to others.
+        self._root = Path(path).expanduser().absolute() / "hiradix"
+        self._objects, self._min_free = f"{self._root}/objects/", min_free + _LEDGER_ROOM
+        try:
+            self._make_private()
+            self._direct = self._direct_flag()
+            with self._transaction() as ledger:
+                self._start_ledger(ledger, size)
+                self._reconcile(ledger)
+                self._make_room(ledger, 0, ())
+        except OSError as error:
+            raise StorageError(f"the folder {path!r} cannot be used: {error}") from error
+        except sqlite3.Error as error:
+            raise StorageError(
+                f"the ledger in {str(self._root)!r} cannot be used: {error}. If it is damaged, "
+                "delete ledger.sqlite: the objects stay."
+            ) from error
+
+    def exists(self, names: Sequence[str]) -> list[bool]:
+        # One call for many names, as each `stat` would wait for the GIL again.
+        known: set[str] = set()
+        for start in range(0, len(names), 512):
+            batch = names[start : start + 512]
+            query = f"SELECT group_concat(name) FROM objects WHERE name IN ({_marks(batch)})"
+            known.update((self._ledger().execute(query, batch).fetchone()[0] or "").split(","))
+        return [name in known and os.access(self._objects + name, os.F_OK) for name in names]
+
+    def touch(self, names: Sequence[str]) -> list[bool]:
+        found = self.exists(names)
+        present = [name for name, there in zip(names, found, strict=True) if there]
+        if present:
+            with self._transaction() as ledger:
+                uses = enumerate(present, time.time_ns())
+                ledger.executemany("UPDATE objects SET used = ? WHERE name = ?", uses)
+        return found
+
+    def get(self, names: Sequence[str], buffers: Sequence[Bytes]) -> list[int | None]:
+        return list(map(self._read, names, buffers))
+
+    def put(
+        self,
+        names: Sequence[str],
+        buffers: Sequence[Bytes],
+        sizes: Sequence[int],
+        chain: Collection[str],
+    ) -> bool:
+        return all(self._write(*item, chain) for item in zip(names, buffers, sizes, strict=True))
+
+    def delete(self, names: Sequence[str]) -> None:
+        with self._transaction() as ledger:
+            for name in names:
+                self._remove(ledger, name)
+
+    def clear(self) -> None:
+        self.delete([name for (name,) in self._ledger().execute("SELECT name FROM objects")])
+
+    def problems(self) -> list[str]:
+        budget, used = self._ledger().execute("SELECT * FROM totals").fetchone()
+        if budget - used <= shutil.disk_usage(self._root).free:
+            return []
+        return ["its size is more than its disk has free, so it will fill the disk: lower it"]
+
+    def _make_private(self) -> None:
+        self._root.parent.mkdir(0o700, parents=True, exist_ok=True)
+        for folder in (self._root, Path(self._objects)):
+            folder.mkdir(0o700, exist_ok=True)
+            if folder.stat().st_uid != os.geteuid():
+                raise PermissionError(f"{str(folder)!r} belongs to another user")
+            folder.chmod(0o700)
+        (self._root / "ledger.sqlite").touch(0o600)
+
+    def _direct_flag(self) -> int:
+        """Direct I/O keeps objects from pushing all else out of the page cache."""
+        try:
+            os.close(os.open(self._root / "lock", os.O_CREAT | os.O_RDWR | os.O_DIRECT, 0o600))
+        except OSError as error:
+            if error.errno != errno.EINVAL:
+                raise
+            return 0
+        return os.O_DIRECT
+
+    def _ledger(self) -> sqlite3.Connection:
+        if not hasattr(self._thread, "ledger"):
+            self._thread.ledger = sqlite3.connect(self._root / "ledger.sqlite", 60, 0, None)
+            self._thread.ledger.execute("PRAGMA synchronous = OFF")
+        ledger: sqlite3.Connection = self._thread.ledger
+        return ledger
+
+    @contextmanager
+    def _transaction(self) -> Iterator[sqlite3.Connection]:
+        """Writers queue at a lock of our own. At SQLite's they would sleep and try again."""
+        with open(self._root / "lock", "rb", buffering=0) as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX)
+            with self._ledger() as ledger:
+                ledger.execute("PRAGMA journal_mode = WAL")
+                ledger.execute("BEGIN IMMEDIATE")
+                yield ledger
+
+    def _start_ledger(self, ledger: sqlite3.Connection, size: int | None) -> None:
+        (version,) = ledger.execute("PRAGMA user_version").fetchone()
+        if version > _VERSION:
+            raise StorageError(
+                f"the ledger in {str(self._root)!r} has the version {version}, and this hiradix "
+                f"knows {_VERSION}: upgrade it, or give it another folder"
+            )
+        if not version:
+            for statement in _SCHEMA:
+                ledger.execute(statement)
+            half = shutil.disk_usage(self._root).free // 2
+            ledger.execute("INSERT INTO totals VALUES (?, 0)", (half,))
+        if size is not None:
+            ledger.execute("UPDATE totals SET budget = ?", (min(size, (1 << 63) - 1),))
+
+    def _reconcile(self, ledger: sqlite3.Connection) -> None:
+        """After a power cut, or if somebody has deleted files or the ledger."""
+        rows = {name for (name,) in ledger.execute("SELECT name FROM objects")}
+        with closing(os.scandir(self._objects)) as entries:
+            files = {m[1]: entry for entry in entries if (m := _FILE.fullmatch(entry.name))}
+        ledger.executemany("DELETE FROM objects WHERE name = ?", zip(rows - files.keys()))
+        for name in files.keys() - rows:
+            with suppress(FileNotFoundError):
+                size = round_up(files[name].stat().st_size, BLOCK)
+                ledger.execute("INSERT INTO objects VALUES (?, ?, 0)", (name, size))
+
+    def _make_room(self, ledger: sqlite3.Connection, size: int, chain: Collection[str]) -> bool:
+        budget, used = ledger.execute("SELECT * FROM totals").fetchone()
+        short = max(
+            used + size - budget, size + self._min_free - shutil.disk_usage(self._root).free
+        )
+        if short > used:
+            return False
+        while short > 0:
+            oldest = "SELECT name, bytes FROM objects ORDER BY used LIMIT 1"
+            name, freed = ledger.execute(oldest).fetchone()
+            if name in chain:
+                return False
+            self._remove(ledger, name)
+            short -= freed
+        return True
+
+    def _remove(self, ledger: sqlite3.Connection, name: str) -> None:
+        for suffix in (".part", ""):  # In this order, or a rename could slip between the two.
+            Path(self._objects + name + suffix).unlink(missing_ok=True)
+        ledger.execute("DELETE FROM objects WHERE name = ?", (name,))
+
+    def _read(self, name: str, buffer: Bytes) -> int | None:
+        try:
+            file = os.open(self._objects + name, os.O_RDONLY | self._direct)
+        except FileNotFoundError:
+            return None
+        try:
+            return os.readv(file, [buffer.data])
+        finally:
+            os.close(file)
+
+    def _write(self, name: str, buffer: Bytes, size: int, chain: Collection[str]) -> bool:
+        path, blocks = self._objects + name, round_up(size, BLOCK)
+        part = os.open(path + ".part", os.O_CREAT | os.O_WRONLY | self._direct, 0o600)
+        try:
+            fcntl.flock(part, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            if not os.path.samestat(os.fstat(part), os.stat(path + ".part")):
+                return True
+            with self._transaction() as ledger:
+                Path(path).unlink(missing_ok=True)
+                ledger.execute("DELETE FROM objects WHERE name = ?", (name,))
+                if not self._make_room(ledger, blocks, chain):
+                    self._remove(ledger, name)
+                    return False
+                ledger.execute(
+                    "INSERT INTO objects VALUES (?, ?, ?)", (name, blocks, time.time_ns())
+                )
+            buffer[size:blocks] = 0
+            if os.write(part, buffer[:blocks].data) < blocks:
+                raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+            os.ftruncate(part, size)
+            os.rename(path + ".part", path)
+        except (BlockingIOError, FileNotFoundError):
+            pass  # Another writer has this object, or has evicted it.
+        except (OSError, sqlite3.Error):
+            Path(path + ".part").unlink(missing_ok=True)
+            raise
+        finally:
+            os.close(part)
+        return True
+
+
+def _marks(values: Sequence[str]) -> str:
+    return ",".join("?" * len(values))

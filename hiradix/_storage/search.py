@@ -1,0 +1,53 @@
+"""Finds the longest prefix that a store has whole."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from itertools import compress
+
+from hiradix._layout import FULL
+from hiradix._objects import Object
+from hiradix._storage_plans import Search
+
+Exists = Callable[[Sequence[Object]], list[bool]]
+
+
+def last_end(plan: Search, exists: Exists) -> int:
+    """0 if there is none. An end needs all FULL before it, and its own windows and states."""
+    chain, limit = plan.chain, plan.limit
+    if FULL in chain.ranges(limit):
+        first = plan.stored - plan.stored % chain.span
+        spans = chain.cut(FULL, range(first, limit - limit % chain.span))
+        gaps = (item for item, there in zip(spans, exists(spans), strict=True) if not there)
+        limit = next((item.end - 1 for item in gaps), limit)
+    for end in _candidates(plan, limit, exists):
+        if all(exists(_own_objects(plan, end))):
+            return end
+    return 0
+
+
+def _candidates(plan: Search, limit: int, exists: Exists) -> Iterator[int]:
+    """The last first. It asks about a span's pages only when no later span has an end."""
+    chain = plan.chain
+    starts = range(plan.hit - plan.hit % chain.span, limit, chain.span)[::-1]
+    for start, marked in zip(starts, exists([chain.mark(s + 1) for s in starts]), strict=True):
+        ends = range(min(start + chain.span, limit), max(start, plan.hit), -1)
+        if ends and not _own_objects(plan, ends[0], last_only=True):
+            yield ends[0]
+        if marked:
+            lasts = [_own_objects(plan, end, last_only=True)[-1:] for end in ends]
+            found = iter(exists([item for last in lasts for item in last]))
+            yield from compress(ends, [not last or next(found) for last in lasts])
+
+
+def _own_objects(plan: Search, end: int, *, last_only: bool = False) -> list[Object]:
+    """What the end needs of the store besides whole FULL spans, or each component's last."""
+    chain, objects = plan.chain, []
+    for component, pages in chain.ranges(end).items():
+        start = pages.start
+        if component == FULL:
+            start = end if end <= plan.stored else end - end % chain.span
+        elif last_only:
+            start = max(start, (end - 1) // chain.span * chain.span)
+        objects += [item for item in chain.cut(component, range(start, end)) if item.end > plan.hit]
+    return objects

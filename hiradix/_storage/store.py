@@ -1,0 +1,76 @@
+"""The contract of a store: named bytes that it may lose or damage at any time."""
+
+from __future__ import annotations
+
+import mmap
+import threading
+from abc import ABC, abstractmethod
+from collections.abc import Collection, Sequence
+from itertools import accumulate
+from typing import TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from hiradix._plans import round_up
+
+Bytes: TypeAlias = NDArray[np.uint8]
+
+BLOCK = 4096
+"""Direct I/O needs addresses and lengths that are multiples of this."""
+
+
+class Store(ABC):
+    """Any thread may call it. A call may hang or raise. Names are 64 hexadecimal digits.
+
+    It exchanges bytes only with its own `buffers`, so an answer that comes late harms nothing.
+    """
+
+    def __init__(self) -> None:
+        self._thread = threading.local()
+
+    def buffers(self, sizes: Sequence[int]) -> list[Bytes]:
+        """For this thread's next `get` or `put`. Each has whole blocks, and at least its size."""
+        *starts, total = accumulate((round_up(size, BLOCK) for size in sizes), initial=0)
+        if len(getattr(self._thread, "staging", ())) < total:
+            self._thread.staging = self._new_staging(total)
+        return np.split(self._thread.staging[:total], starts[1:])
+
+    @abstractmethod
+    def exists(self, names: Sequence[str]) -> list[bool]: ...
+
+    @abstractmethod
+    def touch(self, names: Sequence[str]) -> list[bool]:
+        """`exists`, which also counts each as used, after the one before it."""
+
+    @abstractmethod
+    def get(self, names: Sequence[str], buffers: Sequence[Bytes]) -> list[int | None]:
+        """The bytes that came to each buffer, or None for an object that is missing."""
+
+    @abstractmethod
+    def put(
+        self,
+        names: Sequence[str],
+        buffers: Sequence[Bytes],
+        sizes: Sequence[int],
+        chain: Collection[str],
+    ) -> bool:
+        """Whether there was room for all. They are of no use without those in their `chain`."""
+
+    @abstractmethod
+    def delete(self, names: Sequence[str]) -> None: ...
+
+    @abstractmethod
+    def clear(self) -> None:
+        """Delete all of hiradix's objects, and nothing else."""
+
+    @abstractmethod
+    def problems(self) -> list[str]:
+        """What is wrong with its settings, each with its remedy. Raises if it does not answer."""
+
+    def close(self) -> None:  # noqa: B027
+        """No call is running."""
+
+    def _new_staging(self, size: int) -> Bytes:
+        memory = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
+        return np.frombuffer(memory, np.uint8)

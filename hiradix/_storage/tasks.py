@@ -1,0 +1,149 @@
+"""The work behind a storage plan, in tasks that run side by side on any thread."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import cached_property, partial
+from itertools import accumulate, compress
+
+import numpy as np
+
+from hiradix._format import Sharers
+from hiradix._objects import Object
+from hiradix._storage import encoding
+from hiradix._storage.search import last_end
+from hiradix._storage.store import Store
+from hiradix._storage_plans import HostPages, Read, Search, StoragePlan, StorageResult, Write
+
+Task = Callable[[], StorageResult]
+
+_TASK_BYTES = 4 << 20  # Smaller objects go to the store together.
+
+
+class Abandoned(Exception):
+    """The job was given up, and its host pages may be another's by now."""
+
+
+class Tasks:
+    """Ranks that share an arena take its objects in turn. Each object has whole pages, because
+    halves from two computations of a page, or a value and another's scale, are not its KV."""
+
+    def __init__(
+        self,
+        plan: StoragePlan,
+        store: Store,
+        fingerprint: bytes,
+        sharers: Sharers,
+        slices: Callable[[HostPages], encoding.Slices],
+        report: Callable[[Exception], None],
+    ) -> None:
+        self.plan, self._store, self._fingerprint = plan, store, fingerprint
+        self._sharers, self._slices, self._report = sharers, slices, report
+        self.abandoned = False
+        self._copying: list[threading.Lock] = []
+
+    @property
+    def touches_arena(self) -> bool:
+        """Once it is abandoned and this is False, it never will again."""
+        return any(lock.locked() for lock in list(self._copying))
+
+    def side_by_side(self) -> list[Task]:
+        plan = self.plan
+        if isinstance(plan, Search):
+            return [] if self._sharers.ours else [partial(self._search, plan)]
+        move = partial(self._read, plan) if isinstance(plan, Read) else partial(self._write, plan)
+        return [partial(move, indices) for indices in self._groups(plan.pages)]
+
+    def afterwards(self) -> list[Task]:
+        """Every rank that has written touches the chain, so the last one leaves it in order."""
+        plan = self.plan
+        ours = isinstance(plan, Write) and (plan.pages or not self._sharers.ours)
+        return [self._touch] if ours else []
+
+    def _groups(self, pages: Sequence[HostPages]) -> Iterator[list[int]]:
+        group, size = [], 0
+        for index, ours in enumerate(pages):
+            if (self.plan.id + index) % self._sharers.ranks == self._sharers.ours:
+                group.append(index)
+                if (size := size + self._slices(ours).most_bytes) >= _TASK_BYTES:
+                    yield group
+                    group, size = [], 0
+        if group:
+            yield group
+
+    @cached_property
+    def _chain(self) -> dict[str, None]:
+        assert isinstance(self.plan, Write)
+        return dict.fromkeys(self._names(self.plan.chain))
+
+    def _names(self, objects: Sequence[Object]) -> list[str]:
+        return [encoding.name_of(self._fingerprint, item) for item in objects]
+
+    @contextmanager
+    def _arena(self) -> Iterator[None]:
+        self._copying.append(lock := threading.Lock())
+        with lock:
+            if self.abandoned:
+                raise Abandoned
+            yield
+
+    def _search(self, plan: Search) -> StorageResult:
+        def exists(objects: Sequence[Object]) -> list[bool]:
+            return self._store.exists(self._names(objects)) if objects else []
+
+        return StorageResult(plan.id, ends=(last_end(plan, exists),))
+
+    def _touch(self) -> StorageResult:
+        found = self._store.touch(list(self._chain))
+        missing = frozenset(index for index, there in enumerate(found) if not there)
+        return StorageResult(self.plan.id, missing=missing)
+
+    def _read(self, plan: Read, indices: Sequence[int]) -> StorageResult:
+        slices = list(map(self._slices, plan.pages))
+        *firsts, pages = accumulate((ours.pages for ours in slices), initial=0)
+        names = self._names([plan.pages[index].item for index in indices])
+        buffers = self._store.buffers([slices[index].most_bytes for index in indices])
+        lengths = self._store.get(names, buffers)
+        sizes, missing, damaged, total = np.zeros(pages, np.int32), set(indices), [], 0
+        for index, name, buffer, length in zip(indices, names, buffers, lengths, strict=True):
+            if length is None:
+                continue
+            try:
+                body = encoding.open_sealed(name, slices[index], buffer[:length])
+            except encoding.NewerFormat as error:
+                self._report(error)
+            except encoding.Damaged as error:
+                self._report(encoding.Damaged(f"the object {name} is deleted, as {error}"))
+                damaged.append(name)
+            else:
+                with self._arena():
+                    sizes[firsts[index] :][: body.shape[1]] = encoding.scatter(slices[index], body)
+                missing.remove(index)
+                total += length
+        if damaged:  # Or no write would replace them.
+            self._store.delete(damaged)
+        errors = len(missing) - lengths.count(None)
+        return StorageResult(
+            plan.id,
+            False,
+            errors,
+            stored_bytes=total,
+            missing=frozenset(missing),
+            sizes=sizes.tobytes(),
+        )
+
+    def _write(self, plan: Write, indices: Sequence[int]) -> StorageResult:
+        pages = [plan.pages[index] for index in indices]
+        names = self._names([ours.item for ours in pages])
+        lacking = [not there for there in self._store.exists(names)]  # Others write them too.
+        if not any(lacking):
+            return StorageResult(plan.id)
+        names, slices = [*compress(names, lacking)], [*map(self._slices, compress(pages, lacking))]
+        buffers = self._store.buffers([ours.most_bytes for ours in slices])
+        with self._arena():
+            widths = list(map(encoding.gather, slices, buffers))
+        sizes = list(map(encoding.seal, names, slices, widths, buffers))
+        fitted = self._store.put(names, buffers, sizes, self._chain)
+        return StorageResult(plan.id, not fitted, stored_bytes=sum(sizes))

@@ -1,0 +1,110 @@
+"""A Valkey server as a store."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import contextmanager
+from itertools import islice
+from typing import Any, BinaryIO
+
+from hiradix._errors import StorageError, missing_extra
+from hiradix._storage.store import Bytes, Store
+
+try:
+    import valkey
+except ImportError as error:
+    raise missing_extra(error, "valkey") from error
+
+_PREFIX = "hiradix:"
+
+
+class Valkey(Store):
+    def __init__(self, url: str, timeout: float) -> None:
+        super().__init__()
+        try:
+            self._client: Any = valkey.Valkey.from_url(
+                url, socket_timeout=timeout, socket_connect_timeout=timeout, protocol=2
+            )
+            self._client.connection_pool.make_connection()
+        except (TypeError, ValueError) as error:
+            raise StorageError(f"Valkey's client does not take the URL: {error}") from None
+
+    def exists(self, names: Sequence[str]) -> list[bool]:
+        return self._ask_each("EXISTS", names)
+
+    def touch(self, names: Sequence[str]) -> list[bool]:
+        return self._ask_each("TOUCH", names)
+
+    def get(self, names: Sequence[str], buffers: Sequence[Bytes]) -> list[int | None]:
+        with self._send([("GET", _PREFIX + name) for name in names]) as replies:
+            return [_read_value(replies, buffer) for buffer in buffers]
+
+    def put(
+        self,
+        names: Sequence[str],
+        buffers: Sequence[Bytes],
+        sizes: Sequence[int],
+        chain: Collection[str],
+    ) -> bool:
+        items = zip(names, buffers, sizes, strict=True)
+        with self._send(
+            [("SET", _PREFIX + n, data[:size].data) for n, data, size in items]
+        ) as replies:
+            return all([_read_line(replies) == b"OK" for _ in names])  # noqa: C419
+
+    def delete(self, names: Sequence[str]) -> None:
+        self._client.unlink(*(_PREFIX + name for name in names))
+
+    def clear(self) -> None:
+        keys = self._client.scan_iter(match=_PREFIX + "*", count=1000)
+        while batch := list(islice(keys, 1000)):
+            self._client.unlink(*batch)
+
+    def problems(self) -> list[str]:
+        memory, problems = self._client.info("memory"), []
+        if not memory["maxmemory"]:
+            problems.append("it has no memory limit, so it grows without end: set maxmemory")
+        if (policy := memory["maxmemory_policy"]) != "allkeys-lru":
+            problems.append(
+                f"its maxmemory-policy is {policy}, so it does not evict the least recently used "
+                "objects: set it to allkeys-lru"
+            )
+        return problems
+
+    def close(self) -> None:
+        self._client.connection_pool.disconnect()
+
+    def _ask_each(self, command: str, names: Sequence[str]) -> list[bool]:
+        with self._send([(command, _PREFIX + name) for name in names]) as replies:
+            return [_read_line(replies) == b"1" for _ in names]
+
+    @contextmanager
+    def _send(self, commands: Sequence[tuple[object, ...]]) -> Iterator[BinaryIO]:
+        """The client would parse the replies under the GIL, and copy each value three times."""
+        pool = self._client.connection_pool
+        connection = pool.get_connection("")
+        try:
+            connection.send_packed_command(connection.pack_commands(commands))
+            with connection._sock.makefile("rb") as replies:
+                yield replies
+        except BaseException:
+            connection.disconnect()  # Or a late reply would answer the next command.
+            raise
+        finally:
+            pool.release(connection)
+
+
+def _read_line(replies: BinaryIO) -> bytes:
+    line = replies.readline()
+    if not line.endswith(b"\r\n") or line.startswith(b"-"):
+        raise StorageError(f"Valkey answered {line!r}")
+    return line[1:-2]
+
+
+def _read_value(replies: Any, buffer: Bytes) -> int | None:
+    if (size := int(_read_line(replies))) < 0:
+        return None
+    taken: int = replies.readinto(buffer[:size].data)
+    if len(replies.read(size - taken + 2)) != size - taken + 2:
+        raise StorageError("Valkey has closed the connection")
+    return taken

@@ -1,0 +1,57 @@
+"""The threads on which stores are called."""
+
+from __future__ import annotations
+
+import threading
+import time
+from collections.abc import Callable
+from concurrent.futures import Future
+from queue import SimpleQueue
+from typing import Any, TypeAlias, TypeVar
+
+T = TypeVar("T")
+_Tasks: TypeAlias = "SimpleQueue[tuple[Future[Any], Callable[[], Any]] | None]"
+
+# A request waits for its reads, and for no write.
+_THREADS = {"lookup": 2, "read": 8, "write": 3}
+
+
+class Workers:
+    """They are daemons. At exit, a `ThreadPoolExecutor` would wait for a store that hangs."""
+
+    in_background = True
+
+    def __init__(self) -> None:
+        self._queues: dict[str, _Tasks] = {}
+
+    def start(self, lane: str, task: Callable[[], T]) -> Future[T]:
+        """The tasks of a lane start in order."""
+        if lane not in self._queues:
+            tasks: _Tasks = SimpleQueue()
+            for _ in range(_THREADS.get(lane, 1)):
+                threading.Thread(None, _serve, f"hiradix-{lane}", (tasks,), daemon=True).start()
+            self._queues[lane] = tasks
+        future: Future[T] = Future()
+        self._queues[lane].put((future, task))
+        return future
+
+    def now(self) -> float:
+        return time.monotonic()
+
+    def pause(self) -> None:
+        """Between two looks at tasks that somebody waits for."""
+        time.sleep(0.0005)
+
+    def close(self) -> None:
+        for tasks in self._queues.values():
+            tasks.put(None)
+
+
+def _serve(tasks: _Tasks) -> None:
+    while item := tasks.get():
+        try:
+            item[0].set_result(item[1]())
+        except Exception as error:
+            item[0].set_exception(error)
+        del item  # Or an idle thread would keep its cache's memory.
+    tasks.put(None)  # For the lane's next thread.

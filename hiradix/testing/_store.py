@@ -1,0 +1,193 @@
+"""A store that is as slow as a rule says, and that loses, damages and mixes up its objects."""
+
+from __future__ import annotations
+
+import sys
+import threading
+from collections import defaultdict, deque
+from collections.abc import Callable, Collection, Sequence
+from concurrent.futures import Future
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+from hiradix._layout import Layout
+from hiradix._storage.config import Storage
+from hiradix._storage.store import Bytes, Store
+from hiradix._storage.workers import Workers
+from hiradix._storage_plans import LANES
+from hiradix.testing._prompts import pick
+
+T = TypeVar("T")
+
+FAULTS = ("lose", "flip", "cut", "swap", "fail", "ghost")
+
+
+class FaultyStore(Store):
+    """All ranks share it, and it outlives their caches."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.objects: dict[str, bytes | None] = {}
+        """One that is None is said to exist, and cannot be read."""
+        self.failures = 0
+
+    def strike(self, fault: str, which: int) -> None:
+        self.failures += fault == "fail"
+        for name in pick(list(self.objects)[::-1], which):
+            data = self.objects[name] or b"\0"
+            at = which * 7919 % len(data)
+            if fault == "lose":
+                del self.objects[name]
+            elif fault == "flip":
+                self.objects[name] = data[:at] + bytes([data[at] ^ 1 << which % 8]) + data[at + 1 :]
+            elif fault == "cut":
+                self.objects[name] = data[:at]
+            elif fault == "swap":
+                alike = [d for d in self.objects.values() if d and len(d) == len(data)]
+                self.objects[name] = next(iter(alike), data)
+            elif fault == "ghost":
+                self.objects[name] = None
+
+    def exists(self, names: Sequence[str]) -> list[bool]:
+        self._may_fail()
+        return [name in self.objects for name in names]
+
+    touch = exists
+
+    def get(self, names: Sequence[str], buffers: Sequence[Bytes]) -> list[int | None]:
+        self._may_fail()
+        found = [self.objects.get(name) for name in names]
+        for data, buffer in zip(found, buffers, strict=True):
+            buffer.data[: len(data or b"")] = data or b""
+        return [None if data is None else len(data) for data in found]
+
+    def put(
+        self,
+        names: Sequence[str],
+        buffers: Sequence[Bytes],
+        sizes: Sequence[int],
+        chain: Collection[str],
+    ) -> bool:
+        self._may_fail()
+        for name, buffer, size in zip(names, buffers, sizes, strict=True):
+            self.objects[name] = buffer[:size].tobytes()
+        return True
+
+    def delete(self, names: Sequence[str]) -> None:
+        for name in names:
+            self.objects.pop(name, None)
+
+    def clear(self) -> None:
+        self.objects.clear()
+        self.failures = 0
+
+    def problems(self) -> list[str]:
+        return []
+
+    def _may_fail(self) -> None:
+        if isinstance(thread := threading.current_thread(), _Hanging):
+            thread.hang()
+        if self.failures:
+            self.failures -= 1
+            raise OSError("the test failed this call")
+
+
+class _Hanging(threading.Thread):
+    """Its task stops in its first call of the store, until it is woken."""
+
+    def __init__(self, task: Callable[[], None]) -> None:
+        super().__init__(daemon=True)
+        self._task, self._stopped, self._woken = task, threading.Event(), threading.Event()
+        self.start()
+        self._stopped.wait()
+
+    def run(self) -> None:
+        self._task()
+        self._stopped.set()
+
+    def hang(self) -> None:
+        self._stopped.set()
+        self._woken.wait()
+
+    def wake(self) -> None:
+        self._woken.set()
+        self.join()
+
+
+class HeldWorkers(Workers):
+    """One rank's tasks run when a rule says so, or when the cache waits. So does its clock."""
+
+    in_background = False
+
+    def __init__(self) -> None:
+        self._held: dict[str, deque[Callable[[], None]]] = defaultdict(deque)
+        self._hanging: dict[str, _Hanging] = {}
+        self._seconds = 0.0
+
+    def start(self, lane: str, task: Callable[[], T]) -> Future[T]:
+        future: Future[T] = Future()
+        if lane in LANES:
+            self._held[lane].append(lambda: future.set_result(task()))
+        else:
+            future.set_result(task())
+        return future
+
+    def now(self) -> float:
+        return self._seconds
+
+    def pause(self) -> None:
+        tracer = sys.gettrace()
+        sys.settrace(None)  # No interrupt reaches a worker's thread.
+        self._seconds += 1 / 64 if any(self._held.values()) and not self._hanging else 1 / 8
+        for lane in LANES:
+            self.run(lane, len(self._held[lane]))
+        sys.settrace(tracer)
+
+    def close(self) -> None:
+        self.wake()
+
+    def run(self, lane: str, tasks: int) -> None:
+        for _ in range(0 if lane in self._hanging else min(tasks, len(self._held[lane]))):
+            self._held[lane].popleft()()
+
+    def hang(self, lane: str, seconds: float) -> None:
+        if self._held[lane] and lane not in self._hanging:
+            self._hanging[lane] = _Hanging(self._held[lane].popleft())
+        self._seconds += seconds
+
+    def wake(self, seconds: float = 0.0) -> None:
+        while self._hanging:
+            self._hanging.popitem()[1].wake()
+        self._seconds += seconds
+
+
+@dataclass(frozen=True, repr=False, kw_only=True)
+class HeldStorage(Storage):
+    """Its spans have so few pages that the machine's prompts have several."""
+
+    store: FaultyStore
+    workers: HeldWorkers
+    span: int
+
+    def _open(self) -> Store:
+        return self.store
+
+    def _workers(self) -> Workers:
+        return self.workers
+
+    def _span_pages(self, layout: Layout) -> int:
+        return self.span
+
+
+class Shelf:
+    """What one rank keeps from one cache to the next."""
+
+    def __init__(self, store: FaultyStore) -> None:
+        self.store, self.weights = store, 0
+        self.committed: set[int] = set()
+        """The prefixes that have been computed with these weights."""
+
+    def storage(self, span: int) -> Any:
+        self.workers = HeldWorkers()
+        model = f"weights {self.weights}"
+        return HeldStorage("held", model=model, store=self.store, workers=self.workers, span=span)
