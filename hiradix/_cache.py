@@ -122,8 +122,6 @@ class PrefixCache:
             runtime.attach_storage(
                 replace(storage, model=_shard_of(storage.model, layout)), identical_ranks
             )
-            assert runtime.storage is not None
-            runtime.storage.warn_of_problems()
         with torch.inference_mode():
             for raw in chain.from_iterable(ours.raw):
                 raw[0] = 0

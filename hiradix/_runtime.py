@@ -26,7 +26,7 @@ from hiradix._plans import PLANES, ArenaShape, CopyResult, Direction, merge_resu
 from hiradix._stats import Stats
 from hiradix._storage.config import Storage
 from hiradix._storage.encoding import Shard
-from hiradix._storage.executor import StorageExecutor
+from hiradix._storage.executor import FOUND_DAMAGE, StorageExecutor
 from hiradix._storage_plans import LANES, Lane, merge_storage_results
 from hiradix._store.pools import Pools
 from hiradix._transfer.engine import MakeEngine, Resolve
@@ -98,7 +98,9 @@ class Runtime(Generic[AnyOwner]):
     def storage_busy(self) -> bool:
         return self.planner.storage is not None and self.planner.storage.pending > 0
 
-    def attach_storage(self, storage: Storage, identical: int = 1, least_tokens: int = 0) -> None:
+    def attach_storage(
+        self, storage: Storage, identical: int = 1, least_tokens: int = 0
+    ) -> StorageExecutor:
         """A collective call, which fails on all ranks or on none. It has no storage."""
         group, host = self._group, self.executor.memory.host
         shard = Shard(self.agreement.rank, group.size() if group else 1, identical)
@@ -110,6 +112,8 @@ class Runtime(Generic[AnyOwner]):
         executor = together(group, start, StorageError, "open its storage") if group else start()
         self.storage, self._least_tokens = executor, least_tokens
         self._attach_to_planner(executor)
+        executor.warn_of_problems()
+        return executor
 
     def detach_storage(self) -> None:
         """Nothing is pending, or else the planner is not used again."""
@@ -221,9 +225,7 @@ class Runtime(Generic[AnyOwner]):
         self.planner.stats.violations += len(violations)
         if self.storage and self.planner.storage:
             if violations:
-                self.storage.turn_off(
-                    "the canary has found wrong pages, which the store may have too"
-                )
+                self.storage.turn_off(FOUND_DAMAGE)
             results = (merge_storage_results(ended.problems) for lane in stored for ended in lane)
             self.planner.storage.advance(results, self._unretired_checks())
         self._busy_since = now if self.storage_busy else math.inf

@@ -49,7 +49,7 @@ def demo(
     ] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON, and no table.")] = False,
 ) -> None:
-    """Answer over one long document: cold, from the device tier, and from the host tier."""
+    """Answer over one long document: cold, and from the device, the host and storage."""
     # First, because it says what to install if transformers is missing.
     import hiradix.integrations.transformers  # noqa: F401
     from hiradix._cli.demo_models import load
@@ -83,7 +83,7 @@ def _show(report: DemoReport) -> None:
     table = Table("tier")
     for heading in ("prompt", "cached", "first token", "speed-up", "log-prob error"):
         table.add_column(heading, justify="right")
-    for run in report.runs:
+    for run in (*report.runs, report.storage_run):
         table.add_row(
             run.tier,
             f"{run.prompt_tokens:,}",
@@ -106,6 +106,8 @@ def _show(report: DemoReport) -> None:
         f"The restored KV equals the original: {'yes' if report.restored_kv_equal else 'NO'}",
         f"Host hit equals device hit bit for bit, in the logits of {report.compared_tokens} "
         f"tokens: {'yes' if report.host_equals_device else 'NO'}",
+        f"A new cache read {report.stored_bytes / 2**20:,.1f} MiB from the folder of a closed one, "
+        f"and its hit equals the device hit too: {'yes' if report.storage_equals_device else 'NO'}",
     ]
     if report.answer is not None:
         lines += [f"Prompt ends: {report.question!r}", f"Answer: {report.answer!r}"]

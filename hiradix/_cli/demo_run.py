@@ -1,9 +1,10 @@
-"""The demo's three runs, and the checks on them."""
+"""The demo's four runs, and the checks on them."""
 
 from __future__ import annotations
 
 import gc
 import math
+import tempfile
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -18,10 +19,11 @@ from hiradix._cli.demo_reference import Reference
 from hiradix._errors import HiradixError
 from hiradix._keys import Namespace
 from hiradix._stats import Match
+from hiradix._storage.config import Storage
 from hiradix.integrations.transformers import cache_for, generate, layout_from_config
 from hiradix.integrations.transformers._generation import DEFAULT_CHUNK
 
-_TIERS = ("cold", "device", "host")
+_TIERS = ("cold", "device", "host", "storage")
 _MAX_TRAFFIC = 8
 # All but cuDNN's, whose decode step can round differently from call to call on equal inputs.
 _REPEATABLE_ATTENTION = [
@@ -61,6 +63,9 @@ class DemoReport:
     question: str | None
     answer: str | None
     failures: list[str]
+    storage_run: DemoRun
+    storage_equals_device: bool
+    stored_bytes: int
 
 
 @dataclass(frozen=True)
@@ -92,10 +97,13 @@ def run(subject: Subject, say: Callable[[str], None]) -> DemoReport:
             cache.flush()
             say(f"Answering over {len(prompt):,} tokens: cold, from the device, from the host")
             result = _round(subject, cache)
+        say("Answering into a folder, and then from it with a new cache")
+        stored, stored_bytes = _after_a_restart(subject)
+        result.answers.append(stored)
         say("Comparing with plain transformers")
         reference, hit = Reference(subject), _expected_hit(subject)
         errors = [reference.error(a.logits, a.tokens, a.hit.hit) for a in result.answers]
-        cold, device, host = result.answers
+        cold, device, host, _ = result.answers
         rounding = reference.rounding(cold.tokens, hit)
         allowed = _finite(reference.allowed(cold.tokens, hit))
     except torch.OutOfMemoryError:
@@ -108,17 +116,20 @@ def run(subject: Subject, say: Callable[[str], None]) -> DemoReport:
     # Once a run fills a page that is on the device already, it reads that copy from then on. The
     # cold run computed it in a longer pass, with other rounding, so the comparison ends there.
     compared = min(subject.new_tokens, -len(prompt) % PAGE_SIZE + 1)
-    same = torch.equal(*(a.logits[:compared].view(torch.int32) for a in (host, device)))
+    same = {
+        tier: torch.equal(*(a.logits[:compared].view(torch.int32) for a in (answer, device)))
+        for tier, answer in (("host", host), ("storage", stored))
+    }
     on_gpu = model.device.type == "cuda"
     return DemoReport(
         model=subject.name,
         device=torch.cuda.get_device_name(model.device) if on_gpu else "cpu",
         dtype=str(model.dtype).removeprefix("torch."),
-        runs=runs,
+        runs=runs[:-1],
         rounding_error=_finite(rounding),
         allowed_error=allowed,
         host_speedup=cold.ttft_ms / host.ttft_ms,
-        host_equals_device=same,
+        host_equals_device=same["host"],
         restored_kv_equal=result.kv_equal,
         compared_tokens=compared,
         document_pages=result.pages,
@@ -128,6 +139,9 @@ def run(subject: Subject, say: Callable[[str], None]) -> DemoReport:
         question=None if subject.tokenizer is None else QUESTION.strip(),
         answer=None if subject.tokenizer is None else _decode(subject.tokenizer, host.tokens),
         failures=_failures(subject, result, runs, same, allowed),
+        storage_run=runs[-1],
+        storage_equals_device=same["storage"],
+        stored_bytes=stored_bytes,
     )
 
 
@@ -144,14 +158,18 @@ def _expected_hit(subject: Subject) -> int:
 
 
 def _failures(
-    subject: Subject, result: _Round, runs: list[DemoRun], same: bool, allowed: float | None
+    subject: Subject,
+    result: _Round,
+    runs: list[DemoRun],
+    same: dict[str, bool],
+    allowed: float | None,
 ) -> list[str]:
     hit = _expected_hit(subject)
     failures = []
     if allowed is None:
         failures.append("plain transformers' log-probabilities are not finite")
     for run, answer, expected in zip(
-        runs, result.answers, (Match(0, 0), Match(hit, hit), Match(hit, 0)), strict=True
+        runs, result.answers, (Match(0, 0), Match(hit, hit), *[Match(hit, 0)] * 2), strict=True
     ):
         if answer.hit != expected:
             failures.append(f"the {run.tier} run had {answer.hit}, not {expected}")
@@ -166,8 +184,7 @@ def _failures(
         failures.append(f"traffic overwrote only {result.overwritten} of {result.pages} pages")
     if not result.kv_equal:
         failures.append("the restored KV differs from what was on the device")
-    if not same:
-        failures.append("the host hit differs from the device hit")
+    failures += [f"the {tier} hit differs from the device hit" for tier in same if not same[tier]]
     return failures
 
 
@@ -175,7 +192,7 @@ def _request_tokens(subject: Subject) -> int:
     return math.ceil((len(subject.prompt) + subject.new_tokens) / PAGE_SIZE) * PAGE_SIZE
 
 
-def _small_cache(subject: Subject) -> PrefixCache:
+def _small_cache(subject: Subject, storage: Storage | None = None) -> PrefixCache:
     """Device pools for one request, so that the next evicts it, and a host tier for a few."""
     model, tokens = subject.model, _request_tokens(subject)
     layout = layout_from_config(model.config, page_size=PAGE_SIZE, dtype=model.dtype)
@@ -185,7 +202,18 @@ def _small_cache(subject: Subject) -> PrefixCache:
             window = component.window or tokens
             device[component.name] = min(tokens, window + DEFAULT_CHUNK + PAGE_SIZE)
             host += 3 * layout.pages_for(device[component.name]) * page_bytes
-    return cache_for(model, page_size=PAGE_SIZE, device_tokens=device, host_memory=host)
+    return cache_for(
+        model, page_size=PAGE_SIZE, device_tokens=device, host_memory=host, storage=storage
+    )
+
+
+def _after_a_restart(subject: Subject) -> tuple[_Answer, int]:
+    """The answer of a cache that has nothing but the folder of an earlier one, and what it read."""
+    with tempfile.TemporaryDirectory() as folder:
+        for _ in range(2):
+            with _small_cache(subject, Storage(folder, model=subject.name)) as cache:
+                answer = _answer(subject, cache)
+    return answer, cache.stats().storage_read_bytes
 
 
 def _round(subject: Subject, cache: PrefixCache) -> _Round:

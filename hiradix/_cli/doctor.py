@@ -11,7 +11,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from hiradix._errors import HostMemoryError
+from hiradix._errors import HostMemoryError, StorageError
 from hiradix._units import format_size
 from hiradix.integrations._versions import SUPPORTED, is_supported
 
@@ -33,12 +33,26 @@ class Finding:
     fix: str | None = None
 
 
-def doctor(as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False) -> None:
+def doctor(
+    storage: Annotated[
+        str | None,
+        typer.Option(metavar="URL", help="Also write to this folder or store, and read it back."),
+    ] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
+) -> None:
     """Say what this machine has, which copy path will run, and how to fix what is missing."""
+    stored = [] if storage is None else _storage(storage)
     path, findings = _examine()
+    findings += stored
     if as_json:
         print(json.dumps({"path": path, "findings": [asdict(f) for f in findings]}, indent=2))
-        return
+    else:
+        _show(path, findings)
+    if any(finding.fix for finding in stored):
+        raise typer.Exit(1)
+
+
+def _show(path: str, findings: list[Finding]) -> None:
     table = Table(show_header=False, box=None)
     for finding in findings:
         table.add_row(finding.name, Text(finding.found))
@@ -80,6 +94,21 @@ def _examine() -> tuple[str, list[Finding]]:
         *map(_server, SUPPORTED),
     ]
     return "cpu" if not on_gpu else "torch" if gpu_problems(device) else "cuda", findings
+
+
+def _storage(url: str) -> list[Finding]:
+    from hiradix._storage.config import Storage
+    from hiradix._storage.round_trip import round_trip
+
+    storage = Storage(url, model="doctor")
+    try:
+        (write, read), problems = round_trip(storage)
+    except StorageError as error:
+        return [Finding("Storage", "does not work", str(error))]
+    found = (
+        f"{storage._place} works: one object went at {write:.2f} GB/s, and came back at {read:.2f}"
+    )
+    return [Finding("Storage", found), *(Finding("Storage", "has a problem", p) for p in problems)]
 
 
 def _server(name: str) -> Finding:

@@ -3,16 +3,20 @@
 from __future__ import annotations
 
 import os
+from concurrent.futures import Future, wait
 from dataclasses import KW_ONLY, dataclass
 from numbers import Real
-from urllib.parse import unquote, urlsplit
+from typing import TypeVar
+from urllib.parse import parse_qsl, unquote, urlsplit
 
-from hiradix._errors import InvalidArgumentError
+from hiradix._errors import InvalidArgumentError, StorageError
 from hiradix._layout import Layout
 from hiradix._objects import span_pages
 from hiradix._storage.store import Store
 from hiradix._storage.workers import Workers
 from hiradix._units import parse_size
+
+T = TypeVar("T")
 
 _SCHEMES = ("valkey", "valkeys", "mooncake")
 
@@ -69,12 +73,29 @@ class Storage:
         rest = self._url.partition("://")[2].rpartition("@")[2].partition("?")[0]
         return f"{self._scheme}://{rest}" if self._scheme else self._url
 
+    @property
+    def _password(self) -> str | None:
+        if not self._scheme:
+            return None
+        parts = urlsplit(self._url)
+        return parts.password or dict(parse_qsl(parts.query)).get("password")
+
     def _describe(self, error: BaseException) -> str:
         """A store's error, for a log."""
         text = f"{type(error).__name__}: {error}"
-        if self._scheme and (password := urlsplit(self._url).password):
+        if password := self._password:
             text = text.replace(password, "***").replace(unquote(password), "***")
         return text
+
+    def _result(self, call: Future[T], seconds: float) -> T:
+        """Of a call to the store, which may hang."""
+        if not wait([call], seconds).done:
+            cause = f"it has not answered within {seconds:g} s"
+        elif (error := call.exception()) is not None:
+            cause = self._describe(error)
+        else:
+            return call.result()
+        raise StorageError(f"the store {self._place!r} has failed: {cause}")
 
     def _open(self) -> Store:
         """It does not connect yet, so that a server starts while its store is down."""

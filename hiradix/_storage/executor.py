@@ -34,6 +34,8 @@ logger = logging.getLogger("hiradix")
 
 T = TypeVar("T")
 
+FOUND_DAMAGE = "the canary has found wrong pages. The store may have them too, so clear it"
+
 _FAILURES_TO_PAUSE, _PAUSE_SECONDS = 3, 5.0
 
 
@@ -77,6 +79,10 @@ class StorageExecutor:
     def is_on(self) -> bool:
         return self._fingerprint is not None
 
+    @property
+    def is_writing(self) -> bool:
+        return bool(self._lanes["write"].jobs)
+
     def rename(self, model: str) -> None:
         """Later plans are for these weights."""
         self._fingerprint = self._fingerprint_of(model)
@@ -89,14 +95,9 @@ class StorageExecutor:
 
     def call(self, function: Callable[[Store], T], seconds: float) -> T:
         """Wait for a call to the store. For start-up and administration."""
-        future = self.workers.start("other", partial(function, self.store))
-        if not wait([future], seconds).done:
-            cause = f"it has not answered within {seconds:g} s"
-        elif (error := future.exception()) is not None:
-            cause = self.storage._describe(error)
-        else:
-            return future.result()
-        raise StorageError(f"the store {self.storage._place!r} has failed: {cause}")
+        return self.storage._result(
+            self.workers.start("other", partial(function, self.store)), seconds
+        )
 
     def warn_of_problems(self) -> None:
         try:

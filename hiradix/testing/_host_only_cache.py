@@ -20,7 +20,7 @@ from hiradix._planner.owners.host_only import HostOnlyOwner
 from hiradix._planner.request import Request
 from hiradix._plans import CopyPlan, CopyResult, Handles, merge_results
 from hiradix._storage.encoding import Shard
-from hiradix._storage.executor import StorageExecutor
+from hiradix._storage.executor import FOUND_DAMAGE, StorageExecutor
 from hiradix._storage_plans import LANES, Reports, StoragePlan
 from hiradix._transfer.executor import Executor
 from hiradix._transfer.host import HostMemory
@@ -171,7 +171,7 @@ class HostOnlyCache(Internals):
                     self._retire(self._orders.pop(result.id))
                     violations += order.violations
         for store in self._stores if violations else ():
-            store.turn_off("the canary has found wrong pages")
+            store.turn_off(FOUND_DAMAGE)
         if self._planner.storage:
             reported = (r for store in self._stores for lane in LANES for r in store.finished(lane))
             self._planner.storage.advance(self._reports.complete(reported))

@@ -27,25 +27,26 @@ from hiradix._tree.node import NO_HINTS, Hints
 from hiradix.integrations.sglang._allocator import SglangAllocator
 from hiradix.integrations.sglang._keys import key_for, lookahead_of, of_request
 from hiradix.integrations.sglang._pools import STATE, SWA, draft_pools, layer_count
-from hiradix.integrations.sglang._reports import Reports
 from hiradix.integrations.sglang._rows import Rows
 from hiradix.integrations.sglang._states import States
 from hiradix.integrations.sglang._stock_metrics import record_copy
+from hiradix.integrations.sglang._storage import StorageCalls
 from hiradix.integrations.sglang._streams import Controller, DraftCounter, Streams
 
 if TYPE_CHECKING:
     from hiradix.metrics import Publisher
 
 
-class HiradixCache(Reports):
+class HiradixCache(StorageCalls):
     def __init__(
         self,
         context: Any,
         runtime: Runtime[EngineOwner],
         allocator: SglangAllocator,
         pages: EnginePages,
+        identical: int,
     ) -> None:
-        super().__init__(context.params, runtime, pages)
+        super().__init__(context, runtime, pages, identical)
         worker, pool = context.tp_worker, self.token_to_kv_pool_allocator.get_kvcache()
         self.owner, self._last_restore = runtime.planner.owner, 0
         self.streams = Streams(runtime, worker.model_runner.forward_stream, layer_count(pool))
@@ -76,10 +77,10 @@ class HiradixCache(Reports):
     def check_hicache_events(self) -> None:
         """Before each batch. SGLang skips `flush_pending_backups` after the first of a burst."""
         self.owner.back_up()
-        # Every rank has the same copies in flight, so all of them skip the collective or none.
-        if self.planner.ledger.in_flight:
+        # Every rank has the same work in flight, so all of them skip the collective or none.
+        if self.runtime.busy:
             self._poll()
-            if not self.planner.ledger.in_flight:  # There may be no next batch.
+            if not self.runtime.busy:  # There may be no next batch.
                 self._publish_metrics()
 
     def match_prefix(self, params: Any) -> Any:
@@ -161,6 +162,7 @@ class HiradixCache(Reports):
         request = self._held(req)
         if self.states and request.end and not request.admitted:
             self.states.resume(req, request)
+        self._queue.leave(req.cache_request_handle)
         self.planner.admit(request)
         if self.runtime.canary is not None:
             self.rows.check(self._row(req), request, self._last_restore)
@@ -232,6 +234,11 @@ class HiradixCache(Reports):
         self._publish_metrics()
 
     def release_host_resources(self) -> None:
+        """After SIGTERM, once the requests have ended."""
+        if self.planner.storage is not None:
+            self.planner.storage.end_fetches()
+            self.runtime.finish_storage()
+        self.runtime.detach_storage()
         self.runtime.executor.close()
 
     def _held(self, req: Any) -> Request:
@@ -246,7 +253,10 @@ class HiradixCache(Reports):
         return cast(Request, receipt.node_id)
 
     def _hints(self, req: Any) -> Hints:
-        return Hints(req.priority) if self._by_priority and req and req.priority else NO_HINTS
+        if req is None:
+            return NO_HINTS
+        # An adapter's id says nothing of its weights.
+        return Hints((self._by_priority and req.priority) or 0, store=req.lora_id is None)
 
     def _row(self, req: Any) -> torch.Tensor:
         row: torch.Tensor = self.req_to_token_pool.req_to_token[req.kv.req_pool_idx]
@@ -254,6 +264,7 @@ class HiradixCache(Reports):
 
     def _poll(self, *, wait: bool = False) -> None:
         failed, in_flight = self.planner.stats.failed_copies, len(self.planner.ledger.in_flight)
+        self._changed |= self.runtime.storage_busy
         self._changed |= bool(self.runtime.poll(copies=wait, checks=wait))
         self._changed |= len(self.planner.ledger.in_flight) < in_flight
         if self.planner.stats.failed_copies > failed:

@@ -7,6 +7,7 @@ It runs in every process of every server, so the rest of hiradix is imported whe
 from __future__ import annotations
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterator
 from importlib import import_module
 from typing import Any
@@ -43,9 +44,13 @@ def _end_resolution(arguments: Any, step: _Step) -> None:
     if _is_chosen(arguments):
         from sglang.srt.arg_groups.overrides import declare_resolution
 
+        from hiradix.integrations.sglang._storage_options import url_from_environment
         from hiradix.integrations.sglang._support import check_arguments
 
         check_arguments(arguments)
+        if url_from_environment() and arguments.hicache_storage_backend is None:
+            # The scheduler prefetches only if there is some backend.
+            declare_resolution(arguments, _NAME, hicache_storage_backend="file")
         declare_resolution(arguments, _NAME, kv_canary="none", kv_canary_sweep_interval=0)
 
 
@@ -63,7 +68,23 @@ def _create(context: Any) -> Any:
     cache = create(context)
     # SGLang calls this next, to give a draft a host pool of its own. Ours copies the draft too.
     _switch_off("mem_cache.kv_cache_builder", "maybe_register_hicache_draft")
+    for update in ("_observe_weight_load", "begin_weight_update"):
+        _announce(update)
     return cache
+
+
+@functools.cache
+def _announce(name: str) -> None:
+    """Every update of the weights passes one of two methods, whether it flushes or not."""
+    module = import_module("sglang.srt.managers.scheduler_components.weight_updater")
+    update = getattr(module.SchedulerWeightUpdaterManager, name)
+
+    @functools.wraps(update)
+    def announced(manager: Any, *arguments: Any) -> Any:
+        manager.scheduler.tree_cache.weights_are_changing()
+        return update(manager, *arguments)
+
+    setattr(module.SchedulerWeightUpdaterManager, name, announced)
 
 
 def _is_chosen(arguments: Any) -> bool:

@@ -142,9 +142,6 @@ class Reports(base.BasePrefixCache):  # type: ignore[misc]
     def pretty_print(self) -> None:
         logger.info("%s, %s", self.capacity(), self.stats())
 
-    def clear_storage_backend(self) -> None:
-        """An admin endpoint calls this. There is no storage backend, so it is clear already."""
-
     def _owned(self, component: int) -> torch.Tensor:
         free = self.pages.free_lists[component]
         handles = np.arange(1, free.capacity + 1, dtype=np.int32)

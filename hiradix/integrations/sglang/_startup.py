@@ -73,7 +73,9 @@ def create(context: Any) -> HiradixCache:
     )
     if host_bytes:
         logger.info("hiradix: %s", describe_room(runtime.planner))
-    cache = HiradixCache(context, runtime, allocator, pages)
+    cache = HiradixCache(context, runtime, allocator, pages, run)
+    if host_bytes:
+        cache.start_storage()
     if params.enable_metrics:
         cache.start_metrics(_labels(context))
     return cache

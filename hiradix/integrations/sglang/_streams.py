@@ -21,7 +21,8 @@ class Controller:
     scheduler's stream run ahead of a prefill.
     """
 
-    storage_backend = storage_backend_type = pp_prefetch_command_group = None
+    storage_backend: object = None
+    storage_backend_type = pp_prefetch_command_group = None
 
 
 class Streams:

@@ -15,6 +15,7 @@ from sglang.srt.mem_cache.kv_cache_builder import uses_ssm_state
 from hiradix._errors import UnsupportedError
 from hiradix.integrations.sglang._options import pack_mode, share_mode, verify_mode
 from hiradix.integrations.sglang._pools import draft_pools
+from hiradix.integrations.sglang._storage_options import read_options, url_from_environment
 
 logger = logging.getLogger("hiradix")
 
@@ -50,6 +51,8 @@ def check_arguments(arguments: Any) -> None:
         _SHARDED_INDEX: has_index and options.dcp_size > 1,
     }
     _refuse([*_options(options), *(what for what, present in refused.items() if present)])
+    if options.hicache_storage_backend or url_from_environment():
+        read_options(options.hicache_storage_backend, options.hicache_storage_backend_extra_config)
     if options.disable_hybrid_swa_memory and not arguments.disable_hybrid_swa_memory:
         logger.warning(
             "hiradix: SGLang has turned off this model's SWA pool, as it does for Step-3.5 under "
@@ -82,7 +85,9 @@ def _options(options: Any) -> Iterator[str]:
         "a disabled prefix cache: drop --disable-radix-cache, or the option that implies it": (
             options.disable_radix_cache
         ),
-        "a storage backend: drop --hicache-storage-backend": options.hicache_storage_backend,
+        "storage without a host tier: add --enable-hierarchical-cache": (
+            not host and (options.hicache_storage_backend or url_from_environment())
+        ),
         **{f"{_flag(name)}: turn it off": getattr(options, name) for name in _SWITCHES},
         **{
             f"{_flag(name)} with a host tier: drop it, or --enable-hierarchical-cache": (

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import functools
-import hashlib
 import itertools
 import sys
 from collections.abc import Iterator
@@ -14,8 +12,7 @@ import torch
 
 from hiradix._errors import UnsupportedError
 from hiradix._keys import Namespace
-
-_BLOCK = 2**20
+from hiradix.integrations._weights import digest
 
 
 def with_adapters(model: Any, namespace: Namespace) -> Namespace:
@@ -53,7 +50,7 @@ def with_adapters(model: Any, namespace: Namespace) -> Namespace:
             facts += [path, tensor]
     if not facts:
         return namespace
-    return replace(namespace, adapter=_digest([namespace.adapter, *facts]))
+    return replace(namespace, adapter=digest([namespace.adapter, *facts]))
 
 
 def _problems(config: Any) -> Iterator[str]:
@@ -84,34 +81,3 @@ def _settings(layer: Any, names: list[str]) -> Iterator[object]:
                 value = values[name]
                 plain = isinstance(value, torch.Tensor | int | float | str | list | tuple)
                 yield from (attribute, value if plain else type(value))
-
-
-def _digest(facts: list[object]) -> bytes:
-    """Tensors are hashed where they are: copying an adapter off a GPU would cost more than a hit.
-
-    Each block's 16-bit words are multiplied by random keys and summed modulo 2**64. Two different
-    blocks then have the same sum with a chance of at most 2**-49.
-    """
-    described: list[object] = []
-    sums: dict[torch.device, list[torch.Tensor]] = {}
-    for fact in facts:
-        if not isinstance(fact, torch.Tensor):
-            described.append(fact)
-            continue
-        described.append((fact.dtype, fact.shape))
-        dense = fact.detach().to_dense().contiguous().flatten()
-        if dense.numel():
-            words = dense.view(torch.int16 if dense.element_size() > 1 else torch.uint8)
-            keys = _keys(words.device)
-            sums.setdefault(words.device, []).extend(
-                (block * keys[: len(block)]).sum() for block in words.split(_BLOCK)
-            )
-    described += [torch.stack(on_device).tolist() for on_device in sums.values()]
-    return hashlib.sha256(repr(described).encode()).digest()
-
-
-@functools.cache
-def _keys(device: torch.device) -> torch.Tensor:
-    # A generator of its own, so that sampling sees the random state that the user set.
-    keys = torch.empty(_BLOCK, dtype=torch.int64, device="cpu")
-    return keys.random_(-(2**63), None, generator=torch.Generator().manual_seed(0)).to(device)

@@ -53,6 +53,7 @@ def generate(
     """Like `model.generate(inputs, **arguments)`, for one prompt, computing only what is new.
 
     The prompt and the generated tokens stay cached, so pass the whole conversation each turn.
+    If the cache has storage, it first waits for what that has of the prompt.
     It can take the place of `model.generate`, which is how a `pipeline` gets to use it.
 
     Args:
@@ -76,7 +77,9 @@ def generate(
     chunk = _fitting_chunk(cache, len(prompt), call.chunk or DEFAULT_CHUNK)
     input_ids = call.input_ids.to(cache.device)
 
-    with cache.acquire(prompt, with_adapters(model, namespace), chunk=chunk) as lease:
+    namespace = with_adapters(model, namespace)
+    cache.prefetch(prompt, namespace).wait()  # A store that hangs is given up at its timeout.
+    with cache.acquire(prompt, namespace, chunk=chunk) as lease:
         if on_hit is not None:
             on_hit(Match(lease.hit, lease.hit - lease.host_hit))
         forwards = Forwards(cache, lease)

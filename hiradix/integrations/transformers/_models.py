@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import inspect
 import weakref
+from dataclasses import replace
 from types import CodeType
 from typing import Any
 
@@ -13,6 +14,8 @@ from transformers import GenerationMixin, PreTrainedModel
 from hiradix._cache import PrefixCache
 from hiradix._errors import InvalidArgumentError, UnsupportedError
 from hiradix._layout import Layout
+from hiradix._storage.config import Storage
+from hiradix.integrations._weights import describe_model, weights_digest
 from hiradix.integrations.transformers._config import has_one_mask, layout_from_config
 from hiradix.integrations.transformers._recurrent import time_step_limit
 
@@ -24,9 +27,15 @@ _owners = weakref.WeakKeyDictionary()
 
 
 def cache_for(model: Any, *, page_size: int = 16, **options: Any) -> PrefixCache:
-    """A cache with the model's layout, dtype and device. `options` are `PrefixCache`'s."""
-    base = base_model(model)
-    return PrefixCache(_layout(base, page_size), **{"device": base.device, **options})
+    """A cache with the model's layout, dtype and device. `options` are `PrefixCache`'s.
+
+    The model's configuration and a digest of its weights narrow the name of a `storage`'s model.
+    """
+    layout = _layout(base := base_model(model), page_size)
+    if isinstance(storage := options.get("storage"), Storage):
+        name = describe_model(base.config, storage.model, weights_digest([base]))
+        options["storage"] = replace(storage, model=name)
+    return PrefixCache(layout, **{"device": base.device, **options})
 
 
 def base_model(model: Any) -> Any:

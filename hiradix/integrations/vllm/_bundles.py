@@ -18,7 +18,9 @@ import numpy as np
 
 from hiradix._format import PageFormat, shared, sharers_of
 from hiradix._layout import Component, Layout
+from hiradix._objects import MARK
 from hiradix._plans import CopyPlan, Extent, Handles, Transfer
+from hiradix._storage_plans import HostPages, Search, StoragePlan
 from hiradix.integrations.vllm._geometry import Geometry
 
 
@@ -34,6 +36,25 @@ class Bundles:
             self.layout = self._layout_of(self.members)
         else:
             self.members.sort()  # The geometry's own layout, which may be padded, is in this order.
+
+    def in_members(
+        self, component: int, extents: Sequence[Extent]
+    ) -> tuple[int, tuple[Extent, ...]]:
+        """The planner's host pages as those of a worker's component."""
+        n = len(members := self.members[component])
+        return members[0], tuple(
+            Extent(offset, count * n, stride // n, format_, spill, more // n)
+            for offset, count, stride, format_, spill, more in extents
+        )
+
+    def for_workers(self, plan: StoragePlan) -> StoragePlan:
+        if isinstance(plan, Search):
+            return plan
+        pages = [
+            ours if ours.component == MARK else HostPages(ours.item, *self.in_members(*ours[1:]))
+            for ours in plan.pages
+        ]
+        return replace(plan, pages=pages)
 
     def _layout_of(self, bundles: Sequence[Sequence[int]]) -> Layout:
         layout = self.geometry.layout
@@ -59,7 +80,7 @@ class Blocks:
 
     def __init__(self, bundles: Bundles, blocks: Sequence[Sequence[Any]]) -> None:
         self._geometry, self._members, self._blocks = bundles.geometry, bundles.members, blocks
-        self._first = 1
+        self._first, self._in_members = 1, bundles.in_members
         self._pages: list[list[tuple[int, ...]]] = []
         """By component and from the position `_first`, the block of each member."""
 
@@ -83,12 +104,7 @@ class Blocks:
         """The plan's pages are among those of the last `read` or `read_state`."""
         transfers = []
         for component, positions, extents in plan.transfers:
-            members, pages = self._members[component], self._pages[component]
+            (member, pieces), pages = self._in_members(component, extents), self._pages[component]
             blocks = [block for at in positions.tolist() for block in pages[at - self._first]]
-            n = len(members)
-            pieces = (
-                Extent(offset, count * n, stride // n, format_, spill, more // n)
-                for offset, count, stride, format_, spill, more in extents
-            )
-            transfers.append(Transfer(members[0], np.array(blocks, np.int32), tuple(pieces)))
+            transfers.append(Transfer(member, np.array(blocks, np.int32), pieces))
         return plan._replace(transfers=tuple(transfers))

@@ -5,6 +5,7 @@ from __future__ import annotations
 import logging
 import time
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -13,6 +14,8 @@ from vllm.distributed import parallel_state
 from vllm.distributed.kv_transfer.kv_connector.v1 import base
 from vllm.v1.metrics.cache_hit_source import CacheHitSource
 
+from hiradix._storage.encoding import Shard
+from hiradix._storage_plans import StorageResult
 from hiradix._transfer.host import require_memory
 from hiradix._units import format_size
 from hiradix.integrations._identical import describe_room
@@ -23,6 +26,7 @@ from hiradix.integrations.vllm._messages import CopyReport, StepOrders
 from hiradix.integrations.vllm._metrics import Changes, Reporter, Series
 from hiradix.integrations.vllm._options import Options, parse_options
 from hiradix.integrations.vllm._scheduler import Scheduler
+from hiradix.integrations.vllm._storage import before_weight_updates, for_these_weights
 from hiradix.integrations.vllm._support import require_supported
 from hiradix.integrations.vllm._worker import Worker
 
@@ -37,9 +41,10 @@ class _Orders(base.KVConnectorMetadata):  # type: ignore[misc]
 @dataclass
 class _Reports(base.KVConnectorWorkerMetadata):  # type: ignore[misc]
     reports: list[CopyReport]
+    stored: list[StorageResult]
 
     def aggregate(self, other: _Reports) -> _Reports:
-        return _Reports(self.reports + other.reports)
+        return _Reports(self.reports + other.reports, self.stored + other.stored)
 
 
 def _checked_options(config: Any, cache: Any = None) -> Options:
@@ -66,7 +71,6 @@ VllmConfig._verify_kv_transfer_compat = _check_early
 class HiradixConnector(base.KVConnectorBase_V1, base.SupportsHMA):  # type: ignore[misc]
     """vLLM makes one for its scheduler and one for each worker."""
 
-    _cache_hit_source = CacheHitSource.HOST
     _scheduler: Scheduler
     _reporter: Reporter | None = None
     _worker: Worker | None = None
@@ -136,6 +140,16 @@ class HiradixConnector(base.KVConnectorBase_V1, base.SupportsHMA):  # type: igno
         # and then takes all FULL blocks, which may leave nothing to load.
         manager.get_computed_blocks_for_connector = self._scheduler.local_hit
 
+    def on_new_request(self, request: Any) -> None:
+        self._scheduler.arrive(request)
+
+    def get_external_cache_hit_sources(self, request: Any, num_external_tokens: int) -> Any:
+        fetched = num_external_tokens and self._scheduler.fetched(request, num_external_tokens)
+        remote = self._options.storage and self._options.storage.where._scheme
+        store = CacheHitSource.EXTERNAL_UNSPECIFIED if remote else CacheHitSource.DISK
+        sources = {CacheHitSource.HOST: num_external_tokens - fetched, store: fetched}
+        return {source: tokens for source, tokens in sources.items() if tokens}
+
     def may_load_async(self, request: Any) -> bool:
         return self._scheduler.host_hit(request, 0) != 0
 
@@ -153,7 +167,7 @@ class HiradixConnector(base.KVConnectorBase_V1, base.SupportsHMA):  # type: igno
 
     def update_connector_output(self, connector_output: Any) -> None:
         if (theirs := connector_output.kv_connector_worker_meta) is not None:
-            self._scheduler.retire(theirs.reports)
+            self._scheduler.retire(theirs.reports, theirs.stored)
 
     def request_finished_all_groups(self, request: Any, block_ids: Any) -> tuple[bool, None]:
         self._scheduler.finish(request)
@@ -166,7 +180,7 @@ class HiradixConnector(base.KVConnectorBase_V1, base.SupportsHMA):  # type: igno
         return self._scheduler.pins_free_blocks()
 
     def reset_cache(self) -> bool:
-        self._scheduler.planner.flush()
+        self._scheduler.reset()
         return True
 
     def take_events(self) -> list[Any]:
@@ -203,6 +217,17 @@ class HiradixConnector(base.KVConnectorBase_V1, base.SupportsHMA):  # type: igno
                 parallel_state.get_pp_group().barrier()
         started, blocks = time.perf_counter(), self._kv_cache_config.num_blocks
         self._worker = Worker(self._geometry, options, kv_caches, blocks, parallel.rank, group)
+        if options.storage is not None:
+            storage = for_these_weights(
+                options.storage.where, self._vllm_config, self._kv_cache_config
+            )
+            shard = Shard(
+                parallel.rank % parallel.world_size, parallel.world_size, self._identical.run
+            )
+            self._worker.attach_storage(storage, shard)
+            before_weight_updates(
+                partial(self._worker.turn_storage_off, "the weights were updated")
+            )
         logger.info(
             "hiradix: %s ready in %.2f s, with the %s copy engine and the canary set to %r",
             format_size(options.host_memory),
@@ -227,12 +252,12 @@ class HiradixConnector(base.KVConnectorBase_V1, base.SupportsHMA):  # type: igno
         return base.KVConnectorTransferResults(finished_recving=set(loads), failed_recving=failed)
 
     def build_connector_worker_meta(self) -> _Reports | None:
-        reports = self._registered.take_reports()
-        return _Reports(reports) if reports else None
+        reports, stored = self._registered.take_reports(), self._registered.storage_results()
+        return _Reports(reports, stored) if reports or stored else None
 
     def shutdown(self) -> None:
         if self._worker is not None:
-            self._worker.executor.close()
+            self._worker.close()
 
     @property
     def _registered(self) -> Worker:

@@ -2,26 +2,26 @@
 
 from __future__ import annotations
 
-import gc
 import math
 from dataclasses import dataclass
 from typing import Any
 
-import torch
 from vllm.distributed import parallel_state
 from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorHandshakeMetadata
 from vllm.model_executor.layers.attention import Attention
 
 from hiradix._format import ALONE, Sharers
 from hiradix.integrations._identical import agree_on_sharers, best_run, head_replicas
+from hiradix.integrations._weights import all_modules
 
 
 @dataclass(frozen=True)
 class Identical(KVConnectorHandshakeMetadata):  # type: ignore[misc]
-    """The KV of these `layers` is the same on all the `sharers`."""
+    """The KV of these `layers` is the same on all the `sharers`, and all KV in each `run`."""
 
     sharers: Sharers = ALONE
     layers: frozenset[str] = frozenset()
+    run: int = 1
 
 
 def find_identical(config: Any, cache: Any) -> Identical:
@@ -48,15 +48,13 @@ def find_identical(config: Any, cache: Any) -> Identical:
     group = parallel_state.get_tp_group().cpu_group
     sharers = agree_on_sharers(run, group, [other.cpu_group for other in others])
     layers = (name for name, count in replicas.items() if count % sharers.ranks == 0)
-    return Identical(sharers, frozenset(layers))
+    return Identical(sharers, frozenset(layers), math.gcd(ranks, *replicas.values()))
 
 
 def _head_replicas(config: Any) -> dict[str, int]:
-    """vLLM shows a connector the attention layers, but not the model that they are in."""
-    modules = (found for found in gc.get_objects() if issubclass(type(found), torch.nn.Module))
     ours = config.compilation_config.static_forward_context
     return {
         layer.layer_name: count
-        for layer, count in head_replicas(modules, Attention)
+        for layer, count in head_replicas(all_modules(), Attention)
         if ours.get(layer.layer_name) is layer
     }

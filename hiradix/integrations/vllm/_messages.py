@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from hiradix._errors import Violation
 from hiradix._plans import CopyPlan, CopyResult
+from hiradix._storage_plans import StoragePlan
 from hiradix._verify.canary import Heads
 
 
@@ -20,12 +21,14 @@ class CopyOrder(NamedTuple):
 class StepOrders(NamedTuple):
     """A step's orders. Its forward may overwrite the sources of the backups up to `fence`.
 
-    They were planned for an arena of so many `sharers`.
+    They were planned for an arena of so many `sharers`. After a `reset` the weights may be new.
     """
 
     orders: tuple[CopyOrder, ...] = ()
     fence: int = 0
     sharers: int = 1
+    storage: tuple[StoragePlan, ...] = ()
+    reset: bool = False
 
 
 class CopyReport(NamedTuple):

@@ -39,7 +39,8 @@ class Changes(metrics.KVConnectorStats):  # type: ignore[misc]
         return Stats(**self.data["counts"])
 
     def capacity(self) -> Capacity:
-        return Capacity({}, Usage(*self.data["host"]), self.data["copies_in_flight"])
+        host, copies = Usage(*self.data["host"]), self.data["copies_in_flight"]
+        return Capacity({}, host, copies, storage_pending=self.data["storage_pending"])
 
 
 class Reporter:
@@ -56,9 +57,8 @@ class Reporter:
         before, self._stats, self._capacity = self._stats, dict(stats), capacity
         counts = {name: n - before[name] for name, n in stats.items() if n != before[name]}
         host = [capacity.host.total, capacity.host.free, capacity.host.evictable]
-        return Changes(
-            {"counts": counts, "host": host, "copies_in_flight": capacity.copies_in_flight}
-        )
+        gauges = {name: getattr(capacity, name) for name in ("copies_in_flight", "storage_pending")}
+        return Changes({"counts": counts, "host": host, **gauges})
 
 
 class Series(metrics.KVConnectorPromMetrics):  # type: ignore[misc]

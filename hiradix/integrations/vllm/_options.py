@@ -2,12 +2,24 @@
 
 from __future__ import annotations
 
+import logging
+import os
 from collections.abc import Mapping
+from dataclasses import fields
 from typing import Any, NamedTuple
 
 from hiradix._errors import InvalidArgumentError
 from hiradix._runtime import Verify, require_mode
+from hiradix._storage.config import Storage
 from hiradix._units import parse_size
+from hiradix.integrations._queue import Patience
+
+
+class StorageOptions(NamedTuple):
+    """`where.model` is as yet only the operator's tag."""
+
+    where: Storage
+    patience: Patience
 
 
 class Options(NamedTuple):
@@ -16,6 +28,7 @@ class Options(NamedTuple):
     verify: Verify = "off"
     pack: bool = False
     share: bool = True
+    storage: StorageOptions | None = None
 
 
 def parse_options(given: Mapping[str, Any], device: str, stages: int = 1) -> Options:
@@ -35,4 +48,24 @@ def parse_options(given: Mapping[str, Any], device: str, stages: int = 1) -> Opt
     for name, value in switches.items():
         if not isinstance(value, bool):
             raise InvalidArgumentError(f"{name} must be true or false, got {value!r}")
-    return Options(parse_size(given["host_memory"], "host_memory"), verify, **switches)
+    host = parse_size(given["host_memory"], "host_memory")
+    storage = None if given.get("storage") is None else _storage(given["storage"])
+    return Options(host, verify, **switches, storage=storage)
+
+
+def _storage(given: object) -> StorageOptions:
+    """A URL, or an object with the arguments of `Storage` and of `Patience`."""
+    options: dict[str, Any] = dict(given) if isinstance(given, Mapping) else {"url": given}
+    waits, places = ([field.name for field in fields(kind)] for kind in (Patience, Storage))
+    if unknown := options.keys() - {*waits, *places}:
+        raise InvalidArgumentError(
+            f'"storage" has {sorted(unknown)}, but its options are {", ".join(places + waits)}'
+        )
+    patience = Patience(**{name: options.pop(name) for name in waits if name in options})
+    where = Storage(**{"url": os.environ.get("HIRADIX_STORAGE"), "model": "-", **options})
+    if "url" in options and where._password:
+        logging.getLogger("vllm.hiradix").warning(
+            'hiradix: vLLM logs its configuration. Leave "url" out, and set HIRADIX_STORAGE, to '
+            "keep the password from that log."
+        )
+    return StorageOptions(where, patience)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+import time
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -10,13 +11,16 @@ from typing import Any
 from hiradix._errors import CopyError, CorruptionError, HiradixError, InvariantError, Violation
 from hiradix._format import sharers_of
 from hiradix._keys import Key
+from hiradix._objects import span_pages
 from hiradix._planner.contract import Planner
 from hiradix._planner.owners.host_only import HostOnlyOwner
 from hiradix._planner.request import Request
 from hiradix._plans import CopyPlan, merge_results
-from hiradix._tree.node import Node
+from hiradix._storage_plans import Reports, StoragePlan, StorageResult
+from hiradix._tree.node import Hints, Node
 from hiradix._tree.radix import Lookup
 from hiradix._verify.canary import Heads, page_heads
+from hiradix.integrations._queue import Patience, Queue
 from hiradix.integrations.vllm._bundles import Blocks, Bundles
 from hiradix.integrations.vllm._events import Events
 from hiradix.integrations.vllm._geometry import Geometry
@@ -42,6 +46,8 @@ class _Tracked:
     """It has been in a forward. Until then, vLLM counts what any connector has yet to load."""
     local: int = 0
     """The tokens that vLLM's own cache had when it last looked."""
+    fetched: range = range(0)
+    """The tokens that storage had brought by then."""
     stops: list[int] = field(default_factory=list)
     """The tokens at which its prefill has yet to leave a state."""
     last_state: dict[int, StateBlocks] = field(default_factory=dict)
@@ -85,24 +91,47 @@ class Scheduler:
         self._orders: list[CopyOrder] = []
         self._fence, self._sharers = 0, sharers_of(geometry.layout).ranks
         self._lookahead: int = self._pool.num_hash_lookahead_tokens
+        self._storage_plans: list[StoragePlan] = []
+        self._storage_reports, self._was_reset = Reports(workers), False
+        patience = options.storage.patience if options.storage else Patience()
+        self._queue = Queue(self.planner, patience)
+        if options.storage:
+            span, least = span_pages(self._bundles.layout), patience.prefetch_threshold
+            self.planner.attach_storage(self._storage_plans.append, span, least)
         self.events = None
         if manager.enable_kv_cache_events and geometry.full_group is not None:
             self.events = Events(self.planner.radix, manager, geometry.full_group, self._size)
 
     @property
     def busy(self) -> bool:
-        return bool(self._copies)
+        return bool(self._copies or (self.planner.storage and self.planner.storage.pending))
+
+    def arrive(self, request: Any) -> None:
+        if self.planner.storage and self._may_load(request) and _hints(request).store:
+            key = self._track(request).key
+            self._queue.arrive(
+                request.request_id, key, self.planner.longest_hit(key), time.monotonic()
+            )
+
+    def reset(self) -> None:
+        self.planner.flush()
+        self._was_reset = True
+
+    def fetched(self, request: Any, external: int) -> int:
+        """How many of the `external` tokens of its last match have come from storage."""
+        ours = self._requests[request.request_id]
+        return len(
+            range(
+                max(ours.fetched.start, ours.local), min(ours.fetched.stop, ours.local + external)
+            )
+        )
 
     def host_hit(self, request: Any, local: int) -> int | None:
         """The tokens that the host adds to vLLM's `local` hit. None means ask again."""
-        # A parked request is asked about only after a failed load. vLLM still reserves its whole
-        # prompt then, and would hold a second load against that reservation for ever.
-        if (
-            not cacheable(request, self._lookahead)
-            or request.skip_reading_external_kv
-            or self._room.is_parked(request)
-        ):
+        if not self._may_load(request):
             return 0
+        if self._queue.must_wait(request.request_id, time.monotonic(), local):
+            return None
         key = self._track(request).key
         asked = Request(key, self.planner.match(key), end=local // self._size)
         hit = asked.found.hit * self._size
@@ -124,7 +153,7 @@ class Scheduler:
         external = self.host_hit(request, local)
         if cacheable(request, self._lookahead):
             ours = self._track(request)
-            ours.local = local
+            ours.local, ours.fetched = local, self._queue.fetched(request.request_id)
             if external is not None:
                 self._choose_stops(ours, local + external)
         if not external:
@@ -136,6 +165,7 @@ class Scheduler:
 
     def admit(self, request: Any, external: int) -> None:
         """vLLM has given the request its blocks. This comes a second time after a restore."""
+        self._queue.leave(request.request_id)
         if not external:
             self._room.run(request)
         if not cacheable(request, self._lookahead):
@@ -146,7 +176,8 @@ class Scheduler:
         if ours.life is not None:
             return
         planner, found = self.planner, self.planner.match(ours.key)
-        life = Request(ours.key, found, end=(start := found.hit - external // self._size))
+        start = found.hit - external // self._size
+        life = Request(ours.key, found, _hints(request), end=start)
         blocks = self._blocks(ours)
         targets = planner.owner.targets(life, blocks.read) if external else None
         if refusal := planner.restore(life, targets=targets):
@@ -177,13 +208,18 @@ class Scheduler:
                     ours, ours.life, output.num_scheduled_tokens.get(id_, 0), offers.get(id_, ())
                 )
         self._room.end_step(output.num_scheduled_tokens)
-        batch = StepOrders(tuple(self._orders), self._fence, self._sharers)
+        if self.planner.storage and self.planner.storage.pending:
+            self.planner.storage.advance(())
+        plans = tuple(map(self._bundles.for_workers, self._storage_plans))
+        batch = StepOrders(tuple(self._orders), self._fence, self._sharers, plans, self._was_reset)
         self._orders, self._fence = [], 0
+        self._storage_plans.clear()
         return batch
 
     def finish(self, request: Any) -> None:
         """vLLM is about to free the request's blocks."""
         self._room.leave(request)
+        self._queue.leave(request.request_id)
         if ours := self._requests.pop(request.request_id, None):
             if ours.life is not None and ours.computing:
                 reached = request.num_computed_tokens - request.num_in_flight_tokens
@@ -192,13 +228,15 @@ class Scheduler:
                 self._save(ours, ours.life, reached, {})
             self._end(ours)
 
-    def retire(self, reports: Iterable[CopyReport]) -> None:
+    def retire(self, reports: Iterable[CopyReport], stored: Iterable[StorageResult]) -> None:
         violations: list[Violation] = []
         for report in reports:
             copy = self._copies[report.result.id]
             copy.reports.append(report)
             if len(copy.reports) == self._workers:
                 violations += self._retire(self._copies.pop(report.result.id))
+        if self.planner.storage and (results := self._storage_reports.complete(stored)):
+            self.planner.storage.advance(results)
         if violations and self._verify == "raise":
             raise CorruptionError(violations)
 
@@ -213,6 +251,12 @@ class Scheduler:
             self._unpin(copy)
         self._fence = max([self._fence, *pinning])
         return bool(pinning)
+
+    def _may_load(self, request: Any) -> bool:
+        # A parked request is asked about only after a failed load. vLLM still reserves its whole
+        # prompt then, and would hold a second load against that reservation for ever.
+        barred = request.skip_reading_external_kv or self._room.is_parked(request)
+        return cacheable(request, self._lookahead) and not barred
 
     def _track(self, request: Any) -> _Tracked:
         if (ours := self._requests.get(request.request_id)) is None:
@@ -331,6 +375,11 @@ class Scheduler:
             self._end(copy.request)
         self.planner.retire([result])
         return violations
+
+
+def _hints(request: Any) -> Hints:
+    """An adapter's name and path say nothing of its weights."""
+    return Hints(store=request.lora_request is None)
 
 
 def _served(found: Lookup, local: int, external: int) -> Lookup:

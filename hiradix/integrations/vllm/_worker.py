@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import time
 from collections import deque
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
@@ -15,6 +16,10 @@ from hiradix._errors import UnsupportedError, Violation
 from hiradix._format import sharers_of
 from hiradix._native import upload
 from hiradix._plans import CopyResult
+from hiradix._storage.config import Storage
+from hiradix._storage.encoding import Shard
+from hiradix._storage.executor import FOUND_DAMAGE, StorageExecutor
+from hiradix._storage_plans import LANES, StorageResult
 from hiradix._transfer.cuda_engine import CudaEngine, Tuning
 from hiradix._transfer.executor import gpu_problems
 from hiradix._transfer.shared_arena import start_executor
@@ -64,6 +69,31 @@ class Worker:
         self._restoring: dict[int, CopyOrder] = {}
         self._restored: deque[_Restored] = deque()
         self._reports: list[CopyReport] = []
+        self._pack = options.pack
+        self.storage: StorageExecutor | None = None
+
+    def attach_storage(self, storage: Storage, shard: Shard) -> None:
+        layout, host = self.executor.memory.pools.layout, self.executor.memory.host
+        arena = host.bytes.numpy(), host.shape.plane_bytes
+        self.storage = StorageExecutor(storage, layout, *arena, shard, pack=self._pack)
+        self.storage.warn_of_problems()
+
+    def turn_storage_off(self, reason: str) -> None:
+        if self.storage is not None:
+            self.storage.turn_off(reason)
+
+    def storage_results(self) -> list[StorageResult]:
+        return [r for lane in LANES for r in self.storage.finished(lane)] if self.storage else []
+
+    def close(self) -> None:
+        if (storage := self.storage) is not None:
+            deadline = time.monotonic() + storage.storage.close_timeout
+            while storage.is_writing and time.monotonic() < deadline:
+                storage.finished("write")
+                storage.workers.pause()
+            storage.close()
+        self.storage = None
+        self.executor.close()
 
     def before_forward(self, batch: StepOrders) -> None:
         """Restores start now, so that they run beside this forward and not after it."""
@@ -72,6 +102,11 @@ class Worker:
                 "vLLM has not told its scheduler that the workers share a host tier: add "
                 '"share": false to kv_connector_extra_config'
             )
+        if batch.reset:
+            self.turn_storage_off("the connector was reset, so the weights may be new")
+        for plan in batch.storage:
+            assert self.storage is not None
+            self.storage.submit(plan)
         for order in batch.orders:
             if order.plan.direction == "backup" and order.plan.id <= batch.fence:
                 self._back_up(order)
@@ -105,6 +140,8 @@ class Worker:
             restored = self._restored.popleft()
             self._reports.append(report := CopyReport(restored.result, tuple(restored.violations)))
             loads[restored.request] = not report.failed
+            if report.violations:
+                self.turn_storage_off(FOUND_DAMAGE)
         return loads
 
     def take_reports(self) -> list[CopyReport]:

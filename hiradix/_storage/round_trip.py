@@ -1,0 +1,39 @@
+"""Tries a store with one object, which it then deletes."""
+
+from __future__ import annotations
+
+import secrets
+import time
+from contextlib import closing
+from functools import partial
+
+from hiradix._errors import StorageError
+from hiradix._storage.config import Storage
+from hiradix._storage.store import Store
+
+_BYTES = 4 << 20
+
+
+def round_trip(storage: Storage) -> tuple[tuple[float, float], list[str]]:
+    """The GB/s of the write and of the read, and the store's `problems`. Raises `StorageError`."""
+    with closing(storage._workers()) as workers:
+        return storage._result(
+            workers.start("other", partial(_try, storage._open())), storage.timeout
+        )
+
+
+def _try(store: Store) -> tuple[tuple[float, float], list[str]]:
+    problems, names, data = store.problems(), [secrets.token_hex(32)], secrets.token_bytes(_BYTES)
+    sent, received = store.buffers([_BYTES, _BYTES])
+    sent.data[:] = data
+    started = time.perf_counter()
+    if not store.put(names, [sent], [_BYTES], ()):
+        raise StorageError(f"it has no room for an object of {_BYTES >> 20} MiB")
+    written = time.perf_counter()
+    sizes = store.get(names, [received])
+    read = time.perf_counter()
+    store.delete(names)
+    store.close()
+    if sizes != [_BYTES] or received.tobytes() != data:
+        raise StorageError("an object did not come back as it was written")
+    return (_BYTES / (written - started) / 1e9, _BYTES / (read - written) / 1e9), problems

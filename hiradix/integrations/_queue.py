@@ -1,0 +1,67 @@
+"""The fetches of a server's waiting requests, and how long each request waits for its own."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from hiradix._keys import Key
+from hiradix._planner.contract import Planner
+from hiradix._planner.owners.owner import Owner
+from hiradix._planner.storage.fetches import Fetch
+from hiradix._storage.config import require_seconds
+from hiradix._units import whole_number
+
+
+@dataclass(frozen=True)
+class Patience:
+    """The names and the defaults are SGLang's."""
+
+    prefetch_threshold: int = 256
+    prefetch_timeout_base: float = 1.0
+    prefetch_timeout_per_ki_token: float = 0.25
+
+    def __post_init__(self) -> None:
+        whole_number(self.prefetch_threshold, "prefetch_threshold")
+        for name in ("prefetch_timeout_base", "prefetch_timeout_per_ki_token"):
+            require_seconds(getattr(self, name), name)
+
+
+class _Waiting(NamedTuple):
+    fetch: Fetch
+    deadline: float
+
+
+class Queue:
+    def __init__(self, planner: Planner[Owner], patience: Patience) -> None:
+        self._planner, self._patience, self._size = planner, patience, planner.layout.page_size
+        self._waiting: dict[Hashable, _Waiting] = {}
+
+    def arrive(self, request: Hashable, key: Key, limit: int, now: float) -> None:
+        self.leave(request)
+        if self._planner.storage is not None:
+            fetch, patience = self._planner.storage.prefetch(key, limit, True), self._patience
+            tokens = (fetch.limit - fetch.start) * self._size
+            wait = patience.prefetch_timeout_per_ki_token * tokens / 1024
+            self._waiting[request] = _Waiting(fetch, now + patience.prefetch_timeout_base + wait)
+
+    def leave(self, request: Hashable) -> None:
+        """It was admitted or aborted."""
+        if (waiting := self._waiting.pop(request, None)) and self._planner.storage:
+            self._planner.storage.end_fetch(waiting.fetch)
+
+    def must_wait(self, request: Hashable, now: float, local: int = 0) -> bool:
+        """Changes nothing. The server has `local` tokens in a cache of its own."""
+        if (waiting := self._waiting.get(request)) is None or waiting.fetch.ready:
+            return False
+        gain = (waiting.fetch.end or waiting.fetch.limit) * self._size - local
+        return now < waiting.deadline and gain >= max(1, self._patience.prefetch_threshold)
+
+    def fetched(self, request: Hashable) -> range:
+        """The tokens by which its fetch has lengthened its hit so far. Changes nothing."""
+        if (waiting := self._waiting.get(request)) is None or not waiting.fetch.end:
+            return range(0)
+        fetch = waiting.fetch
+        hit = self._planner.match(fetch.key, fetch.end * self._size).hit
+        return range(fetch.start * self._size, hit * self._size)
