@@ -5,9 +5,12 @@ VLLM_VENV ?= .venv-vllm
 WORKERS ?= 2
 # The tests' tensors are tiny, so processes gain more than torch's threads do.
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest -n $(WORKERS) --dist worksteal
+STORES := $(CURDIR)/build/stores
+# Mooncake's clients listen on every interface, so they get a network that has only loopback.
+WITH_STORES := PATH=$(STORES)/bin:$$PATH LD_LIBRARY_PATH=$(STORES)/mooncake tests/isolated
 NATIVE := CMakeLists.txt pyproject.toml $(wildcard csrc/*)
 
-.PHONY: demo test test-slow test-sglang test-vllm lint format extension test-gpu sanitize
+.PHONY: demo test test-slow test-storage test-sglang test-vllm lint format extension test-gpu sanitize
 
 demo: .venv/.installed
 	$(BIN)/hiradix demo
@@ -17,6 +20,10 @@ test: .venv/.installed
 
 test-slow: .venv/.installed
 	$(PYTEST) -m slow $(ARGS)
+
+test-storage: .venv/.installed $(SGLANG_VENV)/.installed build/stores/.installed
+	$(WITH_STORES) env $(PYTEST) -m stores tests/storage $(ARGS)
+	$(WITH_STORES) $(SGLANG_VENV)/bin/pytest -m stores tests/sglang $(ARGS)
 
 test-sglang: $(SGLANG_VENV)/.installed
 	$(SGLANG_VENV)/bin/pytest tests/sglang $(ARGS)
@@ -59,6 +66,13 @@ sanitize: build/gpu/.installed
 
 .venv/.installed: .venv/.tools $(NATIVE)
 	$(BIN)/pip install -q --no-build-isolation --no-deps -Cbuild-dir=build/dev -e .
+	touch $@
+
+# Mooncake's wheel needs libibverbs even over TCP. Only that is put on the library path.
+build/stores/.installed:
+	micromamba create -q -y -p $(STORES) -c conda-forge valkey-server=9.1 rdma-core
+	mkdir -p $(STORES)/mooncake
+	ln -sf $(STORES)/lib/libibverbs.so.1 $(STORES)/lib/libnl-*.so.200 $(STORES)/mooncake
 	touch $@
 
 # SGLang's own requirements are those of a GPU server, so the CPU rig lists what it needs.

@@ -39,10 +39,11 @@ class Reply:
     seconds: float
     verifications: int
     """The forwards that checked a draft's tokens."""
+    storage: int = 0
 
     @property
     def cached(self):
-        return self.device + self.host
+        return self.device + self.host + self.storage
 
 
 def _free_port():
@@ -112,6 +113,12 @@ class Server:
         self.process.wait()
         self._folder.cleanup()
 
+    def shut_down(self):
+        """As a deploy does: SIGTERM to the server's first process."""
+        (server,) = psutil.Process(self.process.pid).children()
+        server.terminate()
+        self.process.wait()
+
     def require_alive(self):
         text = self.log.read_text(errors="replace")
         # After a scheduler's exception the server lingers for a while.
@@ -171,6 +178,7 @@ class Server:
             meta.get("num_retractions", 0),
             seconds,
             meta.get("spec_verify_ct", 0),
+            tiers.get("storage", 0),
         )
 
     def _abort(self, rid):

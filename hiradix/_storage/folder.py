@@ -125,6 +125,7 @@ class Folder(Store):
         if not hasattr(self._thread, "ledger"):
             self._thread.ledger = sqlite3.connect(self._root / "ledger.sqlite", 60, 0, None)
             self._thread.ledger.execute("PRAGMA synchronous = OFF")
+            self._thread.ledger.execute("PRAGMA wal_autocheckpoint = 100")  # Within its room.
         ledger: sqlite3.Connection = self._thread.ledger
         return ledger
 

@@ -162,3 +162,28 @@ def test_ranks_share_a_host_tier_only_if_they_have_the_same_head(model, start, h
     assert llm.reset_prefix_cache()
     (reply,) = generate(llm, prompts)
     assert reply.num_cached_tokens == 288 and error(ours, reply) < TOLERANCE
+
+
+@pytest.mark.parametrize(("ranks", "stages"), [(1, 1), (2, 1), (1, 2)])
+def test_a_second_engine_hits_from_storage_unless_its_weights_differ(
+    model, start, ranks, stages, tmp_path
+):
+    def hit(ours, llm):
+        (reply,) = generate(llm, [text(0, 300)])
+        assert error(ours, reply) < TOLERANCE
+        return reply.num_cached_tokens
+
+    def restart(ours):
+        ours.save_pretrained(tmp_path / "model")
+        storage = {"url": str(tmp_path), "prefetch_timeout_base": 60}
+        return start(ranks, stages, tmp_path / "model", verify="raise", storage=storage)
+
+    other = copy.deepcopy(model)
+    next(other.base_model.layers[0].parameters()).data += 0.1
+    assert [hit(ours, restart(ours)) for ours in (model, other)] == [0, 0]
+    assert hit(model, llm := restart(model)) == 288
+    other.save_pretrained(tmp_path / "model")
+    llm.collective_rpc("reload_weights")
+    before = len(list((tmp_path / "hiradix" / "objects").iterdir()))
+    generate(llm, [text(1, 300)] * 2)
+    assert len(list((tmp_path / "hiradix" / "objects").iterdir())) == before

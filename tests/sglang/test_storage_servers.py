@@ -1,0 +1,278 @@
+"""Live servers with storage, each with the canary raising."""
+
+import json
+import os
+import sqlite3
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing, contextmanager
+
+import cpu_server
+import pytest
+import stores
+from cpu_server import TOLERANCE, Model, overwrite_device, prompt
+
+from hiradix import InvalidArgumentError, UnsupportedError
+from hiradix.integrations.sglang._storage_options import read_options
+
+HOST = "--page-size 4 --enable-hierarchical-cache --hicache-ratio 3"
+
+
+def extra(folder=None, **options):
+    """A busy machine must not make a request give up its fetch."""
+    patient = {"prefetch_threshold": 32, "prefetch_timeout_base": 60}
+    place = {"file_storage_path": str(folder)} if folder else {}
+    return json.dumps(place | patient | options, separators=(",", ":"))
+
+
+def file_flags(folder):
+    return f"--hicache-storage-backend file --hicache-storage-backend-extra-config {extra(folder)}"
+
+
+def attach(server, folder, backend="file", policy=None, **options):
+    body = {
+        "hicache_storage_backend": backend,
+        "hicache_storage_backend_extra_config_json": extra(folder, **options),
+        "hicache_storage_prefetch_policy": policy,
+    }
+    return server.call("PUT", "/hicache/storage-backend", body)
+
+
+def reattach(server, folder, **options):
+    server.flush()  # It waits for the writes.
+    assert server.call("DELETE", "/hicache/storage-backend").ok
+    assert (response := attach(server, folder, **options)).ok, response.text
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    return tmp_path_factory.mktemp("storage")
+
+
+@pytest.fixture(scope="module")
+def model(folder):
+    return Model(folder / "model")
+
+
+@pytest.fixture(scope="module")
+def pair(model, folder):
+    """One has the flags, and the other the variable and smaller pools."""
+    store, options = folder / "store", f"--hicache-storage-backend-extra-config {extra()}"
+    smaller = f"{HOST} {options} --max-total-tokens 700"
+    with (
+        cpu_server.start(model, folder / "first", f"{HOST} {file_flags(store)}") as first,
+        cpu_server.start(model, folder / "second", smaller, HIRADIX_STORAGE=str(store)) as second,
+    ):
+        yield first.wait_until_ready(), second.wait_until_ready()
+
+
+@pytest.fixture
+def server(pair, folder):
+    yield pair[0]
+    reattach(pair[0], folder / "store", policy="timeout")
+
+
+def require_second_hits_what_first_computed(first, second, model):
+    cold, warm = first.generate(prompt(1), 24), first.generate(prompt(1), 4)
+    first.flush()
+    shared = second.generate(prompt(1), 4)
+    assert [(r.device, r.host, r.storage) for r in (cold, warm, shared)] == [
+        (0, 0, 0),
+        (148, 0, 0),
+        (0, 0, 148),
+    ]
+    assert shared.logprobs == warm.logprobs
+    turn = second.generate(cold.prompt + cold.output + prompt(2, 50), 4)
+    assert turn.cached == 148  # The answer adds less than the threshold.
+    assert model.worst([cold, shared, turn]) < TOLERANCE
+
+
+def test_a_second_server_hits_what_the_first_computed(pair, model):
+    require_second_hits_what_first_computed(*pair, model)
+    overwrite_device(pair[1])
+    assert pair[1].generate(prompt(1)).host == 148
+    pair[1].flush()
+    metric = pair[1].metrics()
+    assert metric("hiradix_hit_tokens_total", tier="storage") == 148
+    assert metric("hiradix_storage_bytes_total", direction="read") > 0
+    assert metric("hiradix_storage_errors_total") == metric("hiradix_storage_pending") == 0
+
+
+def test_conversations_that_another_server_has_had(pair, model):
+    replies = cpu_server.CHAT.run(pair[0], 6, 6)
+    pair[0].flush()
+    replies += cpu_server.CHAT.run(pair[1], 6, 6)
+    assert model.worst(replies) < TOLERANCE
+    assert sum(reply.storage > 0 for reply in replies) >= 6
+    pair[1].flush()
+    assert pair[1].metrics()("hiradix_host_bytes", state="held") == 0
+
+
+def test_a_flush_keeps_storage_and_a_clear_empties_it(server):
+    server.generate(prompt(3))
+    server.flush()
+    assert server.generate(prompt(3), cache_salt="other").cached == 0
+    assert server.generate(prompt(3)).storage == 148
+    server.flush()
+    assert server.call("POST", "/hicache/storage-backend/clear").ok
+    assert server.generate(prompt(3)).cached == 0
+
+
+def test_detach_and_attach(server, folder):
+    server.generate(prompt(4))
+    server.flush()
+    assert "detach it first" in attach(server, folder, "mooncake").text
+    assert server.call("DELETE", "/hicache/storage-backend").ok
+    assert server.generate(prompt(4)).cached == 0
+    server.flush()
+    assert "no storage backend 'nixl'" in attach(server, folder, "nixl").text
+    assert "cannot be used" in attach(server, folder / "first").text
+    assert attach(server, folder / "store", extra_backend_tag="other").ok
+    assert server.generate(prompt(4)).cached == 0
+    reattach(server, folder / "store")
+    assert server.generate(prompt(4)).storage == 148
+
+
+@contextmanager
+def hanging_reads(store):
+    """A reader that opens a pipe waits for its writer."""
+    files = [file for file in (store / "hiradix" / "objects").iterdir() if file.stat().st_size > 80]
+    for file in files:
+        file.unlink()
+        os.mkfifo(file)
+    try:
+        yield
+    finally:
+        for file in files:
+            pipe = os.open(file, os.O_RDWR)
+            file.unlink()
+            os.close(pipe)
+
+
+@pytest.mark.parametrize("policy", ["best_effort", "timeout", "wait_complete"])
+def test_how_long_a_request_waits_for_a_read_that_hangs(server, model, tmp_path, policy):
+    reattach(
+        server, tmp_path, policy=policy, prefetch_timeout_base=2 if policy == "timeout" else 60
+    )
+    server.generate(prompt(5))
+    server.flush()
+    errors = server.metrics()("hiradix_storage_errors_total")
+    with hanging_reads(tmp_path):
+        reply = server.generate(prompt(5), 4)
+        assert reply.cached == 0 and model.error(reply) < TOLERANCE
+        # The read is given up after 10 s, and only one policy waits for that.
+        gave_up = server.metrics()("hiradix_storage_errors_total") > errors
+        assert gave_up == (policy == "wait_complete")
+        assert policy == "best_effort" or reply.seconds > 2
+
+
+def test_aborts_during_a_prefetch_free_everything(server, tmp_path):
+    reattach(server, tmp_path, policy="wait_complete")
+    server.generate(prompt(6))
+    server.flush()
+    with hanging_reads(tmp_path), ThreadPoolExecutor(3) as pool:
+        replies = pool.map(lambda n: server.generate([*prompt(6), n], abort_after=1), (20, 21, 22))
+        assert all(reply.aborted for reply in replies)
+    server.flush()
+    metric = server.metrics()
+    assert metric("hiradix_host_bytes", state="held") == metric("hiradix_storage_pending") == 0
+
+
+def test_max_size_is_the_folders_budget(server, tmp_path):
+    reattach(server, tmp_path, max_size="3Mi")
+    with closing(sqlite3.connect(tmp_path / "hiradix" / "ledger.sqlite")) as ledger:
+        assert ledger.execute("SELECT budget FROM totals").fetchone() == (3 << 20,)
+
+
+@pytest.mark.parametrize("flush", [True, False])
+def test_after_a_weight_update_old_objects_are_out_of_reach(server, model, folder, flush):
+    def load(weights):
+        body = {"model_path": str(weights.folder), "flush_cache": flush}
+        assert (response := server.call("POST", "/update_weights_from_disk", body)).ok, (
+            response.text
+        )
+
+    other, tokens = Model(folder / "other", seed=1), prompt(f"weights {flush}")
+    server.generate(tokens)
+    server.flush()
+    load(other)
+    try:
+        replies = [server.generate(tokens, 4)]
+        assert "storage is off" in server.log.read_text()
+        time.sleep(1)
+        assert attach(server, folder / "store").ok
+        replies.append(server.generate(tokens, 4))
+        server.flush()
+        replies.append(server.generate(tokens, 4))
+    finally:
+        load(model)
+    assert [reply.cached for reply in replies] == [0, 0, 148]
+    assert other.worst(replies) < TOLERANCE
+    reattach(server, folder / "store")
+    again = server.generate(tokens, 4)
+    assert again.storage == 148 and model.error(again) < TOLERANCE
+
+
+RANKS = {
+    "identical ranks": ("--tp-size 2", {"num_key_value_heads": 1}),
+    "a pipeline": ("--pp-size 2", {"num_hidden_layers": 4}),
+}
+
+
+@pytest.mark.parametrize(("flags", "shape"), RANKS.values(), ids=RANKS)
+def test_ranks_agree_on_storage_and_finish_their_writes_at_shutdown(flags, shape, tmp_path):
+    model = Model(tmp_path / "model", "llama", **shape)
+    flags += f" --page-size 4 --hicache-size 0 --hicache-ratio 2 {file_flags(tmp_path)}"
+    env = {"RIG_LATE_RANK": "1", **cpu_server.one_core_each(2)}
+    with cpu_server.start_with("ranks", model, tmp_path / "log", flags, **env) as server:
+        replies = cpu_server.CHAT.run(server.wait_until_ready(), 4, 4)
+        server.flush()
+        replies += cpu_server.CHAT.run(server, 4, 4)
+        server.flush()
+        assert server.metrics()("hiradix_storage_errors_total") == 0
+        before = set((tmp_path / "hiradix" / "objects").iterdir())
+        server.generate(prompt(1))
+        server.shut_down()
+    assert model.worst(replies) < TOLERANCE
+    assert sum(reply.storage > 0 for reply in replies) >= 4
+    # One copy of a FULL object and a mark, or one for each stage.
+    added = set((tmp_path / "hiradix" / "objects").iterdir()) - before
+    assert len(added) == (4 if "pp" in flags.split()[0] else 2)
+    assert "Traceback" not in server.log.read_text()
+
+
+@pytest.mark.stores
+@pytest.mark.parametrize("kind", ["valkey", "mooncake"])
+def test_two_servers_share_a_remote_store(kind, model, tmp_path):
+    with getattr(stores, kind)() as daemon:
+        flags = f"{HOST} --hicache-storage-backend-extra-config {extra()}"
+        ours, env = flags, {"HIRADIX_STORAGE": daemon.url}
+        if kind == "mooncake":  # As SGLang's own cache is told of it.
+            master = {"master_server_address": daemon.url.partition("//")[2], "protocol": "tcp"}
+            config = extra(**master, local_hostname="127.0.0.1", global_segment_size=64 << 20)
+            ours = f"{HOST} --hicache-storage-backend mooncake "
+            ours += f"--hicache-storage-backend-extra-config {config}"
+        with (
+            cpu_server.start(model, tmp_path / "a", ours, **env if ours == flags else {}) as first,
+            cpu_server.start(model, tmp_path / "b", flags, **env) as second,
+        ):
+            servers = first.wait_until_ready(), second.wait_until_ready()
+            require_second_hits_what_first_computed(*servers, model)
+    assert "s3cr" not in first.log.read_text() + second.log.read_text()
+
+
+@pytest.mark.parametrize(
+    ("backend", "config", "error", "cause"),
+    [
+        ("hf3fs", None, UnsupportedError, "no storage backend 'hf3fs'"),
+        ("file", "{", InvalidArgumentError, "configuration is wrong"),
+        ("file", "[]", InvalidArgumentError, "configuration is wrong"),
+        ("file", "@/no/such/file.json", InvalidArgumentError, "No such file"),
+        ("file", '{"max_size": "lots"}', InvalidArgumentError, "max_size"),
+        ("file", '{"prefetch_timeout_base": -1}', InvalidArgumentError, "prefetch_timeout_base"),
+        ("mooncake", None, InvalidArgumentError, "MOONCAKE_MASTER"),
+    ],
+)
+def test_a_bad_configuration_is_named(backend, config, error, cause):
+    with pytest.raises(error, match=cause):
+        read_options(backend, config)

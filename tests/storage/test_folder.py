@@ -1,0 +1,202 @@
+"""One folder, several processes, and one budget."""
+
+import multiprocessing
+import os
+import random
+import sqlite3
+import stat
+import subprocess
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+
+import pytest
+from stored import A, B, fetch_and_serve, files, hit_after_restart, read_object, stored_cache, write
+from support import assert_idle, prompt, small_layout
+
+from hiradix import Namespace, StorageError
+from hiradix._storage.folder import Folder
+
+FULL_ONLY = {"layout": small_layout((None,))}
+SPAN_FILE = 20 << 10  # 256 tokens and a header, in whole blocks.
+
+
+def used(folder):
+    return sum(-(-file.stat().st_size // 4096) * 4096 for file in files(folder))
+
+
+def ledger(folder):
+    return closing(sqlite3.connect(folder / "hiradix" / "ledger.sqlite", isolation_level=None))
+
+
+def put(store, name, data):
+    (buffer,) = store.buffers([len(data)])
+    buffer.data[: len(data)] = data
+    return store.put([name], [buffer], [len(data)], ())
+
+
+def test_the_budget_stays_with_the_folder(tmp_path):
+    write(tmp_path, A, storage={"size": "200KiB"})
+    for tag in range(10, 20):
+        write(tmp_path, last := prompt(tag, 601))
+        assert used(tmp_path) <= 200 << 10
+    assert [hit_after_restart(tmp_path, tokens) for tokens in (last, A)] == [600, 0]
+    write(tmp_path, storage={"size": "50KiB"})
+    assert 0 < used(tmp_path) <= 50 << 10
+
+
+def test_tails_are_evicted_before_heads(tmp_path):
+    options = {**FULL_ONLY, "storage": {"size": 6 * SPAN_FILE + 8192}}
+    write(tmp_path, long := prompt(5, 1025), **options)
+    write(tmp_path, prompt(6, 1025), **options)
+    assert hit_after_restart(tmp_path, long, **options) == 512
+
+
+def test_a_prefix_larger_than_the_budget_keeps_its_head(tmp_path):
+    options = {**FULL_ONLY, "storage": {"size": 3 * SPAN_FILE}}
+    assert write(tmp_path, long := prompt(5, 2001), **options).storage_drops == 1
+    assert hit_after_restart(tmp_path, long, **options) == 768
+
+
+def test_a_hit_in_memory_keeps_a_prefix_in_the_folder(tmp_path):
+    with stored_cache(tmp_path, storage={"size": "200KiB"}) as cache:
+        for tag in range(10, 20):
+            for tokens in (A, prompt(tag, 601)):
+                fetch_and_serve(cache, tokens)
+                cache.synchronize()
+        assert cache.stats().storage_write_bytes < 11.1 * 608 * 64 + 11 * 5 * 80
+    assert hit_after_restart(tmp_path, A) == 600
+
+
+def test_two_writers_of_one_object_leave_a_whole_one(tmp_path):
+    name, versions = "a" * 64, [bytes([n]) * 300_000 for n in range(4)]
+
+    def work(data):
+        store, seen = Folder(str(tmp_path), None, 0), set()
+        for _ in range(50):
+            put(store, name, data)
+            seen.add(read_object(store, name))
+        return seen
+
+    with ThreadPoolExecutor(4) as pool:
+        seen = set().union(*pool.map(work, versions))
+    assert seen - {None} and seen <= {*versions, None}
+    assert [file.name for file in files(tmp_path)] == [name]
+
+
+def _content(number):
+    return f"{number:064x}", random.Random(number).randbytes(50_000 + 1000 * number)
+
+
+def _write_for_ever(folder, seed, started):
+    store, draw, deadline = Folder(folder, None, 0), random.Random(seed), time.time() + 60
+    started.set()
+    while time.time() < deadline:
+        put(store, *_content(draw.randrange(100)))
+
+
+def test_kills_in_mid_write_leave_whole_objects_within_the_budget(tmp_path):
+    budget, context = 1 << 20, multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload([__name__])
+    store, torn = Folder(str(tmp_path), budget, 0), 0
+    for round_ in range(200):
+        events = [context.Event() for _ in range(3)]
+        writers = [
+            context.Process(target=_write_for_ever, args=(str(tmp_path), 3 * round_ + n, event))
+            for n, event in enumerate(events)
+        ]
+        for writer in writers:
+            writer.start()
+        assert all(event.wait(60) for event in events)
+        time.sleep(0.01)
+        for writer in writers:
+            writer.kill()
+        for writer in writers:
+            writer.join()
+        assert used(tmp_path) <= budget
+        for name, data in map(_content, range(100)):
+            assert read_object(store, name) in (data, None)
+        torn += any(file.suffix and file.stat().st_size for file in files(tmp_path))
+        if torn >= 3 and round_ >= 10:
+            return
+    pytest.fail("no kill came in the middle of a write")
+
+
+def test_a_deleted_ledger_and_deleted_files_are_made_good(tmp_path):
+    write(tmp_path, A, B)
+    for file in (tmp_path / "hiradix").glob("ledger*"):
+        file.unlink()
+    assert hit_after_restart(tmp_path, A) == 600
+    for file in files(tmp_path)[:4]:
+        file.unlink()
+    write(tmp_path)
+    with ledger(tmp_path) as rows:
+        assert rows.execute("SELECT bytes FROM totals").fetchone() == (used(tmp_path),)
+
+
+def test_a_damaged_or_newer_ledger_is_named(tmp_path):
+    write(tmp_path / "newer", A)
+    with ledger(tmp_path / "newer") as rows:
+        rows.execute("PRAGMA user_version = 2")
+    with pytest.raises(StorageError, match="has the version 2"):
+        stored_cache(tmp_path / "newer")
+    (tmp_path / "hiradix").mkdir()
+    (tmp_path / "hiradix" / "ledger.sqlite").write_bytes(b"not a database" * 100)
+    with pytest.raises(StorageError, match=r"delete ledger\.sqlite"):
+        stored_cache(tmp_path)
+
+
+def test_files_are_private_and_say_nothing_readable(tmp_path):
+    folder, before = tmp_path / "a 'folder' ü?#", os.umask(0)
+    try:
+        with stored_cache(folder) as cache:
+            fetch_and_serve(cache, A, Namespace("the salt", "../the adapter"))
+            cache.synchronize()
+            paths = [folder, *folder.rglob("*")]
+            assert {stat.S_IMODE(path.stat().st_mode) for path in paths} == {0o600, 0o700}
+            everything = b"".join(
+                bytes(p) + (p.read_bytes() if p.is_file() else b"") for p in paths
+            )
+    finally:
+        os.umask(before)
+    for secret in (b"the salt", b"the adapter", A[5].to_bytes(8, "little"), b"%d" % A[5]):
+        assert secret not in everything
+
+
+def test_clearing_leaves_the_users_other_files(tmp_path):
+    (tmp_path / "notes.txt").write_text("mine")
+    write(tmp_path, A)
+    Folder(str(tmp_path), None, 0).clear()
+    assert not files(tmp_path) and (tmp_path / "notes.txt").read_text() == "mine"
+
+
+@pytest.fixture
+def small_disk(tmp_path):
+    subprocess.run(["mount", "-t", "tmpfs", "-o", "size=2m", "none", tmp_path], check=True)
+    yield tmp_path
+    subprocess.run(["umount", "--lazy", tmp_path], check=True)
+
+
+@pytest.mark.stores
+def test_a_folder_larger_than_its_disk_evicts(small_disk, caplog):
+    with stored_cache(small_disk, storage={"size": "1TiB"}) as cache:
+        for tag in range(60):
+            fetch_and_serve(cache, last := prompt(tag, 601))
+            cache.synchronize()
+        assert cache.stats().storage_errors == 0
+    assert "more than its disk has free" in caplog.text
+    assert hit_after_restart(small_disk, last) == 600
+
+
+@pytest.mark.stores
+def test_a_disk_that_others_have_filled_drops_writes_and_still_serves(small_disk):
+    write(small_disk, A)
+    with stored_cache(small_disk) as cache:
+        with open(small_disk / "filler", "wb", buffering=0) as filler:
+            filler.write(bytes(4 << 20))
+        assert [fetch_and_serve(cache, tokens) for tokens in (A, B)] == [600, 0]
+        assert_idle(cache)
+        assert cache.stats().storage_drops > 0
+        (small_disk / "filler").unlink()
+    assert not any(file.suffix for file in files(small_disk))
+    assert [hit_after_restart(small_disk, tokens) for tokens in (B, B)] == [0, 600]
