@@ -10,7 +10,7 @@ STORES := $(CURDIR)/build/stores
 WITH_STORES := PATH=$(STORES)/bin:$$PATH LD_LIBRARY_PATH=$(STORES)/mooncake tests/isolated
 NATIVE := CMakeLists.txt pyproject.toml $(wildcard csrc/*)
 
-.PHONY: demo test test-slow test-storage test-sglang test-vllm lint format extension test-gpu sanitize
+.PHONY: demo test test-slow test-storage test-sglang test-vllm bench-stores lint format extension test-gpu sanitize
 
 demo: .venv/.installed
 	$(BIN)/hiradix demo
@@ -24,6 +24,11 @@ test-slow: .venv/.installed
 test-storage: .venv/.installed $(SGLANG_VENV)/.installed build/stores/.installed
 	$(WITH_STORES) env $(PYTEST) -m stores tests/storage $(ARGS)
 	$(WITH_STORES) $(SGLANG_VENV)/bin/pytest -m stores tests/sglang $(ARGS)
+
+bench-stores: .venv/.installed build/stores/.installed
+	for store in valkey mooncake; do \
+		$(WITH_STORES) $(BIN)/python bench/storage.py $$store --tokens 4096 $(ARGS) || exit; \
+	done
 
 test-sglang: $(SGLANG_VENV)/.installed
 	$(SGLANG_VENV)/bin/pytest tests/sglang $(ARGS)

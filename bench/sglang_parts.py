@@ -76,13 +76,15 @@ def load(setting, server, seed, waves, answer):
     return sum(len(reply.output) for reply in replies) / (time.perf_counter() - started)
 
 
-def throughput(setting, servers):
-    """The servers take turns to go first."""
+def throughput(setting, servers, settle=False):
+    """The servers take turns to go first. To `settle`, none writes to storage in another's turn."""
     rates = {name: [] for name in servers}
     for server in servers.values():
         load(setting, server, "untimed", 1, setting.answer)
     for repeat in range(setting.repeats):
         for name in list(servers)[:: -1 if repeat % 2 else 1]:
+            for server in servers.values() if settle else ():
+                server.flush()
             rates[name].append(round(load(setting, servers[name], repeat, 2, setting.answer)))
         stock, ours = map(statistics.median, rates.values())
         yield {"tokens_per_second": rates, "ratio_of_medians": round(ours / stock, 4)}

@@ -116,7 +116,10 @@ class PrefixCache:
             ours, owner, host_bytes, verify=verify, pack=pack, group=group, engine=engine
         )
         runtime.agreement.require_same(
-            {"whether they have storage": storage and storage.close_timeout}
+            {
+                "the close_timeout of their storage, if they have any": storage
+                and storage.close_timeout
+            }
         )
         if storage is not None:
             runtime.attach_storage(

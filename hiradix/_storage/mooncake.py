@@ -25,6 +25,8 @@ _DEFAULTS = {
     "global_segment_size": "0",
     "protocol": "tcp",
 }
+# Or each transfer connects anew, and goes in small pieces.
+_ENVIRONMENT = {"MC_TCP_ENABLE_CONNECTION_POOL": "1", "MC_TCP_SLICE_SIZE": str(4 << 20)}
 
 _retired: list[Bytes] = []
 """A peer that has hung may write to a buffer long after the call failed, so its address is kept."""
@@ -41,7 +43,10 @@ class Mooncake(Store):
         self._connected: Any = None
         self._connecting = threading.Lock()
         self._registered: dict[int, Bytes] = {}
-        os.environ.setdefault("MC_TCP_ENABLE_CONNECTION_POOL", "1")  # Or each transfer connects.
+        # A call spins while it waits, and so takes a core from the client's own threads.
+        self._reading = threading.Semaphore(max(1, len(os.sched_getaffinity(0)) // 2))
+        for name, value in _ENVIRONMENT.items():
+            os.environ.setdefault(name, value)
 
     def exists(self, names: Sequence[str]) -> list[bool]:
         return [code == 1 for code in _checked(self._client().batch_is_exist(_keys(names)))]
@@ -50,7 +55,8 @@ class Mooncake(Store):
 
     def get(self, names: Sequence[str], buffers: Sequence[Bytes]) -> list[int | None]:
         addresses, sizes = [b.ctypes.data for b in buffers], list(map(len, buffers))
-        codes = self._client().batch_get_into(_keys(names), addresses, sizes)
+        with self._reading:
+            codes = self._client().batch_get_into(_keys(names), addresses, sizes)
         codes = self._transferred(codes, _MISSING, _INCOMPLETE, _SHORT_BUFFER)
         # An object that is too long has brought no bytes, and so counts as damaged.
         return [None if code in (_MISSING, _INCOMPLETE) else max(code, 0) for code in codes]

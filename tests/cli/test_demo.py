@@ -49,6 +49,8 @@ def test_json(device, dtype):
     assert report["overwritten_pages"] == report["document_pages"] == 14
     assert report["restored_bytes"] == (10 + 4 * 5) * 16 * 64 * (4 if dtype == "float32" else 2)
     assert report["moved_pages"] > 7
+    assert report["storage_run"]["cached_tokens"] == 160 and report["storage_equals_device"]
+    assert 0.6 < report["stored_bytes"] / report["restored_bytes"] < 1.01
 
 
 @pytest.mark.parametrize("tokens", [16, 104, 2300])
@@ -65,7 +67,7 @@ def test_the_table_for_a_folder_whose_name_looks_like_markup(tmp_path, kind):
     tiny_tokenizer().save_pretrained(folder)
     result = invoke("--model", folder, "--new-tokens", 2)
     assert result.exit_code == 0, result.exception
-    for expected in (str(folder), "cold", "device", "host", "tokens: yes", "Answer:"):
+    for expected in (str(folder), "cold", "device", "host", "storage", "tokens: yes", "Answer:"):
         assert expected in result.stdout
 
 

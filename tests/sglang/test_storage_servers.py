@@ -83,7 +83,7 @@ def require_second_hits_what_first_computed(first, second, model):
     ]
     assert shared.logprobs == warm.logprobs
     turn = second.generate(cold.prompt + cold.output + prompt(2, 50), 4)
-    assert turn.cached == 148  # The answer adds less than the threshold.
+    assert (turn.device, turn.storage) == (152, 0)  # The rest is less than the threshold.
     assert model.worst([cold, shared, turn]) < TOLERANCE
 
 
@@ -96,16 +96,6 @@ def test_a_second_server_hits_what_the_first_computed(pair, model):
     assert metric("hiradix_hit_tokens_total", tier="storage") == 148
     assert metric("hiradix_storage_bytes_total", direction="read") > 0
     assert metric("hiradix_storage_errors_total") == metric("hiradix_storage_pending") == 0
-
-
-def test_conversations_that_another_server_has_had(pair, model):
-    replies = cpu_server.CHAT.run(pair[0], 6, 6)
-    pair[0].flush()
-    replies += cpu_server.CHAT.run(pair[1], 6, 6)
-    assert model.worst(replies) < TOLERANCE
-    assert sum(reply.storage > 0 for reply in replies) >= 6
-    pair[1].flush()
-    assert pair[1].metrics()("hiradix_host_bytes", state="held") == 0
 
 
 def test_a_flush_keeps_storage_and_a_clear_empties_it(server):
@@ -213,6 +203,17 @@ def test_after_a_weight_update_old_objects_are_out_of_reach(server, model, folde
     assert again.storage == 148 and model.error(again) < TOLERANCE
 
 
+def test_conversations_that_another_server_has_had(pair, model):
+    """Last, because the servers then store their windows a little before a prompt's end."""
+    replies = cpu_server.CHAT.run(pair[0], 6, 6)
+    pair[0].flush()
+    replies += cpu_server.CHAT.run(pair[1], 6, 6)
+    assert model.worst(replies) < TOLERANCE
+    assert sum(reply.storage > 0 for reply in replies) >= 6
+    pair[1].flush()
+    assert pair[1].metrics()("hiradix_host_bytes", state="held") == 0
+
+
 RANKS = {
     "identical ranks": ("--tp-size 2", {"num_key_value_heads": 1}),
     "a pipeline": ("--pp-size 2", {"num_hidden_layers": 4}),
@@ -235,9 +236,9 @@ def test_ranks_agree_on_storage_and_finish_their_writes_at_shutdown(flags, shape
         server.shut_down()
     assert model.worst(replies) < TOLERANCE
     assert sum(reply.storage > 0 for reply in replies) >= 4
-    # One copy of a FULL object and a mark, or one for each stage.
+    # One copy of its only object, or one for each stage.
     added = set((tmp_path / "hiradix" / "objects").iterdir()) - before
-    assert len(added) == (4 if "pp" in flags.split()[0] else 2)
+    assert len(added) == 1 + flags.startswith("--pp-size")
     assert "Traceback" not in server.log.read_text()
 
 

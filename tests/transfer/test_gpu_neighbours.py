@@ -5,6 +5,7 @@ import ctypes
 import gc
 import subprocess
 import sys
+import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -24,7 +25,7 @@ from support import (
     stall,
 )
 
-from hiradix import InvalidArgumentError, Layout
+from hiradix import InvalidArgumentError, Layout, Storage
 from hiradix._transfer.torch_engine import TorchEngine
 
 pytestmark = pytest.mark.gpu
@@ -145,6 +146,27 @@ def test_another_thread_makes_a_cache_and_steps_beside_a_capture():
     torch.cuda.empty_cache()
     with capturing(torch.cuda.Stream()):
         in_thread(work)
+
+
+@pytest.mark.parametrize("verify", ["off", "raise"])
+def test_storage_starts_a_backup_and_writes_beside_a_capture(tmp_path, verify):
+    options = {"device": "cuda", "verify": verify, "storage": Storage(tmp_path, model="m")}
+    with small_cache(**options) as cache:
+        context = cache._context
+        context.requests.owner.backups.offer = lambda request: None
+        context.requests.owner.backups.top_up_reserve = lambda: None
+        context.runtime.poll = lambda **_: []
+        serve(cache, A)
+        assert cache.stats().backups + cache.capacity().copies_in_flight == 0
+        with capturing(torch.cuda.Stream()):
+            del context.runtime.poll
+            deadline = time.monotonic() + 30
+            while not context.stats.storage_writes and time.monotonic() < deadline:
+                time.sleep(0.01)
+            assert context.stats.storage_writes
+    with small_cache(**options) as cache:
+        assert cache.prefetch([*A, 0]).wait(30)
+        assert serve(cache, [*A, 0]).storage_hit == len(A)
 
 
 @pytest.mark.parametrize("engine", [IN_WAVES, TorchEngine], ids=["cuda", "torch"])

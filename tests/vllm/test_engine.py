@@ -181,7 +181,8 @@ def test_a_second_engine_hits_from_storage_unless_its_weights_differ(
     other = copy.deepcopy(model)
     next(other.base_model.layers[0].parameters()).data += 0.1
     assert [hit(ours, restart(ours)) for ours in (model, other)] == [0, 0]
-    assert hit(model, llm := restart(model)) == 288
+    llm = restart(model)
+    assert hit(model, llm) == 288
     other.save_pretrained(tmp_path / "model")
     llm.collective_rpc("reload_weights")
     before = len(list((tmp_path / "hiradix" / "objects").iterdir()))

@@ -4,9 +4,10 @@ import threading
 import time
 
 import pytest
-from scheduled import BLOCK, HYBRID, WINDOW, Engine, layer, recurrent, traffic
+import torch
+from deployments import latent
+from scheduled import BLOCK, HYBRID, WINDOW, Engine, recurrent, traffic
 from vllm.lora.request import LoRARequest
-from vllm.v1.kv_cache_interface import MLAAttentionSpec
 
 from hiradix import InvalidArgumentError
 from hiradix.integrations.vllm._options import parse_options
@@ -56,8 +57,8 @@ def test_traffic_that_another_engine_has_had(tmp_path, options):
 
 
 def test_identical_workers_store_one_copy(tmp_path):
-    latent = [layer(None, MLAAttentionSpec, num_kv_heads=1, head_size=576)] * 2
-    engine = StoringEngine(tmp_path, latent, ranks=2, remote=True)
+    layers = [latent(None, BLOCK, 576, torch.bfloat16, max_tp_shards=1)] * 2
+    engine = StoringEngine(tmp_path, layers, ranks=2, remote=True)
     try:
         engine.serve(A)
         engine.planner.flush()

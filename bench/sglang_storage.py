@@ -1,0 +1,86 @@
+"""Storage under a live SGLang on a GPU: what it costs without reuse, and saves after a restart.
+
+    python bench/sglang_storage.py FOLDER [--deadline SECONDS]
+
+The servers are those of sglang_compare.py, with Gemma-3-4B's widths and random weights. The store
+is a temporary folder in FOLDER, which also gets results.json and the servers' logs.
+"""
+
+import argparse
+import json
+import random
+import statistics
+import tempfile
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+from sglang_compare import describe, gpu, model_of
+from sglang_parts import throughput, warm_up
+from sglang_server import Server, random_tokens
+from sglang_setting import VOCABULARY, Setting
+
+PROMPTS = 4
+
+
+def run(setting, folder, scratch, deadline):
+    """Yields a name and a result."""
+    launch = setting.launches["hiradix_64"]
+    model, rng = model_of(launch, scratch), random.Random(1)
+    prompts = [random_tokens(rng, setting.prefix + 32, VOCABULARY) for _ in range(PROMPTS)]
+    storage = {"HIRADIX_STORAGE": str(scratch), "SGLANG_HICACHE_FILE_BACKEND_MAX_SIZE": "20Gi"}
+
+    def start(name, env):
+        line, left = f"{launch.line} --enable-metrics", deadline - time.monotonic()
+        return Server(model, line, folder / f"{name}.log", env, left)
+
+    def prepare(server):
+        describe(server.wait_until_ready(), launch, "cuda")
+        warm_up(setting, server, launch)
+        server.flush()
+
+    with start("off", {}) as off, start("on", storage) as on, ThreadPoolExecutor(2) as pool:
+        list(pool.map(prepare, (off, on)))
+        for result in throughput(setting, {"off": off, "on": on}, settle=True):
+            yield "throughput", result
+        metric = on.metrics()
+        names = ("bytes", "seconds", "operations", "drops", "errors")
+        yield "writes", {name: metric(f"hiradix_storage_{name}_total") for name in names}
+        cold = [off.generate(prompt).seconds for prompt in prompts]
+        warm = []
+        for prompt in prompts:
+            warm.append([on.generate(prompt) for _ in range(2)][1])
+            on.flush()
+        on.shut_down()
+    with start("restarted", storage) as server:
+        prepare(server)
+        stored = [server.generate(prompt) for prompt in prompts]
+    seconds = [reply.seconds for reply in stored]
+    yield (
+        "first_token",
+        {
+            "cold_ms": [round(1e3 * s) for s in cold],
+            "storage_ms": [round(1e3 * s) for s in seconds],
+            "storage_tokens": [reply.storage for reply in stored],
+            "equal_logprobs": [a.logprobs == b.logprobs for a, b in zip(warm, stored, strict=True)],
+            "cold_over_storage": statistics.median(cold) / statistics.median(seconds),
+        },
+    )
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("folder", type=Path)
+    parser.add_argument("--deadline", type=float, default=1200, help="seconds until servers stop")
+    args = parser.parse_args()
+    args.folder.mkdir(parents=True, exist_ok=True)
+    results, deadline = {"gpu": gpu()[0]}, time.monotonic() + args.deadline
+    with tempfile.TemporaryDirectory(dir=args.folder) as scratch:
+        for name, result in run(Setting(), args.folder, Path(scratch), deadline):
+            results[name] = result
+            (args.folder / "results.json").write_text(json.dumps(results, indent=1))
+            print(f"{name}: {json.dumps(result)}", flush=True)
+
+
+if __name__ == "__main__":
+    main()
