@@ -16,11 +16,12 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from sglang_compare import describe, gpu, model_of
-from sglang_parts import throughput, warm_up
+from sglang_parts import load, throughput
 from sglang_server import Server, random_tokens
 from sglang_setting import VOCABULARY, Setting
 
-PROMPTS = 4
+PROMPTS = 6
+"""The first warms each path up, and is not counted."""
 
 
 def run(setting, folder, scratch, deadline):
@@ -36,7 +37,7 @@ def run(setting, folder, scratch, deadline):
 
     def prepare(server):
         describe(server.wait_until_ready(), launch, "cuda")
-        warm_up(setting, server, launch)
+        load(setting, server, "warm", 1, 8)
         server.flush()
 
     with start("off", {}) as off, start("on", storage) as on, ThreadPoolExecutor(2) as pool:
@@ -46,7 +47,7 @@ def run(setting, folder, scratch, deadline):
         metric = on.metrics()
         names = ("bytes", "seconds", "operations", "drops", "errors")
         yield "writes", {name: metric(f"hiradix_storage_{name}_total") for name in names}
-        cold = [off.generate(prompt).seconds for prompt in prompts]
+        cold = [off.generate(prompt).seconds for prompt in prompts][1:]
         warm = []
         for prompt in prompts:
             warm.append([on.generate(prompt) for _ in range(2)][1])
@@ -55,7 +56,7 @@ def run(setting, folder, scratch, deadline):
     with start("restarted", storage) as server:
         prepare(server)
         stored = [server.generate(prompt) for prompt in prompts]
-    seconds = [reply.seconds for reply in stored]
+    seconds = [reply.seconds for reply in stored][1:]
     yield (
         "first_token",
         {

@@ -91,9 +91,10 @@ def uncache(files):
 
 
 def direct_reader(files, threads):
-    buffers = [
-        mmap.mmap(-1, max(f.stat().st_size for f in files) + 4095 & ~4095) for _ in range(threads)
-    ]
+    size = max(file.stat().st_size for file in files) + 4095 & ~4095
+    buffers = [mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE) for _ in range(threads)]
+    for buffer in buffers:  # As hiradix's are.
+        buffer.madvise(mmap.MADV_HUGEPAGE)
 
     def read(thread):
         for path in files[thread::threads]:

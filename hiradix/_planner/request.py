@@ -31,6 +31,7 @@ class Request:
         self.hold = Hold(found.path[-1] if found.path else NOWHERE, (), hints)
         self.holders = 0
         self.admitted = False
+        self.saved: Sequence[int] = ()  # The ends that storage has been offered.
         self.fetched = 0  # The pages of its hit that were counted as storage's.
         self.resumes: Sequence[Resume] = ()
         self.snapshots: Sequence[Snapshot] = ()

@@ -9,10 +9,12 @@ from __future__ import annotations
 
 import errno
 import fcntl
+import json
 import os
 import re
 import shutil
 import sqlite3
+import threading
 import time
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import closing, contextmanager, suppress
@@ -25,6 +27,7 @@ from hiradix._storage.store import BLOCK, Bytes, Store
 _VERSION = 1
 _FILE = re.compile(r"([0-9a-f]{64})(\.part)?")
 _LEDGER_ROOM = 1 << 20  # On a disk that is quite full, not even an eviction could be recorded.
+_READS = 4  # The other threads check and copy meanwhile. In step, all would leave the disk idle.
 _SCHEMA = (
     "CREATE TABLE objects (name TEXT PRIMARY KEY, bytes INTEGER, used INTEGER) WITHOUT ROWID",
     "CREATE INDEX by_use ON objects (used)",
@@ -43,9 +46,13 @@ class Folder(Store):
         # The user's folder may have other files, and be open to others.
         self._root = Path(path).expanduser().absolute() / "hiradix"
         self._objects, self._min_free = f"{self._root}/objects/", min_free + _LEDGER_ROOM
+        self._lock = f"{self._root}/lock"
+        self._reading = threading.Semaphore(_READS)
         try:
             self._make_private()
             self._direct = self._direct_flag()
+            with self._locked():
+                self._ledger().execute("PRAGMA journal_mode = WAL")
             with self._transaction() as ledger:
                 self._start_ledger(ledger, size)
                 self._reconcile(ledger)
@@ -59,12 +66,10 @@ class Folder(Store):
             ) from error
 
     def exists(self, names: Sequence[str]) -> list[bool]:
-        # One call for many names, as each `stat` would wait for the GIL again.
-        known: set[str] = set()
-        for start in range(0, len(names), 512):
-            batch = names[start : start + 512]
-            query = f"SELECT group_concat(name) FROM objects WHERE name IN ({_marks(batch)})"
-            known.update((self._ledger().execute(query, batch).fetchone()[0] or "").split(","))
+        # One row for all names, as each further call would wait for the GIL again.
+        query = "SELECT group_concat(name) FROM json_each(?) CROSS JOIN objects ON name = value"
+        (found,) = self._ledger().execute(query, (json.dumps(names),)).fetchone()
+        known = set((found or "").split(","))
         return [name in known and os.access(self._objects + name, os.F_OK) for name in names]
 
     def touch(self, names: Sequence[str]) -> list[bool]:
@@ -72,8 +77,8 @@ class Folder(Store):
         present = [name for name, there in zip(names, found, strict=True) if there]
         if present:
             with self._transaction() as ledger:
-                uses = enumerate(present, time.time_ns())
-                ledger.executemany("UPDATE objects SET used = ? WHERE name = ?", uses)
+                update = "UPDATE objects SET used = ? + key FROM json_each(?) WHERE name = value"
+                ledger.execute(update, (time.time_ns(), json.dumps(present)))
         return found
 
     def get(self, names: Sequence[str], buffers: Sequence[Bytes]) -> list[int | None]:
@@ -114,7 +119,7 @@ class Folder(Store):
     def _direct_flag(self) -> int:
         """Direct I/O keeps objects from pushing all else out of the page cache."""
         try:
-            os.close(os.open(self._root / "lock", os.O_CREAT | os.O_RDWR | os.O_DIRECT, 0o600))
+            os.close(os.open(self._lock, os.O_CREAT | os.O_RDWR | os.O_DIRECT, 0o600))
         except OSError as error:
             if error.errno != errno.EINVAL:
                 raise
@@ -130,14 +135,20 @@ class Folder(Store):
         return ledger
 
     @contextmanager
-    def _transaction(self) -> Iterator[sqlite3.Connection]:
+    def _locked(self) -> Iterator[None]:
         """Writers queue at a lock of our own. At SQLite's they would sleep and try again."""
-        with open(self._root / "lock", "rb", buffering=0) as lock:
+        lock = os.open(self._lock, os.O_RDONLY)
+        try:
             fcntl.flock(lock, fcntl.LOCK_EX)
-            with self._ledger() as ledger:
-                ledger.execute("PRAGMA journal_mode = WAL")
-                ledger.execute("BEGIN IMMEDIATE")
-                yield ledger
+            yield
+        finally:
+            os.close(lock)
+
+    @contextmanager
+    def _transaction(self) -> Iterator[sqlite3.Connection]:
+        with self._locked(), self._ledger() as ledger:
+            ledger.execute("BEGIN IMMEDIATE")
+            yield ledger
 
     def _start_ledger(self, ledger: sqlite3.Connection, size: int | None) -> None:
         (version,) = ledger.execute("PRAGMA user_version").fetchone()
@@ -183,7 +194,8 @@ class Folder(Store):
 
     def _remove(self, ledger: sqlite3.Connection, name: str) -> None:
         for suffix in (".part", ""):  # In this order, or a rename could slip between the two.
-            Path(self._objects + name + suffix).unlink(missing_ok=True)
+            with suppress(FileNotFoundError):
+                os.unlink(self._objects + name + suffix)
         ledger.execute("DELETE FROM objects WHERE name = ?", (name,))
 
     def _read(self, name: str, buffer: Bytes) -> int | None:
@@ -192,7 +204,8 @@ class Folder(Store):
         except FileNotFoundError:
             return None
         try:
-            return os.readv(file, [buffer.data])
+            with self._reading:
+                return os.readv(file, [buffer.data])
         finally:
             os.close(file)
 
@@ -204,8 +217,8 @@ class Folder(Store):
             if not os.path.samestat(os.fstat(part), os.stat(path + ".part")):
                 return True
             with self._transaction() as ledger:
-                Path(path).unlink(missing_ok=True)
-                ledger.execute("DELETE FROM objects WHERE name = ?", (name,))
+                if ledger.execute("DELETE FROM objects WHERE name = ?", (name,)).rowcount:
+                    Path(path).unlink(missing_ok=True)
                 if not self._make_room(ledger, blocks, chain):
                     self._remove(ledger, name)
                     return False
@@ -225,7 +238,3 @@ class Folder(Store):
         finally:
             os.close(part)
         return True
-
-
-def _marks(values: Sequence[str]) -> str:
-    return ",".join("?" * len(values))

@@ -20,7 +20,7 @@ def last_end(plan: Search, exists: Exists) -> int:
         spans = chain.cut(FULL, range(first, limit - limit % chain.span))
         gaps = (item for item, there in zip(spans, exists(spans), strict=True) if not there)
         limit = next((item.end - 1 for item in gaps), limit)
-    for end in _candidates(plan, limit, exists):
+    for end in _candidates(plan, limit, exists) if limit >= plan.least else ():
         if all(exists(_own_objects(plan, end))):
             return end
     return 0
@@ -29,9 +29,9 @@ def last_end(plan: Search, exists: Exists) -> int:
 def _candidates(plan: Search, limit: int, exists: Exists) -> Iterator[int]:
     """The last first. It asks about a span's pages only when no later span has an end."""
     chain = plan.chain
-    starts = range(plan.hit - plan.hit % chain.span, limit, chain.span)[::-1]
+    starts = range((plan.least - 1) // chain.span * chain.span, limit, chain.span)[::-1]
     for start, marked in zip(starts, exists([chain.mark(s + 1) for s in starts]), strict=True):
-        ends = range(min(start + chain.span, limit), max(start, plan.hit), -1)
+        ends = range(min(start + chain.span, limit), max(start, plan.least - 1), -1)
         if ends and not _own_objects(plan, ends[0], last_only=True):
             yield ends[0]
         if marked:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import mmap
 import threading
 from abc import ABC, abstractmethod
@@ -73,4 +74,6 @@ class Store(ABC):
 
     def _new_staging(self, size: int) -> Bytes:
         memory = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
+        with contextlib.suppress(OSError):  # Only speed depends on it.
+            memory.madvise(mmap.MADV_HUGEPAGE)
         return np.frombuffer(memory, np.uint8)

@@ -110,8 +110,8 @@ class Fetches:
     def _search(self, fetch: Fetch, *, again: bool = False) -> None:
         found = self._radix.lookup(fetch.key, fetch.limit)
         fetch.jobs, fetch.searches = fetch.jobs + 1, fetch.searches + (not again)
-        chain = self.running[fetch]
-        plan = Search(self._jobs.new_id(), chain, found.hit, found.stored, fetch.limit)
+        chain, least = self.running[fetch], max(found.hit + 1, fetch.start + self._least)
+        plan = Search(self._jobs.new_id(), chain, found.hit, found.stored, least, fetch.limit)
         self._jobs.start(plan, partial(self._searched, fetch))
 
     def _searched(self, fetch: Fetch, result: StorageResult) -> None:

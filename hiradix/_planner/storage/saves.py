@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 
@@ -46,7 +46,7 @@ class _Batch:
 
 
 class Saves:
-    """No prefix of fewer than `least` pages is saved."""
+    """A request's end is saved only if it adds `least` pages to the one before it."""
 
     def __init__(
         self, residency: Residency, ledger: Ledger, jobs: Jobs, stats: Stats, span: int, least: int
@@ -92,8 +92,12 @@ class Saves:
             self._begin(request, end, resumes)
         self._write_what_is_right(checks)
         most = most_in_flight(self._residency.arena.capacity)
-        for save in [save for save in self._saves if save.missing]:
-            while save.missing and (not self.pins or sum(self.pins.values()) < most):
+
+        def has_room() -> bool:
+            return not self.pins or sum(self.pins.values()) < most
+
+        for save in [save for save in self._saves if save.missing] if has_room() else ():
+            while save.missing and has_room():
                 if not self._pin_batch(save, min(most, BATCH_BYTES), checks):
                     break
             if not save.missing:
@@ -101,6 +105,21 @@ class Saves:
         self._write_what_is_right(checks)
 
     def _begin(self, request: Request, end: int, resumes: Sequence[Resume]) -> None:
+        ends: list[int] = []
+        for page in sorted(self._worth_storing(request, end, resumes)):
+            if page >= self._least + (ends[-1] if ends else 0):
+                ends.append(page)
+        if set(ends) <= set(request.saved):
+            return
+        request.saved, chain = ends, Chain(request.key, self._layout, self._span, ends[-1])
+        objects = {item for page in ends for item in (*chain.objects(page), chain.mark(page))}
+        order = sorted(objects, key=lambda item: (item.component <= FULL, -item.start, item))
+        self._saves[save := _Save(request.key, ends, order)] = None
+        self._jobs.start(Write(self._jobs.new_id(), (), order), partial(self._asked, save))
+
+    def _worth_storing(
+        self, request: Request, end: int, resumes: Sequence[Resume]
+    ) -> Iterator[int]:
         found, states = self._radix.lookup(request.key, end), self._layout._states
         if states:
             nodes = [n for n in found.path if request.found.hit <= n.end <= end]
@@ -108,16 +127,10 @@ class Saves:
         else:
             branches = {node.end for node in found.path if len(node.children) > 1}
             resumes = [r for r in resumes if r.is_end or r.last in branches]
-        ends = set()
-        for resume in resumes:  # The first page serves more next turns, if its window was kept.
-            ends.update([page for page in resume[:2] if self._can_resume(found, page)][:1])
-        if not ends:
-            return
-        chain = Chain(request.key, self._layout, self._span, max(ends))
-        objects = {item for page in ends for item in (*chain.objects(page), chain.mark(page))}
-        order = sorted(objects, key=lambda item: (item.component <= FULL, -item.start, item))
-        self._saves[save := _Save(request.key, sorted(ends), order)] = None
-        self._jobs.start(Write(self._jobs.new_id(), (), order), partial(self._asked, save))
+        for first, last, *_ in resumes:
+            # The first serves more next turns. Each further end costs about a span of writes.
+            pages = [page for page in (first, last) if self._can_resume(found, page)]
+            yield from pages[: 1 + (last - first > self._span)]
 
     def _can_resume(self, found: Lookup, page: int) -> bool:
         return self._least <= page <= found.stored and (

@@ -264,9 +264,10 @@ class HiradixCache(StorageCalls):
 
     def _poll(self, *, wait: bool = False) -> None:
         failed, in_flight = self.planner.stats.failed_copies, len(self.planner.ledger.in_flight)
-        self._changed |= self.runtime.storage_busy
+        errors = self.planner.stats.storage_errors
         self._changed |= bool(self.runtime.poll(copies=wait, checks=wait))
         self._changed |= len(self.planner.ledger.in_flight) < in_flight
+        self._changed |= self.planner.stats.storage_errors > errors
         if self.planner.stats.failed_copies > failed:
             for hold in self.planner.holds.taken:
                 # A running request has read pages that were never written.
