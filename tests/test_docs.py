@@ -32,6 +32,11 @@ def test_a_pages_examples_leave_tokens_cached(name, monkeypatch):
     assert caches[-1].capacity().device["full"].evictable > 0
 
 
+def test_the_storage_example_hits_after_a_restart(monkeypatch):
+    _, (cache,) = run_examples("docs/storage.md", monkeypatch)
+    assert cache.stats().hit_storage == 992
+
+
 def test_the_replay_example_hits(monkeypatch):
     scope, _ = run_examples("docs/replay.md", monkeypatch)
     assert scope["replayer"].finish()["hit_rate"] > 0.1
