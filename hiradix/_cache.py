@@ -122,9 +122,7 @@ class PrefixCache:
             }
         )
         if storage is not None:
-            runtime.attach_storage(
-                replace(storage, model=_shard_of(storage.model, layout)), identical_ranks
-            )
+            runtime.attach_storage(storage, identical_ranks, tokens=layout.context_parallel)
         with torch.inference_mode():
             for raw in chain.from_iterable(ours.raw):
                 raw[0] = 0
@@ -283,7 +281,7 @@ class PrefixCache:
             runtime.storage.turn_off(None if model else "flush() was not told the model's weights")
         runtime.planner.flush()
         if runtime.storage and model is not None:
-            runtime.storage.rename(_shard_of(model, self.layout))
+            runtime.storage.rename(model)
 
     def _acquire(self, key: Key, chunk: int | None, hints: Hints, made: list[Lease]) -> Lease:
         requests = self._context.polled()
@@ -343,12 +341,6 @@ class PrefixCache:
     def _backup(self) -> None:
         self._context.polled().owner.back_up_all()
         self._context.runtime.executor.finish_queueing()
-
-
-def _shard_of(model: str, layout: Layout) -> str:
-    """With the canary on, the stored layout does not say which tokens a rank has."""
-    size, rank = layout.context_parallel
-    return f"{rank}/{size} {model}"
 
 
 def _unpack(batch: Iterable[tuple[Lease, TokensLike]]) -> tuple[list[Lease], Tokens, list[int]]:

@@ -99,11 +99,18 @@ class Runtime(Generic[AnyOwner]):
         return self.planner.storage is not None and self.planner.storage.pending > 0
 
     def attach_storage(
-        self, storage: Storage, identical: int = 1, least_tokens: int = 0
+        self,
+        storage: Storage,
+        identical: int = 1,
+        least_tokens: int = 0,
+        tokens: tuple[int, int] = (1, 0),
     ) -> StorageExecutor:
-        """A collective call, which fails on all ranks or on none. It has no storage."""
+        """A collective call, which fails on all ranks or on none. It has no storage.
+
+        `identical` and `tokens` are those of its `Shard`.
+        """
         group, host = self._group, self.executor.memory.host
-        shard = Shard(self.agreement.rank, group.size() if group else 1, identical)
+        shard = Shard(self.agreement.rank, group.size() if group else 1, identical, tokens)
         arena = self.pools.layout, host.bytes.numpy(), host.shape.plane_bytes
 
         def start() -> StorageExecutor:

@@ -24,7 +24,7 @@ class HostPages(NamedTuple):
 
 @dataclass(frozen=True)
 class Search:
-    """Find the last page from `least` to `limit` at which the store can add a resume to what is cached.
+    """Find the last page from `least` to `limit` at which the store lets a request resume.
 
     The cache has all that resuming at `hit` needs, and FULL up to `stored`.
     """

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import os
+import re
 from concurrent.futures import Future, wait
 from dataclasses import KW_ONLY, dataclass
 from numbers import Real
 from typing import TypeVar
 from urllib.parse import parse_qsl, unquote, urlsplit
 
-from hiradix._errors import InvalidArgumentError, StorageError
+from hiradix._errors import InvalidArgumentError, StorageError, UnsupportedError
 from hiradix._layout import Layout
 from hiradix._objects import span_pages
 from hiradix._storage.store import Store
@@ -19,6 +20,11 @@ from hiradix._units import parse_size
 T = TypeVar("T")
 
 _SCHEMES = ("valkey", "valkeys", "mooncake")
+_MISTYPED = re.compile(
+    rf"\s*({'|'.join(_SCHEMES)})(:|//)|[^/]*:.*@", re.I
+)  # It may have a password.
+_DAY = 86400
+_SECONDS_TO_OPEN = 60  # Each rank compares a folder's files with its ledger, one after the other.
 
 
 @dataclass(frozen=True, repr=False)
@@ -50,10 +56,16 @@ class Storage:
         if self.size is not None and not parse_size(self.size, "the storage's size"):
             raise InvalidArgumentError("the storage's size must be above 0")
         parse_size(self.min_free, "min_free")
-        for name in ("timeout", "close_timeout"):
-            require_seconds(getattr(self, name), name)
+        require_seconds(self.timeout, "timeout")
+        require_seconds(self.close_timeout, "close_timeout")
+        if not self.timeout or max(self.timeout, self.close_timeout) > _DAY:
+            raise InvalidArgumentError("timeout must be above 0, and neither timeout above a day")
         if self._scheme:
             self._check_url()
+        elif _MISTYPED.match(self._url):
+            raise InvalidArgumentError(
+                "the storage's url looks like a URL without its ://. For a folder, start it with ./"
+            )
 
     def __repr__(self) -> str:
         return f"Storage({self._place!r}, model={self.model!r}, size={self.size!r})"
@@ -82,7 +94,7 @@ class Storage:
 
     def _describe(self, error: BaseException) -> str:
         """A store's error, for a log."""
-        text = f"{type(error).__name__}: {error}"
+        text = str(error) if isinstance(error, StorageError) else f"{type(error).__name__}: {error}"
         if password := self._password:
             text = text.replace(password, "***").replace(unquote(password), "***")
         return text
@@ -91,11 +103,19 @@ class Storage:
         """Of a call to the store, which may hang."""
         if not wait([call], seconds).done:
             cause = f"it has not answered within {seconds:g} s"
-        elif (error := call.exception()) is not None:
+        elif isinstance(error := call.exception(), UnsupportedError):
+            raise error
+        elif error is not None:
             cause = self._describe(error)
         else:
             return call.result()
         raise StorageError(f"the store {self._place!r} has failed: {cause}")
+
+    def _full_name(self, model: str) -> str:
+        return model
+
+    def _open_on(self, workers: Workers) -> Store:
+        return self._result(workers.start("other", self._open), max(self.timeout, _SECONDS_TO_OPEN))
 
     def _open(self) -> Store:
         """It does not connect yet, so that a server starts while its store is down."""

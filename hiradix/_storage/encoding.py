@@ -40,6 +40,8 @@ class Shard(NamedTuple):
     rank: int = 0
     ranks: int = 1
     identical: int = 1
+    tokens: tuple[int, int] = (1, 0)
+    """A `Layout.context_parallel`, for a rank that may have no group."""
 
 
 def fingerprint(model: str, layout: Layout, shard: Shard, *, pack: bool) -> bytes:
@@ -55,7 +57,7 @@ def fingerprint(model: str, layout: Layout, shard: Shard, *, pack: bool) -> byte
         for c, page in zip(layout.components, PageFormat.of(layout), strict=True)
     ]
     place = [shard.rank // run, shard.ranks // run, sharers if differs else 1]
-    facts = [model, layout.page_size, place, components]
+    facts = [model, layout.page_size, shard.tokens, place, components]
     return hashlib.sha256(json.dumps(facts).encode()).digest()
 
 

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import logging
+import math
 import os
 import time
 import weakref
@@ -66,14 +68,16 @@ class StorageExecutor:
         *,
         pack: bool,
     ) -> None:
-        self.storage, self.store, self.workers = storage, storage._open(), storage._workers()
+        self.storage, self.workers = storage, storage._workers()
+        weakref.finalize(self, self.workers.close)
+        self.store = storage._open_on(self.workers)
         self._arena, self._plane_bytes, self._pack = arena, plane_bytes, pack
         self._formats, self._sharers = PageFormat.of(layout), sharers_of(layout)
         self._fingerprint_of = partial(fingerprint, layout=layout, shard=shard, pack=pack)
-        self._fingerprint: bytes | None = self._fingerprint_of(storage.model)
+        self._fingerprint: bytes | None = None
+        self.rename(storage.model)
         self._lanes = {lane: _Lane() for lane in LANES}
         self._process, self._quiet_until = os.getpid(), 0.0
-        weakref.finalize(self, self.workers.close)
 
     @property
     def is_on(self) -> bool:
@@ -85,7 +89,7 @@ class StorageExecutor:
 
     def rename(self, model: str) -> None:
         """Later plans are for these weights."""
-        self._fingerprint = self._fingerprint_of(model)
+        self._fingerprint = self._fingerprint_of(self.storage._full_name(model))
 
     def turn_off(self, reason: str | None) -> None:
         """Every later plan fails at once."""
@@ -115,7 +119,7 @@ class StorageExecutor:
         tasks, lane = Tasks(plan, self.store, *ours), self._lanes[plan.lane]
         futures: list[Future[StorageResult]] = []
         lane.jobs.append(_Job(tasks, futures))  # First, so that `drain` finds it in any case.
-        tasks.abandoned = not self.is_on
+        tasks.abandoned = not self.is_on or self._hangs(lane)  # Or its queue would only grow.
         run = partial(self._run, lane, tasks, self.workers.now())
         for stage in () if tasks.abandoned else (tasks.side_by_side(), tasks.afterwards()):
             after = tuple(futures)
@@ -125,8 +129,7 @@ class StorageExecutor:
         """The results that have come in, in order. Each is returned once."""
         lane, results = self._lanes[name], []
         forked = bool(lane.jobs) and os.getpid() != self._process  # A child has no threads.
-        since = min(list(lane.running.values()), default=None)
-        hangs = since is not None and self.workers.now() - since > self.storage.timeout
+        hangs = self._hangs(lane)
         while lane.jobs:
             tasks, futures = lane.jobs[0]
             if not tasks.abandoned and all(future.done() for future in futures):
@@ -161,9 +164,15 @@ class StorageExecutor:
     def close(self) -> None:
         self.drain()
         self._arena = self._arena[:0].copy()  # A task that hangs must not keep the host tier.
-        if os.getpid() == self._process and not any(l.running for l in self._lanes.values()):  # noqa: E741
-            self.store.close()
+        idle = not any(lane.running for lane in self._lanes.values())
+        if idle and os.getpid() == self._process:
+            with contextlib.suppress(StorageError):
+                self.call(lambda store: store.close(), min(self.storage.close_timeout, 2))
         self.workers.close()
+
+    def _hangs(self, lane: _Lane) -> bool:
+        since = min(list(lane.running.values()), default=math.inf)
+        return self.workers.now() - since > self.storage.timeout
 
     def _slices(self, pages: HostPages) -> Slices:
         if pages.component == MARK:

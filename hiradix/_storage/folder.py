@@ -46,24 +46,12 @@ class Folder(Store):
         # The user's folder may have other files, and be open to others.
         self._root = Path(path).expanduser().absolute() / "hiradix"
         self._objects, self._min_free = f"{self._root}/objects/", min_free + _LEDGER_ROOM
-        self._lock = f"{self._root}/lock"
-        self._reading = threading.Semaphore(_READS)
+        self._lock, self._ledger_path = f"{self._root}/lock", f"{self._root}/ledger.sqlite"
+        self._size, self._reading = size, threading.Semaphore(_READS)
         try:
-            self._make_private()
-            self._direct = self._direct_flag()
-            with self._locked():
-                self._ledger().execute("PRAGMA journal_mode = WAL")
-            with self._transaction() as ledger:
-                self._start_ledger(ledger, size)
-                self._reconcile(ledger)
-                self._make_room(ledger, 0, ())
-        except OSError as error:
-            raise StorageError(f"the folder {path!r} cannot be used: {error}") from error
-        except sqlite3.Error as error:
-            raise StorageError(
-                f"the ledger in {str(self._root)!r} cannot be used: {error}. If it is damaged, "
-                "delete ledger.sqlite: the objects stay."
-            ) from error
+            self._start()
+        except (OSError, sqlite3.Error) as error:
+            raise StorageError(f"the folder cannot be used: {error}") from error
 
     def exists(self, names: Sequence[str]) -> list[bool]:
         # One row for all names, as each further call would wait for the GIL again.
@@ -73,6 +61,7 @@ class Folder(Store):
         return [name in known and os.access(self._objects + name, os.F_OK) for name in names]
 
     def touch(self, names: Sequence[str]) -> list[bool]:
+        self._follow()
         found = self.exists(names)
         present = [name for name, there in zip(names, found, strict=True) if there]
         if present:
@@ -91,6 +80,7 @@ class Folder(Store):
         sizes: Sequence[int],
         chain: Collection[str],
     ) -> bool:
+        self._follow()
         return all(self._write(*item, chain) for item in zip(names, buffers, sizes, strict=True))
 
     def delete(self, names: Sequence[str]) -> None:
@@ -107,6 +97,26 @@ class Folder(Store):
             return []
         return ["its size is more than its disk has free, so it will fill the disk: lower it"]
 
+    def _start(self) -> None:
+        self._make_private()
+        self._direct = self._direct_flag()
+        with self._locked():
+            try:
+                self._start_ledger()
+            except sqlite3.OperationalError:
+                raise
+            except sqlite3.DatabaseError:  # A power cut can damage it. The files say all it needs.
+                for path in self._root.glob("ledger.sqlite*"):
+                    path.unlink()
+                self._start_ledger()
+
+    def _follow(self) -> None:
+        """Somebody may have deleted the folder, or another process have replaced the ledger."""
+        with suppress(FileNotFoundError):
+            if os.stat(self._ledger_path).st_ino == self._inode and os.path.isdir(self._objects):
+                return
+        self._start()
+
     def _make_private(self) -> None:
         self._root.parent.mkdir(0o700, parents=True, exist_ok=True)
         for folder in (self._root, Path(self._objects)):
@@ -114,7 +124,6 @@ class Folder(Store):
             if folder.stat().st_uid != os.geteuid():
                 raise PermissionError(f"{str(folder)!r} belongs to another user")
             folder.chmod(0o700)
-        (self._root / "ledger.sqlite").touch(0o600)
 
     def _direct_flag(self) -> int:
         """Direct I/O keeps objects from pushing all else out of the page cache."""
@@ -127,8 +136,9 @@ class Folder(Store):
         return os.O_DIRECT
 
     def _ledger(self) -> sqlite3.Connection:
-        if not hasattr(self._thread, "ledger"):
-            self._thread.ledger = sqlite3.connect(self._root / "ledger.sqlite", 60, 0, None)
+        if getattr(self._thread, "inode", None) != self._inode:
+            self._thread.ledger = sqlite3.connect(self._ledger_path, 60, 0, None)
+            self._thread.inode = self._inode
             self._thread.ledger.execute("PRAGMA synchronous = OFF")
             self._thread.ledger.execute("PRAGMA wal_autocheckpoint = 100")  # Within its room.
         ledger: sqlite3.Connection = self._thread.ledger
@@ -142,6 +152,7 @@ class Folder(Store):
             fcntl.flock(lock, fcntl.LOCK_EX)
             yield
         finally:
+            fcntl.flock(lock, fcntl.LOCK_UN)  # A child that was forked meanwhile has it open too.
             os.close(lock)
 
     @contextmanager
@@ -150,7 +161,17 @@ class Folder(Store):
             ledger.execute("BEGIN IMMEDIATE")
             yield ledger
 
-    def _start_ledger(self, ledger: sqlite3.Connection, size: int | None) -> None:
+    def _start_ledger(self) -> None:
+        Path(self._ledger_path).touch(0o600)
+        self._inode = os.stat(self._ledger_path).st_ino
+        with self._ledger() as ledger:
+            ledger.execute("PRAGMA journal_mode = WAL")
+            ledger.execute("BEGIN IMMEDIATE")
+            self._start_tables(ledger, self._size)
+            self._reconcile(ledger)
+            self._make_room(ledger, 0, ())
+
+    def _start_tables(self, ledger: sqlite3.Connection, size: int | None) -> None:
         (version,) = ledger.execute("PRAGMA user_version").fetchone()
         if version > _VERSION:
             raise StorageError(

@@ -18,7 +18,7 @@ def round_trip(storage: Storage) -> tuple[tuple[float, float], list[str]]:
     """The GB/s of the write and of the read, and the store's `problems`. Raises `StorageError`."""
     with closing(storage._workers()) as workers:
         return storage._result(
-            workers.start("other", partial(_try, storage._open())), storage.timeout
+            workers.start("other", partial(_try, storage._open_on(workers))), storage.timeout
         )
 
 

@@ -152,13 +152,6 @@ class Harness:
         if len(client.tokens) > len(client.prompt):
             self._history.remember(client.tokens, client.namespace)
 
-    def _forget(self) -> None:
-        """Evict all that can go from both tiers."""
-        if has_device_tier(self.setup):
-            self._tiered.evict_device(None, self.setup.layout.components[0].name)
-            self._driver.poll(2)
-        self._driver.cache.evict_host(None)
-
     def _batch(self, first: int, more: int) -> list[Client]:
         clients = self._driver.clients
         at = first % max(len(clients), 1)

@@ -16,8 +16,9 @@ from hiradix._layout import Layout, is_list_of
 from hiradix._store.pools import resolve_device
 from hiradix._units import whole_number
 from hiradix.testing._cuda_testbed import require_gpu
-from hiradix.testing._machine import RULES, Machine
+from hiradix.testing._machine import Machine
 from hiradix.testing._oracle import BrokenPromise
+from hiradix.testing._rules import RULES
 from hiradix.testing._setups import LAYOUTS, OWNERS, Owner, Setup
 
 _EPISODE_STEPS = (100, 500)

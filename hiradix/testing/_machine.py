@@ -8,83 +8,27 @@ from __future__ import annotations
 
 import functools
 import inspect
-from collections.abc import Callable, Sequence
 from contextlib import ExitStack
-from typing import NamedTuple, TypeVar, cast
+from typing import cast
 
-from hiradix._errors import InvalidArgumentError
 from hiradix._keys import Namespace
 from hiradix._plans import PLANES, Direction
-from hiradix._storage_plans import LANES
 from hiradix.testing import _faults as faults
 from hiradix.testing import _intrusions as intrusions
 from hiradix.testing._driver import MAX_CLIENTS, device_pools
-from hiradix.testing._harness import Harness, has_device_tier
+from hiradix.testing._harness import has_device_tier
 from hiradix.testing._host_only_driver import BlockClient, HostOnlyDriver
 from hiradix.testing._model import Style
 from hiradix.testing._oracle import require, require_equal
-from hiradix.testing._prompts import TOKENS, namespaces, pick
-from hiradix.testing._setups import Setup, host_page_bytes
-from hiradix.testing._store import FAULTS
+from hiradix.testing._prompts import TOKENS, pick
+from hiradix.testing._rules import ANY, FLAG, PROMPT, RANK, RARELY, STEP, TOKEN, rule
+from hiradix.testing._setups import Setup
+from hiradix.testing._storage_rules import StorageRules
 
-
-class Rule(NamedTuple):
-    """How often the seeded loop picks a rule, and the values that each argument is drawn from."""
-
-    weight: float
-    arguments: dict[str, Sequence[int]]
-    applies: Callable[[Setup], bool]
-
-
-RULES: dict[str, Rule] = {}
-
-_ANY = range(1 << 14)
-_FLAG = (0, 1)
-_RARELY = (0, 0, 0, 1)
-# Mostly the same few tokens, so that requests often compute the same pages.
-_TOKEN = (0, 1, 2) * 3 + tuple(range(3, len(TOKENS)))
-_RANK = (0, 1, 2)  # All ranks, the first, or the second.
 _DIRECTIONS: tuple[Direction, ...] = ("backup", "restore")
-_PROMPT: dict[str, Sequence[int]] = {
-    "base": range(6),
-    "cut": (0,) * 48 + tuple(range(1, 65)),
-    "grow": _ANY,
-    "token": _TOKEN,
-    "space": (0,) * 72 + (1, 1, 2) + tuple(range(1, len(namespaces(1)) + 1)),
-}
-_STEP: dict[str, Sequence[int]] = {
-    "token": _TOKEN,
-    "style": (0, 0, 1, 1, 1, 2, 3, 4, 4),
-    "padded": _FLAG,
-    "inspect": (0,) * 7 + (1,),
-    "scribble": _RARELY,
-}
 _LINE = (*range(40), *range(0, 200, 3), *range(0, 1200, 7))  # Calls run 20 to 2,000 lines.
-_TARGET = _STEP | {"call": range(len(intrusions.TARGETS)), "which": _ANY, "line": _LINE}
-_FORWARD = _STEP | {"first": range(MAX_CLIENTS), "more": (0, 0, 1, 2, 3), "draft": (0, 0, 1, 2, 6)}
-Method = TypeVar("Method", bound=Callable[..., None])
-
-
-def rule(
-    weight: float, applies: Callable[[Setup], bool] = lambda _: True, /, **arguments: Sequence[int]
-) -> Callable[[Method], Method]:
-    """Register a rule for the setups to which it `applies`. An argument that is left out is 0."""
-
-    def register(method: Method) -> Method:
-        RULES[method.__name__] = Rule(weight, arguments, applies)
-        zeros = dict.fromkeys(arguments, 0)
-
-        @functools.wraps(method)
-        def apply(self: Machine, **given: int) -> None:
-            if unknown := given.keys() - zeros.keys():
-                raise InvalidArgumentError(f"{method.__name__} takes {[*zeros]}, not {unknown}")
-            if applies(self.setup):
-                self._ranks.run(lambda: method(self, **(zeros | given)))
-                self._audit()
-
-        return cast(Method, apply)
-
-    return register
+_TARGET = STEP | {"call": range(len(intrusions.TARGETS)), "which": ANY, "line": _LINE}
+_FORWARD = STEP | {"first": range(MAX_CLIENTS), "more": (0, 0, 1, 2, 3), "draft": (0, 0, 1, 2, 6)}
 
 
 def _has_leases(setup: Setup) -> bool:
@@ -95,28 +39,24 @@ def _has_faults(setup: Setup) -> bool:
     return setup.faults and setup.device == "cpu"
 
 
-def _has_storage(setup: Setup) -> bool:
-    return setup.span > 0
-
-
 def _is_lone_cpu_library(setup: Setup) -> bool:
     return _has_leases(setup) and setup.ranks == 1 and setup.device == "cpu"
 
 
-class Machine(Harness):
+class Machine(StorageRules):
     """A cache under test. Leaving the `with` block checks that nothing is locked or leaked."""
 
-    @rule(4, **_PROMPT)
+    @rule(4, **PROMPT)
     def match(self, **prompt: int) -> None:
         driver, before = self._driver, self._driver.cache.capacity()
         driver.match(*self._history.make(**prompt))
         require_equal(driver.cache.capacity(), before, "leak", "the capacity after a match")
 
-    @rule(9, chunk=_ANY, **_PROMPT)
+    @rule(9, chunk=ANY, **PROMPT)
     def acquire(self, chunk: int, **prompt: int) -> None:
         self._acquire(chunk, **prompt)
 
-    @rule(5, base=range(3), component=(0, 0, 1, 2), chunk=_ANY, **_STEP)
+    @rule(5, base=range(3), component=(0, 0, 1, 2), chunk=ANY, **STEP)
     def come_back(self, base: int, component: int, chunk: int, **options: int) -> None:
         """A recent request's next turn, from the host. An odd `chunk` starts its step too."""
         for client in self._driver.clients[base:]:
@@ -129,7 +69,7 @@ class Machine(Harness):
         if turn and chunk % 2 and (forward := self._prepare([turn], 0, **options)):
             forward.run(1)
 
-    @rule(0.5, has_device_tier, pages=(1, 2, 3), **_STEP)
+    @rule(0.5, has_device_tier, pages=(1, 2, 3), **STEP)
     def share_two_restores(self, pages: int, **options: int) -> None:
         """Two turns of one chat come back from the host, and a third request reads both at once."""
         driver, token = self._driver, TOKENS[options["token"]]
@@ -144,31 +84,31 @@ class Machine(Harness):
             self._admit(turn, Namespace(), 1)
         self._serve(self._admit(turns[-1], Namespace(), 1), 0, 0, **options)
 
-    @rule(4, chunk=_ANY, decode=(0, 0, 1, 2), **(_PROMPT | _STEP))
+    @rule(4, chunk=ANY, decode=(0, 0, 1, 2), **(PROMPT | STEP))
     def serve(self, chunk: int, decode: int, **both: int) -> None:
         """A request from its start to its end."""
-        client = self._acquire(chunk, **{name: both[name] for name in _PROMPT})
-        self._serve(client, decode, 0, **{name: both[name] for name in _STEP})
+        client = self._acquire(chunk, **{name: both[name] for name in PROMPT})
+        self._serve(client, decode, 0, **{name: both[name] for name in STEP})
 
-    @rule(0.4, windows=(2, 3, 5), draft=(0, 1, 2, 6), base=range(6), **_STEP)
+    @rule(0.4, windows=(2, 3, 5), draft=(0, 1, 2, 6), base=range(6), **STEP)
     def answer(self, windows: int, draft: int, base: int, **options: int) -> None:
         """A short request whose answer is some `windows` long, or fills the pool."""
         client = self._acquire(0, base=base, cut=56, grow=2, token=options["token"], space=0)
         window = max(c.window or 0 for c in self.setup.layout.components) or 8
         self._serve(client, windows * window, draft + window // 16, **options)
 
-    @rule(1.5, chunk=_ANY, together=_FLAG, **(_PROMPT | _STEP))
+    @rule(1.5, chunk=ANY, together=FLAG, **(PROMPT | STEP))
     def twins(self, chunk: int, together: int, **both: int) -> None:
         """Two requests compute the same prompt at the same time, in one step or in two."""
-        prompt = self._history.make(**{name: both[name] for name in _PROMPT})
+        prompt = self._history.make(**{name: both[name] for name in PROMPT})
         pair = [twin for _ in range(2) if (twin := self._admit(*prompt, chunk))]
-        options = {name: both[name] for name in _STEP}
+        options = {name: both[name] for name in STEP}
         batches = [pair] if together else [[twin] for twin in pair]
         for forward in [self._prepare(batch, 0, **options) for batch in batches]:
             if forward in self._driver.open:
                 self._driver.commit(forward)
 
-    @rule(0.4, lag=range(3), flush=_FLAG, **_STEP)
+    @rule(0.4, lag=range(3), flush=FLAG, **STEP)
     def trail(self, lag: int, flush: int, **options: int) -> None:
         """A twin computes the pages that the other's window leaves in the same step."""
         driver, layout = self._driver, self.setup.layout
@@ -183,7 +123,7 @@ class Machine(Harness):
             batch = [twin for twin in pair[: 1 + (step >= lag)] if twin in driver.clients]
             self._forward(batch, 0, 0, **options)
 
-    @rule(0.5, base=range(6), grow=_ANY, rounds=(1, 3, 8), draft=(0, 0, 1, 2), **_STEP)
+    @rule(0.5, base=range(6), grow=ANY, rounds=(1, 3, 8), draft=(0, 0, 1, 2), **STEP)
     def crowd(self, base: int, grow: int, rounds: int, draft: int, **options: int) -> None:
         """As many requests as can run go on from one cached prompt, each in its own way."""
         tokens, namespace = self._history.make(base, 0, grow, options["token"], 0)
@@ -195,7 +135,7 @@ class Machine(Harness):
         for _ in range(rounds):
             self._forward(list(self._driver.clients), draft, 0, **options)
 
-    @rule(0.7, _has_leases, **_STEP)
+    @rule(0.7, _has_leases, **STEP)
     def finish_prompts(self, **options: int) -> None:
         """A chunk of each in turn. None may be refused, though no request ends."""
         while waiting := [client for client in self._driver.clients if client.prefilling]:
@@ -205,7 +145,7 @@ class Machine(Harness):
                 elif client in self._driver.clients:  # After a rollback a chunk may never fit.
                     self._release(client)
 
-    @rule(1.5, lease=range(MAX_CLIENTS), token=_TOKEN)
+    @rule(1.5, lease=range(MAX_CLIENTS), token=TOKEN)
     def preempt(self, lease: int, token: int) -> None:
         """A request loses its pages, and comes again with the tokens that it has."""
         for client in pick(self._driver.clients, lease):
@@ -227,17 +167,17 @@ class Machine(Harness):
     def idle_step(self) -> None:
         self._own.idle_step()
 
-    @rule(3, step=_FLAG)
+    @rule(3, step=FLAG)
     def run_layer(self, step: int) -> None:
         for forward in pick(self._driver.open, step):
             forward.run(1)
 
-    @rule(4, step=_FLAG, accept=(0,) * 8 + tuple(range(1, 9)))
+    @rule(4, step=FLAG, accept=(0,) * 8 + tuple(range(1, 9)))
     def commit(self, step: int, accept: int) -> None:
         for forward in pick(self._driver.open, step):
             self._commit(forward, accept)
 
-    @rule(1, step=_FLAG)
+    @rule(1, step=FLAG)
     def cancel(self, step: int) -> None:
         for forward in pick(self._driver.open, step):
             self._driver.cancel(forward)
@@ -296,12 +236,12 @@ class Machine(Harness):
             self._release(client)
         self._driver.flush()
 
-    @rule(14, restore=_FLAG, copies=(0, 1, 1, 1, 2, 8), planes=range(PLANES + 1), rank=_RANK)
+    @rule(14, restore=FLAG, copies=(0, 1, 1, 1, 2, 8), planes=range(PLANES + 1), rank=RANK)
     def let_run(self, restore: int, copies: int, planes: int, rank: int = 0) -> None:
         for bed in self._driver.beds_of(rank):
             bed.let_run(_DIRECTIONS[restore], copies, planes)
 
-    @rule(3, _has_faults, restore=_FLAG, pages=range(5), at_launch=_RARELY, rank=_RANK)
+    @rule(3, _has_faults, restore=FLAG, pages=range(5), at_launch=RARELY, rank=RANK)
     def fail_copy(self, restore: int, pages: int, at_launch: int, rank: int = 0) -> None:
         for bed in self._driver.beds_of(rank):
             if at_launch:
@@ -309,7 +249,7 @@ class Machine(Harness):
             else:
                 bed.fail(_DIRECTIONS[restore], pages)
 
-    @rule(1, lambda s: _has_faults(s) and has_device_tier(s), pages=range(3), rank=_RANK, **_PROMPT)
+    @rule(1, lambda s: _has_faults(s) and has_device_tier(s), pages=range(3), rank=RANK, **PROMPT)
     def fail_under_restore(self, pages: int, rank: int, **prompt: int) -> None:
         """A restore reads a backup that fails, and the cache hears of the restore's end first."""
         driver, (tokens, namespace) = self._driver, self._history.make(**prompt)
@@ -326,10 +266,10 @@ class Machine(Harness):
     @rule(
         4,
         lambda s: s.faults and s.verify != "off",
-        where=_ANY,
-        remap=_FLAG,
-        twin=_FLAG,
-        **_PROMPT,
+        where=ANY,
+        remap=FLAG,
+        twin=FLAG,
+        **PROMPT,
     )
     def damage(self, where: int, remap: int, twin: int, **prompt: int) -> None:
         """A flipped bit or a wrong table entry. The entry may be in the second row of a batch."""
@@ -346,7 +286,7 @@ class Machine(Harness):
         elif forward := self._prepare(batch, 0, token=0, style=Style.WRITE):
             faults.damage(driver, forward, where, remap=bool(remap))
 
-    @rule(2.5, lambda s: _has_faults(s) and _has_leases(s), rank=_FLAG, **_TARGET)
+    @rule(2.5, lambda s: _has_faults(s) and _has_leases(s), rank=FLAG, **_TARGET)
     def interrupt(self, line: int, rank: int, **target: int) -> None:
         """Ctrl-C at a `line` of a public call."""
         if chosen := self._target(**target):
@@ -356,7 +296,7 @@ class Machine(Harness):
         0.3,
         lambda s: _has_faults(s) and (s.owner, s.ranks) != ("engine", 2) and not _has_leases(s),
         line=_LINE,
-        **(_PROMPT | _STEP),
+        **(PROMPT | STEP),
     )
     def interrupt_server(self, line: int, **both: int) -> None:
         """Ctrl-C at a `line` of the operations that serve a request."""
@@ -369,7 +309,7 @@ class Machine(Harness):
         if chosen := self._target(**target):
             intrusions.reenter(self._own, chosen, line, inner)
 
-    @rule(0.5, _is_lone_cpu_library, steps=range(3), **_PROMPT)
+    @rule(0.5, _is_lone_cpu_library, steps=range(3), **PROMPT)
     def drop_lease(self, steps: int, **prompt: int) -> None:
         """A request whose lease is never released."""
         if client := self._acquire(prompt["grow"], **prompt):
@@ -377,80 +317,6 @@ class Machine(Harness):
                 if client in self._driver.clients:
                     self._forward([client], 0, 0, token=0, style=Style.WRITE)
             intrusions.drop_lease(self._own, client)
-
-    @rule(8, _has_storage, forget=_RARELY, **_PROMPT)
-    def prefetch(self, forget: int, **prompt: int) -> None:
-        if forget:
-            self._forget()
-        self._driver.prefetch(*self._history.make(**prompt))
-
-    @rule(16, _has_storage, lane=range(3), tasks=(1, 1, 2, 8), rank=_RANK)
-    def let_store(self, lane: int, tasks: int, rank: int) -> None:
-        for bed in self._driver.beds_of(rank):
-            bed.shelf.workers.run(LANES[lane], tasks)
-        self._driver.poll(0)
-
-    @rule(3, _has_storage, fault=range(len(FAULTS)), which=(*range(8), *range(0, 4000, 333)))
-    def spoil_store(self, fault: int, which: int) -> None:
-        if not self._ranks.current:
-            self._store.strike(FAULTS[fault], which)
-
-    @rule(2, _has_storage, lane=range(3), seconds=(0, 11), wake=(0, 1, 1), rank=_RANK)
-    def hang_store(self, lane: int, seconds: int, wake: int, rank: int) -> None:
-        """A call hangs, or those that hang answer, which may be long after they were given up."""
-        for bed in self._driver.beds_of(rank):
-            if wake:
-                bed.shelf.workers.wake(seconds)
-            else:
-                bed.shelf.workers.hang(LANES[lane], seconds)
-
-    @rule(0.5, lambda s: _has_storage(s) and _has_leases(s), seconds=(0, 1, 20))
-    def wait_for_fetch(self, seconds: int) -> None:
-        fetch = self._own.last_fetch
-        require_equal(fetch.wait(seconds), fetch.ready, "wait", "what a fetch's wait returns")
-
-    @rule(2, _has_storage, base=range(3), chunk=_ANY, **_STEP)
-    def come_back_from_storage(self, base: int, chunk: int, **options: int) -> None:
-        """A recent request's next turn, from whatever the store still has."""
-        prompt = self._history.make(base, 0, 2, options["token"], 0)
-        self._driver.poll(2)
-        self._forget()
-        self._driver.prefetch(*prompt)
-        self._driver.poll(2)
-        self._serve(self._admit(*prompt, chunk), 0, 0, **options)
-
-    @rule(0.7, _has_storage, pages=range(1, 10), **_STEP)
-    def round_trip(self, pages: int, **options: int) -> None:
-        """A sound store gives back what a roomy cache has had."""
-        driver, size = self._driver, self._driver.size
-        tokens = [TOKENS[options["token"]]] * (pages * size + 1)
-        for client in list(driver.clients):
-            self._release(client)
-        driver.calm_storage()
-        driver.poll(2)
-        driver.calm_storage()
-        self._forget()
-        driver.on_any_rank(True)  # No rank is still calling the store.
-        self._store.clear()
-        driver.on_any_rank(True)
-        before = driver.cache.stats()
-        self._serve(self._admit(tokens, Namespace(), size), 0, 0, **options)
-        had = driver.expect(tokens, Namespace())[0].hit
-        driver.poll(2)
-        self._forget()
-        driver.prefetch(tokens, Namespace())
-        driver.poll(2)
-        after, hit = driver.cache.stats(), driver.expect(tokens, Namespace())[0].hit
-        roomy = self.setup.host_bytes >= 3 * (pages + self.setup.chunks) * host_page_bytes(
-            self.setup
-        )
-        sound = (after.storage_drops, after.failed_copies) == (
-            before.storage_drops,
-            before.failed_copies,
-        )
-        if roomy and sound and had == pages * size and not self.setup.layout._states:
-            least = had - (driver.internals.slack + self.setup.bigrams) * size
-            require(hit >= least, "hit", f"storage gave back {hit} of {had} tokens")
 
     @rule(1.5)
     def events(self) -> None:

@@ -10,7 +10,8 @@ from typing import Any
 from hiradix._errors import missing_extra
 from hiradix._layout import Layout
 from hiradix.testing._loop import quiet
-from hiradix.testing._machine import RULES, Machine
+from hiradix.testing._machine import Machine
+from hiradix.testing._rules import RULES
 from hiradix.testing._setups import Setup
 
 

@@ -30,10 +30,14 @@ class FaultyStore(Store):
         self.objects: dict[str, bytes | None] = {}
         """One that is None is said to exist, and cannot be read."""
         self.failures = 0
+        self.ambush: tuple[str, int] | None = None
+        """A fault that strikes one of the objects of the next read."""
 
-    def strike(self, fault: str, which: int) -> None:
+    def strike(self, fault: str, which: int, names: Sequence[str] = ()) -> None:
         self.failures += fault == "fail"
-        for name in pick(list(self.objects)[::-1], which):
+        for name in pick(
+            [name for name in names or [*self.objects][::-1] if name in self.objects], which
+        ):
             data = self.objects[name] or b"\0"
             at = which * 7919 % len(data)
             if fault == "lose":
@@ -43,7 +47,9 @@ class FaultyStore(Store):
             elif fault == "cut":
                 self.objects[name] = data[:at]
             elif fault == "swap":
-                alike = [d for d in self.objects.values() if d and len(d) == len(data)]
+                alike = [
+                    d for d in self.objects.values() if d and len(d) == len(data) and d != data
+                ]
                 self.objects[name] = next(iter(alike), data)
             elif fault == "ghost":
                 self.objects[name] = None
@@ -55,6 +61,9 @@ class FaultyStore(Store):
     touch = exists
 
     def get(self, names: Sequence[str], buffers: Sequence[Bytes]) -> list[int | None]:
+        if self.ambush:
+            self.strike(*self.ambush, names)
+            self.ambush = None
         self._may_fail()
         found = [self.objects.get(name) for name in names]
         for data, buffer in zip(found, buffers, strict=True):
@@ -79,7 +88,7 @@ class FaultyStore(Store):
 
     def clear(self) -> None:
         self.objects.clear()
-        self.failures = 0
+        self.failures, self.ambush = 0, None
 
     def problems(self) -> list[str]:
         return []

@@ -114,7 +114,7 @@ def test_a_small_error_that_the_machines_rounding_does_not_explain_fails(monkeyp
     report = json.loads(invoke(*TINY, "--json").stdout)
     assert max(run["max_logprob_error"] for run in report["runs"]) < 1e-4
     assert [failure.partition("'s error")[0] for failure in report["failures"]] == [
-        f"the {tier} run" for tier in ("cold", "device", "host")
+        f"the {tier} run" for tier in ("cold", "device", "host", "storage")
     ]
 
 

@@ -1,8 +1,10 @@
 """One folder, several processes, and one budget."""
 
+import fcntl
 import multiprocessing
 import os
 import random
+import shutil
 import sqlite3
 import stat
 import subprocess
@@ -134,16 +136,55 @@ def test_a_deleted_ledger_and_deleted_files_are_made_good(tmp_path):
         assert rows.execute("SELECT bytes FROM totals").fetchone() == (used(tmp_path),)
 
 
-def test_a_damaged_or_newer_ledger_is_named(tmp_path):
+def test_a_damaged_ledger_is_replaced(tmp_path):
+    write(tmp_path, A)
+    for file in (tmp_path / "hiradix").glob("ledger*"):
+        file.unlink()
+    (tmp_path / "hiradix" / "ledger.sqlite").write_bytes(b"not a database" * 100)
+    assert hit_after_restart(tmp_path, A) == 600
+
+
+def test_a_folder_that_is_deleted_under_two_caches_is_made_again(tmp_path):
+    with stored_cache(tmp_path) as first, stored_cache(tmp_path) as second:
+        fetch_and_serve(first, A)
+        first.synchronize()
+        shutil.rmtree(tmp_path / "hiradix")
+        assert fetch_and_serve(second, A) == 0
+        second.synchronize()
+        fetch_and_serve(first, B)
+        first.synchronize()
+        assert fetch_and_serve(second, B) == 600
+    assert hit_after_restart(tmp_path, A) == 600
+
+
+@pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
+def test_a_forked_child_does_not_keep_the_lock(tmp_path):
+    with Folder(str(tmp_path), None, 0)._locked():
+        child = multiprocessing.get_context("fork").Process(target=time.sleep, args=(60,))
+        child.start()
+    try:
+        with open(tmp_path / "hiradix" / "lock") as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        assert child.is_alive()
+    finally:
+        child.kill()
+
+
+def test_a_folder_that_stays_locked_is_named(tmp_path, monkeypatch):
+    monkeypatch.setattr("hiradix._storage.config._SECONDS_TO_OPEN", 0)
+    with (
+        Folder(str(tmp_path), None, 0)._locked(),
+        pytest.raises(StorageError, match="not answered"),
+    ):
+        stored_cache(tmp_path, storage={"timeout": 0.2})
+
+
+def test_a_newer_ledger_is_refused(tmp_path):
     write(tmp_path / "newer", A)
     with ledger(tmp_path / "newer") as rows:
         rows.execute("PRAGMA user_version = 2")
     with pytest.raises(StorageError, match="has the version 2"):
         stored_cache(tmp_path / "newer")
-    (tmp_path / "hiradix").mkdir()
-    (tmp_path / "hiradix" / "ledger.sqlite").write_bytes(b"not a database" * 100)
-    with pytest.raises(StorageError, match=r"delete ledger\.sqlite"):
-        stored_cache(tmp_path)
 
 
 def test_files_are_private_and_say_nothing_readable(tmp_path):

@@ -249,6 +249,10 @@ def test_without_storage_a_prefetch_is_ready_at_once():
         ({"size": 0}, "above 0"),
         ({"min_free": -1}, "min_free"),
         ({"timeout": float("nan")}, "timeout"),
+        ({"timeout": 0}, "above 0"),
+        ({"timeout": float("inf")}, "above a day"),
+        ({"url": "valkey:/:secret@host"}, "without its ://"),
+        ({"url": ":secret@host:1"}, "without its ://"),
         ({"close_timeout": "3"}, "close_timeout"),
     ],
 )

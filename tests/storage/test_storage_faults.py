@@ -200,6 +200,23 @@ def test_a_read_that_hangs_is_given_up_and_its_late_answer_lands_nowhere(url):
         assert serve(cache, B).host_hit == 600
 
 
+def test_nothing_queues_behind_a_store_that_hangs(tmp_path):
+    with stored_cache(tmp_path, storage={"timeout": 1}) as cache:
+        gate = Gate(cache, "exists")
+        assert all(fetch.wait(60) for fetch in [cache.prefetch(A), cache.prefetch(B)])
+        assert all(cache.prefetch(prompt(tag, 601)).wait(60) for tag in range(20))
+        assert cache._context.runtime.storage.workers._queues["lookup"].empty()
+        gate.open.set()
+
+
+def test_close_does_not_wait_for_a_client_that_hangs_in_its_own(tmp_path):
+    cache = stored_cache(tmp_path, storage={"close_timeout": 0.2})
+    gate = Gate(cache, "close")
+    cache.close()
+    assert not gate.passed
+    gate.open.set()
+
+
 def test_an_abort_during_a_prefetch_returns_its_pages_and_its_quota(url):
     write(url, A, B)
     with stored_cache(url, host=700 * 128) as cache:

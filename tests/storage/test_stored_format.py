@@ -27,7 +27,7 @@ def test_objects_that_were_made_from_the_manual_are_hit(tmp_path):
         [[name, window, False, False, 16, False], [[layer, "kv", [16], "float32", 1, False]]]
         for layer, (name, window) in enumerate([("full", None), ("swa", 8)])
     ]
-    fingerprint = sha(json.dumps(["0/1 m", 4, [0, 1, 1], components]).encode())
+    fingerprint = sha(json.dumps(["m", 4, [1, 0], [0, 1, 1], components]).encode())
     digests = {0: sha(b"(sb4:saltb2:id)")}
     for start, end, media in ((0, 256, b""), (256, 400, b"(i300;sb3:cat)")):
         tokens = np.array(A[start:end], "<i8").tobytes()

@@ -51,13 +51,13 @@ _ARENA, _CANARY = "_store.arena:Arena", "_verify.canary:Canary"
 MUTANTS = {
     "tree": {
         "split_hides_a_part_from_its_copy": Mutant(
-            "_tree.radix:_split_part", "copy.parts.append(top)", "pass"
+            "_tree.radix:_split_part", "user.parts.append(top)", "pass"
         ),
         "split_repeats_host_pages": Mutant(
-            "_tree.radix:_split_part", "extent.piece(taken, ", "extent.piece(0, "
+            "_plans:split_extents", "extent.piece(taken, ", "extent.piece(0, "
         ),
         "split_revives_a_dead_node": Mutant(
-            f"{_RADIX}._split", "upper.dead, upper.error = lower.dead, lower.error", "pass"
+            f"{_RADIX}._split", "= lower.dead, lower.error,", "= False, None,"
         ),
         "child_of_a_dead_node_lives": Mutant(
             f"{_RADIX}.descend", "child.dead, child.error = node.dead, node.error", "pass"
@@ -117,7 +117,7 @@ MUTANTS = {
         "chunks_overlap": Mutant(f"{_ARENA}.__init__", "shape.chunk_bytes", "shape.plane_bytes"),
         "merged_hole_stays": Mutant(f"{_ARENA}.release", "self._remove(start)", "pass"),
         "pages_freed_under_their_backup": Mutant(
-            f"{_RESIDENCY}._drop_host", "part.backup.abandoned.extend(", "self.arena.release("
+            f"{_RESIDENCY}._drop_host", "user.abandoned.extend(", "self.arena.release("
         ),
     },
     "translation": {
@@ -150,7 +150,7 @@ MUTANTS = {
     },
     "codec": {
         "last_word_over_the_stride_unreported": Mutant(
-            "_planner.packing:Packing.record",
+            "_planner.packing:Packing.overflowed",
             "over = ours >",
             "over = ours - 4 >",
             layout="packed-fp8",
@@ -237,6 +237,33 @@ MUTANTS = {
             "all(item.sharded for",
             "any(item.sharded for",
             layout="two-windows",
+        ),
+    },
+    "storage": {
+        "checksum_ignored": Mutant(
+            "_storage.encoding:open_sealed",
+            " or data[:_CHECKED].tobytes() != _MAGIC + checksum",
+            "",
+        ),
+        "another_object_accepted": Mutant(
+            "_storage.encoding:open_sealed", "found != expected or ", ""
+        ),
+        "salt_left_out": Mutant("_objects:Chain.__init__", "_spell(key.root)", "b''"),
+        "pages_freed_under_their_write": Mutant(
+            f"{_RESIDENCY}._drop_host", "part.backup or part.pin", "part.backup", "host_only"
+        ),
+        "write_overtakes_its_backup": Mutant(
+            "_planner.storage.saves:Saves._write_what_is_right", "oldest <= batch.copy", "False"
+        ),
+        "read_outlives_a_flush": Mutant(
+            "_planner.storage.fetches:Fetches._arrived", " or fetch.flushed", ""
+        ),
+        "late_answer_lands": Mutant("_storage.tasks:Tasks._arena", "if self.abandoned", "if False"),
+        "overflow_of_a_read_ignored": Mutant(
+            "_planner.storage.fetches:Fetches._arrived",
+            "(extents, overflowed)",
+            "(extents, ())",
+            layout="packed",
         ),
     },
     "scope": {

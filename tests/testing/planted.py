@@ -137,7 +137,7 @@ def hit_too_short(lookup, radix, key, limit):
 
 @plant(Key, "media_in", "hit", "bytes")
 def media_ignored(media_in, key, start, end):
-    return ()
+    return media_in(key, start, end) if end <= key.lookahead else ()
 
 
 @plant(Planner, "flush", "hit", "leak")

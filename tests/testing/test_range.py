@@ -47,7 +47,7 @@ def test_a_copy_ends_only_once_it_has_on_both_ranks(owner):
 
 @pytest.mark.parametrize("owner", ["own", "engine"])
 def test_ranks_that_do_not_agree_are_caught(owner, monkeypatch):
-    monkeypatch.setattr(Agreement, "agree", lambda self, ended, clock: ended)
+    monkeypatch.setattr(Agreement, "agree", lambda self, ended, *_: ended)
     with pytest.raises(BrokenPromise, match="second rank"), Machine(setup(owner, ranks=2)) as m:
         m.serve(grow=33)
         m.let_run(copies=8, rank=2)

@@ -18,7 +18,7 @@ from hiradix._cli.stress import stress as stress_command
 from hiradix.testing import LAYOUTS, BrokenPromise, Machine, Setup, stress
 from hiradix.testing import _oracle as oracle
 from hiradix.testing import _setups as setups
-from hiradix.testing._machine import RULES
+from hiradix.testing._rules import RULES
 
 
 def invoke(*arguments):

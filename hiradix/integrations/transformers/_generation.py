@@ -27,6 +27,7 @@ from hiradix.integrations.transformers._kv import PagedCache
 from hiradix.integrations.transformers._models import base_model, require_match
 from hiradix.integrations.transformers._options import read_call
 from hiradix.integrations.transformers._plain import plain_generate
+from hiradix.integrations.transformers._storage import follow_weights
 
 DEFAULT_CHUNK = 2048
 """Enough to keep a GPU busy. A masked SWA layer's cost for each token grows with the chunk."""
@@ -73,6 +74,7 @@ def generate(
         return plain(**arguments) if inputs is None else plain(inputs, **arguments)
     call = read_call(base, inputs, arguments)
     require_match(base, cache, namespace.adapter)
+    follow_weights(base, cache, namespace.adapter)
     prompt, options = call.prompt, call.options
     chunk = _fitting_chunk(cache, len(prompt), call.chunk or DEFAULT_CHUNK)
     input_ids = call.input_ids.to(cache.device)

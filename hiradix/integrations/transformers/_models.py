@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import inspect
 import weakref
-from dataclasses import replace
 from types import CodeType
 from typing import Any
 
@@ -15,9 +14,9 @@ from hiradix._cache import PrefixCache
 from hiradix._errors import InvalidArgumentError, UnsupportedError
 from hiradix._layout import Layout
 from hiradix._storage.config import Storage
-from hiradix.integrations._weights import describe_model, weights_digest
 from hiradix.integrations.transformers._config import has_one_mask, layout_from_config
 from hiradix.integrations.transformers._recurrent import time_step_limit
+from hiradix.integrations.transformers._storage import for_model
 
 _WINDOW_MASKS = frozenset({"create_sliding_window_causal_mask", "create_masks_for_generate"})
 
@@ -33,8 +32,7 @@ def cache_for(model: Any, *, page_size: int = 16, **options: Any) -> PrefixCache
     """
     layout = _layout(base := base_model(model), page_size)
     if isinstance(storage := options.get("storage"), Storage):
-        name = describe_model(base.config, storage.model, weights_digest([base]))
-        options["storage"] = replace(storage, model=name)
+        options["storage"] = for_model(storage, base)
     return PrefixCache(layout, **{"device": base.device, **options})
 
 

@@ -5,7 +5,7 @@ import torch
 from transformers_support import ask, checked_ask, text, tiny_cache, tiny_model
 
 from hiradix import UnsupportedError
-from hiradix.integrations.transformers import _adapters
+from hiradix.integrations import _weights
 
 peft = pytest.importorskip("peft")
 
@@ -78,8 +78,8 @@ def test_other_weights_with_the_same_sum(change):
 
 
 def test_blocks_of_a_large_weight_that_change_places(monkeypatch):
-    monkeypatch.setattr(_adapters, "_BLOCK", 128)  # Half of the weight.
-    monkeypatch.setattr(_adapters, "_keys", _adapters._keys.__wrapped__)
+    monkeypatch.setattr(_weights, "_BLOCK", 128)  # Half of the weight.
+    monkeypatch.setattr(_weights, "_keys", _weights._keys.__wrapped__)
     model = peft.get_peft_model(tiny_model(), lora())
     weight = model.get_base_model().model.layers[0].self_attn.k_proj.lora_B["default"].weight.data
     with tiny_cache(model, 256, 256) as cache:
@@ -121,7 +121,7 @@ def test_an_adapter_on_a_part_of_the_model():
 
 def test_hashing_an_adapter_leaves_the_random_state(device):
     model = peft.get_peft_model(tiny_model(device=device), lora()).eval()
-    _adapters._keys.cache_clear()
+    _weights._keys.cache_clear()
     with tiny_cache(model) as cache:
         state = torch.get_rng_state()
         checked_ask(model, cache, PROMPT)

@@ -1,0 +1,149 @@
+"""The machine's rules for a cache with storage."""
+
+from __future__ import annotations
+
+from hiradix._keys import Namespace
+from hiradix._storage_plans import LANES
+from hiradix.testing._harness import Harness, has_device_tier
+from hiradix.testing._oracle import require, require_equal
+from hiradix.testing._prompts import TOKENS
+from hiradix.testing._rules import ANY, PROMPT, RANK, RARELY, STEP, TOKEN, rule
+from hiradix.testing._setups import Setup, host_page_bytes
+from hiradix.testing._store import FAULTS
+
+_TURN = STEP | {"base": range(3)}
+
+
+def _has_storage(setup: Setup) -> bool:
+    return setup.span > 0
+
+
+class StorageRules(Harness):
+    @rule(8, _has_storage, forget=RARELY, **PROMPT)
+    def prefetch(self, forget: int, **prompt: int) -> None:
+        if forget:
+            self._forget()
+        self._driver.prefetch(*self._history.make(**prompt))
+
+    @rule(16, _has_storage, lane=range(3), tasks=(1, 1, 2, 8), rank=RANK)
+    def let_store(self, lane: int, tasks: int, rank: int) -> None:
+        for bed in self._driver.beds_of(rank):
+            bed.shelf.workers.run(LANES[lane], tasks)
+        self._driver.poll(0)
+
+    @rule(3, _has_storage, fault=range(len(FAULTS)), which=(*range(8), *range(0, 4000, 333)))
+    def spoil_store(self, fault: int, which: int) -> None:
+        if not self._ranks.current:
+            self._store.strike(FAULTS[fault], which)
+
+    @rule(2, _has_storage, lane=range(3), seconds=(0, 11), wake=(0, 1, 1), rank=RANK)
+    def hang_store(self, lane: int, seconds: int, wake: int, rank: int) -> None:
+        """A call hangs, or those that hang answer, which may be long after they were given up."""
+        for bed in self._driver.beds_of(rank):
+            if wake:
+                bed.shelf.workers.wake(seconds)
+            else:
+                bed.shelf.workers.hang(LANES[lane], seconds)
+
+    @rule(0.5, lambda s: _has_storage(s) and s.owner == "own", seconds=(0, 1, 20))
+    def wait_for_fetch(self, seconds: int) -> None:
+        fetch = self._own.last_fetch
+        require_equal(fetch.wait(seconds), fetch.ready, "wait", "what a fetch's wait returns")
+
+    @rule(3, _has_storage, fault=range(2 * len(FAULTS)), which=ANY, **_TURN)
+    def come_back_from_storage(self, fault: int, which: int, base: int, **options: int) -> None:
+        """A recent request's next turn, from the store. Half of the time a fault awaits it."""
+        prompt = self._start_reading(base, options["token"])
+        if fault < len(FAULTS):
+            self._store.ambush = FAULTS[fault], which
+        self._driver.poll(2)
+        self._serve(self._admit(*prompt, which), 0, 0, **options)
+
+    @rule(1, _has_storage, base=range(3), token=TOKEN)
+    def flush_under_read(self, base: int, token: int) -> None:
+        prompt = self._start_reading(base, token)
+        self._driver.flush()
+        self._driver.poll(2)
+        self._driver.match(*prompt)
+
+    @rule(1, _has_storage, grow=ANY, **_TURN)
+    def flush_under_write(self, grow: int, base: int, **options: int) -> None:
+        driver = self._driver
+        self._serve(
+            self._acquire(0, base=base, cut=0, grow=grow, token=options["token"], space=0),
+            0,
+            0,
+            **options,
+        )
+        self._advance_storage("write")
+        driver.flush()
+        self._start_reading(0, options["token"])
+        driver.poll(2)
+        self._serve(self._acquire(0, base=0, cut=0, grow=2, token=0, space=0), 0, 0, **options)
+
+    @rule(1, lambda s: _has_storage(s) and s.ranks == 1, base=range(3), token=TOKEN)
+    def answer_late(self, base: int, token: int) -> None:
+        """A read hangs and is given up. When it answers, no byte of the host may change."""
+        driver, workers = self._driver, self._driver.bed.shelf.workers
+        self._start_reading(base, token)
+        workers.hang("read", 11)
+        driver.poll(2)
+        before = driver.bed.host_bytes()
+        workers.wake()
+        require(driver.bed.host_bytes() == before, "bytes", "a late answer has reached the host")
+
+    @rule(0.7, _has_storage, pages=range(1, 10), **STEP)
+    def round_trip(self, pages: int, **options: int) -> None:
+        """A sound store gives back what a roomy cache has had."""
+        driver, size = self._driver, self._driver.size
+        tokens = [TOKENS[options["token"]]] * (pages * size + 1)
+        for client in list(driver.clients):
+            self._release(client)
+        driver.calm_storage()
+        driver.poll(2)
+        driver.calm_storage()
+        self._forget()
+        driver.on_any_rank(True)  # No rank is still calling the store.
+        self._store.clear()
+        driver.on_any_rank(True)
+        before = driver.cache.stats()
+        self._serve(self._admit(tokens, Namespace(), size), 0, 0, **options)
+        had = driver.expect(tokens, Namespace())[0].hit
+        driver.poll(2)
+        self._forget()
+        driver.prefetch(tokens, Namespace())
+        driver.poll(2)
+        after, hit = driver.cache.stats(), driver.expect(tokens, Namespace())[0].hit
+        roomy = self.setup.host_bytes >= 3 * (pages + self.setup.chunks) * host_page_bytes(
+            self.setup
+        )
+        sound = (after.storage_drops, after.failed_copies) == (
+            before.storage_drops,
+            before.failed_copies,
+        )
+        if roomy and sound and had == pages * size and not self.setup.layout._states:
+            least = had - (driver.internals.slack + self.setup.bigrams) * size
+            require(hit >= least, "hit", f"storage gave back {hit} of {had} tokens")
+
+    def _start_reading(self, base: int, token: int) -> tuple[list[int], Namespace]:
+        prompt = self._history.make(base, 0, 2, token, 0)
+        self._driver.poll(2)
+        self._forget()
+        self._driver.prefetch(*prompt)
+        self._advance_storage("lookup")
+        return prompt
+
+    def _advance_storage(self, lane: str) -> None:
+        """Run the lane's tasks, and start what follows them."""
+        self._driver.poll(0)
+        for bed in self._driver.beds:
+            bed.shelf.workers.run(lane, 8)
+            bed.let_run("backup", 8, 0)
+        self._driver.poll(0)
+
+    def _forget(self) -> None:
+        """Evict all that can go from both tiers."""
+        if has_device_tier(self.setup):
+            self._tiered.evict_device(None, self.setup.layout.components[0].name)
+            self._driver.poll(2)
+        self._driver.cache.evict_host(None)
