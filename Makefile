@@ -23,7 +23,7 @@ test-slow: .venv/.installed
 
 test-storage: .venv/.installed $(SGLANG_VENV)/.installed build/stores/.installed
 	$(WITH_STORES) env $(PYTEST) -m stores tests/storage $(ARGS)
-	$(WITH_STORES) $(SGLANG_VENV)/bin/pytest -m stores tests/sglang $(ARGS)
+	$(WITH_STORES) $(SGLANG_VENV)/bin/pytest -m 'stores and not slow' tests/sglang $(ARGS)
 
 bench-stores: .venv/.installed build/stores/.installed
 	for store in valkey mooncake; do \

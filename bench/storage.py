@@ -28,8 +28,6 @@ import torch
 from hiradix import Layout, PrefixCache, Storage
 
 PAGE, REPEATS = 64, 5
-SERVER_SETTINGS = {"JE_MALLOC_CONF": "oversize_threshold:0", "MC_TCP_SLICE_SIZE": str(4 << 20)}
-"""Those that docs/storage.md recommends for Valkey, and for the nodes that lend Mooncake memory."""
 
 
 def llama(layers=32):
@@ -235,7 +233,8 @@ def remote(kind, tokens):
     sys.path.append(str(Path(__file__).parents[1] / "tests"))
     import stores
 
-    os.environ.update(SERVER_SETTINGS | os.environ)
+    # As docs/storage.md recommends for Valkey.
+    os.environ.setdefault("JE_MALLOC_CONF", "oversize_threshold:0,dirty_decay_ms:-1")
     size = tokens // PAGE * (layout := llama()).page_bytes[0]
     with getattr(stores, kind)(memory=6 * size) as daemon:
         (prompt := Prompt(daemon.url, layout, tokens)).write()

@@ -25,8 +25,6 @@ _DEFAULTS = {
     "global_segment_size": "0",
     "protocol": "tcp",
 }
-# Or each transfer connects anew, and goes in small pieces.
-_ENVIRONMENT = {"MC_TCP_ENABLE_CONNECTION_POOL": "1", "MC_TCP_SLICE_SIZE": str(4 << 20)}
 
 _retired: list[Bytes] = []
 """A peer that has hung may write to a buffer long after the call failed, so its address is kept."""
@@ -45,8 +43,7 @@ class Mooncake(Store):
         self._registered: dict[int, Bytes] = {}
         # A call spins while it waits, and so takes a core from the client's own threads.
         self._reading = threading.Semaphore(max(1, len(os.sched_getaffinity(0)) // 2))
-        for name, value in _ENVIRONMENT.items():
-            os.environ.setdefault(name, value)
+        os.environ.setdefault("MC_TCP_ENABLE_CONNECTION_POOL", "1")  # Or each transfer connects.
 
     def exists(self, names: Sequence[str]) -> list[bool]:
         return [code == 1 for code in _checked(self._client().batch_is_exist(_keys(names)))]

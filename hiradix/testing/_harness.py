@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Callable, Sequence
 from contextlib import closing
+from copy import deepcopy
 from dataclasses import asdict
 from functools import partial
 from typing import Any, Self, cast
@@ -87,8 +88,9 @@ class Harness:
 
     def _open(self) -> None:
         setup, ranks = self.setup, self._ranks
-        if not (self._drivers and setup.span):  # With storage, they are still worth asking for.
-            self._prompts = [Prompts(setup) for _ in range(ranks.count)]
+        # With storage, the last cache's prompts are still worth asking for.
+        prompts = self._prompts[0] if self._drivers and setup.span else Prompts(setup)
+        self._prompts: list[Prompts] = [deepcopy(prompts) for _ in range(ranks.count)]
         failed: set[int] = set()
         make_bed = Testbed if setup.device == "cpu" else CudaTestbed
         beds = [make_bed(setup, rank, failed) for rank in range(setup.ranks)]

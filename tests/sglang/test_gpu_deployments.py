@@ -59,13 +59,9 @@ class Deployment:
         return reply, draft
 
 
-@pytest.fixture(
-    scope="module",
-    params=[pytest.param(name, marks=pytest.mark.xdist_group(name)) for name in OPTIONS],
-)
-def deployment(request, tmp_path_factory):
-    name = request.param
-    folder, flags = tmp_path_factory.mktemp(name), f"{COMMON} {OPTIONS[name]}"
+def save_model(name, folder):
+    """Returns its server's flags."""
+    flags = f"{COMMON} {OPTIONS[name]}"
     if name == "llama-eagle3":
         shape = {"num_hidden_layers": 4, "max_position_embeddings": 4096}
         model = Model(folder / "model", "llama", answers=ANSWERS, **shape)
@@ -77,9 +73,38 @@ def deployment(request, tmp_path_factory):
         model.add_mtp()
     else:
         sglang_v4.save_v4(folder / "model", "MTP" if name == "v4-mtp" else "DSPARK", ANSWERS)
+    return flags
+
+
+@pytest.fixture(
+    scope="module",
+    params=[pytest.param(name, marks=pytest.mark.xdist_group(name)) for name in OPTIONS],
+)
+def deployment(request, tmp_path_factory):
+    name = request.param
+    flags = save_model(name, folder := tmp_path_factory.mktemp(name))
     env = sglang_v4.environment("gpu switches") | RETRACT_OFTEN | {"RIG_SWITCHES": str(folder)}
     with Server(folder / "model", flags, folder / "server.log", env, 1200) as server:
         yield Deployment(name, server.wait_until_ready(), folder)
+
+
+@pytest.mark.parametrize("name", ["v4-dspark", "qwen-mtp"])
+def test_a_second_servers_storage_hit_equals_the_firsts_device_hit(name, tmp_path):
+    flags = f"{save_model(name, tmp_path)} --hicache-storage-prefetch-policy wait_complete"
+    env = sglang_v4.environment("gpu switches") | {"RIG_SWITCHES": str(tmp_path)}
+    env["HIRADIX_STORAGE"], tokens = str(tmp_path), prompt(1, PROMPT)
+    with (
+        Server(tmp_path / "model", flags, tmp_path / "first.log", env, 900) as one,
+        Server(tmp_path / "model", flags, tmp_path / "second.log", env, 900) as other,
+    ):
+        first, second = (Deployment(name, s.wait_until_ready(), tmp_path) for s in (one, other))
+        first.ask(tokens)
+        device, device_draft = first.ask(tokens)
+        one.flush()
+        stored, stored_draft = second.ask(tokens)
+    assert device.device == stored.storage == HIT
+    assert (stored.output, stored.logprobs) == (device.output, device.logprobs)
+    assert torch.equal(stored_draft, device_draft)
 
 
 @pytest.mark.parametrize("switch", ["none", "race"])

@@ -215,7 +215,9 @@ def test_conversations_that_another_server_has_had(pair, model):
 
 
 RANKS = {
-    "identical ranks": ("--tp-size 2", {"num_key_value_heads": 1}),
+    "identical ranks": pytest.param(
+        "--tp-size 2", {"num_key_value_heads": 1}, marks=pytest.mark.slow
+    ),
     "a pipeline": ("--pp-size 2", {"num_hidden_layers": 4}),
 }
 
@@ -243,7 +245,7 @@ def test_ranks_agree_on_storage_and_finish_their_writes_at_shutdown(flags, shape
 
 
 @pytest.mark.stores
-@pytest.mark.parametrize("kind", ["valkey", "mooncake"])
+@pytest.mark.parametrize("kind", [pytest.param("valkey", marks=pytest.mark.slow), "mooncake"])
 def test_two_servers_share_a_remote_store(kind, model, tmp_path):
     with getattr(stores, kind)() as daemon:
         flags = f"{HOST} --hicache-storage-backend-extra-config {extra()}"

@@ -56,6 +56,7 @@ def test_traffic_that_another_engine_has_had(tmp_path, options):
     assert engine.stats.hit_storage > 500 and not engine.stats.storage_errors
 
 
+@pytest.mark.slow
 def test_identical_workers_store_one_copy(tmp_path):
     layers = [latent(None, BLOCK, 576, torch.bfloat16, max_tp_shards=1)] * 2
     engine = StoringEngine(tmp_path, layers, ranks=2, remote=True)
