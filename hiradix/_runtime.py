@@ -6,6 +6,7 @@ import contextlib
 import logging
 import math
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Generic, Literal, TypeVar, get_args
 
 import torch.distributed as dist
@@ -132,11 +133,9 @@ class Runtime(Generic[AnyOwner]):
         """A collective call. Wait for the fetches and the writes, up to the `close_timeout`."""
         if self.storage is not None:
             seconds = self.storage.storage.close_timeout
-            self.poll_until(lambda: not self.storage_busy, seconds, self.poll_in_storage_wait)
-
-    def poll_in_storage_wait(self) -> None:
-        """A write may need a backup, or follow a check."""
-        self.poll(copies=True, checks=True, report=False)
+            # A write may need a backup, or follow a check.
+            poll = partial(self.poll, copies=True, checks=True, report=False)
+            self.poll_until(lambda: not self.storage_busy, seconds, poll)
 
     def poll_until(
         self, done: Callable[[], bool], timeout: float | None, poll: Callable[[], object]

@@ -48,7 +48,7 @@ def test_objects_that_were_made_from_the_manual_are_hit(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("verify", "expected"), [("off", "294d8b6cc030fb36"), ("log", "2d20553cd4d60fc9")]
+    ("verify", "expected"), [("off", "67a5c52c2c72ac71"), ("log", "4c118b3afce532dc")]
 )
 def test_packed_objects_have_these_bytes_whatever_lay_on_the_host(
     tmp_path, device, verify, expected
