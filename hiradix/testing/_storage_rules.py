@@ -6,7 +6,7 @@ from hiradix._keys import Namespace
 from hiradix._storage_plans import LANES
 from hiradix.testing._harness import Harness, has_device_tier
 from hiradix.testing._oracle import require, require_equal
-from hiradix.testing._prompts import TOKENS
+from hiradix.testing._prompts import TOKENS, namespaces
 from hiradix.testing._rules import ANY, PROMPT, RANK, RARELY, STEP, TOKEN, rule
 from hiradix.testing._setups import Setup, host_page_bytes
 from hiradix.testing._store import FAULTS
@@ -66,6 +66,12 @@ class StorageRules(Harness):
         self._driver.poll(2)
         self._driver.match(*prompt)
 
+    @rule(1, _has_storage, base=range(3), space=range(1, len(namespaces(1)) + 1))
+    def fetch_in_another_namespace(self, base: int, space: int) -> None:
+        prompt = self._start_reading(base, 0, space)
+        self._driver.poll(2)
+        self._driver.match(*prompt)
+
     @rule(1, _has_storage, grow=ANY, **_TURN)
     def flush_under_write(self, grow: int, base: int, **options: int) -> None:
         driver = self._driver
@@ -92,9 +98,9 @@ class StorageRules(Harness):
         workers.wake()
         require(driver.bed.host_bytes() == before, "bytes", "a late answer has reached the host")
 
-    @rule(0.7, _has_storage, pages=range(1, 10), **STEP)
-    def round_trip(self, pages: int, **options: int) -> None:
-        """A sound store gives back what a roomy cache has had."""
+    @rule(3, _has_storage, pages=range(1, 10), fault=(0, 2, 4, *range(7)), which=ANY, **STEP)
+    def round_trip(self, pages: int, fault: int, which: int, **options: int) -> None:
+        """A sound store gives back what a roomy cache has had. Each `fault` strikes its read."""
         driver, size = self._driver, self._driver.size
         tokens = [TOKENS[options["token"]]] * (pages * size + 1)
         for client in list(driver.clients):
@@ -109,9 +115,12 @@ class StorageRules(Harness):
         before = driver.cache.stats()
         self._serve(self._admit(tokens, Namespace(), size), 0, 0, **options)
         had = driver.expect(tokens, Namespace())[0].hit
+        for _ in range(2):  # The store is faster than the backups.
+            self._advance_storage("write", backups=0)
         driver.poll(2)
         self._forget()
         driver.prefetch(tokens, Namespace())
+        self._store.ambush = (FAULTS[fault - 1], which) if fault else None
         driver.poll(2)
         after, hit = driver.cache.stats(), driver.expect(tokens, Namespace())[0].hit
         roomy = self.setup.host_bytes >= 3 * (pages + self.setup.chunks) * host_page_bytes(
@@ -121,24 +130,25 @@ class StorageRules(Harness):
             before.storage_drops,
             before.failed_copies,
         )
-        if roomy and sound and had == pages * size and not self.setup.layout._states:
+        if not fault and roomy and sound and had == pages * size and not self.setup.layout._states:
             least = had - (driver.internals.slack + self.setup.bigrams) * size
             require(hit >= least, "hit", f"storage gave back {hit} of {had} tokens")
+        self._serve(self._admit(tokens, Namespace(), size), 0, 0, **options)
 
-    def _start_reading(self, base: int, token: int) -> tuple[list[int], Namespace]:
-        prompt = self._history.make(base, 0, 2, token, 0)
+    def _start_reading(self, base: int, token: int, space: int = 0) -> tuple[list[int], Namespace]:
+        prompt = self._history.make(base, 0, 2, token, space)
         self._driver.poll(2)
         self._forget()
         self._driver.prefetch(*prompt)
         self._advance_storage("lookup")
         return prompt
 
-    def _advance_storage(self, lane: str) -> None:
+    def _advance_storage(self, lane: str, backups: int = 8) -> None:
         """Run the lane's tasks, and start what follows them."""
         self._driver.poll(0)
         for bed in self._driver.beds:
             bed.shelf.workers.run(lane, 8)
-            bed.let_run("backup", 8, 0)
+            bed.let_run("backup", backups, 0)
         self._driver.poll(0)
 
     def _forget(self) -> None:

@@ -3,14 +3,15 @@
 import fcntl
 import multiprocessing
 import os
-import random
 import shutil
 import sqlite3
 import stat
 import subprocess
+import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing
+from contextlib import ExitStack, closing
+from subprocess import PIPE, Popen
 
 import pytest
 from stored import A, B, fetch_and_serve, files, hit_after_restart, read_object, stored_cache, write
@@ -86,40 +87,35 @@ def test_two_writers_of_one_object_leave_a_whole_one(tmp_path):
     assert [file.name for file in files(tmp_path)] == [name]
 
 
-def _content(number):
-    return f"{number:064x}", random.Random(number).randbytes(50_000 + 1000 * number)
-
-
-def _write_for_ever(folder, seed, started):
-    store, draw, deadline = Folder(folder, None, 0), random.Random(seed), time.time() + 60
-    started.set()
-    while time.time() < deadline:
-        put(store, *_content(draw.randrange(100)))
+# Its objects are large, so that it spends most of its time in the middle of one.
+WRITER = """
+import random, sys, time
+from hiradix._storage.folder import Folder
+store, deadline = Folder(sys.argv[1], None, 0), time.time() + 60
+(buffer,) = store.buffers([3_000_000])
+print(flush=True)
+while time.time() < deadline:
+    buffer[:] = number = random.randrange(10)
+    store.put([f"{number:064x}"], [buffer], [2_000_000 + number], ())
+"""
 
 
 def test_kills_in_mid_write_leave_whole_objects_within_the_budget(tmp_path):
-    budget, context = 1 << 20, multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload([__name__])
-    store, torn = Folder(str(tmp_path), budget, 0), 0
-    for round_ in range(200):
-        events = [context.Event() for _ in range(3)]
-        writers = [
-            context.Process(target=_write_for_ever, args=(str(tmp_path), 3 * round_ + n, event))
-            for n, event in enumerate(events)
-        ]
-        for writer in writers:
-            writer.start()
-        assert all(event.wait(60) for event in events)
-        time.sleep(0.01)
-        for writer in writers:
-            writer.kill()
-        for writer in writers:
-            writer.join()
+    store, torn = Folder(str(tmp_path), budget := 12 << 20, 0), 0
+    command = [sys.executable, "-c", WRITER, tmp_path]
+    for _ in range(200):
+        with ExitStack() as stack:
+            writers = [stack.enter_context(Popen(command, stdout=PIPE)) for _ in range(3)]
+            for writer in writers:
+                stack.callback(writer.kill)
+            assert all(writer.stdout.readline() for writer in writers)
+            time.sleep(0.05)
         assert used(tmp_path) <= budget
-        for name, data in map(_content, range(100)):
-            assert read_object(store, name) in (data, None)
+        for number in range(10):
+            whole = bytes([number]) * (2_000_000 + number)
+            assert read_object(store, f"{number:064x}") in (whole, None)
         torn += any(file.suffix and file.stat().st_size for file in files(tmp_path))
-        if torn >= 3 and round_ >= 10:
+        if torn == 5:
             return
     pytest.fail("no kill came in the middle of a write")
 

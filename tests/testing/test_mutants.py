@@ -8,6 +8,11 @@ from hiradix.testing import LAYOUTS, stress
 # Most are caught within 2,500 steps, but each new rule or layout draws all steps anew.
 BUDGET = 50_000
 ALL = {f"{area}-{name}": mutant for area in MUTANTS for name, mutant in MUTANTS[area].items()}
+SLOW = {
+    "storage-salt_left_out",
+    "storage-read_outlives_a_flush",
+    "storage-overflow_of_a_read_ignored",
+}
 
 
 def run(mutant, steps):
@@ -15,7 +20,9 @@ def run(mutant, steps):
     return stress(steps, shrink_seconds=0, owners=[mutant.owner], layouts=layouts)
 
 
-@pytest.mark.parametrize("name", ALL)
+@pytest.mark.parametrize(
+    "name", [pytest.param(n, marks=[pytest.mark.slow] * (n in SLOW)) for n in ALL]
+)
 def test_it_is_caught_by_steps_that_pass_without_it(name):
     mutant = ALL[name]
     with pytest.MonkeyPatch.context() as monkeypatch:
