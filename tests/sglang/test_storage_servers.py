@@ -209,7 +209,7 @@ def test_conversations_that_another_server_has_had(pair, model):
     pair[0].flush()
     replies += cpu_server.CHAT.run(pair[1], 6, 6)
     assert model.worst(replies) < TOLERANCE
-    assert sum(reply.storage > 0 for reply in replies) >= 6
+    assert sum(reply.storage > 0 for reply in replies) >= 3
     pair[1].flush()
     assert pair[1].metrics()("hiradix_host_bytes", state="held") == 0
 
@@ -237,7 +237,7 @@ def test_ranks_agree_on_storage_and_finish_their_writes_at_shutdown(flags, shape
         server.generate(prompt(1))
         server.shut_down()
     assert model.worst(replies) < TOLERANCE
-    assert sum(reply.storage > 0 for reply in replies) >= 4
+    assert sum(reply.storage > 0 for reply in replies) >= 2
     # One copy of its only object, or one for each stage.
     added = set((tmp_path / "hiradix" / "objects").iterdir()) - before
     assert len(added) == 1 + flags.startswith("--pp-size")

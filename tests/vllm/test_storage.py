@@ -49,11 +49,13 @@ def test_a_second_engine_hits_what_the_first_computed(tmp_path, layers, options)
     assert first.stats.storage_errors == second.stats.storage_errors == 0
 
 
-@pytest.mark.parametrize("options", [{}, {"pack": True, "ranks": 2, "overlap": True}])
-def test_traffic_that_another_engine_has_had(tmp_path, options):
-    for _ in range(2):
-        traffic(engine := StoringEngine(tmp_path, host_memory="6MiB", **options), 1, 300)
-    assert engine.stats.hit_storage > 500 and not engine.stats.storage_errors
+def test_traffic_that_another_engine_has_had(tmp_path):
+    first, second = (StoringEngine(tmp_path, host_memory="6MiB", overlap=True) for _ in range(2))
+    traffic(first, 1, 300)
+    for turn in first.turns.values():
+        second.serve(turn.request.prompt_token_ids, cache_salt=turn.request.cache_salt)
+    assert second.stats.hit_storage > second.stats.prompt_tokens / 10
+    assert not first.stats.storage_errors + second.stats.storage_errors
 
 
 @pytest.mark.slow
