@@ -55,11 +55,11 @@ def test_plain_attention_with_lora_and_no_host_tier(tmp_path):
 
 
 def test_a_refusal_stops_the_server(tmp_path):
-    flags = f"{HOST} --hicache-storage-backend file"
+    flags = f"{HOST} --hicache-storage-backend nixl"
     with (
         cpu_server.start(Model(tmp_path / "model"), tmp_path / "log", flags) as server,
         pytest.raises(ServerStopped),
     ):
         server.wait_until_ready()
-    assert "- a storage backend: drop --hicache-storage-backend" in server.log.read_text()
+    assert "hiradix has no storage backend 'nixl'" in server.log.read_text()
     assert "Load weight begin" not in server.log.read_text()

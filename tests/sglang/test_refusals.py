@@ -20,7 +20,7 @@ from hiradix.integrations.sglang import _ranks
 @pytest.mark.parametrize(
     ("options", "name"),
     [
-        ({"hicache_storage_backend": "file"}, "--hicache-storage-backend"),
+        ({"hicache_storage_backend": "file"}, "storage without a host tier"),
         ({"kv_canary": "log"}, "resolved without it"),
         ({"disaggregation_mode": "decode"}, "on the prefill servers only"),
         ({"radix_eviction_policy": "lfu"}, "--radix-eviction-policy lfu: use lru or priority"),
