@@ -1,8 +1,9 @@
 """Runs request traces through the real planner. It moves no bytes and needs no torch."""
 
+from hiradix.replay._entry import Entry
 from hiradix.replay._layouts import uniform_layout
 from hiradix.replay._lines import TraceError
 from hiradix.replay._run import Replayer, Setting
-from hiradix.replay._trace import Trace
+from hiradix.replay._trace import FORMATS, Trace
 
-__all__ = ["Replayer", "Setting", "Trace", "TraceError", "uniform_layout"]
+__all__ = ["FORMATS", "Entry", "Replayer", "Setting", "Trace", "TraceError", "uniform_layout"]

@@ -5,10 +5,10 @@ from __future__ import annotations
 import math
 import os
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -16,9 +16,11 @@ from numpy.typing import NDArray
 from hiradix._errors import ClosedError
 from hiradix._keys import Tokens
 from hiradix._units import whole_number
+from hiradix.replay._entry import Entry
 from hiradix.replay._lines import TraceError, read_lines
 from hiradix.replay._records import MAX_TOKENS, Record, parse_record
 
+FORMATS = ("mooncake", "openai", "sharegpt", "tokens", "text", "kv-cache-tester", "recorded")
 _RENAMED = 1 << 62
 
 
@@ -32,13 +34,19 @@ class Trace:
 
     def __init__(
         self,
-        path: str | os.PathLike[str],
+        path: str | os.PathLike[str] | Sequence[str | os.PathLike[str]],
         *,
         block_size: int | None = None,
         limit: int | None = None,
         progress: Callable[[], object] | None = None,
+        format: str | None = None,
+        tokenizer: str | os.PathLike[str] | None = None,
     ) -> None:
-        self.path = Path(path)
+        first = path if isinstance(path, str | os.PathLike) else path[0]
+        self.path = Path("/dev/stdin" if first == "-" else first)
+        self.name, self.format = self.path.name, "mooncake"
+        self.header: dict[str, Any] | None = None
+        self.warnings: list[str] = []
         self._requests = 0
         self.first_unordered: int | None = None
         """The first line whose timestamp is earlier than the one before it."""
@@ -52,6 +60,11 @@ class Trace:
             self.close()
             raise
         self.block_size = self._sizes[0]
+        if self.first_unordered is not None:
+            self.warnings.append(
+                f"{self.path}: the timestamp of line {self.first_unordered} goes back in time; "
+                "requests are replayed in the file's order"
+            )
 
     def __len__(self) -> int:
         return self._requests
@@ -67,6 +80,9 @@ class Trace:
             ids = np.frombuffer(self._spool.read(8 * -(-length // self.block_size)), np.int64)
             offset += 8 + ids.nbytes
             yield ids.repeat(min(self.block_size, length))[:length]
+
+    def entries(self) -> Iterator[Entry]:
+        return (Entry(prompt, prompt[:0], None) for prompt in self)
 
     def close(self) -> None:
         self._spool.close()
