@@ -9,19 +9,21 @@ from typing import Any
 
 from hiradix._errors import InvalidArgumentError, NeverFitsError
 from hiradix._format import PageFormat, require_host_page
-from hiradix._keys import Key, Tokens, TokensLike, as_unchecked_tokens
+from hiradix._keys import Key, Namespace, Tokens, TokensLike, as_tokens, as_unchecked_tokens
 from hiradix._layout import Layout
 from hiradix._planner.contract import Planner
 from hiradix._planner.owners.own import OwnOwner
 from hiradix._planner.request import NotYet
 from hiradix._plans import ArenaShape, CopyResult
-from hiradix._step.requests import Requests
+from hiradix._step.requests import LeasedRequest, Requests
 from hiradix._store.sizing import pages_for_memory, pages_for_tokens
+from hiradix._tree.node import Hints
 from hiradix._units import format_size, parse_size, whole_number
 
 CHUNK = 8192
 MAX_PAGES = 1 << 27
 MAX_HOST_BYTES = 1 << 48
+_LEAST_STEP = 16  # Of an answer, in tokens.
 
 
 @dataclass(frozen=True)
@@ -115,20 +117,40 @@ class Replayer:
         self._overdue = self._waits = self._never_fit = self._never_fit_tokens = 0
         self._nanoseconds = 0
 
-    def serve(self, prompt: TokensLike) -> int:
-        """Prefill and release a prompt, and return its hit."""
-        tokens = as_unchecked_tokens(prompt)
+    def serve(
+        self,
+        prompt: TokensLike,
+        namespace: Namespace | None = None,
+        *,
+        answer: TokensLike = (),
+        priority: int = 0,
+        keep: bool = True,
+    ) -> int:
+        """Prefill a prompt, generate its `answer`, release it, and return its hit."""
+        if not isinstance(keep, bool):
+            raise InvalidArgumentError(f"keep must be True or False, got {keep!r}")
+        hints = Hints(whole_number(priority, "priority"), keep)
+        tokens, generated = as_unchecked_tokens(prompt), as_tokens(answer)
         start = time.thread_time_ns()
         try:
-            hit = self._prefill(tokens)
+            request = self._admit(Key(tokens, namespace), hints)
         except NeverFitsError:
             hit = 0
             self._never_fit += 1
             self._never_fit_tokens += len(tokens)
+        else:
+            hit = request.length
+            self._prefill(request, tokens)
+            self._generate(request, generated)
+            self._requests.release(request)
         self._retire(self._overdue)
         self._overdue = len(self._in_flight)
         self._nanoseconds += time.thread_time_ns() - start
         return hit
+
+    def flush(self) -> None:
+        """Empty the device and the host."""
+        self._planner.flush()
 
     def finish(self) -> dict[str, Any]:
         """End the copies in flight, and report on all that was served."""
@@ -165,21 +187,39 @@ class Replayer:
             "packed": setting.pack,
         }
 
-    def _prefill(self, prompt: Tokens) -> int:
-        requests, chunk = self._requests, self._chunk
-        while requests.admit(request := requests.match(Key(prompt), chunk)):
+    def _admit(self, key: Key, hints: Hints) -> LeasedRequest:
+        while self._requests.admit(request := self._requests.match(key, self._chunk, hints)):
             self._wait_for_copies()
-        hit = request.length
+        return request
+
+    def _prefill(self, request: LeasedRequest, prompt: Tokens) -> None:
         while (start := request.length) < len(prompt):
-            end = start + chunk
+            end = start + self._chunk
             if request.states:
                 end = min(end, request.next_snapshot(self._setting.layout))
-            piece = prompt[start:end]
-            while isinstance(batch := requests.prepare([request], piece, [len(piece)]), NotYet):
-                self._wait_for_copies()
-            requests.commit(batch, requests.check_commit(batch, None))
-        requests.release(request)
-        return hit
+            self._step(request, prompt[start:end])
+
+    def _generate(self, request: LeasedRequest, answer: Tokens) -> None:
+        """A page at a time evicts just as a token at a time does. Tiny pages go several at once."""
+        layout, first = self._setting.layout, request.length
+        size, last = layout.page_size, first + len(answer)
+        step = layout.pages_for(_LEAST_STEP) * size
+        while (start := request.length) < last:
+            end = start - start % step + step
+            if end > last:  # The last whole page leaves the answer's state.
+                end = last - last % size if last - last % size > start else last
+            try:
+                self._step(request, answer[start - first : end - first])
+            except NeverFitsError:
+                if step == size:
+                    return
+                step = size
+
+    def _step(self, request: LeasedRequest, tokens: Tokens) -> None:
+        requests = self._requests
+        while isinstance(batch := requests.prepare([request], tokens, [len(tokens)]), NotYet):
+            self._wait_for_copies()
+        requests.commit(batch, requests.check_commit(batch, None))
 
     def _wait_for_copies(self) -> None:
         assert self._in_flight, "nothing else stands in the way of a lone request"

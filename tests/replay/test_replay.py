@@ -1,13 +1,23 @@
 import os
 import subprocess
 import sys
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 import pytest
 
-from hiradix import Buffer, CacheFullError, Component, InvalidArgumentError, Layout, PrefixCache
+from hiradix import (
+    Buffer,
+    CacheFullError,
+    Component,
+    InvalidArgumentError,
+    Layout,
+    Namespace,
+    NeverFitsError,
+    PrefixCache,
+)
 from hiradix._verify.invariants import check_own_pages
 from hiradix.replay import Replayer, Setting, Trace, uniform_layout
 from hiradix.testing._engine import ManualCopies
@@ -30,36 +40,68 @@ def tokens(start, length):
     return np.arange(start, start + length)
 
 
-def serve_for_real(setting, prompts):
+def with_state(layout, shape):
+    state = Component("state", [Buffer(1, "state", shape, "uint8")], state=True)
+    return replace(layout, components=[*layout.components, state])
+
+
+def chats(count, seed=0):
+    """Turns that go on from an answer, leave it out, or start anew from one system prompt."""
+    random, histories = np.random.default_rng(seed), {}
+    for _ in range(count):
+        user = int(random.integers(12))
+        history = histories.get(user, tokens(0, 20))
+        if len(history) > 250:
+            history = tokens(0, 20)
+        question, answer = (random.integers(1000, size=random.integers(1, 50)) for _ in range(2))
+        prompt = np.concatenate([history, question])
+        histories[user] = np.concatenate([prompt, answer]) if user % 4 else prompt
+        hints = {"priority": int(user == 1), "keep": user != 2}
+        yield {"prompt": prompt, "namespace": Namespace(f"{user % 2}"), "answer": answer} | hints
+
+
+def real_cache(setting, **more):
+    sizes = ("device_memory", "device_tokens", "device_states", "host_memory")
+    sizes = {name: getattr(setting, name) for name in sizes}
+    return PrefixCache(setting.layout, device="cpu", **sizes, **more)
+
+
+def run_for_real(cache, chunk, prompt, namespace=None, *, answer=(), **hints):
+    """The answer comes a token at a time."""
+
+    def patiently(call, *arguments, **options):
+        try:
+            return call(*arguments, **options)
+        except CacheFullError:
+            cache.synchronize()
+            return call(*arguments, **options)
+
+    def compute(piece):
+        step = patiently(cache.prepare, [(lease, piece)])
+        step.wait()
+        if cache.layout.components[-1].state:
+            step.states(len(cache.layout.layers) - 1)
+        step.commit()
+
+    with patiently(cache.acquire, prompt, namespace, chunk=chunk, **hints) as lease:
+        while (start := lease.length) < len(prompt):
+            compute(prompt[start : min(start + chunk, lease.next_snapshot or len(prompt))])
+        with suppress(NeverFitsError):
+            for token in answer:
+                compute([int(token)])
+    return lease.hit
+
+
+def serve_for_real(setting, requests):
     """Through the public interface, with copies that move bytes and end a request late."""
-    layout, chunk, copies, hits = setting.layout, setting._fitting_chunk, ManualCopies(), []
-    with PrefixCache(
-        layout,
-        device="cpu",
-        device_memory=setting.device_memory,
-        device_tokens=setting.device_tokens,
-        host_memory=setting.host_memory,
-        engine=copies,
-    ) as cache:
-
-        def patiently(call, *arguments, **options):
-            try:
-                return call(*arguments, **options)
-            except CacheFullError:
-                cache.synchronize()
-                return call(*arguments, **options)
-
-        for prompt in prompts:
+    copies, hits = ManualCopies(), []
+    with real_cache(setting, engine=copies) as cache:
+        for request in requests:
+            if request == "flush":
+                cache.flush()
+                continue
             overdue = {plan.id for plan in copies.pending}
-            with patiently(cache.acquire, prompt, chunk=chunk) as lease:
-                while (start := lease.length) < len(prompt):
-                    end = min(start + chunk, lease.next_snapshot or len(prompt))
-                    step = patiently(cache.prepare, [(lease, prompt[start:end])])
-                    step.wait()
-                    if layout.components[-1].state:
-                        step.states(len(layout.layers) - 1)
-                    step.commit()
-            hits.append(lease.hit)
+            hits.append(run_for_real(cache, setting._fitting_chunk, **request))
             while copies.pending and copies.pending[0].id in overdue:
                 copies.complete_next()
             cache.poll()
@@ -75,14 +117,13 @@ def test_replay_equals_a_real_cache(windows, state):
     layout = Layout.for_attention(windows, kv_heads=1, head_dim=4, dtype="uint8", page_size=64)
     tokens = pools(layout, 120_000, 30_000)
     if state:
-        state = Component("state", [Buffer(1, "state", (3000, 8), "uint8")], state=True)
-        layout = replace(layout, components=[*layout.components, state])
+        layout = with_state(layout, (3000, 8))
     setting = Setting(layout, device_tokens=tokens)
     setting = replace(setting, host_memory=2 * setting.device_bytes)
     replayer = Replayer(setting)
     with Trace(SAMPLE, limit=200) as trace:
         replayed = list(map(replayer.serve, trace))
-        hits, stats = serve_for_real(setting, trace)
+        hits, stats = serve_for_real(setting, ({"prompt": prompt} for prompt in trace))
     report = replayer.finish()
     assert replayed == hits
     assert min(stats.hit_device, stats.hit_host, stats.host_evicted_pages) > 0
@@ -92,6 +133,65 @@ def test_replay_equals_a_real_cache(windows, state):
         *(stats.miss_unseen, stats.miss_evicted, stats.miss_window, stats.miss_state, 0)
     ]
     assert list(report["bytes_copied"].values()) == [stats.backup_bytes, stats.restore_bytes]
+
+
+KINDS = {
+    "full": small(1024, layers=(1, 0), page=16),
+    "swa": small(1024, 768, window=96, page=16),
+    "state": Setting(
+        with_state(small(layers=(1, 0), page=16).layout, (512,)),
+        device_tokens=1024,
+        device_states=8,
+    ),
+}
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_answers_namespaces_hints_and_flushes_equal_a_real_caches(kind):
+    setting = replace(KINDS[kind], host_memory=2 * KINDS[kind].device_bytes)
+    requests = list(chats(120))
+    replayer = Replayer(setting)
+    replayed = [replayer.serve(**request) for request in requests[:100]]
+    replayer.flush()
+    replayed += [replayer.serve(**request) for request in requests[100:]]
+    hits, stats = serve_for_real(setting, [*requests[:100], "flush", *requests[100:]])
+    assert replayed == hits
+    assert hits[100] == 0 < min(stats.hit_device, stats.hit_host, stats.host_evicted_pages)
+    assert replayer.finish()["hits"]["host"] == stats.hit_host
+
+
+def test_an_answer_takes_few_steps(monkeypatch):
+    replayer, steps = Replayer(small(4096, layers=(1, 0))), []
+    step = replayer._step
+    monkeypatch.setattr(replayer, "_step", lambda *given: steps.append(step(*given)))
+    replayer.serve(tokens(0, 10), answer=tokens(10, 2000))
+    assert len(steps) < 2000 / 15
+    assert replayer.serve(tokens(0, 2020)) == 2008
+
+
+@pytest.mark.parametrize("host", [0, 1 << 20])
+def test_an_answer_that_outgrows_the_pool_ends_there(host):
+    replayer = Replayer(small(200, layers=(1, 0), host_memory=host))
+    replayer.serve(tokens(0, 10), answer=tokens(10, 500))
+    assert replayer.serve(tokens(0, 200)) == 196
+    assert replayer.finish()["never_fit_requests"] == 0
+    check_own_pages(replayer._planner)
+
+
+@pytest.mark.parametrize(
+    ("given", "cause"),
+    [
+        ({"answer": [1, -1]}, "negative"),
+        ({"namespace": "salt"}, "must be a Namespace"),
+        ({"priority": -1}, "priority must be"),
+        ({"keep": 0}, "keep must be"),
+    ],
+)
+def test_a_bad_request_is_refused_and_not_counted(given, cause):
+    replayer = Replayer(small())
+    with pytest.raises(InvalidArgumentError, match=cause):
+        replayer.serve(tokens(0, 21), **given)
+    assert replayer.finish()["requests"] == 0
 
 
 def test_copies_end_one_request_late():
