@@ -3,13 +3,19 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from itertools import groupby
+from operator import itemgetter
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 from hiradix._errors import InvalidArgumentError, missing_extra
 from hiradix._units import format_size
+from hiradix.replay._routing import ROUTES
+
+Report: TypeAlias = Mapping[str, Any]
 
 _SUFFIXES = (".png", ".svg", ".pdf")
+_LINES = ("-", "--", ":", "-.")
 
 
 def require_plottable(path: Path) -> None:
@@ -24,35 +30,92 @@ def require_plottable(path: Path) -> None:
         raise InvalidArgumentError(f"cannot write {path}: there is no folder {path.parent}")
 
 
-def plot_sweep(reports: Sequence[Mapping[str, Any]], title: str, path: Path) -> None:
+def curves(reports: Sequence[Report]) -> list[list[Report]]:
+    """The runs of reports that differ only in their host."""
+    return [list(run) for _, run in groupby(reports, itemgetter("route", "storage_bytes"))]
+
+
+def plot_sweep(reports: Sequence[Report], title: str, path: Path) -> None:
     from matplotlib import rc_context
     from matplotlib.figure import Figure
     from matplotlib.ticker import PercentFormatter
 
-    sizes = [report["host_bytes"] for report in reports]
-    rates = [report["hit_rate"] for report in reports]
-    on_device = [report["hits"]["device"] / report["prompt_tokens"] for report in reports]
     # The title has names that the user chose, which are not formulas.
     with rc_context({"text.parse_math": False, "text.usetex": False, "svg.fonttype": "none"}):
-        figure = Figure(figsize=(8, 4.5), layout="constrained")
-        axes = figure.subplots()
-        axes.plot(sizes, rates, "o-", label="both tiers")
-        axes.plot(sizes, on_device, ".--", color="grey", label="without a restore")
-        for size, rate in zip(sizes, rates, strict=True):
-            axes.annotate(
-                f"{rate:.1%}", (size, rate), (0, 7), textcoords="offset points", ha="center"
-            )
-        # Logarithmic, with room for a host of nothing.
-        axes.set_xscale("symlog", base=2, linthresh=min(filter(None, sizes)), linscale=0.5)
-        axes.set_xticks(sizes, [format_size(size) for size in sizes], rotation=30)
-        axes.minorticks_off()
+        figure = Figure(figsize=(9, 5), layout="constrained")
+        axes, top = figure.subplots(), max(0.01, *(report["hit_rate"] for report in reports))
+        if len({report["host_bytes"] for report in reports}) == 1:
+            _draw_bars(axes, reports)
+        else:
+            (_draw_one if len(curves(reports)) == 1 else _draw_several)(axes, reports)
+            _host_axis(axes, reports)
         axes.yaxis.set_major_formatter(PercentFormatter(1))
-        axes.set_ylim(0, max(0.01, *rates) * 1.12)
-        axes.set(xlabel="Host memory", ylabel="Prompt tokens hit")
-        axes.set_title(title, wrap=False)
-        axes.grid(alpha=0.3)
-        axes.legend()
+        axes.set(ylim=(0, top * 1.12), ylabel="Prompt tokens hit")
+        figure.suptitle(title, wrap=False)
         try:
             figure.savefig(path, dpi=150)
         except OSError as error:
             raise InvalidArgumentError(f"cannot write {path}: {error.strerror}") from None
+
+
+def _draw_one(axes: Any, reports: Sequence[Report]) -> None:
+    sizes, rates = _points(reports)
+    on_device = [report["hits"]["device"] / report["prompt_tokens"] for report in reports]
+    axes.plot(sizes, rates, "o-", label=_label(reports[0], reports) or "both tiers")
+    axes.plot(sizes, on_device, ".--", color="grey", label="without a restore")
+    for size, rate in zip(sizes, rates, strict=True):
+        axes.annotate(f"{rate:.1%}", (size, rate), (0, 7), textcoords="offset points", ha="center")
+    axes.legend()
+
+
+def _draw_several(axes: Any, reports: Sequence[Report]) -> None:
+    """The colour is the router, and the kind of line the storage."""
+    storages = sorted({report["storage_bytes"] for report in reports})
+    for curve in curves(reports):
+        route, storage = ROUTES.index(curve[0]["route"]), storages.index(curve[0]["storage_bytes"])
+        axes.plot(
+            *_points(curve),
+            color=f"C{route if curve[0]['replicas'] > 1 else storage}",
+            marker="osD"[route],
+            markersize=(8, 5, 5)[route],  # Curves often coincide.
+            fillstyle="none" if storage else "full",
+            linestyle=_LINES[storage % len(_LINES)],
+            label=_label(curve[0], reports),
+        )
+    axes.legend(loc="center left", bbox_to_anchor=(1, 0.5), handlelength=3.5, frameon=False)
+
+
+def _draw_bars(axes: Any, reports: Sequence[Report]) -> None:
+    """One host size has no curve."""
+    labels = [_label(report, reports).replace(", ", "\n") for report in reports]
+    colours = [f"C{ROUTES.index(report['route'])}" for report in reports]
+    bars = axes.bar(range(len(reports)), _points(reports)[1], color=colours, tick_label=labels)
+    axes.bar_label(bars, fmt="{:.1%}")
+    axes.set_xlabel(f"{_host_label(reports[0])}: {format_size(reports[0]['host_bytes'])}")
+
+
+def _host_axis(axes: Any, reports: Sequence[Report]) -> None:
+    sizes = sorted({report["host_bytes"] for report in reports})
+    # Logarithmic, with room for a host of nothing.
+    axes.set_xscale("symlog", base=2, linthresh=min(filter(None, sizes)), linscale=0.5)
+    axes.set_xticks(sizes, [format_size(size) for size in sizes], rotation=30)
+    axes.minorticks_off()
+    axes.set_xlabel(_host_label(reports[0]))
+    axes.grid(alpha=0.3)
+
+
+def _points(reports: Sequence[Report]) -> tuple[list[int], list[float]]:
+    return [r["host_bytes"] for r in reports], [r["hit_rate"] for r in reports]
+
+
+def _host_label(report: Report) -> str:
+    return "Host memory of a replica" if report["replicas"] > 1 else "Host memory"
+
+
+def _label(report: Report, reports: Sequence[Report]) -> str:
+    words = [report["route"]] if report["replicas"] > 1 else []
+    if size := report["storage_bytes"]:
+        words.append(f"{format_size(size)} storage")
+    elif any(other["storage_bytes"] for other in reports):
+        words.append("no storage")
+    return ", ".join(words)

@@ -1,4 +1,4 @@
-"""Serves prompts one at a time from a planner whose copies move nothing."""
+"""One cache to replay on, and its result."""
 
 from __future__ import annotations
 
@@ -9,21 +9,17 @@ from typing import Any
 
 from hiradix._errors import InvalidArgumentError, NeverFitsError
 from hiradix._format import PageFormat, require_host_page
-from hiradix._keys import Key, Namespace, Tokens, TokensLike, as_tokens, as_unchecked_tokens
-from hiradix._layout import Layout
-from hiradix._planner.contract import Planner
-from hiradix._planner.owners.own import OwnOwner
-from hiradix._planner.request import NotYet
-from hiradix._plans import ArenaShape, CopyResult
-from hiradix._step.requests import LeasedRequest, Requests
+from hiradix._keys import Key, Namespace, Tokens, TokensLike, as_tokens
+from hiradix._layout import FULL, Layout
 from hiradix._store.sizing import pages_for_memory, pages_for_tokens
 from hiradix._tree.node import Hints
 from hiradix._units import format_size, parse_size, whole_number
+from hiradix.replay._host_only_driver import HostOnlyDriver
+from hiradix.replay._own_driver import OwnDriver
 
 CHUNK = 8192
 MAX_PAGES = 1 << 27
 MAX_HOST_BYTES = 1 << 48
-_LEAST_STEP = 16  # Of an answer, in tokens.
 
 
 @dataclass(frozen=True)
@@ -31,7 +27,7 @@ class Setting:
     """A cache to replay on, sized as a `PrefixCache` is: by `device_memory` or `device_tokens`.
 
     `chunk` is the most tokens in a prefill step. With `pack`, pages are taken to shrink as real KV
-    does.
+    does. With `host_only`, the server has a device cache of its own, as vLLM does.
     """
 
     layout: Layout
@@ -42,6 +38,7 @@ class Setting:
     host_memory: int | str = 0
     chunk: int = CHUNK
     pack: bool = False
+    host_only: bool = False
     _pages: list[int] = field(init=False, repr=False, compare=False)
     _host_bytes: int = field(init=False, repr=False, compare=False)
 
@@ -50,9 +47,8 @@ class Setting:
         if not isinstance(layout, Layout):
             raise InvalidArgumentError(f"layout must be a Layout, got {type(layout).__name__}")
         whole_number(self.chunk, "chunk", 1)
-        if not isinstance(self.pack, bool):
-            raise InvalidArgumentError(f"pack must be True or False, got {self.pack!r}")
-        if self.pack and not any(page.kinds for page in PageFormat.of(layout)):
+        _require_bools(pack=self.pack, host_only=self.host_only)
+        if self.pack and not can_pack(layout):
             raise InvalidArgumentError(
                 "nothing would be packed: that takes pages of 8 KiB or more, of bf16, fp16 or FP8"
             )
@@ -84,38 +80,56 @@ class Setting:
         return sum(n * size for n, size in zip(self._pages, self.layout.page_bytes, strict=True))
 
     @property
+    def _most_tokens(self) -> int:
+        """More than so many the device and the host never have together."""
+        sizes = self.layout.page_bytes
+        on_host = 2 * self._host_bytes // (sizes[FULL] or sum(sizes))  # Packed, or not.
+        return (self._pages[FULL] + on_host) * self.layout.page_size
+
+    @property
     def _fitting_chunk(self) -> int:
         """`chunk`, or as many whole pages as every SWA pool can hold beside a window."""
         layout, chunk = self.layout, self.chunk
         for component, pages in zip(layout.components, self._pages, strict=True):
             if component.window is not None:
                 room = pages - layout.pages_for(component.window - 1)
-                # A step that starts in mid-page may touch one page more.
-                if layout.pages_for(chunk) + bool(chunk % layout.page_size) > room:
+                # A step that starts in mid-page may touch one page more. Where the window alone
+                # fills the pool, a smaller chunk lets no more requests fit.
+                if 0 < room < layout.pages_for(chunk) + bool(chunk % layout.page_size):
                     chunk = max(1, min(room, chunk // layout.page_size)) * layout.page_size
         return min(chunk, self.chunk)
 
 
-class Replayer:
-    """Copies are retired one request late: they stay in flight through the next request.
+def can_pack(layout: Layout) -> bool:
+    return any(page.kinds for page in PageFormat.of(layout))
 
-    A request that needs the pages which they hold waits for them, as it would in a server.
-    """
+
+def checked_request(
+    prompt: TokensLike, namespace: Namespace | None, answer: TokensLike, priority: int, keep: bool
+) -> tuple[Key, Tokens, Hints]:
+    _require_bools(keep=keep)
+    if not len(tokens := as_tokens(prompt)):
+        raise InvalidArgumentError("the prompt is empty")
+    hints = Hints(whole_number(priority, "priority"), keep)
+    return Key(tokens, namespace), as_tokens(answer), hints
+
+
+def _require_bools(**values: object) -> None:
+    for name, value in values.items():
+        if not isinstance(value, bool):
+            raise InvalidArgumentError(f"{name} must be True or False, got {value!r}")
+
+
+class Replayer:
+    """An empty cache that moves no bytes, and serves one request at a time."""
 
     def __init__(self, setting: Setting) -> None:
         self._setting, self._chunk = setting, setting._fitting_chunk
-        self._in_flight: list[int] = []
-        owner, shape = OwnOwner(setting._pages), ArenaShape.for_budget(setting._host_bytes)
-        self._planner = Planner(
-            setting.layout,
-            owner,
-            shape,
-            lambda plan: self._in_flight.append(plan.id),
-            pack=setting.pack,
+        self._driver = (HostOnlyDriver if setting.host_only else OwnDriver)(
+            setting.layout, setting._pages, setting._host_bytes, self._chunk, pack=setting.pack
         )
-        self._requests = Requests(self._planner)
-        self._overdue = self._waits = self._never_fit = self._never_fit_tokens = 0
-        self._nanoseconds = 0
+        self._planner = self._driver.planner
+        self._never_fit = self._never_fit_tokens = self._nanoseconds = 0
 
     def serve(
         self,
@@ -127,34 +141,15 @@ class Replayer:
         keep: bool = True,
     ) -> int:
         """Prefill a prompt, generate its `answer`, release it, and return its hit."""
-        if not isinstance(keep, bool):
-            raise InvalidArgumentError(f"keep must be True or False, got {keep!r}")
-        hints = Hints(whole_number(priority, "priority"), keep)
-        tokens, generated = as_unchecked_tokens(prompt), as_tokens(answer)
-        start = time.thread_time_ns()
-        try:
-            request = self._admit(Key(tokens, namespace), hints)
-        except NeverFitsError:
-            hit = 0
-            self._never_fit += 1
-            self._never_fit_tokens += len(tokens)
-        else:
-            hit = request.length
-            self._prefill(request, tokens)
-            self._generate(request, generated)
-            self._requests.release(request)
-        self._retire(self._overdue)
-        self._overdue = len(self._in_flight)
-        self._nanoseconds += time.thread_time_ns() - start
-        return hit
+        return self._serve(*checked_request(prompt, namespace, answer, priority, keep))
 
     def flush(self) -> None:
         """Empty the device and the host."""
-        self._planner.flush()
+        self._driver.flush()
 
     def finish(self) -> dict[str, Any]:
         """End the copies in flight, and report on all that was served."""
-        self._retire_all()
+        self._driver.retire_all()
         stats, setting, layout = self._planner.stats, self._setting, self._setting.layout
         requests = stats.requests + self._never_fit
         tokens = stats.prompt_tokens + self._never_fit_tokens
@@ -172,7 +167,7 @@ class Replayer:
             },
             "bytes_copied": {"to_host": stats.backup_bytes, "to_device": stats.restore_bytes},
             "never_fit_requests": self._never_fit,
-            "waits_for_copies": self._waits,
+            "waits_for_copies": self._driver.waits,
             "us_per_request": round(self._nanoseconds / 1000 / max(requests, 1), 1),
             "page_size": layout.page_size,
             "chunk": self._chunk,
@@ -187,51 +182,13 @@ class Replayer:
             "packed": setting.pack,
         }
 
-    def _admit(self, key: Key, hints: Hints) -> LeasedRequest:
-        while self._requests.admit(request := self._requests.match(key, self._chunk, hints)):
-            self._wait_for_copies()
-        return request
-
-    def _prefill(self, request: LeasedRequest, prompt: Tokens) -> None:
-        while (start := request.length) < len(prompt):
-            end = start + self._chunk
-            if request.states:
-                end = min(end, request.next_snapshot(self._setting.layout))
-            self._step(request, prompt[start:end])
-
-    def _generate(self, request: LeasedRequest, answer: Tokens) -> None:
-        """A page at a time evicts just as a token at a time does. Tiny pages go several at once."""
-        layout, first = self._setting.layout, request.length
-        size, last = layout.page_size, first + len(answer)
-        step = layout.pages_for(_LEAST_STEP) * size
-        while (start := request.length) < last:
-            end = start - start % step + step
-            if end > last:  # The last whole page leaves the answer's state.
-                end = last - last % size if last - last % size > start else last
-            try:
-                self._step(request, answer[start - first : end - first])
-            except NeverFitsError:
-                if step == size:
-                    return
-                step = size
-
-    def _step(self, request: LeasedRequest, tokens: Tokens) -> None:
-        requests = self._requests
-        while isinstance(batch := requests.prepare([request], tokens, [len(tokens)]), NotYet):
-            self._wait_for_copies()
-        requests.commit(batch, requests.check_commit(batch, None))
-
-    def _wait_for_copies(self) -> None:
-        assert self._in_flight, "nothing else stands in the way of a lone request"
-        self._waits += 1
-        self._retire_all()
-
-    def _retire(self, copies: int) -> None:
-        if copies:
-            ended, self._in_flight = self._in_flight[:copies], self._in_flight[copies:]
-            self._planner.retire(map(CopyResult, ended))
-
-    def _retire_all(self) -> None:
-        while self._in_flight:
-            self._retire(len(self._in_flight))
-        self._overdue = 0
+    def _serve(self, key: Key, answer: Tokens, hints: Hints) -> int:
+        start = time.thread_time_ns()
+        try:
+            hit = self._driver.serve(key, answer, hints)
+        except NeverFitsError:
+            hit = 0
+            self._never_fit += 1
+            self._never_fit_tokens += len(key.tokens)
+        self._nanoseconds += time.thread_time_ns() - start
+        return hit

@@ -6,6 +6,7 @@ from pathlib import Path
 from xml.etree import ElementTree
 
 import pytest
+from replaying import header
 from typer.testing import CliRunner
 
 from hiradix import InvalidArgumentError, UnsupportedError
@@ -81,11 +82,11 @@ def test_two_host_flags_give_a_sweep_whatever_their_sizes(options, sizes):
 
 
 def test_names_stay_text_in_the_table_and_the_plot(tmp_path):
-    trace = shutil.copy(SAMPLE, tmp_path / "[red]$\\bad{$ :smile: <b>\x1b.jsonl")
-    name = "[red]$\\bad{$ :smile: <b>?.jsonl"
+    trace = shutil.copy(SAMPLE, tmp_path / (name := "[red]$\\bad{$ :smile: <b>.jsonl"))
     shown = run("--host", 0, "--host", "1GiB", "--plot", tmp_path / "a.svg", trace=trace).stdout
     assert name in shown
     assert {name, "1 GiB"} <= set(ElementTree.parse(tmp_path / "a.svg").getroot().itertext())
+    assert "\x1b" not in run(trace=shutil.copy(SAMPLE, tmp_path / "a\x1b[2J.jsonl")).stdout
 
 
 def test_the_table_tells_of_requests_that_never_fit():
@@ -134,7 +135,7 @@ def test_a_model_with_recurrent_state(tmp_path):
     state = 30 * (32 * 128 * 128 * 4 + 8192 * 4 * 2)
     assert (result["device_states"], result["device_tokens"]) == (12, {"full": 65_536})
     assert result["device_bytes"] == 65_536 * (20 << 10) + 12 * state
-    assert min(*result["hits"].values(), result["misses"]["state"]) > 0
+    assert min(result["hits"]["device"], result["hits"]["host"], result["misses"]["state"]) > 0
     assert sum((result["hits"] | result["misses"]).values()) == result["prompt_tokens"]
     text = run(*options).stdout
     assert "10 FULL + 30 recurrent layers" in text and "States: 12." in text
@@ -181,6 +182,13 @@ def test_deepseek_v4_has_the_bytes_of_sglangs_pool(tmp_path):
         ("--host 999999TiB", "--host is too large: .* 256 TiB"),
         ("--host-ratio nan", "--host-ratio must be"),
         ("--host-ratio -1", "--host-ratio must be"),
+        ("--route best", "--route must be one of round-robin, random, prefix"),
+        ("--route prefix --route random", "need --replicas"),
+        ("--storage lots", "--storage must be a size"),
+        ("--storage 4", "--storage is 4 B, but one page"),
+        ("--storage 1TiB --host 0", "--storage fills the host tier"),
+        ("--replicas 4096 --page-size 1", "--replicas is too large"),
+        ("--format best", "format.*mooncake"),
         ("--plot a.png", "needs --sweep"),
         ("--sweep --plot a.txt", "must end in"),
         ("--sweep --plot absent/a.png", "no folder absent"),
@@ -196,3 +204,145 @@ def test_a_plot_without_matplotlib_names_the_extra(monkeypatch, tmp_path):
     monkeypatch.setitem(sys.modules, "matplotlib", None)
     with pytest.raises(UnsupportedError, match=r"hiradix\[plot\]"):
         run("--sweep", "--plot", tmp_path / "a.png")
+
+
+def test_bad_options_are_refused_before_the_trace_is_read(tmp_path):
+    (trace := tmp_path / "t").write_text(SAMPLE.read_text()[:5000])
+    with pytest.raises(InvalidArgumentError, match="--host is too large"):
+        run("--host", "999TiB", "--limit", 1000, trace=trace)
+    assert CliRunner().invoke(app, ["replay", str(SAMPLE), "--replicas", "4097"]).exit_code == 2
+
+
+def test_a_fleet_with_storage_gives_one_result():
+    alone = report("--replicas", 4)
+    shared = report("--replicas", 4, "--route", "round-robin", "--storage", "1TiB")
+    assert alone["hits"]["storage"] == 0 < shared["hits"]["storage"]
+    assert (shared["storage_bytes"], shared["requests_by_replica"]) == (1 << 40, [10] * 4)
+    assert shared["hit_rate"] == sum(shared["hits"].values()) / shared["prompt_tokens"]
+    assert (
+        min(shared["hit_rate"], report("--replicas", 4, "--route", "prefix")["hit_rate"])
+        > alone["hit_rate"]
+    )
+
+
+def test_a_sweep_of_a_fleet_compares_routers_and_storage(tmp_path):
+    options = ("--replicas", 2, "--storage", "1TiB", "--sweep", "--limit", 2)
+    sweep = report(*options, "--plot", tmp_path / "a.svg")["sweep"]
+    routes, ratios = ("round-robin", "random", "prefix"), (0, 0.5, 1, 2, 4, 8, 16)
+    assert [
+        (p["storage_bytes"], p["route"], p["host_bytes"] / p["device_bytes"]) for p in sweep
+    ] == [
+        (storage, route, ratio)
+        for storage in (0, 1 << 40)
+        for route in routes
+        for ratio in ratios[bool(storage) :]
+    ]
+    labels = {f"{route}, {size} storage" for route in routes for size in ("no", "1 TiB")}
+    assert labels <= set(ElementTree.parse(tmp_path / "a.svg").getroot().itertext())
+    assert {p["route"] for p in report(*options, "--route", "prefix")["sweep"]} == {"prefix"}
+
+
+def test_the_table_and_the_bars_have_the_figures_of_the_json(tmp_path):
+    options = "--replicas 3 --route prefix --route random --storage 0 --storage 1TiB --limit 12"
+    rates = [f"{point['hit_rate']:.1%}" for point in report(*options.split())["sweep"]]
+    shown = run(*options.split(), "--plot", tmp_path / "a.svg").stdout
+    assert set(rates) <= set(ElementTree.parse(tmp_path / "a.svg").getroot().itertext())
+    assert [line.split()[-13] for line in shown.splitlines()[-4:]] == rates
+    shown = run(*options.split(), "--host", 0, "--host-ratio", 4).stdout
+    assert [line.split()[-1] for line in shown.splitlines()[-4:]] == rates
+
+
+def test_several_files_a_folder_and_standard_input_are_one_trace(tmp_path):
+    lines = SAMPLE.read_text().splitlines(keepends=True)
+    (tmp_path / "a.jsonl").write_text("".join(lines[:25]))
+    (tmp_path / "b.jsonl").write_text("".join(lines[25:]))
+    piped = CliRunner().invoke(
+        app, ["replay", "-", "--json", "--limit", "40"], input="".join(lines)
+    )
+    files = run("--json", tmp_path / "b.jsonl", "--format", "mooncake", trace=tmp_path / "a.jsonl")
+    expected = report()["hits"]
+    for result in (piped, files, run("--json", trace=tmp_path)):
+        assert json.loads(result.stdout)["hits"] == expected
+
+
+def test_text_goes_through_the_tokenizer_of_the_model_unless_one_is_named(tmp_path):
+    from tokenizers import Tokenizer, models, pre_tokenizers
+
+    for name, split in (
+        ("model", pre_tokenizers.WhitespaceSplit),
+        ("other", pre_tokenizers.Whitespace),
+    ):
+        (tmp_path / name).mkdir()
+        tokenizer = Tokenizer(
+            models.WordLevel({word: n for n, word in enumerate("?abcdefghijklmnop")}, unk_token="?")
+        )
+        tokenizer.pre_tokenizer = split()
+        tokenizer.save(str(tmp_path / name / "tokenizer.json"))
+        (tmp_path / name / "tokenizer_config.json").write_text(
+            '{"tokenizer_class": "PreTrainedTokenizerFast"}'
+        )
+    (config := tmp_path / "model" / "config.json").write_text('{"model_type": "llama"}')
+    (trace := tmp_path / "t.jsonl").write_text('{"prompt": "one, two, three"}')
+    for options, count in (((), 3), (("--tokenizer", tmp_path / "other"), 5)):
+        result = run("--json", "--model", config, *options, trace=trace)
+        assert json.loads(result.stdout)["prompt_tokens"] == count
+
+
+@pytest.fixture
+def recorded(tmp_path):
+    """A request with an answer, its next turn, a flush, and that turn again."""
+    turn = {"timestamp": 0, "input_length": 130, "output_length": 0, "hash_ids": [*range(8)]}
+    lines = [
+        header(),
+        turn | {"order": 0, "input_length": 40, "output_length": 60, "hash_ids": [*range(6)]},
+        turn | {"order": 1},
+        {"order": 2, "flush": True},
+        turn | {"order": 3},
+    ]
+    (path := tmp_path / "recorded.jsonl").write_text(
+        "".join(f"{json.dumps(line)}\n" for line in lines)
+    )
+    return path
+
+
+@pytest.mark.parametrize(
+    ("options", "changes"),
+    [
+        ("", {}),
+        (
+            "--host 256KiB --no-pack --chunk 64",
+            {"host_bytes": 256 << 10, "packed": False, "chunk": 64},
+        ),
+        ("--host-ratio 2", {"host_bytes": 32 << 20}),
+        (
+            "--device-full 4096",
+            {"device_tokens": {"full": 4096, "swa": 2048}, "device_bytes": 12 << 20},
+        ),
+        ("--page-size 32", {"page_size": 32}),
+    ],
+)
+def test_a_recorded_trace_gives_the_defaults(recorded, options, changes):
+    result = json.loads(run("--json", *options.split(), trace=recorded).stdout)
+    expected = {
+        "device_tokens": {"full": 8192, "swa": 2048},
+        "device_bytes": 16 << 20,
+        "host_bytes": 40 << 20,
+        "page_size": 16,
+        "chunk": 512,
+        "packed": True,
+        "hit_rate": 96 / 300,
+    }
+    assert result == result | expected | changes
+
+
+def test_a_recorded_trace_with_a_sweep_or_another_model(recorded):
+    sweep = json.loads(run("--json", "--sweep", trace=recorded).stdout)["sweep"]
+    assert [point["host_bytes"] >> 20 for point in sweep] == [0, 8, 16, 32, 40, 64, 128, 256]
+    other = json.loads(run("--json", "--layers", "1:0", "--layer-bytes", 64, trace=recorded).stdout)
+    assert (other["device_bytes"], other["packed"]) == ((16 << 20) - 16 * 64, False)
+    assert "recorded by sglang\nFULL + SWA (window 64) layers" in run(trace=recorded).stdout
+    with pytest.raises(InvalidArgumentError, match="need --layers"):
+        run("--window", 8, trace=recorded)
+    recorded.write_text(recorded.read_text().replace('"chunk": 512', '"chunk": -1'))
+    with pytest.raises(InvalidArgumentError, match=r"recorded.jsonl: .* setting.chunk must be"):
+        run(trace=recorded)

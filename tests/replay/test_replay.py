@@ -1,21 +1,16 @@
 import os
 import subprocess
 import sys
-from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 import pytest
+from replaying import KINDS, chats, pools, real_cache, run_for_real, small, tokens, with_state
 
 from hiradix import (
-    Buffer,
-    CacheFullError,
-    Component,
     InvalidArgumentError,
     Layout,
-    Namespace,
-    NeverFitsError,
     PrefixCache,
 )
 from hiradix._verify.invariants import check_own_pages
@@ -25,71 +20,6 @@ from hiradix.testing._engine import ManualCopies
 ROOT = Path(__file__).parents[2]
 EXAMPLES = ROOT / "examples"
 SAMPLE = EXAMPLES / "sample_trace.jsonl"
-
-
-def pools(layout, full, swa):
-    return {c.name: full if c.window is None else swa for c in layout.components if c.buffers}
-
-
-def small(full=64, swa=32, *, layers=(1, 1), window=8, page=4, **more):
-    layout = uniform_layout(*layers, window=window, page_size=page, layer_bytes=64)
-    return Setting(layout, device_tokens=pools(layout, full, swa), **more)
-
-
-def tokens(start, length):
-    return np.arange(start, start + length)
-
-
-def with_state(layout, shape):
-    state = Component("state", [Buffer(1, "state", shape, "uint8")], state=True)
-    return replace(layout, components=[*layout.components, state])
-
-
-def chats(count, seed=0):
-    """Turns that go on from an answer, leave it out, or start anew from one system prompt."""
-    random, histories = np.random.default_rng(seed), {}
-    for _ in range(count):
-        user = int(random.integers(12))
-        history = histories.get(user, tokens(0, 20))
-        if len(history) > 250:
-            history = tokens(0, 20)
-        question, answer = (random.integers(1000, size=random.integers(1, 50)) for _ in range(2))
-        prompt = np.concatenate([history, question])
-        histories[user] = np.concatenate([prompt, answer]) if user % 4 else prompt
-        hints = {"priority": int(user == 1), "keep": user != 2}
-        yield {"prompt": prompt, "namespace": Namespace(f"{user % 2}"), "answer": answer} | hints
-
-
-def real_cache(setting, **more):
-    sizes = ("device_memory", "device_tokens", "device_states", "host_memory")
-    sizes = {name: getattr(setting, name) for name in sizes}
-    return PrefixCache(setting.layout, device="cpu", **sizes, **more)
-
-
-def run_for_real(cache, chunk, prompt, namespace=None, *, answer=(), **hints):
-    """The answer comes a token at a time."""
-
-    def patiently(call, *arguments, **options):
-        try:
-            return call(*arguments, **options)
-        except CacheFullError:
-            cache.synchronize()
-            return call(*arguments, **options)
-
-    def compute(piece):
-        step = patiently(cache.prepare, [(lease, piece)])
-        step.wait()
-        if cache.layout.components[-1].state:
-            step.states(len(cache.layout.layers) - 1)
-        step.commit()
-
-    with patiently(cache.acquire, prompt, namespace, chunk=chunk, **hints) as lease:
-        while (start := lease.length) < len(prompt):
-            compute(prompt[start : min(start + chunk, lease.next_snapshot or len(prompt))])
-        with suppress(NeverFitsError):
-            for token in answer:
-                compute([int(token)])
-    return lease.hit
 
 
 def serve_for_real(setting, requests):
@@ -135,17 +65,6 @@ def test_replay_equals_a_real_cache(windows, state):
     assert list(report["bytes_copied"].values()) == [stats.backup_bytes, stats.restore_bytes]
 
 
-KINDS = {
-    "full": small(1024, layers=(1, 0), page=16),
-    "swa": small(1024, 768, window=96, page=16),
-    "state": Setting(
-        with_state(small(layers=(1, 0), page=16).layout, (512,)),
-        device_tokens=1024,
-        device_states=8,
-    ),
-}
-
-
 @pytest.mark.parametrize("kind", KINDS)
 def test_answers_namespaces_hints_and_flushes_equal_a_real_caches(kind):
     setting = replace(KINDS[kind], host_memory=2 * KINDS[kind].device_bytes)
@@ -162,8 +81,8 @@ def test_answers_namespaces_hints_and_flushes_equal_a_real_caches(kind):
 
 def test_an_answer_takes_few_steps(monkeypatch):
     replayer, steps = Replayer(small(4096, layers=(1, 0))), []
-    step = replayer._step
-    monkeypatch.setattr(replayer, "_step", lambda *given: steps.append(step(*given)))
+    step = replayer._driver._step
+    monkeypatch.setattr(replayer._driver, "_step", lambda *given: steps.append(step(*given)))
     replayer.serve(tokens(0, 10), answer=tokens(10, 2000))
     assert len(steps) < 2000 / 15
     assert replayer.serve(tokens(0, 2020)) == 2008
@@ -196,7 +115,7 @@ def test_a_bad_request_is_refused_and_not_counted(given, cause):
 
 def test_copies_end_one_request_late():
     replayer = Replayer(small(256, 256, host_memory=1 << 20))
-    planner = replayer._requests.planner
+    planner = replayer._planner
     replayer.serve(tokens(0, 17))
     first = set(planner.ledger.in_flight)
     assert first and planner.stats.backups == 0

@@ -1,0 +1,68 @@
+"""Takes one request at a time through a planner whose copies move nothing."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from typing import Generic
+
+from hiradix._keys import Key, Tokens
+from hiradix._layout import Layout
+from hiradix._planner.contract import AnyOwner, Planner
+from hiradix._plans import ArenaShape, CopyResult
+from hiradix._tree.node import Hints
+from hiradix.replay._storage import StorageLink
+
+
+class Driver(ABC, Generic[AnyOwner]):
+    """Copies are retired one request late: they stay in flight through the next request.
+
+    A request that needs the pages which they hold waits for them, as it would in a server.
+    """
+
+    def __init__(self, layout: Layout, owner: AnyOwner, host_bytes: int, *, pack: bool) -> None:
+        self._in_flight: list[int] = []
+        shape = ArenaShape.for_budget(host_bytes)
+        self.planner = Planner(
+            layout, owner, shape, lambda plan: self._in_flight.append(plan.id), pack=pack
+        )
+        self.storage: StorageLink | None = None
+        self._overdue = self.waits = 0
+
+    def serve(self, key: Key, answer: Tokens, hints: Hints) -> int:
+        """Returns the hit, or raises `NeverFitsError`."""
+        if self.storage:
+            self.storage.tier.prefetch(key, self.planner.longest_hit(key), False)
+            self._wait_for_storage()
+        try:
+            return self._run(key, answer, hints)
+        finally:
+            self._wait_for_storage()
+            self._retire(self._overdue)
+            self._overdue = len(self._in_flight)
+
+    def flush(self) -> None:
+        self.planner.flush()
+
+    def retire_all(self) -> None:
+        while self._in_flight:
+            self._retire(len(self._in_flight))
+        self._overdue = 0
+
+    @abstractmethod
+    def _run(self, key: Key, answer: Tokens, hints: Hints) -> int:
+        """From the request's match to its release."""
+
+    def _wait_for_copies(self) -> None:
+        assert self._in_flight, "nothing else stands in the way of a lone request"
+        self.waits += 1
+        self.retire_all()
+
+    def _wait_for_storage(self) -> None:
+        while self.storage and self.storage.tier.pending:
+            self.retire_all()  # A write follows its backup.
+            self.storage.advance()
+
+    def _retire(self, copies: int) -> None:
+        if copies:
+            ended, self._in_flight = self._in_flight[:copies], self._in_flight[copies:]
+            self.planner.retire(map(CopyResult, ended))

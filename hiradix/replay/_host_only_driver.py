@@ -1,0 +1,83 @@
+"""A host tier behind a server's own device cache, as under vLLM."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from copy import copy
+from functools import partial
+
+import numpy as np
+
+from hiradix._keys import Key, Tokens
+from hiradix._layout import Layout
+from hiradix._planner.owners.host_only import HostOnlyOwner
+from hiradix._planner.request import Request
+from hiradix._plans import Handles
+from hiradix._tree.node import NO_HINTS, Hints
+from hiradix.replay._driver import Driver
+from hiradix.replay._own_driver import OwnDriver
+
+
+class HostOnlyDriver(Driver[HostOnlyOwner]):
+    """The host is the live one. A cache without a host stands in for the server's own."""
+
+    def __init__(
+        self, layout: Layout, pages: Sequence[int], host_bytes: int, chunk: int, *, pack: bool
+    ) -> None:
+        super().__init__(layout, HostOnlyOwner(), host_bytes, pack=pack)
+        self._device = OwnDriver(layout, pages, 0, chunk, pack=False)
+        # States can be saved only where a step ends on a page.
+        whole_pages = max(1, chunk // layout.page_size) * layout.page_size
+        self._layout, self._chunk = layout, whole_pages if layout._states else chunk
+
+    def flush(self) -> None:
+        self._device.flush()
+        super().flush()
+
+    def _run(self, key: Key, answer: Tokens, hints: Hints) -> int:
+        size, prompt = self._layout.page_size, len(key.tokens)
+        local = self._device.serve(copy(key), answer, NO_HINTS) // size
+        request, hit = self._admit(key, hints, local)
+        stops, position = [snapshot.page * size for snapshot in request.snapshots], hit
+        while (start := position) < prompt:
+            position = min(start + self._chunk, prompt, *(s for s in stops if s > start))
+            self._save(request, start, position, state=not position % size)
+        if len(answer):
+            self._wait_for_storage()
+            key.extend(answer.tolist())
+            while position < (last := len(key.tokens)):
+                due = max(self.planner.owner.due(request), position + size)
+                position = min(due, last)
+                self._save(request, position - 1, position, state=position == last)
+        self.planner.finish(request)
+        self.planner.release(request)
+        return hit
+
+    def _admit(self, key: Key, hints: Hints, local: int) -> tuple[Request, int]:
+        """The device has `local` pages. Also returns the hit of both tiers, in tokens."""
+        planner = self.planner
+        while planner.must_wait(request := Request(key, planner.match(key), hints, local)):
+            self._wait_for_copies()
+        found, hit = request.found, max(local, request.found.hit)
+        tokens = hit * self._layout.page_size
+        read = partial(self._tables, tokens)
+        planner.restore(
+            request, targets=planner.owner.targets(request, read) if hit > local else None
+        )
+        stored, seen = max(found.stored, hit), max(found.seen, hit)
+        served = found._replace(device_hit=local, hit=hit, stored=stored, seen=seen)
+        planner.admit(request, False, served)
+        return request, tokens
+
+    def _save(self, request: Request, start: int, end: int, *, state: bool) -> None:
+        """After a step over the tokens [start, end)."""
+        planner, page = self.planner, end // self._layout.page_size
+        if pages := planner.owner.computed(request, page, partial(self._tables, start)):
+            planner.publish(request, pages)
+        for component in self._layout._states if state else ():
+            planner.snapshot(request, page, component, np.ones(1, np.int32))
+
+    def _tables(self, position: int, start: int, end: int) -> list[Handles]:
+        """The server has freed the pages that the query at `position` does not read."""
+        pages = np.arange(start, end)
+        return [(pages >= first).astype(np.int32) for first in self._layout.first_pages(position)]

@@ -1,0 +1,64 @@
+"""A cache that has both tiers, as in the library and under SGLang."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from hiradix._errors import NeverFitsError
+from hiradix._keys import Key, Tokens
+from hiradix._layout import Layout
+from hiradix._planner.owners.own import OwnOwner
+from hiradix._planner.request import NotYet
+from hiradix._step.requests import LeasedRequest, Requests
+from hiradix._tree.node import Hints
+from hiradix.replay._driver import Driver
+
+_LEAST_STEP = 16  # Of an answer, in tokens.
+
+
+class OwnDriver(Driver[OwnOwner]):
+    def __init__(
+        self, layout: Layout, pages: Sequence[int], host_bytes: int, chunk: int, *, pack: bool
+    ) -> None:
+        super().__init__(layout, OwnOwner(pages), host_bytes, pack=pack)
+        self._layout, self._chunk, self._requests = layout, chunk, Requests(self.planner)
+
+    def _run(self, key: Key, answer: Tokens, hints: Hints) -> int:
+        requests, prompt = self._requests, key.tokens
+        while requests.admit(request := requests.match(key, self._chunk, hints)):
+            self._wait_for_copies()
+        hit = request.length
+        self._prefill(request, prompt)
+        if len(answer):
+            self._wait_for_storage()  # The prompt is written while the answer is generated.
+            self._generate(request, answer)
+        requests.release(request)
+        return hit
+
+    def _prefill(self, request: LeasedRequest, prompt: Tokens) -> None:
+        while (start := request.length) < len(prompt):
+            end = start + self._chunk
+            if request.states:
+                end = min(end, request.next_snapshot(self._layout))
+            self._step(request, prompt[start:end])
+
+    def _generate(self, request: LeasedRequest, answer: Tokens) -> None:
+        """A page at a time evicts just as a token at a time does. Tiny pages go several at once."""
+        size, first, last = self._layout.page_size, request.length, request.length + len(answer)
+        step = self._layout.pages_for(_LEAST_STEP) * size
+        while (start := request.length) < last:
+            end = start - start % step + step
+            if end > last:  # The last whole page leaves the answer's state.
+                end = last - last % size if last - last % size > start else last
+            try:
+                self._step(request, answer[start - first : end - first])
+            except NeverFitsError:
+                if step == size:
+                    return
+                step = size
+
+    def _step(self, request: LeasedRequest, tokens: Tokens) -> None:
+        requests = self._requests
+        while isinstance(batch := requests.prepare([request], tokens, [len(tokens)]), NotYet):
+            self._wait_for_copies()
+        requests.commit(batch, requests.check_commit(batch, None))

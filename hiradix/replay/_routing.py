@@ -1,0 +1,120 @@
+"""Which replica gets a request. No router looks into a cache, or at every replica."""
+
+from __future__ import annotations
+
+from bisect import bisect_left
+from collections import Counter, deque
+from collections.abc import Callable
+from itertools import cycle
+from random import Random
+from typing import TypeAlias
+
+import numpy as np
+from sortedcontainers import SortedList
+from xxhash import xxh3_64_intdigest
+
+from hiradix._errors import InvalidArgumentError
+from hiradix._keys import TOKEN_BYTES, Key, Tokens
+from hiradix.replay._run import Setting
+
+ROUTES = ("round-robin", "random", "prefix")
+
+Router: TypeAlias = Callable[[Key, Tokens], int]
+"""Takes a request's key and its answer, and returns its replica."""
+
+_LEAST_BLOCK = 16  # In tokens. Each block costs a hash and an entry.
+_RECENT = 64  # Load is counted over so many requests for each replica.
+_LEAD = 32  # How many more of them than the idlest a replica may have, for a whole prompt's match.
+_LEAST_COMMON = 8  # Fewer requests are too few to tell that a prefix is common.
+
+
+def require_route(route: str) -> None:
+    if route not in ROUTES:
+        raise InvalidArgumentError(f"route must be one of {', '.join(ROUTES)}, got {route!r}")
+
+
+def make_router(route: str, replicas: int, setting: Setting) -> Router:
+    require_route(route)
+    if route == "round-robin" or replicas == 1:
+        turns = cycle(range(replicas))
+        return lambda key, answer: next(turns)
+    if route == "random":
+        random = Random(0).random  # The one method whose results Python keeps stable.
+        return lambda key, answer: int(random() * replicas)
+    return PrefixRouter(replicas, setting)
+
+
+class PrefixRouter:
+    """Follows the longest prefix to the replica that was last sent it, or else takes the idlest.
+
+    It does not follow a prefix that is too common for one replica, nor to a replica that is too
+    busy for the share of the prompt that it would save.
+    """
+
+    def __init__(self, replicas: int, setting: Setting) -> None:
+        layout = setting.layout
+        self._replicas, self._block = replicas, layout.pages_for(_LEAST_BLOCK) * layout.page_size
+        self._sent = _Sent(replicas * setting._most_tokens // self._block)
+        self._loads = [0] * replicas
+        self._by_load = SortedList((0, replica) for replica in range(replicas))
+        self._recent: deque[tuple[int, int | None]] = deque()
+        """Each request's replica, and the last block of its match."""
+        self._matches: Counter[int | None] = Counter()
+
+    def __call__(self, key: Key, answer: Tokens) -> int:
+        # The next turn starts with the answer, which a router sees on its way back.
+        blocks = self._hashes(key, np.concatenate([key.tokens, answer]))
+        prompt = len(key.tokens) // self._block
+        matched = bisect_left(blocks, True, hi=prompt, key=lambda b: self._sent.get(b) is None)
+        last = blocks[matched - 1] if matched else None
+        least, replica = self._by_load[0]
+        if last is not None and not self._is_common(last):
+            owner = self._sent.get(last)
+            if owner is not None and self._loads[owner] - least <= _LEAD * matched / prompt:
+                replica = owner
+        self._sent.add(blocks, replica)
+        self._recent.append((replica, last))
+        self._count(replica, last, 1)
+        if len(self._recent) > _RECENT * self._replicas:
+            self._count(*self._recent.popleft(), -1)
+        return replica
+
+    def _hashes(self, key: Key, tokens: Tokens) -> list[int]:
+        """Each stands for the salt, the adapter, and all tokens up to its block's end."""
+        view, size = tokens.data.cast("B"), self._block * TOKEN_BYTES
+        hashes, last = [], xxh3_64_intdigest(ascii(key.root).encode())
+        for end in range(size, len(view) + 1, size):
+            hashes.append(last := xxh3_64_intdigest(view[end - size : end], last))
+        return hashes
+
+    def _is_common(self, block: int) -> bool:
+        """Whether the matches that end there are more than one replica's share of the requests."""
+        return self._matches[block] >= max(_LEAST_COMMON, len(self._recent) / self._replicas)
+
+    def _count(self, replica: int, block: int | None, change: int) -> None:
+        self._by_load.remove((self._loads[replica], replica))
+        self._loads[replica] += change
+        self._by_load.add((self._loads[replica], replica))
+        self._matches[block] += change
+        if not self._matches[block]:
+            del self._matches[block]
+
+
+class _Sent:
+    """The last replica of each block, for at least the `most` blocks that were sent last.
+
+    It forgets a whole generation at a time, so it knows a block only with all those before it.
+    """
+
+    def __init__(self, most: int) -> None:
+        self._most = most
+        self._young: dict[int, int] = {}
+        self._old: dict[int, int] = {}
+
+    def get(self, block: int) -> int | None:
+        return self._young.get(block, self._old.get(block))
+
+    def add(self, blocks: list[int], replica: int) -> None:
+        if len(self._young) > self._most:
+            self._old, self._young = self._young, {}
+        self._young.update(dict.fromkeys(blocks, replica))
