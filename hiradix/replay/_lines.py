@@ -1,4 +1,4 @@
-"""The numbered lines of a plain or compressed text file, read in bounded memory."""
+"""The text of a plain or compressed file, read in bounded memory."""
 
 from __future__ import annotations
 
@@ -6,14 +6,16 @@ import codecs
 import gzip
 import io
 import lzma
+import sys
 import zlib
-from collections.abc import Generator
-from itertools import count
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
 from hiradix._errors import InvalidArgumentError
 
+STDIN = Path("-")
 MAX_LINE = 1 << 24
 MAX_BLANK_LINES = 100_000
 _BLANKS_PER_LINE = 10  # More blank lines that each filled one allows.
@@ -36,20 +38,26 @@ class TraceError(InvalidArgumentError):
         self.path, self.line, self.cause = path, line, cause
 
     def __str__(self) -> str:
-        return f"{self.path}{'' if self.line is None else f', line {self.line}'}: {self.cause}"
+        return f"{place(self.path, self.line)}: {self.cause}"
+
+
+def place(path: Path, line: int | None = None) -> str:
+    name = "standard input" if path == STDIN else str(path)
+    name = name if name.isprintable() else repr(name)
+    return name if line is None else f"{name}, line {line}"
 
 
 class _Counted(io.RawIOBase):
     """Counts what is read, since a pipe has no `tell`."""
 
-    def __init__(self, source: io.BufferedReader) -> None:
+    def __init__(self, source: Any) -> None:
         self._source, self.bytes = source, 0
 
     def readable(self) -> bool:
         return True
 
     def readinto(self, buffer: Any) -> int:
-        size = self._source.readinto(buffer)
+        size: int = self._source.readinto(buffer)
         self.bytes += size
         return size
 
@@ -80,35 +88,63 @@ class _Xz(io.RawIOBase):
         return len(text)
 
 
-def read_lines(path: Path) -> Generator[tuple[int, str], None, None]:
-    """Each line that is not blank, with its number. The content tells the format, not the name."""
-    number = None
+class Text:
+    """An open file. Its content tells how it is compressed, not its name."""
+
+    def __init__(self, path: Path, file: Any) -> None:
+        self.path = path
+        self.line = 0
+        """The line that is being read."""
+        self._source = _Counted(file)
+        self._text = _as_text(path, io.BufferedReader(self._source))
+        self._characters = 0
+
+    def lines(self) -> Iterator[str]:
+        """Each line that is not blank. One that is `too_long` is cut off."""
+        blanks_left = MAX_BLANK_LINES
+        while True:
+            self.line += 1
+            if not (line := self._counted(self._text.readline(MAX_LINE + 1))):
+                return
+            # Files that were joined with `cat` have byte-order marks in the middle.
+            if too_long(line) or (line := line.removeprefix("\ufeff")).strip():
+                blanks_left += _BLANKS_PER_LINE
+                yield line
+            elif (blanks_left := blanks_left - 1) < 0:
+                raise TraceError(self.path, self.line, f"over {MAX_BLANK_LINES:,} blank lines")
+
+    def read(self, characters: int) -> str:
+        return self._counted(self._text.read(characters))
+
+    def _counted(self, text: str) -> str:
+        self._characters += len(text)
+        if self._characters > max(_ANY_EXPANSION, MAX_EXPANSION * self._source.bytes):
+            cause = f"the file unpacks to over {MAX_EXPANSION:,} times its size"
+            raise TraceError(self.path, self.line, f"{cause}; if that is right, unpack it first")
+        return text
+
+
+def too_long(line: str) -> bool:
+    return len(line) > MAX_LINE and not line.endswith("\n")
+
+
+@contextmanager
+def open_text(path: Path) -> Iterator[Text]:
+    """Turns whatever goes wrong with the file into a `TraceError`."""
+    text = None
     try:
-        with path.open("rb") as file:
-            source = _Counted(file)
-            text = _as_text(path, io.BufferedReader(source))
-            characters, blanks_left = 0, MAX_BLANK_LINES
-            for number in count(1):
-                if not (line := text.readline(MAX_LINE + 1)):
-                    return
-                characters += len(line)
-                if len(line) > MAX_LINE and not line.endswith("\n"):
-                    raise TraceError(path, number, f"longer than {MAX_LINE:,} characters")
-                if characters > max(_ANY_EXPANSION, MAX_EXPANSION * source.bytes):
-                    cause = f"the file unpacks to over {MAX_EXPANSION:,} times its size"
-                    raise TraceError(path, number, f"{cause}; if that is right, unpack it first")
-                # Files that were joined with `cat` have byte-order marks in the middle.
-                if (line := line.removeprefix("\ufeff").rstrip()) != "":
-                    blanks_left += _BLANKS_PER_LINE
-                    yield number, line
-                elif (blanks_left := blanks_left - 1) < 0:
-                    raise TraceError(path, number, f"over {MAX_BLANK_LINES:,} blank lines")
+        with nullcontext(sys.stdin.buffer) if path == STDIN else path.open("rb") as file:
+            yield (text := Text(path, file))
+        return
     except EOFError:
-        raise TraceError(path, number, "the compressed file is cut short") from None
+        cause = "the compressed file is cut short"
     except (gzip.BadGzipFile, lzma.LZMAError, zlib.error) as error:
-        raise TraceError(path, number, f"the compressed file is damaged ({error})") from None
+        cause = f"the compressed file is damaged ({error})"
+    except UnicodeDecodeError as error:
+        cause = f"not valid {error.encoding} ({error.reason})"
     except OSError as error:
-        raise TraceError(path, number, error.strerror or str(error)) from None
+        cause = error.strerror or str(error)
+    raise TraceError(path, None if text is None else text.line, cause)
 
 
 def _as_text(path: Path, raw: io.BufferedReader[Any]) -> io.TextIOWrapper:
@@ -120,11 +156,13 @@ def _as_text(path: Path, raw: io.BufferedReader[Any]) -> io.TextIOWrapper:
     head = stream.peek(6)
     for magic, name in _OTHER_FORMATS.items():
         if head.startswith(magic):
-            raise TraceError(path, None, f"a {name} file; give JSON Lines: plain, .gz or .xz")
+            raise TraceError(
+                path, None, f"a {name} file; give JSON or JSON Lines: plain, .gz or .xz"
+            )
     encoding = "utf-8"
     if head.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
         encoding = "utf-32"
     elif head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
         encoding = "utf-16"
-    # Only numbers are used, so a stray byte either lies in ignored text or breaks the JSON.
-    return io.TextIOWrapper(stream, encoding, errors="replace")
+    # A stray byte is harmless in a key that is ignored. The tokenizer refuses it in a prompt.
+    return io.TextIOWrapper(stream, encoding, errors="surrogateescape")

@@ -1,99 +1,107 @@
-"""One line of a Mooncake-format trace. A bad line raises `ValueError` with the cause."""
+"""A record is one JSON object of a trace. A bad field raises `ValueError` with the cause."""
 
 from __future__ import annotations
 
 import json
 import math
-import re
 import reprlib
-from typing import Any, NamedTuple
-
-import numpy as np
+import sys
+from contextlib import suppress
+from datetime import UTC, datetime
+from itertools import pairwise
+from typing import Any, TypeAlias, TypeVar
 
 MAX_TOKENS = 1 << 24
-MAX_DEPTH = 64
 
-_KEYS = ("timestamp", "input_length", "output_length", "hash_ids")
+Record: TypeAlias = dict[str, Any]
+_T = TypeVar("_T")
 _EXACT_FLOATS = 1 << 53
-_STRING = re.compile(r'"(?:[^"\\]++|\\.)*+"?')  # Possessive, so an open quote costs one pass.
-_DEPTH_STEP = np.zeros(256, np.int8)
-_DEPTH_STEP[list(b"[{")], _DEPTH_STEP[list(b"]}")] = 1, -1
+_KINDS = {dict: "an object", list: "a list", str: "text", bool: "true or false"}
 
 
-class Record(NamedTuple):
-    timestamp: float | None
-    length: int
-    ids: list[int]
+class _Repeating(Record):
+    """An object with keys that appear twice, which is a fault only if they are read."""
+
+    twice: set[str]
 
 
-class _Pairs(list[tuple[str, Any]]):
-    """A JSON object with its repeated keys, which a dict would hide."""
+def from_pairs(pairs: list[tuple[str, Any]]) -> Record:
+    if len(record := dict(pairs)) < len(pairs):
+        record = _Repeating(record)
+        keys = sorted(key for key, _ in pairs)
+        record.twice = {a for a, b in pairwise(keys) if a == b}
+    return record
 
 
-_DECODER = json.JSONDecoder(object_pairs_hook=_Pairs)
-
-
-def parse_record(line: str) -> Record:
-    fields = _fields(line)
-    for key in ("input_length", "hash_ids"):
-        if key not in fields:
-            raise ValueError(f"{key} is missing")
-    length = _integer(fields["input_length"], "input_length")
-    if not 1 <= length <= MAX_TOKENS:
-        raise ValueError(f"input_length must be from 1 to {MAX_TOKENS:,}, got {_show(length)}")
-    if (output := fields.get("output_length")) is not None and (
-        _integer(output, "output_length") < 0
-    ):
-        raise ValueError(f"output_length must not be negative, got {_show(output)}")
-    time = fields.get("timestamp")
-    if not (time is None or type(time) is int or (type(time) is float and math.isfinite(time))):
-        raise ValueError(f"timestamp must be a number, got {_show(time)}")
-    ids = fields["hash_ids"]
-    if type(ids) is not list:
-        raise ValueError(f"hash_ids must be a list, got {_show(ids)}")
-    if not 1 <= len(ids) <= length:
-        raise ValueError(f"{len(ids):,} hash_ids cannot cover an input_length of {length:,}")
-    if set(map(type, ids)) != {int}:
-        ids = [_integer(id_, f"hash_ids[{index}]") for index, id_ in enumerate(ids)]
-    return Record(time, length, ids)
-
-
-def _fields(line: str) -> dict[str, Any]:
-    if not (start := line.lstrip()[:20]).startswith("{"):
-        hint = "; for a JSON array, use jq -c '.[]'" if start.startswith("[") else ""
-        raise ValueError(f"not one JSON object a line (this one starts with {start!r}{hint})")
-    if line.count("[") + line.count("{") > MAX_DEPTH:
-        outside = np.frombuffer(_STRING.sub("", line).encode(), np.uint8)
-        if _DEPTH_STEP[outside].cumsum(dtype=np.int32).max(initial=0) > MAX_DEPTH:
-            raise ValueError(f"nested more than {MAX_DEPTH} deep")
-    try:
-        pairs = _DECODER.decode(line)
-    except json.JSONDecodeError as error:
-        raise ValueError(
-            f"not one JSON object a line ({error.msg.removesuffix(' at')} at column {error.colno})"
-        ) from None
-    except ValueError:
-        raise ValueError("a number has too many digits") from None
-    fields = {}
-    for key, value in pairs:
-        if key in fields:
+def get(record: Record, *keys: str) -> Any:
+    """The first of these fields that is there and not null, or else None."""
+    for key in keys:
+        if isinstance(record, _Repeating) and key in record.twice:
             raise ValueError(f"{key} appears twice")
-        if key in _KEYS:
-            fields[key] = value
-    return fields
+        if (value := record.get(key)) is not None:
+            return value
+    return None
 
 
-def _integer(value: Any, what: str) -> int:
+def need(record: Record, *keys: str) -> Any:
+    if (value := get(record, *keys)) is None:
+        null = any(key in record for key in keys)
+        raise ValueError(f"{' or '.join(keys)} is {'null' if null else 'missing'}")
+    return value
+
+
+def of_kind(value: Any, kind: type[_T], what: str) -> _T:
+    if not isinstance(value, kind):
+        raise ValueError(f"{what} must be {_KINDS[kind]}, got {show(value)}")
+    return value
+
+
+def optional(record: Record, key: str, default: _T) -> _T:
+    """A field of the same kind as its default."""
+    return default if (value := get(record, key)) is None else of_kind(value, type(default), key)
+
+
+def integer(value: Any, what: str) -> int:
     if type(value) is int:
         return value
     if type(value) is not float or not value.is_integer():
-        raise ValueError(f"{what} must be a whole number, got {_show(value)}")
+        raise ValueError(f"{what} must be a whole number, got {show(value)}")
     if abs(value) >= _EXACT_FLOATS:
         raise ValueError(f"{what} is the float {value}, too large to be exact: write an integer")
     return int(value)
 
 
-def _show(value: Any) -> str:
-    if isinstance(value, list):
-        return "an object" if isinstance(value, _Pairs) else "a list"
+def integers(value: Any, what: str) -> list[int]:
+    if set(map(type, items := of_kind(value, list, what))) <= {int}:
+        return items
+    return [integer(item, f"{what}[{index}]") for index, item in enumerate(items)]
+
+
+def bounded(record: Record, key: str, least: int, most: int = MAX_TOKENS) -> int:
+    if not least <= (value := integer(need(record, key), key)) <= most:
+        raise ValueError(f"{key} must be from {least} to {most:,}, got {show(value)}")
+    return value
+
+
+def number(value: Any, what: str) -> float:
+    if not (type(value) is int or (type(value) is float and math.isfinite(value))):
+        raise ValueError(f"{what} must be a number, got {show(value)}")
+    return float(min(max(value, -sys.float_info.max), sys.float_info.max))
+
+
+def moment(value: Any, what: str) -> float:
+    """A number, in quotes or not, or an ISO 8601 time as seconds."""
+    if not isinstance(value, str):
+        return number(value, what)
+    with suppress(ValueError):
+        return number(float(value), what)
+    with suppress(ValueError):
+        time = datetime.fromisoformat(value)
+        return time.replace(tzinfo=time.tzinfo or UTC).timestamp()
+    raise ValueError(f"{what} must be a number or an ISO 8601 time, got {show(value)}")
+
+
+def show(value: Any) -> str:
+    if isinstance(value, dict | list):
+        return "an object" if isinstance(value, dict) else "a list"
     return json.dumps(value) if value is None or type(value) is bool else reprlib.repr(value)

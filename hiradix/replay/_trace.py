@@ -1,35 +1,36 @@
-"""A checked trace, and its prompts as tokens."""
+"""A checked trace, and its requests as tokens."""
 
 from __future__ import annotations
 
 import math
 import os
-import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing
+from itertools import chain
 from pathlib import Path
 from typing import Any, Self
 
-import numpy as np
-from numpy.typing import NDArray
-
-from hiradix._errors import ClosedError
+from hiradix._errors import InvalidArgumentError
 from hiradix._keys import Tokens
 from hiradix._units import whole_number
 from hiradix.replay._entry import Entry
-from hiradix.replay._lines import TraceError, read_lines
-from hiradix.replay._records import MAX_TOKENS, Record, parse_record
-
-FORMATS = ("mooncake", "openai", "sharegpt", "tokens", "text", "kv-cache-tester", "recorded")
-_RENAMED = 1 << 62
+from hiradix.replay._files import files_of
+from hiradix.replay._formats import FORMATS, READERS, recognise, unlike
+from hiradix.replay._formats.reader import Flush, Reader
+from hiradix.replay._json import BadLine, Found, read_records
+from hiradix.replay._lines import TraceError, place
+from hiradix.replay._records import Record
+from hiradix.replay._spool import Spool
+from hiradix.replay._tokenizer import Tokenizer
+from hiradix.replay._warnings import Warnings
 
 
 class Trace:
-    """The first `limit` requests of a Mooncake-format file. Raises `TraceError`.
+    """The first `limit` requests of files, folders, or "-" for standard input.
 
-    The file is read once, here, so a bad line is found before a long replay and a pipe works.
-    The ids wait in a temporary file, and iterating gives each prompt's tokens, as often as needed.
-    `progress` is called for each request that is read.
+    Each file is read once, here, so a bad record raises `TraceError` before a long replay and a
+    pipe works. The requests wait in a temporary file, and can be gone through as often as needed.
+    `progress` is called for each request that is read. `tokenizer` is loaded when text needs it.
     """
 
     def __init__(
@@ -42,47 +43,40 @@ class Trace:
         format: str | None = None,
         tokenizer: str | os.PathLike[str] | None = None,
     ) -> None:
-        first = path if isinstance(path, str | os.PathLike) else path[0]
-        self.path = Path("/dev/stdin" if first == "-" else first)
-        self.name, self.format = self.path.name, "mooncake"
-        self.header: dict[str, Any] | None = None
-        self.warnings: list[str] = []
-        self._requests = 0
-        self.first_unordered: int | None = None
-        """The first line whose timestamp is earlier than the one before it."""
-        self._given = None if block_size is None else whole_number(block_size, "the block size", 1)
-        self._sizes = range(1, MAX_TOKENS + 1) if block_size is None else _only(block_size)
-        self._renamed: dict[bytes, int] = {}
-        self._spool = tempfile.TemporaryFile()  # noqa: SIM115
+        paths = [Path(p) for p in ([path] if isinstance(path, str | os.PathLike) else path)]
+        if not paths:
+            raise InvalidArgumentError("a trace needs at least one path")
+        if format is not None and format not in FORMATS:
+            raise InvalidArgumentError(
+                f"the format must be one of {', '.join(FORMATS)}, got {format!r}"
+            )
+        if block_size is not None:
+            block_size = whole_number(block_size, "the block size", 1)
+        if limit is not None:
+            limit = whole_number(limit, "the limit", 1)
+        self.path = paths[0]
+        self.name = _label(paths)
+        self._spool = Spool(place(self.path), limit)
         try:
-            self._read(math.inf if limit is None else whole_number(limit, "the limit", 1), progress)
+            reading = _Reading(self._spool, format, block_size, Tokenizer(tokenizer), progress)
+            reader = reading.read(paths)
         except BaseException:
             self.close()
             raise
-        self.block_size = self._sizes[0]
-        if self.first_unordered is not None:
-            self.warnings.append(
-                f"{self.path}: the timestamp of line {self.first_unordered} goes back in time; "
-                "requests are replayed in the file's order"
-            )
+        self.format, self.block_size = reader.name, reader.block_sizes[0]
+        self.header: dict[str, Any] | None = reader.header
+        self.warnings = reading.warnings.sentences()
+        self.first_unordered = reading.first_unordered
+        """The first line whose timestamp is earlier than the one before it."""
 
     def __len__(self) -> int:
-        return self._requests
+        return len(self._spool)
 
     def __iter__(self) -> Iterator[Tokens]:
-        """All tokens of a block are its id, so different blocks differ from their first token."""
-        offset = 0
-        for _ in range(self._requests):
-            if self._spool.closed:
-                raise ClosedError(f"the trace {self.path} is closed: open a new Trace")
-            self._spool.seek(offset)
-            length = int(np.frombuffer(self._spool.read(8), np.int64)[0])
-            ids = np.frombuffer(self._spool.read(8 * -(-length // self.block_size)), np.int64)
-            offset += 8 + ids.nbytes
-            yield ids.repeat(min(self.block_size, length))[:length]
+        return (entry.prompt for entry in self.entries())
 
     def entries(self) -> Iterator[Entry]:
-        return (Entry(prompt, prompt[:0], None) for prompt in self)
+        return self._spool.entries(self.block_size)
 
     def close(self) -> None:
         self._spool.close()
@@ -93,66 +87,92 @@ class Trace:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _read(self, limit: float, progress: Callable[[], object] | None) -> None:
-        latest = -math.inf
-        with closing(read_lines(self.path)) as lines:
-            for number, line in lines:
-                try:
-                    record = parse_record(line)
-                    self._narrow(record)
-                except ValueError as error:
-                    raise TraceError(self.path, number, str(error)) from None
-                if self._requests < limit:
-                    self._spool.write(np.int64(record.length).tobytes())
-                    self._spool.write(self._as_tokens(record.ids).tobytes())
-                    self._requests += 1
-                    if record.timestamp is not None:
-                        if record.timestamp < latest:
-                            self.first_unordered = self.first_unordered or number
-                        latest = record.timestamp
-                if progress is not None:
-                    progress()
-                # Lines past the limit are read only to settle the block size.
-                if self._requests == limit and len(self._sizes) == 1:
-                    break
-        if not self._requests:
-            raise TraceError(self.path, None, "it has no requests")
-        if len(self._sizes) > 1:
-            cause = f"its lines fit {_describe(self._sizes)}: choose with --block-size"
-            raise TraceError(self.path, None, cause)
 
-    def _narrow(self, record: Record) -> None:
-        """Keep the block sizes at which the ids cover the prompt, with no id to spare."""
-        length, ids = record.length, len(record.ids)
-        least = -(-length // ids)
-        fitting = range(least, (length - 1) // (ids - 1) + 1 if ids > 1 else MAX_TOKENS + 1)
-        known = self._sizes
-        self._sizes = range(max(known.start, fitting.start), min(known.stop, fitting.stop))
-        if not self._sizes:
-            source = "the lines before it fit" if self._given is None else "--block-size gives"
-            raise ValueError(
-                f"{ids:,} hash_ids for {length:,} tokens fit {_describe(fitting)}, "
-                f"but {source} {_describe(known)}"
-            )
-
-    def _as_tokens(self, ids: list[int]) -> NDArray[np.int64]:
-        """Ids that are no valid tokens, such as 64-bit hashes, get unused ones."""
-        if min(ids) < 0 or max(ids) >= _RENAMED:
-            names = self._renamed  # By bytes, as large ints can all have the same hash.
-            ids = [
-                id_ if 0 <= id_ < _RENAMED else names.setdefault(b"%x" % id_, _RENAMED + len(names))
-                for id_ in ids
-            ]
-        return np.array(ids, np.int64)
+def _label(paths: list[Path]) -> str:
+    first = place(Path(Path(os.path.abspath(paths[0])).name))
+    return first if len(paths) == 1 else f"{first} and {len(paths) - 1} more"
 
 
-def _only(size: int) -> range:
-    return range(size, size + 1)
+class _Reading:
+    """Takes records from the files to their reader, and its requests to the spool."""
+
+    def __init__(
+        self,
+        spool: Spool,
+        format: str | None,
+        block_size: int | None,
+        tokenizer: Tokenizer,
+        progress: Callable[[], object] | None,
+    ) -> None:
+        self.warnings = Warnings()
+        self.first_unordered: int | None = None
+        self._spool, self._format, self._block_size = spool, format, block_size
+        self._tokenizer, self._progress = tokenizer, progress
+        self._reader: Reader | None = None
+        self._time = -math.inf  # A record without a time follows the one that was read before it.
+
+    def read(self, paths: list[Path]) -> Reader:
+        for file in [file for path in paths for file in files_of(path, self.warnings)]:
+            with closing(read_records(file)) as records:
+                if (first := next(records, None)) is not None:
+                    self._reader = self._reader or self._choose(file, first)
+                    self._read_file(self._reader, file, chain([first], records))
+        if self._reader is None or not self._spool:
+            cause = "it has no requests" if len(paths) == 1 else "none of the files has a request"
+            raise TraceError(paths[0], None, "; ".join([cause, *self.warnings.sentences()]))
+        try:
+            self._reader.finish()
+        except ValueError as error:
+            raise TraceError(paths[0], None, str(error)) from None
+        return self._reader
+
+    def _choose(self, file: Path, first: Found) -> Reader:
+        try:
+            kind = READERS[self._format] if self._format else recognise(_whole(first))
+            return kind(self._block_size, self._tokenizer, self.warnings)
+        except ValueError as error:
+            raise _error(file, first, str(error)) from None
+
+    def _read_file(self, reader: Reader, file: Path, records: Iterator[Found]) -> None:
+        reader.path, latest = file, -math.inf
+        for found in reader.mend(records):
+            reader.line = found.line
+            try:
+                if (time := reader.time(record := _whole(found))) is not None:
+                    if time < latest and reader.expects_order:
+                        self._note_unordered(reader)
+                    self._time = latest = max(time, latest) if reader.keeps_order else time
+                self._add(reader, record)
+            except ValueError as error:
+                raise _error(file, found, f"{error}{unlike(reader, found.record)}") from None
+            # A later record may still be an earlier request, unless the times cannot go back.
+            in_order = reader.keeps_order or self._time == -math.inf
+            if in_order and not self._spool.wants(self._time) and reader.settled:
+                return
+
+    def _add(self, reader: Reader, record: Record) -> None:
+        if not self._spool.wants(self._time) and reader.settled:
+            return  # This saves tokenizing what the limit leaves out.
+        for request in reader.requests(record):
+            if isinstance(request, Flush):
+                self._spool.add_flush(self._time + request.delay)
+                continue
+            self._spool.add(self._time + request.delay, request)
+            if self._progress is not None:
+                self._progress()
+
+    def _note_unordered(self, reader: Reader) -> None:
+        self.first_unordered = self.first_unordered or reader.line
+        order = "the file's order" if reader.keeps_order else "the order of their times"
+        cause = f"the timestamp of line {reader.line} goes back in time"
+        self.warnings.add(f"{cause}; requests are replayed in {order}", reader.path, kind="order")
 
 
-def _describe(sizes: range) -> str:
-    if len(sizes) < 2:
-        return f"a block size of {sizes[0]}" if sizes else "no block size"
-    if sizes[-1] == MAX_TOKENS:
-        return f"any block size from {sizes[0]}"
-    return f"block sizes {sizes[0]} to {sizes[-1]}"
+def _whole(found: Found) -> Record:
+    if isinstance(found.record, BadLine):
+        raise ValueError(found.record.cause)
+    return found.record
+
+
+def _error(file: Path, found: Found, cause: str) -> TraceError:
+    return TraceError(file, found.line, f"record {found.item}: {cause}" if found.item else cause)

@@ -156,7 +156,7 @@ def test_a_decompression_bomb_is_refused_in_little_memory(write, unit, cause):
 
 
 def test_what_is_no_trace_is_named(write, tmp_path):
-    for path, cause in ((tmp_path / "absent", "No such file"), (tmp_path, "Is a directory")):
+    for path, cause in ((tmp_path / "absent", "No such file"), (tmp_path, "no files")):
         with pytest.raises(TraceError, match=cause):
             Trace(path)
     for content, cause in ((b"", "no requests"), (b"\n\n", "no requests"), (b"BZh91", "bzip2")):
