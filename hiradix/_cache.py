@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from functools import reduce
@@ -27,6 +28,8 @@ from hiradix._layout import Layout
 from hiradix._lease import Lease
 from hiradix._planner.owners.own import OwnOwner
 from hiradix._planner.request import NotYet
+from hiradix._recording.file import as_path
+from hiradix._recording.setting import USUAL_CHUNK
 from hiradix._runtime import Runtime, Verify, stored_layout
 from hiradix._stats import Capacity, Match, Stats
 from hiradix._step.buffers import StepBuffers
@@ -65,6 +68,7 @@ class PrefixCache:
         group: the gloo group of the ranks that make the same calls. See `poll`.
         identical_ranks: each run of so many ranks of the group has the same KV, apart from state
             and `sharded` buffers. Those on one machine keep one copy, in all their host memory.
+        record: a file to which a trace of the requests is added, without their tokens.
         engine: makes the copy engine, for tests.
     """
 
@@ -87,6 +91,7 @@ class PrefixCache:
         pack: bool | None = None,
         group: dist.ProcessGroup | None = None,
         identical_ranks: int = 1,
+        record: str | os.PathLike[str] | None = None,
         engine: MakeEngine | None = None,
     ) -> None:
         if not isinstance(layout, Layout):
@@ -97,6 +102,7 @@ class PrefixCache:
             raise InvalidArgumentError(f"engine must be a ManualCopies or None, got {engine!r}")
         if chunked := [component.name for component in layout.components if component.chunked]:
             raise UnsupportedError(f"steps do not serve chunked windows, which {chunked} have")
+        trace = None if record is None else as_path(record, "record")
         stored = stored_layout(layout, verify)
         host_bytes = parse_size(host_memory, "host_memory")
         require_memory(host_bytes)
@@ -123,6 +129,12 @@ class PrefixCache:
         )
         if storage is not None:
             runtime.attach_storage(storage, identical_ranks, tokens=layout.context_parallel)
+        try:
+            runtime.start_recording(trace, "library", USUAL_CHUNK)
+        except InvalidArgumentError:
+            runtime.detach_storage()
+            runtime.executor.close()
+            raise
         with torch.inference_mode():
             for raw in chain.from_iterable(ours.raw):
                 raw[0] = 0
@@ -288,6 +300,8 @@ class PrefixCache:
         while True:
             made.append(lease := Lease(requests.match(key, chunk, hints), self._context))
             if not (refusal := requests.admit(lease._request)):
+                if chunk and (recorder := requests.planner.recorder) and recorder.order == 1:
+                    recorder.setting["chunk"] = lease._request.chunk
                 return lease
             made.clear()
             if not refusal.copies:

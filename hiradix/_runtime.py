@@ -7,6 +7,7 @@ import logging
 import math
 from collections.abc import Callable, Sequence
 from functools import partial
+from pathlib import Path
 from typing import Generic, Literal, TypeVar, get_args
 
 import torch.distributed as dist
@@ -22,8 +23,11 @@ from hiradix._format import ALONE, arena_shape, sharers_of
 from hiradix._layout import Layout
 from hiradix._planner.contract import Planner
 from hiradix._planner.owners.device import DeviceOwner
+from hiradix._planner.recorder import Recorder
 from hiradix._planner.scope import operation
 from hiradix._plans import PLANES, ArenaShape, CopyResult, Direction, merge_results
+from hiradix._recording.file import TraceFile
+from hiradix._recording.setting import describe
 from hiradix._stats import Stats
 from hiradix._storage.config import Storage
 from hiradix._storage.encoding import Shard
@@ -31,7 +35,7 @@ from hiradix._storage.executor import FOUND_DAMAGE, StorageExecutor
 from hiradix._storage_plans import LANES, Lane, merge_storage_results
 from hiradix._store.pools import Pools
 from hiradix._transfer.engine import MakeEngine, Resolve
-from hiradix._transfer.ranks import Agreement, Outcome, barrier, together
+from hiradix._transfer.ranks import Agreement, Outcome, barrier, gather, together
 from hiradix._transfer.shared_arena import start_executor
 from hiradix._verify.canary import Canary, Span, with_tags
 
@@ -72,6 +76,7 @@ class Runtime(Generic[AnyOwner]):
         self.pools, self.verify = pools, verify
         self.agreement, self._group = Agreement(group, lanes=3 + len(LANES)), group
         self.storage: StorageExecutor | None = None
+        self.recorder: Recorder | None = None
         self.seconds = 0.0
         """How long storage has had work, as all ranks agree. Deadlines go by it."""
         self._own_seconds, self._busy_since, self._least_tokens = 0.0, math.inf, 0
@@ -87,6 +92,9 @@ class Runtime(Generic[AnyOwner]):
             self.storage.drain()
             self.planner.storage.abandon()
         self.agreement.restart(only_together=sharers_of(self.pools.layout) != ALONE)
+        if self.recorder:
+            self.recorder.end_all()
+            self.recorder.flush()
         self._start(owner, self.planner.stats)
         self.planner.stats.restarts += 1
 
@@ -128,6 +136,28 @@ class Runtime(Generic[AnyOwner]):
         if self.storage is not None:
             self.storage.close()
         self.storage = self.planner.storage = None
+
+    def start_recording(self, path: Path | None, server: str, chunk: int) -> None:
+        """A collective call, which fails on all ranks or none. The first with a `path` writes."""
+        group, pools = self._group, self.pools
+        asked = gather(group, path is not None) if group else [path is not None]
+        if not any(asked):
+            return
+
+        def start() -> TraceFile | None:
+            return TraceFile(path) if path and asked.index(True) == self.agreement.rank else None
+
+        if file := together(group, start, InvalidArgumentError, "start") if group else start():
+            sizes = pools.layout, pools.pages, self._shape
+            pack = self.planner.packing.enabled
+            setting = describe(server, *sizes, ranks=len(asked), chunk=chunk, pack=pack)
+            self.recorder = self.planner.recorder = Recorder(file, setting)
+
+    def stop_recording(self) -> None:
+        """Requests that still run are recorded as far as they have come."""
+        if self.recorder:
+            self.recorder.close()
+        self.recorder = self.planner.recorder = None
 
     def finish_storage(self) -> None:
         """A collective call. Wait for the fetches and the writes, up to the `close_timeout`."""
@@ -188,7 +218,7 @@ class Runtime(Generic[AnyOwner]):
         # Until they hear of this rank's restart, the others read its planes of a shared arena.
         shape = ArenaShape(0, 0) if self.agreement.withdrawn else self._shape
         self.planner = Planner(layout, owner, shape, submit, pack=self._pack, stats=stats)
-        self.scope = self.planner.scope
+        self.scope, self.planner.recorder = self.planner.scope, self.recorder
         if self.storage is not None:
             self._attach_to_planner(self.storage)
         self.canary = None if self.verify == "off" else Canary(self.pools, self.agreement.rank)

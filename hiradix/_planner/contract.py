@@ -11,7 +11,7 @@ always give the same state. `storage/tier.py` has the operations of the storage 
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Generic, TypeVar
 
 from hiradix._errors import CopyError, HiradixError
@@ -24,6 +24,7 @@ from hiradix._planner.owners.owner import Owner
 from hiradix._planner.packing import Packing
 from hiradix._planner.policy.retention import Retention
 from hiradix._planner.policy.states import review
+from hiradix._planner.recorder import Recorder
 from hiradix._planner.request import NotYet, PageTables, Request
 from hiradix._planner.residency import Residency
 from hiradix._planner.scope import operation
@@ -63,6 +64,7 @@ class Planner(Generic[AnyOwner]):
         self.retention = Retention(layout, [pools[c] for c in layout._windows], owner.grid)
         owner.attach(self.residency, self.holds, self.retention)
         self.storage: StorageTier | None = None
+        self.recorder: Recorder | None = None
 
     def attach_storage(
         self, submit: Callable[[StoragePlan], None], span: int, least_tokens: int
@@ -125,15 +127,24 @@ class Planner(Generic[AnyOwner]):
         return refusal
 
     @operation
-    def admit(self, request: Request, again: bool = False, served: Lookup | None = None) -> None:
+    def admit(
+        self,
+        request: Request,
+        again: bool = False,
+        served: Lookup | None = None,
+        name: Hashable = None,
+    ) -> None:
         """The held request is about to run: count it, and choose the windows and states it leaves.
 
         Only the first call counts. One that comes `again` says nothing about where others resume.
         An engine whose device cache the tree does not know says what was `served`, for the counts.
+        One that preempts gives all lives of a request one `name`, and later calls `forget`.
         """
         if request.admitted:
             return
         request.admitted = True
+        if self.recorder:
+            self.recorder.admit(request, again, request if name is None else name)
         found, tokens, longest = request.found, request.prompt_tokens, self.owner.longest
         resumes = [Resume(found.hit, found.hit)]
         if not again:
@@ -212,6 +223,12 @@ class Planner(Generic[AnyOwner]):
                 self.holds.release(request.hold)
                 if request.admitted:
                     self.residency.join_later(request.hold.tip, self.retention.slack)
+                    self.forget(request)
+
+    def forget(self, name: Hashable) -> None:
+        """The request of this name, if one was admitted, will not come again."""
+        if self.recorder:
+            self.recorder.end(name)
 
     @operation
     def release_all(self) -> None:
@@ -239,6 +256,8 @@ class Planner(Generic[AnyOwner]):
     @operation
     def flush(self) -> None:
         """Empty both tiers. Requests keep their pages, but what they publish is never matched."""
+        if self.recorder:
+            self.recorder.flush()
         if self.storage:
             self.storage.flush()
         for root in list(self.radix.roots.values()):

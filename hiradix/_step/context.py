@@ -104,6 +104,7 @@ class Context:
         runtime, first = self._memory[0], not self.closed
         self.closed = True
         try:
+            runtime.stop_recording()
             if first:
                 if runtime.planner.storage:
                     runtime.planner.storage.end_fetches()

@@ -109,8 +109,9 @@ class Requests:
         if refusal := self._admission.for_request(request) or self.planner.restore(request, extra):
             return refusal
         self.planner.admit(request)
-        # Only the canary and storage read the hit's tokens again.
-        request.key.own_tokens(0 if self.seal or self.planner.storage else hit)
+        # Only the canary, storage and the recorder read the hit's tokens again.
+        reread = self.seal or self.planner.storage or self.planner.recorder
+        request.key.own_tokens(0 if reread else hit)
         self.owner.begin(request, ends)
         self.live[request] = None
         self.owner.backups.top_up_reserve()

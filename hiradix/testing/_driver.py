@@ -16,6 +16,7 @@ from hiradix.testing._internals import Internals
 from hiradix.testing._model import Arrival, Client, Forward, Habits
 from hiradix.testing._oracle import ABSENT, ON_HOST, require, require_equal
 from hiradix.testing._ranks import Ranks
+from hiradix.testing._tape import Tape
 from hiradix.testing._testbed import Testbed
 
 MAX_CLIENTS = 4
@@ -55,6 +56,7 @@ class Driver(ABC, Generic[C, F]):
         self.setup = setup = self.bed.setup
         self.layout, self.size = setup.layout, setup.layout.page_size
         self.components = setup.layout.components
+        self.tape = Tape(setup, self.bed.rank)
         self.clients: list[C] = []
         self.open: list[F] = []
         self.intrusions: Counter[str] = Counter()
@@ -116,6 +118,7 @@ class Driver(ABC, Generic[C, F]):
         self.note_flush()
 
     def note_flush(self) -> None:
+        self.tape.note_flush()
         if not self.setup.span:  # Storage has it until the weights change.
             self._committed.clear()
         for client in self.clients:
@@ -233,6 +236,12 @@ class Driver(ABC, Generic[C, F]):
         capacity = self.cache.capacity()
         for name, usage in (*device_pools(capacity).items(), ("host", capacity.host)):
             require_equal(usage.free, usage.total, "leak", f"free in {name!r} after a flush")
+
+    def check_tape(self) -> None:
+        """Once the cache is closed."""
+        for client in self.clients:
+            client.cut_short = True
+        self.tape.check(self.cache.stats().requests, self.intrusions["interrupts"])
 
     def settle(self) -> None:
         for bed in self.beds:

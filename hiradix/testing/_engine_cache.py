@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
+from pathlib import Path
 from typing import Any, cast
 
 import numpy as np
@@ -18,6 +19,7 @@ from hiradix._layout import FULL
 from hiradix._planner.owners.engine import EngineOwner
 from hiradix._planner.request import PageTables, Request
 from hiradix._plans import Handles
+from hiradix._recording.setting import USUAL_CHUNK
 from hiradix._runtime import Runtime
 from hiradix._stages import StageRuntime
 from hiradix._stats import Match
@@ -55,7 +57,11 @@ class Place:
 
 class EngineCache(Internals):
     def __init__(
-        self, bed: Testbed, allocator: ServerPages, group: dist.ProcessGroup | None
+        self,
+        bed: Testbed,
+        allocator: ServerPages,
+        group: dist.ProcessGroup | None,
+        trace: Path | None,
     ) -> None:
         setup, self._bed = bed.setup, bed
         self._layout, self._size = setup.layout, setup.layout.page_size
@@ -78,6 +84,7 @@ class EngineCache(Internals):
             resolve=lambda component, handles: bed.upload(self._resolve(component, handles)),
             engine=bed.attach,
         )
+        self._runtime.start_recording(trace, "sglang", chunk or USUAL_CHUNK)
         if setup.span:
             self._runtime.attach_storage(bed.storage(), 1 + setup.identical)
         super().__init__(self._runtime.planner, [bed])
@@ -224,6 +231,7 @@ class EngineCache(Internals):
         self.router.clear()
 
     def close(self) -> None:
+        self._runtime.stop_recording()
         self._runtime.detach_storage()
         self._runtime.executor.close()
 

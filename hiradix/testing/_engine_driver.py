@@ -53,7 +53,7 @@ class EngineDriver(Driver[RowClient, TableForward[RowClient]]):
         super().__init__(beds, ranks)
         self._pages = ServerPages(beds)
         self.internals = self.cache = EngineCache(
-            self.bed, self._pages, ranks.groups[self.bed.rank]
+            self.bed, self._pages, ranks.groups[self.bed.rank], self.tape.path
         )
         self._swa, self._states = self.layout._windows, self.layout._states
         self._units = [1 if component.state else self.size for component in self.components]
@@ -105,6 +105,7 @@ class EngineDriver(Driver[RowClient, TableForward[RowClient]]):
             if not client.admitted:
                 client.admitted = True
                 self._count_request(client.prompt, client.place.match)
+                self.tape.note(self.cache.order_of(), client)
         tables = list(map(self._tables, clients))
         forward = TableForward(self.beds, self.failure_unseen, clients, news, habits, tables)
         wait, last = self.cache.restore_waiter(), self.layout.layers[-1]
@@ -146,6 +147,7 @@ class EngineDriver(Driver[RowClient, TableForward[RowClient]]):
 
     def release(self, client: RowClient, *, preempted: bool = False) -> None:
         """A retracted request's own pages are freed. Any other hands them to the tree."""
+        client.cut_short = preempted
         if not preempted:
             self._publish(client)
             if client.tracked:
@@ -158,6 +160,7 @@ class EngineDriver(Driver[RowClient, TableForward[RowClient]]):
         """SGLang's reset waits for the copies, and no request outlives it."""
         self.poll(2)
         for client in list(self.clients):
+            client.cut_short = True
             self._free_from(client, client.place.published)
             self._leave(client)
         super().flush()

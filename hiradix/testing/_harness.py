@@ -123,6 +123,9 @@ class Harness:
         self.totals.update(asdict(self._driver.cache.stats()), **self._driver.intrusions)
         for driver in self._drivers.values():
             driver.settle()
+            with closing(driver.tape):
+                if not failed:
+                    driver.check_tape()
         if self._driver.cache.stats().violations:  # As the log asks its operator to.
             self._store.clear()
 
@@ -133,7 +136,8 @@ class Harness:
         if len(self._driver.clients) == MAX_CLIENTS:
             self._release(self._driver.clients[0])
         most = min(self.setup.pages[c] for c in self.setup.layout._paged) * self._driver.size
-        arrival = Arrival(tokens, namespace, chunk % (most + 1) or None, pick(_HINTS, chunk)[0])
+        hints = pick(_HINTS, chunk)[0]
+        arrival = Arrival(tokens, namespace, chunk % (most + 1) or None, hints, name=object())
         client: Client | None = self._driver.acquire(arrival)
         if client is not None:
             self._history.remember(tokens, namespace)

@@ -8,6 +8,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import partial
+from pathlib import Path
 
 import numpy as np
 import torch
@@ -17,8 +18,10 @@ from hiradix._format import arena_shape
 from hiradix._keys import Namespace
 from hiradix._planner.contract import Planner
 from hiradix._planner.owners.host_only import HostOnlyOwner
+from hiradix._planner.recorder import Recorder
 from hiradix._planner.request import Request
 from hiradix._plans import CopyPlan, CopyResult, Handles, merge_results
+from hiradix._recording.file import TraceFile
 from hiradix._storage.encoding import Shard
 from hiradix._storage.executor import FOUND_DAMAGE, StorageExecutor
 from hiradix._storage_plans import LANES, Reports, StoragePlan
@@ -29,6 +32,7 @@ from hiradix._tree.node import Node
 from hiradix._verify.canary import Canary, Heads, page_heads
 from hiradix.testing._allocator import ServerPages
 from hiradix.testing._internals import Internals
+from hiradix.testing._model import Arrival
 from hiradix.testing._oracle import require
 from hiradix.testing._testbed import Testbed
 
@@ -65,7 +69,7 @@ class _Order:
 class HostOnlyCache(Internals):
     _planner: Planner[HostOnlyOwner]
 
-    def __init__(self, beds: Sequence[Testbed], pages: ServerPages) -> None:
+    def __init__(self, beds: Sequence[Testbed], pages: ServerPages, trace: Path | None) -> None:
         self._setup = setup = beds[0].setup
         self._beds, self._pages, self._size = beds, pages, setup.layout.page_size
         pools = [bed.server_pools() for bed in beds]
@@ -87,6 +91,8 @@ class HostOnlyCache(Internals):
             self._stores.append(StorageExecutor(bed.storage(), *arena, shard, pack=setup.pack))
         if setup.span:
             planner.attach_storage(self._submit_to_stores, setup.span, 0)
+        if trace:
+            planner.recorder = Recorder(TraceFile(trace), {"page_size": self._size})
         super().__init__(planner, beds)
 
     def hit(self, prompt: list[int], namespace: Namespace, local: int) -> int | None:
@@ -95,23 +101,15 @@ class HostOnlyCache(Internals):
         request = Request(key, self._planner.match(key), end=local)
         return None if self._planner.must_wait(request) else max(local, request.found.hit)
 
-    def begin(
-        self,
-        prompt: list[int],
-        namespace: Namespace,
-        tables: list[list[int]],
-        *,
-        again: bool,
-        load_from: int | None,
-    ) -> Ticket:
-        planner, key = self._planner, self._key(prompt, namespace)
+    def begin(self, arrival: Arrival, tables: list[list[int]], *, load_from: int | None) -> Ticket:
+        planner, key = self._planner, self._key(arrival.prompt, arrival.namespace)
         found = planner.match(key)
         request = Request(key, found, end=found.hit if load_from is None else load_from)
         ticket, targets = Ticket(request, tables, loading=load_from is not None), None
         if load_from is not None:
             targets = planner.owner.targets(request, partial(self._tables, ticket))
         require(not planner.restore(request, targets=targets), "refusal", "a load was refused")
-        planner.admit(request, again)
+        planner.admit(request, arrival.again, None, arrival.name)
         if load_from is not None:
             (order,) = self._order(ticket, request.end)
             order.tip, order.start = request.hold.tip, load_from
@@ -138,6 +136,9 @@ class HostOnlyCache(Internals):
         if ticket.error is None:  # A failed load has ended its request.
             self._planner.finish(ticket.request)
             self._planner.release(ticket.request)
+
+    def forget(self, name: object) -> None:
+        self._planner.forget(name)
 
     def send(self) -> None:
         """Start the copies that were ordered: a backup, once its forward is queued."""
@@ -195,6 +196,8 @@ class HostOnlyCache(Internals):
         self._planner.flush()
 
     def close(self) -> None:
+        if self._planner.recorder:
+            self._planner.recorder.close()
         for store in self._stores:
             store.close()
         for executor in self._executors:

@@ -51,7 +51,7 @@ class HostOnlyDriver(Driver[BlockClient, TableForward[BlockClient]]):
     def __init__(self, beds: Sequence[Testbed], ranks: Ranks) -> None:
         super().__init__(beds, ranks)
         self._pages, self._page_bytes = ServerPages(beds), host_page_bytes(self.setup)
-        self.internals = self.cache = HostOnlyCache(beds, self._pages)
+        self.internals = self.cache = HostOnlyCache(beds, self._pages, self.tape.path)
 
     def match(self, prompt: list[int], namespace: Namespace) -> None:
         self._ask(prompt, namespace, 0)
@@ -70,11 +70,13 @@ class HostOnlyDriver(Driver[BlockClient, TableForward[BlockClient]]):
             ours = self._pages.share(c, tables[c][first:local]) + self._pages.take(c, new[c])
             tables[c] = [0] * first + ours
         restored, start = self.bed.restored.copy(), local if hit > local else None
-        ticket = self.cache.begin(prompt, namespace, tables, again=arrival.again, load_from=start)
+        ticket = self.cache.begin(arrival, tables, load_from=start)
         if hit > local:
             self.cache.send()
             self._require_restored(restored, missing)
-        return self._join(BlockClient(arrival, ticket, local, self.size), hit * self.size)
+        client = self._join(BlockClient(arrival, ticket, local, self.size), hit * self.size)
+        self.tape.note(self.cache.order_of(arrival.name), client)
+        return client
 
     def ready(self, clients: list[BlockClient]) -> list[BlockClient]:
         """A request waits for its whole load outside any forward."""
@@ -130,6 +132,9 @@ class HostOnlyDriver(Driver[BlockClient, TableForward[BlockClient]]):
             self.cache.save(client.ticket, client.tokens, len(client.tokens), last=True)
             self.cache.send()
         self.cache.end(client.ticket)
+        client.cut_short = preempted or not client.computing
+        if not preempted:
+            self.cache.forget(client.arrival.name)
         for c, table in enumerate(client.ticket.tables):
             self._pages.give(c, table)
         self._leave(client)

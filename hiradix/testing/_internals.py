@@ -71,6 +71,12 @@ class Internals:
     def slack(self) -> int:
         return self._planner.retention.slack
 
+    def order_of(self, name: object = None) -> int | None:
+        """In the trace, that of the running request of this name, or else of the newest one."""
+        running = self._planner.recorder._open if self._planner.recorder else {}
+        ours = running.get(name) if name else next(reversed(running.values()), None)
+        return None if ours is None else ours.order
+
     def prefetch(self, prompt: list[int], namespace: Namespace) -> None:
         """As for a server's queue, from which the oldest requests leave."""
         key, storage = self._key(prompt, namespace), self._planner.storage

@@ -29,13 +29,14 @@ _OTHER_RANK = 0x80
 
 
 class Arrival(NamedTuple):
-    """A request. `hints` are `acquire`'s. It comes `again` after a preemption."""
+    """A request. `hints` are `acquire`'s. It comes `again`, by its `name`, if preempted."""
 
     prompt: list[int]
     namespace: Namespace
     chunk: int | None
     hints: Mapping[str, Any]
     again: bool = False
+    name: object = None
 
 
 @dataclass(eq=False)
@@ -49,6 +50,8 @@ class Client(ABC):
     leaves_snapshots: bool = field(init=False)
     """Whether its prefill steps end where the cache wants a state."""
     flushed: bool = field(default=False, init=False)
+    cut_short: bool = field(default=False, init=False)
+    """A preemption, a failure or a restart may have kept its last tokens from the cache."""
     tainted: bool = field(default=False, init=False)
     """It has read wrong KV, so what it computes is wrong too, and the cache must say so."""
 

@@ -63,6 +63,7 @@ class OwnDriver(Driver[LeaseClient, StepForward]):
             pack=setup.pack,
             group=ranks.groups[self.bed.rank],
             identical_ranks=1 + setup.identical,
+            record=self.tape.path,
             engine=self.bed.attach,
         )
         self.internals = OwnInternals(self.cache, self.bed)
@@ -102,7 +103,7 @@ class OwnDriver(Driver[LeaseClient, StepForward]):
         require_equal(found, self.expect(prompt, namespace)[0], "hit", "the match")
 
     def acquire(self, arrival: Arrival) -> LeaseClient | None:
-        prompt, namespace, chunk, hints, _ = arrival
+        prompt, namespace, chunk, hints, *_ = arrival
         before = self.tally()
         match, missing = self.expect(prompt, namespace)
         step, restored = chunk or len(prompt), self.bed.restored.copy()
@@ -147,6 +148,7 @@ class OwnDriver(Driver[LeaseClient, StepForward]):
         require(fits, "refusal", "a request that can never fit was admitted")
         self._require_restored(restored, missing)
         self._count_request(prompt, match)
+        self.tape.note(self.internals.order_of(), client)
         return client
 
     def prepare(
@@ -267,6 +269,8 @@ class OwnDriver(Driver[LeaseClient, StepForward]):
 
     def note_restart(self) -> None:
         """Every request has failed, and the copies in flight have ended uncounted."""
+        for client in (*self.clients, *self._aborted()):
+            client.cut_short = True
         self.clients = [c for c in self.clients if not self.internals.is_released(c.lease)]
         for client in self.clients:
             require(isinstance(client.error, RestartError), "atomic", "a lease outlived a restart")

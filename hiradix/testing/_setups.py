@@ -106,7 +106,8 @@ class Setup:
     `chunks`. With `jitter`, two computations of the same KV differ in their lowest bits. Two
     ranks may be `identical`: they then share an arena, to which each gives `host_bytes`.
 
-    With a `span` of some pages it has storage, whose store is slow and faulty.
+    With a `span` of some pages it has storage, whose store is slow and faulty. With `record` it
+    writes a trace.
 
     Under `engine`, keys may be `bigrams`, and the ranks may be the stages of a `pipeline`, or if
     they are identical the ranks of one stage.
@@ -131,6 +132,7 @@ class Setup:
     chunked: bool = False
     identical: bool = False
     span: int = 0
+    record: bool = False
 
     def __post_init__(self) -> None:
         _require_layout(self.layout)
@@ -206,7 +208,8 @@ class Setup:
         chunked = owner == "host_only" and full % 4 == 0
         identical = ranks == 2 and host > 0 and pages[-1] % 2 == 1
         span = (1, 2, 4)[full // 3 % 3] if host and full % 3 == 1 else 0
-        return cls(layout, pages, host, *options, bigrams, pipeline, chunked, identical, span)
+        derived = (chunked, identical, span, full % 5 < 2)  # Without a draw, so that seeds last.
+        return cls(layout, pages, host, *options, bigrams, pipeline, *derived)
 
 
 def longest(setup: Setup) -> int:

@@ -163,7 +163,7 @@ class HiradixCache(StorageCalls):
         if self.states and request.end and not request.admitted:
             self.states.resume(req, request)
         self._queue.leave(req.cache_request_handle)
-        self.planner.admit(request)
+        self.planner.admit(request, req.retracted_stain, None, req.rid)
         if self.runtime.canary is not None:
             self.rows.check(self._row(req), request, self._last_restore)
         self._changed = True
@@ -211,6 +211,8 @@ class HiradixCache(StorageCalls):
     def on_release(self, req: Any, *, checkpointed: bool) -> None:
         if self.states:
             self.states.release(req)
+        if req.finished():  # Or else it was retracted.
+            self.planner.forget(req.rid)
         self._changed = True
 
     def flush_pending_backups(self) -> None:
@@ -235,6 +237,7 @@ class HiradixCache(StorageCalls):
 
     def release_host_resources(self) -> None:
         """After SIGTERM, once the requests have ended."""
+        self.runtime.stop_recording()
         if self.planner.storage is not None:
             self.planner.storage.end_fetches()
             self.runtime.finish_storage()

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import os
+from pathlib import Path
 from typing import cast, get_args
 
 from hiradix._errors import InvalidArgumentError
+from hiradix._recording.file import as_path
 from hiradix._runtime import Verify
 
 
@@ -22,6 +24,11 @@ def pack_mode() -> bool | None:
     if (mode := os.environ.get("HIRADIX_PACK") or "auto") not in modes:
         raise InvalidArgumentError(f"HIRADIX_PACK must be auto, on or off, got {mode!r}")
     return modes[mode]
+
+
+def trace_path() -> Path | None:
+    given = os.environ.get("HIRADIX_RECORD")
+    return as_path(given, "HIRADIX_RECORD") if given else None
 
 
 def share_mode() -> bool:

@@ -13,6 +13,8 @@ from hiradix._errors import InvalidArgumentError
 from hiradix._format import shared
 from hiradix._layout import Layout
 from hiradix._planner.owners.engine import EngineOwner
+from hiradix._recording.file import for_replica
+from hiradix._recording.setting import USUAL_CHUNK
 from hiradix._runtime import Runtime, stored_layout
 from hiradix._stages import StageRuntime
 from hiradix._store.pools import Pools
@@ -20,7 +22,7 @@ from hiradix._store.slots import EnginePages
 from hiradix.integrations._identical import agree_on_sharers, describe_room
 from hiradix.integrations.sglang._allocator import SglangAllocator
 from hiradix.integrations.sglang._cache import HiradixCache
-from hiradix.integrations.sglang._options import pack_mode, verify_mode
+from hiradix.integrations.sglang._options import pack_mode, trace_path, verify_mode
 from hiradix.integrations.sglang._pools import adopt
 from hiradix.integrations.sglang._ranks import (
     agree_on_budget,
@@ -62,7 +64,8 @@ def create(context: Any) -> HiradixCache:
     pools = Pools(layout, theirs.device, theirs.pages, theirs.tensors)
     pages = EnginePages(allocator, allocator.components, pools.device)
     grid = config.mamba_checkpoint_grid(params.page_size) if layout._states else 0
-    owner = EngineOwner(pages, max(0, params.chunked_prefill_size or 0), grid)
+    chunk = max(0, params.chunked_prefill_size or 0)
+    owner = EngineOwner(pages, chunk, grid)
     runtime = make(pools, owner, host_bytes, verify=verify, group=group, resolve=pages.resolve)
     logger.info(
         "hiradix: ready in %.2f s, with the %s copy engine, packing %s and the canary set to %r",
@@ -73,6 +76,10 @@ def create(context: Any) -> HiradixCache:
     )
     if host_bytes:
         logger.info("hiradix: %s", describe_room(runtime.planner))
+    trace = trace_path()
+    runtime.start_recording(
+        trace and for_replica(trace, _replica()), "sglang", chunk or USUAL_CHUNK
+    )
     cache = HiradixCache(context, runtime, allocator, pages, run)
     if host_bytes:
         cache.start_storage()
@@ -91,12 +98,17 @@ def _host_budget(pages: tuple[int, ...], layout: Layout) -> int:
     return int(memory.hicache_ratio * sum(count * size for count, size in sizes))
 
 
+def _replica() -> int:
+    parallel = config.get_parallel()
+    return int(parallel.attn_dp_rank if parallel.attn_dp_enabled else parallel.dp_rank or 0)
+
+
 def _labels(context: Any) -> dict[str, object]:
-    parallel, params = config.get_parallel(), context.params
+    params = context.params
     return {
         **(config.get_observability().extra_metric_labels or {}),
         "model_name": config.get_serving().served_model_name,
         "tp_rank": context.tp_rank,
-        "dp_rank": parallel.attn_dp_rank if parallel.attn_dp_enabled else parallel.dp_rank or 0,
+        "dp_rank": _replica(),
         **({"pp_rank": params.pp_rank} if params.pp_size > 1 else {}),
     }

@@ -107,6 +107,7 @@ class StorageCalls(Reports):
 
     def _abandon_attempt(self, handle: Any) -> None:
         self._queue.leave(handle)
+        self.planner.forget(handle.rid)  # It may have been waiting since a retraction.
 
     def transfers_in_flight(self) -> bool:
         """SGLang does not sleep meanwhile. Nor does it flush, which a weight update must."""

@@ -14,6 +14,8 @@ from vllm.distributed import parallel_state
 from vllm.distributed.kv_transfer.kv_connector.v1 import base
 from vllm.v1.metrics.cache_hit_source import CacheHitSource
 
+from hiradix._planner.recorder import Recorder
+from hiradix._recording.file import TraceFile, for_replica
 from hiradix._storage.encoding import Shard
 from hiradix._storage_plans import StorageResult
 from hiradix._transfer.host import require_memory
@@ -26,6 +28,7 @@ from hiradix.integrations.vllm._messages import CopyReport, StepOrders
 from hiradix.integrations.vllm._metrics import Changes, Reporter, Series
 from hiradix.integrations.vllm._options import Options, parse_options
 from hiradix.integrations.vllm._scheduler import Scheduler
+from hiradix.integrations.vllm._setting import setting_of
 from hiradix.integrations.vllm._storage import before_weight_updates, for_these_weights
 from hiradix.integrations.vllm._support import require_supported
 from hiradix.integrations.vllm._worker import Worker
@@ -73,6 +76,7 @@ class HiradixConnector(base.KVConnectorBase_V1, base.SupportsHMA):  # type: igno
 
     _scheduler: Scheduler
     _reporter: Reporter | None = None
+    _trace: TraceFile | None = None
     _worker: Worker | None = None
 
     def __init__(self, vllm_config: Any, role: Any, kv_cache_config: Any) -> None:
@@ -110,6 +114,9 @@ class HiradixConnector(base.KVConnectorBase_V1, base.SupportsHMA):  # type: igno
 
     def bind_kv_cache_manager(self, kv_cache_manager: Any) -> None:
         super().bind_kv_cache_manager(kv_cache_manager)
+        if (path := self._options.record) is not None:
+            replica = self._vllm_config.parallel_config.data_parallel_index
+            self._trace = TraceFile(for_replica(path, replica))
         self._start_scheduler()
         reset = kv_cache_manager.reset_prefix_cache
 
@@ -136,6 +143,9 @@ class HiradixConnector(base.KVConnectorBase_V1, base.SupportsHMA):  # type: igno
         drafts = config.num_speculative_tokens + config.num_lookahead_tokens
         self._scheduler = Scheduler(self._geometry, self._options, manager, workers, drafts)
         self._reporter = Reporter(self._scheduler.planner)
+        if self._trace is not None:
+            setting = setting_of(config, self._kv_cache_config, self._geometry, self._options)
+            self._scheduler.planner.recorder = Recorder(self._trace, setting)
         # A load may complete a hit that some groups lack, but vLLM finds such hits only for Mamba,
         # and then takes all FULL blocks, which may leave nothing to load.
         manager.get_computed_blocks_for_connector = self._scheduler.local_hit
@@ -256,6 +266,8 @@ class HiradixConnector(base.KVConnectorBase_V1, base.SupportsHMA):  # type: igno
         return _Reports(reports, stored) if reports or stored else None
 
     def shutdown(self) -> None:
+        if self._trace is not None and (recorder := self._scheduler.planner.recorder):
+            recorder.close()
         if self._worker is not None:
             self._worker.close()
 

@@ -6,9 +6,11 @@ import logging
 import os
 from collections.abc import Mapping
 from dataclasses import fields
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from hiradix._errors import InvalidArgumentError
+from hiradix._recording.file import as_path
 from hiradix._runtime import Verify, require_mode
 from hiradix._storage.config import Storage
 from hiradix._units import parse_size
@@ -29,6 +31,7 @@ class Options(NamedTuple):
     pack: bool = False
     share: bool = True
     storage: StorageOptions | None = None
+    record: Path | None = None
 
 
 def parse_options(given: Mapping[str, Any], device: str, stages: int = 1) -> Options:
@@ -50,7 +53,8 @@ def parse_options(given: Mapping[str, Any], device: str, stages: int = 1) -> Opt
             raise InvalidArgumentError(f"{name} must be true or false, got {value!r}")
     host = parse_size(given["host_memory"], "host_memory")
     storage = None if given.get("storage") is None else _storage(given["storage"])
-    return Options(host, verify, **switches, storage=storage)
+    record = None if given.get("record") is None else as_path(given["record"], "record")
+    return Options(host, verify, **switches, storage=storage, record=record)
 
 
 def _storage(given: object) -> StorageOptions:

@@ -183,7 +183,7 @@ class Scheduler:
         if refusal := planner.restore(life, targets=targets):
             raise InvariantError(f"vLLM loads a hit that it was not given: {refusal.reason}")
         served = _served(found, ours.local // self._size, external // self._size)
-        planner.admit(life, ours.preemptions is not None, served)
+        planner.admit(life, ours.preemptions is not None, served, request.request_id)
         ours.life, ours.preemptions = life, request.num_preemptions
         if external:
             tip = life.hold.tip
@@ -227,6 +227,7 @@ class Scheduler:
                     self._states.hash_answer(request)
                 self._save(ours, ours.life, reached, {})
             self._end(ours)
+            self.planner.forget(request.request_id)
 
     def retire(self, reports: Iterable[CopyReport], stored: Iterable[StorageResult]) -> None:
         violations: list[Violation] = []

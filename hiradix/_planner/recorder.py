@@ -1,0 +1,100 @@
+"""Follows each request from its admission to its end, and makes its line of a trace.
+
+It steers nothing, so that one rank of a group can record while the others do not.
+"""
+
+from __future__ import annotations
+
+import json
+import time
+from collections.abc import Hashable
+from dataclasses import dataclass
+from typing import Any
+
+from hiradix._planner.request import Request
+from hiradix._recording.blocks import Blocks
+from hiradix._recording.file import VERSION, TraceFile
+
+_MOST_OPEN = 1 << 14  # In case an engine fails to say that some requests have ended.
+
+
+@dataclass(slots=True)
+class _Open:
+    """`life` is the request's latest, and the earlier ones have cached `pages`."""
+
+    order: int
+    timestamp: int
+    prompt: int
+    life: Request
+    pages: int = 0
+
+    @property
+    def cached_pages(self) -> int:
+        return max(self.pages, self.life.end, self.life.offered)
+
+
+class Recorder:
+    """The header waits for the first line. Until then, `setting` may be changed."""
+
+    def __init__(self, file: TraceFile, setting: dict[str, Any]) -> None:
+        self.setting, self._file, self._headed = setting, file, False
+        self._size: int = setting["page_size"]
+        self._blocks = Blocks(self._size)
+        self._open: dict[Hashable, _Open] = {}
+        self.order = 0
+        """That of the next request."""
+        self._epoch = time.time() - time.monotonic()  # The wall clock may be set back.
+
+    def admit(self, request: Request, again: bool, name: Hashable) -> None:
+        if not again:
+            self.end(name)
+            if len(self._open) == _MOST_OPEN:
+                self.end(next(iter(self._open)))
+            now = int((self._epoch + time.monotonic()) * 1000)
+            prompt = request.prompt_tokens + request.key.lookahead
+            self._open[name] = _Open(self._next_order(), now, prompt, request)
+        elif ours := self._open.get(name):
+            ours.pages, ours.life = ours.cached_pages, request
+
+    def end(self, name: Hashable) -> None:
+        if (ours := self._open.pop(name, None)) is None or self._file.stopped:
+            return
+        key, hints = ours.life.key, ours.life.hold.hints
+        # An engine may know tokens that have no KV, and they must not fill a page.
+        known = min(len(key.tokens) + key.lookahead, (ours.cached_pages + 1) * self._size - 1)
+        tokens = max(known, ours.prompt)
+        line = {
+            "order": ours.order,
+            "timestamp": ours.timestamp,
+            "input_length": ours.prompt,
+            "output_length": tokens - ours.prompt,
+            "hash_ids": self._blocks.ids(key, tokens),
+            **({"priority": hints.priority} if hints.priority > 0 else {}),
+            **({} if hints.keep else {"keep": False}),
+        }
+        self._write(line)
+
+    def end_all(self) -> None:
+        for name in list(self._open):
+            self.end(name)
+
+    def flush(self) -> None:
+        if self.order:  # Before any request there is nothing to empty.
+            self._write({"order": self._next_order(), "flush": True})
+
+    def close(self) -> None:
+        self.end_all()
+        self._write()
+        self._file.close()
+
+    def _next_order(self) -> int:
+        self.order += 1
+        return self.order - 1
+
+    def _write(self, *lines: dict[str, Any]) -> None:
+        if not self._headed:
+            header = {"hiradix_trace": VERSION, "block_size": self._blocks.size}
+            lines = ({**header, "setting": self.setting}, *lines)
+        if not self._file.stopped:
+            self._file.write("".join(json.dumps(line) + "\n" for line in lines).encode())
+        self._headed = True

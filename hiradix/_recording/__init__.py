@@ -1,0 +1,1 @@
+"""The parts of a recorded trace. `docs/recording.md` has its format."""

@@ -1,0 +1,57 @@
+"""Describes a cache to a replay."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Sequence
+from typing import Any
+
+from hiradix._format import PageFormat, sharers_of
+from hiradix._layout import Component, Layout
+from hiradix._plans import PLANES, ArenaShape
+
+USUAL_CHUNK = 8192
+"""For a cache that does not know how long its prefill steps are."""
+
+
+def describe(
+    server: str,
+    layout: Layout,
+    pages: Sequence[int],
+    shape: ArenaShape,
+    *,
+    ranks: int,
+    chunk: int,
+    pack: bool,
+) -> dict[str, Any]:
+    """`layout` and `shape` are one rank's, and `pages` are those of each device pool."""
+    arenas = ranks // sharers_of(layout).ranks
+    return {
+        "server": server,
+        "ranks": ranks,
+        "page_size": layout.page_size,
+        "chunk": chunk,
+        "host_bytes": arenas * shape.total_bytes,
+        "pack": pack,
+        "components": [
+            {
+                "name": component.name,
+                "window": component.window,
+                "chunked": component.chunked,
+                "state": component.state,
+                "page_bytes": arenas * PLANES * page.slice_bytes,
+                "dtype": _main_dtype(layout, component),
+                "device_pages": int(count),
+            }
+            for component, page, count in zip(
+                layout.components, PageFormat.of(layout), pages, strict=True
+            )
+        ],
+    }
+
+
+def _main_dtype(layout: Layout, component: Component) -> str:
+    sizes: Counter[str] = Counter()
+    for buffer in component.buffers:
+        sizes[buffer.dtype] += layout.buffer_bytes(buffer)
+    return max(sizes, key=sizes.__getitem__, default="uint8")

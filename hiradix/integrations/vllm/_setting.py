@@ -1,0 +1,33 @@
+"""Describes a vLLM server to a replay."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from hiradix._format import PageFormat
+from hiradix._recording.setting import describe
+from hiradix._store.sizing import MIN_STATES
+from hiradix.integrations.vllm._bundles import Bundles
+from hiradix.integrations.vllm._geometry import Geometry
+from hiradix.integrations.vllm._options import Options
+
+
+def setting_of(config: Any, cache: Any, geometry: Geometry, options: Options) -> dict[str, Any]:
+    """vLLM has one pool of blocks, of which each component is given equally many pages."""
+    bundles, usable = Bundles(geometry), cache.num_blocks - 1  # One is the null block.
+    layout = bundles.layout
+    pairs = zip(bundles.members, layout.components, strict=True)
+    blocks = [len(members) if component.buffers else 0 for members, component in pairs]
+    setting = describe(
+        "vllm",
+        layout,
+        [max(usable // sum(blocks), MIN_STATES)] * len(blocks),
+        geometry.arena(options.host_memory),
+        ranks=config.parallel_config.world_size,
+        chunk=config.scheduler_config.max_num_batched_tokens,
+        pack=options.pack and any(page.kinds for page in PageFormat.of(layout)),
+    )
+    for component, count in zip(setting["components"], blocks, strict=True):
+        component["blocks"] = count
+    retention = cache.prefix_cache_retention_interval
+    return {**setting, "device_blocks": usable, "retention_interval": retention}

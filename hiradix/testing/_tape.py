@@ -1,0 +1,76 @@
+"""The trace that a cache records, held against the requests that the machine has made."""
+
+from __future__ import annotations
+
+import json
+import tempfile
+from pathlib import Path
+from typing import Any
+
+from hiradix.testing import _oracle as oracle
+from hiradix.testing._model import Client
+from hiradix.testing._oracle import require, require_equal
+from hiradix.testing._setups import Setup
+
+
+class Tape:
+    """Every rank is given its own `path`, and only the first may write."""
+
+    def __init__(self, setup: Setup, rank: int) -> None:
+        self._setup, self._rank = setup, rank
+        self._folder = tempfile.TemporaryDirectory() if setup.record else None
+        self.path = Path(self._folder.name, "trace.jsonl") if self._folder else None
+        self._lives: dict[int, list[Client]] = {}
+        self._flushes = 0
+
+    def note(self, order: int | None, client: Client) -> None:
+        """The cache has admitted it, and if it records, under that `order`."""
+        if order is not None:
+            self._lives.setdefault(order, []).append(client)
+
+    def note_flush(self) -> None:
+        self._flushes += bool(self._lives)
+
+    def check(self, requests: int, interrupts: int) -> None:
+        """The cache is closed, and has counted `requests`. An interrupt may cost one its line."""
+        if self.path is None:
+            return
+        require_equal(self.path.exists(), self._rank == 0, "record", "whether the rank wrote")
+        if self._rank:
+            return
+        header, *lines = map(json.loads, self.path.read_text().splitlines())
+        by_order = {line["order"]: line for line in lines if "flush" not in line}
+        require_equal(len({line["order"] for line in lines}), len(lines), "record", "the orders")
+        require(len(lines) - len(by_order) >= self._flushes, "record", "a flush is missing")
+        require(abs(len(by_order) - requests) <= interrupts, "record", "a line for each request")
+        pairs: set[tuple[int, int]] = set()
+        for order, lives in self._lives.items():
+            if line := by_order.get(order):
+                pairs.update(self._blocks(line, lives, header["block_size"]))
+        ids, prefixes = ({pair[i] for pair in pairs} for i in range(2))
+        require(len(ids) == len(pairs) == len(prefixes), "record", "ids do not stand for prefixes")
+
+    def close(self) -> None:
+        if self._folder:
+            self._folder.cleanup()
+
+    def _blocks(
+        self, line: dict[str, Any], lives: list[Client], block: int
+    ) -> list[tuple[int, int]]:
+        """Each id of the line, with the oracle's name for the tokens up to its block's end."""
+        first, last, ahead = lives[0], lives[-1], self._setup.bigrams
+        total, size = line["input_length"] + line["output_length"], self._setup.layout.page_size
+        require_equal(line["input_length"], len(first.prompt), "record", "a prompt's length")
+        require_equal(len(line["hash_ids"]), total // block, "record", "the number of ids")
+        hints = {name: line[name] for name in ("priority", "keep") if name in line}
+        if self._setup.owner == "own":
+            require_equal(hints, dict(first.arrival.hints), "record", "the hints")
+        tokens = max(last.prompt, last.tokens, key=len)
+        require(total <= len(tokens) + ahead, "record", "tokens that were never computed")
+        if not last.cut_short:
+            least = len(last.tokens) // size * size
+            require(total >= least, "record", "an answer that was cached is missing")
+        if self._setup.owner == "own" and last.cut_short:
+            tokens = last.prompt  # The machine does not know how far its last commit came.
+        prefixes = oracle.prefixes(tokens, last.namespace)[block - 1 - ahead :: block]
+        return list(zip(line["hash_ids"], prefixes.tolist(), strict=False))
