@@ -12,8 +12,7 @@ from concurrent.futures import ProcessPoolExecutor
 import numpy as np
 
 from hiradix._keys import Tokens
-from hiradix.replay import Setting, uniform_layout
-from hiradix.replay._fleet import Fleet
+from hiradix.replay import Fleet, Setting, uniform_layout
 
 SETTING = Setting(uniform_layout(1, 5), device_tokens=16_384, host_memory="512MiB")
 SYSTEM = np.arange(1024)
@@ -56,10 +55,9 @@ def main() -> None:
     medians = {case: [*map(statistics.median, zip(*c, strict=True))] for case, c in runs.items()}
     base = medians[4, count]
     for (replicas, requests), (seconds, memory) in medians.items():
-        print(
-            f"{replicas} replicas, {requests} requests: {seconds:.2f} s ({seconds / base[0]:.1f} x), "
-            f"{memory:.1f} MiB ({memory / base[1]:.1f} x)"
-        )
+        ratios = f"{seconds / base[0]:.1f} and {memory / base[1]:.1f} times the first"
+        costs = f"{seconds:.2f} s and {memory:.1f} MiB"
+        print(f"{replicas} replicas, {requests} requests: {costs}, {ratios}")
 
 
 if __name__ == "__main__":

@@ -92,8 +92,8 @@ KINDS = {
 def header(swa=(), **changes):
     """That of a recorded trace."""
     full = {"name": "full", "window": None, "chunked": False, "state": False, "dtype": "bfloat16"}
-    full |= {"page_bytes": 16 << 10, "device_pages": 512}
-    window = {"name": "swa", "window": 64, "page_bytes": 64 << 10, "device_pages": 128}
+    full |= {"page_bytes": 16 << 10, "device_pages": 512, "blocks": 1}
+    window = {"name": "swa", "window": 64, "page_bytes": 64 << 10, "device_pages": 128, "blocks": 4}
     setting = {"server": "sglang", "ranks": 1, "page_size": 16, "chunk": 512, "pack": True}
     setting |= {"host_bytes": 40 << 20, "components": [full, full | window | dict(swa)]}
     return {"hiradix_trace": 1, "block_size": 16, "setting": setting | changes}

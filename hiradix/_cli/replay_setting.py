@@ -48,6 +48,9 @@ class CacheFlags:
         theirs = recorded.setting if recorded else None
         layout = self._layout(theirs)
         packs = bool(recorded and recorded.pack and can_pack(layout))
+        vllm = theirs and theirs._vllm
+        if vllm and self.names_a_model:
+            vllm = vllm._replace(blocks=None)
         with as_flags(
             device_memory="--device-memory",
             device_tokens="--device-full or --device-swa",
@@ -58,7 +61,7 @@ class CacheFlags:
                 **self._device(layout, theirs),
                 chunk=self.chunk or (theirs.chunk if theirs else CHUNK),
                 pack=packs if self.pack is None else self.pack,
-                host_only=bool(theirs and theirs.host_only),
+                _vllm=vllm,
             )
 
     def _exclusive(self, flag: str, *others: str) -> None:

@@ -9,10 +9,11 @@ from typing import Any, NamedTuple
 from hiradix._errors import InvalidArgumentError
 from hiradix._layout import _ITEM_BYTES, Buffer, Component, Layout
 from hiradix.replay._run import MAX_HOST_BYTES, MAX_PAGES, Setting
+from hiradix.replay._vllm_pool import Vllm
 
 _MAX_COMPONENTS, _MAX_NAME, _MAX_PAGE_SIZE = 64, 256, 1 << 24
 _MAX_TOKENS = (1 << 63) - 1
-_KINDS = {str: "text", bool: "true or false", list: "a list", dict: "an object"}
+_KINDS = {str: "text", bool: "true or false", list: "a list"}
 
 
 class RecordedSetting(NamedTuple):
@@ -26,28 +27,42 @@ class RecordedSetting(NamedTuple):
 def recorded_setting(header: Mapping[str, Any], page_size: int | None = None) -> RecordedSetting:
     """With another `page_size`, it has the same tokens and bytes in pages of that size."""
     ours = _Object(header.get("setting"), "setting")
-    size, listed = ours.number("page_size", 1, _MAX_PAGE_SIZE), ours.get("components", list)
-    if not 1 <= len(listed) <= _MAX_COMPONENTS:
-        raise InvalidArgumentError(f"setting.components must have 1 to {_MAX_COMPONENTS} items")
+    server, size = ours.name("server"), ours.number("page_size", 1, _MAX_PAGE_SIZE)
+    page_size = page_size or size
     components, states = [], []
     tokens: dict[str, int] = {}
-    for index, item in enumerate(listed):
-        fields = _Object(item, f"setting.components[{index}]")
-        components.append(component := _component(fields, index, size, page_size or size))
+    for index, fields in enumerate(ours.objects("components", _MAX_COMPONENTS)):
+        components.append(component := _component(fields, index, size, page_size))
         if component.state:
             states.append(fields.number("device_pages", 1, MAX_PAGES))
         else:  # FULL without layers has a pool too, which limits a request's length.
             pages = fields.number("device_pages", int(bool(component.buffers)), MAX_PAGES)
             tokens |= {component.name: pages * size} if pages else {}
+    if (layout := Layout(components, page_size)).components != tuple(components):
+        raise InvalidArgumentError("setting.components must be FULL, then windows, then states")
     setting = Setting(
-        Layout(components, page_size or size),
+        layout,
         device_tokens=tokens,
         device_states=min(states, default=None),
         chunk=ours.number("chunk", 1, _MAX_TOKENS),
-        host_only=(server := ours.name("server")) == "vllm",
+        _vllm=_vllm(ours, size != page_size) if server == "vllm" else None,
     )
     host, pack = ours.number("host_bytes", 0, MAX_HOST_BYTES), ours.get("pack", bool)
     return RecordedSetting(server, setting, host, pack)
+
+
+def _vllm(setting: _Object, other_pages: bool) -> Vllm:
+    listed = setting.objects("components", _MAX_COMPONENTS)
+    # A component takes blocks if and only if it has bytes.
+    has_bytes = [bool(fields.number("page_bytes", 0, MAX_HOST_BYTES)) for fields in listed]
+    blocks = tuple(
+        f.number("blocks", int(has), has * MAX_PAGES)
+        for f, has in zip(listed, has_bytes, strict=True)
+    )
+    interval = 1  # Without one, vLLM keeps every window and state.
+    if setting.has("retention_interval"):
+        interval = setting.number("retention_interval", 0, _MAX_TOKENS)
+    return Vllm(None if other_pages else blocks, interval)
 
 
 def _component(fields: _Object, layer: int, recorded_size: int, size: int) -> Component:
@@ -79,6 +94,11 @@ class _Object:
         if type(value := self._values.get(key)) is not kind:
             raise self._error(key, _KINDS[kind])
         return value
+
+    def objects(self, key: str, most: int) -> list[_Object]:
+        if not 1 <= len(items := self.get(key, list)) <= most:
+            raise self._error(key, f"a list of 1 to {most} items")
+        return [_Object(item, f"{self._place}.{key}[{n}]") for n, item in enumerate(items)]
 
     def name(self, key: str) -> str:
         """It may be shown in a terminal."""

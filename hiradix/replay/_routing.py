@@ -9,12 +9,11 @@ from itertools import cycle
 from random import Random
 from typing import TypeAlias
 
-import numpy as np
 from sortedcontainers import SortedList
-from xxhash import xxh3_64_intdigest
 
 from hiradix._errors import InvalidArgumentError
-from hiradix._keys import TOKEN_BYTES, Key, Tokens
+from hiradix._keys import Key, Tokens
+from hiradix.replay._hashes import block_hashes
 from hiradix.replay._run import Setting
 
 ROUTES = ("round-robin", "random", "prefix")
@@ -63,7 +62,7 @@ class PrefixRouter:
 
     def __call__(self, key: Key, answer: Tokens) -> int:
         # The next turn starts with the answer, which a router sees on its way back.
-        blocks = self._hashes(key, np.concatenate([key.tokens, answer]))
+        blocks = block_hashes(key, answer, self._block)
         prompt = len(key.tokens) // self._block
         matched = bisect_left(blocks, True, hi=prompt, key=lambda b: self._sent.get(b) is None)
         last = blocks[matched - 1] if matched else None
@@ -78,14 +77,6 @@ class PrefixRouter:
         if len(self._recent) > _RECENT * self._replicas:
             self._count(*self._recent.popleft(), -1)
         return replica
-
-    def _hashes(self, key: Key, tokens: Tokens) -> list[int]:
-        """Each stands for the salt, the adapter, and all tokens up to its block's end."""
-        view, size = tokens.data.cast("B"), self._block * TOKEN_BYTES
-        hashes, last = [], xxh3_64_intdigest(ascii(key.root).encode())
-        for end in range(size, len(view) + 1, size):
-            hashes.append(last := xxh3_64_intdigest(view[end - size : end], last))
-        return hashes
 
     def _is_common(self, block: int) -> bool:
         """Whether the matches that end there are more than one replica's share of the requests."""

@@ -11,11 +11,14 @@ from hiradix._errors import InvalidArgumentError, NeverFitsError
 from hiradix._format import PageFormat, require_host_page
 from hiradix._keys import Key, Namespace, Tokens, TokensLike, as_tokens
 from hiradix._layout import FULL, Layout
+from hiradix._planner.owners.owner import Owner
 from hiradix._store.sizing import pages_for_memory, pages_for_tokens
 from hiradix._tree.node import Hints
 from hiradix._units import format_size, parse_size, whole_number
-from hiradix.replay._host_only_driver import HostOnlyDriver
+from hiradix.replay._driver import Driver
 from hiradix.replay._own_driver import OwnDriver
+from hiradix.replay._vllm_driver import VllmDriver
+from hiradix.replay._vllm_pool import Vllm, VllmPool
 
 CHUNK = 8192
 MAX_PAGES = 1 << 27
@@ -27,7 +30,7 @@ class Setting:
     """A cache to replay on, sized as a `PrefixCache` is: by `device_memory` or `device_tokens`.
 
     `chunk` is the most tokens in a prefill step. With `pack`, pages are taken to shrink as real KV
-    does. With `host_only`, the server has a device cache of its own, as vLLM does.
+    does.
     """
 
     layout: Layout
@@ -38,7 +41,8 @@ class Setting:
     host_memory: int | str = 0
     chunk: int = CHUNK
     pack: bool = False
-    host_only: bool = False
+    _vllm: Vllm | None = field(default=None, repr=False)
+    """From a trace that vLLM has recorded."""
     _pages: list[int] = field(init=False, repr=False, compare=False)
     _host_bytes: int = field(init=False, repr=False, compare=False)
 
@@ -47,7 +51,7 @@ class Setting:
         if not isinstance(layout, Layout):
             raise InvalidArgumentError(f"layout must be a Layout, got {type(layout).__name__}")
         whole_number(self.chunk, "chunk", 1)
-        _require_bools(pack=self.pack, host_only=self.host_only)
+        _require_bools(pack=self.pack)
         if self.pack and not can_pack(layout):
             raise InvalidArgumentError(
                 "nothing would be packed: that takes pages of 8 KiB or more, of bf16, fp16 or FP8"
@@ -120,14 +124,20 @@ def _require_bools(**values: object) -> None:
             raise InvalidArgumentError(f"{name} must be True or False, got {value!r}")
 
 
+def _make_driver(setting: Setting) -> Driver[Owner]:
+    layout, host, chunk = setting.layout, setting._host_bytes, setting._fitting_chunk
+    if setting._vllm is None:
+        return OwnDriver(layout, setting._pages, host, chunk, pack=setting.pack)
+    device = VllmPool(layout, setting._pages, chunk, setting._vllm)
+    return VllmDriver(layout, device, host, chunk, pack=setting.pack)
+
+
 class Replayer:
     """An empty cache that moves no bytes, and serves one request at a time."""
 
     def __init__(self, setting: Setting) -> None:
         self._setting, self._chunk = setting, setting._fitting_chunk
-        self._driver = (HostOnlyDriver if setting.host_only else OwnDriver)(
-            setting.layout, setting._pages, setting._host_bytes, self._chunk, pack=setting.pack
-        )
+        self._driver = _make_driver(setting)
         self._planner = self._driver.planner
         self._never_fit = self._never_fit_tokens = self._nanoseconds = 0
 

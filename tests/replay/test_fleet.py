@@ -10,8 +10,8 @@ from hiradix import InvalidArgumentError, Namespace, Storage
 from hiradix._keys import Key
 from hiradix._storage.folder import Folder
 from hiradix.integrations._queue import Patience
-from hiradix.replay import Replayer
-from hiradix.replay._fleet import PREFETCH_THRESHOLD, Fleet
+from hiradix.replay import Fleet, Replayer
+from hiradix.replay._fleet import PREFETCH_THRESHOLD
 from hiradix.replay._routing import PrefixRouter
 from hiradix.replay._storage import SizeStore
 

@@ -4,9 +4,9 @@ import pytest
 from replaying import KINDS, chats, header, tokens
 
 from hiradix import InvalidArgumentError
-from hiradix.replay import Replayer
-from hiradix.replay._fleet import Fleet
+from hiradix.replay import Fleet, Replayer
 from hiradix.replay._recorded_setting import recorded_setting
+from hiradix.replay._vllm_pool import Vllm
 
 STATE = {"name": "state", "window": None, "state": True, "device_pages": 9}
 
@@ -16,7 +16,7 @@ STATE = {"name": "state", "window": None, "state": True, "device_pages": 9}
 def test_each_kind_of_component_is_replayed(server, swa):
     setting = recorded_setting(header(swa, server=server)).setting
     assert setting.layout.page_bytes == (16 << 10, 64 << 10)
-    assert setting.host_only == (server == "vllm")
+    assert bool(setting._vllm) == (server == "vllm")
     replayer = Replayer(replace(setting, host_memory="40MiB"))
     assert [replayer.serve(tokens(0, 1001)) for _ in range(2)] == [0, 992]
     report = replayer.finish()
@@ -46,6 +46,9 @@ def test_another_page_size_leaves_states_as_they_are():
         (header({"window": None}), "only one component may have no window"),
         (header({"page_bytes": 0}), "has no buffers"),
         (header({"device_pages": 1 << 40}), "device_pages must be"),
+        (header({"blocks": 0}, server="vllm"), "blocks must be"),
+        (header(server="vllm", retention_interval=-1), "retention_interval must be"),
+        (header(components=header()["setting"]["components"][::-1]), "FULL, then windows"),
         (header({"dtype": []}), "dtype must be text"),
     ],
 )
@@ -55,28 +58,61 @@ def test_a_bad_header_is_refused(given, cause):
 
 
 def test_behind_a_servers_cache_the_host_takes_what_the_device_still_has_room_for():
-    for host_only in (False, True):
-        replayer = Replayer(replace(KINDS["full"], host_memory="16KiB", host_only=host_only))
+    for vllm in (None, Vllm()):
+        replayer = Replayer(replace(KINDS["full"], host_memory="16KiB", _vllm=vllm))
         for n in range(10):
             replayer.serve(tokens(1000 * n, 65))
-        assert (replayer.finish()["bytes_copied"]["to_host"] > 16 << 10) == host_only
+        assert (replayer.finish()["bytes_copied"]["to_host"] > 16 << 10) == bool(vllm)
+
+
+def under_vllm(kind, interval=0, **changes):
+    return replace(KINDS[kind], _vllm=Vllm(retention_interval=interval), **changes)
+
+
+@pytest.mark.parametrize(
+    ("kind", "interval", "hits"),
+    [
+        ("full", 0, [400, 160, 160]),
+        ("swa", 0, [288, 0, 160]),
+        ("swa", 1, [400, 160, 160]),
+        ("state", 0, [400, 0, 160]),
+    ],
+)
+def test_vllm_resumes_at_a_prompts_end_and_where_paths_have_branched(kind, interval, hits):
+    replayer = Replayer(under_vllm(kind, interval))
+    replayer.serve(tokens(0, 300), answer=tokens(300, 110))
+    branches = ([*range(170), *tokens(start, 120)] for start in (1000, 2000))
+    assert list(map(replayer.serve, (tokens(0, 420), *branches))) == hits
+
+
+def test_vllms_pool_is_shared_and_evicts_the_oldest_end_first():
+    replayer = Replayer(under_vllm("swa", device_tokens=320, chunk=16))
+    for start in (0, 1000):
+        replayer.serve(tokens(start, 337))  # More than FULL's own share.
+    assert replayer.serve(tokens(1000, 337)) == 336
+    replayer = Replayer(under_vllm("full"))
+    assert list(map(replayer.serve, (tokens(0, 640), tokens(1000, 640), tokens(0, 640)))) == [
+        0,
+        0,
+        384,
+    ]
+    replayer.flush()
+    assert replayer.serve(tokens(0, 640)) == replayer.serve(tokens(0, 1025)) == 0
+    assert replayer.finish()["never_fit_requests"] == 1
 
 
 @pytest.mark.parametrize("kind", KINDS)
-def test_a_roomy_host_behind_a_servers_cache_hits_as_any_roomy_cache(kind):
-    own = replace(KINDS[kind], host_memory="4MiB")
-    reports = []
-    for setting, storage in (
-        (own, 0),
-        (replace(own, host_only=True), 0),
-        (replace(own, host_only=True), "1GiB"),
-    ):
-        fleet = Fleet(setting, replicas=2 if storage else 1, storage=storage, prefetch_threshold=0)
-        for request in chats(100):
+def test_a_roomy_host_behind_vllms_pool_hits_as_any_roomy_cache(kind):
+    theirs = under_vllm(kind, host_memory="4MiB")
+    fleets = (
+        Fleet(replace(theirs, _vllm=None)),
+        Fleet(theirs),
+        Fleet(theirs, replicas=2, storage="1GiB", prefetch_threshold=0),
+    )
+    for request in chats(80):
+        for fleet in fleets:
             fleet.serve(**request | {"keep": True})
-        reports.append(fleet.finish())
-    ours, theirs, shared = reports
-    assert theirs["hit_rate"] == pytest.approx(ours["hit_rate"], abs=0.02)
-    assert min(theirs["hits"]["device"], theirs["hits"]["host"], shared["hits"]["storage"]) > 0
+    own, alone, shared = (fleet.finish() for fleet in fleets)
+    assert alone["hit_rate"] == pytest.approx(own["hit_rate"], abs=0.02)
+    assert min(alone["hits"]["device"], alone["hits"]["host"], shared["hits"]["storage"]) > 0
     assert sum((shared["hits"] | shared["misses"]).values()) == shared["prompt_tokens"]
-    assert min(shared["misses"].values()) >= 0

@@ -1,9 +1,7 @@
-"""A host tier behind a server's own device cache, as under vLLM."""
+"""The live host tier, behind a model of vLLM's own device cache."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from copy import copy
 from functools import partial
 
 import numpy as np
@@ -13,19 +11,18 @@ from hiradix._layout import Layout
 from hiradix._planner.owners.host_only import HostOnlyOwner
 from hiradix._planner.request import Request
 from hiradix._plans import Handles
-from hiradix._tree.node import NO_HINTS, Hints
+from hiradix._tree.node import Hints
 from hiradix.replay._driver import Driver
-from hiradix.replay._own_driver import OwnDriver
+from hiradix.replay._hashes import block_hashes
+from hiradix.replay._vllm_pool import VllmPool
 
 
-class HostOnlyDriver(Driver[HostOnlyOwner]):
-    """The host is the live one. A cache without a host stands in for the server's own."""
-
+class VllmDriver(Driver[HostOnlyOwner]):
     def __init__(
-        self, layout: Layout, pages: Sequence[int], host_bytes: int, chunk: int, *, pack: bool
+        self, layout: Layout, device: VllmPool, host_bytes: int, chunk: int, *, pack: bool
     ) -> None:
         super().__init__(layout, HostOnlyOwner(), host_bytes, pack=pack)
-        self._device = OwnDriver(layout, pages, 0, chunk, pack=False)
+        self._device = device
         # States can be saved only where a step ends on a page.
         whole_pages = max(1, chunk // layout.page_size) * layout.page_size
         self._layout, self._chunk = layout, whole_pages if layout._states else chunk
@@ -36,8 +33,10 @@ class HostOnlyDriver(Driver[HostOnlyOwner]):
 
     def _run(self, key: Key, answer: Tokens, hints: Hints) -> int:
         size, prompt = self._layout.page_size, len(key.tokens)
-        local = self._device.serve(copy(key), answer, NO_HINTS) // size
+        local, shared = self._device.match(hashes := block_hashes(key, answer, size), prompt)
         request, hit = self._admit(key, hints, local)
+        ends = [shared, *(snapshot.page for snapshot in request.snapshots)]
+        self._device.run(hashes, prompt, prompt + len(answer), hit // size, ends)
         stops, position = [snapshot.page * size for snapshot in request.snapshots], hit
         while (start := position) < prompt:
             position = min(start + self._chunk, prompt, *(s for s in stops if s > start))
@@ -71,6 +70,7 @@ class HostOnlyDriver(Driver[HostOnlyOwner]):
 
     def _save(self, request: Request, start: int, end: int, *, state: bool) -> None:
         """After a step over the tokens [start, end)."""
+        self.retire_all()  # vLLM's workers report their copies with each step.
         planner, page = self.planner, end // self._layout.page_size
         if pages := planner.owner.computed(request, page, partial(self._tables, start)):
             planner.publish(request, pages)

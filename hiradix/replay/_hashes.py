@@ -1,0 +1,17 @@
+"""Names for the prefixes of a request, for the models that know no tree."""
+
+from __future__ import annotations
+
+import numpy as np
+from xxhash import xxh3_64_intdigest
+
+from hiradix._keys import TOKEN_BYTES, Key, Tokens
+
+
+def block_hashes(key: Key, answer: Tokens, block: int) -> list[int]:
+    """Each stands for the salt, the adapter, and all tokens up to the end of a whole block."""
+    view, size = np.concatenate([key.tokens, answer]).data.cast("B"), block * TOKEN_BYTES
+    hashes, last = [], xxh3_64_intdigest(ascii(key.root).encode())
+    for end in range(size, len(view) + 1, size):
+        hashes.append(last := xxh3_64_intdigest(view[end - size : end], last))
+    return hashes

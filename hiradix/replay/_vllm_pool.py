@@ -1,0 +1,104 @@
+"""A model of vLLM's own device cache: one pool for all components, least recently used first."""
+
+from __future__ import annotations
+
+from collections import OrderedDict
+from collections.abc import Collection, Iterable, Sequence
+from typing import NamedTuple
+
+from hiradix._errors import NeverFitsError
+from hiradix._layout import FULL, Layout
+
+
+class Vllm(NamedTuple):
+    """By component, the `blocks` that a page takes. Without them, a page takes its bytes.
+
+    Windows and states are also kept every `retention_interval` tokens, unless that is 0.
+    """
+
+    blocks: tuple[int, ...] | None = None
+    retention_interval: int = 0
+
+
+class VllmPool:
+    """It is as large as the `pages` of all components together. Positions are in pages."""
+
+    def __init__(self, layout: Layout, pages: Sequence[int], chunk: int, vllm: Vllm) -> None:
+        self._layout, self._chunk, self._costs = layout, chunk, vllm.blocks or layout.page_bytes
+        self._interval = layout.pages_for(vllm.retention_interval)
+        self._capacity, self._used = self._cost(pages), 0
+        self._cached: OrderedDict[tuple[int, int], None] = OrderedDict()
+        """A component and a page's hash. The oldest comes first."""
+
+    def match(self, hashes: Sequence[int], prompt: int) -> tuple[int, int]:
+        """The hit of a prompt of so many tokens, and how far FULL alone would go."""
+        layout, cached = self._layout, self._cached
+        if self._cost(self._peak(0, prompt)) > self._capacity:
+            raise NeverFitsError("the request needs more blocks than vLLM's pool has")
+        hit = full = (prompt - 1) // layout.page_size
+        if self._costs[FULL]:
+            hit = full = next((p for p in range(full) if (FULL, hashes[p]) not in cached), full)
+        others = range(1, len(self._costs))
+        while gaps := [gap for c in others if (gap := self._last_gap(c, hashes, hit)) is not None]:
+            hit = min(gaps)
+        return hit, full if self._costs[FULL] else hit
+
+    def run(
+        self, hashes: Sequence[int], prompt: int, total: int, hit: int, ends: Collection[int]
+    ) -> None:
+        """Take a request from its `hit` to `total` tokens. vLLM keeps what resumes at the `ends`,
+        and at the prompt's end."""
+        size = self._layout.page_size
+        ends = {hit, (prompt - 1) // size, prompt // size, *ends}
+        if self._interval:
+            ends |= {
+                *range(hit - hit % self._interval + self._interval, len(hashes) + 1, self._interval)
+            }
+        kept = [self._kept(c, ends, hit, len(hashes)) for c in range(len(self._costs))]
+        # Ends go before their prefixes, and windows before FULL.
+        entries = [(c, hashes[p]) for c, pages in enumerate(kept) for p in pages][::-1]
+        for entry in entries:
+            if entry in self._cached:
+                del self._cached[entry]
+                self._used -= self._costs[entry[0]]
+        last = [
+            {*pages, *range(first, self._layout.pages_for(total))}
+            for pages, first in zip(kept, self._layout.first_pages(total), strict=True)
+        ]
+        needs = self._cost(self._peak(hit * size, prompt)), self._cost(map(len, last))
+        self._evict(self._capacity - max(needs))
+        self._cached.update(dict.fromkeys(entries))
+        self._used += self._cost(map(len, kept))
+        self._evict(self._capacity)
+
+    def flush(self) -> None:
+        self._evict(0)
+
+    def _last_gap(self, component: int, hashes: Sequence[int], end: int) -> int | None:
+        pages = reversed(self._needs(component, end))
+        return next((p for p in pages if (component, hashes[p]) not in self._cached), None)
+
+    def _needs(self, component: int, end: int) -> range:
+        return range(self._layout.first_page(component, end * self._layout.page_size), end)
+
+    def _kept(self, c: int, ends: Collection[int], hit: int, last: int) -> Sequence[int]:
+        component = self._layout.components[c]
+        if not self._costs[c]:
+            return ()
+        if c == FULL or component.chunked:
+            return range(self._needs(c, hit).start, last)
+        # An answer leaves its last state, but not its last window.
+        ends = (*ends, last) if component.state else ends
+        return sorted({page for end in ends if end >= hit for page in self._needs(c, end)})
+
+    def _peak(self, start: int, end: int) -> list[int]:
+        """A step reads one state and writes another."""
+        pairs = zip(self._layout.components, self._layout._rules, strict=True)
+        return [2 if c.state else rule.peak_pages(start, end, self._chunk) for c, rule in pairs]
+
+    def _cost(self, pages: Iterable[int]) -> int:
+        return sum(count * cost for count, cost in zip(pages, self._costs, strict=True))
+
+    def _evict(self, goal: int) -> None:
+        while self._cached and self._used > goal:
+            self._used -= self._costs[self._cached.popitem(last=False)[0][0]]
