@@ -40,7 +40,7 @@ def replay(
     traces: Annotated[
         list[str],
         typer.Argument(
-            metavar="TRACE...", help="Files (plain, .gz or .xz), a folder, or - for standard input."
+            metavar="TRACE", help="Files (plain, .gz or .xz), a folder, or - for standard input."
         ),
     ],
     format: Annotated[
@@ -144,8 +144,7 @@ def replay(
         storages=storage or [],
         sweep=sweep,
     )
-    if tokenizer is None and model is not None:
-        tokenizer = (os.path.dirname(model) or ".") if os.path.isfile(model) else model
+    tokenizer = model if tokenizer is None else tokenizer
     read = partial(Trace, traces, block_size=block_size, format=format, tokenizer=tokenizer)
 
     def plan(recorded: RecordedSetting | None) -> list[Point]:

@@ -48,7 +48,7 @@ class CacheFlags:
         theirs = recorded.setting if recorded else None
         layout = self._layout(theirs)
         packs = bool(recorded and recorded.pack and can_pack(layout))
-        vllm = theirs and theirs._vllm
+        vllm = theirs._vllm if theirs else None
         if vllm and self.names_a_model:
             vllm = vllm._replace(blocks=None)
         with as_flags(

@@ -12,6 +12,7 @@ from hiradix.replay._run import MAX_HOST_BYTES, MAX_PAGES, Setting
 from hiradix.replay._vllm_pool import Vllm
 
 _MAX_COMPONENTS, _MAX_NAME, _MAX_PAGE_SIZE = 64, 256, 1 << 24
+_MAX_ALL_PAGES = 2 * MAX_PAGES  # Each takes memory.
 _MAX_TOKENS = (1 << 63) - 1
 _KINDS = {str: "text", bool: "true or false", list: "a list"}
 
@@ -47,6 +48,8 @@ def recorded_setting(header: Mapping[str, Any], page_size: int | None = None) ->
         chunk=ours.number("chunk", 1, _MAX_TOKENS),
         _vllm=_vllm(ours, size != page_size) if server == "vllm" else None,
     )
+    if sum(setting._pages) > _MAX_ALL_PAGES:
+        raise InvalidArgumentError(f"setting.components have more than {_MAX_ALL_PAGES:,} pages")
     host, pack = ours.number("host_bytes", 0, MAX_HOST_BYTES), ours.get("pack", bool)
     return RecordedSetting(server, setting, host, pack)
 

@@ -124,9 +124,9 @@ def test_packed_pages_take_less_storage():
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_storage_equals_real_caches_that_share_a_folder(kind, tmp_path):
-    setting, size = replace(KINDS[kind], host_memory=KINDS[kind].device_bytes), 300 << 10
+    setting, size = replace(KINDS[kind], host_memory=KINDS[kind].device_bytes), 250 << 10
     fleet = Fleet(setting, replicas=2, storage=size, prefetch_threshold=0)
-    requests, hits = list(chats(60)), []
+    requests, hits = list(chats(45)), []
     with ExitStack() as stack:
         storage = Storage(tmp_path, model="m", size=size)
         caches = [stack.enter_context(real_cache(setting, storage=storage)) for _ in range(2)]

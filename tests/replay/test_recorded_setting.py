@@ -9,6 +9,8 @@ from hiradix.replay._recorded_setting import recorded_setting
 from hiradix.replay._vllm_pool import Vllm
 
 STATE = {"name": "state", "window": None, "state": True, "device_pages": 9}
+FULL, SWA = header({"device_pages": 1 << 27})["setting"]["components"]
+HUGE = [FULL, SWA, SWA | {"name": "more"}]
 
 
 @pytest.mark.parametrize("server", ["sglang", "vllm"])
@@ -48,7 +50,8 @@ def test_another_page_size_leaves_states_as_they_are():
         (header({"device_pages": 1 << 40}), "device_pages must be"),
         (header({"blocks": 0}, server="vllm"), "blocks must be"),
         (header(server="vllm", retention_interval=-1), "retention_interval must be"),
-        (header(components=header()["setting"]["components"][::-1]), "FULL, then windows"),
+        (header(components=[SWA, FULL]), "FULL, then windows"),
+        (header(components=HUGE), "more than 268,435,456 pages"),
         (header({"dtype": []}), "dtype must be text"),
     ],
 )
