@@ -2,7 +2,8 @@
 
 A request has one life, whoever owns the device pages:
 
-    match ─▶ (hold) ─▶ restore ─▶ admit ─▶ publish, snapshot, slide ... ─▶ finish ─▶ release
+    (expect) ─▶ match ─▶ (hold) ─▶ restore ─▶ admit ─▶ publish, snapshot, slide ... ─▶ finish
+    ─▶ release
 
 Positions are in pages, and lists by component, unless a name says tokens. Each copy plan goes to
 `submit` as it is made, and its result comes back through `retire`. The same calls and results
@@ -22,6 +23,8 @@ from hiradix._planner.copies import Ledger
 from hiradix._planner.holds import Holds
 from hiradix._planner.owners.owner import Owner
 from hiradix._planner.packing import Packing
+from hiradix._planner.policy.eviction import Eviction, Policy
+from hiradix._planner.policy.learned import Learned
 from hiradix._planner.policy.retention import Retention
 from hiradix._planner.policy.states import review
 from hiradix._planner.recorder import Recorder
@@ -49,6 +52,7 @@ class Planner(Generic[AnyOwner]):
         pack: bool = False,
         stats: Stats | None = None,
         members: Sequence[int] | None = None,
+        eviction: Eviction = "learned",
     ) -> None:
         """By component, the engine may copy each page as so many equal `members`."""
         self.layout, self.owner, self.stats = layout, owner, stats or Stats()
@@ -62,6 +66,8 @@ class Planner(Generic[AnyOwner]):
         self.residency = Residency(self.radix, pools, shape, self.ledger, self.packing, self.stats)
         self.scope, self.holds = self.residency.scope, Holds(self.residency)
         self.retention = Retention(layout, [pools[c] for c in layout._windows], owner.grid)
+        self.policy = Policy() if eviction == "lru" else Learned(layout, self.residency.turnover)
+        self.radix.order.score_by(self.policy)
         owner.attach(self.residency, self.holds, self.retention)
         self.storage: StorageTier | None = None
         self.recorder: Recorder | None = None
@@ -82,6 +88,12 @@ class Planner(Generic[AnyOwner]):
         """The hit within `tokens`, for a new `Request`. It lasts until something is evicted."""
         limit = self.longest_hit(key) if tokens is None else tokens // self.layout.page_size
         return self.radix.lookup(key, limit)
+
+    @operation
+    def expect(self, key: Key) -> None:
+        """A request has begun to wait for its turn, so others should evict something else."""
+        if (found := self.match(key)).hit:
+            self.holds.expect(self.radix.cut(found.path[-1], found.hit))
 
     def must_wait(self, request: Request) -> bool:
         """Whether its restore would read a backup whose result has to be known first."""
@@ -146,7 +158,8 @@ class Planner(Generic[AnyOwner]):
         if self.recorder:
             self.recorder.admit(request, again, request if name is None else name)
         found, tokens, longest = request.found, request.prompt_tokens, self.owner.longest
-        resumes = [Resume(found.hit, found.hit)]
+        resumes, request.since = [Resume(found.hit, found.hit)], self.holds.clock
+        self.policy.admitted(request, again, self.holds.clock, self.retention.slack)
         if not again:
             self._count(request, served or found)
             request.snapshots = self.retention.snapshots(tokens, found)
@@ -220,10 +233,12 @@ class Planner(Generic[AnyOwner]):
         if request.holders:
             request.holders -= 1
             if not request.holders:
-                self.holds.release(request.hold)
                 if request.admitted:
+                    self.policy.ended(request)
+                    self.holds.assign(request, self.retention.slack)
                     self.residency.join_later(request.hold.tip, self.retention.slack)
                     self.forget(request)
+                self.holds.release(request.hold)
 
     def forget(self, name: Hashable) -> None:
         """The request of this name, if one was admitted, will not come again."""

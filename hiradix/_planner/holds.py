@@ -6,9 +6,10 @@ from collections.abc import Collection, Iterable, Iterator, Sequence
 
 from hiradix._keys import Key
 from hiradix._layout import FULL
+from hiradix._planner.request import Request
 from hiradix._planner.residency import Residency
 from hiradix._tree.joining import shared_start
-from hiradix._tree.node import KEPT, Hints, Hold, Node, Part, Resume
+from hiradix._tree.node import EXPECTED, KEPT, NO_HINTS, Hints, Hold, Node, Part, Resume
 
 
 class Holds:
@@ -96,7 +97,39 @@ class Holds:
                 part.worth = worth
                 self._requeue(part)
 
+    def expect(self, tip: Node) -> None:
+        """Put what a request needs to resume at the end of `tip` last in line."""
+        self.clock += 1
+        for part in self.frame(tip, NO_HINTS).parts():
+            if part.used <= self.clock:  # Or it has a priority.
+                part.point, part.used = self._radix.order.scores.expected, self.clock
+            part.worth, part.cold = KEPT, 0
+            self._requeue(part)
+
+    def assign(self, request: Request, slack: int) -> None:
+        """Give each part that the request has used to the next of its points, unless the part
+        serves a better one."""
+        hold, points, layout = request.hold, request.points, self._layout
+        for point in points if layout._windows else ():
+            firsts = layout.first_pages(max(0, point.page - slack) * layout.page_size)
+            point.reach = min(firsts[c] for c in layout._windows)
+        score, index = self._radix.order.scores.score, len(points) - 1
+        for node in hold.tip.ancestry() if points and hold.hints.keep else ():
+            while index and points[index - 1].page >= node.end:
+                index -= 1
+            new = points[index]
+            for c, part in enumerate(node.parts):
+                if part.worth != KEPT or (old := part.point) is None or old is new:
+                    continue
+                void = old.lane == EXPECTED or (old.spent and old.time <= new.time)
+                used = part.locks or part.used >= request.since
+                if void or (used and score(new, c) >= score(old, c)):
+                    part.point = new
+                    if part.device_entry or part.host_entry:
+                        self._requeue(part)
+
     def _stamp(self, hold: Hold, part: Part) -> None:
+        part.point = part.point or self._radix.order.scores.expected
         part.used = max(part.used, self.clock + hold.hints.priority * self._residency.turnover)
         self._requeue(part)
 
@@ -109,7 +142,7 @@ class Holds:
             if promoted:
                 part.worth = KEPT
             if part.locks == 1 or promoted:
-                part.cold = False
+                part.cold = 0
                 self._stamp(hold, part)
 
     def _unlock(self, hold: Hold, parts: Sequence[Part]) -> None:

@@ -6,8 +6,9 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from hiradix._keys import Key
+from hiradix._planner.policy.fingerprints import Fingerprints
 from hiradix._plans import Handles
-from hiradix._tree.node import NO_HINTS, NOWHERE, Hints, Hold, Part, Resume, Snapshot
+from hiradix._tree.node import NO_HINTS, NOWHERE, Hints, Hold, Part, Point, Resume, Snapshot
 from hiradix._tree.radix import Lookup
 
 
@@ -20,6 +21,8 @@ class Request:
 
     While it has holders, `hold.tip` ends at `end`. Otherwise it is at or below that page.
     """
+
+    fingerprints: Fingerprints
 
     def __init__(
         self, key: Key, found: Lookup, hints: Hints = NO_HINTS, end: int | None = None
@@ -35,6 +38,8 @@ class Request:
         self.fetched = 0  # The pages of its hit that were counted as storage's.
         self.resumes: Sequence[Resume] = ()
         self.snapshots: Sequence[Snapshot] = ()
+        self.since = 0  # The clock at its admission.
+        self.points: list[Point] = []
         self.offered = found.hit  # The pages before this one have been offered to the host,
         self.checked = 0  # and the canary has read the bytes of those before this one.
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from bisect import bisect_right
 from collections.abc import Iterable, Mapping, Sequence
+from itertools import count
 
 from hiradix._errors import HiradixError
 from hiradix._layout import FULL
@@ -15,7 +16,7 @@ from hiradix._stats import Stats
 from hiradix._store.arena import Arena
 from hiradix._tree.joining import join_path
 from hiradix._tree.node import DUPLICATE, KEPT, Backup, Hold, Node, Part, Pin, Restore
-from hiradix._tree.order import entry
+from hiradix._tree.queue import entry_of
 from hiradix._tree.radix import Radix
 
 _GRAIN = 128  # Evict at least this fraction of a pool, or decoding would shred the nodes.
@@ -40,7 +41,7 @@ class Residency:
         strides = packing.strides
         self.turnover = pools[FULL] + self.arena.capacity // (strides[FULL] or sum(strides))
         """The most FULL pages that both tiers could hold. Ghosts may cover as many."""
-        self.scope = Scope()
+        self.scope, self._turns = Scope(), count(1).__next__
         self.vacated: list[tuple[int, Handles, Handles]] = []
         """For the owner to free after `settle`: a component's pages, and their FULL pages."""
         self._to_prune: list[Node] = []
@@ -99,27 +100,24 @@ class Residency:
 
     def back_up_coldest(self, component: int, pages: int) -> None:
         """Give the coldest `pages` of a device pool, and what leaves with them, a host copy."""
-        coldest, grain = [], self.grains[component]
-        for part in self._order.device[component]:
-            coldest.append(part)
-            pages -= part.node.pages
-            if pages <= 0:
-                break
-        if excess := max(0, -pages) // grain * grain:
-            node = coldest[-1].node
-            if component == FULL:
-                self.radix.cut(node, node.start + excess)
-            else:
-                coldest[-1] = self.radix.cut(node, node.end - excess).parts[component]
-        if component == FULL:
-            coldest = [part for full in coldest for part in reversed(full.node.parts)]
+        queue, grain, wanted = self._order.device[component], self.grains[component], []
+        ahead = iter(queue.unscored_head(pages))
+        while pages > 0 and (part := next(ahead, None) or queue.lowest()) is not None:
+            node = part.node
+            pages -= node.pages
+            if excess := max(0, -pages) // grain * grain:
+                if component == FULL:
+                    self.radix.cut(node, node.start + excess)
+                else:
+                    part = self.radix.cut(node, node.end - excess).parts[component]
+            for member in node.parts[::-1] if component == FULL else [part]:
+                if member.kept and member.device is not None:
+                    wanted.append(member)
+                    if not member.cold:
+                        member.cold = self._turns()
+                        self._order.requeue(member)
         # Hottest first: if the host is too small, prefixes get the room before their suffixes.
-        wanted = [part for part in reversed(coldest) if part.kept and part.device is not None]
-        for part in wanted:
-            if not part.cold:
-                part.cold = True
-                self._order.requeue(part)
-        self.back_up(wanted)
+        self.back_up(reversed(wanted))
 
     def leaves_headroom(self, part: Part, displaced: int = 0) -> bool:
         """Whether the host can spare room for the part, if `displaced` bytes may give way."""
@@ -263,11 +261,11 @@ class Residency:
         pages, room = part.node.pages, self.packing.choose(part.component)
         if not room.stride:
             return ()
-        queue, place = self._order.host, (worth, *entry(part)[1:])
+        queue, place = self._order.host, (worth, *entry_of(part)[1:])
         if self._raw_size(part) > self.arena.capacity and part.component != FULL:
             return None
         while (extents := self.arena.allocate(pages, *room, scraps=False)) is None:
-            if not queue or queue.entries[0] > place:
+            if not queue or not queue.yields_to(place):
                 # Raw pages need no spill, so they may fit where packed ones do not.
                 for last in dict.fromkeys((room, self.packing.raw(part.component))):
                     if (extents := self.arena.allocate(pages, *last, scraps=True)) is not None:
@@ -323,6 +321,7 @@ class Residency:
     def _after_loss(self, part: Part) -> None:
         if part.resident or part.node.dead:
             return
+        part.point = None
         if part.component == FULL:
             self._make_ghost(part.node)
         else:
@@ -340,3 +339,4 @@ class Residency:
             node.live_children, node.fetched = 0, False
             for part in reversed(node.parts):
                 self.drop(part)
+                part.point = None

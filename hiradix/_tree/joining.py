@@ -70,8 +70,12 @@ def _same_state(top: Part, bottom: Part) -> bool:
         and not (
             top.backup or top.restore or top.pin or bottom.backup or bottom.restore or bottom.pin
         )
-        and ((top.worth, top.cold) == (bottom.worth, bottom.cold) or not top.resident)
+        and (_standing(top) == _standing(bottom) or not top.resident)
     )
+
+
+def _standing(part: Part) -> object:
+    return part.worth, part.cold, part.kept and part.component == FULL and part.point
 
 
 def _stamp(top: Part, bottom: Part, first: int) -> int | None:

@@ -19,6 +19,22 @@ CHECKPOINT = 1  # the window at the end of a prefill chunk, and a state that a l
 DUPLICATE = 2  # the host copy of a KEPT part that the device will hold for a while yet
 KEPT = 3  # FULL, and the windows and states where a request is likely to resume
 
+EXPECTED = -1  # The lane of what a waiting or running request needs.
+
+
+@dataclass(eq=False, slots=True)
+class Point:
+    """A place where a later request may resume, as the policy sees it. The parts that it needs
+    have its score, and those of one `lane` differ in score only by its `time`."""
+
+    lane: int
+    time: int
+    page: int = 0
+    reach: int = 1 << 62
+    """The first page of its windows, with their slack."""
+    spent: bool = False
+    """A request has used it, and left points of its own."""
+
 
 class Resume(NamedTuple):
     """A later request may resume at any page boundary from `first` to `last`."""
@@ -66,8 +82,9 @@ class Part:
     used: int = 0
     """The logical time of the last use."""
     worth: int = SPARE
-    cold: bool = False
-    """About to leave the device, so its host copy is not a mere duplicate."""
+    point: Point | None = None
+    cold: int = 0
+    """Its turn to leave the device, once it has one. Its host copy is then no mere duplicate."""
     branch: bool = False
     """Several paths go on from this state, so no later one supersedes it."""
     device_entry: Any = field(default=None, repr=False)

@@ -1,50 +1,28 @@
-"""The eviction order: which parts may leave each tier, and which go first."""
+"""The eviction order: which parts may leave each tier, and in which queue they wait."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from typing import TypeAlias
-
-from sortedcontainers import SortedList
-
 from hiradix._layout import FULL
-from hiradix._tree.node import DUPLICATE, Node, Part
-
-Entry: TypeAlias = tuple[int, int, int, int, int, Part]
-
-
-class Queue:
-    """Parts in eviction order. `weight` is their total in the queue's unit."""
-
-    def __init__(self) -> None:
-        self.entries: SortedList[Entry] = SortedList()
-        self.weight = 0
-
-    def __bool__(self) -> bool:
-        return bool(self.entries)
-
-    def __iter__(self) -> Iterator[Part]:
-        return (entry[-1] for entry in self.entries)
-
-    def first(self) -> Part:
-        return self.entries[0][-1]
+from hiradix._tree.node import DUPLICATE, SPARE, Node, Part
+from hiradix._tree.queue import Queue, Scores, entry_of
 
 
 class EvictionOrder:
-    """Least recently used first. Call `requeue` after every change to a part.
-
-    A use stamps a whole path, and deeper FULL parts go first among equals, so a FULL part never
-    comes before a descendant. SWA parts go from the top, which shortens the slack before a
-    window rather than the window itself.
-    """
+    """By worth, then by score, then by the last use. Call `requeue` after every change to a part."""
 
     def __init__(self, components: int) -> None:
-        self.device = [Queue() for _ in range(components)]  # in pages
-        self.host = Queue()  # in bytes of one plane
-        self.ghosts = Queue()  # in pages
+        self.scores = Scores()
+        self.device = [Queue(self.requeue) for _ in range(components)]  # in pages
+        self.host = Queue(self.requeue, on_host=True)  # in bytes of one plane
+        self.ghosts = Queue(self.requeue)  # in pages
         self.spare_host_bytes = 0
         self.touched: dict[Node, None] | None = None
         """If set, it gathers every node whose FULL part may have entered or left a tier."""
+
+    def score_by(self, scores: Scores) -> None:
+        self.scores = scores
+        for queue in (*self.device, self.host):
+            queue.scores = scores
 
     def requeue(self, part: Part) -> None:
         self.dequeue(part)
@@ -52,50 +30,39 @@ class EvictionOrder:
         if node.dead:
             return
         if part.device is not None and not part.locks:
-            part.device_entry = _add(self.device[part.component], entry(part), node.pages)
+            place = entry_of(part)
+            if part.cold and part.kept:  # It keeps the turn for which it was backed up.
+                place = (DUPLICATE, part.cold, *place[2:])
+            part.device_entry = self.device[part.component].add(place, node.pages)
         if part.host:
             needed = part.locks and part.device is None
             if not needed and part.backup is None and part.restore is None and part.pin is None:
                 self._queue_on_host(part)
         elif part.component == FULL and not part.resident and not part.locks and node.end:
-            part.host_entry = _add(self.ghosts, entry(part), node.pages)
+            place = (SPARE, part.used, -node.end, node.serial, FULL, part)
+            part.host_entry = self.ghosts.add(place, node.pages)
 
     def dequeue(self, part: Part) -> None:
         if self.touched is not None and part.component == FULL:
             self.touched[part.node] = None
         if part.device_entry:
-            _remove(*part.device_entry)
+            queue, place, weight, lane = part.device_entry
+            queue.remove(place, weight, lane)
             part.device_entry = None
         if part.host_entry:
-            queue, place, weight = part.host_entry
-            _remove(queue, place, weight)
+            queue, place, weight, lane = part.host_entry
+            queue.remove(place, weight, lane)
             if queue is self.host and place[0] < DUPLICATE:
                 self.spare_host_bytes -= weight
             part.host_entry = None
 
     def _queue_on_host(self, part: Part) -> None:
-        place, size = entry(part), part.host_bytes
-        if not part.kept:
+        place, size = entry_of(part), part.host_bytes
+        # The hottest duplicate is the one that the device will keep longest.
+        if part.worth < DUPLICATE:
             self.spare_host_bytes += size
+        elif part.worth == DUPLICATE:
+            place = (DUPLICATE, -part.used, *place[2:])
         elif part.device is not None and not part.cold:
-            # The hottest duplicate is the one that the device will keep longest.
             place = (DUPLICATE, -part.used, -place[2], *place[3:])
-        part.host_entry = _add(self.host, place, size)
-
-
-def entry(part: Part) -> Entry:
-    """The part's place in line once it is in one tier only."""
-    node = part.node
-    depth = -node.end if part.component == FULL else node.end
-    return (part.worth, part.used, depth, node.serial, part.component, part)
-
-
-def _add(queue: Queue, place: Entry, weight: int) -> tuple[Queue, Entry, int]:
-    queue.entries.add(place)
-    queue.weight += weight
-    return queue, place, weight
-
-
-def _remove(queue: Queue, place: Entry, weight: int) -> None:
-    queue.entries.remove(place)
-    queue.weight -= weight
+        part.host_entry = self.host.add(place, size)

@@ -118,7 +118,8 @@ def _check_node(planner: Planner[Owner], node: Node) -> None:
         above = parent.parts[FULL]
         _require(not full.resident or above.resident, "pages follow a ghost at", node)
         _require(full.device is None or above.device is not None, "a gap on the device at", node)
-        _require(above.locks or above.used >= full.used, "a parent is older than", node)
+        in_turn = above.cold >= full.cold > 0 or not (above.cold and full.kept)
+        _require(in_turn or full.device is None, "a parent will leave the device before", node)
         _require(above.worth >= full.worth, "a parent is worth less than", node)
 
 
@@ -134,7 +135,7 @@ def _check_order(planner: Planner[Owner], nodes: list[Node]) -> None:
     queues = [*order.device, order.host, order.ghosts]
 
     def state() -> list[object]:
-        return [order.spare_host_bytes, *((q.weight, list(q.entries)) for q in queues)]
+        return [order.spare_host_bytes, *((q.weight, q.entries()) for q in queues)]
 
     before, queued = state(), 0
     for node in nodes:
@@ -142,7 +143,7 @@ def _check_order(planner: Planner[Owner], nodes: list[Node]) -> None:
             order.requeue(part)  # Changes nothing unless the part changed without it.
             queued += bool(part.device_entry) + bool(part.host_entry)
     _require(state() == before, "the eviction order is out of date")
-    _require(queued == sum(len(q.entries) for q in queues), "the eviction order has stray parts")
+    _require(queued == sum(len(q.entries()) for q in queues), "the eviction order has stray parts")
 
 
 def _check_arena(planner: Planner[Owner], nodes: list[Node]) -> None:

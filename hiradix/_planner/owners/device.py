@@ -156,7 +156,7 @@ class DeviceOwner(Owner):
 
     def _worth_keeping(self) -> Iterator[Part]:
         held = [part for hold in self.holds.taken for part in reversed(hold.parts())]
-        cached = [entry[-1] for queue in self._evictable for entry in reversed(queue.entries)]
+        cached = [entry[-1] for queue in self._evictable for entry in reversed(queue.entries())]
         return (part for part in held + cached if part.kept and not part.node.dead)
 
     def _free_vacated(self) -> None:

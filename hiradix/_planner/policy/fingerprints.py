@@ -1,0 +1,44 @@
+"""Short names for prefixes, so that the policy knows one long after the tree has forgotten it.
+
+They only steer eviction. A hit never rests on them.
+"""
+
+from __future__ import annotations
+
+import numpy as np
+
+from hiradix._keys import Key, Tokens
+
+_ODD = np.int64(0x5851F42D4C957F2D)
+
+
+class Fingerprints:
+    """Those of a key, after each `stride` tokens. Only whether two are equal means anything."""
+
+    def __init__(self, key: Key, weights: Tokens) -> None:
+        self._key, self._weights = key, weights
+        self.values = [hash(key.root)]
+        self._rest, self._read = key.tokens[:0], 0
+        self.catch_up(len(key.tokens))
+
+    def catch_up(self, end: int) -> None:
+        """Up to token `end`. It reads no token twice, as a key may give up those of its hit."""
+        stride, done = len(self._weights), len(self.values) - 1
+        tokens = self._key.tokens[self._read : end]
+        self._read += len(tokens)
+        if len(self._rest):
+            tokens = np.concatenate([self._rest, tokens])
+        whole = len(tokens) // stride
+        self._rest = tokens[whole * stride :].copy()
+        sums = tokens[: whole * stride].reshape(whole, stride) @ self._weights
+        for media in self._key.media_in(done * stride, (done + whole) * stride):
+            sums[media.position // stride - done] ^= hash(media)
+        sums += np.arange(done, done + whole)
+        sums ^= sums >> 29  # Or the order of the strides would not matter.
+        sums *= _ODD
+        sums ^= sums >> 32
+        self.values += (sums.cumsum() + self.values[-1]).tolist()
+
+
+def weights_for(stride: int) -> Tokens:
+    return np.full(stride, _ODD).cumprod()

@@ -1,0 +1,186 @@
+"""Evicts what is expected to give the fewest hit tokens for its bytes.
+
+A request uses the deepest resume point that an earlier one left on its path, and leaves up to
+three of its own:
+
+    | common prefix | earlier turns | new message | answer |
+                    base            branch        prompt   answer
+
+The policy watches points as a cache without limits would, whatever the tree keeps. Time is
+counted in requests, on which all ranks agree.
+"""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from hiradix._layout import FULL, Layout
+from hiradix._planner.policy.eviction import Policy
+from hiradix._planner.policy.fingerprints import Fingerprints, weights_for
+from hiradix._planner.policy.hazards import Hazards, age_bin
+from hiradix._planner.request import Request
+from hiradix._tree.node import EXPECTED, Point
+
+# A point's kind is its family, a count in powers of two and a length in powers of four.
+_BRANCH, _COMMON, _PROMPT, _ANSWER = range(4)
+_COUNTS, _LENGTHS = 5, 7
+_SIZES = 32  # A lane has the points of one kind that add about as many pages.
+_STRIDE_TOKENS = 64
+_MOST_POINTS = 1 << 16
+_COMMON_USES = 3  # A prefix from which so many requests go on belongs to none of them.
+_LOSSES = 4  # The order is LRU until that has lost so many points that were then wanted.
+_STEPS = 16  # Scores are refreshed so many times in a turnover,
+_LESSON = 64  # and learned anew as often, but after no fewer requests than this.
+_MEMORY, _TURNOVERS = 1024, 8  # What it has learned fades over the longer of these.
+_CERTAIN = 1e30
+
+
+class _Lineage(NamedTuple):
+    """What a request takes over from the point that it uses."""
+
+    base: int = 0
+    """The pages that would be cached without its conversation."""
+    turn: int = 0
+    uses: int = 0
+
+
+@dataclass(eq=False, slots=True, kw_only=True)
+class _Watched(Point):
+    number: int
+    lineage: _Lineage
+    marks: Sequence[int]
+    """The fingerprints by which a later request finds it."""
+
+
+class Learned(Policy):
+    """`turnover` is the most FULL pages that the cache could hold."""
+
+    def __init__(self, layout: Layout, turnover: int) -> None:
+        self._layout, self._turnover = layout, turnover
+        self._stride = max(1, min(layout.pages_for(_STRIDE_TOKENS), turnover // 1024))
+        self._weights = weights_for(self._stride * layout.page_size)
+        self._room = min(_MOST_POINTS, max(256, turnover // self._stride))
+        self._hazards = Hazards((4, _COUNTS, _LENGTHS), self._room)
+        self._marks: dict[int, _Watched] = {}
+        self._watched: deque[_Watched] = deque()
+        self._now = self._next_lesson = self._numbers = self._losses = 0
+        self._lifetime = 1
+        """The requests in which the cache turns over."""
+        self._rates: list[list[float]] = []
+        self._yields = self._yields_by_size(0)
+
+    def admitted(self, request: Request, again: bool, clock: int, slack: int) -> None:
+        if not again:
+            self._tick(clock, slack)
+        prints, end = Fingerprints(request.key, self._weights), request.prompt_tokens
+        start, lineage, pause = self._follow(request, prints, counts=not again)
+        end //= self._layout.page_size
+        new, size = max(0, end - start), self._layout.page_size
+        request.points, request.fingerprints = [], prints
+        if start and new > 1:
+            if lineage.uses < _COMMON_USES:
+                self._leave(
+                    request, _kind(_BRANCH, lineage.uses, new * size // 32), 0, start, lineage
+                )
+            else:
+                self._leave(request, _kind(_COMMON, lineage.uses // 4, pause), 0, start, lineage)
+                lineage = _Lineage(start)
+        kind = _kind(_PROMPT, lineage.turn, new * size // 32)
+        self._leave(request, kind, new, end, lineage._replace(uses=0))
+
+    def ended(self, request: Request) -> None:
+        last, size = request.points[-1], self._layout.page_size
+        assert isinstance(last, _Watched)
+        if (new := request.end - last.page) > 0:
+            request.fingerprints.catch_up(request.end * size)
+            kind = _kind(_ANSWER, last.lineage.turn, new * size // 32)
+            self._leave(request, kind, new, request.end, last.lineage)
+
+    def score(self, point: Point | None, component: int, on_host: bool = True) -> float:
+        if point is None or not self._rates:
+            return 0.0
+        age = self.epoch - point.time
+        if point.lane == EXPECTED:  # Those who have waited longest run first.
+            return _CERTAIN * (2 + age / self._lifetime) if age <= self._lifetime else 0.0
+        if point.time > self._now:  # It has a priority.
+            return _CERTAIN
+        kind, size = divmod(point.lane, _SIZES)
+        rates = self._rates[kind]
+        rate = rates[min(age_bin(age), len(rates) - 1) if age > 0 else 0]
+        if component == FULL and not on_host:  # Its windows take nothing from the FULL pool.
+            return rate
+        return rate * self._yields[size][component != FULL]
+
+    def _tick(self, clock: int, slack: int) -> None:
+        """Each step costs time for every lane or point, so with many they are rarer."""
+        now = self._now = self._now + 1
+        if now >= self._next_lesson:
+            self._next_lesson = now + min(now // _STEPS, max(_LESSON, self._lifetime // _STEPS))
+            self._lifetime = max(1, self._turnover * now // max(clock, self._turnover))
+            self._hazards.count_waiting(now, max(_MEMORY, _TURNOVERS * self._lifetime))
+            if self._losses >= _LOSSES:
+                self._rates, self._yields = self._hazards.rates(), self._yields_by_size(slack)
+        elif now - self.epoch <= self._lifetime // _STEPS:
+            return
+        self.epoch, self.expected = now, Point(EXPECTED, now)
+
+    def _follow(
+        self, request: Request, prints: Fingerprints, *, counts: bool
+    ) -> tuple[int, _Lineage, int]:
+        """Where the prompt leaves all earlier ones, and the lineage and age of the point there."""
+        mark = next(filter(self._marks.__contains__, reversed(prints.values)), None)
+        if mark is None:
+            return request.found.seen, _Lineage(), 0
+        used, reached = self._marks[mark], prints.values.index(mark) * self._stride
+        if counts and not used.spent:
+            self._hazards.used(used.number, self._now)
+            self._losses += request.found.stored < reached - 1
+        used.spent = True
+        start, (base, turn, uses) = max(request.found.seen, reached), used.lineage
+        if uses and start > used.page + self._stride:  # It has more in common with another.
+            return start, _Lineage(used.page), 0
+        return start, _Lineage(base, turn + counts, uses + counts), max(0, self._now - used.time)
+
+    def _leave(self, request: Request, kind: int, new: int, page: int, lineage: _Lineage) -> None:
+        """A next turn often leaves a little early, so a request uses the point if it comes at
+        least halfway through its `new` pages."""
+        last, strides = page // self._stride, new // self._stride // 2
+        places = [last, *(last - (1 << shift) for shift in range(strides.bit_length()))]
+        point = _Watched(
+            kind * _SIZES + max(1, page - lineage.base).bit_length(),
+            self._now + request.hold.hints.priority * self._lifetime,
+            page,
+            number=self._numbers,
+            lineage=lineage,
+            marks=[request.fingerprints.values[place] for place in places if place],
+        )
+        if len(self._watched) == self._room:
+            for mark in (oldest := self._watched.popleft()).marks:
+                if self._marks.get(mark) is oldest:
+                    del self._marks[mark]
+        self._numbers += 1
+        self._watched.append(point)
+        self._marks.update(dict.fromkeys(point.marks, point))
+        self._hazards.watch(point.number, kind, self._now)
+        request.points.append(point)
+
+    def _yields_by_size(self, slack: int) -> list[tuple[float, float]]:
+        """A point's hit pages for each byte: of all that it takes, and of its windows and state."""
+        layout, yields = self._layout, []
+        windows = sum(
+            (layout.pages_for(c.window) + slack if c.window else c.state) * size
+            for c, size in zip(layout.components, layout.page_bytes, strict=True)
+        )
+        for size in range(_SIZES):
+            pages = 3 << size >> 2
+            whole = pages * layout.page_bytes[FULL] + windows
+            yields.append((pages / max(1, whole), pages / max(1, windows)))
+        return yields
+
+
+def _kind(family: int, count: int, length: int) -> int:
+    counts = family * _COUNTS + min(count.bit_length(), _COUNTS - 1)
+    return counts * _LENGTHS + min(length.bit_length() // 2, _LENGTHS - 1)
