@@ -77,9 +77,12 @@ class Residency:
     def evict_device(self, component: int, pages: int) -> None:
         queue = self._order.device[component]
         goal = queue.weight - pages
-        self.back_up_coldest(component, pages)
+        if self.arena.capacity:
+            self.back_up_coldest(component, pages)
         while queue and queue.weight > goal:
             part = queue.first()
+            if not self.arena.capacity:
+                part = self._trim(part, queue.weight - goal)
             leaving = part.node.parts[::-1] if component == FULL else [part]
             for member in leaving:
                 if member.device is not None:
@@ -100,16 +103,11 @@ class Residency:
 
     def back_up_coldest(self, component: int, pages: int) -> None:
         """Give the coldest `pages` of a device pool, and what leaves with them, a host copy."""
-        queue, grain, wanted = self._order.device[component], self.grains[component], []
+        queue, wanted = self._order.device[component], []
         ahead = iter(queue.unscored_head(pages))
         while pages > 0 and (part := next(ahead, None) or queue.lowest()) is not None:
-            node = part.node
+            node = (part := self._trim(part, pages)).node
             pages -= node.pages
-            if excess := max(0, -pages) // grain * grain:
-                if component == FULL:
-                    self.radix.cut(node, node.start + excess)
-                else:
-                    part = self.radix.cut(node, node.end - excess).parts[component]
             for member in node.parts[::-1] if component == FULL else [part]:
                 if member.kept and member.device is not None:
                     wanted.append(member)
@@ -251,6 +249,16 @@ class Residency:
                 part.pin = None
                 self._order.requeue(part)
         self.arena.release(pin.abandoned)
+
+    def _trim(self, part: Part, pages: int) -> Part:
+        """The part, or if it has grains more than `pages`, the end of it that should go first."""
+        node, grain = part.node, self.grains[part.component]
+        if (excess := (node.pages - pages) // grain * grain) <= 0:
+            return part
+        if part.component != FULL:
+            return self.radix.cut(node, node.end - excess).parts[part.component]
+        self.radix.cut(node, node.start + excess)
+        return part
 
     def _raw_size(self, part: Part) -> int:
         """The least with which a backup of the part can start."""

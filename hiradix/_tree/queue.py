@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 import math
+from bisect import bisect_left, insort
 from collections.abc import Callable, Iterator
 from itertools import chain
 from typing import TypeAlias
-
-from sortedcontainers import SortedList
 
 from hiradix._layout import FULL
 from hiradix._tree.node import EXPECTED, KEPT, Node, Part, Point
@@ -34,14 +33,15 @@ class Queue:
     """`weight` is the total of its parts, in the queue's unit.
 
     Unscored parts go first, in the order of their entries. The others wait in lanes, by their
-    last use, so that only the two ends of each lane need a score.
+    last use, so that only the two ends of each lane need a score. Plain lists are quicker than
+    a `SortedList` up to tens of thousands of entries.
     """
 
     def __init__(self, requeue: Callable[[Part], None], *, on_host: bool = False) -> None:
         self.weight, self.scores = 0, Scores()
         self._requeue, self._on_host, self._epoch = requeue, on_host, 0
-        self._unscored: SortedList[Entry] = SortedList()
-        self._lanes: dict[Lane, SortedList[Entry]] = {}
+        self._unscored: list[Entry] = []
+        self._lanes: dict[Lane, list[Entry]] = {}
         self._lowest: dict[Lane, tuple[float, Entry]] = {}
         self._changed: set[Lane] = set()
 
@@ -95,22 +95,20 @@ class Queue:
     def add(self, place: Entry, weight: int) -> Queued:
         self.weight += weight
         if place[0] != KEPT:
-            self._unscored.add(place)
+            insort(self._unscored, place)
             return self, place, weight, None
         point = place[-1].point
         lane = (EXPECTED, FULL) if point is None else (point.lane, place[4])
-        if (entries := self._lanes.get(lane)) is None:
-            entries = self._lanes[lane] = SortedList()
-        entries.add(place)
+        insort(self._lanes.setdefault(lane, []), place)
         self._changed.add(lane)
         return self, place, weight, lane
 
     def remove(self, place: Entry, weight: int, lane: Lane | None) -> None:
         self.weight -= weight
         if lane is None:
-            self._unscored.remove(place)
+            del self._unscored[bisect_left(self._unscored, place)]
         elif len(entries := self._lanes[lane]) > 1:
-            entries.remove(place)
+            del entries[bisect_left(entries, place)]
             self._changed.add(lane)
         else:
             del self._lanes[lane]
@@ -126,7 +124,7 @@ class Queue:
             if newest[-1].point is not oldest[-1].point:
                 young = score(newest[-1].point, lane[1], on_host)
                 if young < lowest[0]:
-                    lowest = young, entries[entries.bisect_left(newest[:2])]
+                    lowest = young, entries[bisect_left(entries, newest[:2])]
             self._lowest[lane] = lowest
         self._epoch = self.scores.epoch
         self._changed.clear()
