@@ -151,7 +151,7 @@ class Runtime(Generic[AnyOwner]):
             sizes = pools.layout, pools.pages, self._shape
             pack = self.planner.packing.enabled
             setting = describe(server, *sizes, ranks=len(asked), chunk=chunk, pack=pack)
-            self.recorder = self.planner.recorder = Recorder(file, setting)
+            self.recorder = self.planner.recorder = Recorder(file, pools.layout.page_size, setting)
 
     def stop_recording(self) -> None:
         """Requests that still run are recorded as far as they have come."""

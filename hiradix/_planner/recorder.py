@@ -36,10 +36,9 @@ class _Open:
 class Recorder:
     """The header waits for the first line. Until then, `setting` may be changed."""
 
-    def __init__(self, file: TraceFile, setting: dict[str, Any]) -> None:
+    def __init__(self, file: TraceFile, page_size: int, setting: dict[str, Any]) -> None:
         self.setting, self._file, self._headed = setting, file, False
-        self._size: int = setting["page_size"]
-        self._blocks = Blocks(self._size)
+        self._size, self._blocks = page_size, Blocks(page_size)
         self._open: dict[Hashable, _Open] = {}
         self.order = 0
         """That of the next request."""

@@ -14,11 +14,15 @@ _LEAST_TOKENS = 4  # A block costs a call, and on average half of one is lost fr
 _NO_TOKEN = b"\xff" * TOKEN_BYTES
 
 
+def pages_of_a_block(page_size: int) -> int:
+    return -(-_LEAST_TOKENS // page_size)
+
+
 class Blocks:
     """Ids are equal where sequences are, up to the block's end. The secret never leaves this."""
 
     def __init__(self, page_size: int) -> None:
-        self.size = -(-_LEAST_TOKENS // page_size) * page_size
+        self.size = pages_of_a_block(page_size) * page_size
         self._keyed = hashlib.blake2b(key=secrets.token_bytes(32), digest_size=8)
 
     def ids(self, key: Key, tokens: int) -> list[int]:

@@ -9,6 +9,7 @@ from typing import Any
 from hiradix._format import PageFormat, sharers_of
 from hiradix._layout import Component, Layout
 from hiradix._plans import PLANES, ArenaShape
+from hiradix._recording.blocks import pages_of_a_block
 
 USUAL_CHUNK = 8192
 """For a cache that does not know how long its prefill steps are."""
@@ -24,12 +25,18 @@ def describe(
     chunk: int,
     pack: bool,
 ) -> dict[str, Any]:
-    """`layout` and `shape` are one rank's, and `pages` are those of each device pool."""
+    """`layout` and `shape` are one rank's, and `pages` are those of each device pool.
+
+    Tiny pages are described a block at a time. Or a replay would cache what follows a request's
+    last whole block, and keep a window there, where no next turn can be seen to resume.
+    """
+    merged = pages_of_a_block(layout.page_size)
+    scales = [1 if component.state else merged for component in layout.components]
     arenas = ranks // sharers_of(layout).ranks
     return {
         "server": server,
         "ranks": ranks,
-        "page_size": layout.page_size,
+        "page_size": merged * layout.page_size,
         "chunk": chunk,
         "host_bytes": arenas * shape.total_bytes,
         "pack": pack,
@@ -39,12 +46,12 @@ def describe(
                 "window": component.window,
                 "chunked": component.chunked,
                 "state": component.state,
-                "page_bytes": arenas * PLANES * page.slice_bytes,
+                "page_bytes": arenas * scale * PLANES * page.slice_bytes,
                 "dtype": _main_dtype(layout, component),
-                "device_pages": int(count),
+                "device_pages": -(-int(count) // scale),
             }
-            for component, page, count in zip(
-                layout.components, PageFormat.of(layout), pages, strict=True
+            for component, page, count, scale in zip(
+                layout.components, PageFormat.of(layout), pages, scales, strict=True
             )
         ],
     }

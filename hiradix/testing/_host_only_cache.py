@@ -92,7 +92,7 @@ class HostOnlyCache(Internals):
         if setup.span:
             planner.attach_storage(self._submit_to_stores, setup.span, 0)
         if trace:
-            planner.recorder = Recorder(TraceFile(trace), {"page_size": self._size})
+            planner.recorder = Recorder(TraceFile(trace), self._size, {})
         super().__init__(planner, beds)
 
     def hit(self, prompt: list[int], namespace: Namespace, local: int) -> int | None:

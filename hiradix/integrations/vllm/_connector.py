@@ -145,7 +145,8 @@ class HiradixConnector(base.KVConnectorBase_V1, base.SupportsHMA):  # type: igno
         self._reporter = Reporter(self._scheduler.planner)
         if self._trace is not None:
             setting = setting_of(config, self._kv_cache_config, self._geometry, self._options)
-            self._scheduler.planner.recorder = Recorder(self._trace, setting)
+            size = self._geometry.layout.page_size
+            self._scheduler.planner.recorder = Recorder(self._trace, size, setting)
         # A load may complete a hit that some groups lack, but vLLM finds such hits only for Mamba,
         # and then takes all FULL blocks, which may leave nothing to load.
         manager.get_computed_blocks_for_connector = self._scheduler.local_hit

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from hiradix._errors import InvalidArgumentError
+from hiradix._planner.policy.eviction import Eviction, require_eviction
 from hiradix._recording.file import as_path
 from hiradix._runtime import Verify, require_mode
 from hiradix._storage.config import Storage
@@ -32,6 +33,7 @@ class Options(NamedTuple):
     share: bool = True
     storage: StorageOptions | None = None
     record: Path | None = None
+    eviction: Eviction = "learned"
 
 
 def parse_options(given: Mapping[str, Any], device: str, stages: int = 1) -> Options:
@@ -54,7 +56,8 @@ def parse_options(given: Mapping[str, Any], device: str, stages: int = 1) -> Opt
     host = parse_size(given["host_memory"], "host_memory")
     storage = None if given.get("storage") is None else _storage(given["storage"])
     record = None if given.get("record") is None else as_path(given["record"], "record")
-    return Options(host, verify, **switches, storage=storage, record=record)
+    require_eviction(eviction := given.get("eviction", "learned"))
+    return Options(host, verify, **switches, storage=storage, record=record, eviction=eviction)
 
 
 def _storage(given: object) -> StorageOptions:

@@ -6,14 +6,17 @@ import logging
 import time
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 from hiradix._errors import CopyError, CorruptionError, HiradixError, InvariantError, Violation
 from hiradix._format import sharers_of
 from hiradix._keys import Key
+from hiradix._layout import FULL
 from hiradix._objects import span_pages
 from hiradix._planner.contract import Planner
 from hiradix._planner.owners.host_only import HostOnlyOwner
+from hiradix._planner.owners.loans import Loans
 from hiradix._planner.request import Request
 from hiradix._plans import CopyPlan, merge_results
 from hiradix._storage_plans import Reports, StoragePlan, StorageResult
@@ -22,6 +25,7 @@ from hiradix._tree.radix import Lookup
 from hiradix._verify.canary import Heads, page_heads
 from hiradix.integrations._queue import Patience, Queue
 from hiradix.integrations.vllm._bundles import Blocks, Bundles
+from hiradix.integrations.vllm._device_cache import DeviceCache
 from hiradix.integrations.vllm._events import Events
 from hiradix.integrations.vllm._geometry import Geometry
 from hiradix.integrations.vllm._keys import cacheable, catch_up, key_for
@@ -52,6 +56,8 @@ class _Tracked:
     """The tokens at which its prefill has yet to leave a state."""
     last_state: dict[int, StateBlocks] = field(default_factory=dict)
     """The blocks for its last published page. They get their hash if vLLM preempts it."""
+    reclaimed: bool = False
+    """It has ended, and its pages are saved again from vLLM's own cache."""
 
 
 @dataclass(eq=False)
@@ -80,6 +86,7 @@ class Scheduler:
             self._plans.append,
             pack=options.pack,
             members=[len(members) for members in self._bundles.members],
+            eviction=options.eviction,
         )
         self._verify, self._size = options.verify, geometry.layout.page_size
         self._manager, self._pool, self._workers = manager, manager.block_pool, workers
@@ -88,6 +95,8 @@ class Scheduler:
         self._loads: dict[int, Load] = {}
         self._room, self._sharing = Room(manager, drafts), Sharing(manager, self._size)
         self._states = States(manager, self._size) if geometry.layout._states else None
+        self._device = DeviceCache(manager, self._bundles)
+        self._loans: Loans[_Tracked] = Loans(self.planner, self._device.pages)
         self._orders: list[CopyOrder] = []
         self._fence, self._sharers = 0, sharers_of(geometry.layout).ranks
         self._lookahead: int = self._pool.num_hash_lookahead_tokens
@@ -107,14 +116,17 @@ class Scheduler:
         return bool(self._copies or (self.planner.storage and self.planner.storage.pending))
 
     def arrive(self, request: Any) -> None:
-        if self.planner.storage and self._may_load(request) and _hints(request).store:
-            key = self._track(request).key
+        if not self._may_load(request):
+            return
+        self.planner.expect(key := self._track(request).key)
+        if self.planner.storage and _hints(request).store:
             self._queue.arrive(
                 request.request_id, key, self.planner.longest_hit(key), time.monotonic()
             )
 
     def reset(self) -> None:
         self.planner.flush()
+        self._loans.forget()
         self._was_reset = True
 
     def fetched(self, request: Any, external: int) -> int:
@@ -185,6 +197,7 @@ class Scheduler:
         served = _served(found, ours.local // self._size, external // self._size)
         planner.admit(life, ours.preemptions is not None, served, request.request_id)
         ours.life, ours.preemptions = life, request.num_preemptions
+        self._device.count(ours.local + external)
         if external:
             tip = life.hold.tip
             (plan,) = self._order(ours, blocks, tip.end)
@@ -207,6 +220,9 @@ class Scheduler:
                 self._advance(
                     ours, ours.life, output.num_scheduled_tokens.get(id_, 0), offers.get(id_, ())
                 )
+        self._device.count(output.total_num_scheduled_tokens)
+        if self._loans:
+            self._reclaim()
         self._room.end_step(output.num_scheduled_tokens)
         if self.planner.storage and self.planner.storage.pending:
             self.planner.storage.advance(())
@@ -221,12 +237,14 @@ class Scheduler:
         self._room.leave(request)
         self._queue.leave(request.request_id)
         if ours := self._requests.pop(request.request_id, None):
-            if ours.life is not None and ours.computing:
+            if (life := ours.life) is not None and ours.computing:
                 reached = request.num_computed_tokens - request.num_in_flight_tokens
                 if self._states is not None:
                     self._states.hash_answer(request)
-                self._save(ours, ours.life, reached, {})
+                self._save(ours, life, reached, {})
             self._end(ours)
+            if life is not None:
+                self._loans.lend(life, ours, partial(self._device.ids, request))
             self.planner.forget(request.request_id)
 
     def retire(self, reports: Iterable[CopyReport], stored: Iterable[StorageResult]) -> None:
@@ -303,16 +321,26 @@ class Scheduler:
     ) -> None:
         # Beyond the known tokens lie drafts, and tokens that a step in flight will sample.
         end = min(reached, len(catch_up(ours.key, ours.theirs).tokens)) // self._size
-        blocks = self._blocks(ours)
+        self._publish(ours, life, self._blocks(ours), end)
+        if self._states is not None:
+            hit, in_table = ours.local // self._size, self._states.in_table
+            ours.last_state = {life.end: in_table(ours.theirs, life.end)}
+            self._save_states(ours, {hit: in_table(ours.theirs, hit), **ours.last_state, **offered})
+
+    def _publish(self, ours: _Tracked, life: Request, blocks: Blocks, end: int) -> None:
         if pages := self.planner.owner.computed(life, end, blocks.read):
             self.planner.publish(life, pages)
             if self.events is not None:
                 self.events.published(ours.theirs)
         self._back_up(ours, blocks, end)
-        if self._states is not None:
-            hit, in_table = ours.local // self._size, self._states.in_table
-            ours.last_state = {life.end: in_table(ours.theirs, life.end)}
-            self._save_states(ours, {hit: in_table(ours.theirs, hit), **ours.last_state, **offered})
+
+    def _reclaim(self) -> None:
+        for life, ours, end in self._loans.reclaim(self._device.coldest()):
+            if life.end < end:
+                blocks = Blocks(self._bundles, self._device.blocks(ours.theirs, end))
+                full = blocks.read(life.end, end)[FULL].tolist()
+                ours.reclaimed = True
+                self._publish(ours, life, blocks, life.end + [*full, 0].index(0))
 
     def _save_states(self, ours: _Tracked, states: Mapping[int, StateBlocks]) -> None:
         """Offer the planner those of `states`, by page, that are what they seem."""
@@ -352,7 +380,8 @@ class Scheduler:
         return tuple(heads[transfer.handles - 1] for transfer in plan.transfers)
 
     def _unpin(self, copy: _Copy) -> None:
-        self._pool.free_blocks(reversed(copy.pinned))  # vLLM evicts the ends of prefixes first.
+        # vLLM evicts the ends of prefixes first. What was reclaimed had been about to go.
+        self._pool.free_blocks(reversed(copy.pinned), evict_first=copy.request.reclaimed)
         copy.pinned = []
 
     def _retire(self, copy: _Copy) -> list[Violation]:

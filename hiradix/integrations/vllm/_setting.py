@@ -27,7 +27,8 @@ def setting_of(config: Any, cache: Any, geometry: Geometry, options: Options) ->
         chunk=config.scheduler_config.max_num_batched_tokens,
         pack=options.pack and any(page.kinds for page in PageFormat.of(layout)),
     )
+    merged = setting["page_size"] // layout.page_size
     for component, count in zip(setting["components"], blocks, strict=True):
-        component["blocks"] = count
+        component["blocks"] = count * (1 if component["state"] else merged)
     retention = cache.prefix_cache_retention_interval
     return {**setting, "device_blocks": usable, "retention_interval": retention}
