@@ -27,6 +27,7 @@ from hiradix._keys import Key, Namespace, Tokens, TokensLike, as_tokens, as_unch
 from hiradix._layout import Layout
 from hiradix._lease import Lease
 from hiradix._planner.owners.own import OwnOwner
+from hiradix._planner.policy.eviction import Eviction, require_eviction
 from hiradix._planner.request import NotYet
 from hiradix._recording.file import as_path
 from hiradix._recording.setting import USUAL_CHUNK
@@ -65,6 +66,7 @@ class PrefixCache:
         storage: a third tier, from which `prefetch` fills the host tier.
         verify: the canary's mode.
         pack: whether the host tier packs KV, without loss. By default it does on a GPU.
+        eviction: "learned" starts as "lru", and then keeps what the traffic comes back to.
         group: the gloo group of the ranks that make the same calls. See `poll`.
         identical_ranks: each run of so many ranks of the group has the same KV, apart from state
             and `sharded` buffers. Those on one machine keep one copy, in all their host memory.
@@ -89,6 +91,7 @@ class PrefixCache:
         storage: Storage | None = None,
         verify: Verify = "off",
         pack: bool | None = None,
+        eviction: Eviction = "learned",
         group: dist.ProcessGroup | None = None,
         identical_ranks: int = 1,
         record: str | os.PathLike[str] | None = None,
@@ -102,6 +105,7 @@ class PrefixCache:
             raise InvalidArgumentError(f"engine must be a ManualCopies or None, got {engine!r}")
         if chunked := [component.name for component in layout.components if component.chunked]:
             raise UnsupportedError(f"steps do not serve chunked windows, which {chunked} have")
+        require_eviction(eviction)
         trace = None if record is None else as_path(record, "record")
         stored = stored_layout(layout, verify)
         host_bytes = parse_size(host_memory, "host_memory")
@@ -119,7 +123,14 @@ class PrefixCache:
         )
         owner = OwnOwner(ours.pages)
         runtime = Runtime(
-            ours, owner, host_bytes, verify=verify, pack=pack, group=group, engine=engine
+            ours,
+            owner,
+            host_bytes,
+            verify=verify,
+            pack=pack,
+            eviction=eviction,
+            group=group,
+            engine=engine,
         )
         runtime.agreement.require_same(
             {
@@ -148,7 +159,8 @@ class PrefixCache:
         return Match(found.hit * self.layout.page_size, found.device_hit * self.layout.page_size)
 
     def prefetch(self, prompt: TokensLike, namespace: Namespace | None = None) -> Fetch:
-        """Start to bring what storage has of the prompt to the host, and return at once.
+        """For a request that has to wait: start to bring what storage has of the prompt to the
+        host, and put what the cache has of it last in line for eviction. It returns at once.
 
         A later `acquire` hits what has arrived by then. Without storage it is ready at once.
         """
@@ -282,6 +294,7 @@ class PrefixCache:
 
     def _prefetch(self, key: Key) -> Fetch:
         planner = self._context.runtime.planner
+        planner.expect(key)
         if planner.storage is None:
             return Fetch(None, self._context)
         record = planner.storage.prefetch(key, planner.longest_hit(key), False)

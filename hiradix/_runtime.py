@@ -23,6 +23,7 @@ from hiradix._format import ALONE, arena_shape, sharers_of
 from hiradix._layout import Layout
 from hiradix._planner.contract import Planner
 from hiradix._planner.owners.device import DeviceOwner
+from hiradix._planner.policy.eviction import Eviction
 from hiradix._planner.recorder import Recorder
 from hiradix._planner.scope import operation
 from hiradix._plans import PLANES, ArenaShape, CopyResult, Direction, merge_results
@@ -67,13 +68,14 @@ class Runtime(Generic[AnyOwner]):
         *,
         verify: Verify = "off",
         pack: bool | None = None,
+        eviction: Eviction = "learned",
         group: dist.ProcessGroup | None = None,
         resolve: Resolve | None = None,
         engine: MakeEngine | None = None,
     ) -> None:
         self._shape = arena_shape(pools.layout, host_bytes)
         self._pack = pools.device.type == "cuda" if pack is None else pack
-        self.pools, self.verify = pools, verify
+        self.pools, self.verify, self._eviction = pools, verify, eviction
         self.agreement, self._group = Agreement(group, lanes=3 + len(LANES)), group
         self.storage: StorageExecutor | None = None
         self.recorder: Recorder | None = None
@@ -150,7 +152,9 @@ class Runtime(Generic[AnyOwner]):
         if file := together(group, start, InvalidArgumentError, "start") if group else start():
             sizes = pools.layout, pools.pages, self._shape
             pack = self.planner.packing.enabled
-            setting = describe(server, *sizes, ranks=len(asked), chunk=chunk, pack=pack)
+            setting = describe(
+                server, *sizes, ranks=len(asked), chunk=chunk, pack=pack, eviction=self._eviction
+            )
             self.recorder = self.planner.recorder = Recorder(file, pools.layout.page_size, setting)
 
     def stop_recording(self) -> None:
@@ -217,7 +221,9 @@ class Runtime(Generic[AnyOwner]):
         layout, submit = self.pools.layout, self.executor.submit
         # Until they hear of this rank's restart, the others read its planes of a shared arena.
         shape = ArenaShape(0, 0) if self.agreement.withdrawn else self._shape
-        self.planner = Planner(layout, owner, shape, submit, pack=self._pack, stats=stats)
+        self.planner = Planner(
+            layout, owner, shape, submit, pack=self._pack, stats=stats, eviction=self._eviction
+        )
         self.scope, self.planner.recorder = self.planner.scope, self.recorder
         if self.storage is not None:
             self._attach_to_planner(self.storage)
@@ -232,6 +238,7 @@ class Runtime(Generic[AnyOwner]):
         layout = self.pools.layout
         return {
             "verify": self.verify,
+            "eviction": self._eviction,
             "page_size": layout.page_size,
             "the components and their windows": {c.name: c.window for c in layout.components},
             "the reuse rules": [type(rule).__name__ for rule in layout._rules],

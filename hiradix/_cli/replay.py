@@ -17,6 +17,7 @@ from hiradix._cli.replay_report import show, title
 from hiradix._cli.replay_setting import CacheFlags
 from hiradix._cli.replay_sweep import HOST_RATIO, Point, SweepFlags
 from hiradix._errors import InvalidArgumentError
+from hiradix._planner.policy.eviction import Eviction
 from hiradix.replay import FORMATS, Trace, TraceError
 from hiradix.replay import _layouts as layouts
 from hiradix.replay._fleet import MAX_REPLICAS, Fleet
@@ -94,6 +95,9 @@ def replay(
         _option("Cache", f"Host bytes over device bytes. Repeatable. Default: {HOST_RATIO}."),
     ] = None,
     pack: Annotated[bool | None, _option("Cache", "Pack KV on the host. Default: no.")] = None,
+    eviction: Annotated[
+        Eviction | None, _option("Cache", "The order of eviction. Default: learned.")
+    ] = None,
     replicas: Annotated[int, _count("Fleet", "So many equal caches.", MAX_REPLICAS)] = 1,
     route: Annotated[
         list[str] | None,
@@ -135,6 +139,7 @@ def replay(
         device_swa=device_swa,
         device_states=device_states,
         pack=pack,
+        eviction=eviction,
     )
     varied = SweepFlags(
         hosts=host or [],

@@ -9,6 +9,7 @@ from typing import Any
 
 from hiradix._errors import InvalidArgumentError
 from hiradix._layout import Layout
+from hiradix._planner.policy.eviction import Eviction
 from hiradix.replay import _layouts as layouts
 from hiradix.replay._recorded_setting import RecordedSetting
 from hiradix.replay._run import CHUNK, Setting, can_pack
@@ -30,6 +31,7 @@ class CacheFlags:
     device_swa: int | None
     device_states: int | None
     pack: bool | None
+    eviction: Eviction | None
     _config: Any = field(init=False)
 
     def __post_init__(self) -> None:
@@ -61,6 +63,7 @@ class CacheFlags:
                 **self._device(layout, theirs),
                 chunk=self.chunk or (theirs.chunk if theirs else CHUNK),
                 pack=packs if self.pack is None else self.pack,
+                eviction=self.eviction or (theirs.eviction if theirs else "learned"),
                 _vllm=vllm,
             )
 

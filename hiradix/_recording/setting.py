@@ -24,6 +24,7 @@ def describe(
     ranks: int,
     chunk: int,
     pack: bool,
+    eviction: str,
 ) -> dict[str, Any]:
     """`layout` and `shape` are one rank's, and `pages` are those of each device pool.
 
@@ -40,6 +41,7 @@ def describe(
         "chunk": chunk,
         "host_bytes": arenas * shape.total_bytes,
         "pack": pack,
+        "eviction": eviction,
         "components": [
             {
                 "name": component.name,

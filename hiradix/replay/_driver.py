@@ -3,14 +3,23 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from typing import Generic
+from typing import Generic, NamedTuple
 
 from hiradix._keys import Key, Tokens
 from hiradix._layout import Layout
 from hiradix._planner.contract import AnyOwner, Planner
+from hiradix._planner.policy.eviction import Eviction
 from hiradix._plans import ArenaShape, CopyResult
 from hiradix._tree.node import Hints
 from hiradix.replay._storage import StorageLink
+
+
+class Host(NamedTuple):
+    """The options of a planner that the device's owner has no say in."""
+
+    size: int
+    pack: bool
+    eviction: Eviction
 
 
 class Driver(ABC, Generic[AnyOwner]):
@@ -19,11 +28,16 @@ class Driver(ABC, Generic[AnyOwner]):
     A request that needs the pages which they hold waits for them, as it would in a server.
     """
 
-    def __init__(self, layout: Layout, owner: AnyOwner, host_bytes: int, *, pack: bool) -> None:
+    def __init__(self, layout: Layout, owner: AnyOwner, host: Host) -> None:
         self._in_flight: list[int] = []
-        shape = ArenaShape.for_budget(host_bytes)
+        shape = ArenaShape.for_budget(host.size)
         self.planner = Planner(
-            layout, owner, shape, lambda plan: self._in_flight.append(plan.id), pack=pack
+            layout,
+            owner,
+            shape,
+            lambda plan: self._in_flight.append(plan.id),
+            pack=host.pack,
+            eviction=host.eviction,
         )
         self.storage: StorageLink | None = None
         self._overdue = self.waits = 0

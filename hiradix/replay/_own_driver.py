@@ -11,16 +11,14 @@ from hiradix._planner.owners.own import OwnOwner
 from hiradix._planner.request import NotYet
 from hiradix._step.requests import LeasedRequest, Requests
 from hiradix._tree.node import Hints
-from hiradix.replay._driver import Driver
+from hiradix.replay._driver import Driver, Host
 
 _LEAST_STEP = 16  # Of an answer, in tokens.
 
 
 class OwnDriver(Driver[OwnOwner]):
-    def __init__(
-        self, layout: Layout, pages: Sequence[int], host_bytes: int, chunk: int, *, pack: bool
-    ) -> None:
-        super().__init__(layout, OwnOwner(pages), host_bytes, pack=pack)
+    def __init__(self, layout: Layout, pages: Sequence[int], host: Host, chunk: int) -> None:
+        super().__init__(layout, OwnOwner(pages), host)
         self._layout, self._chunk, self._requests = layout, chunk, Requests(self.planner)
 
     def _run(self, key: Key, answer: Tokens, hints: Hints) -> int:

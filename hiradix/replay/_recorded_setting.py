@@ -46,6 +46,7 @@ def recorded_setting(header: Mapping[str, Any], page_size: int | None = None) ->
         device_tokens=tokens,
         device_states=min(states, default=None),
         chunk=ours.number("chunk", 1, _MAX_TOKENS),
+        eviction=ours.get("eviction", str) if ours.has("eviction") else "learned",
         _vllm=_vllm(ours, size != page_size) if server == "vllm" else None,
     )
     if sum(setting._pages) > _MAX_ALL_PAGES:

@@ -12,10 +12,11 @@ from hiradix._format import PageFormat, require_host_page
 from hiradix._keys import Key, Namespace, Tokens, TokensLike, as_tokens
 from hiradix._layout import FULL, Layout
 from hiradix._planner.owners.owner import Owner
+from hiradix._planner.policy.eviction import Eviction, require_eviction
 from hiradix._store.sizing import pages_for_memory, pages_for_tokens
 from hiradix._tree.node import Hints
 from hiradix._units import format_size, parse_size, whole_number
-from hiradix.replay._driver import Driver
+from hiradix.replay._driver import Driver, Host
 from hiradix.replay._own_driver import OwnDriver
 from hiradix.replay._vllm_driver import VllmDriver
 from hiradix.replay._vllm_pool import Vllm, VllmPool
@@ -41,6 +42,7 @@ class Setting:
     host_memory: int | str = 0
     chunk: int = CHUNK
     pack: bool = False
+    eviction: Eviction = "learned"
     _vllm: Vllm | None = field(default=None, repr=False)
     """From a trace that vLLM has recorded."""
     _pages: list[int] = field(init=False, repr=False, compare=False)
@@ -52,6 +54,7 @@ class Setting:
             raise InvalidArgumentError(f"layout must be a Layout, got {type(layout).__name__}")
         whole_number(self.chunk, "chunk", 1)
         _require_bools(pack=self.pack)
+        require_eviction(self.eviction)
         if self.pack and not can_pack(layout):
             raise InvalidArgumentError(
                 "nothing would be packed: that takes pages of 8 KiB or more, of bf16, fp16 or FP8"
@@ -125,11 +128,12 @@ def _require_bools(**values: object) -> None:
 
 
 def _make_driver(setting: Setting) -> Driver[Owner]:
-    layout, host, chunk = setting.layout, setting._host_bytes, setting._fitting_chunk
+    layout, chunk = setting.layout, setting._fitting_chunk
+    host = Host(setting._host_bytes, setting.pack, setting.eviction)
     if setting._vllm is None:
-        return OwnDriver(layout, setting._pages, host, chunk, pack=setting.pack)
+        return OwnDriver(layout, setting._pages, host, chunk)
     device = VllmPool(layout, setting._pages, chunk, setting._vllm)
-    return VllmDriver(layout, device, host, chunk, pack=setting.pack)
+    return VllmDriver(layout, device, host, chunk)
 
 
 class Replayer:
@@ -190,6 +194,7 @@ class Replayer:
             "device_bytes": setting.device_bytes,
             "host_bytes": setting._host_bytes,
             "packed": setting.pack,
+            "eviction": setting.eviction,
         }
 
     def _serve(self, key: Key, answer: Tokens, hints: Hints) -> int:

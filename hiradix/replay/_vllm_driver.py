@@ -2,33 +2,35 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from functools import partial
 
 import numpy as np
 
 from hiradix._keys import Key, Tokens
-from hiradix._layout import Layout
+from hiradix._layout import FULL, Layout
 from hiradix._planner.owners.host_only import HostOnlyOwner
+from hiradix._planner.owners.loans import Loans
 from hiradix._planner.request import Request
 from hiradix._plans import Handles
 from hiradix._tree.node import Hints
-from hiradix.replay._driver import Driver
+from hiradix.replay._driver import Driver, Host
 from hiradix.replay._hashes import block_hashes
 from hiradix.replay._vllm_pool import VllmPool
 
 
 class VllmDriver(Driver[HostOnlyOwner]):
-    def __init__(
-        self, layout: Layout, device: VllmPool, host_bytes: int, chunk: int, *, pack: bool
-    ) -> None:
-        super().__init__(layout, HostOnlyOwner(), host_bytes, pack=pack)
+    def __init__(self, layout: Layout, device: VllmPool, host: Host, chunk: int) -> None:
+        super().__init__(layout, HostOnlyOwner(), host)
         self._device = device
+        self._loans: Loans[Sequence[int]] = Loans(self.planner, device.pages)
         # States can be saved only where a step ends on a page.
         whole_pages = max(1, chunk // layout.page_size) * layout.page_size
         self._layout, self._chunk = layout, whole_pages if layout._states else chunk
 
     def flush(self) -> None:
         self._device.flush()
+        self._loans.forget()
         super().flush()
 
     def _run(self, key: Key, answer: Tokens, hints: Hints) -> int:
@@ -41,6 +43,7 @@ class VllmDriver(Driver[HostOnlyOwner]):
         while (start := position) < prompt:
             position = min(start + self._chunk, prompt, *(s for s in stops if s > start))
             self._save(request, start, position, state=not position % size)
+        self._reclaim()
         if len(answer):
             self._wait_for_storage()
             key.extend(answer.tolist())
@@ -50,7 +53,17 @@ class VllmDriver(Driver[HostOnlyOwner]):
                 self._save(request, position - 1, position, state=position == last)
         self.planner.finish(request)
         self.planner.release(request)
+        self._loans.lend(request, hashes, partial(self._device.entries, hashes))
         return hit
+
+    def _reclaim(self) -> None:
+        for request, hashes, end in self._loans.reclaim(
+            self._device.coldest() if self._loans else ()
+        ):
+            read = partial(self._device.tables, hashes)
+            end = request.end + [*read(request.end, end)[FULL].tolist(), 0].index(0)
+            if pages := self.planner.owner.computed(request, end, read):
+                self.planner.publish(request, pages)
 
     def _admit(self, key: Key, hints: Hints, local: int) -> tuple[Request, int]:
         """The device has `local` pages. Also returns the hit of both tiers, in tokens."""

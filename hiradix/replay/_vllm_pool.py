@@ -3,11 +3,16 @@
 from __future__ import annotations
 
 from collections import OrderedDict
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import NamedTuple
+
+import numpy as np
 
 from hiradix._errors import NeverFitsError
 from hiradix._layout import FULL, Layout
+from hiradix._planner.owners.loans import COLD_SHARE
+from hiradix._plans import Handles
+from hiradix._tree.node import Part
 
 
 class Vllm(NamedTuple):
@@ -29,6 +34,8 @@ class VllmPool:
         self._capacity, self._used = self._cost(pages), 0
         self._cached: OrderedDict[tuple[int, int], None] = OrderedDict()
         """A component and a page's hash. The oldest comes first."""
+        self.pages = self._capacity // (self._costs[FULL] or self._capacity)
+        """The FULL pages that it has room for."""
 
     def match(self, hashes: Sequence[int], prompt: int) -> tuple[int, int]:
         """The hit of a prompt of so many tokens, and how far FULL alone would go."""
@@ -70,6 +77,26 @@ class VllmPool:
         self._cached.update(dict.fromkeys(entries))
         self._used += self._cost(map(len, kept))
         self._evict(self._capacity)
+
+    def entries(self, hashes: Sequence[int], part: Part) -> list[tuple[int, int]] | None:
+        """Those of the part's pages, if it has them all."""
+        entries = [(part.component, hash_) for hash_ in hashes[part.node.start : part.node.end]]
+        return entries if all(map(self._cached.__contains__, entries)) else None
+
+    def tables(self, hashes: Sequence[int], start: int, end: int) -> list[Handles]:
+        """By component, 1 for each of these pages that it has, and 0 for the others."""
+        return [
+            np.array([(c, hash_) in self._cached for hash_ in hashes[start:end]], np.int32)
+            for c in range(len(self._costs))
+        ]
+
+    def coldest(self) -> Iterator[tuple[int, int]]:
+        """What is evicted next, once the free room is taken."""
+        left = self._capacity // COLD_SHARE - (self._capacity - self._used)
+        for entry in self._cached:
+            if (left := left - self._costs[entry[0]]) < 0:
+                break
+            yield entry
 
     def flush(self) -> None:
         self._evict(0)

@@ -104,6 +104,10 @@ class Driver(ABC, Generic[C, F]):
         if wait == 2 and not (self.disturbed or self.cache.capacity().storage_pending):
             require_equal(self.cache.capacity().copies_in_flight, 0, "leak", "copies in flight")
 
+    def announce(self, prompt: list[int], namespace: Namespace) -> None:
+        """A request begins to wait."""
+        self.internals.announce(prompt, namespace)
+
     def prefetch(self, prompt: list[int], namespace: Namespace) -> None:
         self.internals.prefetch(prompt, namespace)
 

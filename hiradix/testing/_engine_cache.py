@@ -80,6 +80,7 @@ class EngineCache(Internals):
             self._owner,
             setup.host_bytes,
             verify=setup.verify,
+            eviction=setup.eviction,
             group=group,
             resolve=lambda component, handles: bed.upload(self._resolve(component, handles)),
             engine=bed.attach,

@@ -16,11 +16,13 @@ import torch
 from hiradix._errors import CopyError, CorruptionError, HiradixError, Violation
 from hiradix._format import arena_shape
 from hiradix._keys import Namespace
+from hiradix._layout import FULL
 from hiradix._planner.contract import Planner
 from hiradix._planner.owners.host_only import HostOnlyOwner
+from hiradix._planner.owners.loans import Loans
 from hiradix._planner.recorder import Recorder
 from hiradix._planner.request import Request
-from hiradix._plans import CopyPlan, CopyResult, Handles, merge_results
+from hiradix._plans import PLANES, CopyPlan, CopyResult, Handles, merge_results
 from hiradix._recording.file import TraceFile
 from hiradix._storage.encoding import Shard
 from hiradix._storage.executor import FOUND_DAMAGE, StorageExecutor
@@ -28,7 +30,7 @@ from hiradix._storage_plans import LANES, Reports, StoragePlan
 from hiradix._transfer.executor import Executor
 from hiradix._transfer.host import HostMemory
 from hiradix._transfer.shared_arena import memory_file
-from hiradix._tree.node import Node
+from hiradix._tree.node import Node, Part
 from hiradix._verify.canary import Canary, Heads, page_heads
 from hiradix.testing._allocator import ServerPages
 from hiradix.testing._internals import Internals
@@ -82,8 +84,14 @@ class HostOnlyCache(Internals):
         self._orders: dict[int, _Order] = {}
         self.unsent: list[_Order] = []
         planner = Planner(
-            pools[0].layout, HostOnlyOwner(), shape, self._plans.append, pack=setup.pack
+            pools[0].layout,
+            HostOnlyOwner(),
+            shape,
+            self._plans.append,
+            pack=setup.pack,
+            eviction=setup.eviction,
         )
+        self._loans: Loans[Ticket] = Loans(planner, 1 << 30)
         self._stores, self._reports = [], Reports(len(beds))
         for bed, host in zip(beds, hosts, strict=True) if setup.span else ():
             arena = pools[bed.rank].layout, host.bytes.numpy(), shape.plane_bytes
@@ -136,6 +144,20 @@ class HostOnlyCache(Internals):
         if ticket.error is None:  # A failed load has ended its request.
             self._planner.finish(ticket.request)
             self._planner.release(ticket.request)
+
+    def lend_and_reclaim(self, ticket: Ticket) -> None:
+        """In between, the host drops a part. The engine still has the ended request's pages."""
+
+        def blocks(part: Part) -> list[tuple[int, int]] | None:
+            pages = ticket.tables[part.component][part.node.start : part.node.end]
+            return [(part.component, page) for page in pages] if all(pages) else None
+
+        self._loans.lend(ticket.request, ticket, blocks)
+        self.evict_host(self._planner.radix.order.spare_host_bytes * PLANES + 1)
+        for request, _, end in self._loans.reclaim((FULL, page) for page in ticket.tables[FULL]):
+            if pages := self._planner.owner.computed(request, end, partial(self._tables, ticket)):
+                self._planner.publish(request, pages)
+            self._order(ticket, end)
 
     def forget(self, name: object) -> None:
         self._planner.forget(name)

@@ -132,6 +132,9 @@ class HostOnlyDriver(Driver[BlockClient, TableForward[BlockClient]]):
             self.cache.save(client.ticket, client.tokens, len(client.tokens), last=True)
             self.cache.send()
         self.cache.end(client.ticket)
+        if self.setup.queues and client.computing and not (preempted or client.error):
+            self.cache.lend_and_reclaim(client.ticket)
+            self.cache.send()
         client.cut_short = preempted or not client.computing
         if not preempted:
             self.cache.forget(client.arrival.name)

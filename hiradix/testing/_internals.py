@@ -22,6 +22,7 @@ from hiradix._keys import Key, Namespace
 from hiradix._lease import Lease
 from hiradix._planner.contract import Planner
 from hiradix._planner.owners.owner import Owner
+from hiradix._planner.policy.learned import Learned
 from hiradix._planner.storage.fetches import Fetch
 from hiradix._plans import ALIGN, PLANES, ArenaShape, Extent, Handles
 from hiradix._stats import Capacity, Stats
@@ -41,6 +42,8 @@ class Internals:
         self._planner, self.live_stats = planner, planner.stats
         self.router = Router(planner.radix)
         self._fetches: list[Fetch] = []
+        if beds[0].setup.eager and isinstance(planner.policy, Learned):
+            planner.policy._losses = 1 << 30
         arena: Any = planner.residency.arena
         release = arena.release
 
@@ -76,6 +79,9 @@ class Internals:
         running = self._planner.recorder._open if self._planner.recorder else {}
         ours = running.get(name) if name else next(reversed(running.values()), None)
         return None if ours is None else ours.order
+
+    def announce(self, prompt: list[int], namespace: Namespace) -> None:
+        self._planner.expect(self._key(prompt, namespace))
 
     def prefetch(self, prompt: list[int], namespace: Namespace) -> None:
         """As for a server's queue, from which the oldest requests leave."""

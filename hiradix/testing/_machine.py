@@ -49,8 +49,10 @@ class Machine(StorageRules):
     @rule(4, **PROMPT)
     def match(self, **prompt: int) -> None:
         driver, before = self._driver, self._driver.cache.capacity()
-        driver.match(*self._history.make(**prompt))
+        driver.match(*(asked := self._history.make(**prompt)))
         require_equal(driver.cache.capacity(), before, "leak", "the capacity after a match")
+        if driver.setup.queues:
+            driver.announce(*asked)
 
     @rule(9, chunk=ANY, **PROMPT)
     def acquire(self, chunk: int, **prompt: int) -> None:

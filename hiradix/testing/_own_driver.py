@@ -61,6 +61,7 @@ class OwnDriver(Driver[LeaseClient, StepForward]):
             storage=self.bed.storage(),
             verify=setup.verify,
             pack=setup.pack,
+            eviction=setup.eviction,
             group=ranks.groups[self.bed.rank],
             identical_ranks=1 + setup.identical,
             record=self.tape.path,
@@ -84,6 +85,10 @@ class OwnDriver(Driver[LeaseClient, StepForward]):
             for _ in range(8 if self.setup.span else 1):  # Storage moves on with each.
                 self.cache.poll()
         return super().tally()
+
+    def announce(self, prompt: list[int], namespace: Namespace) -> None:
+        if not self.setup.span:  # Storage has rules of its own.
+            self.prefetch(prompt, namespace)
 
     def prefetch(self, prompt: list[int], namespace: Namespace) -> None:
         given = np.array(prompt, np.int64)

@@ -10,6 +10,7 @@ from typing import Literal, get_args
 from hiradix._errors import InvalidArgumentError
 from hiradix._format import ALONE, PageFormat, Sharers, shared
 from hiradix._layout import Buffer, Component, Layout, group_by_window
+from hiradix._planner.policy.eviction import Eviction, require_eviction
 from hiradix._plans import PLANES
 from hiradix._runtime import Verify, stored_layout
 from hiradix._store.pools import resolve_device
@@ -107,7 +108,8 @@ class Setup:
     ranks may be `identical`: they then share an arena, to which each gives `host_bytes`.
 
     With a `span` of some pages it has storage, whose store is slow and faulty. With `record` it
-    writes a trace.
+    writes a trace. A learned `eviction` that is `eager` leaves LRU at once. With `queues`, a prompt
+    that is matched is also expected, and under `host_only` each request lends its pages.
 
     Under `engine`, keys may be `bigrams`, and the ranks may be the stages of a `pipeline`, or if
     they are identical the ranks of one stage.
@@ -133,6 +135,9 @@ class Setup:
     identical: bool = False
     span: int = 0
     record: bool = False
+    eviction: Eviction = "learned"
+    eager: bool = False
+    queues: bool = False
 
     def __post_init__(self) -> None:
         _require_layout(self.layout)
@@ -146,6 +151,7 @@ class Setup:
         if whole_number(self.ranks, "ranks", 1) > 2:
             raise InvalidArgumentError(f"ranks must be 1 or 2, got {self.ranks}")
         whole_number(self.chunks, "chunks", 1)
+        require_eviction(self.eviction)
         if (self.bigrams or self.pipeline) and self.owner != "engine":
             raise InvalidArgumentError("bigrams and pipeline need the owner 'engine'")
         if self.pipeline and (self.faults or self.pack):
@@ -209,7 +215,9 @@ class Setup:
         identical = ranks == 2 and host > 0 and pages[-1] % 2 == 1
         span = (1, 2, 4)[full // 3 % 3] if host and full % 3 == 1 else 0
         derived = (chunked, identical, span, full % 5 < 2)  # Without a draw, so that seeds last.
-        return cls(layout, pages, host, *options, bigrams, pipeline, *derived)
+        eviction: Eviction = "learned" if full % 7 else "lru"
+        order = (eviction, full % 7 > 2, full // 2 % 3 == 0)
+        return cls(layout, pages, host, *options, bigrams, pipeline, *derived, *order)
 
 
 def longest(setup: Setup) -> int:

@@ -14,9 +14,8 @@ from hiradix._planner.owners.owner import Owner
 from hiradix._planner.policy.retention import Retention
 from hiradix._planner.request import PageTables, Request
 from hiradix._planner.residency import Residency
-from hiradix._planner.scope import operation
 from hiradix._plans import Handles
-from hiradix._tree.node import DUPLICATE, Hold, Part, Restore
+from hiradix._tree.node import Hold, Part, Restore
 
 _BATCH_TOKENS = 256  # Generated tokens go to the host together, or each page would be a copy.
 
@@ -66,33 +65,6 @@ class HostOnlyOwner(Owner):
             pages = PageTables(start, last, tables[: len(self.layout._paged)])
         request.offered = max(request.offered, end)
         return pages
-
-    @operation
-    def lend(self, request: Request, cached: Callable[[Part], bool]) -> list[Part]:
-        """The released request's pages are in the engine's cache, as far as they are `cached`.
-
-        Those that no other path needs become the first to leave the host. Returns their parts.
-        The engine calls `reclaim` before it evicts any of them.
-        """
-        lent: list[Part] = []
-        for node in reversed(self.residency.radix.lookup(request.key, request.end).path):
-            full, parts = node.parts[FULL], [p for p in node.parts if p.resident and p.kept]
-            below = (child.parts[FULL] for child in node.children.values())
-            needed = full.locks or any(part.kept and part.resident for part in below)
-            if needed or not full.resident or node.end > request.end or not all(map(cached, parts)):
-                break
-            full.worth = min(full.worth, DUPLICATE)
-            self.residency.radix.order.requeue(full)
-            lent += parts
-        return lent
-
-    def reclaim(self, ended: Request) -> Request:
-        """The request again, to be held, published as far as the host has dropped it, and ended."""
-        found = self.residency.radix.lookup(ended.key, ended.end)
-        request = Request(ended.key, found, ended.hold.hints, end=found.hit)
-        request.prompt_tokens, request.resumes = ended.prompt_tokens, ended.resumes
-        request.points, request.saved, request.admitted = ended.points, ended.saved, True
-        return request
 
     def fill(
         self, hold: Hold, start: int, extra: Sequence[int], targets: PageTables | None

@@ -105,6 +105,10 @@ class HiradixCache(StorageCalls):
             full_kv_hit_length=request.found.stored * size,
         )
 
+    def touch_prefix(self, key: Any) -> None:
+        """As a request arrives, and now and then while it waits."""
+        self.planner.expect(key_for(key, self._lookahead))
+
     def inc_lock_ref(self, node: Any) -> Any:
         if not (isinstance(node, Request) and node.end):
             return base.IncLockRefResult(node_id=None)

@@ -70,7 +70,24 @@ def _create(context: Any) -> Any:
     _switch_off("mem_cache.kv_cache_builder", "maybe_register_hicache_draft")
     for update in ("_observe_weight_load", "begin_weight_update"):
         _announce(update)
+    _touch_on_arrival()
     return cache
+
+
+@functools.cache
+def _touch_on_arrival() -> None:
+    """SGLang refreshes the prefixes in its queue only on every 32nd pass."""
+    from sglang.srt.managers.scheduler import Scheduler
+    from sglang.srt.mem_cache.common import touch_waiting_prefix
+
+    prefetch = Scheduler._prefetch_kvcache
+
+    @functools.wraps(prefetch)
+    def touched(scheduler: Any, req: Any, *arguments: Any, **more: Any) -> Any:
+        touch_waiting_prefix(req, scheduler.tree_cache)
+        return prefetch(scheduler, req, *arguments, **more)
+
+    Scheduler._prefetch_kvcache = touched
 
 
 @functools.cache

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import cast, get_args
 
 from hiradix._errors import InvalidArgumentError
+from hiradix._planner.policy.eviction import Eviction, require_eviction
 from hiradix._recording.file import as_path
 from hiradix._runtime import Verify
 
@@ -24,6 +25,12 @@ def pack_mode() -> bool | None:
     if (mode := os.environ.get("HIRADIX_PACK") or "auto") not in modes:
         raise InvalidArgumentError(f"HIRADIX_PACK must be auto, on or off, got {mode!r}")
     return modes[mode]
+
+
+def eviction_mode() -> Eviction:
+    """SGLang's own flag says "lru" unless it is given, so it cannot ask for that."""
+    require_eviction(mode := os.environ.get("HIRADIX_EVICTION") or "learned", "HIRADIX_EVICTION")
+    return cast(Eviction, mode)
 
 
 def trace_path() -> Path | None:

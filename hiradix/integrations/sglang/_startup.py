@@ -22,7 +22,7 @@ from hiradix._store.slots import EnginePages
 from hiradix.integrations._identical import agree_on_sharers, describe_room
 from hiradix.integrations.sglang._allocator import SglangAllocator
 from hiradix.integrations.sglang._cache import HiradixCache
-from hiradix.integrations.sglang._options import pack_mode, trace_path, verify_mode
+from hiradix.integrations.sglang._options import eviction_mode, pack_mode, trace_path, verify_mode
 from hiradix.integrations.sglang._pools import adopt
 from hiradix.integrations.sglang._ranks import (
     agree_on_budget,
@@ -66,7 +66,15 @@ def create(context: Any) -> HiradixCache:
     grid = config.mamba_checkpoint_grid(params.page_size) if layout._states else 0
     chunk = max(0, params.chunked_prefill_size or 0)
     owner = EngineOwner(pages, chunk, grid)
-    runtime = make(pools, owner, host_bytes, verify=verify, group=group, resolve=pages.resolve)
+    runtime = make(
+        pools,
+        owner,
+        host_bytes,
+        verify=verify,
+        eviction=eviction_mode(),
+        group=group,
+        resolve=pages.resolve,
+    )
     logger.info(
         "hiradix: ready in %.2f s, with the %s copy engine, packing %s and the canary set to %r",
         time.perf_counter() - started,

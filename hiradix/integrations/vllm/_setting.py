@@ -25,6 +25,7 @@ def setting_of(config: Any, cache: Any, geometry: Geometry, options: Options) ->
         geometry.arena(options.host_memory),
         ranks=config.parallel_config.world_size,
         chunk=config.scheduler_config.max_num_batched_tokens,
+        eviction=options.eviction,
         pack=options.pack and any(page.kinds for page in PageFormat.of(layout)),
     )
     merged = setting["page_size"] // layout.page_size
