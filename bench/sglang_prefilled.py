@@ -1,9 +1,10 @@
 """The tokens that a model prefills on a trace, under each of HiCache's policies and under hiradix.
 
-    python bench/sglang_prefilled.py {v4,qwen} FOLDER TRACE
+    python bench/sglang_prefilled.py {gemma,v4,qwen} FOLDER TRACE
 
-The three servers share one GPU and have equal host bytes. They run at the same time, so nothing is
-timed. FOLDER gets results.json, as the results come, and the servers' logs.
+The four servers share one GPU and have equal host bytes. They run at the same time, so nothing is
+timed. FOLDER gets results.json, as the results come, the servers' logs, and the traces that the
+two with hiradix have recorded.
 """
 
 import argparse
@@ -13,11 +14,12 @@ import math
 import re
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 
 import sglang_qwen
 import sglang_v4
-from sglang_server import HIRADIX, Server
+from sglang_server import HIRADIX, Server, save_gemma
 from token_ids import as_ids
 
 from hiradix.replay import Trace
@@ -27,11 +29,17 @@ FULL_TOKENS = 1_048_576 // DIVISOR
 CACHES = {
     "write_through": "--hicache-write-policy write_through",
     "write_back": "--hicache-write-policy write_back",
-    "hiradix": HIRADIX,
+    "lru": HIRADIX,
+    "learned": HIRADIX,
 }
-# Pages and V4's window cannot be divided. The other pools have SGLang's default shares: a tenth of
-# the tokens for SWA, and 0.9 of the KV's bytes for states.
+# Gemma has the reference setting. The others' pages and V4's window cannot be divided, and their
+# pools have SGLang's default shares: a tenth of the tokens for SWA, and 0.9 of the KV's bytes for
+# states.
 MODELS = {
+    "gemma": (
+        partial(save_gemma, layers=6, vocabulary=sglang_v4.VOCABULARY, window=1024 // DIVISOR),
+        f"--attention-backend triton --page-size {64 // DIVISOR} --swa-full-tokens-ratio 0.25",
+    ),
     "v4": (sglang_v4.save_v4, f"{sglang_v4.FLAGS} {sglang_v4.DSPARK}"),
     "qwen": (
         sglang_qwen.save_qwen,
@@ -80,7 +88,7 @@ def compare(servers, prompts):
             jobs = {name: pool.submit(prefilled, server, turn) for name, server in servers.items()}
             for name, job in jobs.items():
                 caches[name]["prefilled_tokens"] += job.result()
-            *stock, ours = (cache["prefilled_tokens"] for cache in caches.values())
+            *stock, _, ours = (cache["prefilled_tokens"] for cache in caches.values())
             yield {
                 "requests": len(done),
                 "prompt_tokens": sum(map(len, done)),
@@ -111,7 +119,8 @@ def main():
         servers = {}
         for name, more in CACHES.items():
             log = options.folder / f"{name}.log"
-            server = Server(model, f"{flags} {more}", log, env, options.deadline)
+            ours = {"HIRADIX_EVICTION": name, "HIRADIX_RECORD": str(log.with_suffix(".jsonl"))}
+            server = Server(model, f"{flags} {more}", log, env | ours, options.deadline)
             servers[name] = stack.enter_context(server)
         for result in compare(servers, prompts):
             (options.folder / "results.json").write_text(json.dumps(result, indent=1))

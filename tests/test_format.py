@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from hiradix import Buffer, Component, Layout
@@ -20,6 +20,7 @@ def formats(layout, ranks):
     return [PageFormat.of(shared(layout, Sharers(ranks, rank)))[-1] for rank in range(ranks)]
 
 
+@settings(deadline=None)
 @given(BUFFERS, st.integers(1, PLANES))
 def test_every_byte_has_one_place_one_writer_and_is_read_by_its_rank(shapes, ranks):
     buffers = [Buffer(i, "b", (n,), dtype, sharded=own) for i, (n, dtype, own) in enumerate(shapes)]

@@ -159,11 +159,13 @@ class Planner(Generic[AnyOwner]):
             self.recorder.admit(request, again, request if name is None else name)
         found, tokens, longest = request.found, request.prompt_tokens, self.owner.longest
         resumes, request.since = [Resume(found.hit, found.hit)], self.holds.clock
-        self.policy.admitted(request, again, self.holds.clock, self.retention.slack)
+        met = self.policy.admitted(request, again, self.holds.clock, self.retention.slack)
         if not again:
             self._count(request, served or found)
             request.snapshots = self.retention.snapshots(tokens, found)
             resumes = self.retention.for_prompt(tokens, found)
+        if met > found.seen:
+            resumes.append(Resume(met, met))
         if tokens // self.layout.page_size > longest:
             resumes.append(Resume(longest, longest))
         request.resumes, request.found = resumes, found._replace(path=[])

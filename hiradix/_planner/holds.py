@@ -102,6 +102,7 @@ class Holds:
         self.clock += 1
         for part in self.frame(tip, NO_HINTS).parts():
             if part.used <= self.clock:  # Or it has a priority.
+                part.own_point = part.own_point or part.point
                 part.point, part.used = self._radix.order.scores.expected, self.clock
             part.worth, part.cold = KEPT, 0
             self._requeue(part)
@@ -110,9 +111,12 @@ class Holds:
         """Give each part that the request has used to the next of its points, unless the part
         serves a better one."""
         hold, points, layout = request.hold, request.points, self._layout
-        for point in points if layout._windows else ():
-            firsts = layout.first_pages(max(0, point.page - slack) * layout.page_size)
-            point.reach = min(firsts[c] for c in layout._windows)
+        for point in points:
+            if layout._windows:  # They have cut the path at each point.
+                firsts = layout.first_pages(max(0, point.page - slack) * layout.page_size)
+                point.reach = min(firsts[c] for c in layout._windows)
+            elif 0 < point.page < hold.tip.end:
+                self._radix.cut(hold.tip, point.page)
         score, index = self._radix.order.scores.score, len(points) - 1
         for node in hold.tip.ancestry() if points and hold.hints.keep else ():
             while index and points[index - 1].page >= node.end:
@@ -129,7 +133,8 @@ class Holds:
                         self._requeue(part)
 
     def _stamp(self, hold: Hold, part: Part) -> None:
-        part.point = part.point or self._radix.order.scores.expected
+        point = part.own_point or part.point or self._radix.order.scores.expected
+        part.point, part.own_point = point, None
         part.used = max(part.used, self.clock + hold.hints.priority * self._residency.turnover)
         self._requeue(part)
 

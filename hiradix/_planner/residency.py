@@ -329,7 +329,7 @@ class Residency:
     def _after_loss(self, part: Part) -> None:
         if part.resident or part.node.dead:
             return
-        part.point = None
+        part.point = part.own_point = None
         if part.component == FULL:
             self._make_ghost(part.node)
         else:
@@ -347,4 +347,4 @@ class Residency:
             node.live_children, node.fetched = 0, False
             for part in reversed(node.parts):
                 self.drop(part)
-                part.point = None
+                part.point = part.own_point = None

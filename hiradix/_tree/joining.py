@@ -75,7 +75,7 @@ def _same_state(top: Part, bottom: Part) -> bool:
 
 
 def _standing(part: Part) -> object:
-    return part.worth, part.cold, part.kept and part.component == FULL and part.point
+    return part.worth, part.cold > 0, part.kept and part.component == FULL and part.point
 
 
 def _stamp(top: Part, bottom: Part, first: int) -> int | None:

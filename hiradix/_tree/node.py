@@ -83,6 +83,8 @@ class Part:
     """The logical time of the last use."""
     worth: int = SPARE
     point: Point | None = None
+    own_point: Point | None = None
+    """Its point before it took that of a part which depends on it, or was expected."""
     cold: int = 0
     """Its turn to leave the device, once it has one. Its host copy is then no mere duplicate."""
     branch: bool = False

@@ -8,7 +8,7 @@ from hiradix._tree.queue import Queue, Scores, entry_of
 
 
 class EvictionOrder:
-    """By worth, then by score, then by the last use. Call `requeue` after every change to a part."""
+    """By worth, then by score, then by the last use. Call `requeue` after each change."""
 
     def __init__(self, components: int) -> None:
         self.scores = Scores()

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from bisect import bisect_left, insort
 from collections.abc import Callable, Iterator
 from itertools import chain
@@ -72,11 +71,14 @@ class Queue:
         whatever the scores say, so a FULL part never goes before its children."""
         while self._lanes:
             self._score_ends()
-            score, entry = min(self._lowest.values())
-            part = entry[-1]
-            if (later := self._dependant(part, score)) is None:
+            part = min(self._lowest.values())[1][-1]
+            if later := self._dependant(part):
+                part.own_point = part.own_point or part.point
+                part.point, part.used = later.point, later.used
+            elif part.own_point and self._beats(part.own_point, part):
+                part.point, part.own_point = part.own_point, None
+            else:
                 return part
-            part.point, part.used = later.point, later.used
             self._requeue(part)
         return None
 
@@ -89,7 +91,10 @@ class Queue:
         part, first = place[-1], self.first()
         theirs = self.scores.score(first.point, first.component)
         # One that is not leaving the device is wanted on the host for a reason of its own.
-        ours = math.inf if theirs and not part.cold else self.scores.score(part.point, place[4])
+        if theirs and not part.cold:
+            return True
+        best = (part.component != FULL and self._dependant(part)) or part
+        ours = self.scores.score(best.point, part.component)
         return (theirs, entry_of(first)) < (ours, place)
 
     def add(self, place: Entry, weight: int) -> Queued:
@@ -129,7 +134,11 @@ class Queue:
         self._epoch = self.scores.epoch
         self._changed.clear()
 
-    def _dependant(self, part: Part, score: float) -> Part | None:
+    def _beats(self, point: Point, part: Part) -> bool:
+        score, where = self.scores.score, (part.component, self._on_host)
+        return score(point, *where) > score(part.point, *where)
+
+    def _dependant(self, part: Part) -> Part | None:
         """A scored FULL part below this FULL part, or a better one whose window reaches it."""
         nodes, c = [part.node], part.component
         for child in chain.from_iterable(map(_children, nodes)):
@@ -140,10 +149,9 @@ class Queue:
                 ]:
                     return below
             elif below.kept and (point := below.point) and point.reach < part.node.end:
-                if point is part.point:
-                    nodes.append(child)
-                elif self.scores.score(point, c) > score:
+                if self._beats(point, part):
                     return below
+                nodes.append(child)
         return None
 
 

@@ -254,7 +254,7 @@ def _label(tokens: bytes, media: tuple[Media, ...]) -> Hashable:
 def _split_part(top: Part, bottom: Part, pages: int) -> None:
     top.locks, top.used, top.worth, top.cold = bottom.locks, bottom.used, bottom.worth, bottom.cold
     top.backup, top.restore, top.pin = bottom.backup, bottom.restore, bottom.pin
-    top.point = bottom.point
+    top.point, top.own_point = bottom.point, bottom.own_point
     for user in (top.backup, top.restore, top.pin):
         if user is not None:
             user.parts.append(top)

@@ -19,8 +19,12 @@ def require_eviction(eviction: object, name: str = "eviction") -> None:
 class Policy(Scores):
     """It scores all parts alike, so the least recently used go first."""
 
-    def admitted(self, request: Request, again: bool, clock: int, slack: int) -> None:
-        """Give the request, which is about to run, its `points`. `clock` is that of the holds."""
+    def admitted(self, request: Request, again: bool, clock: int, slack: int) -> int:
+        """Give the request, which is about to run, its `points`. `clock` is that of the holds.
+
+        Returns a page to which an earlier request came with it, though the tree may not know.
+        """
+        return 0
 
     def ended(self, request: Request) -> None:
         """The admitted request has published all that it will."""

@@ -18,6 +18,7 @@ Floats: TypeAlias = NDArray[np.float64]
 _EDGES = [*range(4), *(step << shift for shift in range(22) for step in range(4, 8)), 1 << 24]
 _WIDTHS = np.diff(_EDGES).astype(float)
 _UNTRIED = 1 / 64  # The chance of a use within a bin that no point has reached.
+_NEARBY = 4  # A bin with fewer uses than this goes mostly by so many bins on either side.
 _EVIDENCE = 16  # After so many uses in a bin, a kind's own record counts as much as its family's.
 
 
@@ -58,7 +59,7 @@ class Hazards:
     def rates(self) -> list[list[float]]:
         """By kind and bin: the most uses for each request of waiting that a point can expect, if
         it is given up at the best age. The last bin stands for all later ones."""
-        bins = min(int(self._waited.any(0).nonzero()[0].max(initial=0)) + 2, len(_WIDTHS))
+        bins = min(int(np.flatnonzero(self._waited.any(0)).max(initial=0)) + 2, len(_WIDTHS))
         hazards, widths = self._hazards(bins), _WIDTHS[:bins]
         stays = 1 / (1 + hazards * widths)
         uses, waits = 1 - stays, stays * widths
@@ -74,14 +75,24 @@ class Hazards:
     def _hazards(self, bins: int) -> Floats:
         """Most kinds are rare, so each starts from its family's curve, scaled by its features."""
         uses, waited = (a[:, :bins].reshape(*self._shape, bins) for a in (self._uses, self._waited))
-        curve = _sum(uses, 1, 2) + _UNTRIED
-        curve /= _sum(self._scales * waited, 1, 2) + _WIDTHS[:bins]
+        all_uses, all_waited = _sum(uses, 1, 2), _sum(self._scales * waited, 1, 2)
+        smooth = (_nearby(all_uses) + _UNTRIED) / (_nearby(all_waited) + _WIDTHS[:bins])
+        curve = (all_uses + _NEARBY) / (all_waited + _NEARBY / smooth)
         seen, foreseen, scales = _sum(uses, 3), _sum(curve * waited, 3), np.ones_like(self._scales)
         for others in ((2,), (1,), ()):
             scales *= (_sum(seen, *others) + 1) / (_sum(scales * foreseen, *others) + 1)
         self._scales = scales
         hazards: Floats = (uses + _EVIDENCE) / (waited + _EVIDENCE / (curve * scales))
         return hazards.reshape(-1, bins)
+
+
+def _nearby(values: Floats) -> Floats:
+    """The sum over the ages from half to twice each bin's."""
+    sums = values.copy()
+    for distance in range(1, _NEARBY + 1):
+        sums[..., distance:] += values[..., :-distance]
+        sums[..., :-distance] += values[..., distance:]
+    return sums
 
 
 def _sum(values: Floats, *axes: int) -> Floats:

@@ -72,7 +72,7 @@ class Learned(Policy):
         self._rates: list[list[float]] = []
         self._yields = self._yields_by_size(0)
 
-    def admitted(self, request: Request, again: bool, clock: int, slack: int) -> None:
+    def admitted(self, request: Request, again: bool, clock: int, slack: int) -> int:
         if not again:
             self._tick(clock, slack)
         prints, end = Fingerprints(request.key, self._weights), request.prompt_tokens
@@ -90,6 +90,7 @@ class Learned(Policy):
                 lineage = _Lineage(start)
         kind = _kind(_PROMPT, lineage.turn, new * size // 32)
         self._leave(request, kind, new, end, lineage._replace(uses=0))
+        return start if self._rates else 0
 
     def ended(self, request: Request) -> None:
         last, size = request.points[-1], self._layout.page_size
