@@ -23,7 +23,8 @@ class DeviceCache:
         self.pages = 0
         """The FULL pages that it has room for."""
         if manager.enable_caching and bundles.layout.page_bytes[FULL]:
-            self.pages = self._pool.num_gpu_blocks // sum(map(self._step, self._groups_of(FULL)))
+            usable = self._pool.num_gpu_blocks - 1  # One is the null block.
+            self.pages = usable // sum(map(self._step, self._groups_of(FULL)))
 
     def blocks(self, request: Any, pages: int) -> list[list[Any]]:
         """The request's table in each group, with the null block where the cache has none."""
