@@ -9,7 +9,7 @@ from hiradix._layout import FULL
 from hiradix._planner.request import Request
 from hiradix._planner.residency import Residency
 from hiradix._tree.joining import shared_start
-from hiradix._tree.node import EXPECTED, KEPT, NO_HINTS, Hints, Hold, Node, Part, Resume
+from hiradix._tree.node import EXPECTED, KEPT, NO_HINTS, Hints, Hold, Node, Part, Point, Resume
 
 
 class Holds:
@@ -117,20 +117,31 @@ class Holds:
                 point.reach = min(firsts[c] for c in layout._windows)
             elif 0 < point.page < hold.tip.end:
                 self._radix.cut(hold.tip, point.page)
-        score, index = self._radix.order.scores.score, len(points) - 1
+        index = len(points) - 1
+        unserved = dict.fromkeys(layout._states, index)
         for node in hold.tip.ancestry() if points and hold.hints.keep else ():
             while index and points[index - 1].page >= node.end:
                 index -= 1
-            new = points[index]
             for c, part in enumerate(node.parts):
-                if part.worth != KEPT or (old := part.point) is None or old is new:
+                if part.worth != KEPT:
                     continue
-                void = old.lane == EXPECTED or (old.spent and old.time <= new.time)
-                used = part.locks or part.used >= request.since
-                if void or (used and score(new, c) >= score(old, c)):
-                    part.point = new
-                    if part.device_entry or part.host_entry:
+                self._assign(part, points[index], request.since)
+                if c in unserved and part.resident:
+                    # Later points without a state of their own resume from this one.
+                    if unserved[c] > index:
+                        part.own_point, part.point = part.point, points[unserved[c]]
                         self._requeue(part)
+                    unserved[c] = index - 1
+
+    def _assign(self, part: Part, new: Point, since: int) -> None:
+        if (old := part.point) is None or old is new:
+            return
+        score, c = self._radix.order.scores.score, part.component
+        void = old.lane == EXPECTED or (old.spent and old.time <= new.time)
+        if void or ((part.locks or part.used >= since) and score(new, c) >= score(old, c)):
+            part.point = new
+            if part.device_entry or part.host_entry:
+                self._requeue(part)
 
     def _stamp(self, hold: Hold, part: Part) -> None:
         point = part.own_point or part.point or self._radix.order.scores.expected
