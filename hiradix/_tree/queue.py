@@ -139,19 +139,18 @@ class Queue:
         return score(point, *where) > score(part.point, *where)
 
     def _dependant(self, part: Part) -> Part | None:
-        """A scored FULL part below this FULL part, or a better one whose window reaches it."""
+        """A part below that needs this one, and is better or, for FULL, still in a lane here."""
         nodes, c = [part.node], part.component
         for child in chain.from_iterable(map(_children, nodes)):
             below = child.parts[c]
-            if c == FULL:
-                if (queued := below.host_entry if self._on_host else below.device_entry) and queued[
-                    3
-                ]:
+            queued = below.host_entry if self._on_host else below.device_entry
+            if c == FULL and queued and queued[3]:
+                return below
+            if (point := below.point) and below.kept and (c == FULL or point.reach < part.node.end):
+                if below.resident and self._beats(point, part):
                     return below
-            elif below.kept and (point := below.point) and point.reach < part.node.end:
-                if self._beats(point, part):
-                    return below
-                nodes.append(child)
+                if c != FULL:
+                    nodes.append(child)
         return None
 
 

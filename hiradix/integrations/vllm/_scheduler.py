@@ -68,6 +68,8 @@ class _Copy:
     pinned: list[Any] = field(default_factory=list)
     tip: Node | None = None
     start: int = 0
+    watched: list[tuple[Any, Any]] = field(default_factory=list)
+    """Sources that keep their place in vLLM's order of eviction instead, with their hashes."""
     reports: list[CopyReport] = field(default_factory=list)
 
 
@@ -221,8 +223,7 @@ class Scheduler:
                     ours, ours.life, output.num_scheduled_tokens.get(id_, 0), offers.get(id_, ())
                 )
         self._device.count(output.total_num_scheduled_tokens)
-        if self._loans:
-            self._reclaim()
+        self._reclaim()
         self._room.end_step(output.num_scheduled_tokens)
         if self.planner.storage and self.planner.storage.pending:
             self.planner.storage.advance(())
@@ -335,7 +336,10 @@ class Scheduler:
         self._back_up(ours, blocks, end)
 
     def _reclaim(self) -> None:
-        for life, ours, end in self._loans.reclaim(self._device.coldest()):
+        for id_, copy in self._copies.items():
+            if any(block.ref_cnt or block.block_hash != hash_ for block, hash_ in copy.watched):
+                self._fence, copy.watched = max(self._fence, id_), []  # This step may write there.
+        for life, ours, end in self._loans.reclaim(self._device.coldest() if self._loans else ()):
             if life.end < end:
                 blocks = Blocks(self._bundles, self._device.blocks(ours.theirs, end))
                 full = blocks.read(life.end, end)[FULL].tolist()
@@ -357,9 +361,12 @@ class Scheduler:
     def _back_up(self, ours: _Tracked, blocks: Blocks, end: int) -> None:
         for plan in self._order(ours, blocks, end):
             ids = [id_ for transfer in plan.transfers for id_ in transfer.handles.tolist()]
-            pinned = [self._pool.blocks[id_] for id_ in ids]
-            self._pool.touch(pinned)
-            self._copies[plan.id] = _Copy(ours, pinned)
+            sources = [self._pool.blocks[id_] for id_ in ids]
+            if ours.reclaimed:
+                self._copies[plan.id] = _Copy(ours, watched=[(b, b.block_hash) for b in sources])
+            else:
+                self._pool.touch(sources)
+                self._copies[plan.id] = _Copy(ours, sources)
 
     def _order(self, ours: _Tracked, blocks: Blocks, end: int) -> Sequence[CopyPlan]:
         """Queue the plans that were just made for the request's pages before `end`."""
@@ -380,8 +387,7 @@ class Scheduler:
         return tuple(heads[transfer.handles - 1] for transfer in plan.transfers)
 
     def _unpin(self, copy: _Copy) -> None:
-        # vLLM evicts the ends of prefixes first. What was reclaimed had been about to go.
-        self._pool.free_blocks(reversed(copy.pinned), evict_first=copy.request.reclaimed)
+        self._pool.free_blocks(reversed(copy.pinned))  # vLLM evicts the ends of prefixes first.
         copy.pinned = []
 
     def _retire(self, copy: _Copy) -> list[Violation]:
