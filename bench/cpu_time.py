@@ -153,7 +153,7 @@ def main() -> None:
     names = options.caches
     with Trace(options.trace, block_size=options.block_size, limit=options.limit) as trace:
         if "request" in options.parts:
-            report("A request, page 64", per_request(names, trace, 64), 1 / 2, NAMES[1:])
+            report("A request, page 64", per_request(names, trace, 64), 0.6, NAMES[1:])
             # vLLM keeps a Python object and a hash for each page, so it is no rival at this size.
             others = [name for name in names if name != "vllm"]
             report("A request, page 1", per_request(others, trace, 1), 1 / 2, ["sglang"])

@@ -146,8 +146,10 @@ class Holds:
     def _stamp(self, hold: Hold, part: Part) -> None:
         point = part.own_point or part.point or self._radix.order.scores.expected
         part.point, part.own_point = point, None
-        part.used = max(part.used, self.clock + hold.hints.priority * self._residency.turnover)
-        self._requeue(part)
+        if (now := self.clock + hold.hints.priority * self._residency.turnover) > part.used:
+            part.used = now
+        if part.host or part.device_entry or part.host_entry or not part.locks:
+            self._requeue(part)
 
     def _lock(self, hold: Hold, parts: Sequence[Part]) -> None:
         for part in parts:

@@ -25,9 +25,9 @@ class EvictionOrder:
             queue.scores = scores
 
     def requeue(self, part: Part) -> None:
-        self.dequeue(part)
-        node = part.node
-        if node.dead:
+        if part.device_entry or part.host_entry or self.touched is not None:
+            self.dequeue(part)
+        if (node := part.node).dead or (part.locks and not part.host):
             return
         if part.device is not None and not part.locks:
             place = entry_of(part)

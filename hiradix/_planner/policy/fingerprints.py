@@ -30,7 +30,7 @@ class Fingerprints:
             tokens = np.concatenate([self._rest, tokens])
         whole = len(tokens) // stride
         self._rest = tokens[whole * stride :].copy()
-        sums = tokens[: whole * stride].reshape(whole, stride) @ self._weights
+        sums = np.einsum("ij,j", tokens[: whole * stride].reshape(whole, stride), self._weights)
         for media in self._key.media_in(done * stride, (done + whole) * stride):
             sums[media.position // stride - done] ^= hash(media)
         sums += np.arange(done, done + whole)

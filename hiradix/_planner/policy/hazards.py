@@ -15,15 +15,11 @@ from numpy.typing import NDArray
 Floats: TypeAlias = NDArray[np.float64]
 
 # Ages fall in bins that grow by a quarter of a power of two, up to 16 million.
-_EDGES = [*range(4), *(step << shift for shift in range(22) for step in range(4, 8)), 1 << 24]
-_WIDTHS = np.diff(_EDGES).astype(float)
+EDGES = [*range(4), *(step << shift for shift in range(22) for step in range(4, 8)), 1 << 24]
+_WIDTHS = np.diff(EDGES).astype(float)
 _UNTRIED = 1 / 64  # The chance of a use within a bin that no point has reached.
 _NEARBY = 4  # A bin with fewer uses than this goes mostly by so many bins on either side.
 _EVIDENCE = 16  # After so many uses in a bin, a kind's own record counts as much as its family's.
-
-
-def age_bin(age: int) -> int:
-    return min(bisect_right(_EDGES, age), len(_WIDTHS)) - 1
 
 
 class Hazards:
@@ -44,13 +40,14 @@ class Hazards:
     def used(self, number: int, now: int) -> None:
         slot = number % self._room
         self._waiting[slot] = False
-        self._uses[self._kinds[slot], age_bin(now - 1 - int(self._times[slot]))] += 1
+        age = now - 1 - int(self._times[slot])
+        self._uses[self._kinds[slot], bisect_right(EDGES, age, 1, len(_WIDTHS)) - 1] += 1
 
     def count_waiting(self, now: int, memory: int) -> None:
         """Add the time since the last call, and let what is `memory` requests old fade."""
         elapsed, self._counted = now - self._counted, now
-        ages = np.minimum(now - 1 - self._times[self._waiting], _EDGES[-1] - 1)
-        cells = self._kinds[self._waiting] * len(_WIDTHS) + np.searchsorted(_EDGES, ages, "right")
+        ages = np.minimum(now - 1 - self._times[self._waiting], EDGES[-1] - 1)
+        cells = self._kinds[self._waiting] * len(_WIDTHS) + np.searchsorted(EDGES, ages, "right")
         counts = np.bincount(cells - 1, minlength=self._waited.size).reshape(self._waited.shape)
         self._waited += elapsed * counts
         self._waited *= (kept := memory / (memory + elapsed))

@@ -12,6 +12,7 @@ counted in requests, on which all ranks agree.
 
 from __future__ import annotations
 
+from bisect import bisect_right
 from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -20,7 +21,7 @@ from typing import NamedTuple
 from hiradix._layout import FULL, Layout
 from hiradix._planner.policy.eviction import Policy
 from hiradix._planner.policy.fingerprints import Fingerprints, weights_for
-from hiradix._planner.policy.hazards import Hazards, age_bin
+from hiradix._planner.policy.hazards import EDGES, Hazards
 from hiradix._planner.request import Request
 from hiradix._tree.node import EXPECTED, Point
 
@@ -110,7 +111,7 @@ class Learned(Policy):
             return _CERTAIN
         kind, size = divmod(point.lane, _SIZES)
         rates = self._rates[kind]
-        rate = rates[min(age_bin(age), len(rates) - 1) if age > 0 else 0]
+        rate = rates[bisect_right(EDGES, age, 1, len(rates)) - 1]
         if component == FULL and not on_host:  # Its windows take nothing from the FULL pool.
             return rate
         return rate * self._yields[size][component != FULL]
