@@ -2,7 +2,7 @@
 
     python bench/sglang_prefilled.py {gemma,v4,qwen} FOLDER TRACE
 
-The four servers share one GPU and have equal host bytes. They run at the same time, so nothing is
+The servers share one GPU and have equal host bytes. They run at the same time, so nothing is
 timed. FOLDER gets results.json, as the results come, the servers' logs, and the traces that the
 two with hiradix have recorded.
 """
@@ -88,13 +88,10 @@ def compare(servers, prompts):
             jobs = {name: pool.submit(prefilled, server, turn) for name, server in servers.items()}
             for name, job in jobs.items():
                 caches[name]["prefilled_tokens"] += job.result()
-            *stock, _, ours = (cache["prefilled_tokens"] for cache in caches.values())
-            yield {
-                "requests": len(done),
-                "prompt_tokens": sum(map(len, done)),
-                **caches,
-                "prefilled_ratio": round(ours / min(stock), 3),
-            }
+            tokens = sum(map(len, done))
+            for cache in caches.values():
+                cache["hit_rate"] = round(1 - cache["prefilled_tokens"] / tokens, 4)
+            yield {"requests": len(done), "prompt_tokens": tokens, **caches}
 
 
 def main():
@@ -102,6 +99,7 @@ def main():
     parser.add_argument("model", choices=MODELS)
     parser.add_argument("folder", type=Path)
     parser.add_argument("trace", type=Path)
+    parser.add_argument("--caches", nargs="+", choices=CACHES, default=list(CACHES))
     parser.add_argument("--requests", type=int, default=1000)
     parser.add_argument("--host-ratio", type=float, default=4)
     parser.add_argument("--deadline", type=float, default=1200, help="seconds until servers stop")
@@ -117,10 +115,10 @@ def main():
         model = Path(stack.enter_context(tempfile.TemporaryDirectory()), "model")
         save(model)
         servers = {}
-        for name, more in CACHES.items():
+        for name in options.caches:
             log = options.folder / f"{name}.log"
             ours = {"HIRADIX_EVICTION": name, "HIRADIX_RECORD": str(log.with_suffix(".jsonl"))}
-            server = Server(model, f"{flags} {more}", log, env | ours, options.deadline)
+            server = Server(model, f"{flags} {CACHES[name]}", log, env | ours, options.deadline)
             servers[name] = stack.enter_context(server)
         for result in compare(servers, prompts):
             (options.folder / "results.json").write_text(json.dumps(result, indent=1))
