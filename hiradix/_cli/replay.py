@@ -216,6 +216,7 @@ def _run(trace: Trace, point: Point, replicas: int, progress: Callable[[], None]
             answer=entry.answer,
             priority=entry.priority,
             keep=entry.keep,
+            overlap=entry.overlap,
         )
         progress()
     return fleet.finish() | {"block_size": trace.block_size, "format": trace.format}

@@ -68,6 +68,7 @@ class Recorder:
             "input_length": ours.prompt,
             "output_length": tokens - ours.prompt,
             "hash_ids": self._blocks.ids(key, tokens),
+            **({"overlap": later} if (later := self.order - ours.order - 1) else {}),
             **({"priority": hints.priority} if hints.priority > 0 else {}),
             **({} if hints.keep else {"keep": False}),
         }

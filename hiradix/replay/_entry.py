@@ -16,3 +16,5 @@ class Entry(NamedTuple):
     keep: bool = True
     flush: bool = False
     """The cache was flushed before this request."""
+    overlap: int = 0
+    """How many later requests arrived while it ran."""

@@ -9,6 +9,7 @@ from hiradix._errors import InvalidArgumentError
 from hiradix._keys import Namespace, TokensLike
 from hiradix._storage.store import BLOCK
 from hiradix._units import format_size, parse_size, whole_number
+from hiradix.replay._overlaps import Overlaps
 from hiradix.replay._routing import ROUTES, make_router
 from hiradix.replay._run import MAX_PAGES, Replayer, Setting, checked_request
 from hiradix.replay._storage import SizeStore, StorageLink
@@ -42,6 +43,7 @@ class Fleet:
         self._setting, self._route, self._store = setting, route, SizeStore(budget)
         self._threshold = whole_number(prefetch_threshold, "prefetch_threshold")
         self._router, self._requests = make_router(route, replicas, setting), [0] * replicas
+        self._overlaps = Overlaps()
         self._replicas = {0: self._new_replica()}  # The others are made for their first request.
         self._unflushed: dict[Replayer, None] = {}
 
@@ -53,14 +55,15 @@ class Fleet:
         answer: TokensLike = (),
         priority: int = 0,
         keep: bool = True,
+        overlap: int = 0,
     ) -> int:
         """`Replayer.serve`, on the replica that the router chooses."""
-        key, generated, hints = checked_request(prompt, namespace, answer, priority, keep)
-        if (index := self._router(key, generated)) not in self._replicas:
+        request = checked_request(prompt, namespace, answer, priority, keep, overlap)
+        if (index := self._router(*request[:2])) not in self._replicas:
             self._replicas[index] = self._new_replica()
         self._requests[index] += 1
         self._unflushed[replica := self._replicas[index]] = None
-        return replica._serve(key, generated, hints)
+        return replica._serve(*request)
 
     def flush(self) -> None:
         """Empty every device and host. Storage keeps what it has."""
@@ -91,6 +94,7 @@ class Fleet:
 
     def _new_replica(self) -> Replayer:
         replica = Replayer(self._setting)
+        replica._driver.overlaps = self._overlaps
         if self._store.budget:
             replica._driver.storage = StorageLink(replica._planner, self._store, self._threshold)
         return replica

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import partial
 
 from hiradix._errors import NeverFitsError
 from hiradix._keys import Key, Tokens
@@ -11,7 +12,7 @@ from hiradix._planner.owners.own import OwnOwner
 from hiradix._planner.request import NotYet
 from hiradix._step.requests import LeasedRequest, Requests
 from hiradix._tree.node import Hints
-from hiradix.replay._driver import Driver, Host
+from hiradix.replay._driver import Driver, End, Host
 
 _LEAST_STEP = 16  # Of an answer, in tokens.
 
@@ -21,17 +22,16 @@ class OwnDriver(Driver[OwnOwner]):
         super().__init__(layout, OwnOwner(pages), host)
         self._layout, self._chunk, self._requests = layout, chunk, Requests(self.planner)
 
-    def _run(self, key: Key, answer: Tokens, hints: Hints) -> int:
+    def _run(self, key: Key, answer: Tokens, hints: Hints) -> tuple[int, End]:
         requests, prompt = self._requests, key.tokens
         while requests.admit(request := requests.match(key, self._chunk, hints)):
-            self._wait_for_copies()
+            self._wait_for_pages()
         hit = request.length
         self._prefill(request, prompt)
         if len(answer):
             self._wait_for_storage()  # The prompt is written while the answer is generated.
             self._generate(request, answer)
-        requests.release(request)
-        return hit
+        return hit, partial(requests.release, request)
 
     def _prefill(self, request: LeasedRequest, prompt: Tokens) -> None:
         while (start := request.length) < len(prompt):
@@ -58,5 +58,5 @@ class OwnDriver(Driver[OwnOwner]):
     def _step(self, request: LeasedRequest, tokens: Tokens) -> None:
         requests = self._requests
         while isinstance(batch := requests.prepare([request], tokens, [len(tokens)]), NotYet):
-            self._wait_for_copies()
+            self._wait_for_pages()
         requests.commit(batch, requests.check_commit(batch, None))

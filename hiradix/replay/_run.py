@@ -112,13 +112,18 @@ def can_pack(layout: Layout) -> bool:
 
 
 def checked_request(
-    prompt: TokensLike, namespace: Namespace | None, answer: TokensLike, priority: int, keep: bool
-) -> tuple[Key, Tokens, Hints]:
+    prompt: TokensLike,
+    namespace: Namespace | None,
+    answer: TokensLike,
+    priority: int,
+    keep: bool,
+    overlap: int,
+) -> tuple[Key, Tokens, Hints, int]:
     _require_bools(keep=keep)
     if not len(tokens := as_tokens(prompt)):
         raise InvalidArgumentError("the prompt is empty")
     hints = Hints(whole_number(priority, "priority"), keep)
-    return Key(tokens, namespace), as_tokens(answer), hints
+    return Key(tokens, namespace), as_tokens(answer), hints, whole_number(overlap, "overlap")
 
 
 def _require_bools(**values: object) -> None:
@@ -137,7 +142,7 @@ def _make_driver(setting: Setting) -> Driver[Owner]:
 
 
 class Replayer:
-    """An empty cache that moves no bytes, and serves one request at a time."""
+    """An empty cache that moves no bytes."""
 
     def __init__(self, setting: Setting) -> None:
         self._setting, self._chunk = setting, setting._fitting_chunk
@@ -153,17 +158,21 @@ class Replayer:
         answer: TokensLike = (),
         priority: int = 0,
         keep: bool = True,
+        overlap: int = 0,
     ) -> int:
-        """Prefill a prompt, generate its `answer`, release it, and return its hit."""
-        return self._serve(*checked_request(prompt, namespace, answer, priority, keep))
+        """Prefill a prompt, generate its `answer`, and return its hit.
+
+        It keeps its pages while `overlap` later requests are served, unless they need the room.
+        """
+        return self._serve(*checked_request(prompt, namespace, answer, priority, keep, overlap))
 
     def flush(self) -> None:
         """Empty the device and the host."""
         self._driver.flush()
 
     def finish(self) -> dict[str, Any]:
-        """End the copies in flight, and report on all that was served."""
-        self._driver.retire_all()
+        """End the running requests and the copies in flight, and report on all that was served."""
+        self._driver.finish()
         stats, setting, layout = self._planner.stats, self._setting, self._setting.layout
         requests = stats.requests + self._never_fit
         tokens = stats.prompt_tokens + self._never_fit_tokens
@@ -197,10 +206,10 @@ class Replayer:
             "eviction": setting.eviction,
         }
 
-    def _serve(self, key: Key, answer: Tokens, hints: Hints) -> int:
+    def _serve(self, key: Key, answer: Tokens, hints: Hints, overlap: int) -> int:
         start = time.thread_time_ns()
         try:
-            hit = self._driver.serve(key, answer, hints)
+            hit = self._driver.serve(key, answer, hints, overlap)
         except NeverFitsError:
             hit = 0
             self._never_fit += 1

@@ -30,6 +30,7 @@ class Request(NamedTuple):
     keep: bool = True
     delay: float = 0
     """Its time less that of its record."""
+    overlap: int = 0
 
 
 class Spool:
@@ -76,7 +77,7 @@ class Spool:
             tokens = request.ids.repeat(min(request.block_size or block_size, end))
             if len(tokens) < end:
                 tokens = np.pad(tokens, (0, end - len(tokens)), "edge")
-            hints = request.priority, request.keep, bool(flush)
+            hints = request.priority, request.keep, bool(flush), request.overlap
             yield Entry(tokens[:split], tokens[split:end], request.namespace, *hints)
 
     def close(self) -> None:

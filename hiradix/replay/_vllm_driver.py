@@ -14,7 +14,7 @@ from hiradix._planner.owners.loans import Loans
 from hiradix._planner.request import Request
 from hiradix._plans import Handles
 from hiradix._tree.node import Hints
-from hiradix.replay._driver import Driver, Host
+from hiradix.replay._driver import Driver, End, Host
 from hiradix.replay._hashes import block_hashes
 from hiradix.replay._vllm_pool import VllmPool
 
@@ -33,12 +33,12 @@ class VllmDriver(Driver[HostOnlyOwner]):
         self._loans.forget()
         super().flush()
 
-    def _run(self, key: Key, answer: Tokens, hints: Hints) -> int:
+    def _run(self, key: Key, answer: Tokens, hints: Hints) -> tuple[int, End]:
         size, prompt = self._layout.page_size, len(key.tokens)
         local, shared = self._device.match(hashes := block_hashes(key, answer, size), prompt)
         request, hit = self._admit(key, hints, local)
         ends = [shared, *(snapshot.page for snapshot in request.snapshots)]
-        self._device.run(hashes, prompt, prompt + len(answer), hit // size, ends)
+        busy = self._device.run(hashes, prompt, prompt + len(answer), hit // size, ends)
         stops, position = [snapshot.page * size for snapshot in request.snapshots], hit
         while (start := position) < prompt:
             position = min(start + self._chunk, prompt, *(s for s in stops if s > start))
@@ -51,10 +51,13 @@ class VllmDriver(Driver[HostOnlyOwner]):
                 due = max(self.planner.owner.due(request), position + size)
                 position = min(due, last)
                 self._save(request, position - 1, position, state=position == last)
+        return hit, partial(self._release, request, hashes, busy)
+
+    def _release(self, request: Request, hashes: Sequence[int], busy: int) -> None:
+        self._device.busy -= busy
         self.planner.finish(request)
         self.planner.release(request)
         self._loans.lend(request, hashes, partial(self._device.entries, hashes))
-        return hit
 
     def _reclaim(self) -> None:
         for request, hashes, end in self._loans.reclaim(
@@ -69,7 +72,7 @@ class VllmDriver(Driver[HostOnlyOwner]):
         """The device has `local` pages. Also returns the hit of both tiers, in tokens."""
         planner = self.planner
         while planner.must_wait(request := Request(key, planner.match(key), hints, local)):
-            self._wait_for_copies()
+            self._wait_for_pages()
         found, hit = request.found, max(local, request.found.hit)
         tokens = hit * self._layout.page_size
         read = partial(self._tables, tokens)

@@ -32,6 +32,8 @@ class VllmPool:
         self._layout, self._chunk, self._costs = layout, chunk, vllm.blocks or layout.page_bytes
         self._interval = layout.pages_for(vllm.retention_interval)
         self._capacity, self._used = self._cost(pages), 0
+        self.busy = 0
+        """What running requests take beside the pages that they will leave in the cache."""
         self._cached: OrderedDict[tuple[int, int], None] = OrderedDict()
         """A component and a page's hash. The oldest comes first."""
         self.pages = self._capacity // (self._costs[FULL] or self._capacity)
@@ -52,9 +54,9 @@ class VllmPool:
 
     def run(
         self, hashes: Sequence[int], prompt: int, total: int, hit: int, ends: Collection[int]
-    ) -> None:
+    ) -> int:
         """Take a request from its `hit` to `total` tokens. vLLM keeps what resumes at the `ends`,
-        and at the prompt's end."""
+        and at the prompt's end. Returns what the request adds to `busy`."""
         size = self._layout.page_size
         ends = {hit, (prompt - 1) // size, prompt // size, *ends}
         if self._interval:
@@ -73,10 +75,12 @@ class VllmPool:
             for pages, first in zip(kept, self._layout.first_pages(total), strict=True)
         ]
         needs = self._cost(self._peak(hit * size, prompt)), self._cost(map(len, last))
-        self._evict(self._capacity - max(needs))
+        self._evict(self._capacity - self.busy - max(needs))
         self._cached.update(dict.fromkeys(entries))
         self._used += self._cost(map(len, kept))
         self._evict(self._capacity)
+        self.busy += (busy := needs[1] - self._cost(map(len, kept)))
+        return busy
 
     def entries(self, hashes: Sequence[int], part: Part) -> list[tuple[int, int]] | None:
         """Those of the part's pages, if it has them all."""
@@ -92,7 +96,7 @@ class VllmPool:
 
     def coldest(self) -> Iterator[tuple[int, int]]:
         """What is evicted next, once the free room is taken."""
-        left = self._capacity // COLD_SHARE - (self._capacity - self._used)
+        left = self._capacity // COLD_SHARE - max(0, self._capacity - self.busy - self._used)
         for entry in self._cached:
             if (left := left - self._costs[entry[0]]) < 0:
                 break

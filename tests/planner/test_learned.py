@@ -171,7 +171,8 @@ def test_other_namespaces_and_images_are_no_use_of_a_point():
 
 def test_processes_with_other_hashes_of_text_decide_alike():
     script = (
-        "from test_learned import *; r = Replayer(SWA); space = Namespace('s', media=[Media(3, 'x')])"
+        "from test_learned import *; r = Replayer(SWA)"
+        "; space = Namespace('s', media=[Media(3, 'x')])"
         "; print([r.serve(p, space, answer=a) for p, a, _ in flood(Texts())])"
     )
     env = {**os.environ, "PYTHONPATH": os.pathsep.join(sys.path)}

@@ -42,11 +42,14 @@ def run(cache, chats, turns, together=4):
             lease.release()
 
 
-@pytest.mark.parametrize("name", ["window", pytest.param("state", marks=pytest.mark.slow)])
-def test_the_replay_is_within_one_point(name, tmp_path):
+@pytest.mark.parametrize(
+    ("name", "together"),
+    [("window", 16), *(pytest.param(name, 4, marks=pytest.mark.slow) for name in CACHES)],
+)
+def test_the_replay_is_within_one_point(name, together, tmp_path):
     (layout, sizes), path = CACHES[name], tmp_path / "trace.jsonl"
     with PrefixCache(layout, device="cpu", host_memory="1MiB", record=path, **sizes) as cache:
-        run(cache, Chats(200, longest=300), 1000)
+        run(cache, Chats(200, longest=300), 1000, together)
     live, result = cache.stats(), replayed(path)
     assert min(live.hit_device, live.hit_host, live.miss_evicted, live.host_evicted_pages) > 0
     assert (result["requests"], result["prompt_tokens"]) == (live.requests, live.prompt_tokens)

@@ -12,6 +12,8 @@ from sglang.srt.mem_cache.utils import get_event_hash_str, hash_str_to_int64
 from sglang.srt.multimodal.cache.prefix_identity import MediaPrefixIdentity
 from sglang.srt.runtime_context import get_parallel
 
+from hiradix._planner.policy.learned import Learned
+
 PAGE = 16
 
 
@@ -86,6 +88,13 @@ def test_the_eviction_policy(policy, kept):
         assert bool(scheduler.match(prompts[2]).prefix_len) == (policy == "lru")
         scheduler.cache.evict(EvictParams(64))
         assert [bool(scheduler.match(tokens).prefix_len) for tokens in prompts] == kept
+
+
+@pytest.mark.parametrize(("given", "learns"), [("", True), ("learned", True), ("lru", False)])
+def test_the_environment_chooses_the_order(given, learns, monkeypatch):
+    monkeypatch.setenv("HIRADIX_EVICTION", given)
+    with configured():
+        assert isinstance(Scheduler(mha("cpu")).cache.planner.policy, Learned) == learns
 
 
 def test_sglangs_own_cache_series():

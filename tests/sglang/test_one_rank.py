@@ -91,6 +91,16 @@ def test_overflowing_the_host_is_counted_as_eviction(server, model):
     assert server.metrics()("hiradix_miss_tokens_total", reason="evicted") > before
 
 
+def test_a_queued_request_keeps_its_prefix_on_the_device(server):
+    """It is the oldest there, and the request ahead of it needs room."""
+    for seed in range(3):
+        server.generate(prompt(seed, 220))
+    prompts = [prompt(3, 400), [*prompt(0, 220), 11]]
+    body = {"input_ids": prompts, "sampling_params": {"max_new_tokens": 1, "temperature": 0}}
+    _, queued = server.call("POST", "/generate", body).json()
+    assert queued["meta_info"]["cached_tokens_details"]["device"] == 220
+
+
 def test_salts_and_extra_keys_never_share(server):
     keys = [{}, {"cache_salt": "x"}, {"extra_key": "x"}, {"cache_salt": "y"}]
     assert [server.generate(prompt(4), **key).cached for key in keys] == [0] * 4

@@ -80,7 +80,9 @@ def test_state_that_would_not_be_copied():
                 create(context_for(pool))
 
 
-@pytest.mark.parametrize("variable", ["HIRADIX_VERIFY", "HIRADIX_PACK", "HIRADIX_SHARE"])
+@pytest.mark.parametrize(
+    "variable", ["HIRADIX_VERIFY", "HIRADIX_PACK", "HIRADIX_SHARE", "HIRADIX_EVICTION"]
+)
 def test_a_wrong_mode_in_the_environment(variable, monkeypatch):
     monkeypatch.setenv(variable, "1")
     with configured(), pytest.raises(InvalidArgumentError, match=variable):

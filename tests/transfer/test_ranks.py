@@ -116,6 +116,7 @@ DIFFERENCES = {
     "host tier": {"host": "2MiB"},
     "pack": {"pack": True},
     "verify": {"verify": "log"},
+    "eviction": {"eviction": "lru"},
 }
 
 

@@ -1,5 +1,7 @@
 """What the host tier gives vLLM's scheduler. Every forward checks every byte that it reads."""
 
+import random
+
 import pytest
 import torch
 from scheduled import BLOCK, BLOCK_BYTES, HEAD_SIZE, HEADS, HYBRID, WINDOW, Engine, layer
@@ -7,6 +9,10 @@ from support import prompt
 from vllm.lora.request import LoRARequest
 from vllm.v1.kv_cache_interface import MLAAttentionSpec
 from vllm_layouts import LAYOUTS, allocate
+
+from hiradix import InvalidArgumentError
+from hiradix._planner.owners import loans
+from hiradix._planner.policy.learned import Learned
 
 A = prompt(1, 300)
 
@@ -177,3 +183,62 @@ def test_rejected_drafts_never_reach_the_host(overlap):
     engine.serve(A, answer)
     assert len(answer) / 4 < engine.scheduler.current_step - 10 < len(answer) * 3 / 4
     assert engine.host_hit(A + answer) == 528
+
+
+def hit_share(engine, prompts, rounds=40):
+    draw = random.Random(0)
+    for tokens in prompts:
+        engine.serve(tokens)
+    hits = sum(sum(engine.serve(draw.choice(prompts))) for _ in range(rounds))
+    return hits / rounds / (len(prompts[0]) - 1)
+
+
+@pytest.mark.parametrize("options", [{}, {"overlap": True, "ranks": 2, "verify": "raise"}])
+def test_a_host_no_larger_than_vllms_cache_holds_what_that_does_not(options):
+    """There are 200 blocks of prompts, and room for 120 in each."""
+    engine = Engine((None, None), blocks=121, host_memory=120 * BLOCK_BYTES, **options)
+    least = 0.8 if "verify" in options else 0.95  # The canary's tags take room too.
+    assert hit_share(engine, [prompt(tag, 321) for tag in range(10)]) > least
+
+
+def test_so_does_that_of_a_model_with_windows(monkeypatch):
+    def share():
+        engine = Engine(blocks=200, host_memory=200 * BLOCK_BYTES, eviction="lru")
+        return hit_share(engine, [prompt(tag, 321) for tag in range(10)])
+
+    lending = share()
+    monkeypatch.setattr(loans, "_LARGEST_HOST", 0)
+    assert lending > share() + 0.1
+
+
+def test_a_forward_waits_before_it_overwrites_what_is_being_saved_again():
+    engine = Engine((None, None), blocks=41, host_memory=30 * BLOCK_BYTES)
+    fences, step = [], engine.half.step
+
+    def noting(output):
+        fences.append((orders := step(output)).fence)
+        return orders
+
+    engine.half.step = noting
+    for round_ in range(4):
+        for tag in random.Random(round_).sample(range(8), 8):
+            engine.add(prompt(tag, 129 + round_))
+        engine.run()  # The model checks every byte that it reads.
+    assert any(fences) and engine.stats.hit_host
+
+
+def test_a_waiting_request_keeps_its_prefix_on_the_host():
+    engine = Engine((None, None), blocks=18, host_memory=40 * BLOCK_BYTES)
+    for tag in range(4):
+        engine.serve(prompt(tag, 161))
+    engine.add(prompt(9, 257))  # It leaves no room for the next to run beside it.
+    queued = engine.add(prompt(0, 161))
+    engine.run()
+    assert queued.prefill.num_external_cached_tokens == 160
+
+
+def test_the_order_of_eviction_is_an_option():
+    assert isinstance(Engine().planner.policy, Learned)
+    assert not isinstance(Engine(eviction="lru").planner.policy, Learned)
+    with pytest.raises(InvalidArgumentError, match="eviction must be 'learned' or 'lru'"):
+        Engine(eviction="fifo")

@@ -67,10 +67,13 @@ class Recorded(Reader):
                 f"{prompt + answer:,} tokens have {blocks:,} whole blocks of {self._size}, "
                 f"but there are {len(ids):,} hash_ids"
             )
-        priority = 0 if get(record, "priority") is None else bounded(record, "priority", 0, 2**63)
+        priority, overlap = (
+            0 if get(record, key) is None else bounded(record, key, 0, 2**63)
+            for key in ("priority", "overlap")
+        )
         tokens = self._ids.with_rest(self._ids.as_tokens(ids))
         keep = optional(record, "keep", True)
-        yield Request(tokens, prompt, answer, self._size, None, priority, keep)
+        yield Request(tokens, prompt, answer, self._size, None, priority, keep, overlap=overlap)
 
     def _start_run(self, header: Record) -> None:
         if integer(version := header[_KEY], _KEY) != _VERSION:
