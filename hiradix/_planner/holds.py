@@ -148,7 +148,7 @@ class Holds:
         part.point, part.own_point = point, None
         if (now := self.clock + hold.hints.priority * self._residency.turnover) > part.used:
             part.used = now
-        if part.host or part.device_entry or part.host_entry or not part.locks:
+        if part.host is not None or part.device_entry or part.host_entry or not part.locks:
             self._requeue(part)
 
     def _lock(self, hold: Hold, parts: Sequence[Part]) -> None:

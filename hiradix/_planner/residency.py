@@ -299,8 +299,10 @@ class Residency:
         self._order.requeue(part)
 
     def _count_if_new(self, part: Part) -> None:
-        if part.component == FULL and not part.resident and part.node.parent is not None:
-            part.node.parent.live_children += 1
+        if part.component == FULL and not part.resident and (parent := part.node.parent):
+            parent.live_children += 1
+            if parent.end:  # It may have been lent while this was a ghost.
+                part.worth = min(part.worth, parent.parts[FULL].worth)
 
     def _evict_from_host(self, part: Part) -> None:
         if part.host_entry[1][0] != DUPLICATE:

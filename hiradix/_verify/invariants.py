@@ -120,7 +120,9 @@ def _check_node(planner: Planner[Owner], node: Node) -> None:
         _require(full.device is None or above.device is not None, "a gap on the device at", node)
         in_turn = above.cold >= full.cold > 0 or not (above.cold and full.kept)
         _require(in_turn or full.device is None, "a parent will leave the device before", node)
-        _require(above.worth >= full.worth, "a parent is worth less than", node)
+        _require(
+            above.worth >= full.worth or not full.resident, "a parent is worth less than", node
+        )
 
 
 def _check_locks(planner: Planner[Owner], nodes: list[Node]) -> None:

@@ -1,0 +1,41 @@
+"""Sequences in which the machine has found a bug."""
+
+from hiradix.testing import LAYOUTS, Machine, Setup
+
+
+def test_a_restore_of_pages_without_bytes_reaches_a_router():
+    setup = Setup(LAYOUTS["swa-only"], (14, 8), 3072, owner="engine", bigrams=True, eviction="lru")
+    with Machine(setup) as machine:
+        machine.acquire(grow=1748, token=1)
+        machine.forward()
+        machine.share_two_restores()
+        machine.events()
+        machine.acquire(grow=2)
+        machine.acquire(base=3)
+        machine.events()
+        assert machine._driver.clients[-1].hit
+
+
+def test_pages_are_lent_above_a_ghost():
+    options = {"ranks": 2, "chunked": True, "identical": True, "eager": True, "queues": True}
+    setup = Setup(
+        LAYOUTS["packed"], (12, 11), 86553, "raise", pack=True, owner="host_only", **options
+    )
+    with Machine(setup) as machine:
+        for rule, arguments in [
+            ("come_back", {"chunk": 233}),
+            ("forward", {}),
+            ("come_back", {"base": 2, "token": 3}),
+            ("trail", {"token": 1}),
+            ("forward", {}),
+            ("round_trip", {"pages": 1, "style": 1}),
+            ("come_back", {}),
+            ("come_back", {"chunk": 1801}),
+            ("twins", {"base": 3}),
+            ("answer", {"base": 2, "windows": 2}),
+            ("crowd", {"grow": 1081, "rounds": 1}),
+        ]:
+            getattr(machine, rule)(**arguments)
+            machine.check()
+            machine.backup()
+        assert machine._driver.cache.stats().host_evicted_pages
