@@ -22,14 +22,15 @@ from hiradix._errors import (
     UnsupportedError,
     Violation,
 )
-from hiradix._keys import Media, Namespace
+from hiradix._keys import PLACEHOLDER, Media, Namespace
 from hiradix._layout import Buffer, Component, Layout
-from hiradix._stats import Capacity, Match, Stats, Usage
+from hiradix._stats import Capacity, Fit, Match, Stats, Usage
 
 if TYPE_CHECKING:
     from hiradix._cache import PrefixCache
     from hiradix._fetch import Fetch
     from hiradix._lease import Lease
+    from hiradix._pipeline import Pipeline
     from hiradix._step.buffers import StepBuffers
     from hiradix._step.step import Pages, RaggedPages, States, Step
     from hiradix._storage.config import Storage
@@ -40,11 +41,13 @@ _LAZY = {
     "Fetch": "hiradix._fetch",
     "Storage": "hiradix._storage.config",
     "Lease": "hiradix._lease",
+    "Pipeline": "hiradix._pipeline",
     "StepBuffers": "hiradix._step.buffers",
     **dict.fromkeys(("Pages", "RaggedPages", "States", "Step"), "hiradix._step.step"),
 }
 
 __all__ = [
+    "PLACEHOLDER",
     "Buffer",
     "CacheFullError",
     "Capacity",
@@ -53,6 +56,7 @@ __all__ = [
     "CopyError",
     "CorruptionError",
     "Fetch",
+    "Fit",
     "HiradixError",
     "HostMemoryError",
     "InvalidArgumentError",
@@ -65,6 +69,7 @@ __all__ = [
     "Namespace",
     "NeverFitsError",
     "Pages",
+    "Pipeline",
     "PrefixCache",
     "RaggedPages",
     "RankError",

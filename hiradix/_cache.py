@@ -3,21 +3,21 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
-from functools import reduce
+from functools import partial
 from itertools import chain
-from operator import add, iadd
+from operator import add
 from typing import Self
 
-import numpy as np
 import torch
 import torch.distributed as dist
 
+from hiradix._device_pools import make_pools
 from hiradix._errors import (
     CacheFullError,
     InvalidArgumentError,
-    LayoutError,
+    NeverFitsError,
     UnsupportedError,
     Violation,
 )
@@ -25,27 +25,30 @@ from hiradix._fetch import Fetch
 from hiradix._format import require_host_page, shared
 from hiradix._keys import Key, Namespace, Tokens, TokensLike, as_tokens, as_unchecked_tokens
 from hiradix._layout import Layout
-from hiradix._lease import Lease
+from hiradix._lease import Lease, hand_over
+from hiradix._objects import tags_covered
+from hiradix._pipeline import Pipeline
 from hiradix._planner.owners.own import OwnOwner
 from hiradix._planner.policy.eviction import Eviction, require_eviction
 from hiradix._planner.request import NotYet
 from hiradix._recording.file import as_path
 from hiradix._recording.setting import USUAL_CHUNK
 from hiradix._runtime import Runtime, Verify, stored_layout
-from hiradix._stats import Capacity, Match, Stats
+from hiradix._stages import StageRuntime, host_page_bytes, padded
+from hiradix._stats import Capacity, Fit, Match, Stats
 from hiradix._step.buffers import StepBuffers
 from hiradix._step.context import Context
-from hiradix._step.requests import checked_match
+from hiradix._step.naming import joined
+from hiradix._step.requests import LeasedRequest, Requests, checked_match
 from hiradix._step.step import Step
 from hiradix._storage.config import Storage
-from hiradix._store.pools import Pools, Tensors, resolve_device
-from hiradix._store.sizing import MIN_STATES, pages_for_memory, pages_for_tokens, virtual_pages
+from hiradix._store.pools import Tensors
 from hiradix._transfer.engine import MakeEngine
 from hiradix._transfer.host import require_memory
 from hiradix._transfer.shared_arena import find_sharers
 from hiradix._tree.node import Hints
 from hiradix._tree.radix import Lookup
-from hiradix._units import format_size, parse_size, whole_number
+from hiradix._units import parse_size, whole_number
 from hiradix._verify.invariants import check_own_pages
 
 _ALL = 1 << 62
@@ -70,6 +73,7 @@ class PrefixCache:
         group: the gloo group of the ranks that make the same calls. See `poll`.
         identical_ranks: each run of so many ranks of the group has the same KV, apart from state
             and `sharded` buffers. Those on one machine keep one copy, in all their host memory.
+        pipeline: for one stage of a pipeline, whose stages cannot wait for each other.
         record: a file to which a trace of the requests is added, without their tokens.
         engine: makes the copy engine, for tests.
     """
@@ -94,6 +98,7 @@ class PrefixCache:
         eviction: Eviction = "learned",
         group: dist.ProcessGroup | None = None,
         identical_ranks: int = 1,
+        pipeline: Pipeline | None = None,
         record: str | os.PathLike[str] | None = None,
         engine: MakeEngine | None = None,
     ) -> None:
@@ -114,23 +119,25 @@ class PrefixCache:
             raise InvalidArgumentError(f"storage must be a Storage, got {type(storage).__name__}")
         if storage and not host_bytes:
             raise InvalidArgumentError("storage fills the host tier, so it needs host_memory")
+        if pipeline is not None:
+            _check_pipeline(pipeline, pack, storage, group, identical_ranks)
         sharers = find_sharers(group, identical_ranks, layout.context_parallel[1])
         if host_bytes:
             stored = shared(stored, sharers)
+        make: Callable[..., Runtime[OwnOwner]] = partial(Runtime, pack=pack)
+        if pipeline is not None:
+            stored = padded(stored, pipeline.gather(host_page_bytes(stored)))
+            make = partial(
+                StageRuntime, lag=pipeline.lag, stage=pipeline.stage_group, gather=pipeline.gather
+            )
+        if host_bytes:
             require_host_page(stored, host_bytes)
-        ours = _make_pools(
+        ours = make_pools(
             layout, stored, device, device_memory, device_tokens, device_states, pools
         )
         owner = OwnOwner(ours.pages)
-        runtime = Runtime(
-            ours,
-            owner,
-            host_bytes,
-            verify=verify,
-            pack=pack,
-            eviction=eviction,
-            group=group,
-            engine=engine,
+        runtime = make(
+            ours, owner, host_bytes, verify=verify, eviction=eviction, group=group, engine=engine
         )
         runtime.agreement.require_same(
             {
@@ -152,10 +159,12 @@ class PrefixCache:
         self.layout, self.device, self.verify = layout, ours.device, verify
         self._context = Context(layout, runtime)
 
-    def match(self, prompt: TokensLike, namespace: Namespace | None = None) -> Match:
+    def match(
+        self, prompt: TokensLike, namespace: Namespace | None = None, *, max_hit: int | None = None
+    ) -> Match:
         """What `acquire` would hit now. Changes nothing."""
         key = Key(as_unchecked_tokens(prompt), namespace)
-        found = self._context.call(self._lookup, key)
+        found = self._context.call(self._lookup, key, max_hit)
         return Match(found.hit * self.layout.page_size, found.device_hit * self.layout.page_size)
 
     def prefetch(self, prompt: TokensLike, namespace: Namespace | None = None) -> Fetch:
@@ -166,6 +175,33 @@ class PrefixCache:
         """
         return self._context.call(self._prefetch, Key(as_tokens(prompt).copy(), namespace))
 
+    def can_acquire(
+        self,
+        prompt: TokensLike,
+        namespace: Namespace | None = None,
+        *,
+        chunk: int | None = None,
+        max_hit: int | None = None,
+        answer: int = 0,
+    ) -> Fit:
+        """Whether `acquire` would find room. It reserves, evicts and counts nothing.
+
+        With the most tokens of its `answer`, `ever` says whether the request can always be
+        finished once it is alone, also after a preemption.
+        """
+        key, answer = Key(as_unchecked_tokens(prompt), namespace), whole_number(answer, "answer")
+        return self._context.call(
+            self._fit, lambda ours: ours.shortage(ours.match(key, chunk, max_hit=max_hit), answer)
+        )
+
+    def can_prepare(self, batch: Iterable[tuple[Lease, TokensLike]]) -> Fit:
+        """Whether `prepare` would find room. It reserves and evicts nothing."""
+        leases, tokens, counts = _unpack(batch)
+        members = [lease._request for lease in leases]
+        return self._context.call(
+            self._fit, lambda ours: ours.step_shortage(members, tokens, counts)
+        )
+
     def acquire(
         self,
         prompt: TokensLike,
@@ -174,6 +210,8 @@ class PrefixCache:
         chunk: int | None = None,
         priority: int = 0,
         keep: bool = True,
+        max_hit: int | None = None,
+        resume: Lease | None = None,
     ) -> Lease:
         """Match, lock, start the restore, and reserve pages for the prompt: all or nothing.
 
@@ -182,18 +220,15 @@ class PrefixCache:
 
         Two soft hints steer eviction. Each step of `priority` keeps the request's pages for about
         one more turnover of the cache. Without `keep`, what it adds is the first to go.
+
+        The hit has at most `max_hit` tokens. `resume` is the preempted lease of the same request,
+        which is then not counted again.
         """
         if not isinstance(keep, bool):
             raise InvalidArgumentError(f"keep must be True or False, got {keep!r}")
         hints = Hints(whole_number(priority, "priority"), keep)
         key = Key(as_unchecked_tokens(prompt), namespace)
-        made: list[Lease] = []
-        try:
-            return self._context.call(self._acquire, key, chunk, hints, made)
-        except BaseException:
-            for lease in made:  # Its caller will never see it.
-                lease.release()
-            raise
+        return hand_over(self._context, partial(self._acquire, key, chunk, hints, max_hit, resume))
 
     def prepare(
         self,
@@ -203,6 +238,8 @@ class PrefixCache:
         layerwise: bool = False,
     ) -> Step:
         """Reserve pages for each lease's next tokens, all or nothing, and make their step.
+
+        A generated token may be `PLACEHOLDER`, until the step is committed.
 
         With `buffers` the step is padded, and the current stream waits here for all its layers,
         as a captured graph cannot. Pass `layerwise` if only eager code touches the pools.
@@ -259,11 +296,21 @@ class PrefixCache:
         wanted = _ALL if size is None else parse_size(size, "size")
         self._context.call_soon(lambda: self._context.polled().planner.evict_host(wanted))
 
-    def flush(self, *, model: str | None = None) -> None:
+    def flush(self, *, model: str | None = None, namespace: Namespace | None = None) -> None:
         """Empty both tiers. Running requests go on, but nothing that they hold is hit again.
 
         The weights may have changed, so storage is off until a flush names the `model` again.
+
+        With a `namespace`, drop only what has its salt, its adapter or both, and wait until that
+        is deleted from storage too. If that fails, storage is off and `StorageError` is raised.
         """
+        if namespace is not None:
+            if not isinstance(namespace, Namespace) or namespace.media or model is not None:
+                raise InvalidArgumentError(
+                    "flush takes either a model, or a Namespace that has no media"
+                )
+            self._context.call_soon(self._drop, namespace)
+            return
         if model is not None and not (isinstance(model, str) and model):
             raise InvalidArgumentError(f"model must name the weights, got {model!r}")
         self._context.call_soon(self._flush, model)
@@ -289,8 +336,19 @@ class PrefixCache:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _lookup(self, key: Key) -> Lookup:
-        return checked_match(self._context.runtime.planner, key)
+    def _lookup(self, key: Key, max_hit: int | None) -> Lookup:
+        return checked_match(self._context.runtime.planner, key, max_hit)
+
+    def _fit(self, shortage: Callable[[Requests], NotYet | None]) -> Fit:
+        context = self._context
+        if context.runtime.alone:  # As the call that is asked about would.
+            context.poll()
+        final: tuple[type[Exception], ...] = (NeverFitsError, *context.requests.fatal)
+        try:
+            refusal = shortage(context.requests)
+        except final as error:
+            return Fit(False, False, str(error))
+        return Fit(False, True, refusal.reason) if refusal else Fit(True)
 
     def _prefetch(self, key: Key) -> Fetch:
         planner = self._context.runtime.planner
@@ -308,11 +366,29 @@ class PrefixCache:
         if runtime.storage and model is not None:
             runtime.storage.rename(model)
 
-    def _acquire(self, key: Key, chunk: int | None, hints: Hints, made: list[Lease]) -> Lease:
+    def _drop(self, namespace: Namespace) -> None:
+        runtime = self._context.runtime
+        if runtime.storage is None:
+            runtime.planner.flush(namespace)
+        else:
+            runtime.storage.delete(
+                tags_covered(namespace), lambda: runtime.planner.flush(namespace)
+            )
+
+    def _acquire(
+        self,
+        key: Key,
+        chunk: int | None,
+        hints: Hints,
+        max_hit: int | None,
+        resume: Lease | None,
+        made: list[Lease],
+    ) -> Lease:
         requests = self._context.polled()
+        resumed = None if resume is None else self._preempted(resume, key)
         while True:
-            made.append(lease := Lease(requests.match(key, chunk, hints), self._context))
-            if not (refusal := requests.admit(lease._request)):
+            made.append(lease := Lease(requests.match(key, chunk, hints, max_hit), self._context))
+            if not (refusal := requests.admit(lease._request, resumed)):
                 if chunk and (recorder := requests.planner.recorder) and recorder.order == 1:
                     recorder.setting["chunk"] = lease._request.chunk
                 return lease
@@ -320,6 +396,17 @@ class PrefixCache:
             if not refusal.copies:
                 raise CacheFullError(refusal.reason)
             self._context.runtime.poll(copies=True)  # Rare: its pages left the device moments ago.
+
+    def _preempted(self, lease: Lease, key: Key) -> LeasedRequest:
+        if not (
+            isinstance(lease, Lease)
+            and lease._context is self._context
+            and lease._request.preempted
+        ):
+            raise InvalidArgumentError("resume must be a lease of this cache that was preempted")
+        if key.root != lease._request.key.root or len(key.tokens) < lease._request.prompt_tokens:
+            raise InvalidArgumentError("a request resumes in its namespace, with all of its prompt")
+        return lease._request
 
     def _prepare(
         self,
@@ -381,45 +468,21 @@ def _unpack(batch: Iterable[tuple[Lease, TokensLike]]) -> tuple[list[Lease], Tok
             raise TypeError
     except (TypeError, ValueError):
         raise InvalidArgumentError("a batch is a list of (lease, sequence of tokens)") from None
-    if len(pieces) == 1 and isinstance(pieces[0], list):
-        return leases, as_tokens(pieces[0]), counts
-    if set(map(type, pieces)) <= {list, tuple}:  # One conversion for a whole decode batch.
-        return leases, as_tokens(reduce(iadd, pieces, [])), counts
-    return leases, np.concatenate([as_tokens(piece) for piece in pieces]), counts
+    return leases, joined(pieces), counts
 
 
-def _make_pools(
-    layout: Layout,
-    stored: Layout,
-    device: str | torch.device | None,
-    memory: int | str | None,
-    tokens: int | Mapping[str, int] | None,
-    states: int | None,
-    tensors: Tensors | None,
-) -> Pools:
-    if sum(option is not None for option in (memory, tokens, tensors)) != 1:
-        raise InvalidArgumentError("give exactly one of device_memory, device_tokens and pools")
-    if tensors is not None:
-        if states is not None:
-            raise InvalidArgumentError("pools have their own size, so give no device_states")
-        where = None if device is None else resolve_device(device)
-        theirs = Pools.adopt(layout, tensors, where, virtual_pages(layout))
-        if any(theirs.pages[c] < MIN_STATES for c in layout._states):
-            raise LayoutError(
-                f"a pool of states needs {MIN_STATES} slots after the reserved slot 0"
-            )
-        return Pools(stored, theirs.device, theirs.pages, theirs.tensors)
-    where = resolve_device(device)
-    if memory is not None:
-        pages = pages_for_memory(stored, memory, states)
-    else:
-        assert tokens is not None
-        pages = pages_for_tokens(stored, tokens, states)
-    size = sum((count + 1) * page for count, page in zip(pages, stored.page_bytes, strict=True))
-    if where.type == "cpu":
-        require_memory(size, "the pools' size")
-    try:
-        return Pools(stored, where, pages, {})
-    except torch.OutOfMemoryError:
-        pass  # Raising in here would keep the pools made so far alive.
-    raise InvalidArgumentError(f"pools of {format_size(size)} do not fit on {where}")
+def _check_pipeline(
+    pipeline: Pipeline,
+    pack: bool | None,
+    storage: Storage | None,
+    group: dist.ProcessGroup | None,
+    identical_ranks: int,
+) -> None:
+    if not isinstance(pipeline, Pipeline):
+        raise InvalidArgumentError(f"pipeline must be a Pipeline, got {type(pipeline).__name__}")
+    if pack:
+        raise UnsupportedError("a pipeline does not pack: its stages' pages would differ in size")
+    if storage and group is None:
+        raise InvalidArgumentError("a pipeline with storage needs the group of all its ranks")
+    if identical_ranks != 1 and pipeline.stage_group is None:
+        raise InvalidArgumentError("a pipeline with identical_ranks needs its stage_group")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import struct
 from array import array as packed
 from collections.abc import Sequence
@@ -19,6 +20,8 @@ TokensLike: TypeAlias = Any
 """A list or tuple of ints, or a one-dimensional integer array or tensor."""
 
 TOKEN_BYTES = 8
+PLACEHOLDER = -1
+"""Stands in a step for a generated token whose id comes with the commit."""
 
 
 def _plain(name: str | bytes) -> str | bytes:
@@ -68,15 +71,23 @@ class Namespace:
             raise InvalidArgumentError("media must be a sequence of Media objects")
         object.__setattr__(self, "media", tuple(sorted(self.media, key=lambda m: m.position)))
 
+    def _covers(self, root: tuple[Any, ...]) -> bool:
+        """Whether a key's root has our salt and our adapter, where one that is None stands for
+        any. Both together stand only for themselves."""
+        ours = self.salt, self.adapter
+        if ours == (None, None):
+            return root[:2] == ours
+        return all(name in (None, theirs) for name, theirs in zip(ours, root, strict=False))
+
 
 _DEFAULT = Namespace()
 _NO_HASHES: NDArray[np.int64] = np.empty(0, np.int64)
 
 
-def as_tokens(tokens: TokensLike) -> Tokens:
+def as_tokens(tokens: TokensLike, least: int = 0) -> Tokens:
     """Token ids as a contiguous int64 array, which may share the argument's memory."""
     if (array := _from_small_ints(tokens)) is None:
-        require_valid(array := as_unchecked_tokens(tokens))
+        require_valid(array := as_unchecked_tokens(tokens), 0, least)
     return array
 
 
@@ -94,10 +105,10 @@ def as_unchecked_tokens(tokens: TokensLike) -> Tokens:
         ) from None
 
 
-def require_valid(tokens: Tokens, start: int = 0) -> None:
+def require_valid(tokens: Tokens, start: int = 0, least: int = 0) -> None:
     rest = tokens[start:]
-    if len(rest) and rest[rest.argmin()] < 0:  # `min` takes several times as long to start.
-        index = int(np.argmax(tokens < 0))
+    if len(rest) and rest[rest.argmin()] < least:  # `min` takes several times as long to start.
+        index = int(np.argmax(tokens < least))
         raise InvalidArgumentError(f"token id {tokens[index]} at index {index} is negative")
 
 
@@ -157,6 +168,11 @@ class Key:
         self.tokens = self._buffer = tokens
         self.hashes = _NO_HASHES  # The canary's, by page, as far as it has needed them.
         self.digests: Sequence[bytes] = ()  # And storage's, by span.
+
+    def copy(self) -> Key:
+        other = copy.copy(self)
+        other.tokens = other._buffer = self.tokens.copy()
+        return other
 
     def own_tokens(self, start: int) -> None:
         """Stop sharing memory that the caller may change. Tokens before `start` are given up."""

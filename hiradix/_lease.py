@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import warnings
+from collections.abc import Callable
 from functools import partial
 from typing import Self
 
 from hiradix._errors import HiradixError
+from hiradix._gpu import refuse_capture
 from hiradix._step.context import Context
 from hiradix._step.requests import LeasedRequest
 
@@ -54,12 +56,34 @@ class Lease:
         """A `CopyError`, `CorruptionError` or `RestartError` once its KV cannot be trusted."""
         return self._request.hold.tip.error
 
+    def fork(self) -> Lease:
+        """A second lease that has all that this one has committed, and goes on by itself.
+
+        They share every whole page. The rest, and any recurrent state, is copied on the current
+        stream. Raises `CacheFullError` if there is no room for that.
+        """
+        return hand_over(self._context, self._fork)
+
+    def preempt(self) -> None:
+        """`release`, for a request that will come again: what it resumes from is evicted last.
+
+        Give this lease to the `acquire` of all its tokens as `resume`, or else `release` it.
+        """
+        self._context.call_soon(self._context.release, self._request, True)
+
     def release(self) -> None:
         """End or abort the request, at any point. What it committed stays cached.
 
         If it is in a step, that goes on for the other leases. A second release does nothing.
         """
         self._context.call_soon(self._context.release, self._request)
+
+    def _fork(self, made: list[Lease]) -> Lease:
+        context = self._context
+        refuse_capture(context.runtime.pools.device, "forking a lease")
+        made.append(lease := Lease(context.polled().new_fork(self._request), context))
+        context.fork(self._request, lease._request)
+        return lease
 
     def __del__(self) -> None:
         request = getattr(self, "_request", None)
@@ -82,3 +106,14 @@ class Lease:
     def __repr__(self) -> str:
         state = ", released" if self._request.released else ""
         return f"Lease(hit={self.hit}, host_hit={self.host_hit}, length={self.length}{state})"
+
+
+def hand_over(context: Context, make: Callable[[list[Lease]], Lease]) -> Lease:
+    """Call `make`, which lists its lease before that holds anything."""
+    made: list[Lease] = []
+    try:
+        return context.call(make, made)
+    except BaseException:
+        for lease in made:  # Its caller will never see it.
+            lease.release()
+        raise

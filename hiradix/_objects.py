@@ -16,9 +16,10 @@ import hashlib
 from itertools import pairwise
 from typing import NamedTuple
 
-from hiradix._keys import TOKEN_BYTES, Key, Media
+from hiradix._keys import TOKEN_BYTES, Key, Media, Namespace
 from hiradix._layout import Layout
 
+TAG_DIGITS = 8
 MARK = -1
 """The component of an object without pages. It tells a search which spans have an end."""
 
@@ -27,16 +28,29 @@ _SPAN_BYTES, _LONGEST_SPAN_TOKENS = 16 << 20, 256
 
 
 class Object(NamedTuple):
-    """A component's pages [start, end). `digest` stands for the whole prefix to `end`."""
+    """A component's pages [start, end). `digest` stands for the whole prefix to `end`, and
+    `tags` for its salt and its adapter."""
 
     component: int
     start: int
     end: int
     digest: bytes
+    tags: str
 
     @property
     def pages(self) -> int:
         return self.end - self.start
+
+
+def tag(name: str | bytes | None) -> str:
+    return hashlib.sha256(_spell(name)).hexdigest()[:TAG_DIGITS]
+
+
+def tags_covered(namespace: Namespace) -> str:
+    """Those of all keys that it covers, with `?` for any digit."""
+    names = namespace.salt, namespace.adapter
+    some = names != (None, None)
+    return "".join("?" * TAG_DIGITS if name is None and some else tag(name) for name in names)
 
 
 def span_pages(layout: Layout) -> int:
@@ -53,6 +67,7 @@ class Chain:
         self.span, self._size = span, layout.page_size
         self._rules = {c: rule for c, rule in enumerate(layout._rules) if layout.page_bytes[c]}
         self._tokens, self._media = key.tokens[: pages * self._size].tobytes(), key.media
+        self._tags = tag(key.root[0]) + tag(key.root[1])
         self._digests = [*key.digests] or [hashlib.sha256(_spell(key.root)).digest()]
         """At each multiple of the span."""
         for page in range(len(self._digests) * span, pages + 1, span):
@@ -70,11 +85,13 @@ class Chain:
     def cut(self, component: int, pages: range) -> list[Object]:
         inner = range(pages.start - pages.start % self.span + self.span, pages.stop, self.span)
         edges = pairwise((pages.start, *inner, pages.stop) if pages else ())
-        return [Object(component, start, end, self._digest(end)) for start, end in edges]
+        return [
+            Object(component, start, end, self._digest(end), self._tags) for start, end in edges
+        ]
 
     def mark(self, end: int) -> Object:
         start = (end - 1) // self.span * self.span
-        return Object(MARK, start, start, self._digest(start))
+        return Object(MARK, start, start, self._digest(start), self._tags)
 
     def _digest(self, page: int) -> bytes:
         spans, rest = divmod(page, self.span)

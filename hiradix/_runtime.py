@@ -60,6 +60,8 @@ def stored_layout(layout: Layout, verify: Verify) -> Layout:
 class Runtime(Generic[AnyOwner]):
     """`pools` have the `stored_layout`."""
 
+    can_restart = True
+
     def __init__(
         self,
         pools: Pools,
@@ -83,7 +85,7 @@ class Runtime(Generic[AnyOwner]):
         """How long storage has had work, as all ranks agree. Deadlines go by it."""
         self._own_seconds, self._busy_since, self._least_tokens = 0.0, math.inf, 0
         self._unreported: list[Violation] = []
-        self.agreement.require_same(self._facts())
+        self._compare(self._facts())
         self.executor = start_executor(pools, self._shape, group, resolve, engine)
         self._start(owner, Stats())
 
@@ -99,6 +101,11 @@ class Runtime(Generic[AnyOwner]):
             self.recorder.flush()
         self._start(owner, self.planner.stats)
         self.planner.stats.restarts += 1
+
+    @property
+    def alone(self) -> bool:
+        """Whether no other cache has to decide as this one does."""
+        return self.agreement.alone
 
     @property
     def busy(self) -> bool:
@@ -211,7 +218,7 @@ class Runtime(Generic[AnyOwner]):
 
     def retire_backups_in_turn(self) -> None:
         """Freeing a backup's spills takes a while, which the later backups can hide."""
-        copies = self.planner.ledger.in_flight.values() if self.agreement.alone else ()
+        copies = self.planner.ledger.in_flight.values() if self.alone else ()
         for id_ in [copy.id for copy in copies if copy.direction == "backup"][:-1]:
             with contextlib.suppress(RuntimeError):  # The copy will report it.
                 self.executor.synchronize_backup(id_)
@@ -232,6 +239,9 @@ class Runtime(Generic[AnyOwner]):
     def _attach_to_planner(self, executor: StorageExecutor) -> None:
         span = executor.storage._span_pages(self.pools.layout)
         self.planner.attach_storage(executor.submit, span, self._least_tokens)
+
+    def _compare(self, facts: dict[str, object]) -> None:
+        self.agreement.require_same(facts)
 
     def _facts(self) -> dict[str, object]:
         """All that steers a decision of the planner."""

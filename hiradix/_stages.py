@@ -9,7 +9,7 @@ only when every stage has had the time to say.
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, fields
 from functools import partial
@@ -17,13 +17,13 @@ from typing import Any
 
 import torch.distributed as dist
 
-from hiradix._errors import CopyError, CorruptionError
+from hiradix._errors import CopyError, CorruptionError, UnsupportedError
 from hiradix._format import ALONE, PageFormat, SharedLayout, sharers_of
 from hiradix._layout import Layout
 from hiradix._plans import PLANES, Direction
 from hiradix._runtime import AnyOwner, Runtime
 from hiradix._store.pools import Pools
-from hiradix._transfer.ranks import Outcome, barrier
+from hiradix._transfer.ranks import Outcome, barrier, require_equal_facts
 from hiradix._verify.canary import Span
 
 
@@ -44,6 +44,11 @@ def host_page_bytes(layout: Layout) -> list[int]:
 
 def padded(layout: Layout, stages: Sequence[Sequence[int]]) -> Layout:
     """The layout with pages as large as the largest of all the stages' `host_page_bytes`."""
+    if len({tuple(map(bool, sizes)) for sizes in stages}) > 1:
+        raise UnsupportedError(
+            "the stages of the pipeline must have the same kinds of layers, but one has no FULL "
+            "layer, or no layer with some window or state: share the layers out in another way"
+        )
     sizes = tuple(map(max, zip(*stages, strict=True)))
     same = {field.name: getattr(layout, field.name) for field in fields(Layout)}
     return PaddedLayout(**same, sharers=sharers_of(layout), padded_bytes=sizes)
@@ -53,8 +58,11 @@ class StageRuntime(Runtime[AnyOwner]):
     """A copy ends `lag` polls after the first that saw it, which waits for it if need be.
 
     It does not pack, because each stage's pages would need another stride. A shared arena needs the
-    group of this `stage`, whose ranks do run in step.
+    group of this `stage`, whose ranks do run in step. An engine may `gather` what the stages
+    compare by its own means, and then only storage needs a `group` of all.
     """
+
+    can_restart = False  # The other stages would not hear of it.
 
     def __init__(
         self,
@@ -64,18 +72,29 @@ class StageRuntime(Runtime[AnyOwner]):
         *,
         lag: int,
         stage: dist.ProcessGroup | None = None,
+        gather: Callable[[Any], Sequence[Any]] | None = None,
         **options: Any,
     ) -> None:
+        self._lag, self._gather = lag, gather
         super().__init__(pools, owner, host_bytes, pack=False, **options)
         self._sharing = None if sharers_of(pools.layout) == ALONE else stage
         self._newest = deque([0] * (lag + 1), lag + 1)
         """The newest copy at each of the last polls."""
-        self._lag = lag
         self._votes: deque[Future[tuple[Sequence[Sequence[Outcome]], float]]] = deque()
+
+    @property
+    def alone(self) -> bool:
+        return False
 
     def detach_storage(self) -> None:
         super().detach_storage()
         self._votes.clear()
+
+    def _compare(self, facts: dict[str, object]) -> None:
+        if self._gather is None:
+            super()._compare(facts)
+        else:
+            require_equal_facts(self._gather(facts | {"lag": self._lag}))
 
     def _take_in(self, copies: bool, checks: bool) -> Any:
         self._newest.append(max(self.planner.ledger.in_flight, default=0))

@@ -88,6 +88,18 @@ class Capacity:
 
 
 @dataclass(frozen=True)
+class Fit:
+    """Whether there is room `now`, which is also its truth value, and whether there `ever` is."""
+
+    now: bool
+    ever: bool = True
+    reason: str = ""
+
+    def __bool__(self) -> bool:
+        return self.now
+
+
+@dataclass(frozen=True)
 class Match:
     """A prompt's `hit` in tokens, and how much of it needs no restore."""
 

@@ -62,10 +62,10 @@ def kv_rows(buffer, tokens, namespace=None):
 class Request:
     """A lease, and the tokens that it has been fed."""
 
-    def __init__(self, cache, tokens, namespace=None, chunk=None):
+    def __init__(self, cache, tokens, namespace=None, chunk=None, **options):
         self.cache, self.namespace = cache, namespace
         self.prompt, self.chunk = list(tokens), chunk or len(tokens)
-        self.lease = cache.acquire(tokens, namespace, chunk=chunk)
+        self.lease = cache.acquire(tokens, namespace, chunk=chunk, **options)
         self.tokens = self.prompt[: self.lease.hit]
 
     def next_chunk(self):

@@ -9,7 +9,8 @@ import torch
 from transformers import Cache
 
 from hiradix._cli.demo_models import Subject
-from hiradix.integrations.transformers._generation import CACHE_ARGUMENT, DEFAULT_CHUNK
+from hiradix.integrations.transformers._generation import DEFAULT_CHUNK
+from hiradix.integrations.transformers._request import CACHE_ARGUMENT
 
 ROUNDING_MARGIN = 4
 """A run's rounding and the measured one are two draws of the same noise, so they differ."""

@@ -3,7 +3,9 @@
 A request has one life, whoever owns the device pages:
 
     (expect) ─▶ match ─▶ (hold) ─▶ restore ─▶ admit ─▶ publish, snapshot, slide ... ─▶ finish
-    ─▶ release
+    ─▶ release ─▶ (expect_again)
+
+A `fork` begins a life in the middle, where another request is.
 
 Positions are in pages, and lists by component, unless a name says tokens. Each copy plan goes to
 `submit` as it is made, and its result comes back through `retire`. The same calls and results
@@ -17,7 +19,7 @@ from typing import Generic, TypeVar
 
 from hiradix._errors import CopyError, HiradixError
 from hiradix._format import ALONE, sharers_of
-from hiradix._keys import Key
+from hiradix._keys import Key, Namespace
 from hiradix._layout import Layout
 from hiradix._planner.copies import Ledger
 from hiradix._planner.holds import Holds
@@ -176,6 +178,16 @@ class Planner(Generic[AnyOwner]):
         self.owner.admitted(request)
 
     @operation
+    def fork(self, request: Request, fork: Request) -> None:
+        """Admit `fork`, a new record, with the admitted request's hold. It is not counted."""
+        hold, fork.key = request.hold, request.key.copy()
+        self._move(fork, Hold(hold.tip, hold.starts, hold.hints))
+        fork.admitted, fork.prompt_tokens, fork.since = True, request.prompt_tokens, request.since
+        fork.resumes, fork.snapshots, fork.saved = request.resumes, request.snapshots, request.saved
+        fork.offered, fork.checked = request.offered, request.checked
+        self.policy.forked(request, fork)
+
+    @operation
     def publish(self, request: Request, pages: PageTables) -> None:
         """Give the tree the pages that the admitted request has computed, and hold them too.
 
@@ -242,6 +254,13 @@ class Planner(Generic[AnyOwner]):
                     self.forget(request)
                 self.holds.release(request.hold)
 
+    @operation
+    def expect_again(self, request: Request) -> None:
+        """`expect`, for a preempted request, in the operation that has released it."""
+        tip = request.hold.tip
+        if not tip.dead and (end := self.radix.resumable(tip.ancestry(), tip.end)):
+            self.holds.expect(self.radix.cut(tip, end))
+
     def forget(self, name: Hashable) -> None:
         """The request of this name, if one was admitted, will not come again."""
         if self.recorder:
@@ -271,14 +290,18 @@ class Planner(Generic[AnyOwner]):
         self.residency.evict_host(size)
 
     @operation
-    def flush(self) -> None:
-        """Empty both tiers. Requests keep their pages, but what they publish is never matched."""
-        if self.recorder:
+    def flush(self, namespace: Namespace | None = None) -> None:
+        """Empty both tiers, or drop what the namespace covers.
+
+        Its requests keep their pages, but what they publish is never matched.
+        """
+        if self.recorder and not namespace:
             self.recorder.flush()
         if self.storage:
-            self.storage.flush()
-        for root in list(self.radix.roots.values()):
-            self.residency.discard(root)
+            self.storage.flush(namespace)
+        for label, root in list(self.radix.roots.items()):
+            if not namespace or namespace._covers(label):
+                self.residency.discard(root)
 
     def capacity(self) -> Capacity:
         arena, evictable = self.residency.arena, self.radix.order.host.weight

@@ -16,6 +16,9 @@ from hiradix._planner.owners.own import OwnOwner, PagedRequest
 from hiradix._planner.request import NotYet
 from hiradix._tree.node import Part
 
+Growth = Sequence[tuple[PagedRequest, int]]
+"""Requests, each with the page at which its step ends."""
+
 
 class Admission:
     def __init__(self, planner: Planner[OwnOwner]) -> None:
@@ -35,6 +38,15 @@ class Admission:
                     f"and the device pool has {pool}" + (": use a smaller chunk" if smaller else "")
                 )
 
+    def require_room_to_end(self, end: int, chunk: int) -> None:
+        """The pools must be able to take a request to token `end`, wherever it is resumed."""
+        for c, (rule, pool) in enumerate(zip(self._rules, self._pools, strict=True)):
+            if (pages := rule.most_pages(0, end, chunk)) > pool:
+                raise NeverFitsError(
+                    f"with its answer the request may need {pages} "
+                    f"{self._layout.components[c].name!r} pages, and the device pool has {pool}"
+                )
+
     def for_request(self, request: PagedRequest) -> NotYet | None:
         """Why it could not finish its prompt beside those that were admitted before it."""
         promises = self._promises()
@@ -44,8 +56,32 @@ class Admission:
         demand[FULL] = 0
         return self._owner.lack(demand)
 
-    def for_step(self, growing: Sequence[tuple[PagedRequest, int]]) -> NotYet | None:
+    def for_step(self, growing: Growth) -> NotYet | None:
+        """Why the requests cannot have pages up to their ends. Changes nothing."""
+        return self._lack(self._demand(growing)[1])
+
+    def grow(self, growing: Growth) -> NotYet | None:
         """Give each request pages up to its end: all or nothing."""
+        owner, (demand, needed) = self._owner, self._demand(growing)
+        if owner.lack(needed):
+            if refusal := self._lack(needed):
+                return refusal
+            for request in owner.running:
+                firsts = self._layout.first_pages(request.length)
+                owner.holds.slide(request.hold, firsts, exactly=True)
+        owner.make_room(demand)
+        for request, end in growing:
+            owner.grow(request, [end] * len(demand))
+        owner.backups.top_up_reserve()
+        return None
+
+    def _lack(self, needed: Sequence[int]) -> NotYet | None:
+        refusal = self._owner.lack(needed)
+        rest = (pages - self._behind_windows(c) for c, pages in enumerate(needed))
+        return refusal if refusal and self._owner.lack(list(rest)) else None
+
+    def _demand(self, growing: Growth) -> tuple[list[int], list[int]]:
+        """The pages that a step takes, and those that must be available for that."""
         owner, components = self._owner, self._layout._paged
         demand = [sum([max(0, end - r.ends[c]) for r, end in growing]) for c in components]
         needed = demand.copy()
@@ -58,19 +94,11 @@ class Admission:
                 )
                 if beyond:
                     needed[c] = beyond + sum(pages[c] for pages in promises.values())
-        if refusal := owner.lack(needed):
-            if owner.lack([pages - self._behind_windows(c) for c, pages in enumerate(needed)]):
-                return refusal
-            for request in owner.running:
-                firsts = self._layout.first_pages(request.length)
-                owner.holds.slide(request.hold, firsts, exactly=True)
-        owner.make_room(demand)
-        for request, end in growing:
-            owner.grow(request, [end] * len(demand))
-        owner.backups.top_up_reserve()
-        return None
+        return demand, needed
 
     def _most(self, request: PagedRequest) -> list[int]:
+        if request.length >= request.prompt_tokens:  # A fork, which copies a page that is begun.
+            return [bool(request.length % self._layout.page_size)] * len(self._pools)
         span = (request.length, request.prompt_tokens, request.chunk)
         rules = zip(self._rules, self._pools, strict=True)
         return [min(rule.most_pages(*span), pool) for rule, pool in rules]

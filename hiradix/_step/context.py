@@ -11,9 +11,18 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any, TypeVar
 
-from hiradix._errors import ClosedError, CorruptionError, HiradixError, ReentryError, RestartError
+from hiradix._errors import (
+    CacheFullError,
+    ClosedError,
+    CorruptionError,
+    HiradixError,
+    ReentryError,
+    RestartError,
+)
+from hiradix._gpu import on_device
 from hiradix._layout import Layout
 from hiradix._planner.owners.own import OwnOwner
+from hiradix._planner.request import NotYet
 from hiradix._runtime import Runtime
 from hiradix._step.requests import LeasedRequest, Requests
 from hiradix._step.write import Writer
@@ -29,7 +38,7 @@ class Context:
     """Calls run one at a time and whole, whatever threads, finalizers and signals do."""
 
     def __init__(self, layout: Layout, runtime: Runtime[OwnOwner]) -> None:
-        self.layout, self.stats, self.alone = layout, runtime.planner.stats, runtime.agreement.alone
+        self.layout, self.stats, self.alone = layout, runtime.planner.stats, runtime.alone
         self.closed = False
         self._memory: tuple[Runtime[OwnOwner], Writer, Writer] | None = (
             runtime,
@@ -92,11 +101,23 @@ class Context:
         if not self.closed:
             self.runtime.poll(report=False)
 
-    def release(self, request: LeasedRequest) -> None:
+    def release(self, request: LeasedRequest, preempted: bool = False) -> None:
         if not request.released and not self.closed:
             if request.batch is not None:  # Its forward may be queued.
                 self.runtime.executor.mark()
-            self.requests.release(request)
+            self.requests.release(request, preempted)
+        elif request.preempted and not preempted:  # It was aborted while it waited.
+            self.requests.planner.forget(request.name)
+
+    def fork(self, request: LeasedRequest, fork: LeasedRequest) -> None:
+        pools, executor = self.runtime.pools, self.runtime.executor
+        if isinstance(copies := self.requests.fork(request, fork), NotYet):
+            raise CacheFullError(copies.reason)
+        if copies:  # Like a step, they follow the earlier steps and any backup of their targets.
+            executor.join_users()
+            executor.wait(0, self.requests.planner.ledger.fence)
+            on_device(pools.device, partial(pools.copy_pages, copies))
+            executor.mark()
 
     def close(self) -> None:
         if self._memory is None:
@@ -147,6 +168,12 @@ class Context:
     def _restart(self) -> None:
         """An operation was cut short. Until the last line has run, the next call does it again."""
         runtime, old = self.runtime, self.requests
+        if not runtime.can_restart:
+            error = RestartError("this stage's cache has closed, because a call was cut short")
+            logger.error("hiradix: %s. Make the caches of all stages anew.", error)
+            old.abandon(str(error), error)
+            self.closed = True
+            return
         error = RestartError(
             "the cache has started empty, because a call was cut short on this rank or another"
         )

@@ -19,12 +19,13 @@ from hiradix._errors import (
 from hiradix._keys import Key, Tokens, require_valid
 from hiradix._layout import FULL, Layout
 from hiradix._planner.contract import Planner
-from hiradix._planner.owners.own import OwnOwner, PagedRequest
+from hiradix._planner.owners.own import OwnOwner, PageCopy, PagedRequest
 from hiradix._planner.owners.state_slots import SLOTS, StateSlots
 from hiradix._planner.request import NotYet
 from hiradix._planner.scope import operation
 from hiradix._plans import Handles
-from hiradix._step.admission import Admission
+from hiradix._step.admission import Admission, Growth
+from hiradix._step.naming import Names, named
 from hiradix._tree.node import NO_HINTS, NOWHERE, Hints, Hold
 from hiradix._tree.radix import Lookup
 from hiradix._units import whole_number
@@ -37,7 +38,8 @@ class LeasedRequest(PagedRequest):
         super().__init__(key, found, hints, length, chunk)
         self.generated: list[int] = []  # Committed tokens that `key` does not have yet.
         self.batch: Batch | None = None
-        self.released = False
+        self.released = self.preempted = False
+        self.name: object = None  # For the recorder. It passes to the life after a preemption.
 
     def next_snapshot(self, layout: Layout) -> int:
         """The length at which its next step should end: a wanted one, or a page of its answer."""
@@ -84,11 +86,13 @@ class Requests:
         self.stride = max(1, min([_MAX_STRIDE, *windows]) // size) * size
         """Decoded tokens enter the tree this many at a time: a node for each would be slow."""
 
-    def match(self, key: Key, chunk: int | None, hints: Hints = NO_HINTS) -> LeasedRequest:
+    def match(
+        self, key: Key, chunk: int | None, hints: Hints = NO_HINTS, max_hit: int | None = None
+    ) -> LeasedRequest:
         """A request for `admit`. Changes nothing."""
         if not (tokens := len(key.tokens)):
             raise InvalidArgumentError("the prompt is empty")
-        found = checked_match(self.planner, key)
+        found = checked_match(self.planner, key, max_hit)
         hit = found.hit * self.layout.page_size
         chunk = tokens if chunk is None else whole_number(chunk, "chunk", 1)
         self._admission.require_fit(hit, tokens, chunk)
@@ -99,16 +103,23 @@ class Requests:
                 self._admission.require_fit(start, end, chunk)
         return LeasedRequest(key, found, hints, hit, chunk)
 
+    def shortage(self, request: LeasedRequest, answer: int) -> NotYet | None:
+        """Why `admit` would refuse it, apart from copies that it can wait for. Changes nothing."""
+        if answer:
+            self._admission.require_room_to_end(request.prompt_tokens + answer, request.chunk)
+        extra = self._first_pages(request)[1]
+        return self._admission.for_request(request) or self.owner.shortage(request.found, extra)
+
     @operation
-    def admit(self, request: LeasedRequest) -> NotYet | None:
+    def admit(self, request: LeasedRequest, resumed: LeasedRequest | None = None) -> NotYet | None:
         """Reserve the hit, FULL pages for the prompt, SWA pages for its first chunk, and slots."""
-        layout, hit, tokens = self.layout, request.length, request.prompt_tokens
-        ends = [layout.pages_for(min(tokens, hit + request.chunk))] * len(layout._paged)
-        ends[FULL] = layout.pages_for(tokens)
-        extra = [end - request.found.hit for end in ends] + [SLOTS] * len(layout._states)
+        hit, (ends, extra) = request.length, self._first_pages(request)
         if refusal := self._admission.for_request(request) or self.planner.restore(request, extra):
             return refusal
-        self.planner.admit(request)
+        request.name = object()
+        if resumed is not None:
+            request.name, resumed.name = resumed.name, None
+        self.planner.admit(request, resumed is not None, None, request.name)
         # Only the canary, storage and the recorder read the hit's tokens again.
         reread = self.seal or self.planner.storage or self.planner.recorder
         request.key.own_tokens(0 if reread else hit)
@@ -117,13 +128,49 @@ class Requests:
         self.owner.backups.top_up_reserve()
         return None
 
+    def new_fork(self, request: LeasedRequest) -> LeasedRequest:
+        """A request for `fork`. Changes nothing."""
+        self.require_usable(request)
+        if request.batch is not None and request.batch.stale is None:
+            raise InvalidArgumentError("the lease is in an open step: commit or cancel that first")
+        fork = LeasedRequest(
+            request.key, request.found, request.hold.hints, request.length, request.chunk
+        )
+        fork.prompt_tokens = request.prompt_tokens
+        return fork
+
+    @operation
+    def fork(self, request: LeasedRequest, fork: LeasedRequest) -> list[PageCopy] | NotYet:
+        """Admit the fork beside the request. What they cannot share has yet to be copied."""
+        ends, extra = self._first_pages(fork)
+        if refusal := self._admission.for_request(fork) or self.owner.lack(extra):
+            return refusal
+        self._publish_pages(request)
+        self.planner.fork(request, fork)
+        self.owner.make_room(extra)
+        self.owner.begin(fork, ends)
+        self.live[fork] = None
+        self.owner.backups.top_up_reserve()
+        return self.owner.copies_for(request, fork)
+
     def prepare(
         self, requests: Sequence[LeasedRequest], tokens: Tokens, counts: Sequence[int]
     ) -> Batch | NotYet:
         """Reserve pages for `counts[i]` more tokens of each request: all or nothing."""
+        growing = self._growth(requests, tokens, counts)
+        return self._open(Batch(requests, tokens, counts, [r.length for r in requests]), growing)
+
+    def step_shortage(
+        self, requests: Sequence[LeasedRequest], tokens: Tokens, counts: Sequence[int]
+    ) -> NotYet | None:
+        """Why `prepare` would refuse. Changes nothing."""
+        return self._admission.for_step(self._growth(requests, tokens, counts))
+
+    def _growth(
+        self, requests: Sequence[LeasedRequest], tokens: Tokens, counts: Sequence[int]
+    ) -> Growth:
         if len(set(requests)) < len(requests):
             raise InvalidArgumentError("a lease appears twice in the batch")
-        starts = [request.length for request in requests]
         live, growing, offset = self.live, [], 0
         for request, count in zip(requests, counts, strict=True):
             start = request.length
@@ -135,7 +182,7 @@ class Requests:
                 self._admission.require_fit(start, start + count, count)
                 growing.append((request, self.layout.pages_for(start + count)))
             offset += count
-        return self._open(Batch(requests, tokens, counts, starts), growing)
+        return growing
 
     def check_commit(
         self, batch: Batch, accepted: Sequence[int] | None, rewound: bool = False
@@ -159,10 +206,23 @@ class Requests:
             )
         return taken
 
+    def check_names(self, batch: Batch, taken: Sequence[int], names: Names | None) -> Tokens:
+        """The batch's tokens, with the real ids of those that are taken."""
+        tokens, offset = named(batch.tokens, batch.counts, taken, names), 0
+        if names is None:
+            return tokens
+        for request, count, kept in zip(batch.requests, batch.counts, taken, strict=True):
+            if kept and request.length < request.prompt_tokens:
+                self._check_tokens(request, tokens[offset : offset + kept])
+            offset += count
+        return tokens
+
     @operation
-    def commit(self, batch: Batch, accepted: Sequence[int]) -> None:
+    def commit(self, batch: Batch, accepted: Sequence[int], tokens: Tokens | None = None) -> None:
         """Keep the first `accepted[i]` tokens of each request, and roll the rest back."""
         batch.stale = "it has ended"
+        if tokens is not None:
+            batch.tokens = tokens
         if self.layout._states:
             self._advance_states(batch, accepted)
         if accepted is batch.counts and len(batch.tokens) == len(batch.requests):
@@ -174,9 +234,9 @@ class Requests:
         self.end_aborted()
 
     @operation
-    def release(self, request: LeasedRequest) -> None:
+    def release(self, request: LeasedRequest, preempted: bool = False) -> None:
         """Cache what was committed and free the rest, as soon as no open step needs it."""
-        request.released = True
+        request.released, request.preempted = True, preempted
         if (batch := request.batch) is not None and batch.deserted:
             batch.stale = batch.stale or "its leases were released"
         # Not only its own: a step that was cut short is unknown to some of its requests.
@@ -234,11 +294,15 @@ class Requests:
             self.owner.backups.back_up_offers()
             self.owner.end(request)
             self.planner.release(request)
+            if request.preempted:
+                self.planner.expect_again(request)
+            else:
+                self.planner.forget(request.name)
             self._aborted.remove(request)
 
     @operation
-    def _open(self, batch: Batch, growing: Sequence[tuple[LeasedRequest, int]]) -> Batch | NotYet:
-        if growing and (refusal := self._admission.for_step(growing)):
+    def _open(self, batch: Batch, growing: Growth) -> Batch | NotYet:
+        if growing and (refusal := self._admission.grow(growing)):
             return refusal
         for request in batch.requests:
             if request.batch is not None:
@@ -292,7 +356,24 @@ class Requests:
                 f"the lease has {start} tokens, so the step must go on with prompt[{start}:]"
             )
 
+    def _first_pages(self, request: LeasedRequest) -> tuple[list[int], list[int]]:
+        """Where the pages end with which it starts, and how many pages and slots are its own."""
+        layout, start = self.layout, request.length
+        tokens = max(start, request.prompt_tokens)
+        ends = [layout.pages_for(min(tokens, start + request.chunk))] * len(layout._paged)
+        ends[FULL] = layout.pages_for(tokens)
+        shared = start // layout.page_size
+        return ends, [end - shared for end in ends] + [SLOTS] * len(layout._states)
+
     def _publish(self, request: LeasedRequest, *, last: bool = False) -> None:
+        # First, so that the state which it came from can make room for the new one.
+        self._publish_pages(request)
+        for slots in request.states:
+            # Of an answer's states, only the last is of use.
+            if slots.saved and (last or request.length <= request.prompt_tokens):
+                self._snapshot(request, slots, replace_slot=not last)
+
+    def _publish_pages(self, request: LeasedRequest) -> None:
         """Put the computed whole pages in the tree, and unlock SWA pages behind the window."""
         if request.generated:
             request.key.extend(request.generated)
@@ -305,12 +386,7 @@ class Requests:
                     self.seal(c, request.key, start, handles)
             self.planner.publish(request, pages)
             request.hold.full_pages(start, out=request.pages[start:end])
-        # First, so that the state which it came from can make room for the new one.
         self.planner.slide(request, request.length)
-        for slots in request.states:
-            # Of an answer's states, only the last is of use.
-            if slots.saved and (last or request.length <= request.prompt_tokens):
-                self._snapshot(request, slots, replace_slot=not last)
 
     def _snapshot(self, request: LeasedRequest, slots: StateSlots, *, replace_slot: bool) -> None:
         """Give the tree the saved slot. Without another to take its place, it stays saved."""
@@ -327,8 +403,10 @@ class Requests:
         slots.saved = 0
 
 
-def checked_match(planner: Planner[OwnOwner], key: Key) -> Lookup:
-    found = planner.match(key)
+def checked_match(planner: Planner[OwnOwner], key: Key, max_hit: int | None) -> Lookup:
+    if max_hit is not None:
+        max_hit = min(whole_number(max_hit, "max_hit"), max(len(key.tokens) - 1, 0))
+    found = planner.match(key, max_hit)
     # The others equal tokens that were checked.
     require_valid(key.tokens, found.seen * planner.layout.page_size)
     return found

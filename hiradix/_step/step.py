@@ -16,6 +16,7 @@ from hiradix._gpu import current_stream, is_capturing, on_device, refuse_capture
 from hiradix._native import upload
 from hiradix._step.context import Context
 from hiradix._step.fields import Fields
+from hiradix._step.naming import Names
 from hiradix._step.requests import Batch
 from hiradix._step.write import Writer
 from hiradix._verify.canary import Canary, Span
@@ -196,15 +197,24 @@ class Step:
             view._state_slots = self._state_slots[..., :requests]
         return view
 
-    def commit(self, accepted: Sequence[int] | None = None, *, rewound: bool = False) -> None:
+    def commit(
+        self,
+        accepted: Sequence[int] | None = None,
+        *,
+        tokens: Names | None = None,
+        rewound: bool = False,
+    ) -> None:
         """End the step, once its forward is queued. Other requests can then hit its tokens.
 
         With `accepted`, lease i keeps only its first `accepted[i]` tokens of this step. If that is
         some but not all, `rewound` must confirm that its target holds the state after them.
+
+        `tokens[i]` are the ids of the tokens that lease i keeps, if the step was prepared with
+        placeholders or their KV has been moved. None leaves that lease's ids as they were.
         """
         if not isinstance(rewound, bool):
             raise InvalidArgumentError(f"rewound must be True or False, got {rewound!r}")
-        self._context.call(self._commit, accepted, rewound)
+        self._context.call(self._commit, accepted, tokens, rewound)
 
     def cancel(self) -> None:
         """End the step and keep none of it. Does nothing if the step has ended."""
@@ -247,17 +257,18 @@ class Step:
         writer.write(layer, tensors, self._state_slots[:, 2], fields.real_tokens)
         self._progress.written_states.add(layer)
 
-    def _commit(self, accepted: Sequence[int] | None, rewound: bool) -> None:
+    def _commit(self, accepted: Sequence[int] | None, names: Names | None, rewound: bool) -> None:
         context = self._context
         refuse_capture(self._executor.device, "committing a step")
         taken = context.requests.check_commit(self._batch, accepted, rewound)
+        tokens = context.requests.check_names(self._batch, taken, names)
         if not self._fixed:  # A replayed graph writes without passing through here.
             self._require_written(any(taken))
         self._wait(noted=False)
         if (canary := context.runtime.canary) is not None:
             on_device(self._executor.device, lambda: self._check(canary))
         self._executor.mark()
-        context.requests.commit(self._batch, taken)
+        context.requests.commit(self._batch, taken, tokens)
 
     def _require_written(self, keeps_tokens: bool) -> None:
         """Otherwise its pages and slots still hold what whoever had them last has left."""

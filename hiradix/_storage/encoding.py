@@ -62,7 +62,9 @@ def fingerprint(model: str, layout: Layout, shard: Shard, *, pack: bool) -> byte
 
 
 def name_of(fingerprint: bytes, item: Object) -> str:
-    return hashlib.sha256(fingerprint + item.digest + struct.pack("<3q", *item[:3])).hexdigest()
+    """It ends in the tags, by which a store finds all objects of a tenant or an adapter."""
+    digits = hashlib.sha256(fingerprint + item.digest + struct.pack("<3q", *item[:3])).hexdigest()
+    return digits[: -len(item.tags)] + item.tags
 
 
 class Slices(NamedTuple):

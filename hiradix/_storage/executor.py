@@ -103,6 +103,23 @@ class StorageExecutor:
             self.workers.start("other", partial(function, self.store)), seconds
         )
 
+    def delete(self, tags: str, end_writes: Callable[[], None]) -> None:
+        """Delete the objects with these tags, after `end_writes` and the writes in flight.
+
+        Unless that succeeds, storage is off, as the objects must not be read again.
+        """
+        fingerprint, self._fingerprint = self._fingerprint, None
+        end_writes()
+        lane, seconds = self._lanes["write"], max(self.storage.close_timeout, self.storage.timeout)
+        writes = [future for job in lane.jobs for future in job.futures]
+        deadline = self.workers.now() + seconds
+        while lane.running or not all(write.done() for write in writes):
+            if self.workers.now() > deadline:
+                raise StorageError(f"a write to the store {self.storage._place!r} hangs")
+            self.workers.pause()
+        self.call(lambda store: store.clear(tags), seconds)
+        self._fingerprint = fingerprint
+
     def warn_of_problems(self) -> None:
         try:
             problems = self.call(lambda store: store.problems(), self.storage.timeout)

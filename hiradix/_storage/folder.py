@@ -88,8 +88,10 @@ class Folder(Store):
             for name in names:
                 self._remove(ledger, name)
 
-    def clear(self) -> None:
-        self.delete([name for (name,) in self._ledger().execute("SELECT name FROM objects")])
+    def clear(self, ending: str = "") -> None:
+        self._follow()
+        rows = self._ledger().execute("SELECT name FROM objects WHERE name GLOB ?", ("*" + ending,))
+        self.delete([name for (name,) in rows])
 
     def problems(self) -> list[str]:
         budget, used = self._ledger().execute("SELECT * FROM totals").fetchone()

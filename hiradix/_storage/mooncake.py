@@ -72,8 +72,9 @@ class Mooncake(Store):
     def delete(self, names: Sequence[str]) -> None:
         _checked(self._client().batch_remove(_keys(names), force=True), _MISSING, _INCOMPLETE)
 
-    def clear(self) -> None:
-        _checked([self._client().remove_by_regex(f"^{_PREFIX}.*", force=True)])
+    def clear(self, ending: str = "") -> None:
+        pattern = f"^{_PREFIX}.*{ending.replace('?', '.')}$"
+        _checked([self._client().remove_by_regex(pattern, force=True)])
 
     def problems(self) -> list[str]:
         self.exists(["0" * 64])

@@ -62,8 +62,8 @@ class Store(ABC):
     def delete(self, names: Sequence[str]) -> None: ...
 
     @abstractmethod
-    def clear(self) -> None:
-        """Delete all of hiradix's objects, and nothing else."""
+    def clear(self, ending: str = "") -> None:
+        """Delete hiradix's objects whose names have this ending, in which `?` is any digit."""
 
     @abstractmethod
     def problems(self) -> list[str]:

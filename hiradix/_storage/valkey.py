@@ -55,8 +55,8 @@ class Valkey(Store):
     def delete(self, names: Sequence[str]) -> None:
         self._client.unlink(*(_PREFIX + name for name in names))
 
-    def clear(self) -> None:
-        keys = self._client.scan_iter(match=_PREFIX + "*", count=1000)
+    def clear(self, ending: str = "") -> None:
+        keys = self._client.scan_iter(match=f"{_PREFIX}*{ending}", count=1000)
         while batch := list(islice(keys, 1000)):
             self._client.unlink(*batch)
 

@@ -93,6 +93,13 @@ class Pools:
             pages.append(counts[0] - 1 if counts else virtual_pages)
         return cls(layout, device, pages, paged)
 
+    def copy_pages(self, copies: Sequence[tuple[int, int, int]]) -> None:
+        """On the current stream. Each is a component, a source and a target."""
+        with torch.inference_mode():  # An engine's tensors may have been made in that mode.
+            for component, source, target in copies:
+                for raw in self.raw[component]:
+                    raw[target].copy_(raw[source])
+
     @cached_property
     def tables(self) -> list[torch.Tensor]:
         """For each component, its buffers as the kernels' `BufferRef` records."""

@@ -61,7 +61,10 @@ def gather(group: dist.ProcessGroup, ours: object) -> list[Any]:
 
 def require_same(group: dist.ProcessGroup, facts: Mapping[str, object]) -> None:
     """A collective call. Every rank raises the same error, which names the first difference."""
-    ranks = gather(group, facts)
+    require_equal_facts(gather(group, facts))
+
+
+def require_equal_facts(ranks: Sequence[Mapping[str, object]]) -> None:
     for name, first in ranks[0].items():
         for rank, theirs in enumerate(ranks):
             if theirs[name] != first:

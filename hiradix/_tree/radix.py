@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Hashable, Iterable, Sequence
 from itertools import count, zip_longest
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -35,7 +35,7 @@ class Radix:
     def __init__(self, layout: Layout) -> None:
         self.layout = layout
         self.order = EvictionOrder(len(layout.components))
-        self.roots: dict[Hashable, Node] = {}
+        self.roots: dict[Any, Node] = {}
         self._serials = count()
         self._page_bytes = layout.page_size * TOKEN_BYTES
 

@@ -64,7 +64,7 @@ class Driver(ABC, Generic[C, F]):
         """Whether a new cache must take this one's place after the rule."""
         self.disturbed = False
         """Whether a call that was put off may have changed the tally since the call under test."""
-        self._committed = self.bed.shelf.committed if setup.span else set()
+        self._committed = self.bed.shelf.committed if setup.span else {}
         self._counts: Counter[str] = Counter()
         self._alarms = self._arrivals = 0
 
@@ -156,14 +156,15 @@ class Driver(ABC, Generic[C, F]):
         return self.cache.capacity(), stats, clients, self.bed.plans_hash
 
     def expect(
-        self, prompt: list[int], namespace: Namespace, local: int = 0
+        self, prompt: list[int], namespace: Namespace, local: int = 0, most: int | None = None
     ) -> tuple[Match, list[int]]:
         """The match that the resident pages allow, and the pages that its restore must move.
 
-        The engine needs none of the first `local` pages.
+        The engine needs none of the first `local` pages, and wants at `most` so many tokens.
         """
         size, tiers = self.size, self.internals.tiers(prompt, namespace)
-        hit = oracle.longest_hit(tiers, self.components, size, (len(prompt) - 1) // size, ABSENT)
+        limit = min(len(prompt) - 1, len(prompt) if most is None else most) // size
+        hit = oracle.longest_hit(tiers, self.components, size, limit, ABSENT)
         on_device = oracle.longest_hit(tiers, self.components, size, hit, ABSENT + ON_HOST)
         if hit:
             prefix = int(oracle.prefixes(prompt[: hit * size], namespace)[-1])
@@ -275,7 +276,8 @@ class Driver(ABC, Generic[C, F]):
             start = len(client.tokens)
             client.tokens += new if accepted is None else new[: accepted[i]]
             if not client.flushed:
-                self._committed.update(forward.prefixes[i][start : len(client.tokens)].tolist())
+                kept = forward.prefixes[i][start : len(client.tokens)].tolist()
+                self._committed.update(dict.fromkeys(kept, client.namespace))
 
     def _count_request(self, prompt: list[int], match: Match) -> None:
         hits = {"hit_device": match.device_hit, "hit_host": match.host_hit}

@@ -18,6 +18,7 @@ from hiradix._errors import (
     StaleStepError,
     Violation,
 )
+from hiradix._keys import PLACEHOLDER
 from hiradix._layout import Buffer, Component
 from hiradix.testing._driver import Driver
 from hiradix.testing._host_only_driver import BlockClient, HostOnlyDriver
@@ -45,6 +46,9 @@ def bad_arguments(driver: OwnDriver) -> Iterator[BadCall]:
     yield "a float token", invalid, partial(cache.match, [1.5])
     yield "a text as namespace", invalid, partial(cache.acquire, [1], "salt")
     yield "a chunk of 0", invalid, partial(cache.acquire, [1], chunk=0)
+    yield "a negative max_hit", invalid, partial(cache.acquire, [1], max_hit=-1)
+    yield "resuming no lease", invalid, partial(cache.acquire, [1], resume=1)
+    yield "flushing a text", invalid, partial(cache.flush, namespace="salt")
     yield "a batch without leases", invalid, partial(cache.prepare, [([1], [1])])
     yield "an unknown component", LayoutError, partial(cache.evict_device, 1, "no such name")
     yield "a negative eviction", invalid, partial(cache.evict_device, -1)
@@ -110,6 +114,12 @@ def bad_steps(driver: OwnDriver) -> Iterator[BadCall]:
             write = step.write_states if component.state else step.write
             yield "a write without tensors", LayoutError, partial(write, component.buffers[0].layer)
         if all(client.lease.error is None for client in forward.clients):
+            pairs = zip(forward.clients, forward.given, strict=True)
+            if any(client in driver.clients and PLACEHOLDER in ids for client, ids in pairs):
+                yield "keeping a placeholder", invalid, step.commit
+            yield "ids for no lease", invalid, partial(step.commit, tokens=[])
+            for client in set(forward.clients).intersection(driver.clients[:1]):
+                yield "a fork in a step", invalid, client.lease.fork
             too_many = [len(new) + 1 for new in forward.news]
             yield "accepting too many tokens", invalid, partial(step.commit, too_many)
             yield "accepting for no lease", invalid, partial(step.commit, [])

@@ -25,6 +25,7 @@ from hiradix.testing._own_driver import OwnDriver
 from hiradix.testing._prompts import TOKENS, Prompts, pick
 from hiradix.testing._ranks import Ranks
 from hiradix.testing._setups import Setup
+from hiradix.testing._step_model import LeaseClient
 from hiradix.testing._store import FaultyStore, Shelf
 from hiradix.testing._testbed import Testbed
 
@@ -138,10 +139,17 @@ class Harness:
         most = min(self.setup.pages[c] for c in self.setup.layout._paged) * self._driver.size
         hints = pick(_HINTS, chunk)[0]
         arrival = Arrival(tokens, namespace, chunk % (most + 1) or None, hints, name=object())
+        if self.setup.owner == "own" and chunk % 13 == 12:
+            arrival = arrival._replace(max_hit=chunk // 13 % (len(tokens) + 1))
         client: Client | None = self._driver.acquire(arrival)
         if client is not None:
             self._history.remember(tokens, namespace)
         return client
+
+    def _fork(self, client: Client) -> Client | None:
+        if len(self._driver.clients) == MAX_CLIENTS:
+            self._release(next(other for other in self._driver.clients if other is not client))
+        return self._own.fork(cast(LeaseClient, client))
 
     def _serve(self, client: Client | None, answer: int, draft: int, **options: int) -> None:
         while client is not None and client in self._driver.clients:
@@ -173,6 +181,7 @@ class Harness:
             extra = draft + (not rest) if len(rest) <= chunk else 0
             news.append(rest[:chunk] + [TOKENS[token]] * extra)
         habits = Habits(Style(style), **{name: bool(value) for name, value in flags.items()})
+        habits = habits._replace(late=(token + draft + style) % 3)
         return self._driver.prepare(clients, news, habits) if clients else None
 
     def _target(self, call: int, which: int, **options: int) -> Target | None:
@@ -193,6 +202,8 @@ class Harness:
             return Target(cache.prepare, lambda: self._prepare(batch, which % 3, **options))
         if name == "release" and batch:
             return Target(Lease.release, lambda: self._release(batch[0]))
+        if name == "fork":
+            return Target(Lease.fork, partial(self._fork, batch[0])) if batch else None
         if name in ("commit", "cancel", "write", "release"):
             if not driver.open:
                 self._prepare(batch, which % 3, **options)

@@ -102,7 +102,8 @@ class HostOnlyDriver(Driver[BlockClient, TableForward[BlockClient]]):
             # What follows the prompt, or the one token that was sampled, is a draft.
             known = client.prompt if client.prefilling else client.tokens + new[:1]
             if not client.flushed:
-                self._committed.update(prefixes[len(client.tokens) : len(known)].tolist())
+                new = prefixes[len(client.tokens) : len(known)].tolist()
+                self._committed.update(dict.fromkeys(new, client.namespace))
             client.computing, free = True, self.cache.capacity().host.free
             self.cache.save(client.ticket, known, end)
             if client.prefilling:

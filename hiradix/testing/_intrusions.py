@@ -24,6 +24,7 @@ TARGETS = (
     *("acquire", "prepare", "commit", "release") * 3,
     *("cancel", "write", "evict_device", "evict_host", "backup", "flush", "synchronize"),
     "prefetch",
+    "fork",
 )
 _TESTING = os.path.dirname(__file__)
 _PACKAGE = os.path.dirname(_TESTING)

@@ -27,6 +27,7 @@ from hiradix.testing._storage_rules import StorageRules
 
 _DIRECTIONS: tuple[Direction, ...] = ("backup", "restore")
 _LINE = (*range(40), *range(0, 200, 3), *range(0, 1200, 7))  # Calls run 20 to 2,000 lines.
+_FLUSHED = (Namespace(), Namespace(), Namespace("x"), Namespace(None, "x"), Namespace("x", "x"))
 _TARGET = STEP | {"call": range(len(intrusions.TARGETS)), "which": ANY, "line": _LINE}
 _FORWARD = STEP | {"first": range(MAX_CLIENTS), "more": (0, 0, 1, 2, 3), "draft": (0, 0, 1, 2, 6)}
 
@@ -155,6 +156,15 @@ class Machine(StorageRules):
             tokens = client.prompt if client.prefilling else [*client.tokens, TOKENS[token]]
             self._driver.acquire(client.arrival._replace(prompt=tokens, again=True))
 
+    @rule(2.5, _has_leases, lease=range(MAX_CLIENTS), rounds=(0, 1, 3), **STEP)
+    def fork(self, lease: int, rounds: int, token: int, **options: int) -> None:
+        """A request branches, and the two go on with different tokens."""
+        for client in pick(self._driver.clients, lease):
+            pair = [client, self._fork(client)]
+            for turn in range(2 * rounds):
+                if (ours := pair[(turn + lease) % 2]) and ours in self._driver.clients:
+                    self._forward([ours], 0, 0, token=(token + turn % 2) % len(TOKENS), **options)
+
     @rule(16, accept=(0,) * 12 + tuple(range(1, 9)), **_FORWARD)
     def forward(self, accept: int, first: int, more: int, draft: int, **options: int) -> None:
         """A whole step, for a batch."""
@@ -227,6 +237,10 @@ class Machine(StorageRules):
     @rule(0.4)
     def flush(self) -> None:
         self._driver.flush()
+
+    @rule(0.4, _has_leases, space=range(len(_FLUSHED)))
+    def flush_namespace(self, space: int) -> None:
+        self._own.flush_namespace(_FLUSHED[space])
 
     @rule(0.2, base=range(3))
     def flush_beside_copies(self, base: int) -> None:

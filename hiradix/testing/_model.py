@@ -37,6 +37,7 @@ class Arrival(NamedTuple):
     hints: Mapping[str, Any]
     again: bool = False
     name: object = None
+    max_hit: int | None = None
 
 
 @dataclass(eq=False)
@@ -98,12 +99,14 @@ class Style(IntEnum):
 
 
 class Habits(NamedTuple):
-    """How the model treats a step. The last three concern only a `Step`."""
+    """How the model treats a step. All but the style concern only a `Step`."""
 
     style: Style = Style.WRITE
     padded: bool = False
     inspect: bool = False
     scribble: bool = False
+    late: int = 0
+    """Generated tokens are named at the commit. They were placeholders if 1, and others if 2."""
 
 
 class _Reads(NamedTuple):

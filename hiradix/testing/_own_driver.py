@@ -16,11 +16,13 @@ from hiradix._errors import (
     CorruptionError,
     NeverFitsError,
     RestartError,
+    StorageError,
     Violation,
 )
 from hiradix._keys import Namespace
 from hiradix._lease import Lease
-from hiradix._stats import Match
+from hiradix._pipeline import Pipeline
+from hiradix._stats import Fit, Match
 from hiradix.testing import _oracle as oracle
 from hiradix.testing._driver import MAX_CLIENTS, Driver, Tally
 from hiradix.testing._internals import OwnInternals
@@ -29,7 +31,7 @@ from hiradix.testing._oracle import require, require_equal
 from hiradix.testing._ranks import Ranks
 from hiradix.testing._setups import longest
 from hiradix.testing._shortage import Shortage
-from hiradix.testing._step_model import Graph, LeaseClient, StepForward
+from hiradix.testing._step_model import Graph, LeaseClient, StepForward, as_given
 from hiradix.testing._testbed import Testbed
 
 _FAILURES = (CopyError, CorruptionError, RestartError)
@@ -51,6 +53,11 @@ class OwnDriver(Driver[LeaseClient, StepForward]):
         setup, paged = self.setup, self.layout._paged
         self._pools = {self.components[c]: setup.pages[c] for c in paged}
         tokens = {component.name: pages * self.size for component, pages in self._pools.items()}
+        group, pipeline = ranks.groups[self.bed.rank], None
+        if setup.pipeline:
+            gather = partial(ranks.gather, "the engine's own collective")
+            pipeline = Pipeline(gather, lag=1 + setup.pages[0] % 6, stage_group=group)
+            group = group if setup.span or setup.identical or setup.record else None
         self.cache = PrefixCache(
             self.layout,
             device=setup.device,
@@ -62,8 +69,9 @@ class OwnDriver(Driver[LeaseClient, StepForward]):
             verify=setup.verify,
             pack=setup.pack,
             eviction=setup.eviction,
-            group=ranks.groups[self.bed.rank],
+            group=group,
             identical_ranks=1 + setup.identical,
+            pipeline=pipeline,
             record=self.tape.path,
             engine=self.bed.attach,
         )
@@ -103,35 +111,87 @@ class OwnDriver(Driver[LeaseClient, StepForward]):
         self._committed.clear()
         self.note_flush()
 
+    def flush_namespace(self, namespace: Namespace) -> None:
+        def covers(other: Namespace) -> bool:
+            salt, adapter = namespace.salt == other.salt, namespace.adapter == other.adapter
+            if namespace.salt is None and namespace.adapter is None:
+                return salt and adapter
+            return (salt or namespace.salt is None) and (adapter or namespace.adapter is None)
+
+        spared = [(c.tokens, c.namespace) for c in self.clients if not covers(c.namespace)]
+        before = [self.internals.tiers(*prefix) for prefix in spared]
+        try:
+            self.cache.flush(namespace=namespace)
+            failed = False
+        except StorageError:
+            failed = True
+        after = [self.internals.tiers(*prefix) for prefix in spared]
+        require_equal(after, before, "hit", "the pages of other namespaces")
+        for prefix in [prefix for prefix, theirs in self._committed.items() if covers(theirs)]:
+            del self._committed[prefix]
+        for client in self.clients:
+            client.flushed |= covers(client.namespace)
+        if self.on_any_rank(failed):  # A write that hangs may land yet, so the weights are renamed.
+            self.flush()
+
+    def fork(self, client: LeaseClient) -> LeaseClient | None:
+        before = self.tally()
+        if any(client in forward.clients for forward in self.open):
+            return None
+        try:
+            lease = client.lease.fork()
+        except _FAILURES:
+            self._drop_failed([client])
+            return None
+        except CacheFullError:
+            self.require_unchanged(before, "a refused fork")
+            if not self.disturbed:
+                self._shortage().require_for_fork(client, before[0])
+            return None
+        fork = self._join(LeaseClient(client.arrival._replace(name=object()), lease), client.hit)
+        fork.tokens, fork.flushed, fork.tainted = (
+            client.tokens.copy(),
+            client.flushed,
+            client.tainted,
+        )
+        return fork
+
     def match(self, prompt: list[int], namespace: Namespace) -> None:
         found = self.cache.match(prompt, namespace)
         require_equal(found, self.expect(prompt, namespace)[0], "hit", "the match")
 
     def acquire(self, arrival: Arrival) -> LeaseClient | None:
-        prompt, namespace, chunk, hints, *_ = arrival
+        prompt, namespace, chunk, hints, again, _, most = arrival
         before = self.tally()
-        match, missing = self.expect(prompt, namespace)
+        fit: Fit | None = self.cache.can_acquire(prompt, namespace, chunk=chunk, max_hit=most)
+        self.require_unchanged(before, "asking whether a request fits")
+        resume = self.last_released.lease if again and self.last_released else None
+        match, missing = self.expect(prompt, namespace, most=most)
         step, restored = chunk or len(prompt), self.bed.restored.copy()
         given = _CONTAINERS[len(prompt) % len(_CONTAINERS)](prompt)
 
         def look_again() -> None:
-            nonlocal before, match, missing
+            nonlocal before, match, missing, fit
             require(
                 self.setup.identical and match.host_hit,
                 "wait",
                 "an acquire waited for nothing",
             )
             before = self.cache.capacity(), self.cache.stats()
-            match, missing = self.expect(prompt, namespace)
+            match, missing = self.expect(prompt, namespace, most=most)
+            fit = None
 
         lease: Lease | CacheFullError | NeverFitsError
         try:
             with self.internals.after_waits(look_again):
-                lease = self.cache.acquire(given, namespace, chunk=chunk, **hints)
+                lease = self.cache.acquire(
+                    given, namespace, chunk=chunk, max_hit=most, resume=resume, **hints
+                )
         except (CacheFullError, NeverFitsError) as error:
             lease = error
         if isinstance(given, np.ndarray | torch.Tensor):
             given[:] = 7  # It is the caller's again.
+        self._require_foreseen(fit, lease)
         starts = range(match.hit, len(prompt), step)
         fits = self._fit([(start, min(start + step, len(prompt))) for start in starts])
         if fits and self.layout._states and isinstance(lease, NeverFitsError):
@@ -152,14 +212,15 @@ class OwnDriver(Driver[LeaseClient, StepForward]):
         require_equal(Match(lease.hit, lease.hit - lease.host_hit), match, "hit", "the lease's hit")
         require(fits, "refusal", "a request that can never fit was admitted")
         self._require_restored(restored, missing)
-        self._count_request(prompt, match)
-        self.tape.note(self.internals.order_of(), client)
+        if not again:
+            self._count_request(prompt, match)
+        self.tape.note(self.internals.order_of(lease._request.name or self), client)
         return client
 
     def prepare(
         self, clients: Sequence[LeaseClient], news: Sequence[list[int]], habits: Habits
     ) -> StepForward | None:
-        style, padded, inspect, scribble = habits
+        style, padded, inspect, scribble, late = habits
         before = self.tally()
         spans = [
             (len(c.tokens), len(c.tokens) + len(n)) for c, n in zip(clients, news, strict=True)
@@ -168,9 +229,12 @@ class OwnDriver(Driver[LeaseClient, StepForward]):
         padded &= max(end for _, end in spans) <= longest(self.setup)
         if style in (Style.OWN_WRITE, Style.REPLAY) and not self.bed.on_cpu:
             style = Style.WRITE  # On a GPU the write kernel is what is under test.
+        batch = [*zip([c.lease for c in clients], as_given(clients, news, late), strict=True)]
+        fit = self.cache.can_prepare(batch)
+        self.require_unchanged(before, "asking whether a step fits")
         try:
             step = self.cache.prepare(
-                [(client.lease, new) for client, new in zip(clients, news, strict=True)],
+                batch,
                 buffers=self.buffers if padded else None,
                 layerwise=style != Style.REPLAY,
             )
@@ -178,16 +242,19 @@ class OwnDriver(Driver[LeaseClient, StepForward]):
             self._drop_failed(clients)
             return None
         except (CacheFullError, NeverFitsError) as error:
+            self._require_foreseen(fit, error)
             if self._judge_refusal(isinstance(error, CacheFullError), clients, spans, before):
                 self.poll(2)
                 return self.prepare(clients, news, habits)
             return None
         self._require_sound(clients, "got a step")
+        if not before[0].copies_in_flight:  # Or it may have waited for them.
+            self._require_foreseen(fit, step)
         for other in list(self.open):
             if (padded and other.graph is not None) or not set(clients).isdisjoint(other.clients):
                 self._end(other)
         graph = self._graph if padded else None
-        habits = Habits(style, padded, inspect, scribble and padded)
+        habits = Habits(style, padded, inspect, scribble and padded, late)
         forward = StepForward(self.bed, self.failure_unseen, clients, news, habits, step, graph)
         self.open.append(forward)
         return forward
@@ -220,7 +287,7 @@ class OwnDriver(Driver[LeaseClient, StepForward]):
         # A lease gives the tree a snapshot only if it can have another slot for it.
         spare = [usage.available for usage in self.cache.capacity().states.values()]
         try:
-            forward.step.commit(accepted, rewound=rewound)
+            forward.step.commit(accepted, tokens=forward.names(accepted), rewound=rewound)
         except _FAILURES:
             self._drop_failed(forward.clients)
             return ()
@@ -251,7 +318,7 @@ class OwnDriver(Driver[LeaseClient, StepForward]):
         self._end(forward)
 
     def release(self, client: LeaseClient, *, preempted: bool = False) -> None:
-        client.lease.release()
+        client.lease.preempt() if preempted else client.lease.release()
         self.last_released = client
         # Nothing but an answer's window can have left the device before its last state came.
         ended = not any(client in forward.clients for forward in self.open)
@@ -335,6 +402,12 @@ class OwnDriver(Driver[LeaseClient, StepForward]):
 
     def _shortage(self) -> Shortage:
         return Shortage(self.setup, self.internals, [*self.clients, *self._aborted()])
+
+    def _require_foreseen(self, fit: Fit | None, outcome: object) -> None:
+        if fit is not None and not self.disturbed:
+            ever = not isinstance(outcome, NeverFitsError)
+            happened = ever and not isinstance(outcome, CacheFullError), ever
+            require_equal((fit.now, fit.ever), happened, "refusal", "what was said to fit")
 
     def _require_sound(self, clients: Sequence[LeaseClient], what: str) -> None:
         sound = self.disturbed or not any(map(self._failed, clients))

@@ -111,8 +111,8 @@ class Setup:
     writes a trace. A learned `eviction` that is `eager` leaves LRU at once. With `queues`, a prompt
     that is matched is also expected, and under `host_only` each request lends its pages.
 
-    Under `engine`, keys may be `bigrams`, and the ranks may be the stages of a `pipeline`, or if
-    they are identical the ranks of one stage.
+    Under `engine`, keys may be `bigrams`. There and under `own`, the ranks may be the stages of a
+    `pipeline`, or if they are identical the ranks of one stage.
     Under `host_only`, windows may be `chunked`: they start anew at each multiple of their length.
     """
 
@@ -152,8 +152,10 @@ class Setup:
             raise InvalidArgumentError(f"ranks must be 1 or 2, got {self.ranks}")
         whole_number(self.chunks, "chunks", 1)
         require_eviction(self.eviction)
-        if (self.bigrams or self.pipeline) and self.owner != "engine":
-            raise InvalidArgumentError("bigrams and pipeline need the owner 'engine'")
+        if self.bigrams and self.owner != "engine":
+            raise InvalidArgumentError("bigrams need the owner 'engine'")
+        if self.pipeline and self.owner == "host_only":
+            raise InvalidArgumentError("a pipeline needs the owner 'own' or 'engine'")
         if self.pipeline and (self.faults or self.pack):
             raise InvalidArgumentError("a pipeline does not pack, and a fault would stop it")
         if self.identical and not (self.ranks == 2 and self.host_bytes):
@@ -208,7 +210,7 @@ class Setup:
         pack = any(page.kinds for page in formats) and random.random() > 0.1
         ranks, jitter = 1 + (random.random() < 0.2), random.random() < 0.5
         bigrams, pipeline = (owner == "engine" and random.random() < p for p in (0.3, 0.15))
-        if pipeline:
+        if pipeline := pipeline or (owner == "own" and full % 11 == 3):
             ranks, faults, pack = 2, False, False
         options = (verify, adopt, faults, device, tuning, pack, owner, ranks, chunks, jitter)
         chunked = owner == "host_only" and full % 4 == 0

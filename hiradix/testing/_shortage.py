@@ -48,6 +48,19 @@ class Shortage:
             short |= _LEASE_SLOTS + len(shared[c].replace(oracle.HELD, "")) > usage.available
         require(short, "refusal", "a request was refused although every pool has room")
 
+    def require_for_fork(self, client: LeaseClient, capacity: Capacity) -> None:
+        """Without a prompt to finish, it needs only a page that is begun, and its slots."""
+        start = len(client.tokens)
+        if client.prefilling:
+            nothing = [""] * len(self._components)
+            self.require_for_request(nothing, start, len(client.prompt), client.chunk, capacity)
+            return
+        short = any(usage.available < _LEASE_SLOTS for usage in capacity.states.values())
+        for c, usage in enumerate(capacity.device.values()):
+            pages = bool(start % self._size) + sum(self._owed(c).values())
+            short |= pages * self._size > usage.available
+        require(short, "refusal", "a fork was refused although every pool has room")
+
     def require_for_step(self, ends: dict[LeaseClient, int]) -> None:
         """Only what attention will read again, or what a copy needs, may be in its way."""
         short = False

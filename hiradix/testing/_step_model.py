@@ -12,6 +12,7 @@ import numpy as np
 import torch
 
 from hiradix._errors import HiradixError, StaleStepError
+from hiradix._keys import PLACEHOLDER
 from hiradix._layout import Buffer, Component
 from hiradix._lease import Lease
 from hiradix._step.step import Pages, States, Step
@@ -39,6 +40,15 @@ class LeaseClient(Client):
         return self.lease.error
 
 
+def as_given(clients: Sequence[Client], news: Sequence[list[int]], late: int) -> list[list[int]]:
+    """The tokens with which a step is prepared."""
+    known = [max(0, len(client.prompt) - len(client.tokens)) for client in clients]
+    return [
+        new[:count] + [(token, PLACEHOLDER, token ^ 1)[late] for token in new[count:]]
+        for new, count in zip(news, known, strict=True)
+    ]
+
+
 class StepForward(Forward[LeaseClient]):
     """`graph` is set if the step has buffers."""
 
@@ -54,7 +64,8 @@ class StepForward(Forward[LeaseClient]):
     ) -> None:
         super().__init__([bed], failure_unseen, clients, news, habits)
         self.bed, self.step, self.graph = bed, step, graph
-        self.style, _, self.inspect, self.scribble = habits
+        self.style, _, self.inspect, self.scribble, _ = habits
+        self.given = as_given(clients, news, habits.late)
         self._inspected: set[str] = set()
         self._states_inspected: set[str] = set()
         self._count = sum(map(len, news))
@@ -76,6 +87,12 @@ class StepForward(Forward[LeaseClient]):
         for layer in self.layout.layers:
             if owners := [owner for owner in self._owners(layer) if owner[0].state]:
                 self._write_states(layer, owners, lengths)
+
+    def names(self, accepted: Sequence[int] | None = None) -> list[list[int] | None] | None:
+        """The `tokens` of its commit."""
+        triples = zip(self.news, self.given, accepted or map(len, self.news), strict=True)
+        names = [None if new == given else new[:count] for new, given, count in triples]
+        return names if self.habits.late else None
 
     def why_stale(self) -> str:
         """Empty while the step can be used."""
@@ -235,7 +252,7 @@ class StepForward(Forward[LeaseClient]):
         return [len(range(rank, len(prefixes), ranks)) for prefixes in self.prefixes]
 
     def _judge_rows(self, tokens: Array, positions: Array, lengths: Array, starts: Array) -> None:
-        _require_padded(tokens, [token for new in self.news for token in new], 0, "tokens")
+        _require_padded(tokens, [token for ids in self.given for token in ids], 0, "tokens")
         _require_padded(positions, [p for span in self._positions() for p in span], 0, "positions")
         _require_padded(lengths, self._lengths(), 0, "lengths")
         _require_padded(starts, [0, *accumulate(map(len, self.news))], self._count, "query_starts")

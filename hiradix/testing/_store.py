@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import fnmatch
 import sys
 import threading
 from collections import defaultdict, deque
@@ -10,6 +11,7 @@ from concurrent.futures import Future
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
+from hiradix._keys import Namespace
 from hiradix._layout import Layout
 from hiradix._storage.config import Storage
 from hiradix._storage.store import Bytes, Store
@@ -86,9 +88,10 @@ class FaultyStore(Store):
         for name in names:
             self.objects.pop(name, None)
 
-    def clear(self) -> None:
-        self.objects.clear()
-        self.failures, self.ambush = 0, None
+    def clear(self, ending: str = "") -> None:
+        self.delete(fnmatch.filter(self.objects, "*" + ending))
+        if not ending:
+            self.failures, self.ambush = 0, None
 
     def problems(self) -> list[str]:
         return []
@@ -193,7 +196,7 @@ class Shelf:
 
     def __init__(self, store: FaultyStore) -> None:
         self.store, self.weights = store, 0
-        self.committed: set[int] = set()
+        self.committed: dict[int, Namespace] = {}
         """The prefixes that have been computed with these weights."""
 
     def storage(self, span: int) -> Any:

@@ -17,8 +17,8 @@ from hiradix._cli.demo import demo
 from hiradix._cli.demo_models import read_config
 from hiradix._store.pages import OwnPages
 from hiradix.integrations.transformers import layout_from_config
-from hiradix.integrations.transformers._generation import CACHE_ARGUMENT
 from hiradix.integrations.transformers._kv import PagedCache
+from hiradix.integrations.transformers._request import CACHE_ARGUMENT
 
 app = typer.Typer()
 app.command()(demo)

@@ -35,6 +35,7 @@ def test_objects_that_were_made_from_the_manual_are_hit(tmp_path):
     (folder := tmp_path / "hiradix" / "objects").mkdir(parents=True)
     for component, start, end in ((0, 0, 256), (0, 256, 400), (1, 392, 400), (-1, 256, 256)):
         name = sha(fingerprint, digests[end], struct.pack("<3q", component, start // 4, end // 4))
+        name = name[:24] + sha(b"sb4:salt")[:4] + sha(b"b2:id")[:4]
         rows = kv_bytes(swa if component else full, A[:400], namespace)[start:end]
         body = rows.reshape((end - start) // 4, 16, 16).transpose(0, 1).numpy().tobytes()
         rest = struct.pack("<I32sIIQ4x", 1, name, 0, (end - start) // 4, 16 * bool(body)) + body
@@ -48,7 +49,7 @@ def test_objects_that_were_made_from_the_manual_are_hit(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("verify", "expected"), [("off", "67a5c52c2c72ac71"), ("log", "4c118b3afce532dc")]
+    ("verify", "expected"), [("off", "0638796e28ca0c6f"), ("log", "accdf13a1cef6825")]
 )
 def test_packed_objects_have_these_bytes_whatever_lay_on_the_host(
     tmp_path, device, verify, expected

@@ -49,6 +49,25 @@ _SLOTS, _REQUESTS = "_planner.owners.state_slots:StateSlots", "_step.requests:Re
 _ARENA, _CANARY = "_store.arena:Arena", "_verify.canary:Canary"
 
 MUTANTS = {
+    "engines": {
+        "placeholders_published": Mutant(f"{_REQUESTS}.commit", "batch.tokens = tokens", "pass"),
+        "fork_lacks_the_last_page": Mutant(
+            "_planner.owners.own:OwnOwner.copies_for", "if request.length %", "if 0 %"
+        ),
+        "fork_shares_its_tokens": Mutant(
+            "_planner.contract:Planner.fork", "request.key.copy()", "request.key"
+        ),
+        "fork_starts_from_a_stale_state": Mutant(
+            "_planner.owners.own:OwnOwner.copies_for", "if ours.source in ours.own", "if False"
+        ),
+        "fork_overtakes_a_backup": Mutant(
+            "_step.context:Context.fork", "self.requests.planner.ledger.fence", "0"
+        ),
+        "flush_spares_its_namespace": Mutant(
+            "_planner.contract:Planner.flush", "or namespace._covers(label)", ""
+        ),
+        "step_said_to_fit": Mutant("_step.admission:Admission.for_step", "[1])", "[1][:0])"),
+    },
     "tree": {
         "split_hides_a_part_from_its_copy": Mutant(
             "_tree.radix:_split_part", "user.parts.append(top)", "pass"

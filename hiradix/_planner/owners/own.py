@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from itertools import chain
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -35,6 +35,12 @@ class PagedRequest(Request):
         self.ends: list[int] = []
         self.room = 0  # The tokens for which every component has a page.
         self.states: Sequence[StateSlots] = ()
+
+
+class PageCopy(NamedTuple):
+    component: int
+    source: int
+    target: int
 
 
 class OwnOwner(DeviceOwner):
@@ -71,6 +77,21 @@ class OwnOwner(DeviceOwner):
             ]
         self.running[request] = None
         self.grow(request, ends)
+
+    def copies_for(self, request: PagedRequest, fork: PagedRequest) -> list[PageCopy]:
+        """A fork that has begun needs the request's unfinished page, and a state that it owns."""
+        copies, page = [], request.end
+        if request.length % self.layout.page_size:
+            pairs = zip(
+                *(self.tables(r, page, page + 1).tables for r in (request, fork)), strict=True
+            )
+            copies = [PageCopy(c, int(a[0]), int(b[0])) for c, (a, b) in enumerate(pairs)]
+        for ours, theirs in zip(request.states, fork.states, strict=True):
+            theirs.source = ours.source
+            if ours.source in ours.own:
+                theirs.source = theirs.own[0]
+                copies.append(PageCopy(ours.component, ours.source, theirs.source))
+        return copies
 
     def end(self, request: PagedRequest) -> None:
         """Free what the request has not published."""

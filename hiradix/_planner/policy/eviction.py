@@ -26,5 +26,8 @@ class Policy(Scores):
         """
         return 0
 
+    def forked(self, request: Request, fork: Request) -> None:
+        """The `fork` goes on from where the admitted request is."""
+
     def ended(self, request: Request) -> None:
         """The admitted request has published all that it will."""

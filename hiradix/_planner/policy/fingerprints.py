@@ -5,6 +5,8 @@ They only steer eviction. A hit never rests on them.
 
 from __future__ import annotations
 
+import copy
+
 import numpy as np
 
 from hiradix._keys import Key, Tokens
@@ -20,6 +22,12 @@ class Fingerprints:
         self.values = [hash(key.root)]
         self._rest, self._read = key.tokens[:0], 0
         self.catch_up(len(key.tokens))
+
+    def for_copy(self, key: Key) -> Fingerprints:
+        """The same, to go on with a copy of the key."""
+        other = copy.copy(self)
+        other._key, other.values = key, self.values.copy()
+        return other
 
     def catch_up(self, end: int) -> None:
         """Up to token `end`. It reads no token twice, as a key may give up those of its hit."""

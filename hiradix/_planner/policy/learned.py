@@ -93,6 +93,10 @@ class Learned(Policy):
         self._leave(request, kind, new, end, lineage._replace(uses=0))
         return start if self._rates else 0
 
+    def forked(self, request: Request, fork: Request) -> None:
+        fork.points = request.points.copy()
+        fork.fingerprints = request.fingerprints.for_copy(fork.key)
+
     def ended(self, request: Request) -> None:
         last, size = request.points[-1], self._layout.page_size
         assert isinstance(last, _Watched)

@@ -7,7 +7,7 @@ builds on is evicted meanwhile, it searches again.
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import partial
@@ -75,10 +75,11 @@ class Fetches:
         fetch.awaited = False
         self._finish(fetch)
 
-    def flush(self) -> None:
+    def flush(self, dropped: Callable[[Key], bool]) -> None:
         for fetch in [*self.running, *self._quota, *self._readers.values()]:
-            fetch.flushed = True
-            self.end(fetch)
+            if dropped(fetch.key):
+                fetch.flushed = True
+                self.end(fetch)
 
     def advance(self) -> None:
         next_in_line = True  # They get their share of the quota in the order of their arrival.

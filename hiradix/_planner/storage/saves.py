@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 
@@ -78,12 +78,14 @@ class Saves:
             else:
                 self._stats.storage_drops += 1
 
-    def flush(self) -> None:
-        self._offers.clear()
+    def flush(self, dropped: Callable[[Key], bool]) -> None:
+        self._offers = {r: offer for r, offer in self._offers.items() if not dropped(r.key)}
         for save in [*self._saves, *(batch.save for batch in self._waiting)]:
-            self._drop(save)
-        while self._waiting:
-            self._unpin(self._waiting.popleft())
+            if dropped(save.key):
+                self._drop(save)
+        for batch in [batch for batch in self._waiting if dropped(batch.save.key)]:
+            self._waiting.remove(batch)
+            self._unpin(batch)
 
     def advance(self, checks: range) -> None:
         """`checks` are those of the canary that have not ended."""

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable
 
-from hiradix._keys import Key
+from hiradix._keys import Key, Namespace
 from hiradix._planner.copies import Ledger
 from hiradix._planner.holds import Holds
 from hiradix._planner.residency import Residency
@@ -74,7 +74,11 @@ class StorageTier:
             fetch.ready = True
 
     @operation
-    def flush(self) -> None:
+    def flush(self, namespace: Namespace | None = None) -> None:
         """Nothing that is being read enters the tree, and no more of the tree is written."""
-        self.fetches.flush()
-        self.saves.flush()
+
+        def dropped(key: Key) -> bool:
+            return not namespace or namespace._covers(key.root)
+
+        self.fetches.flush(dropped)
+        self.saves.flush(dropped)

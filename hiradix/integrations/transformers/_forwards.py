@@ -21,7 +21,7 @@ class Forwards:
         self._written: set[int] = set()
 
     def announce(self, tokens: TokensLike) -> None:
-        """The next forward's tokens. Pages are reserved only if that forward comes."""
+        """The next forward's tokens. Pages are reserved by `begin`, or else as it comes."""
         self._tokens = tokens
 
     def exchange(self, layer: int, first: int, *new: torch.Tensor) -> list[torch.Tensor]:
@@ -36,7 +36,7 @@ class Forwards:
                 f"layer {layer} made KV of shape {tuple(new[0].shape)} for {len(self._tokens)} "
                 "tokens, which is not one row a token"
             )
-        step = self._begin()
+        step = self.begin()
         try:
             step.write(layer, *(tensor[0].transpose(0, 1) for tensor in new))
         except LayoutError as error:
@@ -53,12 +53,12 @@ class Forwards:
 
     def read_state(self, layer: int, index: int) -> torch.Tensor:
         """A copy of one of the layer's buffers from before this forward, as (1, *shape)."""
-        states = self._begin().states(layer)
+        states = self.begin().states(layer)
         return states.pools[index].index_select(0, states.sources)
 
     def write_state(self, layer: int, *new: torch.Tensor) -> None:
         try:
-            self._begin().write_states(layer, *new)
+            self.begin().write_states(layer, *new)
         except LayoutError as error:
             raise UnsupportedError(
                 f"the model's state is not as its config says: {error}"
@@ -73,7 +73,7 @@ class Forwards:
         self._step, self._tokens = None, ()
         self._written.clear()
 
-    def _begin(self) -> Step:
+    def begin(self) -> Step:
         if self._step is None:
             self._step = self._cache.prepare([(self.lease, self._tokens)])
         return self._step

@@ -65,6 +65,13 @@ class PagedCache(Cache):
             ]
         )
 
+    def follow_new_lease(self) -> None:
+        """The copies of its states are from after more tokens than that has."""
+        self.layers = [
+            StateLayer(self._forwards, layer.buffers) if isinstance(layer, StateLayer) else layer
+            for layer in self.layers
+        ]
+
     def commit(self) -> None:
         """End the forward pass that has just run."""
         for layer in self.layers:

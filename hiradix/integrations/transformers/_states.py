@@ -20,7 +20,7 @@ class StateLayer(LinearAttentionLayer):
 
     def __init__(self, forwards: Forwards, buffers: list[Buffer]) -> None:
         super().__init__()
-        self._forwards, self._buffers = forwards, buffers
+        self._forwards, self.buffers = forwards, buffers
         if buffers and forwards.lease.hit:
             conv, recurrent = buffers
             # Copied on first use, so that the stream waits for this layer's restore no earlier.
@@ -35,11 +35,11 @@ class StateLayer(LinearAttentionLayer):
 
     def save(self) -> None:
         """After a forward pass. A layer that has left its state out is named by the commit."""
-        if self._buffers:
+        if self.buffers:
             conv, recurrent = self.conv_states[0], self.recurrent_states[0]
             if conv is not None and recurrent is not None:
-                self._forwards.write_state(self._buffers[0].layer, conv, recurrent)
+                self._forwards.write_state(self.buffers[0].layer, conv, recurrent)
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def _read(self, buffer: Buffer) -> torch.Tensor:
-        return self._forwards.read_state(buffer.layer, self._buffers.index(buffer))
+        return self._forwards.read_state(buffer.layer, self.buffers.index(buffer))

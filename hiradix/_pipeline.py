@@ -1,0 +1,39 @@
+"""How the caches of a pipeline's stages come to agree."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import KW_ONLY, dataclass
+from typing import Any
+
+import torch.distributed as dist
+
+from hiradix._errors import InvalidArgumentError
+from hiradix._transfer.ranks import require_gloo
+from hiradix._units import whole_number
+
+_LONGEST_LAG = 1 << 16
+
+
+@dataclass(frozen=True)
+class Pipeline:
+    """For caches that make the same calls at different times, each for its own layers.
+
+    Args:
+        gather: takes a picklable value, and returns that of every rank of every stage, in one
+            order. It is called only while the caches are made.
+        lag: a copy ends so many polls after the first that saw it, which wait for it if need be.
+        stage_group: the gloo group of this stage's ranks, if they are `identical_ranks`.
+    """
+
+    gather: Callable[[Any], Sequence[Any]]
+    _: KW_ONLY
+    lag: int = 8
+    stage_group: dist.ProcessGroup | None = None
+
+    def __post_init__(self) -> None:
+        if not callable(self.gather):
+            raise InvalidArgumentError(f"gather must be callable, got {self.gather!r}")
+        if whole_number(self.lag, "lag", 1) > _LONGEST_LAG:
+            raise InvalidArgumentError(f"lag must be at most {_LONGEST_LAG:,}, got {self.lag:,}")
+        require_gloo(self.stage_group)
