@@ -25,9 +25,9 @@ from hiradix._fetch import Fetch
 from hiradix._format import require_host_page, shared
 from hiradix._keys import Key, Namespace, Tokens, TokensLike, as_tokens, as_unchecked_tokens
 from hiradix._layout import Layout
-from hiradix._lease import Lease, hand_over
+from hiradix._lease import Lease, hand_over, preempted_request
 from hiradix._objects import tags_covered
-from hiradix._pipeline import Pipeline
+from hiradix._pipeline import Pipeline, check_pipeline
 from hiradix._planner.owners.own import OwnOwner
 from hiradix._planner.policy.eviction import Eviction, require_eviction
 from hiradix._planner.request import NotYet
@@ -39,7 +39,7 @@ from hiradix._stats import Capacity, Fit, Match, Stats
 from hiradix._step.buffers import StepBuffers
 from hiradix._step.context import Context
 from hiradix._step.naming import joined
-from hiradix._step.requests import LeasedRequest, Requests, checked_match
+from hiradix._step.requests import Requests, checked_match
 from hiradix._step.step import Step
 from hiradix._storage.config import Storage
 from hiradix._store.pools import Tensors
@@ -120,7 +120,7 @@ class PrefixCache:
         if storage and not host_bytes:
             raise InvalidArgumentError("storage fills the host tier, so it needs host_memory")
         if pipeline is not None:
-            _check_pipeline(pipeline, pack, storage, group, identical_ranks)
+            check_pipeline(pipeline, pack, storage, group, identical_ranks)
         sharers = find_sharers(group, identical_ranks, layout.context_parallel[1])
         if host_bytes:
             stored = shared(stored, sharers)
@@ -385,7 +385,7 @@ class PrefixCache:
         made: list[Lease],
     ) -> Lease:
         requests = self._context.polled()
-        resumed = None if resume is None else self._preempted(resume, key)
+        resumed = None if resume is None else preempted_request(resume, self._context, key)
         while True:
             made.append(lease := Lease(requests.match(key, chunk, hints, max_hit), self._context))
             if not (refusal := requests.admit(lease._request, resumed)):
@@ -396,17 +396,6 @@ class PrefixCache:
             if not refusal.copies:
                 raise CacheFullError(refusal.reason)
             self._context.runtime.poll(copies=True)  # Rare: its pages left the device moments ago.
-
-    def _preempted(self, lease: Lease, key: Key) -> LeasedRequest:
-        if not (
-            isinstance(lease, Lease)
-            and lease._context is self._context
-            and lease._request.preempted
-        ):
-            raise InvalidArgumentError("resume must be a lease of this cache that was preempted")
-        if key.root != lease._request.key.root or len(key.tokens) < lease._request.prompt_tokens:
-            raise InvalidArgumentError("a request resumes in its namespace, with all of its prompt")
-        return lease._request
 
     def _prepare(
         self,
@@ -469,20 +458,3 @@ def _unpack(batch: Iterable[tuple[Lease, TokensLike]]) -> tuple[list[Lease], Tok
     except (TypeError, ValueError):
         raise InvalidArgumentError("a batch is a list of (lease, sequence of tokens)") from None
     return leases, joined(pieces), counts
-
-
-def _check_pipeline(
-    pipeline: Pipeline,
-    pack: bool | None,
-    storage: Storage | None,
-    group: dist.ProcessGroup | None,
-    identical_ranks: int,
-) -> None:
-    if not isinstance(pipeline, Pipeline):
-        raise InvalidArgumentError(f"pipeline must be a Pipeline, got {type(pipeline).__name__}")
-    if pack:
-        raise UnsupportedError("a pipeline does not pack: its stages' pages would differ in size")
-    if storage and group is None:
-        raise InvalidArgumentError("a pipeline with storage needs the group of all its ranks")
-    if identical_ranks != 1 and pipeline.stage_group is None:
-        raise InvalidArgumentError("a pipeline with identical_ranks needs its stage_group")

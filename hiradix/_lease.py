@@ -7,10 +7,11 @@ from collections.abc import Callable
 from functools import partial
 from typing import Self
 
-from hiradix._errors import HiradixError
+from hiradix._errors import HiradixError, InvalidArgumentError
 from hiradix._gpu import refuse_capture
+from hiradix._keys import Key
+from hiradix._step.batch import LeasedRequest
 from hiradix._step.context import Context
-from hiradix._step.requests import LeasedRequest
 
 
 class Lease:
@@ -117,3 +118,12 @@ def hand_over(context: Context, make: Callable[[list[Lease]], Lease]) -> Lease:
         for lease in made:  # Its caller will never see it.
             lease.release()
         raise
+
+
+def preempted_request(lease: Lease, context: Context, key: Key) -> LeasedRequest:
+    """That of a lease which a request with this key may resume."""
+    if not (isinstance(lease, Lease) and lease._context is context and lease._request.preempted):
+        raise InvalidArgumentError("resume must be a lease of this cache that was preempted")
+    if key.root != lease._request.key.root or len(key.tokens) < lease._request.prompt_tokens:
+        raise InvalidArgumentError("a request resumes in its namespace, with all of its prompt")
+    return lease._request

@@ -8,7 +8,8 @@ from typing import Any
 
 import torch.distributed as dist
 
-from hiradix._errors import InvalidArgumentError
+from hiradix._errors import InvalidArgumentError, UnsupportedError
+from hiradix._storage.config import Storage
 from hiradix._transfer.ranks import require_gloo
 from hiradix._units import whole_number
 
@@ -22,7 +23,7 @@ class Pipeline:
     Args:
         gather: takes a picklable value, and returns that of every rank of every stage, in one
             order. It is called only while the caches are made.
-        lag: a copy ends so many polls after the first that saw it, which wait for it if need be.
+        lag: a copy ends so many polls after the first that saw it, and that poll waits for it.
         stage_group: the gloo group of this stage's ranks, if they are `identical_ranks`.
     """
 
@@ -37,3 +38,21 @@ class Pipeline:
         if whole_number(self.lag, "lag", 1) > _LONGEST_LAG:
             raise InvalidArgumentError(f"lag must be at most {_LONGEST_LAG:,}, got {self.lag:,}")
         require_gloo(self.stage_group)
+
+
+def check_pipeline(
+    pipeline: Pipeline,
+    pack: bool | None,
+    storage: Storage | None,
+    group: dist.ProcessGroup | None,
+    identical_ranks: int,
+) -> None:
+    """Against the other options of its cache."""
+    if not isinstance(pipeline, Pipeline):
+        raise InvalidArgumentError(f"pipeline must be a Pipeline, got {type(pipeline).__name__}")
+    if pack:
+        raise UnsupportedError("a pipeline does not pack: its stages' pages would differ in size")
+    if storage and group is None:
+        raise InvalidArgumentError("a pipeline with storage needs the group of all its ranks")
+    if identical_ranks != 1 and pipeline.stage_group is None:
+        raise InvalidArgumentError("a pipeline with identical_ranks needs its stage_group")

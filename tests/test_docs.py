@@ -37,6 +37,11 @@ def test_the_storage_example_hits_after_a_restart(monkeypatch):
     assert cache.stats().hit_storage == 992
 
 
+def test_the_engine_examples_run(monkeypatch):
+    _, caches = run_examples("docs/engines.md", monkeypatch)
+    assert caches[-1].capacity().device["full"].free == 256
+
+
 def test_the_replay_example_hits(monkeypatch):
     scope, _ = run_examples("docs/replay.md", monkeypatch)
     assert scope["replayer"].finish()["hit_rate"] > 0.1

@@ -17,8 +17,8 @@ from hiradix._gpu import current_stream, on_device, refuse_capture
 from hiradix._layout import Layout
 from hiradix._native import extension, upload, upload_into
 from hiradix._plans import round_up
+from hiradix._step.batch import Batch
 from hiradix._step.fields import NO_SLOT, Fields, describe, state_slots
-from hiradix._step.requests import Batch
 from hiradix._store.pages import OwnPages
 from hiradix._units import format_size
 

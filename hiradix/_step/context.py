@@ -24,7 +24,8 @@ from hiradix._layout import Layout
 from hiradix._planner.owners.own import OwnOwner
 from hiradix._planner.request import NotYet
 from hiradix._runtime import Runtime
-from hiradix._step.requests import LeasedRequest, Requests
+from hiradix._step.batch import LeasedRequest
+from hiradix._step.requests import Requests
 from hiradix._step.write import Writer
 
 logger = logging.getLogger("hiradix")

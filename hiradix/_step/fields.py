@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from hiradix._layout import FULL, Layout
-from hiradix._step.requests import Batch, LeasedRequest
+from hiradix._step.batch import Batch, LeasedRequest
 from hiradix._store.pages import OwnPages
 
 NO_SLOT = -1

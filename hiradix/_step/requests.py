@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from itertools import pairwise
 
 import numpy as np
@@ -14,57 +14,22 @@ from hiradix._errors import (
     HiradixError,
     InvalidArgumentError,
     RestartError,
-    StaleStepError,
 )
 from hiradix._keys import Key, Tokens, require_valid
-from hiradix._layout import FULL, Layout
+from hiradix._layout import FULL
 from hiradix._planner.contract import Planner
-from hiradix._planner.owners.own import OwnOwner, PageCopy, PagedRequest
+from hiradix._planner.owners.own import OwnOwner, PageCopy
 from hiradix._planner.owners.state_slots import SLOTS, StateSlots
 from hiradix._planner.request import NotYet
 from hiradix._planner.scope import operation
 from hiradix._plans import Handles
 from hiradix._step.admission import Admission, Growth
-from hiradix._step.naming import Names, named
+from hiradix._step.batch import Batch, LeasedRequest
 from hiradix._tree.node import NO_HINTS, NOWHERE, Hints, Hold
 from hiradix._tree.radix import Lookup
 from hiradix._units import whole_number
 
 _MAX_STRIDE = 128
-
-
-class LeasedRequest(PagedRequest):
-    def __init__(self, key: Key, found: Lookup, hints: Hints, length: int, chunk: int) -> None:
-        super().__init__(key, found, hints, length, chunk)
-        self.generated: list[int] = []  # Committed tokens that `key` does not have yet.
-        self.batch: Batch | None = None
-        self.released = self.preempted = False
-        self.name: object = None  # For the recorder. It passes to the life after a preemption.
-
-    def next_snapshot(self, layout: Layout) -> int:
-        """The length at which its next step should end: a wanted one, or a page of its answer."""
-        size, length = layout.page_size, self.length
-        wanted = (s.page * size for s in self.snapshots if s.page * size > length)
-        return next(wanted, layout.pages_for(max(length + 1, self.prompt_tokens)) * size)
-
-
-@dataclass(eq=False, slots=True)
-class Batch:
-    """A step without its tensors. `tokens` has `counts[i]` tokens for `requests[i]`."""
-
-    requests: Sequence[LeasedRequest]
-    tokens: Tokens
-    counts: Sequence[int]
-    starts: list[int]
-    stale: str | None = None
-
-    @property
-    def deserted(self) -> bool:
-        return all(request.released for request in self.requests)
-
-    def require_fresh(self) -> None:
-        if self.stale is not None:
-            raise StaleStepError(f"this step cannot be used: {self.stale}")
 
 
 Seal = Callable[[int, Key, int, Handles], None]
@@ -177,7 +142,7 @@ class Requests:
             if request not in live or request.hold.tip.error is not None:
                 self.require_usable(request)
             if start < request.prompt_tokens or not count:
-                self._check_tokens(request, tokens[offset : offset + count])
+                request.require_next(tokens[offset : offset + count])
             if start + count > request.room:
                 self._admission.require_fit(start, start + count, count)
                 growing.append((request, self.layout.pages_for(start + count)))
@@ -192,7 +157,7 @@ class Requests:
         for request in batch.requests:
             if request.hold.tip.error is not None and not request.released:
                 self.require_usable(request)
-        taken = batch.counts if accepted is None else _check_accepted(accepted, batch.counts)
+        taken = batch.counts if accepted is None else batch.check_accepted(accepted)
         if self._aborted:
             taken = [0 if r.released else n for r, n in zip(batch.requests, taken, strict=True)]
         if (
@@ -205,17 +170,6 @@ class Requests:
                 "the accepted tokens to their targets, and commit with rewound=True"
             )
         return taken
-
-    def check_names(self, batch: Batch, taken: Sequence[int], names: Names | None) -> Tokens:
-        """The batch's tokens, with the real ids of those that are taken."""
-        tokens, offset = named(batch.tokens, batch.counts, taken, names), 0
-        if names is None:
-            return tokens
-        for request, count, kept in zip(batch.requests, batch.counts, taken, strict=True):
-            if kept and request.length < request.prompt_tokens:
-                self._check_tokens(request, tokens[offset : offset + kept])
-            offset += count
-        return tokens
 
     @operation
     def commit(self, batch: Batch, accepted: Sequence[int], tokens: Tokens | None = None) -> None:
@@ -346,16 +300,6 @@ class Requests:
                 self._publish(request)
             offset += count
 
-    def _check_tokens(self, request: LeasedRequest, tokens: Tokens) -> None:
-        if not len(tokens):
-            raise InvalidArgumentError("each lease in a batch needs at least one token")
-        start = request.length
-        expected = request.key.tokens[start : min(request.prompt_tokens, start + len(tokens))]
-        if not (expected == tokens[: len(expected)]).all():
-            raise InvalidArgumentError(
-                f"the lease has {start} tokens, so the step must go on with prompt[{start}:]"
-            )
-
     def _first_pages(self, request: LeasedRequest) -> tuple[list[int], list[int]]:
         """Where the pages end with which it starts, and how many pages and slots are its own."""
         layout, start = self.layout, request.length
@@ -410,14 +354,3 @@ def checked_match(planner: Planner[OwnOwner], key: Key, max_hit: int | None) -> 
     # The others equal tokens that were checked.
     require_valid(key.tokens, found.seen * planner.layout.page_size)
     return found
-
-
-def _check_accepted(accepted: Sequence[int], counts: Sequence[int]) -> list[int]:
-    sized = hasattr(accepted, "__len__") and getattr(accepted, "ndim", 1) == 1
-    if not sized or len(accepted) != len(counts):
-        raise InvalidArgumentError(f"accepted must have one count for each of {len(counts)} leases")
-    numbers = [whole_number(taken, "an accepted count") for taken in accepted]
-    for taken, count in zip(numbers, counts, strict=True):
-        if taken > count:
-            raise InvalidArgumentError(f"{taken} tokens were accepted of a lease's {count}")
-    return numbers

@@ -14,10 +14,10 @@ from numpy.typing import NDArray
 from hiradix._errors import InvalidArgumentError
 from hiradix._gpu import current_stream, is_capturing, on_device, refuse_capture
 from hiradix._native import upload
+from hiradix._step.batch import Batch
 from hiradix._step.context import Context
 from hiradix._step.fields import Fields
 from hiradix._step.naming import Names
-from hiradix._step.requests import Batch
 from hiradix._step.write import Writer
 from hiradix._verify.canary import Canary, Span
 
@@ -261,7 +261,7 @@ class Step:
         context = self._context
         refuse_capture(self._executor.device, "committing a step")
         taken = context.requests.check_commit(self._batch, accepted, rewound)
-        tokens = context.requests.check_names(self._batch, taken, names)
+        tokens = self._batch.check_names(taken, names)
         if not self._fixed:  # A replayed graph writes without passing through here.
             self._require_written(any(taken))
         self._wait(noted=False)

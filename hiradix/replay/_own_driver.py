@@ -10,7 +10,8 @@ from hiradix._keys import Key, Tokens
 from hiradix._layout import Layout
 from hiradix._planner.owners.own import OwnOwner
 from hiradix._planner.request import NotYet
-from hiradix._step.requests import LeasedRequest, Requests
+from hiradix._step.batch import LeasedRequest
+from hiradix._step.requests import Requests
 from hiradix._tree.node import Hints
 from hiradix.replay._driver import Driver, End, Host
 

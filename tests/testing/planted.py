@@ -7,7 +7,8 @@ from hiradix._keys import Key
 from hiradix._planner.contract import Planner
 from hiradix._planner.owners.device import DeviceOwner
 from hiradix._rules import Window
-from hiradix._step.requests import Batch, Requests
+from hiradix._step.batch import Batch
+from hiradix._step.requests import Requests
 from hiradix._step.write import Writer
 from hiradix._store.pages import OwnPages
 from hiradix._transfer import executor
@@ -34,7 +35,7 @@ def plant(owner, attribute, *kinds):
     return register
 
 
-@plant(DeviceOwner, "fill", "bytes")
+@plant(DeviceOwner, "fill", "bytes", "leak")
 def translation_not_rebuilt(fill, owner, *args):
     owner.pages.link = lambda *_: None
     try:
@@ -141,14 +142,14 @@ def media_ignored(media_in, key, start, end):
 
 
 @plant(Planner, "flush", "hit", "leak")
-def flush_misses_salted_requests(flush, planner):
+def flush_misses_salted_requests(flush, planner, *namespace):
     roots = planner.radix.roots
     salted = {label: roots.pop(label) for label in list(roots) if label[0]}
-    flush(planner)
+    flush(planner, *namespace)
     roots.update(salted)
 
 
-@plant(Planner, "retire", "leak", "refusal")
+@plant(Planner, "retire", "leak", "refusal", "progress")
 def restore_leaks_a_lock(retire, planner, results):
     results = list(results)
     for result in results:
@@ -170,9 +171,9 @@ def refusal_evicts(shortage, owner, *args):
 
 
 @plant(Requests, "commit", "step", "hit")
-def rejected_drafts_are_kept(commit, requests, batch, accepted):
+def rejected_drafts_are_kept(commit, requests, batch, accepted, *tokens):
     pairs = zip(accepted, batch.counts, strict=True)
-    commit(requests, batch, [count if taken else 0 for taken, count in pairs])
+    commit(requests, batch, [count if taken else 0 for taken, count in pairs], *tokens)
 
 
 @plant(Batch, "require_fresh", "misuse", "atomic")

@@ -9,6 +9,10 @@ from hiradix.testing import LAYOUTS, stress
 BUDGET = 50_000
 ALL = {f"{area}-{name}": mutant for area in MUTANTS for name, mutant in MUTANTS[area].items()}
 SLOW = {
+    "engines-fork_overtakes_a_backup",
+    "engines-fork_starts_from_a_stale_state",
+    "owners-pages_of_a_stale_step_reused",
+    "translation-unlink_undoes_a_new_link",
     "storage-salt_left_out",
     "storage-read_outlives_a_flush",
     "storage-overflow_of_a_read_ignored",
