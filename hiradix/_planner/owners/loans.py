@@ -63,11 +63,15 @@ class Loans(Generic[Context]):
                 break
             full.worth = DUPLICATE
             radix.order.requeue(full)
-            ours = [block for of_part in theirs for block in of_part or ()]
+            # Several components may lie in the same blocks.
+            ours = list(dict.fromkeys(block for of_part in theirs for block in of_part or ()))
             near = node.end + self._planner.retention.slack + 1
             # An earlier turn's loan becomes part of this one.
-            self._close([old for old in self._loans_of(ours) if old.request.end <= near])
-            ours = [block for block in ours if self._by_block.setdefault(block, loan) is loan]
+            self._close(
+                [old for old in self._loans_of(ours) if old is not loan and old.request.end <= near]
+            )
+            ours = [block for block in ours if block not in self._by_block]
+            self._by_block.update(dict.fromkeys(ours, loan))
             loan.blocks += ours
         self._open += bool(loan.blocks)
 

@@ -25,6 +25,7 @@ def install():
         _serve_on_the_cpu(hook, features)
     for feature in sorted(set(features) - {"pinning"}):
         import_module(f"rig_{feature}").install(hook)
+    hook("hiradix._planner.contract.Planner.flush", _start_as_lru)
     if os.environ.get("RIG_FAULT") == "translation":
         hook("hiradix.integrations.sglang._allocator.SglangAllocator.link", _rotate_pages)
 
@@ -68,6 +69,13 @@ def _read_swa_slots(attend, *args, **kwargs):
         table = backend.token_to_kv_pool.full_to_swa_index_mapping
         call.arguments["req_to_token"] = table[call.arguments["req_to_token"]]
     return attend(*call.args, **call.kwargs)
+
+
+def _start_as_lru(flush, planner):
+    """Tests that share a server begin with a flush, and push pages out with a flood of prompts.
+    An order that has learned from the earlier tests would evict the flood instead."""
+    flush(planner)
+    vars(planner.policy).update(_losses=0, _rates=[])
 
 
 def _rotate_pages(link, allocator, component, full, swa):
