@@ -27,7 +27,7 @@ ROWS = torch.zeros(1, 1, 8)
 BAD_CALLS = {
     "at index 1 is negative": lambda c, _: c.acquire([1, -1]),
     "-7 at index 0": lambda c, _: c.match(np.array([-7])),
-    "is negative": lambda c, r: c.prepare([(r.lease, [-2])]),
+    "is negative": lambda c, r: c.prepare([(r.lease, [-1])]),
     "64-bit integers": lambda c, _: c.acquire([1.5]),
     "flat list": lambda c, _: c.acquire([[1, 2]]),
     "must be a flat": lambda c, _: c.acquire([1 << 63]),

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from hiradix._errors import InvalidArgumentError, StaleStepError
-from hiradix._keys import Key, Tokens
+from hiradix._keys import Key, Tokens, require_valid
 from hiradix._layout import Layout
 from hiradix._planner.owners.own import PagedRequest
 from hiradix._step.naming import Names, named
@@ -35,6 +35,7 @@ class LeasedRequest(PagedRequest):
         start = self.length
         expected = self.key.tokens[start : min(self.prompt_tokens, start + len(tokens))]
         if not (expected == tokens[: len(expected)]).all():
+            require_valid(tokens[: len(expected)])  # A prompt has no placeholders.
             raise InvalidArgumentError(
                 f"the lease has {start} tokens, so the step must go on with prompt[{start}:]"
             )

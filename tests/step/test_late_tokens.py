@@ -92,5 +92,5 @@ def test_a_prompt_has_no_placeholders():
     with small_cache() as cache, cache.acquire(A) as lease:
         with pytest.raises(InvalidArgumentError, match="negative"):
             cache.acquire([1, PLACEHOLDER])
-        with pytest.raises(InvalidArgumentError, match="must go on with prompt"):
+        with pytest.raises(InvalidArgumentError, match="negative"):
             cache.prepare([(lease, [PLACEHOLDER])])
