@@ -2,11 +2,11 @@
 
 import os
 from dataclasses import asdict
-from datetime import timedelta
 
 import pytest
 import torch
 import torch.distributed as dist
+from gloo_ranks import join_group
 from stored import A, fetch_and_serve, files, names, opened, stored_cache
 from support import assert_idle, packable_layout, serve
 
@@ -57,19 +57,15 @@ def refusals(rank, folder, group):
 
 
 def run_rank(rank, folder):
-    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
-    store = f"file://{folder}/store"
-    dist.init_process_group("gloo", store, timedelta(seconds=120), world_size=2, rank=rank)
     results = {
         scenario.__name__: scenario(rank, folder / scenario.__name__, dist.group.WORLD)
         for scenario in (windows_at_different_ends, one_rank_hangs, identical, refusals)
     }
     torch.save(results, f"{folder}/{rank}")
-    dist.destroy_process_group()
 
 
 def test_ranks_agree_on_what_storage_has(tmp_path):
-    torch.multiprocessing.spawn(run_rank, (tmp_path,), nprocs=2)
+    torch.multiprocessing.spawn(join_group, (2, tmp_path, run_rank), nprocs=2)
     first, second = (torch.load(tmp_path / str(rank)) for rank in (0, 1))
     stats = [results["one_rank_hangs"][2] for results in (first, second)]
     assert first == second

@@ -1,13 +1,12 @@
 """Two real gloo processes make the same calls, and their copies end at different steps."""
 
 import contextlib
-import os
 from dataclasses import astuple, replace
-from datetime import timedelta
 
 import pytest
 import torch
 import torch.distributed as dist
+from gloo_ranks import join_group
 from support import (
     Request,
     assert_idle,
@@ -130,9 +129,6 @@ def refusals(rank):
 
 
 def run_rank(rank, folder):
-    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
-    store = f"file://{folder}/store"
-    dist.init_process_group("gloo", store, timedelta(seconds=120), world_size=2, rank=rank)
     results = {"refusals": refusals(rank)}
     packed = (one_sided_overflow,)
     one_sided = (one_sided_failure, one_sided_damage, one_sided_interrupt, one_sided_call)
@@ -143,13 +139,12 @@ def run_rank(rank, folder):
             results[scenario.__name__] = scenario(rank, cache, copies)
             assert_idle(cache)
     torch.save(results, f"{folder}/{rank}")
-    dist.destroy_process_group()
 
 
 @pytest.fixture(scope="module")
 def agreed(tmp_path_factory):
     folder = tmp_path_factory.mktemp("ranks")
-    torch.multiprocessing.spawn(run_rank, (folder,), nprocs=2)
+    torch.multiprocessing.spawn(join_group, (2, folder, run_rank), nprocs=2)
     first, second = (torch.load(folder / str(rank)) for rank in (0, 1))
     assert first == second
     return first

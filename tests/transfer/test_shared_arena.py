@@ -7,7 +7,7 @@ import signal
 import stat
 import time
 from dataclasses import replace
-from datetime import timedelta
+from functools import partial
 from pathlib import Path
 from unittest import mock
 
@@ -15,6 +15,7 @@ import pytest
 import recurrent
 import torch
 import torch.distributed as dist
+from gloo_ranks import join_group
 from support import (
     WILD,
     assert_idle,
@@ -219,9 +220,6 @@ class Rank:
 
 
 def run_rank(rank, folder, device, survivors):
-    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
-    store, timeout = f"file://{folder}/store", timedelta(seconds=TIMEOUT)
-    dist.init_process_group("gloo", store, timeout, world_size=RANKS, rank=rank)
     results = {}
     for name, scenario in vars(Rank).items():
         if not name.startswith("_"):
@@ -233,8 +231,9 @@ def run_rank(rank, folder, device, survivors):
 @pytest.fixture(scope="module", params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def agreed(request, tmp_path_factory):
     folder, context = tmp_path_factory.mktemp("shared"), torch.multiprocessing.get_context("spawn")
-    rest = (folder, request.param, context.Barrier(RANKS - 1))
-    ranks = [context.Process(target=run_rank, args=(r, *rest), daemon=True) for r in range(RANKS)]
+    rest = (RANKS, folder, run_rank, request.param, context.Barrier(RANKS - 1))
+    join = partial(join_group, seconds=TIMEOUT)
+    ranks = [context.Process(target=join, args=(r, *rest), daemon=True) for r in range(RANKS)]
     for rank in ranks:
         rank.start()
     for rank in ranks:
