@@ -219,7 +219,9 @@ class EngineDriver(Driver[RowClient, TableForward[RowClient]]):
             require(self.setup.identical, "wait", "a restore waited for nothing")
             self.poll(2)
             before = self.tally()
-            match, missing = self.expect(arrival.prompt, arrival.namespace)
+            match, _ = self.expect(arrival.prompt, arrival.namespace)
+            # A fetch may have ended too, but the scheduler has counted on the hit that it matched.
+            _, missing = self.expect(arrival.prompt, arrival.namespace, most=place.match.hit)
 
         if self.cache.restore(place, wait):
             self._require_restored(restored, missing)

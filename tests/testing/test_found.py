@@ -39,3 +39,28 @@ def test_pages_are_lent_above_a_ghost():
             machine.check()
             machine.backup()
         assert machine._driver.cache.stats().host_evicted_pages
+
+
+def test_a_fetch_that_ends_while_a_restore_waits_does_not_lengthen_its_hit():
+    options = {"ranks": 2, "chunks": 2, "bigrams": True, "identical": True, "span": 2}
+    with Machine(
+        Setup(LAYOUTS["window-1"], (22, 6, 7), 26880, owner="engine", **options)
+    ) as machine:
+        for draft in (1, 6):
+            machine.come_back()
+            machine.forward(draft=draft)
+            machine.release()
+        machine.come_back_from_storage(token=1)
+        machine.come_back()
+        machine.forward(draft=2)
+        machine.release()
+        machine.come_back_from_storage()
+        machine.come_back()
+        machine.flush_under_read()
+        machine.prefetch()
+        machine.come_back(chunk=10460)
+        machine.forward()
+        machine.release()
+        machine.come_back()
+        client = machine._driver.clients[-1]
+        assert 0 < client.hit < machine._driver.cache.match(client.prompt, client.namespace).hit
