@@ -228,6 +228,7 @@ class PrefixCache:
             raise InvalidArgumentError(f"keep must be True or False, got {keep!r}")
         hints = Hints(whole_number(priority, "priority"), keep)
         key = Key(as_unchecked_tokens(prompt), namespace)
+        key.borrowed = not isinstance(prompt, list | tuple | range)
         return hand_over(self._context, partial(self._acquire, key, chunk, hints, max_hit, resume))
 
     def prepare(

@@ -117,9 +117,10 @@ def _from_small_ints(tokens: TokensLike) -> Tokens | None:
     if type(tokens) is not list:
         return None
     try:
-        return np.frombuffer(packed("I", tokens), np.uintc).astype(np.int64)
+        (ids := packed("I")).fromlist(tokens)  # A quarter faster than the constructor.
     except (OverflowError, TypeError):
         return None
+    return np.frombuffer(ids, np.uintc).astype(np.int64)
 
 
 def _from_array(tokens: TokensLike) -> Tokens:
@@ -146,7 +147,7 @@ class Key:
         tokens     b c d e       at positions 0 to 3
     """
 
-    __slots__ = ("_buffer", "digests", "hashes", "lookahead", "media", "root", "tokens")
+    __slots__ = ("_buffer", "borrowed", "digests", "hashes", "lookahead", "media", "root", "tokens")
 
     def __init__(
         self, tokens: Tokens, namespace: Namespace | None = None, lookahead: int = 0
@@ -166,6 +167,7 @@ class Key:
             self.media = tuple(Media(m.position - lookahead, m.identity) for m in later)
             tokens = tokens[lookahead:]
         self.tokens = self._buffer = tokens
+        self.borrowed = True  # Whether the caller may have this memory too.
         self.hashes = _NO_HASHES  # The canary's, by page, as far as it has needed them.
         self.digests: Sequence[bytes] = ()  # And storage's, by span.
 
@@ -176,7 +178,7 @@ class Key:
 
     def own_tokens(self, start: int) -> None:
         """Stop sharing memory that the caller may change. Tokens before `start` are given up."""
-        if not isinstance(self.tokens.base, bytes):
+        if self.borrowed:
             shared, self._buffer = self.tokens, np.empty_like(self.tokens)
             self._buffer[start:] = shared[start:]
             self.tokens = self._buffer

@@ -75,8 +75,8 @@ class Holds:
         layout, cut = self._layout, self._radix.cut
         for resume in resumes if hold.hints.keep and hold.tip.end else ():
             end = min(resume.last, hold.tip.end)
-            for c, start in enumerate(layout.first_pages(resume.first * layout.page_size)):
-                if c in layout._windows and start < end:
+            for c in layout._windows:
+                if (start := layout.first_page(c, resume.first * layout.page_size)) < end:
                     cut(hold.tip, start := shared_start(self._radix, hold.tip, c, start))
                     for node in cut(hold.tip, end).ancestry(start):
                         part = node.parts[c]

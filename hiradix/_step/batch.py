@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+import numpy as np
+
 from hiradix._errors import InvalidArgumentError, StaleStepError
 from hiradix._keys import Key, Tokens, require_valid
 from hiradix._layout import Layout
@@ -34,7 +36,7 @@ class LeasedRequest(PagedRequest):
             raise InvalidArgumentError("each lease in a batch needs at least one token")
         start = self.length
         expected = self.key.tokens[start : min(self.prompt_tokens, start + len(tokens))]
-        if not (expected == tokens[: len(expected)]).all():
+        if np.count_nonzero(expected != tokens[: len(expected)]):
             require_valid(tokens[: len(expected)])  # A prompt has no placeholders.
             raise InvalidArgumentError(
                 f"the lease has {start} tokens, so the step must go on with prompt[{start}:]"

@@ -142,7 +142,7 @@ class StepBuffers:
         if not self._whole:
             width = layout.pages_for(max(map(add, batch.starts, batch.counts), default=0))
             places = _Places(len(layout._paged), len(batch.tokens), len(batch.requests), width)
-        block = np.zeros(places.size, np.uint8)
+        block = np.empty(places.size, np.uint8)
         host = places.arrays(block)
         describe(layout, batch, pages, host)
         if self._whole:

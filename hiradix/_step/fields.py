@@ -30,14 +30,17 @@ class Fields(NamedTuple, Generic[T]):
 
 
 def describe(layout: Layout, batch: Batch, pages: OwnPages, out: Fields[NDArray[Any]]) -> None:
-    """Fill `out`, which is all zeros.
+    """Fill all of `out`.
 
-    In the tables, the pages behind a window stay 0: they are not locked, so they may change.
+    In the tables, the pages behind a window are 0: they are not locked, so they may change.
     """
     tokens, requests = len(batch.tokens), len(batch.requests)
     out.real_tokens[0] = tokens
-    out.query_starts[requests:] = tokens
+    out.query_starts[0], out.query_starts[requests:] = 0, tokens
+    out.lengths.fill(0)
+    out.tables.fill(0)
     if tokens < len(out.tokens):
+        out.tokens[tokens:] = out.positions[tokens:] = 0
         out.slots[:, tokens:] = NO_SLOT
     if not requests:
         return

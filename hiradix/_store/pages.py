@@ -81,7 +81,7 @@ class OwnPages:
         self._to_swa[component - 1][full] = swa
 
     def unlink(self, component: int, full: Handles) -> None:
-        self._to_swa[component - 1][full] = 0
+        self._to_swa[component - 1].put(full, 0)  # Twice as fast as indexing with int32.
 
     def flush(self) -> None:
         pass

@@ -23,7 +23,9 @@ def shared_start(radix: Radix, tip: Node, component: int, page: int) -> int:
     """
     if component == FULL or page >= tip.end:
         return page
-    node = next(node for node in tip.ancestry() if node.start <= page)
+    node = tip
+    while node.parent is not None and node.start > page:
+        node = node.parent
     if node.parts[FULL].locks < _CROWD:
         return page
     layout = radix.layout

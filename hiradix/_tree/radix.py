@@ -225,7 +225,7 @@ class Radix:
         assert lower.parent is not None
         size, pages = self.layout.page_size, page - lower.start
         tokens, at = lower.tokens, pages * self._page_bytes
-        media = tuple(m for m in lower.media if m.position < page * size)
+        media = lower.media and tuple(m for m in lower.media if m.position < page * size)
         upper = self._node(lower.parent, lower.label, lower.start, page, tokens[:at], media)
         upper.dead, upper.error, upper.fetched = lower.dead, lower.error, lower.fetched
         upper.live_children = int(lower.parts[FULL].resident)
@@ -236,8 +236,8 @@ class Radix:
             upper.notes, lower.notes = lower.notes[:pages], lower.notes[pages:]
         lower.parent, lower.start = upper, page
         lower.tokens, lower.media = tokens[at:], lower.media[len(media) :]
-        first_media = tuple(m for m in lower.media if m.position < (page + 1) * size)
-        lower.label = _label(lower.tokens[: self._page_bytes], first_media)
+        first = lower.media and tuple(m for m in lower.media if m.position < (page + 1) * size)
+        lower.label = _label(lower.tokens[: self._page_bytes], first)
         upper.children[lower.label] = lower
 
         for top, bottom in zip(upper.parts, lower.parts, strict=True):
