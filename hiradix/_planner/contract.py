@@ -179,10 +179,10 @@ class Planner(Generic[AnyOwner]):
 
     @operation
     def fork(self, request: Request, fork: Request) -> None:
-        """Admit `fork`, a new record, with the admitted request's hold. It is not counted."""
+        """Admit `fork`, a new record of the same prompt, with the request's hold and no count."""
         hold, fork.key = request.hold, request.key.copy()
         self._move(fork, Hold(hold.tip, hold.starts, hold.hints))
-        fork.admitted, fork.prompt_tokens, fork.since = True, request.prompt_tokens, request.since
+        fork.admitted, fork.since = True, request.since
         fork.resumes, fork.snapshots, fork.saved = request.resumes, request.snapshots, request.saved
         fork.offered, fork.checked = request.offered, request.checked
         self.policy.forked(request, fork)
