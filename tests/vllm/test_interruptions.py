@@ -39,7 +39,7 @@ def test_other_requests_run_while_one_loads():
 def test_blocks_that_vllm_frees_outlive_their_backup(pinned, monkeypatch):
     engine = Engine(delay=20, blocks=64)
     if not pinned:  # The control: without the pins, later chunks overwrite the sources.
-        monkeypatch.setattr(engine.half, "_pool", Unpinned(engine.manager.block_pool.blocks))
+        monkeypatch.setattr(engine.half.copies, "_pool", Unpinned(engine.manager.block_pool.blocks))
     engine.serve(prompt(1, 500))
     assert engine.preemptions == 0
     if pinned:
@@ -81,7 +81,7 @@ def test_an_abort_during_a_load_frees_its_blocks_only_afterwards(overlap):
     engine.serve(A)
     backups = engine.stats.backups
     engine.abort(loading(engine, [*A, *B[:100]]))
-    assert engine.stats.backups == backups and not engine.half._orders
+    assert engine.stats.backups == backups and not engine.half.copies._orders
     engine.serve(B, prompt(3, 30))
     assert engine.host_hit([*A, *B[:100]]) == 288
 
@@ -232,7 +232,7 @@ def test_what_a_request_computes_after_a_reset_of_the_host_alone_is_not_saved():
 def test_a_reset_of_vllms_cache_succeeds_during_backups_and_does_not_spoil_them():
     engine, answer = Engine(delay=500, blocks=72), prompt(3, 21)
     engine.run(until=engine.add(A, answer).request.is_finished)
-    assert engine.half._orders, "the last backup has not even been sent"
+    assert engine.half.copies._orders, "the last backup has not even been sent"
     engine.set_copies(delay=2)
     assert engine.host_hit(B) == 0
     assert engine.host_hit(A + answer) == 320

@@ -6,7 +6,7 @@ from scheduled import BLOCK, Engine, traffic
 from support import prompt
 
 from hiradix._plans import CopyResult
-from hiradix.integrations.vllm._scheduler import Scheduler
+from hiradix.integrations.vllm._copies import Copies
 from hiradix.integrations.vllm._states import States
 
 A, B = prompt(1, 300), prompt(2, 300)
@@ -110,8 +110,8 @@ def test_a_states_block_is_kept_until_its_backup_has_read_it(monkeypatch):
         return engine.host_hit(A)
 
     assert hit() == 288
-    back_up = Scheduler._back_up
-    monkeypatch.setattr(Scheduler, "_back_up", lambda half, *a: (back_up(half, *a), half.unpin()))
+    back_up = Copies.back_up
+    monkeypatch.setattr(Copies, "back_up", lambda c, *a, **k: (back_up(c, *a, **k), c.unpin()))
     monkeypatch.setattr("hiradix._transfer.executor.Executor.wait", lambda *_: None)
     with wrong_state():
         hit()

@@ -122,7 +122,7 @@ class HiradixConnector(base.KVConnectorBase_V1, base.SupportsHMA):  # type: igno
 
         def reset_prefix_cache() -> Any:
             # Where vLLM zeroes new blocks, it does so before any connector can make it wait.
-            if self._scheduler.unpin() and self._kv_cache_config.needs_kv_cache_zeroing:
+            if self._scheduler.copies.unpin() and self._kv_cache_config.needs_kv_cache_zeroing:
                 self._scheduler.planner.flush()
             return reset()
 
@@ -188,7 +188,7 @@ class HiradixConnector(base.KVConnectorBase_V1, base.SupportsHMA):  # type: igno
         return self._scheduler.busy
 
     def has_pending_block_frees(self) -> bool:
-        return self._scheduler.pins_free_blocks()
+        return self._scheduler.copies.pins_free_blocks()
 
     def reset_cache(self) -> bool:
         self._scheduler.reset()

@@ -1,4 +1,4 @@
-"""The connector's half in the scheduler: follows vLLM's requests, and keeps their blocks alive."""
+"""The connector's half in the scheduler: takes vLLM's requests through the planner's life."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ import time
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 from hiradix._errors import CopyError, CorruptionError, HiradixError, InvariantError, Violation
 from hiradix._format import sharers_of
@@ -18,18 +18,18 @@ from hiradix._planner.contract import Planner
 from hiradix._planner.owners.host_only import HostOnlyOwner
 from hiradix._planner.owners.loans import Loans
 from hiradix._planner.request import Request
-from hiradix._plans import CopyPlan, merge_results
+from hiradix._plans import merge_results
 from hiradix._storage_plans import Reports, StoragePlan, StorageResult
 from hiradix._tree.node import Hints, Node
 from hiradix._tree.radix import Lookup
-from hiradix._verify.canary import Heads, page_heads
 from hiradix.integrations._queue import Patience, Queue
 from hiradix.integrations.vllm._bundles import Blocks, Bundles
+from hiradix.integrations.vllm._copies import Copies
 from hiradix.integrations.vllm._device_cache import DeviceCache
 from hiradix.integrations.vllm._events import Events
 from hiradix.integrations.vllm._geometry import Geometry
 from hiradix.integrations.vllm._keys import cacheable, catch_up, key_for
-from hiradix.integrations.vllm._messages import CopyOrder, CopyReport, StepOrders
+from hiradix.integrations.vllm._messages import CopyReport, StepOrders
 from hiradix.integrations.vllm._options import Options
 from hiradix.integrations.vllm._room import Room
 from hiradix.integrations.vllm._sharing import Load, Sharing
@@ -60,48 +60,38 @@ class _Tracked:
     """It has ended, and its pages are saved again from vLLM's own cache."""
 
 
-@dataclass(eq=False)
-class _Copy:
-    """A backup with its `pinned` source blocks, or a restore of the path to `tip` from `start`."""
-
+class _Restore(NamedTuple):
     request: _Tracked
-    pinned: list[Any] = field(default_factory=list)
-    tip: Node | None = None
-    start: int = 0
-    watched: list[tuple[Any, Any]] = field(default_factory=list)
-    """Sources that keep their place in vLLM's order of eviction instead, with their hashes."""
-    reports: list[CopyReport] = field(default_factory=list)
+    tip: Node
+    load: Load
 
 
 class Scheduler:
-    """`manager` is vLLM's `KVCacheManager`. A copy has ended once all `workers` report it."""
+    """`manager` is vLLM's `KVCacheManager`."""
 
     def __init__(
         self, geometry: Geometry, options: Options, manager: Any, workers: int, drafts: int
     ) -> None:
-        self._plans: list[CopyPlan] = []
+        self._verify, self._size = options.verify, geometry.layout.page_size
+        self.copies = Copies(manager.block_pool, workers, self._size, canary=self._verify != "off")
         self._bundles, arena = Bundles(geometry), geometry.arena(options.host_memory)
         self.planner = Planner(
             self._bundles.layout,
             HostOnlyOwner(),
             arena,
-            self._plans.append,
+            self.copies.submit,
             pack=options.pack,
             members=[len(members) for members in self._bundles.members],
             eviction=options.eviction,
         )
-        self._verify, self._size = options.verify, geometry.layout.page_size
-        self._manager, self._pool, self._workers = manager, manager.block_pool, workers
+        self._manager, self._sharers = manager, sharers_of(geometry.layout).ranks
         self._requests: dict[str, _Tracked] = {}
-        self._copies: dict[int, _Copy] = {}
-        self._loads: dict[int, Load] = {}
+        self._restores: dict[int, _Restore] = {}
         self._room, self._sharing = Room(manager, drafts), Sharing(manager, self._size)
         self._states = States(manager, self._size) if geometry.layout._states else None
         self._device = DeviceCache(manager, self._bundles)
         self._loans: Loans[_Tracked] = Loans(self.planner, self._device.pages)
-        self._orders: list[CopyOrder] = []
-        self._fence, self._sharers = 0, sharers_of(geometry.layout).ranks
-        self._lookahead: int = self._pool.num_hash_lookahead_tokens
+        self._lookahead: int = manager.block_pool.num_hash_lookahead_tokens
         self._storage_plans: list[StoragePlan] = []
         self._storage_reports, self._was_reset = Reports(workers), False
         patience = options.storage.patience if options.storage else Patience()
@@ -115,7 +105,8 @@ class Scheduler:
 
     @property
     def busy(self) -> bool:
-        return bool(self._copies or (self.planner.storage and self.planner.storage.pending))
+        storage = self.planner.storage
+        return bool(self.copies.in_flight or (storage and storage.pending))
 
     def arrive(self, request: Any) -> None:
         if not self._may_load(request):
@@ -134,11 +125,8 @@ class Scheduler:
     def fetched(self, request: Any, external: int) -> int:
         """How many of the `external` tokens of its last match have come from storage."""
         ours = self._requests[request.request_id]
-        return len(
-            range(
-                max(ours.fetched.start, ours.local), min(ours.fetched.stop, ours.local + external)
-            )
-        )
+        start, end = ours.fetched.start, ours.fetched.stop
+        return len(range(max(start, ours.local), min(end, ours.local + external)))
 
     def host_hit(self, request: Any, local: int) -> int | None:
         """The tokens that the host adds to vLLM's `local` hit. None means ask again."""
@@ -173,7 +161,7 @@ class Scheduler:
         if not external:
             return external
         wanted = Load(request, local, local + external)
-        if any(self._sharing.overlap(wanted, load) for load in self._loads.values()):
+        if any(self._sharing.overlap(wanted, other.load) for other in self._restores.values()):
             return None
         return external if self._room.grants(request, wanted.end) else None
 
@@ -202,18 +190,17 @@ class Scheduler:
         self._device.count(ours.local + external)
         if external:
             tip = life.hold.tip
-            (plan,) = self._order(ours, blocks, tip.end)
-            self._copies[plan.id] = _Copy(ours, tip=tip, start=start)
-            self._loads[plan.id] = Load(request, start * self._size, tip.end * self._size)
-            self._room.park(request, tip.end * self._size)
+            load = Load(request, start * self._size, tip.end * self._size)
+            id_ = self.copies.restore(request, ours.key, blocks, tip.end)
+            self._restores[id_] = _Restore(ours, tip, load)
+            self._room.park(request, load.end)
 
     def step(self, output: Any) -> StepOrders:
         """Save what the step is about to compute. vLLM has not counted the step yet."""
         for id_ in output.preempted_req_ids or ():
             # It may have been admitted again within the step.
-            if (
-                ours := self._requests.get(id_)
-            ) and ours.preemptions != ours.theirs.num_preemptions:
+            ours = self._requests.get(id_)
+            if ours and ours.preemptions != ours.theirs.num_preemptions:
                 self._save_states(ours, ours.last_state)
                 self._end(ours)
         offers = output.kv_connector_block_state.boundary_state_offloads
@@ -228,10 +215,8 @@ class Scheduler:
         if self.planner.storage and self.planner.storage.pending:
             self.planner.storage.advance(())
         plans = tuple(map(self._bundles.for_workers, self._storage_plans))
-        batch = StepOrders(tuple(self._orders), self._fence, self._sharers, plans, self._was_reset)
-        self._orders, self._fence = [], 0
         self._storage_plans.clear()
-        return batch
+        return StepOrders(*self.copies.take_orders(), self._sharers, plans, self._was_reset)
 
     def finish(self, request: Any) -> None:
         """vLLM is about to free the request's blocks."""
@@ -250,27 +235,12 @@ class Scheduler:
 
     def retire(self, reports: Iterable[CopyReport], stored: Iterable[StorageResult]) -> None:
         violations: list[Violation] = []
-        for report in reports:
-            copy = self._copies[report.result.id]
-            copy.reports.append(report)
-            if len(copy.reports) == self._workers:
-                violations += self._retire(self._copies.pop(report.result.id))
+        for of_one_copy in self.copies.complete(reports):
+            violations += self._retire(of_one_copy)
         if self.planner.storage and (results := self._storage_reports.complete(stored)):
             self.planner.storage.advance(results)
         if violations and self._verify == "raise":
             raise CorruptionError(violations)
-
-    def pins_free_blocks(self) -> bool:
-        """Whether a backup is all that keeps some block from being free."""
-        return any(block.ref_cnt == 1 for copy in self._copies.values() for block in copy.pinned)
-
-    def unpin(self) -> bool:
-        """Give vLLM the sources of all backups back, and make its next forward wait for them."""
-        pinning = {id_: copy for id_, copy in self._copies.items() if copy.pinned}
-        for copy in pinning.values():
-            self._unpin(copy)
-        self._fence = max([self._fence, *pinning])
-        return bool(pinning)
 
     def _may_load(self, request: Any) -> bool:
         # A parked request is asked about only after a failed load. vLLM still reserves its whole
@@ -336,9 +306,7 @@ class Scheduler:
         self._back_up(ours, blocks, end)
 
     def _reclaim(self) -> None:
-        for id_, copy in self._copies.items():
-            if any(block.ref_cnt or block.block_hash != hash_ for block, hash_ in copy.watched):
-                self._fence, copy.watched = max(self._fence, id_), []  # This step may write there.
+        self.copies.fence_reused_sources()
         for life, ours, end in self._loans.reclaim(self._device.coldest() if self._loans else ()):
             if life.end < end:
                 blocks = Blocks(self._bundles, self._device.blocks(ours.theirs, end))
@@ -359,56 +327,26 @@ class Scheduler:
                     self._back_up(ours, blocks, page)
 
     def _back_up(self, ours: _Tracked, blocks: Blocks, end: int) -> None:
-        for plan in self._order(ours, blocks, end):
-            ids = [id_ for transfer in plan.transfers for id_ in transfer.handles.tolist()]
-            sources = [self._pool.blocks[id_] for id_ in ids]
-            if ours.reclaimed:
-                self._copies[plan.id] = _Copy(ours, watched=[(b, b.block_hash) for b in sources])
-            else:
-                self._pool.touch(sources)
-                self._copies[plan.id] = _Copy(ours, sources)
+        self.copies.back_up(ours.theirs, ours.key, blocks, end, pin=not ours.reclaimed)
 
-    def _order(self, ours: _Tracked, blocks: Blocks, end: int) -> Sequence[CopyPlan]:
-        """Queue the plans that were just made for the request's pages before `end`."""
-        id_ = ours.theirs.request_id
-        orders = [
-            CopyOrder(id_, blocks.for_workers(plan), self._heads(ours, plan, end))
-            for plan in self._plans
-        ]
-        self._plans.clear()
-        self._orders += orders
-        return [order.plan for order in orders]
-
-    def _heads(self, ours: _Tracked, plan: CopyPlan, end: int) -> tuple[Heads, ...]:
-        """A position picks both a block and its head, so the canary also checks the plan."""
-        if self._verify == "off":
-            return ()
-        heads = page_heads(ours.key, self._size, 0, end)
-        return tuple(heads[transfer.handles - 1] for transfer in plan.transfers)
-
-    def _unpin(self, copy: _Copy) -> None:
-        self._pool.free_blocks(reversed(copy.pinned))  # vLLM evicts the ends of prefixes first.
-        copy.pinned = []
-
-    def _retire(self, copy: _Copy) -> list[Violation]:
-        result = merge_results([report.result for report in copy.reports])
-        violations = [violation for report in copy.reports for violation in report.violations]
+    def _retire(self, reports: Sequence[CopyReport]) -> list[Violation]:
+        result = merge_results([report.result for report in reports])
+        violations = [violation for report in reports for violation in report.violations]
         for problem in filter(None, (result.error, *violations)):
             logger.error("hiradix: copy %d failed: %s", result.id, problem)
         self.planner.stats.violations += len(violations)
-        self._unpin(copy)
-        load, failed = self._loads.pop(result.id, None), result.error is not None or violations
-        if load is not None and not failed:
-            self._sharing.publish(load)
-        if copy.tip is not None and failed:
+        restore, failed = self._restores.pop(result.id, None), any(r.failed for r in reports)
+        if restore is not None and not failed:
+            self._sharing.publish(restore.load)
+        if restore is not None and failed:
             # Otherwise vLLM, which looks the request up again, would get the same pages.
             error: HiradixError = CopyError(f"a restore failed: {result.error}")
-            page = copy.start
+            position = restore.load.start
             if result.error is None:
                 error = CorruptionError(violations)
-                page = min(violation.expected_position for violation in violations) // self._size
-            self.planner.condemn(copy.tip, page, error)
-            self._end(copy.request)
+                position = min(violation.expected_position for violation in violations)
+            self.planner.condemn(restore.tip, position // self._size, error)
+            self._end(restore.request)
         self.planner.retire([result])
         return violations
 
