@@ -41,7 +41,7 @@ from hiradix._step.context import Context
 from hiradix._step.naming import joined
 from hiradix._step.requests import Requests, checked_match
 from hiradix._step.step import Step
-from hiradix._storage.config import Storage
+from hiradix._storage.config import Storage, require_model
 from hiradix._store.pools import Tensors
 from hiradix._transfer.engine import MakeEngine
 from hiradix._transfer.host import require_memory
@@ -139,14 +139,12 @@ class PrefixCache:
         runtime = make(
             ours, owner, host_bytes, verify=verify, eviction=eviction, group=group, engine=engine
         )
+        timeout = storage and storage.close_timeout
         runtime.agreement.require_same(
-            {
-                "the close_timeout of their storage, if they have any": storage
-                and storage.close_timeout
-            }
+            {"the close_timeout of their storage, if they have any": timeout}
         )
         if storage is not None:
-            runtime.attach_storage(storage, identical_ranks, tokens=layout.context_parallel)
+            runtime.attach_storage(storage, int(identical_ranks), tokens=layout.context_parallel)
         try:
             runtime.start_recording(trace, "library", USUAL_CHUNK)
         except InvalidArgumentError:
@@ -312,8 +310,8 @@ class PrefixCache:
                 )
             self._context.call_soon(self._drop, namespace)
             return
-        if model is not None and not (isinstance(model, str) and model):
-            raise InvalidArgumentError(f"model must name the weights, got {model!r}")
+        if model is not None:
+            require_model(model)
         self._context.call_soon(self._flush, model)
 
     def capacity(self) -> Capacity:

@@ -148,10 +148,11 @@ class Layout:
     def _check_rows(self) -> None:
         if not isinstance(self.context_parallel, tuple) or len(self.context_parallel) != 2:
             raise LayoutError(f"context_parallel must be (size, rank), got {self.context_parallel}")
-        size, rank = self.context_parallel
-        whole_number(size, "the context-parallel size", 1, LayoutError)
-        if whole_number(rank, "the context-parallel rank", 0, LayoutError) >= size:
+        size = whole_number(self.context_parallel[0], "the context-parallel size", 1, LayoutError)
+        rank = whole_number(self.context_parallel[1], "the context-parallel rank", 0, LayoutError)
+        if rank >= size:
             raise LayoutError(f"context-parallel rank {rank} is not below the size {size}")
+        _set(self, context_parallel=(size, rank))
         for buffer in (b for c in self.components if not c.state for b in c.buffers):
             what = f"buffer {buffer.name!r} of layer {buffer.layer}"
             if size > 1 and buffer.tokens_per_row > 1:

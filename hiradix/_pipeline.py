@@ -35,7 +35,8 @@ class Pipeline:
     def __post_init__(self) -> None:
         if not callable(self.gather):
             raise InvalidArgumentError(f"gather must be callable, got {self.gather!r}")
-        if whole_number(self.lag, "lag", 1) > _LONGEST_LAG:
+        object.__setattr__(self, "lag", whole_number(self.lag, "lag", 1))
+        if self.lag > _LONGEST_LAG:
             raise InvalidArgumentError(f"lag must be at most {_LONGEST_LAG:,}, got {self.lag:,}")
         require_gloo(self.stage_group)
 

@@ -4,6 +4,7 @@ import random
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
 import pytest
 from support import assert_idle, prompt, serve, small_cache, small_layout
 
@@ -61,6 +62,12 @@ def test_stages_get_the_same_hits():
         seen = traffic(first, fast.complete)  # All of it, before the second stage has begun.
         assert traffic(second, lambda: None) == seen
     assert min(first.stats().hit_host, first.stats().host_evicted_pages) > 0
+
+
+def test_a_lag_may_be_a_numpy_integer():
+    for made in stages(lags=(3, np.int64(3))):
+        with made.result() as cache:
+            assert [serve(cache, prompt(0, 41)).hit for _ in range(2)] == [0, 40]
 
 
 @pytest.mark.parametrize(

@@ -20,9 +20,8 @@ from hiradix._units import parse_size
 T = TypeVar("T")
 
 _SCHEMES = ("valkey", "valkeys", "mooncake")
-_MISTYPED = re.compile(
-    rf"\s*({'|'.join(_SCHEMES)})(:|//)|[^/]*:.*@", re.I
-)  # It may have a password.
+# Taken for a folder's path, a mistyped URL would show its password in logs.
+_MISTYPED = re.compile(rf"\s*({'|'.join(_SCHEMES)})(:|//)|[^/]*:.*@", re.I)
 _DAY = 86400
 _SECONDS_TO_OPEN = 60  # Each rank compares a folder's files with its ledger, one after the other.
 
@@ -51,8 +50,7 @@ class Storage:
     def __post_init__(self) -> None:
         if not isinstance(self.url, str | os.PathLike) or not self._url or "\0" in self._url:
             raise InvalidArgumentError("the storage's url must be a folder's path or a URL")
-        if not isinstance(self.model, str) or not self.model:
-            raise InvalidArgumentError(f"model must name the weights, got {self.model!r}")
+        require_model(self.model)
         if self.size is not None and not parse_size(self.size, "the storage's size"):
             raise InvalidArgumentError("the storage's size must be above 0")
         parse_size(self.min_free, "min_free")
@@ -154,6 +152,11 @@ class Storage:
                 f"the storage's URL must be {self._scheme}://[user:password@]host[:port], with "
                 "any of / ? # @ in a password percent-encoded"
             )
+
+
+def require_model(model: object) -> None:
+    if not isinstance(model, str) or not model:
+        raise InvalidArgumentError(f"model must name the weights, got {model!r}")
 
 
 def require_seconds(value: object, name: str) -> None:

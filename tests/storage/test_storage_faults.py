@@ -6,6 +6,7 @@ import struct
 import threading
 import time
 
+import numpy as np
 import pytest
 import stores
 import xxhash
@@ -59,6 +60,15 @@ def test_another_context_parallel_rank_misses(url, verify):
     )
     write(url, A, layout=first, verify=verify)
     assert [hit_after_restart(url, A, layout=x, verify=verify) for x in (second, first)] == [0, 600]
+
+
+def test_numpy_integers_name_the_same_context_parallel_rank(tmp_path):
+    plain, from_numpy = (
+        Layout(small_layout().components, 4, context_parallel=(number(2), number(1)))
+        for number in (int, np.int64)
+    )
+    write(tmp_path, A, layout=from_numpy)
+    assert hit_after_restart(tmp_path, A, layout=plain) == 600
 
 
 def test_a_request_from_before_a_weight_update_writes_nothing_under_the_new_name(url):

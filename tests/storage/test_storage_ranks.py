@@ -2,7 +2,9 @@
 
 import os
 from dataclasses import asdict
+from unittest import mock
 
+import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
@@ -11,6 +13,7 @@ from stored import A, fetch_and_serve, files, names, opened, stored_cache
 from support import assert_idle, packable_layout, serve
 
 from hiradix import InvalidArgumentError, StorageError
+from hiradix._transfer.shared_arena import MemoryFile
 
 SWA = 1
 
@@ -48,6 +51,14 @@ def identical(rank, folder, group):
     return hit, sum(file.stat().st_size for file in files(folder))
 
 
+def identical_on_two_machines(rank, folder, group):
+    with mock.patch.object(MemoryFile, "is_reachable", lambda _: False):
+        with stored_cache(folder, group=group, identical_ranks=np.int64(2)) as cache:
+            serve(cache, A)
+        with stored_cache(folder, group=group, identical_ranks=2) as cache:
+            return fetch_and_serve(cache, A)
+
+
 def refusals(rank, folder, group):
     with pytest.raises(StorageError) as unusable:
         stored_cache(__file__ if rank else folder, group=group)
@@ -57,9 +68,10 @@ def refusals(rank, folder, group):
 
 
 def run_rank(rank, folder):
+    scenarios = windows_at_different_ends, one_rank_hangs, identical, identical_on_two_machines
     results = {
         scenario.__name__: scenario(rank, folder / scenario.__name__, dist.group.WORLD)
-        for scenario in (windows_at_different_ends, one_rank_hangs, identical, refusals)
+        for scenario in (*scenarios, refusals)
     }
     torch.save(results, f"{folder}/{rank}")
 
@@ -73,5 +85,6 @@ def test_ranks_agree_on_what_storage_has(tmp_path):
     assert first["one_rank_hangs"][:2] == ([False, True], 0) and stats[0]["storage_errors"]
     hit, stored = first["identical"]
     assert hit == 300 and stored < 0.74 * (300 + 8) * 3072
+    assert first["identical_on_two_machines"] == 600
     assert "rank 1 cannot open its storage" in first["refusals"][0]
     assert "close_timeout" in first["refusals"][1]
