@@ -134,7 +134,7 @@ class Runtime(Generic[AnyOwner]):
         def start() -> StorageExecutor:
             return StorageExecutor(storage, *arena, shard, pack=self._pack)
 
-        executor = together(group, start, StorageError, "open its storage") if group else start()
+        executor = together(group, start, StorageError, "open its storage")
         self.storage, self._least_tokens = executor, least_tokens
         self._attach_to_planner(executor)
         executor.warn_of_problems()
@@ -156,7 +156,7 @@ class Runtime(Generic[AnyOwner]):
         def start() -> TraceFile | None:
             return TraceFile(path) if path and asked.index(True) == self.agreement.rank else None
 
-        if file := together(group, start, InvalidArgumentError, "start") if group else start():
+        if file := together(group, start, InvalidArgumentError, "start"):
             sizes = pools.layout, pools.pages, self._shape
             pack = self.planner.packing.enabled
             setting = describe(

@@ -20,12 +20,12 @@ class Holds:
         self._residency, self._radix = residency, residency.radix
         self._layout, self._requeue = self._radix.layout, self._radix.order.requeue
 
-    def frame(self, tip: Node, hints: Hints) -> Hold:
-        """A hold, not yet taken, on what a request needs to resume at the end of `tip`."""
-        hold = Hold(tip, self._layout.first_pages(tip.end * self._layout.page_size), hints)
-        for start in hold.starts[1:]:
+    def frame(self, tip: Node, hints: Hints, starts: Sequence[int] = ()) -> Hold:
+        """A hold, not yet taken, from `starts` or else on what resuming after `tip` needs."""
+        starts = starts or self._layout.first_pages(tip.end * self._layout.page_size)
+        for start in starts[1:]:
             self._radix.cut(tip, start)
-        return hold
+        return Hold(tip, starts, hints)
 
     def take(self, hold: Hold) -> Hold:
         if hold not in self.taken:

@@ -164,17 +164,13 @@ class StorageExecutor:
             lane.jobs.popleft()
         return results
 
-    def abandon(self) -> None:
-        """Make every plan in flight fail, and wait until none touches the arena."""
+    def drain(self) -> None:
+        """Give up every plan in flight, wait until none touches the arena, and forget them."""
         jobs = [job.tasks for lane in self._lanes.values() for job in lane.jobs]
         for tasks in jobs:
             tasks.abandoned = True
         while os.getpid() == self._process and any(tasks.touches_arena for tasks in jobs):
             time.sleep(0.0005)
-
-    def drain(self) -> None:
-        """`abandon`, and forget the results."""
-        self.abandon()
         for lane in self._lanes.values():
             lane.jobs.clear()
 

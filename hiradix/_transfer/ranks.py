@@ -75,9 +75,11 @@ def require_equal_facts(ranks: Sequence[Mapping[str, object]]) -> None:
 
 
 def together(
-    group: dist.ProcessGroup, step: Callable[[], T], error: type[HiradixError], what: str
+    group: dist.ProcessGroup | None, step: Callable[[], T], error: type[HiradixError], what: str
 ) -> T:
     """A collective call. Take the step on every rank, and raise the first rank's error on all."""
+    if group is None:
+        return step()
     try:
         results, failure = [step()], None
     except (HiradixError, OSError, RuntimeError) as cause:

@@ -30,6 +30,11 @@ class Lookup(NamedTuple):
     stored: int
     seen: int
 
+    def nodes_in(self, start: int, end: int) -> list[Node]:
+        """Those that have any of the pages [start, end), in order, also after a split."""
+        nodes = self.path[-1].ancestry(start) if start < end else ()
+        return [node for node in nodes if node.start < end][::-1]
+
 
 class Radix:
     def __init__(self, layout: Layout) -> None:

@@ -56,7 +56,7 @@ class Fetches:
         self.reading: dict[Object, tuple[Extent, ...]] = {}
         """Host pages that the tree does not have yet."""
         self._readers: dict[int, Fetch] = {}
-        self._reading_bytes = 0
+        self._reading_bytes, self._most_bytes = 0, most_in_flight(residency.arena.capacity)
         self._quota: dict[Fetch, int] = {}
         """Or a long queue's fetches would evict each other before their requests run."""
 
@@ -127,8 +127,7 @@ class Fetches:
             fetch.end, fetch.wanted = end, deque(self.running[fetch].objects(end))
 
     def _read_more(self, fetch: Fetch) -> None:
-        most = most_in_flight(self._residency.arena.capacity)
-        if self._readers and self._reading_bytes >= most:
+        if not self._may_read():
             return
         found = self._radix.lookup(fetch.key, fetch.end)
         # Another fetch may be reading the same objects.
@@ -138,14 +137,15 @@ class Fetches:
             return
         firsts = self._layout.first_pages(fetch.end * self._layout.page_size)
         with self._holding(fetch.key, found, found.stored, firsts):  # No read may evict these.
-            while (not self._readers or self._reading_bytes < most) and (
-                batch := self._allocate(fetch, found, min(most, BATCH_BYTES))
-            ):
+            while self._may_read() and (batch := self._allocate(fetch, found)):
                 plan = Read(self._jobs.new_id(), batch)
                 self._readers[plan.id], fetch.jobs = fetch, fetch.jobs + 1
                 self._jobs.start(plan, partial(self._arrived, batch))
         if fetch.wanted and not self._readers:  # The host has no room, and no read will free any.
             self._finish(fetch)
+
+    def _may_read(self) -> bool:
+        return not self._readers or self._reading_bytes < self._most_bytes
 
     def _fits(self, fetch: Fetch, found: Lookup) -> bool:
         if fetch not in self._quota:
@@ -159,9 +159,9 @@ class Fetches:
             self._quota[fetch] = size
         return True
 
-    def _allocate(self, fetch: Fetch, found: Lookup, most: int) -> list[HostPages]:
+    def _allocate(self, fetch: Fetch, found: Lookup) -> list[HostPages]:
         batch: list[HostPages] = []
-        goal = self._reading_bytes + max(1, most)
+        goal = self._reading_bytes + max(1, min(self._most_bytes, BATCH_BYTES))
         while fetch.wanted and self._reading_bytes < goal and fetch.wanted[0] not in self.reading:
             if not _has(found, item := fetch.wanted[0]):
                 if (extents := self._residency.room_to_read(item.component, item.pages)) is None:
@@ -225,9 +225,7 @@ class Fetches:
     @contextmanager
     def _holding(self, key: Key, found: Lookup, end: int, starts: Sequence[int]) -> Iterator[Hold]:
         tip = self._radix.cut(found.path[-1], end) if end else self._radix.root(key)
-        hold = Hold(tip, [min(start, end) for start in starts], NO_HINTS)
-        for start in hold.starts[1:]:
-            self._radix.cut(tip, start)
+        hold = self._holds.frame(tip, NO_HINTS, [min(start, end) for start in starts])
         yield self._holds.take(hold)
         self._holds.release(hold, prune=False)
 
@@ -236,5 +234,4 @@ def _has(found: Lookup, item: Object) -> bool:
     """Whether the tree has all of the object's pages, in one tier or the other."""
     if item.end > found.stored or item.component == FULL:
         return item.end <= found.stored
-    nodes = found.path[-1].ancestry(item.start)
-    return all(node.parts[item.component].resident for node in nodes if node.start < item.end)
+    return all(node.parts[item.component].resident for node in found.nodes_in(item.start, item.end))

@@ -17,7 +17,7 @@ from hiradix._planner.storage.jobs import BATCH_BYTES, Jobs, most_in_flight
 from hiradix._plans import Extent, split_extents
 from hiradix._stats import Stats
 from hiradix._storage_plans import HostPages, StorageResult, Write
-from hiradix._tree.node import Node, Part, Pin, Resume
+from hiradix._tree.node import Part, Pin, Resume
 from hiradix._tree.radix import Lookup
 
 _MOST_SAVES = 256  # Each keeps its tokens.
@@ -40,7 +40,6 @@ class _Batch:
     save: _Save
     objects: Sequence[Object]
     pin: Pin
-    size: int
     copy: int
     check: int
 
@@ -150,10 +149,8 @@ class Saves:
 
     def _pin_batch(self, save: _Save, most: int, checks: range) -> bool:
         """Returns False if another write has to end first, or the save has lost its pages."""
-        found, strides = (
-            self._radix.lookup(save.key, save.ends[-1]),
-            self._residency.packing.strides,
-        )
+        found = self._radix.lookup(save.key, save.ends[-1])
+        strides = self._residency.packing.strides
         objects: list[Object] = []
         size = 0
         for item in save.missing:
@@ -177,7 +174,7 @@ class Saves:
         self._ledger.start_backup()
         self.pins[pin] = size
         last_copy = max(self._ledger.in_flight, default=0)
-        self._waiting.append(_Batch(save, objects, pin, size, last_copy, checks.stop))
+        self._waiting.append(_Batch(save, objects, pin, last_copy, checks.stop))
         for _ in objects:
             save.missing.popleft()
         return True
@@ -215,22 +212,16 @@ class Saves:
         self._saves.pop(save, None)
 
     def _parts(self, found: Lookup, objects: Sequence[Object]) -> list[Part]:
-        parts = (node.parts[item.component] for item in objects for node in _nodes(found, item))
+        parts = (n.parts[o.component] for o in objects for n in found.nodes_in(o.start, o.end))
         return list(dict.fromkeys(parts))
 
     def _host_pages(self, found: Lookup, item: Object, pin: Pin) -> HostPages | None:
         if found.stored < item.end:
             return None
         extents: tuple[Extent, ...] = ()
-        for node in (nodes := _nodes(found, item)):
+        for node in (nodes := found.nodes_in(item.start, item.end)):
             if (part := node.parts[item.component]).pin is not pin or part.host is None:
                 return None
             extents += part.host
         extents = split_extents(extents, item.start - nodes[0].start)[1] if nodes else ()
         return HostPages(item, item.component, split_extents(extents, item.pages)[0])
-
-
-def _nodes(found: Lookup, item: Object) -> list[Node]:
-    """Those that have any of the object's pages, in order."""
-    nodes = found.path[-1].ancestry(item.start) if item.pages else ()
-    return [node for node in nodes if node.start < item.end][::-1]
