@@ -67,12 +67,8 @@ def state_slots(layout: Layout, requests: Sequence[LeasedRequest], room: int) ->
 
 def _describe_one(layout: Layout, batch: Batch, pages: OwnPages, out: Fields[NDArray[Any]]) -> None:
     """A prefill chunk is often alone in its step, and then slices do for gathers."""
-    size, (request,), (start,), (count,) = (
-        layout.page_size,
-        batch.requests,
-        batch.starts,
-        batch.counts,
-    )
+    size = layout.page_size
+    (request,), (start,), (count,) = batch.requests, batch.starts, batch.counts
     out.lengths[0] = start + count
     positions = out.positions[:count]
     positions[:] = np.arange(start, start + count)

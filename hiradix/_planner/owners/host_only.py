@@ -34,10 +34,8 @@ class HostOnlyOwner(Owner):
     def attach(self, residency: Residency, holds: Holds, retention: Retention) -> None:
         super().attach(residency, holds, retention)
         self.longest = residency.longest_on_host()
-        size, windows = (
-            self.layout.page_size,
-            [c.window for c in self.layout.components if c.window],
-        )
+        size = self.layout.page_size
+        windows = [c.window for c in self.layout.components if c.window]
         self._lag = min([max(_BATCH_TOKENS, size), *(size + window - 1 for window in windows)])
 
     def due(self, request: Request) -> int:

@@ -29,9 +29,8 @@ class PagedRequest(Request):
         super().__init__(key, found, hints)
         self.length, self.chunk = length, chunk  # In tokens.
         self.pages = np.empty(0, np.int32)
-        self.row = (
-            self.pages.data
-        )  # The reserved part. Joining these is the fastest way to a table.
+        # The reserved part of `pages`. Joining these is the fastest way to a table.
+        self.row = self.pages.data
         self.ends: list[int] = []
         self.room = 0  # The tokens for which every component has a page.
         self.states: Sequence[StateSlots] = ()
