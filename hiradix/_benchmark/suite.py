@@ -51,10 +51,10 @@ def run_suite(
     gemms = on_gpu and not gpu_problems(device)
 
     def measure(case: Case, verify: Verify) -> dict[str, Any]:
-        rig = RestoreBench(case, device, verify)
-        with rig.cache:
-            report["engine"] = rig.engine
-            return rig.measure(repeats, gemms=gemms and verify == "off")
+        bench = RestoreBench(case, device, verify)
+        with bench.cache:
+            report["engine"] = bench.engine
+            return bench.measure(repeats, gemms=gemms and verify == "off")
 
     def measure_packed(case: Case) -> dict[str, Any]:
         found = _measure_packed(case, sample.values.to(device), repeats, gemms=gemms)
@@ -90,8 +90,8 @@ def run_suite(
 
 
 def _measure_packed(case: Case, kv: torch.Tensor, repeats: int, *, gemms: bool) -> dict[str, Any]:
-    rig = RestoreBench(case, kv.device, kv=kv)
-    with rig.cache:
-        found, stats = rig.measure(repeats, gemms=gemms), rig.cache.stats()
-        figures = rig.pack_ratio(), stats.packed_pages, stats.overflow_redone_pages
+    bench = RestoreBench(case, kv.device, kv=kv)
+    with bench.cache:
+        found, stats = bench.measure(repeats, gemms=gemms), bench.cache.stats()
+        figures = bench.pack_ratio(), stats.packed_pages, stats.overflow_redone_pages
     return found | dict(zip(_PACKING, figures, strict=True))

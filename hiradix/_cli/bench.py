@@ -79,25 +79,17 @@ def bench(
 
 
 def _show(report: dict[str, Any]) -> None:
-    table = Table(
-        title=f"{report['device']}, {report['engine']} engine",
-        caption="Speeds are fractions of the link in the same direction. The link is in GB/s.",
-        box=None,
-        pad_edge=False,
-        collapse_padding=True,
+    table = _table(
+        f"{report['device']}, {report['engine']} engine",
+        "Speeds are fractions of the link in the same direction. The link is in GB/s.",
+        "link|rest-\nore|beside\nGEMMs|with\ncanary|back-\nup|start\nms|layer\n0 ms|"
+        "torch|batch\nDMA|SG-\nLang",
     )
-    titles = (
-        "size|row|page|link|rest-\nore|beside\nGEMMs|with\ncanary|back-\nup|start\nms|layer\n0 ms"
-    )
-    for title in (*titles.split("|"), "torch", "batch\nDMA", "SG-\nLang"):
-        table.add_column(title, justify="right")
     for case in report["cases"]:
         link = case["link_gbps"]
         ours = ("restore_gbps", "restore_beside_gemms_gbps", "canary_restore_gbps")
         table.add_row(
-            format_size(case["bytes"]),
-            str(case["row_bytes"]),
-            str(case["page_size"]),
+            *_shape(case),
             f"{link:.1f}",
             *(_ratio(case.get(key), link) for key in ours),
             _ratio(case["backup_gbps"], case["link_to_host_gbps"]),
@@ -130,31 +122,14 @@ def _show(report: dict[str, Any]) -> None:
 
 
 def _packed_table(report: dict[str, Any]) -> Table:
-    titles = [
-        "size",
-        "row",
-        "page",
-        "restore",
-        "beside\nGEMMs",
-        "backup",
-        "capacity",
-        "over-\nflows",
-        "FP8\nrestore",
-        "FP8\ncapacity",
-    ]
-    table = Table(
-        *(Column(title, justify="right") for title in titles),
-        title=Text(f"Packed: {report['data']['packed']}"),
-        caption="Speeds count unpacked bytes.",
-        box=None,
-        pad_edge=False,
-        collapse_padding=True,
+    table = _table(
+        Text(f"Packed: {report['data']['packed']}"),
+        "Speeds count unpacked bytes.",
+        "restore|beside\nGEMMs|backup|capacity|over-\nflows|FP8\nrestore|FP8\ncapacity",
     )
     for case in report["cases"]:
         table.add_row(
-            format_size(case["bytes"]),
-            str(case["row_bytes"]),
-            str(case["page_size"]),
+            *_shape(case),
             _ratio(case["packed_restore_gbps"], case["link_gbps"]),
             _ratio(case.get("packed_restore_beside_gemms_gbps"), case["link_gbps"]),
             _ratio(case["packed_backup_gbps"], case["link_to_host_gbps"]),
@@ -164,6 +139,18 @@ def _packed_table(report: dict[str, Any]) -> Table:
             f"{case['fp8_pack_ratio']:.3f}",
         )
     return table
+
+
+def _table(title: str | Text, caption: str, headings: str) -> Table:
+    """Its first columns are for a case's `_shape`, and "|" separates the other `headings`."""
+    columns = (Column(name, justify="right") for name in f"size|row|page|{headings}".split("|"))
+    return Table(
+        *columns, title=title, caption=caption, box=None, pad_edge=False, collapse_padding=True
+    )
+
+
+def _shape(case: dict[str, Any]) -> list[str]:
+    return [format_size(case["bytes"]), str(case["row_bytes"]), str(case["page_size"])]
 
 
 def _ratio(speed: float | None, link: float) -> str:

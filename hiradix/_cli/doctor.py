@@ -83,14 +83,15 @@ def _examine() -> tuple[str, list[Finding]]:
     problem = extension_problem(device if on_gpu else None)
     cupy, no_cupy = load_cupy()
     memory = available_memory()
+    probe = min(_PROBE_BYTES, memory.bytes // 4)
     findings = [
         Finding("torch", torch.__version__),
         first,
         Finding("Extension", "not usable" if problem else "built", problem),
         Finding("CuPy", "not usable" if no_cupy else cupy.__version__, no_cupy),
         Finding("Host memory", f"{format_size(memory.bytes)}, by {memory.limited_by}"),
-        _lockable(device, min(_PROBE_BYTES, memory.bytes // 4)),
-        _link(device, min(_PROBE_BYTES, memory.bytes // 4)),
+        _lockable(device, probe),
+        _link(device, probe),
         *map(_server, SUPPORTED),
     ]
     return "cpu" if not on_gpu else "torch" if gpu_problems(device) else "cuda", findings

@@ -31,6 +31,10 @@ def device_pools(capacity: Capacity) -> dict[str, Usage]:
     return capacity.device | capacity.states
 
 
+def _all_pools(capacity: Capacity) -> list[tuple[str, Usage]]:
+    return [*device_pools(capacity).items(), ("host", capacity.host)]
+
+
 class Cache(Protocol):
     """The methods of `PrefixCache` that have a meaning under every owner."""
 
@@ -218,7 +222,7 @@ class Driver(ABC, Generic[C, F]):
         unseen = self.failure_unseen() and not capacity.copies_in_flight
         require(not unseen, "failure", "a failed copy ended as a success")
         idle = not (self.clients or capacity.copies_in_flight or capacity.storage_pending)
-        for name, usage in (*device_pools(capacity).items(), ("host", capacity.host)):
+        for name, usage in _all_pools(capacity):
             sane = min(usage.free, usage.evictable, usage.held) >= 0
             require(sane, "stats", f"the {name!r} pool has {usage}")
             require(not (idle and usage.held), "leak", f"nothing runs, but {name!r} has {usage}")
@@ -239,7 +243,7 @@ class Driver(ABC, Generic[C, F]):
         self.flush()
         self.internals.router.audit()
         capacity = self.cache.capacity()
-        for name, usage in (*device_pools(capacity).items(), ("host", capacity.host)):
+        for name, usage in _all_pools(capacity):
             require_equal(usage.free, usage.total, "leak", f"free in {name!r} after a flush")
 
     def check_tape(self) -> None:

@@ -88,11 +88,7 @@ def bad_caches(driver: OwnDriver) -> Iterator[BadCall]:
 
 def bad_steps(driver: OwnDriver) -> Iterator[BadCall]:
     """Bad calls with a live lease or an open step. Both must be as usable afterwards."""
-    prepare, layers, invalid = (
-        driver.cache.prepare,
-        driver.setup.layout.layers,
-        InvalidArgumentError,
-    )
+    prepare, layers, invalid = driver.cache.prepare, driver.layout.layers, InvalidArgumentError
     for client in driver.clients:
         if client.lease.error is not None:
             continue
@@ -163,7 +159,7 @@ def stale_calls(forward: StepForward) -> Iterator[BadCall]:
     yield "stale positions", StaleStepError, lambda: step.positions
 
 
-class _Target(NamedTuple):
+class _Victim(NamedTuple):
     component: Component
     buffer: Buffer
     column: int
@@ -173,45 +169,45 @@ def damage(driver: Driver[Any, Any], forward: Forward[Any], where: int, *, remap
     """On one rank, spoil a cached page that only the last client of `forward` reads."""
     client = forward.clients[-1]
     row = len(forward.clients) - 1
-    target = _choose(driver, client, 0, where)
-    if target is None or driver.on_any_rank(driver.failure_unseen()):
+    victim = _choose(driver, client, 0, where)
+    if victim is None or driver.on_any_rank(driver.failure_unseen()):
         return
-    table = forward.table(target.component)
-    page = 0 if remap else int(table[row, target.column])
+    table = forward.table(victim.component)
+    page = 0 if remap else int(table[row, victim.column])
     if not remap:
-        _flip(driver, target, page, where)
+        _flip(driver, victim, page, where)
     elif driver.beds_of(1 + where):
-        table[row, target.column : target.column + 1] *= 0
+        table[row, victim.column : victim.column + 1] *= 0
     client.tainted = True
     reports = [*driver.commit(forward), *driver.findings(driver.cache.verdict)]
-    _require_reported(driver, client, reports, target, page, where)
+    _require_reported(driver, client, reports, victim, page, where)
 
 
 def damage_load(driver: HostOnlyDriver, client: BlockClient, where: int) -> None:
     """On one rank, spoil a page that is being loaded. Only there does vLLM's canary look."""
-    target = _choose(driver, client, client.local, where)
-    if target is None or driver.failure_unseen():
+    victim = _choose(driver, client, client.local, where)
+    if victim is None or driver.failure_unseen():
         return
     driver.cache.wait_for_loads()
-    page = client.ticket.tables[driver.layout.index(target.component.name)][target.column]
-    _flip(driver, target, page, where)
+    page = client.ticket.tables[driver.layout.index(victim.component.name)][victim.column]
+    _flip(driver, victim, page, where)
     reports = driver.findings(driver.cache.synchronize)
-    _require_reported(driver, client, reports, target, page, where)
+    _require_reported(driver, client, reports, victim, page, where)
 
 
-def _choose(driver: Driver[Any, Any], client: Client, start: int, where: int) -> _Target | None:
+def _choose(driver: Driver[Any, Any], client: Client, start: int, where: int) -> _Victim | None:
     hit, size = client.hit, driver.size
-    targets = [
-        _Target(component, buffer, column)
+    victims = [
+        _Victim(component, buffer, column)
         for component in driver.layout.components
         for buffer in component.buffers
         for column in range(max(start, first_read(component, hit) // size), hit // size)
     ]
-    return targets[where // 2 % len(targets)] if targets else None
+    return victims[where // 2 % len(victims)] if victims else None
 
 
-def _flip(driver: Driver[Any, Any], target: _Target, page: int, where: int) -> None:
-    component, buffer, _ = target
+def _flip(driver: Driver[Any, Any], victim: _Victim, page: int, where: int) -> None:
+    component, buffer, _ = victim
     index = [b for b in component.buffers if b.layer == buffer.layer].index(buffer)
     for bed in driver.beds_of(1 + where):
         data = bed.as_bytes(bed.pools(buffer.layer, component.name)[index])[page].view(-1)
@@ -222,12 +218,12 @@ def _require_reported(
     driver: Driver[Any, Any],
     client: Client,
     reports: Sequence[Violation],
-    target: _Target,
+    victim: _Victim,
     page: int,
     where: int,
 ) -> None:
     """Page 0 stands for a wrong table entry, which concerns no buffer in particular."""
-    (component, buffer, column), size = target, driver.size
+    (component, buffer, column), size = victim, driver.size
     found = [
         (v.kind, v.rank, v.component, v.slot, v.expected_position, page and (v.layer, v.buffer))
         for v in reports

@@ -133,6 +133,10 @@ class Harness:
     def _acquire(self, chunk: int, **prompt: int) -> Client | None:
         return self._admit(*self._history.make(**prompt), chunk)
 
+    def _next_turn(self, chunk: int, base: int, token: int, grow: int = 2) -> Client | None:
+        """All of an earlier sequence, in its namespace, and by default one more token."""
+        return self._acquire(chunk, base=base, cut=0, grow=grow, token=token, space=0)
+
     def _admit(self, tokens: list[int], namespace: Namespace, chunk: int) -> Client | None:
         if len(self._driver.clients) == MAX_CLIENTS:
             self._release(self._driver.clients[0])
@@ -166,6 +170,14 @@ class Harness:
         if len(client.tokens) > len(client.prompt):
             self._history.remember(client.tokens, client.namespace)
 
+    def _release_all(self) -> None:
+        for client in list(self._driver.clients):
+            self._release(client)
+
+    def _evict_all(self, component: int = 0) -> None:
+        """From the device."""
+        self._tiered.evict_device(None, pick(self.setup.layout.components, component)[0].name)
+
     def _batch(self, first: int, more: int) -> list[Client]:
         clients = self._driver.clients
         at = first % max(len(clients), 1)
@@ -180,23 +192,22 @@ class Harness:
             rest, chunk = client.prompt[len(client.tokens) :], client.next_chunk
             extra = draft + (not rest) if len(rest) <= chunk else 0
             news.append(rest[:chunk] + [TOKENS[token]] * extra)
-        habits = Habits(Style(style), **{name: bool(value) for name, value in flags.items()})
-        habits = habits._replace(late=(token + draft + style) % 3)
+        switches = {name: bool(value) for name, value in flags.items()}
+        habits = Habits(Style(style), late=(token + draft + style) % 3, **switches)
         return self._driver.prepare(clients, news, habits) if clients else None
 
     def _target(self, call: int, which: int, **options: int) -> Target | None:
         """Make ready for one of `PrefixCache`'s calls, which a fault will strike."""
         driver, cache = self._own, self._own.cache
-        name = TARGETS[call % len(TARGETS)]
+        name, token = TARGETS[call % len(TARGETS)], options["token"]
         if name == "acquire":
             for client in driver.clients[MAX_CLIENTS - 1 :]:
                 self._release(client)
             if which % 2:
                 cache.evict_device()
-            prompt = {"base": which // 2, "cut": 0, "grow": which, "token": options["token"]}
-            return Target(cache.acquire, lambda: self._acquire(which, space=0, **prompt))
+            return Target(cache.acquire, partial(self._next_turn, which, which // 2, token, which))
         if not driver.clients:
-            self._acquire(which, base=which, cut=0, grow=which, token=options["token"], space=0)
+            self._next_turn(which, which, token, which)
         batch = self._batch(which, which // 4 % 3)
         if name == "prepare":
             return Target(cache.prepare, lambda: self._prepare(batch, which % 3, **options))
@@ -219,8 +230,7 @@ class Harness:
             return None
         function = getattr(cache, name)
         if name == "prefetch":
-            prompt = {"base": which, "cut": 0, "grow": 2, "token": options["token"], "space": 0}
-            return Target(function, partial(function, *self._history.make(**prompt)))
+            return Target(function, partial(function, *self._history.make(which, 0, 2, token, 0)))
         if name == "synchronize":
             return Target(function, partial(driver.poll, 2))
         return Target(function, driver.flush if name == "flush" else function)

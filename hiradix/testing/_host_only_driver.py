@@ -16,7 +16,7 @@ from hiradix.testing._host_only_cache import HostOnlyCache, Ticket
 from hiradix.testing._model import Arrival, Client, Habits, TableForward
 from hiradix.testing._oracle import require, require_equal
 from hiradix.testing._ranks import Ranks
-from hiradix.testing._setups import host_page_bytes
+from hiradix.testing._setups import raw_page_bytes
 from hiradix.testing._testbed import Testbed
 
 
@@ -50,7 +50,7 @@ class HostOnlyDriver(Driver[BlockClient, TableForward[BlockClient]]):
 
     def __init__(self, beds: Sequence[Testbed], ranks: Ranks) -> None:
         super().__init__(beds, ranks)
-        self._pages, self._page_bytes = ServerPages(beds), host_page_bytes(self.setup)
+        self._pages, self._page_bytes = ServerPages(beds), raw_page_bytes(self.setup)
         self.internals = self.cache = HostOnlyCache(beds, self._pages, self.tape.path)
 
     def match(self, prompt: list[int], namespace: Namespace) -> None:

@@ -65,10 +65,10 @@ class Machine(StorageRules):
         for client in self._driver.clients[base:]:
             self._release(client)
         if has_device_tier(self.setup):
-            self._tiered.evict_device(None, pick(self.setup.layout.components, component)[0].name)
+            self._evict_all(component)
         elif chunk % 4:  # Or the hit would mostly be told to wait for its backup.
             self._driver.poll(2)
-        turn = self._acquire(chunk, base=base, cut=0, grow=2, token=options["token"], space=0)
+        turn = self._next_turn(chunk, base, options["token"])
         if turn and chunk % 2 and (forward := self._prepare([turn], 0, **options)):
             forward.run(1)
 
@@ -77,12 +77,11 @@ class Machine(StorageRules):
         """Two turns of one chat come back from the host, and a third request reads both at once."""
         driver, token = self._driver, TOKENS[options["token"]]
         turns = [[token] * (hit * driver.size + 1) for hit in (pages, pages + 1)]
-        for client in list(driver.clients):
-            self._release(client)
+        self._release_all()
         for turn in turns:
             self._serve(self._admit(turn, Namespace(), driver.size), 0, 0, **options)
         driver.poll(2)
-        self._tiered.evict_device(None, self.setup.layout.components[0].name)
+        self._evict_all()
         for turn in turns:
             self._admit(turn, Namespace(), 1)
         self._serve(self._admit(turns[-1], Namespace(), 1), 0, 0, **options)
@@ -115,8 +114,7 @@ class Machine(StorageRules):
     def trail(self, lag: int, flush: int, **options: int) -> None:
         """A twin computes the pages that the other's window leaves in the same step."""
         driver, layout = self._driver, self.setup.layout
-        for client in list(driver.clients):
-            self._release(client)
+        self._release_all()
         lag += layout.pages_for(max(c.window or 1 for c in layout.components)) - 1
         tokens = [TOKENS[options["token"]]] * (lag + 3) * driver.size
         pair = [c for _ in range(2) if (c := self._admit(tokens, Namespace(), driver.size))]
@@ -130,8 +128,7 @@ class Machine(StorageRules):
     def crowd(self, base: int, grow: int, rounds: int, draft: int, **options: int) -> None:
         """As many requests as can run go on from one cached prompt, each in its own way."""
         tokens, namespace = self._history.make(base, 0, grow, options["token"], 0)
-        for client in list(self._driver.clients):
-            self._release(client)
+        self._release_all()
         self._serve(self._admit(tokens, namespace, 2 * self._driver.size), 0, 0, **options)
         for token in TOKENS[:MAX_CLIENTS]:
             self._admit([*tokens, token], namespace, 0)
@@ -246,8 +243,8 @@ class Machine(StorageRules):
     def flush_beside_copies(self, base: int) -> None:
         """Start a restore and a backup, if there is anything to copy, and flush at once."""
         if has_device_tier(self.setup):
-            self._tiered.evict_device(None, self.setup.layout.components[0].name)
-        self._acquire(0, base=base, cut=0, grow=2, token=0, space=0)
+            self._evict_all()
+        self._next_turn(0, base, 0)
         for client in self._driver.clients[:-1][:1]:
             self._release(client)
         self._driver.flush()
@@ -271,7 +268,7 @@ class Machine(StorageRules):
         driver, (tokens, namespace) = self._driver, self._history.make(**prompt)
         driver.poll(2)
         self._serve(self._admit(tokens, namespace, len(tokens)), 0, 0, token=0, style=Style.WRITE)
-        self._tiered.evict_device(None, self.setup.layout.components[0].name)
+        self._evict_all()
         client = self._admit([*tokens, 0], namespace, 1)
         with ExitStack() as failures:
             for bed in driver.beds_of(rank):
@@ -293,7 +290,7 @@ class Machine(StorageRules):
         if prompt["grow"] % 2:  # Or few requests would have a hit to damage.
             self._serve(self._admit(*arrival, len(arrival[0])), 0, 0, token=0, style=Style.WRITE)
             if has_device_tier(self.setup) and where % 3 == 0:
-                self._tiered.evict_device(None, self.setup.layout.components[0].name)
+                self._evict_all()
         count = 2 if twin and remap and _has_leases(self.setup) else 1
         batch = [client for _ in range(count) if (client := self._admit(*arrival, 1))]
         if isinstance(driver, HostOnlyDriver):

@@ -20,7 +20,7 @@ from hiradix.testing._oracle import BrokenPromise, require
 from hiradix.testing._testbed import POISON, Testbed
 
 Array: TypeAlias = NDArray[Any]
-Owners: TypeAlias = Sequence[tuple[Component, list[Buffer]]]
+LayerBuffers: TypeAlias = Sequence[tuple[Component, list[Buffer]]]
 """A layer's buffers, by component."""
 
 _ROUNDING = 3
@@ -97,6 +97,11 @@ class Style(IntEnum):
     REPLAY = 4
     """A whole graph: the tensors of an earlier step, and no call that could wait."""
 
+    @property
+    def writes_itself(self) -> bool:
+        """Whether the engine stores to the pools, and not the step."""
+        return self in (Style.OWN_WRITE, Style.REPLAY)
+
 
 class Habits(NamedTuple):
     """How the model treats a step. All but the style concern only a `Step`."""
@@ -143,7 +148,7 @@ class Forward(ABC, Generic[C]):
     def run(self, layers: int | None = None) -> None:
         """Run some more layers, or all the rest."""
         for layer in self.layout.layers[self._layers_run :][:layers]:
-            self._run_layer(layer, self._owners(layer))
+            self._run_layer(layer, self._buffers_of(layer))
             self._layers_run += 1
 
     @abstractmethod
@@ -154,9 +159,9 @@ class Forward(ABC, Generic[C]):
         """
 
     @abstractmethod
-    def _run_layer(self, layer: int, owners: Owners) -> None: ...
+    def _run_layer(self, layer: int, groups: LayerBuffers) -> None: ...
 
-    def _owners(self, layer: int) -> Owners:
+    def _buffers_of(self, layer: int) -> LayerBuffers:
         return [
             (component, buffers)
             for component in self.layout.components
@@ -320,12 +325,12 @@ class TableForward(Forward[C]):
                 judge = partial(self._judge(bed, component, buffers), self.tables[c])
                 bed.observe(judge, *(bed.as_bytes(bed.pool(buffer)) for buffer in buffers))
 
-    def _run_layer(self, layer: int, owners: Owners) -> None:
+    def _run_layer(self, layer: int, groups: LayerBuffers) -> None:
         if not self._layers_run:
             self._read_states()
         self.wait(layer)
         size = self.layout.page_size
-        for component, buffers in owners:
+        for component, buffers in groups:
             if component.state:
                 continue
             table = self.tables[self.layout.index(component.name)]

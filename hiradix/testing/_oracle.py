@@ -16,8 +16,8 @@ ON_DEVICE, HELD, ON_HOST, ABSENT = "DLH-"
 """Where a page is. A `HELD` one is locked on the device."""
 
 
-class Rule(Protocol):
-    """A component's reuse rule."""
+class ReuseRule(Protocol):
+    """What the oracle reads of a component."""
 
     @property
     def window(self) -> int | None: ...
@@ -113,7 +113,7 @@ def kv(
     return rows
 
 
-def first_read(rule: Rule, position: int) -> int:
+def first_read(rule: ReuseRule, position: int) -> int:
     """The first token that the query at `position` reads. A state counts as its last token's."""
     if rule.state:
         return max(0, position - 1)
@@ -124,12 +124,12 @@ def first_read(rule: Rule, position: int) -> int:
     return max(0, position + 1 - rule.window)
 
 
-def pages_touched(rule: Rule, size: int, start: int, end: int) -> int:
+def pages_touched(rule: ReuseRule, size: int, start: int, end: int) -> int:
     """The pages that a step over the tokens [start, end) reads or writes."""
     return (end - 1) // size + 1 - first_read(rule, start) // size
 
 
-def needed(tiers: Sequence[str], rules: Sequence[Rule], size: int, page: int) -> list[str]:
+def needed(tiers: Sequence[str], rules: Sequence[ReuseRule], size: int, page: int) -> list[str]:
     """Of each component's `tiers`, a letter a page, those that resuming at `page` reads."""
     return [
         letters[first_read(rule, page * size) // size : page]
@@ -137,7 +137,9 @@ def needed(tiers: Sequence[str], rules: Sequence[Rule], size: int, page: int) ->
     ]
 
 
-def longest_hit(tiers: Sequence[str], rules: Sequence[Rule], size: int, most: int, bad: str) -> int:
+def longest_hit(
+    tiers: Sequence[str], rules: Sequence[ReuseRule], size: int, most: int, bad: str
+) -> int:
     """The last page boundary up to `most` that needs no page with a letter of `bad`."""
     for page in range(min(most, len(tiers[0])), 0, -1):
         letters = "".join(needed(tiers, rules, size, page))

@@ -149,11 +149,8 @@ class OwnDriver(Driver[LeaseClient, StepForward]):
                 self._shortage().require_for_fork(client, before[0])
             return None
         fork = self._join(LeaseClient(client.arrival._replace(name=object()), lease), client.hit)
-        fork.tokens, fork.flushed, fork.tainted = (
-            client.tokens.copy(),
-            client.flushed,
-            client.tainted,
-        )
+        fork.tokens = client.tokens.copy()
+        fork.flushed, fork.tainted = client.flushed, client.tainted
         return fork
 
     def match(self, prompt: list[int], namespace: Namespace) -> None:
@@ -227,7 +224,7 @@ class OwnDriver(Driver[LeaseClient, StepForward]):
         ]
         padded &= sum(map(len, news)) <= self.buffer_tokens
         padded &= max(end for _, end in spans) <= longest(self.setup)
-        if style in (Style.OWN_WRITE, Style.REPLAY) and not self.bed.on_cpu:
+        if style.writes_itself and not self.bed.on_cpu:
             style = Style.WRITE  # On a GPU the write kernel is what is under test.
         batch = [*zip([c.lease for c in clients], as_given(clients, news, late), strict=True)]
         fit = self.cache.can_prepare(batch)

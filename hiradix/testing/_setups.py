@@ -227,7 +227,7 @@ def longest(setup: Setup) -> int:
     return setup.pages[0] * setup.layout.page_size + 1
 
 
-def host_page_bytes(setup: Setup) -> int:
+def raw_page_bytes(setup: Setup) -> int:
     """What one page of every component takes on the host, unpacked."""
     return PLANES * sum(page.slice_bytes for page in PageFormat.of(host_layout(setup)))
 

@@ -21,10 +21,8 @@ class Shortage:
         self, setup: Setup, internals: OwnInternals, running: Sequence[LeaseClient]
     ) -> None:
         self._layout, self._size = setup.layout, setup.layout.page_size
-        self._components, self._pools = (
-            setup.layout.components,
-            setup.pages[: len(setup.layout._paged)],
-        )
+        self._components = setup.layout.components
+        self._pools = setup.pages[: len(setup.layout._paged)]
         self._internals = internals
         self._tables = {
             client: tables for client in running if (tables := internals.tables(client.lease))

@@ -17,7 +17,7 @@ from hiradix._layout import Buffer, Component
 from hiradix._lease import Lease
 from hiradix._step.step import Pages, States, Step
 from hiradix.testing import _oracle as oracle
-from hiradix.testing._model import Array, Client, Forward, Habits, Owners, Style
+from hiradix.testing._model import Array, Client, Forward, Habits, LayerBuffers, Style
 from hiradix.testing._oracle import require, require_equal
 from hiradix.testing._testbed import POISON, Testbed
 
@@ -85,8 +85,8 @@ class StepForward(Forward[LeaseClient]):
         triples = zip(self.starts, accepted, self.news, strict=True)
         lengths = [start + (count or len(new)) for start, count, new in triples]
         for layer in self.layout.layers:
-            if owners := [owner for owner in self._owners(layer) if owner[0].state]:
-                self._write_states(layer, owners, lengths)
+            if groups := [group for group in self._buffers_of(layer) if group[0].state]:
+                self._write_states(layer, groups, lengths)
 
     def names(self, accepted: Sequence[int] | None = None) -> list[list[int] | None] | None:
         """The `tokens` of its commit."""
@@ -109,17 +109,23 @@ class StepForward(Forward[LeaseClient]):
                 for pool in self.bed.pools(layer, component.name):
                     self.bed.as_bytes(pool).numpy()[pages] = POISON
 
-    def _run_layer(self, layer: int, owners: Owners) -> None:
-        if recurrent := [owner for owner in owners if owner[0].state]:
+    def _run_layer(self, layer: int, groups: LayerBuffers) -> None:
+        if recurrent := [group for group in groups if group[0].state]:
             for component, buffers in recurrent:
                 self._read_states(self._states_of(layer, component), component, buffers)
             self._write_states(layer, recurrent, list(map(len, self.prefixes)))
-        if attending := [owner for owner in owners if not owner[0].state]:
+        if attending := [group for group in groups if not group[0].state]:
             self._run_attention(layer, attending)
 
+    def _view(self) -> Step:
+        return self.step.unpadded() if self.style == Style.UNPADDED else self.step
+
+    def _captured(self) -> Graph:
+        """Only a replay goes on with the tensors of an earlier step."""
+        return self.graph if self.style == Style.REPLAY and self.graph is not None else {}
+
     def _states_of(self, layer: int, component: Component) -> States:
-        step = self.step.unpadded() if self.style == Style.UNPADDED else self.step
-        graph = self.graph if self.style == Style.REPLAY and self.graph is not None else {}
+        step, graph = self._view(), self._captured()
         if (key := (layer, component.name)) not in graph:
             graph[key] = step.states(*key)
         states: States = graph[key]
@@ -139,23 +145,22 @@ class StepForward(Forward[LeaseClient]):
             self.bed.observe(self._judge_slots, states.sources, states.targets)
             if self.scribble:
                 states.sources[len(self.clients) :].fill_(1)
-                if self.style not in (Style.OWN_WRITE, Style.REPLAY):
+                if not self.style.writes_itself:
                     states.targets[len(self.clients) :].fill_(1)
 
-    def _write_states(self, layer: int, owners: Owners, lengths: Sequence[int]) -> None:
+    def _write_states(self, layer: int, groups: LayerBuffers, lengths: Sequence[int]) -> None:
         tensors = []
-        for component, buffers in owners:
+        for component, buffers in groups:
             targets = self._states_of(layer, component).targets
             for buffer in buffers:
                 rows = self._on(self.bed, buffer, self._states(buffer, lengths, len(targets)))
-                if self.style in (Style.OWN_WRITE, Style.REPLAY):
+                if self.style.writes_itself:
                     at = targets.numpy()[stored := targets.numpy() >= 0]
                     self.bed.store(self.bed.pool(buffer), (at, at * 0), rows[stored])
                 else:
                     tensors.append(self._typed(buffer, rows))
         if tensors:
-            step = self.step.unpadded() if self.style == Style.UNPADDED else self.step
-            step.write_states(layer, *tensors)
+            self._view().write_states(layer, *tensors)
 
     def _judge_slots(self, sources: Array, targets: Array) -> None:
         count = len(self.clients)
@@ -166,30 +171,30 @@ class StepForward(Forward[LeaseClient]):
         written = set(targets[:count].tolist()) - {-1, 0, *sources.tolist()}
         require_equal(len(written), count, "step", "the targets that nobody else uses")
 
-    def _run_attention(self, layer: int, owners: Owners) -> None:
-        step = self.step.unpadded() if self.style == Style.UNPADDED else self.step
-        if self.style not in (Style.WRITE, Style.READ_FIRST, Style.UNPADDED):
-            for component, buffers in owners:
+    def _run_attention(self, layer: int, groups: LayerBuffers) -> None:
+        step = self._view()
+        if self.style.writes_itself:
+            for component, buffers in groups:
                 self._write_and_attend(layer, component, buffers)
             return
         if self.style == Style.READ_FIRST:
-            for component, buffers in owners:
+            for component, buffers in groups:
                 self._attend(step.pages(layer, component.name), component, buffers)
         if self.scribble:  # Before the write, which must not be led astray.
-            self._look(layer, owners)
+            self._look(layer, groups)
         total = len(step.tokens)
-        written = [buffer for _, buffers in owners for buffer in buffers]
+        written = [buffer for _, buffers in groups for buffer in buffers]
         rows = [self._on(self.bed, buffer, self._rows(buffer, total)) for buffer in written]
         step.write(layer, *map(self._typed, written, rows))
         if self.style != Style.READ_FIRST:
-            for component, buffers in owners:
+            for component, buffers in groups:
                 self._attend(step.pages(layer, component.name), component, buffers)
         if self.inspect:
-            self._look(layer, owners)
+            self._look(layer, groups)
 
     def _write_and_attend(self, layer: int, component: Component, buffers: list[Buffer]) -> None:
         key, size = (layer, component.name), self.layout.page_size
-        graph = self.graph if self.style == Style.REPLAY and self.graph is not None else {}
+        graph = self._captured()
         slots = graph[key][1] if key in graph else self.step.slots(*key)
         pools = graph[key][0].kv if key in graph else self.bed.pools(*key)
         targets = slots.numpy()
@@ -218,10 +223,10 @@ class StepForward(Forward[LeaseClient]):
         judge = self._judge(self.bed, component, buffers)
         self.bed.observe(judge, pages.table, *map(self.bed.as_bytes, pages.kv))
 
-    def _look(self, layer: int, owners: Owners) -> None:
+    def _look(self, layer: int, groups: LayerBuffers) -> None:
         """Once for each component: check the step's tensors, then spoil them as models do."""
         step, count, requests = self.step, self._count, len(self.clients)
-        for component, _ in owners:
+        for component, _ in groups:
             if component.name in self._inspected:
                 continue
             pages, slots = step.pages(layer, component.name), step.slots(layer, component.name)

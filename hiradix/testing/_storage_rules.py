@@ -8,7 +8,7 @@ from hiradix.testing._harness import Harness, has_device_tier
 from hiradix.testing._oracle import require, require_equal
 from hiradix.testing._prompts import TOKENS, namespaces
 from hiradix.testing._rules import ANY, PROMPT, RANK, RARELY, STEP, TOKEN, rule
-from hiradix.testing._setups import Setup, host_page_bytes
+from hiradix.testing._setups import Setup, raw_page_bytes
 from hiradix.testing._store import FAULTS
 
 _TURN = STEP | {"base": range(3)}
@@ -75,17 +75,12 @@ class StorageRules(Harness):
     @rule(1, _has_storage, grow=ANY, **_TURN)
     def flush_under_write(self, grow: int, base: int, **options: int) -> None:
         driver = self._driver
-        self._serve(
-            self._acquire(0, base=base, cut=0, grow=grow, token=options["token"], space=0),
-            0,
-            0,
-            **options,
-        )
+        self._serve(self._next_turn(0, base, options["token"], grow), 0, 0, **options)
         self._advance_storage("write")
         driver.flush()
         self._start_reading(0, options["token"])
         driver.poll(2)
-        self._serve(self._acquire(0, base=0, cut=0, grow=2, token=0, space=0), 0, 0, **options)
+        self._serve(self._next_turn(0, 0, 0), 0, 0, **options)
 
     @rule(1, lambda s: _has_storage(s) and s.ranks == 1, base=range(3), token=TOKEN)
     def answer_late(self, base: int, token: int) -> None:
@@ -94,17 +89,16 @@ class StorageRules(Harness):
         self._start_reading(base, token)
         workers.hang("read", 11)
         driver.poll(2)
-        before = driver.bed.host_bytes()
+        before = driver.bed.host_contents()
         workers.wake()
-        require(driver.bed.host_bytes() == before, "bytes", "a late answer has reached the host")
+        require(driver.bed.host_contents() == before, "bytes", "a late answer has reached the host")
 
     @rule(3, _has_storage, pages=range(1, 10), fault=(0, 2, 4, *range(7)), which=ANY, **STEP)
     def round_trip(self, pages: int, fault: int, which: int, **options: int) -> None:
         """A sound store gives back what a roomy cache has had. Each `fault` strikes its read."""
         driver, size = self._driver, self._driver.size
         tokens = [TOKENS[options["token"]]] * (pages * size + 1)
-        for client in list(driver.clients):
-            self._release(client)
+        self._release_all()
         driver.calm_storage()
         driver.poll(2)
         driver.calm_storage()
@@ -123,9 +117,8 @@ class StorageRules(Harness):
         self._store.ambush = (FAULTS[fault - 1], which) if fault else None
         driver.poll(2)
         after, hit = driver.cache.stats(), driver.expect(tokens, Namespace())[0].hit
-        roomy = self.setup.host_bytes >= 3 * (pages + self.setup.chunks) * host_page_bytes(
-            self.setup
-        )
+        ample = 3 * (pages + self.setup.chunks) * raw_page_bytes(self.setup)
+        roomy = self.setup.host_bytes >= ample
         sound = (after.storage_drops, after.failed_copies) == (
             before.storage_drops,
             before.failed_copies,
@@ -154,6 +147,6 @@ class StorageRules(Harness):
     def _forget(self) -> None:
         """Evict all that can go from both tiers."""
         if has_device_tier(self.setup):
-            self._tiered.evict_device(None, self.setup.layout.components[0].name)
+            self._evict_all()
             self._driver.poll(2)
         self._driver.cache.evict_host(None)

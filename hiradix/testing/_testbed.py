@@ -173,7 +173,7 @@ class Testbed:
             self._views[id(pool)] = pool, pool.view(torch.uint8).view(*pool.shape[:2], -1)
         return self._views[id(pool)][1]
 
-    def host_bytes(self) -> bytes:
+    def host_contents(self) -> bytes:
         return self._memory.host.bytes.numpy().tobytes()
 
     def poison_host(self, extent: Extent) -> None:

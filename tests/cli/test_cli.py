@@ -93,14 +93,14 @@ def test_bench_prints_a_table(small_host):
 
 def test_bench_starts_every_page_with_a_head_as_a_server_does():
     kv = (torch.arange(10_000) % 64).bfloat16()[None]
-    rig = RestoreBench(Case(1 << 20, 256, 16, 4 << 20), torch.device("cpu"), kv=kv)
-    with rig.cache:
-        assert all((pool.view(-1, 64) == kv[0, :64]).all() for pool in rig._pools.values())
+    bench = RestoreBench(Case(1 << 20, 256, 16, 4 << 20), torch.device("cpu"), kv=kv)
+    with bench.cache:
+        assert all((pool.view(-1, 64) == kv[0, :64]).all() for pool in bench._pools.values())
 
 
 def test_bench_fails_on_wrong_bytes(monkeypatch):
-    rig = RestoreBench(Case(4 << 20, 256, 16, 16 << 20), torch.device("cpu"))
-    restore = type(rig)._restore
+    bench = RestoreBench(Case(4 << 20, 256, 16, 16 << 20), torch.device("cpu"))
+    restore = type(bench)._restore
 
     def with_a_reversed_translation(*arguments, **options):
         link = OwnPages.link
@@ -109,7 +109,7 @@ def test_bench_fails_on_wrong_bytes(monkeypatch):
 
     monkeypatch.setattr(RestoreBench, "_restore", with_a_reversed_translation)
     with pytest.raises(InvariantError, match="wrong bytes"):
-        rig.measure(1, gemms=False)
+        bench.measure(1, gemms=False)
 
 
 def test_bench_fails_on_a_state_from_another_slot(monkeypatch):
