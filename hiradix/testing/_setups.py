@@ -184,7 +184,21 @@ class Setup:
     def draw(
         cls, layout: Layout, random: Random, device: str = "cpu", owner: Owner | None = None
     ) -> Setup:
-        """Pools of a few windows, and a host from nothing to several times their size."""
+        """Pools of a few windows, and a host from nothing to several times their size.
+
+        Without an `owner` it is a lone `PrefixCache` with no storage, so that every rule of the
+        library applies, and `replace` can vary each option by itself.
+        """
+        if owner is not None:
+            return cls._draw(layout, random, device, owner)
+        drawn = cls._draw(layout, random, device, "own")
+        return replace(drawn, ranks=1, pipeline=False, identical=False, span=0)
+
+    @classmethod
+    def _draw(
+        cls, layout: Layout, random: Random, device: str, owner: Owner | None = None
+    ) -> Setup:
+        """With any of the options, and by default under any owner."""
         _require_layout(layout)
         windows = [layout.pages_for(c.window or 0) for c in layout.components[1:] if not c.state]
         unit = max([3, *windows])

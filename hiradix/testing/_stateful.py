@@ -21,7 +21,9 @@ def state_machine(layout: Layout, device: str = "cpu") -> Any:
         from hypothesis import HealthCheck, settings, stateful, strategies
     except ImportError as error:
         raise missing_extra(error, "testing") from None
-    Setup.draw(layout, Random(0), device)  # A bad layout is refused here, not in the first example.
+    Setup._draw(
+        layout, Random(0), device
+    )  # A bad layout is refused here, not in the first example.
 
     def values(pool: Sequence[int]) -> Any:
         if isinstance(pool, range):
@@ -37,7 +39,7 @@ def state_machine(layout: Layout, device: str = "cpu") -> Any:
         register: Any = stateful.rule(**drawn)
         return register(apply)
 
-    setups = strategies.integers(0, 1 << 16).map(lambda n: Setup.draw(layout, Random(n), device))
+    setups = strategies.integers(0, 1 << 16).map(lambda n: Setup._draw(layout, Random(n), device))
 
     class Base(stateful.RuleBasedStateMachine):
         def __init__(self) -> None:

@@ -65,7 +65,7 @@ def test_the_oracle_alone_catches_under_a_server(owner, name, monkeypatch, oracl
 
 
 def test_the_oracle_alone_has_no_canary(oracle_only):
-    drawn = [setups.Setup.draw(LAYOUTS["hybrid"], Random(seed)) for seed in range(100)]
+    drawn = [setups.Setup._draw(LAYOUTS["hybrid"], Random(seed), "cpu") for seed in range(100)]
     assert {setup.verify for setup in drawn} == {"off"}
 
 

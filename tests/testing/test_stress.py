@@ -4,6 +4,7 @@ import ast
 import json
 import subprocess
 import sys
+from dataclasses import replace
 from pathlib import Path
 from random import Random
 
@@ -157,6 +158,13 @@ def test_a_bad_setup_or_rule_argument_is_named():
         pytest.raises(InvalidArgumentError, match="leese"),
     ):
         machine.release(leese=1)
+
+
+@pytest.mark.parametrize("change", [{"faults": True}, {"pack": True}, {"host_bytes": 0}])
+def test_a_setup_drawn_without_an_owner_is_the_librarys_and_can_be_varied(change):
+    for seed in range(100):
+        setup = replace(Setup.draw(LAYOUTS["hybrid"], Random(seed)), **change)
+        assert (setup.owner, setup.ranks) == ("own", 1)
 
 
 def test_the_oracle_imports_nothing_from_the_cache():
