@@ -21,9 +21,7 @@ def state_machine(layout: Layout, device: str = "cpu") -> Any:
         from hypothesis import HealthCheck, settings, stateful, strategies
     except ImportError as error:
         raise missing_extra(error, "testing") from None
-    Setup._draw(
-        layout, Random(0), device
-    )  # A bad layout is refused here, not in the first example.
+    Setup._draw(layout, Random(0), device)  # Refuses a bad layout before the first example.
 
     def values(pool: Sequence[int]) -> Any:
         if isinstance(pool, range):
