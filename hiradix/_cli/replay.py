@@ -207,9 +207,12 @@ def _recorded(trace: Trace, page_size: int | None) -> RecordedSetting | None:
 
 def _run(trace: Trace, point: Point, replicas: int, progress: Callable[[], None]) -> dict[str, Any]:
     fleet = Fleet(point.setting, replicas=replicas, route=point.route, storage=point.storage)
-    for entry in trace.entries():
+    for entry in trace.entries(waiting=True):
         if entry.flush:
             fleet.flush()
+        if entry.waiting:
+            fleet.expect(entry.prompt, entry.namespace, answer=entry.answer)
+            continue
         fleet.serve(
             entry.prompt,
             entry.namespace,

@@ -94,6 +94,8 @@ class Planner(Generic[AnyOwner]):
     @operation
     def expect(self, key: Key) -> None:
         """A request has begun to wait for its turn, so others should evict something else."""
+        if self.recorder:
+            self.recorder.expect(key)
         if (found := self.match(key)).hit:
             self.holds.expect(self.radix.cut(found.path[-1], found.hit))
 

@@ -1,4 +1,4 @@
-"""Follows each request from its admission to its end, and makes its line of a trace.
+"""Follows each request from its arrival to its end, and makes its line of a trace.
 
 It steers nothing, so that one rank of a group can record while the others do not.
 """
@@ -11,11 +11,17 @@ from collections.abc import Hashable
 from dataclasses import dataclass
 from typing import Any
 
+from hiradix._keys import Key
 from hiradix._planner.request import Request
 from hiradix._recording.blocks import Blocks
 from hiradix._recording.file import VERSION, TraceFile
 
 _MOST_OPEN = 1 << 14  # In case an engine fails to say that some requests have ended.
+
+
+def prompt_hash(key: Key) -> int:
+    """Finds a waiting request again, since a server makes a new key each time that it asks."""
+    return hash((key.root, key.media, key.tokens.tobytes()))
 
 
 @dataclass(slots=True)
@@ -24,6 +30,7 @@ class _Open:
 
     order: int
     timestamp: int
+    waited: int
     prompt: int
     life: Request
     pages: int = 0
@@ -40,18 +47,27 @@ class Recorder:
         self.setting, self._file, self._headed = setting, file, False
         self._size, self._blocks = page_size, Blocks(page_size)
         self._open: dict[Hashable, _Open] = {}
+        self._waiting: dict[int, int] = {}
+        """By `prompt_hash`, the `order` at which each began to wait."""
         self.order = 0
         """That of the next request."""
         self._epoch = time.time() - time.monotonic()  # The wall clock may be set back.
 
+    def expect(self, key: Key) -> None:
+        self._waiting.setdefault(prompt_hash(key), self.order)
+        if len(self._waiting) > _MOST_OPEN:
+            del self._waiting[next(iter(self._waiting))]
+
     def admit(self, request: Request, again: bool, name: Hashable) -> None:
+        arrival = self._waiting.pop(prompt_hash(request.key), None) if self._waiting else None
         if not again:
             self.end(name)
             if len(self._open) == _MOST_OPEN:
                 self.end(next(iter(self._open)))
             now = int((self._epoch + time.monotonic()) * 1000)
             prompt = request.prompt_tokens + request.key.lookahead
-            self._open[name] = _Open(self._next_order(), now, prompt, request)
+            waited = 0 if arrival is None else self.order - arrival
+            self._open[name] = _Open(self._next_order(), now, waited, prompt, request)
         elif ours := self._open.get(name):
             ours.pages, ours.life = ours.cached_pages, request
 
@@ -68,6 +84,7 @@ class Recorder:
             "input_length": ours.prompt,
             "output_length": tokens - ours.prompt,
             "hash_ids": self._blocks.ids(key, tokens),
+            **({"waited": ours.waited} if ours.waited else {}),
             **({"overlap": later} if (later := self.order - ours.order - 1) else {}),
             **({"priority": hints.priority} if hints.priority > 0 else {}),
             **({} if hints.keep else {"keep": False}),

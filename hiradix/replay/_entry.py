@@ -17,4 +17,6 @@ class Entry(NamedTuple):
     flush: bool = False
     """The cache was flushed before this request."""
     overlap: int = 0
-    """How many later requests arrived while it ran."""
+    """How many later requests were admitted while it ran."""
+    waiting: bool = False
+    """It only begins to wait here, and comes again when it is admitted."""

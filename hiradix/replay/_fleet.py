@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
+from collections import deque
 from collections.abc import Sequence
 from typing import Any
 
 from hiradix._errors import InvalidArgumentError
-from hiradix._keys import Namespace, TokensLike
+from hiradix._keys import Key, Namespace, Tokens, TokensLike, as_tokens
+from hiradix._planner.recorder import prompt_hash
 from hiradix._storage.store import BLOCK
 from hiradix._units import format_size, parse_size, whole_number
 from hiradix.replay._overlaps import Overlaps
 from hiradix.replay._routing import ROUTES, make_router
-from hiradix.replay._run import MAX_PAGES, Replayer, Setting, checked_request
+from hiradix.replay._run import MAX_PAGES, Replayer, Setting, checked_key, checked_request
 from hiradix.replay._storage import SizeStore, StorageLink
 
 MAX_REPLICAS = 4096
@@ -46,6 +48,16 @@ class Fleet:
         self._overlaps = Overlaps()
         self._replicas = {0: self._new_replica()}  # The others are made for their first request.
         self._unflushed: dict[Replayer, None] = {}
+        self._waiting: dict[int, deque[int]] = {}
+        """By `prompt_hash`, the replicas at which requests wait."""
+
+    def expect(
+        self, prompt: TokensLike, namespace: Namespace | None = None, *, answer: TokensLike = ()
+    ) -> None:
+        """`Replayer.expect`. The request is routed now, and later served where it has waited."""
+        index = self._choose(key := checked_key(prompt, namespace), as_tokens(answer))
+        self._waiting.setdefault(prompt_hash(key), deque()).append(index)
+        self._replicas[index]._planner.expect(key)
 
     def serve(
         self,
@@ -59,8 +71,12 @@ class Fleet:
     ) -> int:
         """`Replayer.serve`, on the replica that the router chooses."""
         request = checked_request(prompt, namespace, answer, priority, keep, overlap)
-        if (index := self._router(*request[:2])) not in self._replicas:
-            self._replicas[index] = self._new_replica()
+        if self._waiting and (queue := self._waiting.get(name := prompt_hash(request[0]))):
+            index = queue.popleft()
+            if not queue:
+                del self._waiting[name]
+        else:
+            index = self._choose(*request[:2])
         self._requests[index] += 1
         self._unflushed[replica := self._replicas[index]] = None
         return replica._serve(*request)
@@ -91,6 +107,11 @@ class Fleet:
             "storage_bytes": self._store.budget,
             "storage_used_bytes": self._store.used,
         }
+
+    def _choose(self, key: Key, answer: Tokens) -> int:
+        if (index := self._router(key, answer)) not in self._replicas:
+            self._replicas[index] = self._new_replica()
+        return index
 
     def _new_replica(self) -> Replayer:
         replica = Replayer(self._setting)

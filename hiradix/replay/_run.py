@@ -111,6 +111,12 @@ def can_pack(layout: Layout) -> bool:
     return any(page.kinds for page in PageFormat.of(layout))
 
 
+def checked_key(prompt: TokensLike, namespace: Namespace | None) -> Key:
+    if not len(tokens := as_tokens(prompt)):
+        raise InvalidArgumentError("the prompt is empty")
+    return Key(tokens, namespace)
+
+
 def checked_request(
     prompt: TokensLike,
     namespace: Namespace | None,
@@ -120,10 +126,8 @@ def checked_request(
     overlap: int,
 ) -> tuple[Key, Tokens, Hints, int]:
     _require_bools(keep=keep)
-    if not len(tokens := as_tokens(prompt)):
-        raise InvalidArgumentError("the prompt is empty")
-    hints = Hints(whole_number(priority, "priority"), keep)
-    return Key(tokens, namespace), as_tokens(answer), hints, whole_number(overlap, "overlap")
+    key, hints = checked_key(prompt, namespace), Hints(whole_number(priority, "priority"), keep)
+    return key, as_tokens(answer), hints, whole_number(overlap, "overlap")
 
 
 def _require_bools(**values: object) -> None:
@@ -149,6 +153,10 @@ class Replayer:
         self._driver = _make_driver(setting)
         self._planner = self._driver.planner
         self._never_fit = self._never_fit_tokens = self._nanoseconds = 0
+
+    def expect(self, prompt: TokensLike, namespace: Namespace | None = None) -> None:
+        """A request begins to wait in a queue, so its prefix is evicted last."""
+        self._planner.expect(checked_key(prompt, namespace))
 
     def serve(
         self,

@@ -31,6 +31,8 @@ class Request(NamedTuple):
     delay: float = 0
     """Its time less that of its record."""
     overlap: int = 0
+    waited: int = 0
+    """Its time less that of the first event after its arrival."""
 
 
 class Spool:
@@ -39,7 +41,7 @@ class Spool:
     def __init__(self, name: str, limit: int | None) -> None:
         self._name, self._limit = name, limit
         self._file = tempfile.TemporaryFile()  # noqa: SIM115
-        self._times, self._offsets = array("d"), array("q")
+        self._times, self._waits, self._offsets = array("d"), array("q"), array("q")
         self._flushes: list[float] = []
         self._earliest: list[float] = []  # A heap of negated times, kept only under a limit.
 
@@ -56,6 +58,7 @@ class Spool:
             push = heapq.heappush if len(self._earliest) < self._limit else heapq.heappushpop
             push(self._earliest, -time)
         self._times.append(time)
+        self._waits.append(request.waited)
         self._offsets.append(self._file.tell())
         ids = request.ids.astype(np.min_scalar_type(request.ids.max()))
         pickle.dump((ids.tobytes(), ids.dtype.char, *request[1:]), self._file)
@@ -63,11 +66,9 @@ class Spool:
     def add_flush(self, time: float) -> None:
         self._flushes.append(time)
 
-    def entries(self, block_size: int) -> Iterator[Entry]:
+    def entries(self, block_size: int, waiting: bool) -> Iterator[Entry]:
         """All tokens of a block are its id, so different blocks differ from their first token."""
-        order = np.argsort(self._times, kind="stable")[: self._limit]
-        flushes = np.searchsorted(sorted(self._flushes), np.take(self._times, order), "right")
-        for index, flush in zip(order, np.diff(flushes, prepend=flushes[0]), strict=True):
+        for index, flush, waits in self._events(waiting):
             if self._file.closed:
                 raise ClosedError(f"the trace {self._name} is closed: open a new Trace")
             self._file.seek(self._offsets[index])
@@ -77,8 +78,19 @@ class Spool:
             tokens = request.ids.repeat(min(request.block_size or block_size, end))
             if len(tokens) < end:
                 tokens = np.pad(tokens, (0, end - len(tokens)), "edge")
-            hints = request.priority, request.keep, bool(flush), request.overlap
+            hints = request.priority, request.keep, bool(flush), request.overlap, bool(waits)
             yield Entry(tokens[:split], tokens[split:end], request.namespace, *hints)
 
     def close(self) -> None:
         self._file.close()
+
+    def _events(self, waiting: bool) -> Iterator[tuple[int, int, bool]]:
+        """Each request's index, the flushes just before, and whether it only begins to wait."""
+        served = np.argsort(self._times, kind="stable")[: self._limit]
+        times, waits = np.take(self._times, served), np.take(self._waits, served)
+        queued = np.flatnonzero(waits * waiting)
+        times = np.concatenate([times, times[queued] - waits[queued] - 0.5])
+        order = np.argsort(times, kind="stable")
+        flushes = np.searchsorted(sorted(self._flushes), times[order], "right")
+        indices = np.concatenate([served, served[queued]])[order]
+        return zip(indices, np.diff(flushes, prepend=flushes[0]), order >= len(served), strict=True)

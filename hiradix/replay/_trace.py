@@ -75,8 +75,9 @@ class Trace:
     def __iter__(self) -> Iterator[Tokens]:
         return (entry.prompt for entry in self.entries())
 
-    def entries(self) -> Iterator[Entry]:
-        return self._spool.entries(self.block_size)
+    def entries(self, *, waiting: bool = False) -> Iterator[Entry]:
+        """With `waiting`, a request that waited in a queue also comes where it arrived."""
+        return self._spool.entries(self.block_size, bool(waiting))
 
     def close(self) -> None:
         self._spool.close()

@@ -42,6 +42,7 @@ def test_version_1_is_still_read():
 def test_version_1_is_still_written(path):
     with small_cache(record=path) as cache:
         with cache.acquire(A[:10]) as lease:
+            cache.prefetch(A[:15])
             cache.acquire(A[:6], Namespace("salt"), priority=2, keep=False).release()
             commit_unwritten(cache, lease, A[:13])
         cache.acquire(A[:15]).release()

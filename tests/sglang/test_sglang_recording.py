@@ -21,7 +21,7 @@ UNCHECKED = {
 }
 
 
-def converse(server, chats, rounds, together=4):
+def converse(server, chats, rounds, together=8):
     """Each request's prompt tokens and hit. A round is one batch, so that the traffic repeats."""
     served = []
     for _ in range(rounds):
@@ -65,6 +65,7 @@ def test_the_replay_of_a_killed_servers_trace_is_within_one_point(page, scale, t
     assert min(metric("hiradix_hit_tokens_total", tier=tier) for tier in ("device", "host")) > 0
     (tokens, hits), result = map(sum, zip(*served, strict=True)), replayed(path)
     assert (result["requests"], result["prompt_tokens"]) == (len(served), tokens)
+    assert any("waited" in request for request in requests_in(path))
     assert result["hit_rate"] == pytest.approx(hits / tokens, abs=0.01)
 
 

@@ -71,9 +71,11 @@ class Recorded(Reader):
             0 if get(record, key) is None else bounded(record, key, 0, 2**63)
             for key in ("priority", "overlap")
         )
+        order = bounded(record, "order", 0, _MAX_ORDER)
+        waited = 0 if get(record, "waited") is None else bounded(record, "waited", 0, order)
         tokens = self._ids.with_rest(self._ids.as_tokens(ids))
         keep = optional(record, "keep", True)
-        yield Request(tokens, prompt, answer, self._size, None, priority, keep, overlap=overlap)
+        yield Request(tokens, prompt, answer, self._size, None, priority, keep, 0, overlap, waited)
 
     def _start_run(self, header: Record) -> None:
         if integer(version := header[_KEY], _KEY) != _VERSION:
