@@ -1,7 +1,9 @@
 """Engines with vLLM's real scheduler that share a folder. Their workers compare every byte."""
 
+import sys
 import threading
 import time
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -11,6 +13,7 @@ from vllm.lora.request import LoRARequest
 
 from hiradix import InvalidArgumentError
 from hiradix.integrations.vllm._options import parse_options
+from hiradix.integrations.vllm._storage import _UPDATES, before_weight_updates
 
 A = list(range(10, 10 + 25 * BLOCK + 3))
 HIT = 25 * BLOCK
@@ -103,6 +106,15 @@ def test_after_a_reset_of_the_connector_storage_is_off(tmp_path, caplog):
     assert [engine.serve(tokens) for tokens in (A, other)] == [(0, 0)] * 2
     assert "storage is off" in caplog.text
     assert [StoringEngine(tmp_path).serve(tokens) for tokens in (A, other)] == [(0, HIT), (0, 0)]
+
+
+@pytest.mark.parametrize("update", _UPDATES)
+def test_an_update_of_the_weights_is_announced_before_it_runs(update, monkeypatch):
+    told = []
+    worker = type("Worker", (), dict.fromkeys(_UPDATES, lambda _, *a, **k: (len(told), a, k)))
+    monkeypatch.setitem(sys.modules, "vllm.v1.worker.gpu_worker", SimpleNamespace(Worker=worker))
+    before_weight_updates(lambda: told.append(update))
+    assert getattr(worker(), update)(7, name="w") == (1, (7,), {"name": "w"})
 
 
 @pytest.mark.parametrize("abort", [False, True])

@@ -8,11 +8,12 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from importlib import import_module
 from typing import Any
 
 from hiradix._errors import UnsupportedError
+from hiradix.integrations._patching import call_before
 
 _NAME = "hiradix"
 _Step = Callable[[Any], None]
@@ -34,7 +35,7 @@ def _allow_context_parallelism(arguments: Any, step: _Step) -> None:
     with contextlib.ExitStack() as stack:
         if _is_chosen(arguments):
             check = "arg_groups.hicache_hook", "resolve_hicache_dcp_compatibility"
-            stack.enter_context(_switched_off(*check))
+            stack.callback(_switch_off(*check))
         step(arguments)
 
 
@@ -68,8 +69,7 @@ def _create(context: Any) -> Any:
     cache = create(context)
     # SGLang calls this next, to give a draft a host pool of its own. Ours copies the draft too.
     _switch_off("mem_cache.kv_cache_builder", "maybe_register_hicache_draft")
-    for update in ("_observe_weight_load", "begin_weight_update"):
-        _announce(update)
+    _announce_weight_updates()
     _touch_on_arrival()
     return cache
 
@@ -80,28 +80,22 @@ def _touch_on_arrival() -> None:
     from sglang.srt.managers.scheduler import Scheduler
     from sglang.srt.mem_cache.common import touch_waiting_prefix
 
-    prefetch = Scheduler._prefetch_kvcache
-
-    @functools.wraps(prefetch)
-    def touched(scheduler: Any, req: Any, *arguments: Any, **more: Any) -> Any:
+    def touch(scheduler: Any, req: Any, *_: Any, **__: Any) -> None:
         touch_waiting_prefix(req, scheduler.tree_cache)
-        return prefetch(scheduler, req, *arguments, **more)
 
-    Scheduler._prefetch_kvcache = touched
+    call_before(Scheduler, "_prefetch_kvcache", touch)
 
 
 @functools.cache
-def _announce(name: str) -> None:
+def _announce_weight_updates() -> None:
     """Every update of the weights passes one of two methods, whether it flushes or not."""
-    module = import_module("sglang.srt.managers.scheduler_components.weight_updater")
-    update = getattr(module.SchedulerWeightUpdaterManager, name)
+    from sglang.srt.managers.scheduler_components import weight_updater
 
-    @functools.wraps(update)
-    def announced(manager: Any, *arguments: Any) -> Any:
+    def announce(manager: Any, *_: Any, **__: Any) -> None:
         manager.scheduler.tree_cache.weights_are_changing()
-        return update(manager, *arguments)
 
-    setattr(module.SchedulerWeightUpdaterManager, name, announced)
+    for name in ("_observe_weight_load", "begin_weight_update"):
+        call_before(weight_updater.SchedulerWeightUpdaterManager, name, announce)
 
 
 def _is_chosen(arguments: Any) -> bool:
@@ -129,12 +123,3 @@ def _switch_off(module: str, name: str) -> Callable[[], None]:
         )
     original, members[name] = members[name], lambda *_, **__: None
     return lambda: members.update({name: original})
-
-
-@contextlib.contextmanager
-def _switched_off(module: str, name: str) -> Iterator[None]:
-    undo = _switch_off(module, name)
-    try:
-        yield
-    finally:
-        undo()

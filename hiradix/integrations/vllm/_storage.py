@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import sys
 from collections.abc import Callable
 from dataclasses import replace
@@ -13,6 +12,7 @@ from vllm.distributed import parallel_state
 
 from hiradix._storage.config import Storage
 from hiradix.integrations._identical import gather_over
+from hiradix.integrations._patching import call_before
 from hiradix.integrations._weights import describe_model, models_with, weights_digest
 
 _UPDATES = ("reload_weights", "reset_weights", "_start_weight_update")
@@ -45,15 +45,6 @@ def for_these_weights(storage: Storage, config: Any, cache: Any) -> Storage:
 
 def before_weight_updates(call: Callable[[], None]) -> None:
     """vLLM tells a connector of them only if its user remembers to."""
-
-    def announced(update: Callable[..., Any]) -> Callable[..., Any]:
-        @functools.wraps(update)
-        def announce(*arguments: Any, **options: Any) -> Any:
-            call()
-            return update(*arguments, **options)
-
-        return announce
-
     if module := sys.modules.get("vllm.v1.worker.gpu_worker"):
         for name in _UPDATES:
-            setattr(module.Worker, name, announced(getattr(module.Worker, name)))
+            call_before(module.Worker, name, lambda *_, **__: call())

@@ -1,0 +1,17 @@
+"""For the calls of a server that it does not tell a cache about."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+
+def call_before(owner: type, name: str, hook: Callable[..., object]) -> None:
+    """From now on, `hook` gets the arguments of each call of that method, before it runs."""
+    method = getattr(owner, name)
+
+    @functools.wraps(method)
+    def hooked(*arguments: Any, **options: Any) -> Any:
+        hook(*arguments, **options)
+        return method(*arguments, **options)
+
+    setattr(owner, name, hooked)
