@@ -10,7 +10,7 @@ from hiradix._keys import Key
 from hiradix._planner.contract import Planner
 from hiradix._planner.owners.owner import Owner
 from hiradix._planner.storage.fetches import Fetch
-from hiradix._storage.config import require_seconds
+from hiradix._storage.config import Storage, require_seconds
 from hiradix._units import whole_number
 
 
@@ -26,6 +26,13 @@ class Patience:
         whole_number(self.prefetch_threshold, "prefetch_threshold")
         for name in ("prefetch_timeout_base", "prefetch_timeout_per_ki_token"):
             require_seconds(getattr(self, name), name)
+
+
+class StorageOptions(NamedTuple):
+    """`where.model` is as yet only the operator's tag."""
+
+    where: Storage
+    patience: Patience
 
 
 class _Waiting(NamedTuple):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from pathlib import Path
-from typing import cast, get_args
+from typing import cast
 
 from hiradix._errors import InvalidArgumentError
 from hiradix._planner.policy.eviction import Eviction, require_eviction
@@ -14,17 +14,13 @@ from hiradix._runtime import Verify
 
 def verify_mode(kv_canary: str) -> Verify:
     """`kv_canary` is SGLang's flag as the operator gave it, and comes before the variable."""
-    mode = os.environ.get("HIRADIX_VERIFY") or "off"
-    if mode not in get_args(Verify):
-        raise InvalidArgumentError(f"HIRADIX_VERIFY must be off, log or raise, got {mode!r}")
+    mode = _choice("HIRADIX_VERIFY", "off", "log", "raise")
     return cast(Verify, mode if kv_canary == "none" else kv_canary)
 
 
 def pack_mode() -> bool | None:
     modes = {"auto": None, "on": True, "off": False}
-    if (mode := os.environ.get("HIRADIX_PACK") or "auto") not in modes:
-        raise InvalidArgumentError(f"HIRADIX_PACK must be auto, on or off, got {mode!r}")
-    return modes[mode]
+    return modes[_choice("HIRADIX_PACK", *modes)]
 
 
 def eviction_mode() -> Eviction:
@@ -39,6 +35,13 @@ def trace_path() -> Path | None:
 
 
 def share_mode() -> bool:
-    if (mode := os.environ.get("HIRADIX_SHARE") or "on") not in ("on", "off"):
-        raise InvalidArgumentError(f"HIRADIX_SHARE must be on or off, got {mode!r}")
-    return mode == "on"
+    return _choice("HIRADIX_SHARE", "on", "off") == "on"
+
+
+def _choice(variable: str, *choices: str) -> str:
+    """The first is the default."""
+    if (given := os.environ.get(variable) or choices[0]) not in choices:
+        raise InvalidArgumentError(
+            f"{variable} must be {', '.join(choices[:-1])} or {choices[-1]}, got {given!r}"
+        )
+    return given

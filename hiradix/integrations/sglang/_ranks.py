@@ -22,6 +22,12 @@ from hiradix.integrations.sglang._options import share_mode
 from hiradix.integrations.sglang._pools import Replicas
 
 
+def server_groups(context: Any) -> list[Any]:
+    """For `gather_over`, to reach all tensor-parallel ranks of all stages."""
+    params = context.params
+    return [context.tp_group.cpu_group, *[params.pp_cache_group] * (params.pp_size > 1)]
+
+
 def same_requests(params: Any) -> Any:
     """The ranks that see the same requests. Under DP attention the others have their own trees."""
     group = params.tp_cache_group

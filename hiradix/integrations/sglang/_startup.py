@@ -29,6 +29,7 @@ from hiradix.integrations.sglang._ranks import (
     pad_to_largest_stage,
     replicas_of,
     same_requests,
+    server_groups,
 )
 from hiradix.integrations.sglang._support import require_supported
 
@@ -45,17 +46,15 @@ def create(context: Any) -> HiradixCache:
     capacities = [allocator.capacity(c) for c in range(allocator.components)]
     theirs, run = adopt(params, capacities, replicas := replicas_of(context))
     layout, group = stored_layout(theirs.layout, verify), same_requests(params)
-    stages = [params.pp_cache_group] * (params.pp_size > 1)
-    host_bytes = 0
+    pipelined, host_bytes = params.pp_size > 1, 0
     if context.enable_hierarchical_cache:
-        sized = pad_to_largest_stage(layout, group) if stages else theirs.layout
+        sized = pad_to_largest_stage(layout, group) if pipelined else theirs.layout
         host_bytes = _host_budget(theirs.pages, sized)
-    everyone = [context.tp_group.cpu_group, *stages]
-    host_bytes = agree_on_budget(host_bytes, everyone, config.get_parallel().dp_size)
+    host_bytes = agree_on_budget(host_bytes, server_groups(context), config.get_parallel().dp_size)
     if replicas.latent > 1:
         layout = shared(layout, agree_on_sharers(run, params.attn_tp_cache_group, [group]))
     make: Any = partial(Runtime, pack=pack_mode())
-    if stages:
+    if pipelined:
         layout = pad_to_largest_stage(layout, group)
         lag = _LAPS * (params.pp_size + params.pp_async_batch_depth) * _POLLS_OF_A_STEP
         make = partial(StageRuntime, lag=lag, stage=params.attn_tp_cache_group)

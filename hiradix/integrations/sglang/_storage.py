@@ -21,6 +21,7 @@ from hiradix._store.slots import EnginePages
 from hiradix.integrations._identical import gather_over
 from hiradix.integrations._queue import Patience, Queue
 from hiradix.integrations._weights import describe_model, models_with, weights_digest
+from hiradix.integrations.sglang._ranks import server_groups
 from hiradix.integrations.sglang._reports import Reports
 from hiradix.integrations.sglang._storage_options import read_options
 
@@ -67,7 +68,6 @@ class StorageCalls(Reports):
         self._models = models_with(lambda module: isinstance(module, RadixAttention))
         self._policy = memory.hicache_storage_prefetch_policy
         if memory.hicache_storage_backend is not None:
-            self._read_weights()
             self._attach(
                 memory.hicache_storage_backend, memory.hicache_storage_backend_extra_config
             )
@@ -144,8 +144,6 @@ class StorageCalls(Reports):
         if not (detached := self.detach_storage_backend())[0]:
             return detached
         try:
-            read_options(storage_backend, storage_backend_extra_config_json)
-            self._read_weights()
             self._attach(storage_backend, storage_backend_extra_config_json)
         except HiradixError as error:
             return False, str(error)
@@ -170,15 +168,15 @@ class StorageCalls(Reports):
 
     def _read_weights(self) -> None:
         if not self._weights:
-            context, params = self._context, self._context.params
+            context = self._context
             ours = weights_digest({context.tp_worker.model_runner.model, *self._models})
-            stages = [params.pp_cache_group] * (params.pp_size > 1)
-            self._weights = gather_over(ours, [context.tp_group.cpu_group, *stages])
+            self._weights = gather_over(ours, server_groups(context))
 
     def _attach(self, backend: str, extra_config: str | None) -> None:
         context, view = self._context, resolving_view(self._context.server_args)
         ranks = context.tp_size * context.params.pp_size
         storage, patience = read_options(backend, extra_config, context.tp_rank, ranks)
+        self._read_weights()
         options = [sglang.__version__, *(getattr(view, name) for name in _KV_OPTIONS)]
         model = describe_model(
             context.model_config.hf_config, storage.model, self._weights, options

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Mapping
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any
 from urllib.parse import urlencode
 
 from sglang.srt.environ import envs
@@ -14,39 +14,21 @@ from sglang.srt.mem_cache.hybrid_cache.hybrid_cache_controller import HybridCach
 from hiradix._errors import InvalidArgumentError, UnsupportedError
 from hiradix._storage.config import Storage
 from hiradix._units import parse_size
-from hiradix.integrations._queue import Patience
+from hiradix.integrations._queue import Patience, StorageOptions
 
 _MOONCAKE_ONLY_IN_SGLANG = ("standalone_storage", "enable_egm_store_pool", "hbm_segment_size")
-
-
-class Options(NamedTuple):
-    """`storage.model` is as yet only the operator's tag."""
-
-    storage: Storage
-    patience: Patience
 
 
 def url_from_environment() -> str:
     return os.environ.get("HIRADIX_STORAGE", "")
 
 
-def read_options(backend: str, extra_config: str | None, rank: int = 0, ranks: int = 1) -> Options:
+def read_options(
+    backend: str, extra_config: str | None, rank: int = 0, ranks: int = 1
+) -> StorageOptions:
     try:
         extra, *patience, _ = HybridCacheController.parse_storage_backend_extra_config(extra_config)
-        if url := url_from_environment():
-            storage = Storage(url, model="-")
-        elif backend == "file":
-            path = envs.SGLANG_HICACHE_FILE_BACKEND_STORAGE_DIR.get() or extra.get(
-                "file_storage_path"
-            )
-            storage = Storage(path or "/tmp/hicache", model="-")
-        elif backend == "mooncake":
-            storage = Storage(_mooncake_url(extra, rank, ranks), model="-")
-        else:
-            raise UnsupportedError(
-                f"hiradix has no storage backend {backend!r}: use file or mooncake, or set "
-                "HIRADIX_STORAGE to a folder or to a valkey:// or mooncake:// URL"
-            )
+        storage = Storage(url_from_environment() or _url(backend, extra, rank, ranks), model="-")
     except InvalidArgumentError:
         raise
     except (AttributeError, OSError, RuntimeError, TypeError, ValueError) as error:
@@ -56,8 +38,20 @@ def read_options(backend: str, extra_config: str | None, rank: int = 0, ranks: i
     size = _size(extra, "max_size", envs.SGLANG_HICACHE_FILE_BACKEND_MAX_SIZE)
     free = _size(extra, "min_free_space", envs.SGLANG_HICACHE_FILE_BACKEND_MIN_FREE_SPACE)
     tag = f"tag {extra.get('extra_backend_tag')!r}"
-    return Options(
+    return StorageOptions(
         replace(storage, model=tag, size=size or None, min_free=free), Patience(*patience)
+    )
+
+
+def _url(backend: str, extra: dict[str, Any], rank: int, ranks: int) -> Any:
+    if backend == "file":
+        folder = envs.SGLANG_HICACHE_FILE_BACKEND_STORAGE_DIR.get()
+        return folder or extra.get("file_storage_path") or "/tmp/hicache"
+    if backend == "mooncake":
+        return _mooncake_url(extra, rank, ranks)
+    raise UnsupportedError(
+        f"hiradix has no storage backend {backend!r}: use file or mooncake, or set "
+        "HIRADIX_STORAGE to a folder or to a valkey:// or mooncake:// URL"
     )
 
 

@@ -15,14 +15,7 @@ from hiradix._recording.file import as_path
 from hiradix._runtime import Verify, require_mode
 from hiradix._storage.config import Storage
 from hiradix._units import parse_size
-from hiradix.integrations._queue import Patience
-
-
-class StorageOptions(NamedTuple):
-    """`where.model` is as yet only the operator's tag."""
-
-    where: Storage
-    patience: Patience
+from hiradix.integrations._queue import Patience, StorageOptions
 
 
 class Options(NamedTuple):
