@@ -42,9 +42,6 @@ class PagedLayer(CacheLayerMixin):
     def get_max_length(self) -> int:
         return self._window or -1
 
-    def get_max_cache_shape(self) -> int:
-        return self.get_max_length()
-
     def _first(self) -> int:
         return max(0, self.get_seq_length() - self._window + 1) if self._window else 0
 
