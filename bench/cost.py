@@ -8,9 +8,9 @@ import time
 from collections.abc import Callable
 
 import numpy as np
+from prefill import prefill
 
 from hiradix import Layout, PrefixCache
-from hiradix._keys import Tokens
 
 TURN = 80
 LAYOUT = Layout.for_attention([1024, None], kv_heads=1, head_dim=1, dtype="uint8")
@@ -23,17 +23,10 @@ def microseconds(call: Callable[[], object]) -> float:
     return (time.thread_time_ns() - start) / 1000
 
 
-def serve(cache: PrefixCache, prompt: Tokens) -> None:
-    with cache.acquire(prompt) as lease:
-        step = cache.prepare([(lease, prompt[lease.hit :])])
-        step.wait()
-        step.commit()
-
-
 def conversation(turns: int, host: str | int, step: int = TURN) -> PrefixCache:
     cache = PrefixCache(LAYOUT, device="cpu", device_tokens=1 << 16, host_memory=host)
     for end in range(step, turns * TURN + 1, step):
-        serve(cache, TEXT[: end + 1])
+        prefill(cache, TEXT[: end + 1])
     return cache
 
 
@@ -59,7 +52,7 @@ def turns(host: str | int, repeats: int) -> tuple[float, float]:
         for offset in range(-4, 6):
             for middle, cache in caches.items():
                 prompt = TEXT[: (middle + offset) * TURN + 1]
-                samples[middle].append(microseconds(lambda c=cache, p=prompt: serve(c, p)))
+                samples[middle].append(microseconds(lambda c=cache, p=prompt: prefill(c, p)))
     return statistics.median(samples[600]), statistics.median(samples[10])
 
 

@@ -14,6 +14,7 @@ from datetime import timedelta
 
 import torch
 import torch.distributed as dist
+from prefill import prefill
 
 from hiradix import Buffer, Component, Layout, PrefixCache
 from hiradix._benchmark.restore import Case, RestoreBench
@@ -35,10 +36,7 @@ def tokens_held(device, host, ranks, identical):
         DEEPSEEK_V3, device=device, pack=False, group=dist.group.WORLD, **sizes
     ) as cache:
         for prompt in prompts:
-            with cache.acquire(prompt) as lease:
-                step = cache.prepare([(lease, prompt)])
-                step.wait()  # The pools' bytes stand in for the KV.
-                step.commit()
+            prefill(cache, prompt)
             cache.synchronize()
         cache.evict_device()
         cache.synchronize()

@@ -9,6 +9,7 @@ import time
 from pathlib import Path
 
 import numpy as np
+from prefill import prefill
 
 from hiradix import Layout, PrefixCache
 
@@ -21,10 +22,7 @@ def microseconds(page_size, path):
     )
     prompt = np.random.default_rng(0).integers(100_000, size=TOKENS)
     with PrefixCache(layout, device="cpu", device_tokens=2 * TOKENS, record=path) as cache:
-        with cache.acquire(prompt) as lease:
-            step = cache.prepare([(lease, prompt)])
-            step.wait()
-            step.commit()
+        prefill(cache, prompt)
         start = time.process_time()
         for _ in range(REQUESTS):
             cache.acquire(prompt).release()

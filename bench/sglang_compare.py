@@ -10,7 +10,6 @@ FOLDER gets results.json, as the results come, and the servers' logs.
 
 import argparse
 import json
-import re
 import subprocess
 import sys
 import tempfile
@@ -71,10 +70,8 @@ def model_of(launch, models):
 
 def describe(server, launch, engine):
     """Raises unless the server is the one that was asked for."""
-    text = server.log.read_text(errors="replace")
-    # SGLang shrinks its pools when memory is short.
-    if (tokens := int(re.findall(r"max_total_num_tokens=(\d+)", text)[-1])) != launch.full_tokens:
-        raise RuntimeError(f"the FULL pool has {tokens} tokens, not {launch.full_tokens}")
+    server.require_full_tokens(launch.full_tokens)
+    text = server.read_log()
     if launch.hiradix and launch.host_ratio and f"with the {engine} copy engine" not in text:
         raise RuntimeError(f"hiradix lacks the {engine} copy engine: see `hiradix doctor`")
     return {"model": launch.model, "host_setup": host_setup(server)}

@@ -13,7 +13,7 @@ from sglang_setting import VOCABULARY
 
 def host_setup(server):
     """From the first line about the host pool to the line that says that the cache is ready."""
-    text = server.log.read_text(errors="replace")
+    text = server.read_log()
     pools = r"(?:KV host pool: \d+ tokens,|host tier of) ([\d.]+) GB"
 
     if not re.search(pools, text):

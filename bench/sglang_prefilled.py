@@ -61,9 +61,8 @@ _HOST_GB = (
 
 
 def describe(server):
-    text = server.wait_until_ready().log.read_text(errors="replace")
-    if (tokens := int(re.findall(r"max_total_num_tokens=(\d+)", text)[-1])) != FULL_TOKENS:
-        raise RuntimeError(f"the FULL pool has {tokens} tokens, not {FULL_TOKENS}")
+    server.wait_until_ready().require_full_tokens(FULL_TOKENS)
+    text = server.read_log()
     pools = re.findall(r"host memory for V4 .*layers=(\d+), pages=(\d+), \w+_bytes=(\d+)", text)
     sizes = [math.prod(map(int, pool)) / 1e9 for pool in pools]
     for pattern in _HOST_GB:

@@ -3,6 +3,7 @@
 import contextlib
 import os
 import random
+import re
 import signal
 import socket
 import subprocess
@@ -119,8 +120,17 @@ class Server:
         server.terminate()
         self.process.wait()
 
+    def read_log(self):
+        return self.log.read_text(errors="replace")
+
+    def require_full_tokens(self, wanted):
+        """SGLang shrinks its pools when memory is short."""
+        tokens = int(re.findall(r"max_total_num_tokens=(\d+)", self.read_log())[-1])
+        if tokens != wanted:
+            raise RuntimeError(f"the FULL pool has {tokens} tokens, not {wanted}")
+
     def require_alive(self):
-        text = self.log.read_text(errors="replace")
+        text = self.read_log()
         # After a scheduler's exception the server lingers for a while.
         if self.process.poll() is not None or "Scheduler hit an exception" in text:
             raise ServerStopped(f"the server of {self.log.name} has stopped:\n{text[-6000:]}")

@@ -24,6 +24,7 @@ from pathlib import Path
 
 import numpy as np
 import torch
+from prefill import prefill
 
 from hiradix import Layout, PrefixCache, Storage
 
@@ -158,13 +159,6 @@ def lookups(folder, objects):
     layout = Layout.for_attention([None, 64], kv_heads=1, head_dim=1, dtype="float16")
     prompt, runs = np.arange(32769), {}
 
-    def serve(cache, tokens):
-        with cache.acquire(tokens) as lease:
-            step = cache.prepare([(lease, tokens)])
-            step.wait()
-            step.commit()
-        cache.synchronize()
-
     def look_up(cache, tokens):
         before = cache.stats().storage_lookup_seconds
         for _ in range(50):
@@ -177,7 +171,8 @@ def lookups(folder, objects):
         sizes = {"device": "cpu", "device_tokens": 40_000, "host_memory": "16MiB"}
         with PrefixCache(layout, **sizes, storage=storage) as cache:
             for first in range(count // 130):  # 128 spans, a window and a mark.
-                serve(cache, prompt + first)
+                prefill(cache, prompt + first)
+                cache.synchronize()
         cache = PrefixCache(layout, **sizes, storage=storage)
         runs[f"hit among {count}"] = lambda cache=cache: look_up(cache, prompt)
         runs[f"miss among {count}"] = lambda cache=cache: look_up(cache, prompt[::-1])
