@@ -111,6 +111,7 @@ class Driver(ABC, Generic[C, F]):
     def announce(self, prompt: list[int], namespace: Namespace) -> None:
         """A request begins to wait."""
         self.internals.announce(prompt, namespace)
+        self.tape.note_wait(self.internals.next_order, prompt, namespace)
 
     def prefetch(self, prompt: list[int], namespace: Namespace) -> None:
         self.internals.prefetch(prompt, namespace)

@@ -74,6 +74,10 @@ class Internals:
     def slack(self) -> int:
         return self._planner.retention.slack
 
+    @property
+    def next_order(self) -> int | None:
+        return self._planner.recorder.order if self._planner.recorder else None
+
     def order_of(self, name: object = None) -> int | None:
         """In the trace, that of the running request of this name, or else of the newest one."""
         running = self._planner.recorder._open if self._planner.recorder else {}

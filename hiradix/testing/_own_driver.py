@@ -102,6 +102,7 @@ class OwnDriver(Driver[LeaseClient, StepForward]):
         given = np.array(prompt, np.int64)
         self.last_fetch = self.cache.prefetch(given, namespace)
         given[:] = 7  # It is the caller's again.
+        self.tape.note_wait(self.internals.next_order, prompt, namespace)
 
     def flush(self) -> None:
         """With storage, the weights are new."""

@@ -7,6 +7,7 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
+from hiradix._keys import Namespace
 from hiradix.testing import _oracle as oracle
 from hiradix.testing._model import Client
 from hiradix.testing._oracle import require, require_equal
@@ -22,11 +23,20 @@ class Tape:
         self.path = Path(self._folder.name, "trace.jsonl") if self._folder else None
         self._lives: dict[int, list[Client]] = {}
         self._flushes = 0
+        self._waiting: dict[tuple[object, ...], int] = {}
+        self._waited: dict[int, int] = {}
+
+    def note_wait(self, order: int | None, prompt: list[int], namespace: Namespace) -> None:
+        """The cache has been told of the prompt, and if it records, `order` is its next."""
+        if order is not None:
+            self._waiting.setdefault((namespace, *prompt), order)
 
     def note(self, order: int | None, client: Client) -> None:
         """The cache has admitted it, and if it records, under that `order`."""
         if order is not None:
             self._lives.setdefault(order, []).append(client)
+            arrival = self._waiting.pop((client.namespace, *client.prompt), order)
+            self._waited.setdefault(order, order - arrival)
 
     def note_flush(self) -> None:
         self._flushes += bool(self._lives)
@@ -47,6 +57,8 @@ class Tape:
         for order, lives in self._lives.items():
             if line := by_order.get(order):
                 pairs.update(self._blocks(line, lives, header["block_size"]))
+                if not interrupts:
+                    require_equal(line.get("waited", 0), self._waited[order], "record", "a wait")
         ids, prefixes = ({pair[i] for pair in pairs} for i in range(2))
         require(len(ids) == len(pairs) == len(prefixes), "record", "ids do not stand for prefixes")
 

@@ -9,6 +9,7 @@ from hiradix.testing import stress
 BUGS = {
     "no namespace": ("own", blocks, "_spell", lambda _: b""),
     "no answer": ("engine", _Open, "cached_pages", 0),
+    "no wait": ("engine", Recorder, "expect", lambda *_: None),
     "no flush": ("host_only", Recorder, "flush", lambda _: None),
 }
 

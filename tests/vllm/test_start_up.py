@@ -99,6 +99,14 @@ def test_options_of_the_connector(options, message):
         FakeWorker(config, cache, 0)
 
 
+def test_the_options_may_be_filled_in_after_the_configuration_is_built():
+    config, cache = configure()
+    config.kv_transfer_config.kv_connector_extra_config = options = {}
+    config._verify_kv_transfer_compat()
+    options["host_memory"] = "32MiB"
+    assert create(config, cache)._options.host_memory == 32 << 20
+
+
 def test_a_layer_that_reads_anothers_kv_is_not_stored():
     config, cache = configure()
     before = groups_of(config, cache)

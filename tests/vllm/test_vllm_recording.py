@@ -1,5 +1,7 @@
 """The trace that the connector records under vLLM's real scheduler."""
 
+from itertools import product
+
 import pytest
 from recorded import Chats, lines, replayed, requests_in
 from scheduled import BLOCK, BLOCK_BYTES, HYBRID, Engine, _engine_config, recurrent
@@ -33,23 +35,26 @@ def path(tmp_path):
 
 
 MODELS = {"windows": HYBRID, "full": (None, None), "state": (recurrent(), None, None)}
-CASES = [(name, host) for name in MODELS for host in (0.5, 1, 2)]
+CASES = list(product(MODELS, (0.5, 1, 2), (4, 20)))  # Of 20 requests, 12 wait.
+QUICK = "windows", 2, 20
 
 
 @pytest.mark.parametrize(
-    ("name", "host"),
-    [pytest.param(*case, marks=[pytest.mark.slow] * (case != ("windows", 2))) for case in CASES],
+    ("name", "host", "together"),
+    [pytest.param(*case, marks=[pytest.mark.slow] * (case != QUICK)) for case in CASES],
 )
-def test_the_replay_is_within_one_point(name, host, path):
+def test_the_replay_is_within_one_point(name, host, together, path):
     """The host has `host` times the bytes of vLLM's own cache."""
     blocks = 1000 if name != "full" else 500
     size = int(host * blocks * BLOCK_BYTES) // (2 if name == "state" else 1)
     engine = Engine(MODELS[name], blocks=blocks, host_memory=size, record=str(path))
-    live = run(engine, Chats(250, longest=400), 800)
+    # With the least memory, a few hundred requests are a point and a half off either way.
+    turns = 4000 if (host, together) == (0.5, 20) else 800
+    live = run(engine, Chats(250, longest=400), turns, together)
     stop(engine)
     stats, result = engine.stats, replayed(path)
     assert min(stats.hit_device, stats.host_evicted_pages) > 0 and (stats.hit_host or host < 2)
-    assert (result["requests"], result["prompt_tokens"]) == (800, stats.prompt_tokens)
+    assert (result["requests"], result["prompt_tokens"]) == (turns, stats.prompt_tokens)
     assert result["hit_rate"] == pytest.approx(live, abs=0.01)
 
 

@@ -61,7 +61,9 @@ def _checked_options(config: Any, cache: Any = None) -> Options:
 
 def _check_early(config: Any, verify: Any = VllmConfig._verify_kv_transfer_compat) -> None:
     transfer = config.kv_transfer_config
-    if transfer and transfer.kv_connector == HiradixConnector.__name__ and config.model_config:
+    ours = transfer and transfer.kv_connector == HiradixConnector.__name__ and config.model_config
+    # A program may still add the options. The connector's constructor checks them in any case.
+    if ours and "host_memory" in transfer.kv_connector_extra_config:
         _checked_options(config)
     verify(config)
 
