@@ -23,7 +23,7 @@ def write(tmp_path):
     ],
 )
 def test_token_ids(write, row):
-    assert entries_of(write(row)) == [([1, 2**40], [3], None, 0, True, False, 0)]
+    assert entries_of(write(row)) == [([1, 2**40], [3], None, 0, True, False, 0, False)]
     with Trace(write(row)) as trace:
         assert (trace.format, trace.block_size, trace.header) == ("tokens", 1, None)
 
@@ -114,7 +114,11 @@ def ended(order, prompt=1, answer=0, ids=(), **hints):
 def test_a_recording_is_replayed_in_the_order_of_admission(write):
     path = write(HEADER, ended(7, 10, 0, [5, 6], keep=False), ended(0, 5, 5, [5, 6], priority=2))
     first, second = entries_of(path)
-    assert (len(first.prompt), len(first.answer), first[2:]) == (5, 5, (None, 2, True, False, 0))
+    assert (len(first.prompt), len(first.answer), first[2:]) == (
+        5,
+        5,
+        (None, 2, True, False, 0, False),
+    )
     assert (shared(first.prompt + first.answer, second.prompt), second.keep) == (8, False)
     assert entries_of(path, limit=1)[0].priority == 2
     with Trace(path) as trace:
