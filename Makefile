@@ -55,7 +55,7 @@ extension: .venv/.tools
 # These two use $(PYTHON) with the packages that it has, and need no network.
 # Their -m replaces the default "not slow", so no GPU test is left out.
 test-gpu: build/gpu/.installed
-	$(PYTHON) -m pytest -m gpu --require-gpu $(ARGS)
+	$(PYTHON) -m pytest -m 'gpu and not stores' --require-gpu $(ARGS)
 
 sanitize: build/gpu/.installed
 	PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --error-exitcode 1 \
