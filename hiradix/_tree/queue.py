@@ -27,6 +27,10 @@ class Scores:
         """The lowest goes first. Along a lane it should be lowest at one end."""
         return 0.0
 
+    def renewed(self, part: Part) -> Point | None:
+        """The point that a later request has left in the place of the part's own."""
+        return None
+
 
 class Queue:
     """`weight` is the total of its parts, in the queue's unit.
@@ -77,6 +81,8 @@ class Queue:
                 part.point, part.used = later.point, later.used
             elif part.own_point and self._beats(part.own_point, part):
                 part.point, part.own_point = part.own_point, None
+            elif (newer := self.scores.renewed(part)) and self._beats(newer, part):
+                part.point = newer
             else:
                 return part
             self._requeue(part)
@@ -129,7 +135,9 @@ class Queue:
             if newest[-1].point is not oldest[-1].point:
                 young = score(newest[-1].point, lane[1], on_host)
                 if young < lowest[0]:
-                    lowest = young, entries[bisect_left(entries, newest[:2])]
+                    # Parts with other points may have been used at the same time.
+                    tied = entries[bisect_left(entries, newest[:2]) :]
+                    lowest = young, next(e for e in tied if e[-1].point is newest[-1].point)
             self._lowest[lane] = lowest
         self._epoch = self.scores.epoch
         self._changed.clear()

@@ -2,10 +2,12 @@
 
 import gc
 import os
+import random
 import subprocess
 import sys
 from dataclasses import replace
 from itertools import count
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -14,9 +16,10 @@ from support import assert_idle, prompt, serve, small_cache
 
 from hiradix import InvalidArgumentError, Media, Namespace
 from hiradix._keys import Key
-from hiradix._tree.node import Point
+from hiradix._tree.node import KEPT, Part, Point
+from hiradix._tree.queue import Queue, entry_of
 from hiradix._verify.invariants import check_planner
-from hiradix.replay import Replayer, Setting
+from hiradix.replay import Replayer, Setting, uniform_layout
 from hiradix.replay._vllm_pool import Vllm
 
 # Each has room for about 8,000 tokens.
@@ -216,3 +219,36 @@ def test_another_order_is_refused(wrong):
     for make in (small_cache, small):
         with pytest.raises(InvalidArgumentError, match="eviction must be 'learned' or 'lru', got"):
             make(eviction=wrong)
+
+
+def test_a_prompt_that_hundreds_of_running_requests_share_is_never_lost():
+    """Their windows have moved on, so only the order of eviction keeps the start of its window."""
+    draw, pools = random.Random(0), {"full": 196_608, "swa": 172_032}
+    replayer = Replayer(Setting(uniform_layout(1, 5, page_size=1), device_tokens=pools))
+
+    def text(length):
+        return np.array([draw.randrange(32_000) for _ in range(length)])
+
+    for document in [text(24_576) for _ in range(10)] * 2:  # LRU loses these.
+        replayer.serve(document)
+    for _ in range(64):
+        replayer.serve(text(512), answer=text(8), overlap=64)
+    replayer.flush()
+    shared, hits = text(8192), []
+    turns = [(text(draw.randint(16, 400)), text(draw.randint(8, 64))) for _ in range(4000)]
+    for number, (question, answer) in enumerate(turns[:-4]):
+        replayer.expect(np.concatenate([shared, turns[number + 4][0]]))
+        overlap = draw.randint(50, 450) if number > 3 else 0
+        tokens = np.concatenate([shared, question])
+        hits.append(replayer.serve(tokens, answer=answer, overlap=overlap))
+    assert replayer._planner.policy._rates and min(hits[2:]) >= len(shared)
+
+
+def test_of_parts_that_were_used_together_the_one_with_the_low_score_goes():
+    queue, parts, scores = Queue(lambda part: None), [], {1: 5.0, 2: 9.0, 3: 1.0}
+    queue.scores.score = lambda point, *_: scores[point.time]
+    for end, (used, time) in enumerate([(10, 1), (20, 2), (20, 3)]):
+        node = SimpleNamespace(end=end, serial=end, live_children=0)
+        parts.append(Part(node, 1, used=used, worth=KEPT, point=Point(7, time)))
+        queue.add(entry_of(parts[-1]), 1)
+    assert queue.first() is parts[2]

@@ -23,7 +23,7 @@ from hiradix._planner.policy.eviction import Policy
 from hiradix._planner.policy.fingerprints import Fingerprints, weights_for
 from hiradix._planner.policy.hazards import EDGES, Hazards
 from hiradix._planner.request import Request
-from hiradix._tree.node import EXPECTED, Point
+from hiradix._tree.node import EXPECTED, Part, Point
 
 # A point's kind is its family, a count in powers of two and a length in powers of four.
 _BRANCH, _COMMON, _PROMPT, _ANSWER = range(4)
@@ -119,6 +119,17 @@ class Learned(Policy):
         if component == FULL and not on_host:  # Its windows take nothing from the FULL pool.
             return rate
         return rate * self._yields[size][component != FULL]
+
+    def renewed(self, part: Part) -> Point | None:
+        """Parts get their points as requests end. Where many run on one prefix, a point has by
+        then long been replaced, and its age would say that nobody wants the prefix."""
+        old = part.point
+        if not (isinstance(old, _Watched) and old.marks):
+            return None
+        newer = self._marks.get(mark := old.marks[0])
+        # Beyond the mark, the two requests may have different tokens.
+        shared = part.node.start < old.page - old.page % self._stride
+        return newer if shared and newer and newer.marks[0] == mark else None
 
     def _tick(self, clock: int, slack: int) -> None:
         """Each step costs time for every lane or point, so with many they are rarer."""
