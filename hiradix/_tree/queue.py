@@ -135,9 +135,10 @@ class Queue:
             if newest[-1].point is not oldest[-1].point:
                 young = score(newest[-1].point, lane[1], on_host)
                 if young < lowest[0]:
-                    # Parts with other points may have been used at the same time.
                     tied = entries[bisect_left(entries, newest[:2]) :]
-                    lowest = young, next(e for e in tied if e[-1].point is newest[-1].point)
+                    if lane[1] != FULL:  # FULL parts go deepest first, whatever their points.
+                        tied = [entry for entry in tied if entry[-1].point is newest[-1].point]
+                    lowest = young, tied[0]
             self._lowest[lane] = lowest
         self._epoch = self.scores.epoch
         self._changed.clear()
