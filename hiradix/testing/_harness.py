@@ -230,7 +230,8 @@ class Harness:
             return None
         function = getattr(cache, name)
         if name == "prefetch":
-            return Target(function, partial(function, *self._history.make(which, 0, 2, token, 0)))
+            asked = self._history.make(which, 0, 2, token, 0)
+            return Target(function, partial(driver.prefetch, *asked))
         if name == "synchronize":
             return Target(function, partial(driver.poll, 2))
         return Target(function, driver.flush if name == "flush" else function)

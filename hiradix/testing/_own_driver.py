@@ -100,9 +100,10 @@ class OwnDriver(Driver[LeaseClient, StepForward]):
 
     def prefetch(self, prompt: list[int], namespace: Namespace) -> None:
         given = np.array(prompt, np.int64)
+        order = self.internals.next_order  # A flush from inside the call follows it.
         self.last_fetch = self.cache.prefetch(given, namespace)
         given[:] = 7  # It is the caller's again.
-        self.tape.note_wait(self.internals.next_order, prompt, namespace)
+        self.tape.note_wait(order, prompt, namespace)
 
     def flush(self) -> None:
         """With storage, the weights are new."""

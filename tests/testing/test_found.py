@@ -64,3 +64,22 @@ def test_a_fetch_that_ends_while_a_restore_waits_does_not_lengthen_its_hit():
         machine.come_back()
         client = machine._driver.clients[-1]
         assert 0 < client.hit < machine._driver.cache.match(client.prompt, client.namespace).hit
+
+
+def test_a_prefetch_with_a_call_inside_it_begins_a_wait():
+    setup = Setup(LAYOUTS["state-only"], pages=(20, 30), host_bytes=2304, record=True, eager=True)
+    with Machine(setup) as machine:
+        machine.acquire(grow=23)
+        machine.release()
+        machine.acquire(grow=7997)
+        machine.forward()
+        machine.forward(draft=1)
+        machine.reenter(call=20, line=742)
+        machine.release()
+        machine.forward()
+        machine.reenter()
+        machine.release()
+        machine.reenter(call=19)
+        machine.release()
+        machine.serve(decode=1, space=7)
+        machine.twins(together=1, base=3, grow=5412, padded=1)
