@@ -267,7 +267,10 @@ MUTANTS = {
         "another_object_accepted": Mutant(
             "_storage.encoding:open_sealed", "found != expected or ", ""
         ),
-        "salt_left_out": Mutant("_objects:Chain.__init__", "_spell(key.root)", "b''"),
+        # Of both the digest and the tags, as either keeps tenants apart.
+        "salt_left_out": Mutant(
+            "_objects:Chain.__init__", "self.span,", "key = key.copy(); key.root = 0, 0; self.span,"
+        ),
         "pages_freed_under_their_write": Mutant(
             f"{_RESIDENCY}._drop_host", "part.backup or part.pin", "part.backup", "host_only"
         ),
