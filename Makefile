@@ -53,7 +53,7 @@ extension: .venv/.tools
 	HIRADIX_CUDA=ON $(BIN)/pip install -q --no-build-isolation --no-deps -Cbuild-dir=build/dev -e .
 
 # These two use $(PYTHON) with the packages that it has, and need no network.
-# Their -m replaces the default "not slow", so no GPU test is left out.
+# Their -m replaces the default, so the slow GPU tests run too.
 test-gpu: build/gpu/.installed
 	$(PYTHON) -m pytest -m 'gpu and not stores' --require-gpu $(ARGS)
 

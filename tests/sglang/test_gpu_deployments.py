@@ -155,7 +155,7 @@ def test_conversations_with_aborts_and_retraction(deployment):
     states = ["hiradix_device_states"] * deployment.has_state
     for name in ("hiradix_device_tokens", "hiradix_host_bytes", *states):
         assert metric(name) == metric(name, state="free")
-    log = server.log.read_text(errors="replace")
+    log = server.read_log()
     assert "with the cuda copy engine" in log and "cuda graph: True" in log
 
 
