@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-import codecs
 import gzip
 import io
+import json
 import lzma
 import sys
 import zlib
@@ -159,10 +159,5 @@ def _as_text(path: Path, raw: io.BufferedReader[Any]) -> io.TextIOWrapper:
             raise TraceError(
                 path, None, f"a {name} file; give JSON or JSON Lines: plain, .gz or .xz"
             )
-    encoding = "utf-8"
-    if head.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
-        encoding = "utf-32"
-    elif head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        encoding = "utf-16"
     # A stray byte is harmless in a key that is ignored. The tokenizer refuses it in a prompt.
-    return io.TextIOWrapper(stream, encoding, errors="surrogateescape")
+    return io.TextIOWrapper(stream, json.detect_encoding(head), errors="surrogateescape")

@@ -54,6 +54,7 @@ SPELLINGS = {
     "joined, padded xzs": b"".join(lzma.compress(text_of([r]).encode()) + bytes(8) for r in ROWS),
     "byte-order mark": CLEAN.encode("utf-8-sig"),
     "UTF-16 in xz": lzma.compress(CLEAN.encode("utf-16")),
+    "UTF-16 without a mark": CLEAN.encode("utf-16-le"),
     "UTF-32": CLEAN.encode("utf-32"),
     "CRLF": CLEAN.replace("\n", "\r\n"),
     "CR": CLEAN.replace("\n", "\r"),

@@ -72,4 +72,4 @@ class KvCacheTester(Reader):
         if length:
             yield Request(ids, length, block_size=size, namespace=namespace_of(entry), delay=time)
         else:
-            self._warn("a request with an empty prompt is left out")
+            self._skip_empty_prompt()

@@ -48,13 +48,13 @@ class Log(Reader):
         if len(prompt):
             yield Request(np.append(prompt, answer), len(prompt), len(answer), namespace=namespace)
         else:
-            self._warn("a request with an empty prompt is left out")
+            self._skip_empty_prompt()
 
     def _chat(
         self, messages: list[Record], answer: Record | None, options: Record, fields: Record
     ) -> Iterator[Request]:
         if not messages:
-            self._warn("a request with an empty prompt is left out")
+            self._skip_empty_prompt()
             return
         prompt, generated = self._tokenizer.chat(messages, answer, options)
         if options.get("tools") and not self._tokenizer.mentions("tools"):

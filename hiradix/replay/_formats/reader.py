@@ -66,6 +66,9 @@ class Reader(ABC):
     def _warn(self, cause: str, *, kind: str = "") -> None:
         self._warnings.add(cause, self.path, self.line, kind=kind)
 
+    def _skip_empty_prompt(self) -> None:
+        self._warn("a request with an empty prompt is left out")
+
     def _state_block_size(self, size: int) -> None:
         """For formats that say what theirs is. The first is the trace's."""
         if self._given not in (None, size):

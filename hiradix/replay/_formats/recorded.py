@@ -5,13 +5,14 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import Any
 
+from hiradix._recording.file import VERSION
 from hiradix.replay._formats.ids import Ids
 from hiradix.replay._formats.reader import Flush, Reader
 from hiradix.replay._json import BadLine, Found, parse_line
 from hiradix.replay._records import Record, bounded, get, integer, integers, need, optional, show
 from hiradix.replay._spool import Request
 
-_KEY, _VERSION = "hiradix_trace", 1
+_KEY = "hiradix_trace"
 _MAX_ORDER = 1 << 40  # Times are floats, and must stay exact over many runs.
 
 
@@ -78,10 +79,10 @@ class Recorded(Reader):
         yield Request(tokens, prompt, answer, self._size, None, priority, keep, 0, overlap, waited)
 
     def _start_run(self, header: Record) -> None:
-        if integer(version := header[_KEY], _KEY) != _VERSION:
+        if integer(version := header[_KEY], _KEY) != VERSION:
             raise ValueError(
                 f"it was recorded in version {show(version)} of the format, and this hiradix "
-                f"reads only version {_VERSION}"
+                f"reads only version {VERSION}"
             )
         self._size = bounded(header, "block_size", 1)
         self._state_block_size(self._size)
