@@ -48,8 +48,8 @@ def test_the_replay_is_within_one_point(name, host, together, path):
     blocks = 1000 if name != "full" else 500
     size = int(host * blocks * BLOCK_BYTES) // (2 if name == "state" else 1)
     engine = Engine(MODELS[name], blocks=blocks, host_memory=size, record=str(path))
-    # With the least memory, a few hundred requests are a point and a half off either way.
-    turns = 4000 if (host, together) == (0.5, 20) else 800
+    # With a queue and a small host, a few hundred requests are a point and a half off either way.
+    turns = 4000 if host <= 1 and together == 20 else 800
     live = run(engine, Chats(250, longest=400), turns, together)
     stop(engine)
     stats, result = engine.stats, replayed(path)
