@@ -52,6 +52,7 @@ class Model:
         if algorithm == "EAGLE":
             config["architectures"] = ["LlamaForCausalLMEagle"]
             del layer["input_layernorm.weight"]
+            tensors["fc.bias"] = torch.zeros(width)  # Or each launch would draw its own.
         elif algorithm == "EAGLE3":
             config["architectures"], prefix = ["LlamaForCausalLMEagle3"], "midlayer"
             config["draft_vocab_size"] = VOCABULARY

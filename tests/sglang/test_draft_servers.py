@@ -53,7 +53,7 @@ def drafted(request, tmp_path_factory):
 
 
 def test_a_hit_over_accepted_runs_gives_the_draft_its_own_kv(drafted):
-    first, _ = drafted.ask(prompt(1, 60), 40)
+    first, _ = drafted.ask(prompt(8, 60), 40)
     assert first.verifications < 30
     turn = first.prompt + first.output + prompt(2, 9)
     overwrite_device(drafted.server)
