@@ -22,6 +22,8 @@ from sglang_setting import VOCABULARY, Setting
 
 PROMPTS = 6
 """The first warms each path up, and is not counted."""
+TURNS = 12
+"""One turn differs from the next by more than storage costs."""
 
 
 def run(setting, folder, scratch, deadline):
@@ -77,7 +79,7 @@ def main():
     args.folder.mkdir(parents=True, exist_ok=True)
     results, deadline = {"gpu": gpu()[0]}, time.monotonic() + args.deadline
     with tempfile.TemporaryDirectory(dir=args.folder) as scratch:
-        for name, result in run(Setting(), args.folder, Path(scratch), deadline):
+        for name, result in run(Setting(repeats=TURNS), args.folder, Path(scratch), deadline):
             results[name] = result
             (args.folder / "results.json").write_text(json.dumps(results, indent=1))
             print(f"{name}: {json.dumps(result)}", flush=True)
