@@ -315,7 +315,7 @@ class PrefixCache:
         self._context.call_soon(self._flush, model)
 
     def capacity(self) -> Capacity:
-        return self._context.read(lambda: self._context.runtime.planner.capacity())
+        return self._context.read(lambda: self._context.runtime.capacity())
 
     def stats(self) -> Stats:
         """A snapshot. It stays available after `close`."""

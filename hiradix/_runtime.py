@@ -6,6 +6,7 @@ import contextlib
 import logging
 import math
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Generic, Literal, TypeVar, get_args
@@ -29,7 +30,7 @@ from hiradix._planner.scope import operation
 from hiradix._plans import PLANES, ArenaShape, CopyResult, Direction, merge_results
 from hiradix._recording.file import TraceFile
 from hiradix._recording.setting import describe
-from hiradix._stats import Stats
+from hiradix._stats import Capacity, Stats
 from hiradix._storage.config import Storage
 from hiradix._storage.encoding import Shard
 from hiradix._storage.executor import FOUND_DAMAGE, StorageExecutor
@@ -115,6 +116,10 @@ class Runtime(Generic[AnyOwner]):
     @property
     def storage_busy(self) -> bool:
         return self.planner.storage is not None and self.planner.storage.pending > 0
+
+    def capacity(self) -> Capacity:
+        is_on = self.storage is not None and self.storage.is_on
+        return replace(self.planner.capacity(), storage_on=is_on)
 
     def attach_storage(
         self,

@@ -85,6 +85,8 @@ class Capacity:
     states: dict[str, Usage] = field(default_factory=dict)
     storage_pending: int = 0
     """It is 0 once every prefetch and every write has ended."""
+    storage_on: bool = False
+    """Whether the cache has storage, and knows for which weights to read and write it."""
 
 
 @dataclass(frozen=True)

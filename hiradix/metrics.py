@@ -151,6 +151,7 @@ def _families(cache: _Cache) -> Iterator[_Family]:
     yield _one(
         "storage_pending", "Prefetches and writes that have not ended.", capacity.storage_pending
     )
+    yield _one("storage_on", "1 while storage is read and written.", int(capacity.storage_on))
 
 
 def _checked(labels: Mapping[str, object] | None) -> dict[str, str]:

@@ -73,7 +73,7 @@ class StorageExecutor:
         self.store = storage._open_on(self.workers)
         self._arena, self._plane_bytes, self._pack = arena, plane_bytes, pack
         self._formats, self._sharers = PageFormat.of(layout), sharers_of(layout)
-        self._fingerprint_of = partial(fingerprint, layout=layout, shard=shard, pack=pack)
+        self.fingerprint_of = partial(fingerprint, layout=layout, shard=shard, pack=pack)
         self._fingerprint: bytes | None = None
         self.rename(storage.model)
         self._lanes = {lane: _Lane() for lane in LANES}
@@ -89,7 +89,7 @@ class StorageExecutor:
 
     def rename(self, model: str) -> None:
         """Later plans are for these weights."""
-        self._fingerprint = self._fingerprint_of(self.storage._full_name(model))
+        self._fingerprint = self.fingerprint_of(self.storage._full_name(model))
 
     def turn_off(self, reason: str | None) -> None:
         """Every later plan fails at once."""

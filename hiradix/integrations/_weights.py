@@ -29,11 +29,17 @@ def models_with(is_ours: Callable[[torch.nn.Module], bool]) -> list[torch.nn.Mod
     return [m for m in modules if id(m) not in inner and any(map(is_ours, m.modules()))]
 
 
+def weights_of(model: torch.nn.Module) -> list[torch.Tensor]:
+    """Its parameters, and its persistent buffers, which checkpoints fill too."""
+    found = model.state_dict(keep_vars=True).values()
+    return list({id(t): t for t in found if torch.is_tensor(t) and not t.is_meta}.values())
+
+
 def weights_digest(models: Iterable[torch.nn.Module]) -> str:
     """Of their parameters on this rank, and of the scales of quantised KV."""
     digests = set()
     for model in models:
-        facts: list[object] = [p for p in model.parameters() if not p.is_meta]
+        facts: list[object] = [*weights_of(model)]
         for module in model.modules():
             scales = (item for item in vars(module).items() if item[0].endswith("_scale_float"))
             facts += sorted(scales)

@@ -134,7 +134,7 @@ class Reports(base.BasePrefixCache):  # type: ignore[misc]
         return self.planner.stats
 
     def capacity(self) -> Capacity:
-        return self.planner.capacity()
+        return self.runtime.capacity()
 
     def sanity_check(self) -> None:
         check_planner(self.planner)
