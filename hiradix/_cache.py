@@ -34,6 +34,7 @@ from hiradix._planner.request import NotYet
 from hiradix._recording.file import as_path
 from hiradix._recording.setting import USUAL_CHUNK
 from hiradix._runtime import Runtime, Verify, stored_layout
+from hiradix._shards import require_known_shard
 from hiradix._stages import StageRuntime, host_page_bytes, padded
 from hiradix._stats import Capacity, Fit, Match, Stats
 from hiradix._step.buffers import StepBuffers
@@ -125,11 +126,15 @@ class PrefixCache:
         if host_bytes:
             stored = shared(stored, sharers)
         make: Callable[..., Runtime[OwnOwner]] = partial(Runtime, pack=pack)
+        pipeline_ranks = None
         if pipeline is not None:
-            stored = padded(stored, pipeline.gather(host_page_bytes(stored)))
+            page_bytes = pipeline.gather(host_page_bytes(stored))
+            stored, pipeline_ranks = padded(stored, page_bytes), len(page_bytes)
             make = partial(
                 StageRuntime, lag=pipeline.lag, stage=pipeline.stage_group, gather=pipeline.gather
             )
+        if storage is not None:
+            require_known_shard(storage, layout, group, pipeline_ranks)
         if host_bytes:
             require_host_page(stored, host_bytes)
         ours = make_pools(

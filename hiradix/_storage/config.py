@@ -19,6 +19,8 @@ from hiradix._units import parse_size
 
 T = TypeVar("T")
 
+WHOLE = "whole"
+
 _SCHEMES = ("valkey", "valkeys", "mooncake")
 # Taken for a folder's path, a mistyped URL would show its password in logs.
 _MISTYPED = re.compile(rf"\s*({'|'.join(_SCHEMES)})(:|//)|[^/]*:.*@", re.I)
@@ -33,6 +35,8 @@ class Storage:
     Args:
         url: a folder's path, `valkey://host:port` or `mooncake://host:port`.
         model: names the weights, with their revision. Caches share KV only if it is equal.
+        shard: names the part of the model's KV that this rank or its group has, or is "whole".
+            The library needs it where the cache's `group` does not have all ranks.
         size: a folder's budget. It stays with the folder, and is at first half of the free space.
         min_free: what a folder leaves free on its disk.
         timeout: after so many seconds without an answer, a call to the store counts as a miss.
@@ -42,6 +46,7 @@ class Storage:
     url: str | os.PathLike[str]
     _: KW_ONLY
     model: str
+    shard: str | None = None
     size: int | str | None = None
     min_free: int | str = 0
     timeout: float = 10.0
@@ -51,6 +56,8 @@ class Storage:
         if not isinstance(self.url, str | os.PathLike) or not self._url or "\0" in self._url:
             raise InvalidArgumentError("the storage's url must be a folder's path or a URL")
         require_model(self.model)
+        if self.shard is not None and not (isinstance(self.shard, str) and self.shard):
+            raise InvalidArgumentError(f"shard must be a name or {WHOLE!r}, got {self.shard!r}")
         if self.size is not None and not parse_size(self.size, "the storage's size"):
             raise InvalidArgumentError("the storage's size must be above 0")
         parse_size(self.min_free, "min_free")
@@ -110,7 +117,7 @@ class Storage:
         raise StorageError(f"the store {self._place!r} has failed: {cause}")
 
     def _full_name(self, model: str) -> str:
-        return model
+        return model if self.shard in (None, WHOLE) else f"{model}\0{self.shard}"
 
     def _open_on(self, workers: Workers) -> Store:
         return self._result(workers.start("other", self._open), max(self.timeout, _SECONDS_TO_OPEN))
