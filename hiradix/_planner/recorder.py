@@ -11,6 +11,8 @@ from collections.abc import Hashable
 from dataclasses import dataclass
 from typing import Any
 
+from xxhash import xxh3_128_intdigest
+
 from hiradix._keys import Key
 from hiradix._planner.request import Request
 from hiradix._recording.blocks import Blocks
@@ -19,9 +21,12 @@ from hiradix._recording.file import VERSION, TraceFile
 _MOST_OPEN = 1 << 14  # In case an engine fails to say that some requests have ended.
 
 
-def prompt_hash(key: Key) -> int:
-    """Finds a waiting request again, since a server makes a new key each time that it asks."""
-    return hash((key.root, key.media, key.tokens.tobytes()))
+def prompt_identity(key: Key) -> Hashable:
+    """Finds a waiting request again, since a server makes a new key each time that it asks.
+
+    It holds the names themselves, because Python's `hash` is the same for "x" and b"x".
+    """
+    return key.root, key.media, xxh3_128_intdigest(key.tokens.tobytes())
 
 
 @dataclass(slots=True)
@@ -47,19 +52,19 @@ class Recorder:
         self.setting, self._file, self._headed = setting, file, False
         self._size, self._blocks = page_size, Blocks(page_size)
         self._open: dict[Hashable, _Open] = {}
-        self._waiting: dict[int, int] = {}
-        """By `prompt_hash`, the `order` at which each began to wait."""
+        self._waiting: dict[Hashable, int] = {}
+        """By `prompt_identity`, the `order` at which each began to wait."""
         self.order = 0
         """That of the next request."""
         self._epoch = time.time() - time.monotonic()  # The wall clock may be set back.
 
     def expect(self, key: Key) -> None:
-        self._waiting.setdefault(prompt_hash(key), self.order)
+        self._waiting.setdefault(prompt_identity(key), self.order)
         if len(self._waiting) > _MOST_OPEN:
             del self._waiting[next(iter(self._waiting))]
 
     def admit(self, request: Request, again: bool, name: Hashable) -> None:
-        arrival = self._waiting.pop(prompt_hash(request.key), None) if self._waiting else None
+        arrival = self._waiting.pop(prompt_identity(request.key), None) if self._waiting else None
         if not again:
             self.end(name)
             if len(self._open) == _MOST_OPEN:
@@ -101,17 +106,24 @@ class Recorder:
 
     def close(self) -> None:
         self.end_all()
-        self._write()
+        self._write_header()
         self._file.close()
 
     def _next_order(self) -> int:
         self.order += 1
         return self.order - 1
 
-    def _write(self, *lines: dict[str, Any]) -> None:
+    def _write_header(self) -> None:
+        """It goes by itself, so that an interrupt here repeats it only before the first line."""
         if not self._headed:
             header = {"hiradix_trace": VERSION, "block_size": self._blocks.size}
-            lines = ({**header, "setting": self.setting}, *lines)
+            self._append({**header, "setting": self.setting})
+            self._headed = True
+
+    def _write(self, line: dict[str, Any]) -> None:
+        self._write_header()
+        self._append(line)
+
+    def _append(self, line: dict[str, Any]) -> None:
         if not self._file.stopped:
-            self._file.write("".join(json.dumps(line) + "\n" for line in lines).encode())
-        self._headed = True
+            self._file.write(f"{json.dumps(line)}\n".encode())

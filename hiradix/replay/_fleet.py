@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 from hiradix._errors import InvalidArgumentError
 from hiradix._keys import Key, Namespace, Tokens, TokensLike, as_tokens
-from hiradix._planner.recorder import prompt_hash
+from hiradix._planner.recorder import prompt_identity
 from hiradix._storage.store import BLOCK
 from hiradix._units import format_size, parse_size, whole_number
 from hiradix.replay._overlaps import Overlaps
@@ -48,15 +48,15 @@ class Fleet:
         self._overlaps = Overlaps()
         self._replicas = {0: self._new_replica()}  # The others are made for their first request.
         self._unflushed: dict[Replayer, None] = {}
-        self._waiting: dict[int, deque[int]] = {}
-        """By `prompt_hash`, the replicas at which requests wait."""
+        self._waiting: dict[Hashable, deque[int]] = {}
+        """By `prompt_identity`, the replicas at which requests wait."""
 
     def expect(
         self, prompt: TokensLike, namespace: Namespace | None = None, *, answer: TokensLike = ()
     ) -> None:
         """`Replayer.expect`. The request is routed now, and later served where it has waited."""
         index = self._choose(key := checked_key(prompt, namespace), as_tokens(answer))
-        self._waiting.setdefault(prompt_hash(key), deque()).append(index)
+        self._waiting.setdefault(prompt_identity(key), deque()).append(index)
         self._replicas[index]._planner.expect(key)
 
     def serve(
@@ -71,7 +71,7 @@ class Fleet:
     ) -> int:
         """`Replayer.serve`, on the replica that the router chooses."""
         request = checked_request(prompt, namespace, answer, priority, keep, overlap)
-        if self._waiting and (queue := self._waiting.get(name := prompt_hash(request[0]))):
+        if self._waiting and (queue := self._waiting.get(name := prompt_identity(request[0]))):
             index = queue.popleft()
             if not queue:
                 del self._waiting[name]

@@ -8,12 +8,21 @@ from replaying import small
 from support import prompt, serve, small_cache, small_layout
 from traces import write_lines
 
-from hiradix import InvalidArgumentError, Namespace
+from hiradix import InvalidArgumentError, Media, Namespace
 from hiradix.replay import Fleet, Replayer, Trace, TraceError
 
 SETTING = small(256, layers=(1, 0), page=16, host_memory=0)
 A, B, C = (prompt(tag, 112) for tag in range(3))
 HEADER = {"hiradix_trace": 1, "block_size": 4}
+
+text_and_bytes = pytest.mark.parametrize(
+    ("text", "binary"),
+    [
+        (Namespace("acme"), Namespace(b"acme")),
+        (Namespace(adapter="sql"), Namespace(adapter=b"sql")),
+        (Namespace(media=[Media(3, "map")]), Namespace(media=[Media(3, b"map")])),
+    ],
+)
 
 
 def line(order, **more):
@@ -46,6 +55,23 @@ def test_a_fleet_serves_a_request_where_it_has_waited():
     assert [fleet.serve(tokens) for tokens in (A, B, C, C, B, A)] == [0, 0, 0, 96, 96, 96]
     assert fleet.serve(B) == 0  # It has not waited, and the turn is the first replica's.
     assert fleet.finish()["requests_by_replica"] == [3, 2, 2]
+
+
+@text_and_bytes
+def test_a_fleet_does_not_give_a_request_the_place_of_one_in_another_namespace(text, binary):
+    fleet = Fleet(SETTING, replicas=3)
+    fleet.expect(A, text)
+    fleet.serve(A, binary)
+    assert fleet.finish()["requests_by_replica"] == [0, 1, 0]
+
+
+@text_and_bytes
+def test_a_recorded_wait_belongs_to_the_namespace_that_began_it(text, binary, tmp_path):
+    with small_cache(record=(path := tmp_path / "t.jsonl")) as cache:
+        cache.prefetch(A[:12], text)
+        for namespace in (None, binary, None, text):
+            cache.acquire(A[:12], namespace).release()
+    assert [request.get("waited") for request in requests_in(path)] == [None, None, None, 3]
 
 
 @pytest.mark.parametrize("cache", [Replayer, Fleet])
