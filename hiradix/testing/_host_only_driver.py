@@ -100,7 +100,7 @@ class HostOnlyDriver(Driver[BlockClient, TableForward[BlockClient]]):
         self.open.append(forward)
         for client, new, end, prefixes in zip(clients, news, ends, forward.prefixes, strict=True):
             # What follows the prompt, or the one token that was sampled, is a draft.
-            known = client.prompt if client.prefilling else client.tokens + new[:1]
+            client.told = known = client.prompt if client.prefilling else client.tokens + new[:1]
             if not client.flushed:
                 new = prefixes[len(client.tokens) : len(known)].tolist()
                 self._committed.update(dict.fromkeys(new, client.namespace))

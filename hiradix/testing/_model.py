@@ -46,6 +46,8 @@ class Client(ABC):
 
     arrival: Arrival
     tokens: list[int] = field(init=False)
+    told: list[int] = field(default_factory=list, init=False)
+    """The tokens that a host-only cache was given before a step, which may never be committed."""
     hit: int = field(init=False)
     rounding: int = field(init=False)
     leaves_snapshots: bool = field(init=False)

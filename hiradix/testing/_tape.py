@@ -29,13 +29,13 @@ class Tape:
     def note_wait(self, order: int | None, prompt: list[int], namespace: Namespace) -> None:
         """The cache has been told of the prompt, and if it records, `order` is its next."""
         if order is not None:
-            self._waiting.setdefault((namespace, *prompt), order)
+            self._waiting.setdefault(self._identity(prompt, namespace), order)
 
     def note(self, order: int | None, client: Client) -> None:
         """The cache has admitted it, and if it records, under that `order`."""
         if order is not None:
             self._lives.setdefault(order, []).append(client)
-            arrival = self._waiting.pop((client.namespace, *client.prompt), order)
+            arrival = self._waiting.pop(self._identity(client.prompt, client.namespace), order)
             self._waited.setdefault(order, order - arrival)
 
     def note_flush(self) -> None:
@@ -49,6 +49,9 @@ class Tape:
         if self._rank:
             return
         header, *lines = map(json.loads, self.path.read_text().splitlines())
+        if interrupts and lines[:1] == [header]:  # To a replay that is a run without requests.
+            del lines[0]
+        require(all("order" in line for line in lines), "record", "a header follows a request")
         by_order = {line["order"]: line for line in lines if "flush" not in line}
         require_equal(len({line["order"] for line in lines}), len(lines), "record", "the orders")
         require(len(lines) - len(by_order) >= self._flushes, "record", "a flush is missing")
@@ -66,6 +69,10 @@ class Tape:
         if self._folder:
             self._folder.cleanup()
 
+    def _identity(self, prompt: list[int], namespace: Namespace) -> tuple[object, ...]:
+        """With bigrams the last token is yet to be sampled, so the cache is not given it."""
+        return namespace, *prompt[: len(prompt) - self._setup.bigrams]
+
     def _blocks(
         self, line: dict[str, Any], lives: list[Client], block: int
     ) -> list[tuple[int, int]]:
@@ -77,7 +84,7 @@ class Tape:
         hints = {name: line[name] for name in ("priority", "keep") if name in line}
         if self._setup.owner == "own":
             require_equal(hints, dict(first.arrival.hints), "record", "the hints")
-        tokens = max(last.prompt, last.tokens, key=len)
+        tokens = max(last.prompt, last.tokens, last.told, key=len)
         require(total <= len(tokens) + ahead, "record", "tokens that were never computed")
         if not last.cut_short:
             least = len(last.tokens) // size * size

@@ -1,5 +1,12 @@
 """Sequences in which the machine has found a bug."""
 
+import json
+from functools import partial
+
+import pytest
+
+from hiradix import Namespace
+from hiradix._recording.file import TraceFile
 from hiradix.testing import LAYOUTS, Machine, Setup
 
 
@@ -83,3 +90,60 @@ def test_a_prefetch_with_a_call_inside_it_begins_a_wait():
         machine.release()
         machine.serve(decode=1, space=7)
         machine.twins(together=1, base=3, grow=5412, padded=1)
+
+
+@pytest.fixture
+def written(monkeypatch):
+    """The lines that recorders have handed to their files."""
+    lines, write = [], TraceFile.write
+
+    def note(file, line):
+        lines.append(json.loads(line))
+        write(file, line)
+
+    monkeypatch.setattr(TraceFile, "write", note)
+    return lines
+
+
+def recording(owner, **options):
+    return Machine(Setup(LAYOUTS["hybrid"], (20, 20), 1 << 15, owner=owner, record=True, **options))
+
+
+@pytest.mark.parametrize(("bigrams", "waited"), [(False, None), (True, 1)])
+def test_only_with_bigrams_is_the_last_token_no_part_of_a_waiting_prompt(bigrams, waited, written):
+    with recording("engine", bigrams=bigrams, queues=True) as machine:
+        machine._driver.announce([4, 5, 6], Namespace())
+        for tokens in ([9, 9], [4, 5, 7]):
+            machine._serve(machine._admit(tokens, Namespace(), 0), 0, 0, token=0, style=0)
+    assert [line.get("waited") for line in written[1:3]] == [None, waited]
+
+
+def test_a_token_that_was_sampled_before_an_interrupt_may_be_recorded(written):
+    with recording("host_only", faults=True) as machine:
+        driver, client = machine._driver, machine._admit([4], Namespace(), 0)
+        machine._forward([client], 0, 0, token=0, style=0)
+        driver.cache.save = partial(driver.cache.save, last=True)  # It extends the key at once.
+        machine._prepare([client], 0, token=0, style=0)
+        driver.spent = True  # As after an interrupt, the step is never committed.
+        machine._audit()
+    assert (client.tokens, written[1]["output_length"]) == ([4], 1)
+
+
+def test_an_interrupt_after_the_first_write_leaves_one_run_of_requests(written, monkeypatch):
+    write = TraceFile.write
+
+    def write_and_stop(file, line):
+        monkeypatch.setattr(TraceFile, "write", write)
+        write(file, line)
+        raise KeyboardInterrupt
+
+    with recording("engine", faults=True) as machine:
+        machine.acquire()
+        machine.forward()
+        monkeypatch.setattr(TraceFile, "write", write_and_stop)
+        with pytest.raises(KeyboardInterrupt):
+            machine.release()
+        machine._driver.intrusions["interrupts"] += 1
+        machine._driver.spent = True
+        machine._audit()
+    assert ["hiradix_trace" in line for line in written[:2]] == [True, True]
