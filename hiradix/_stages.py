@@ -23,6 +23,7 @@ from hiradix._layout import Layout
 from hiradix._plans import PLANES, Direction
 from hiradix._runtime import AnyOwner, Runtime
 from hiradix._store.pools import Pools
+from hiradix._transfer.exchange import failing_together
 from hiradix._transfer.ranks import Outcome, barrier, require_equal_facts
 from hiradix._verify.canary import Span
 
@@ -106,6 +107,8 @@ class StageRuntime(Runtime[AnyOwner]):
             barrier(self._sharing)
         if self.storage is None:
             return ended
+        if self._votes and self._votes[-1].done():
+            self._votes[-1].result()  # A rank's death steers nothing, so it need not wait its turn.
         ours = partial(self._vote, [(), (), (), *ended[3:]], self._own_seconds)
         self._votes.append(self.storage.workers.start("vote", ours))
         stored: Sequence[Sequence[Outcome]] = ()
@@ -116,7 +119,8 @@ class StageRuntime(Runtime[AnyOwner]):
     def _vote(
         self, ended: Sequence[Sequence[Outcome]], seconds: float
     ) -> tuple[Sequence[Sequence[Outcome]], float]:
-        return self.agreement.agree(ended, 0, seconds), self.agreement.seconds
+        with failing_together(self._sharing):
+            return self.agreement.agree(ended, 0, seconds), self.agreement.seconds
 
     def _unretired_checks(self) -> range:
         return range(0)

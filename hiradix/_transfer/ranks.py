@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import pickle
 from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeVar
@@ -9,7 +10,8 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 import torch.distributed as dist
 
-from hiradix._errors import HiradixError, InvalidArgumentError, RankError, RestartError
+from hiradix._errors import HiradixError, InvalidArgumentError, RestartError
+from hiradix._transfer.exchange import exchange
 
 T = TypeVar("T")
 
@@ -33,18 +35,9 @@ def require_gloo(group: object) -> None:
 
 
 def least(group: dist.ProcessGroup, votes: Sequence[int]) -> list[int]:
-    """A collective call: the least of each vote over all ranks.
-
-    Each hears from every other. gloo's reductions go round a ring, where a rank that is no
-    neighbour of a dead one waits for the timeout.
-    """
-    ours = torch.tensor([votes] * dist.get_world_size(group), device="cpu")
-    theirs = torch.empty_like(ours)
-    try:
-        dist.all_to_all_single(theirs, ours, group=group)
-    except RuntimeError as error:
-        raise RankError(f"another rank has ended, or does not answer: {error}") from error
-    return theirs.amin(0).tolist()
+    """A collective call: the least of each vote over all ranks."""
+    ours = torch.tensor([votes] * group.size(), device="cpu")
+    return exchange(group, ours).amin(0).tolist()
 
 
 def barrier(group: dist.ProcessGroup) -> None:
@@ -53,10 +46,12 @@ def barrier(group: dist.ProcessGroup) -> None:
 
 def gather(group: dist.ProcessGroup, ours: object) -> list[Any]:
     """A collective call: each rank's value."""
-    barrier(group)  # So that no rank is long in the ring.
-    ranks: list[Any] = [None] * dist.get_world_size(group)
-    dist.all_gather_object(ranks, ours, group)
-    return ranks
+    data = pickle.dumps(ours)
+    longest = -least(group, [-len(data)])[0]
+    # `loads` stops at the end of the value, and so ignores the padding.
+    rows = bytearray(data.ljust(longest)) * group.size()
+    theirs = exchange(group, torch.frombuffer(rows, dtype=torch.uint8).view(-1, longest))
+    return [pickle.loads(row) for row in theirs.numpy()]
 
 
 def require_same(group: dist.ProcessGroup, facts: Mapping[str, object]) -> None:

@@ -88,15 +88,7 @@ class _Group(dist.ProcessGroup):
         self._ranks = ranks
 
     def alltoall_base(self, output: Any, tensor: Any, *_: Any) -> None:  # type: ignore[override]
-        parts = self._exchange("an all-to-all", tensor)
+        parts = self._ranks.gather(f"an all-to-all of {tensor.numel()} values", tensor.clone())
         output.copy_(torch.stack([part[self.rank()] for part in parts]))
 
     all_to_all_single = cast(Any, alltoall_base)  # Its name in later versions of torch.
-
-    def allgather(self, outputs: Any, tensors: Any, *_: Any) -> None:  # type: ignore[override]
-        parts = self._exchange("an all-gather", *tensors)
-        for output, part in zip(*outputs, parts, strict=True):
-            output.copy_(part)
-
-    def _exchange(self, what: str, tensor: torch.Tensor) -> list[torch.Tensor]:
-        return self._ranks.gather(f"{what} of {tensor.numel()} values", tensor.clone())
