@@ -30,6 +30,18 @@ def record_one(path):
         serve(cache, prompt(1, 17))
 
 
+def test_a_new_trace_is_private_and_an_old_one_keeps_its_mode(path):
+    before = os.umask(0)
+    try:
+        record_one(path)
+    finally:
+        os.umask(before)
+    assert path.stat().st_mode & 0o777 == 0o600
+    path.chmod(0o640)
+    record_one(path)
+    assert path.stat().st_mode & 0o777 == 0o640
+
+
 def wait_until(condition):
     for _ in range(6000):
         if condition():
