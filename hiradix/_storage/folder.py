@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import errno
 import fcntl
+import fnmatch
 import json
 import os
 import re
@@ -22,6 +23,7 @@ from pathlib import Path
 
 from hiradix._errors import StorageError
 from hiradix._plans import round_up
+from hiradix._storage.private_folder import make_private
 from hiradix._storage.store import BLOCK, Bytes, Store
 
 _VERSION = 1
@@ -71,6 +73,7 @@ class Folder(Store):
         return found
 
     def get(self, names: Sequence[str], buffers: Sequence[Bytes]) -> list[int | None]:
+        self._follow()  # Once the folder has been deleted, anybody may have made one of its name.
         return list(map(self._read, names, buffers))
 
     def put(
@@ -84,14 +87,21 @@ class Folder(Store):
         return all(self._write(*item, chain) for item in zip(names, buffers, sizes, strict=True))
 
     def delete(self, names: Sequence[str]) -> None:
+        errors = []
         with self._transaction() as ledger:
             for name in names:
-                self._remove(ledger, name)
+                try:
+                    self._remove(ledger, name)
+                except OSError as error:  # The others still go, and the ledger must say so.
+                    errors.append(error)
+        if errors:
+            raise StorageError(f"{len(errors)} of {len(names)} objects remain: {errors[0]}")
 
     def clear(self, ending: str = "") -> None:
         self._follow()
-        rows = self._ledger().execute("SELECT name FROM objects WHERE name GLOB ?", ("*" + ending,))
-        self.delete([name for (name,) in rows])
+        # A file without a row is no hit now, but the next start would give it one.
+        names = _rows(self._ledger()) | self._files().keys()
+        self.delete(fnmatch.filter(names, "*" + ending))
 
     def problems(self) -> list[str]:
         budget, used = self._ledger().execute("SELECT * FROM totals").fetchone()
@@ -100,7 +110,8 @@ class Folder(Store):
         return ["its size is more than its disk has free, so it will fill the disk: lower it"]
 
     def _start(self) -> None:
-        self._make_private()
+        make_private(self._root)
+        make_private(Path(self._objects))
         self._direct = self._direct_flag()
         with self._locked():
             try:
@@ -119,13 +130,10 @@ class Folder(Store):
                 return
         self._start()
 
-    def _make_private(self) -> None:
-        self._root.parent.mkdir(0o700, parents=True, exist_ok=True)
-        for folder in (self._root, Path(self._objects)):
-            folder.mkdir(0o700, exist_ok=True)
-            if folder.stat().st_uid != os.geteuid():
-                raise PermissionError(f"{str(folder)!r} belongs to another user")
-            folder.chmod(0o700)
+    def _files(self) -> dict[str, os.DirEntry[str]]:
+        """By the name of the object, whole or not."""
+        with closing(os.scandir(self._objects)) as entries:
+            return {m[1]: entry for entry in entries if (m := _FILE.fullmatch(entry.name))}
 
     def _direct_flag(self) -> int:
         """Direct I/O keeps objects from pushing all else out of the page cache."""
@@ -190,9 +198,7 @@ class Folder(Store):
 
     def _reconcile(self, ledger: sqlite3.Connection) -> None:
         """After a power cut, or if somebody has deleted files or the ledger."""
-        rows = {name for (name,) in ledger.execute("SELECT name FROM objects")}
-        with closing(os.scandir(self._objects)) as entries:
-            files = {m[1]: entry for entry in entries if (m := _FILE.fullmatch(entry.name))}
+        rows, files = _rows(ledger), self._files()
         ledger.executemany("DELETE FROM objects WHERE name = ?", zip(rows - files.keys()))
         for name in files.keys() - rows:
             with suppress(FileNotFoundError):
@@ -261,3 +267,7 @@ class Folder(Store):
         finally:
             os.close(part)
         return True
+
+
+def _rows(ledger: sqlite3.Connection) -> set[str]:
+    return {name for (name,) in ledger.execute("SELECT name FROM objects")}
