@@ -36,6 +36,7 @@ class Search:
     stored: int
     least: int
     limit: int
+    cancel: bool = False
 
 
 @dataclass(frozen=True)
@@ -43,6 +44,7 @@ class Read:
     lane: ClassVar[Lane] = "read"
     id: int
     pages: Sequence[HostPages]
+    cancel: bool = False
 
 
 @dataclass(frozen=True)
@@ -56,6 +58,8 @@ class Write:
 
 
 StoragePlan: TypeAlias = Search | Read | Write
+"""A search or a read that nobody needs any more is sent again with `cancel`. What has not started
+of it is then skipped. It still has exactly one result, which fails if anything was skipped."""
 
 
 class StorageResult(NamedTuple):

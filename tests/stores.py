@@ -60,6 +60,18 @@ def valkey(*options, memory="256mb"):
     return daemon
 
 
+def cluster_node(folder):
+    return valkey("--cluster-enabled", "yes", "--cluster-port", free_port(), "--dir", folder)
+
+
+def sentinel(folder):
+    port, settings = free_port(), Path(folder, "sentinel.conf")
+    settings.write_text(f"bind 127.0.0.1\nport {port}\ndir {folder}\n")
+    daemon = Daemon(port, "valkey-server", settings, "--sentinel")
+    daemon.url = f"valkey://127.0.0.1:{port}"
+    return daemon
+
+
 _LENDER = """
 import socket, sys, time
 from mooncake.store import MooncakeDistributedStore
@@ -72,8 +84,8 @@ with socket.create_server(("127.0.0.1", int(port))):
 
 
 @contextlib.contextmanager
-def mooncake(memory=256 << 20):
-    """A master, and a `peer` that lends the memory."""
+def mooncake(memory=256 << 20, files=None):
+    """A master, and a `peer` that lends the memory. Each put is also written below `files`."""
     import mooncake
 
     # Its clients listen on every interface, whatever they are told.
@@ -86,6 +98,7 @@ def mooncake(memory=256 << 20):
     )
     (program / "mooncake_master").chmod(0o755)
     flags = [f"--rpc_port={port}", f"--metrics_port={metrics}", "--rpc_address=127.0.0.1"]
+    flags += [f"--root_fs_dir={files}"] if files else []
     with Daemon(port, program / "mooncake_master", *flags, "--metrics_host=127.0.0.1") as master:
         address = f"127.0.0.1:{port}"
         with Daemon(ready, sys.executable, "-c", _LENDER, address, memory, ready) as master.peer:

@@ -13,7 +13,7 @@ from urllib.parse import parse_qsl, unquote, urlsplit
 from hiradix._errors import InvalidArgumentError, StorageError, UnsupportedError
 from hiradix._layout import Layout
 from hiradix._objects import span_pages
-from hiradix._storage.store import Store
+from hiradix._storage.store import Store, Unusable
 from hiradix._storage.workers import Workers
 from hiradix._units import parse_size
 
@@ -107,9 +107,12 @@ class Storage:
     def _result(self, call: Future[T], seconds: float) -> T:
         """Of a call to the store, which may hang."""
         if not wait([call], seconds).done:
+            call.cancel()  # If it is still queued, it must not run after it was reported as failed.
             cause = f"it has not answered within {seconds:g} s"
         elif isinstance(error := call.exception(), UnsupportedError):
             raise error
+        elif isinstance(error, Unusable):
+            raise Unusable(f"the store {self._place!r} cannot be used: {error}")
         elif error is not None:
             cause = self._describe(error)
         else:
@@ -127,7 +130,7 @@ class Storage:
         if self._scheme == "mooncake":
             from hiradix._storage.mooncake import Mooncake
 
-            return Mooncake(self._url)
+            return Mooncake(self._url, self.timeout)
         if self._scheme:
             from hiradix._storage.valkey import Valkey
 

@@ -21,14 +21,16 @@ from hiradix._layout import Layout
 from hiradix._objects import MARK
 from hiradix._storage.config import Storage
 from hiradix._storage.encoding import Shard, Slices, fingerprint
-from hiradix._storage.store import Bytes, Store
+from hiradix._storage.store import Bytes, Store, Unusable
 from hiradix._storage.tasks import Abandoned, Task, Tasks
 from hiradix._storage_plans import (
     LANES,
     HostPages,
     Lane,
+    Search,
     StoragePlan,
     StorageResult,
+    Write,
     merge_storage_results,
 )
 
@@ -39,6 +41,7 @@ T = TypeVar("T")
 FOUND_DAMAGE = "the canary has found wrong pages. The store may have them too, so clear it"
 
 _FAILURES_TO_PAUSE, _PAUSE_SECONDS = 3, 5.0
+_SHARE_OF_TIMEOUT_WHEN_BEHIND = 1 / 20
 
 
 class _Job(NamedTuple):
@@ -53,6 +56,8 @@ class _Lane:
     """When each of its running tasks started."""
     failures: int = 0
     paused_until: float = 0.0
+    caught_up: float = 0.0
+    """When a plan last came that found no other one waiting for a thread."""
 
 
 class StorageExecutor:
@@ -78,6 +83,7 @@ class StorageExecutor:
         self.rename(storage.model)
         self._lanes = {lane: _Lane() for lane in LANES}
         self._process, self._quiet_until = os.getpid(), 0.0
+        self._warnings = self._examine()
 
     @property
     def is_on(self) -> bool:
@@ -121,19 +127,19 @@ class StorageExecutor:
         self._fingerprint = fingerprint
 
     def warn_of_problems(self) -> None:
-        try:
-            problems = self.call(lambda store: store.problems(), self.storage.timeout)
-        except StorageError as error:
-            logger.warning("hiradix: %s. Until it works, every prefetch is a miss.", error)
-            return
-        if self.storage._scheme and self.storage.size is not None:
-            problems.append("it keeps to its own memory limit, and not to the size that was given")
-        for problem in problems:
-            logger.warning("hiradix: the store %r works, but %s", self.storage._place, problem)
+        for warning in self._warnings:
+            logger.warning("hiradix: %s", warning)
 
     def submit(self, plan: StoragePlan) -> None:
+        lane = self._lanes[plan.lane]
+        if not isinstance(plan, Write) and plan.cancel:
+            if job := next((job for job in lane.jobs if job.tasks.plan.id == plan.id), None):
+                job.tasks.cancelled = True
+            return
+        if not lane.jobs or lane.jobs[-1].tasks.started:
+            lane.caught_up = self.workers.now()
         ours = self._fingerprint or b"", self._sharers, self._slices, self._report
-        tasks, lane = Tasks(plan, self.store, *ours), self._lanes[plan.lane]
+        tasks = Tasks(plan, self.store, *ours)
         futures: list[Future[StorageResult]] = []
         lane.jobs.append(_Job(tasks, futures))  # First, so that `drain` finds it in any case.
         tasks.abandoned = not self.is_on or self._hangs(lane)  # Or its queue would only grow.
@@ -183,6 +189,29 @@ class StorageExecutor:
                 self.call(lambda store: store.close(), min(self.storage.close_timeout, 2))
         self.workers.close()
 
+    def _examine(self) -> list[str]:
+        """The warnings about the store. A store that is down may come up, so that is only one."""
+        try:
+            problems = self.call(lambda store: store.problems(), self.storage.timeout)
+        except Unusable:
+            raise
+        except StorageError as error:
+            return [f"{error}. Until it works, every prefetch is a miss."]
+        if self.storage._scheme and self.storage.size is not None:
+            problems.append("it keeps to its own memory limit, and not to the size that was given")
+        return [f"the store {self.storage._place!r} works, but {problem}" for problem in problems]
+
+    def _longest_wait(self, lane: _Lane) -> float:
+        """How long a lookup may wait for a thread.
+
+        A burst gets the whole timeout. If the queue has not emptied for that long, the store cannot
+        keep up, and every lookup would be answered only when its request has stopped waiting.
+        Giving up the older ones early lets the store spend its time on those that can still hit.
+        """
+        timeout = self.storage.timeout
+        behind = self.workers.now() - lane.caught_up > timeout
+        return timeout * _SHARE_OF_TIMEOUT_WHEN_BEHIND if behind else timeout
+
     def _hangs(self, lane: _Lane) -> bool:
         since = min(list(lane.running.values()), default=math.inf)
         return self.workers.now() - since > self.storage.timeout
@@ -205,8 +234,18 @@ class StorageExecutor:
         wait(after)
         result = StorageResult(tasks.plan.id, failed=True)
         lane.running[task] = now = self.workers.now()
+        tasks.started = True
         try:
-            if not tasks.abandoned and now >= lane.paused_until:
+            wanted = not (tasks.abandoned or tasks.cancelled) and now >= lane.paused_until
+            waited = now - submitted
+            if wanted and isinstance(tasks.plan, Search) and waited > self._longest_wait(lane):
+                result = result._replace(errors=1)
+                self._report(
+                    StorageError(
+                        f"it is too slow: a lookup was given up after {waited:.2g} s in the queue"
+                    )
+                )
+            elif wanted:
                 result, lane.failures = task(), 0
         except Abandoned:
             pass

@@ -13,12 +13,17 @@ from typing import TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
+from hiradix._errors import StorageError
 from hiradix._plans import round_up
 
 Bytes: TypeAlias = NDArray[np.uint8]
 
 BLOCK = 4096
 """Direct I/O needs addresses and lengths that are multiples of this."""
+
+
+class Unusable(StorageError):
+    """The store answers, but it is of a kind that cannot work, so waiting will not help."""
 
 
 class Store(ABC):
@@ -63,7 +68,10 @@ class Store(ABC):
 
     @abstractmethod
     def clear(self, ending: str = "") -> None:
-        """Delete hiradix's objects whose names have this ending, in which `?` is any digit."""
+        """Delete hiradix's objects whose names have this ending, in which `?` is any digit.
+
+        It raises if one of them may be left.
+        """
 
     @abstractmethod
     def problems(self) -> list[str]:

@@ -41,7 +41,11 @@ class Tasks:
     ) -> None:
         self.plan, self._store, self._fingerprint = plan, store, fingerprint
         self._sharers, self._slices, self._report = sharers, slices, report
+        self.started = False
+        self.cancelled = False
+        """Tasks that have not started are skipped, and the others end as usual."""
         self.abandoned = False
+        """Nobody waits for the tasks any more, so they must not touch the arena."""
         self._copying: list[threading.Lock] = []
 
     @property

@@ -6,9 +6,10 @@ from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from itertools import islice
 from typing import Any, BinaryIO
+from urllib.parse import parse_qsl, urlsplit
 
 from hiradix._errors import StorageError, missing_extra
-from hiradix._storage.store import Bytes, Store
+from hiradix._storage.store import Bytes, Store, Unusable
 
 try:
     import valkey
@@ -16,14 +17,20 @@ except ImportError as error:
     raise missing_extra(error, "valkey") from error
 
 _PREFIX = "hiradix:"
+_MODES = {b"cluster": "a node of a Valkey Cluster", b"sentinel": "a Sentinel"}
 
 
 class Valkey(Store):
     def __init__(self, url: str, timeout: float) -> None:
         super().__init__()
+        options: dict[str, Any] = {"socket_timeout": timeout, "socket_connect_timeout": timeout}
+        parts = urlsplit(url)
+        if parts.scheme == "valkeys":
+            # The client's default takes any trusted certificate, whichever host it is for.
+            options["ssl_check_hostname"] = ("ssl_cert_reqs", "none") not in parse_qsl(parts.query)
         try:
             self._client: Any = valkey.Valkey.from_url(
-                url, socket_timeout=timeout, socket_connect_timeout=timeout, protocol=2
+                url, protocol=2, valkey_connect_func=_greet, **options
             )
             self._client.connection_pool.make_connection()
         except (TypeError, ValueError) as error:
@@ -56,6 +63,9 @@ class Valkey(Store):
         self._client.unlink(*(_PREFIX + name for name in names))
 
     def clear(self, ending: str = "") -> None:
+        with self._connection() as connection:
+            if _hello(connection).get(b"role") == b"replica":
+                raise StorageError("it is a replica, and its primary would keep the objects")
         keys = self._client.scan_iter(match=f"{_PREFIX}*{ending}", count=1000)
         while batch := list(islice(keys, 1000)):
             self._client.unlink(*batch)
@@ -81,17 +91,41 @@ class Valkey(Store):
     @contextmanager
     def _send(self, commands: Sequence[tuple[object, ...]]) -> Iterator[BinaryIO]:
         """The client would parse the replies under the GIL, and copy each value three times."""
-        pool = self._client.connection_pool
-        connection = pool.get_connection("")
-        try:
+        with self._connection() as connection:
             connection.send_packed_command(connection.pack_commands(commands))
             with connection._sock.makefile("rb") as replies:
                 yield replies
+
+    @contextmanager
+    def _connection(self) -> Iterator[Any]:
+        pool = self._client.connection_pool
+        connection = pool.get_connection("")
+        try:
+            yield connection
         except BaseException:
             connection.disconnect()  # Or a late reply would answer the next command.
             raise
         finally:
             pool.release(connection)
+
+
+def _greet(connection: Any) -> None:
+    """Log in, and refuse a server that does not have all the keys. Each new connection asks,
+    because the server may have been down at the start, or have been replaced since."""
+    connection.on_connect()
+    if kind := _MODES.get(_hello(connection).get(b"mode", b"")):
+        connection.disconnect()
+        raise Unusable(f"it is {kind}, and hiradix needs the address of a standalone server")
+
+
+def _hello(connection: Any) -> dict[bytes, Any]:
+    """What the server says about itself. Every user may ask, but a proxy may not understand."""
+    connection.send_command("HELLO", check_health=False)
+    try:
+        reply = connection.read_response(disable_decoding=True)
+    except valkey.ResponseError:
+        return {}
+    return dict(zip(reply[::2], reply[1::2], strict=True)) if isinstance(reply, list) else {}
 
 
 def _read_line(replies: BinaryIO) -> bytes:

@@ -50,7 +50,8 @@ class Workers:
 def _serve(tasks: _Tasks) -> None:
     while item := tasks.get():
         try:
-            item[0].set_result(item[1]())
+            if item[0].set_running_or_notify_cancel():
+                item[0].set_result(item[1]())
         except Exception as error:
             item[0].set_exception(error)
         del item  # Or an idle thread would keep its cache's memory.

@@ -45,6 +45,18 @@ class StorageRules(Harness):
             else:
                 bed.shelf.workers.hang(LANES[lane], seconds)
 
+    @rule(
+        1, _has_storage, lane=(0, 0, 1, 2), burst=range(5), seconds=(1, 4, 9), rank=RANK, **PROMPT
+    )
+    def slow_store(self, lane: int, burst: int, seconds: int, rank: int, **prompt: int) -> None:
+        """Requests arrive at a store that takes `seconds` for each task, but never hangs. Their
+        lookups wait past the timeout, or outlast their requests, on one rank or on all."""
+        for older in range(burst):
+            self._driver.prefetch(*self._history.make(**prompt | {"base": prompt["base"] + older}))
+        for bed in self._driver.beds_of(rank):
+            bed.shelf.workers.crawl(LANES[lane], burst + 1, seconds)
+        self._driver.poll(0)
+
     @rule(0.5, lambda s: _has_storage(s) and s.owner == "own", seconds=(0, 1, 20))
     def wait_for_fetch(self, seconds: int) -> None:
         fetch = self._own.last_fetch
@@ -62,6 +74,8 @@ class StorageRules(Harness):
     @rule(1, _has_storage, base=range(3), token=TOKEN)
     def flush_under_read(self, base: int, token: int) -> None:
         prompt = self._start_reading(base, token)
+        for bed in self._driver.beds:  # A read that has not started would only be skipped.
+            bed.shelf.workers.run("read", 8)
         self._driver.flush()
         self._driver.poll(2)
         self._driver.match(*prompt)

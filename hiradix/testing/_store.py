@@ -162,6 +162,12 @@ class HeldWorkers(Workers):
         for _ in range(0 if lane in self._hanging else min(tasks, len(self._held[lane]))):
             self._held[lane].popleft()()
 
+    def crawl(self, lane: str, tasks: int, seconds: float) -> None:
+        """Run tasks as a slow store would, each after so many seconds."""
+        for _ in range(tasks):
+            self._seconds += seconds
+            self.run(lane, 1)
+
     def hang(self, lane: str, seconds: float) -> None:
         if self._held[lane] and lane not in self._hanging:
             self._hanging[lane] = _Hanging(self._held[lane].popleft())

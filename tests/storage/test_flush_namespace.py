@@ -1,9 +1,10 @@
 """One tenant or adapter leaves every tier, and the others stay."""
 
+import os
 import threading
 
 import pytest
-from stored import A, B, fetch_and_serve, hit_after_restart, stored_cache
+from stored import A, B, fetch_and_serve, files, hit_after_restart, stored_cache
 from support import Request, assert_idle, serve, small_cache
 
 from hiradix import InvalidArgumentError, Media, Namespace, StorageError
@@ -66,6 +67,49 @@ def test_if_the_store_fails_it_is_not_read_again(tmp_path):
         with pytest.raises(StorageError, match="ZeroDivisionError"):
             cache.flush(namespace=TENANT)
         assert fetch_and_serve(cache, A, TENANT) == 0
+
+
+@pytest.mark.parametrize("whole", [False, True])
+def test_a_file_that_cannot_be_deleted_is_an_error_and_the_others_go(tmp_path, monkeypatch, whole):
+    with stored_cache(tmp_path) as cache:
+        serve(cache, A, TENANT)
+        cache.synchronize()
+        stuck, unlink = min(files(tmp_path)), os.unlink
+
+        def refuse_one(path):
+            if path == str(stuck):
+                raise PermissionError("it is immutable")
+            unlink(path)
+
+        store = cache._context.runtime.storage.store
+        flush = store.clear if whole else lambda: cache.flush(namespace=TENANT)
+        with monkeypatch.context() as patch, pytest.raises(StorageError, match="1 of 5 objects"):
+            patch.setattr(os, "unlink", refuse_one)
+            flush()
+        assert files(tmp_path) == [stuck]
+        flush()
+        assert not files(tmp_path)
+
+
+def test_a_file_that_the_ledger_lacks_goes_too(tmp_path):
+    with stored_cache(tmp_path / "copy") as cache:
+        serve(cache, A, TENANT)
+    with stored_cache(tmp_path) as cache:
+        for file in files(tmp_path / "copy"):
+            file.rename(tmp_path / "hiradix" / "objects" / file.name)
+        cache.flush(namespace=TENANT)
+    assert hit_after_restart(tmp_path, A, TENANT) == 0
+
+
+def test_a_flush_that_was_given_up_in_the_queue_does_not_run_later(tmp_path):
+    with stored_cache(tmp_path, storage={"timeout": 0.1, "close_timeout": 0.1}) as cache:
+        executor, free, cleared = cache._context.runtime.storage, threading.Event(), []
+        executor.store.clear = cleared.append
+        executor.workers.start("other", lambda: free.wait(60))
+        with pytest.raises(StorageError, match="not answered"):
+            cache.flush(namespace=TENANT)
+        free.set()
+        assert executor.call(lambda _: cleared, 60) == []
 
 
 @pytest.mark.parametrize(

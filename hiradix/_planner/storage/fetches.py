@@ -19,11 +19,15 @@ from hiradix._planner.holds import Holds
 from hiradix._planner.residency import Residency
 from hiradix._planner.storage.jobs import BATCH_BYTES, Jobs, most_in_flight
 from hiradix._plans import Extent, join_extents, plane_bytes, split_extents
+from hiradix._stats import Stats
 from hiradix._storage_plans import HostPages, Read, Search, StorageResult
 from hiradix._tree.node import KEPT, NO_HINTS, Hold
 from hiradix._tree.radix import Lookup
 
 _SEARCHES = 3  # After a read that failed, a shorter prefix may still be whole.
+_MOST_UNAWAITED = 1024
+"""A bound on the fetches and the cancelled plans for which no request is queued, as each keeps its
+tokens. The server's own queue bounds the other fetches."""
 
 
 @dataclass(eq=False)
@@ -39,7 +43,8 @@ class Fetch:
     flushed: bool = False
     end: int = 0
     searches: int = 0
-    jobs: int = 0
+    jobs: list[int] = field(default_factory=list)
+    """The ids of its plans in flight."""
     wanted: deque[Object] = field(default_factory=deque)
 
 
@@ -47,12 +52,13 @@ class Fetches:
     """None starts for fewer than `least` pages."""
 
     def __init__(
-        self, residency: Residency, holds: Holds, jobs: Jobs, span: int, least: int
+        self, residency: Residency, holds: Holds, jobs: Jobs, stats: Stats, span: int, least: int
     ) -> None:
         self._residency, self._radix, self._holds = residency, residency.radix, holds
         self._layout, self._jobs, self._span, self._least = self._radix.layout, jobs, span, least
-        self._longest = residency.longest_on_host()
+        self._longest, self._stats = residency.longest_on_host(), stats
         self.running: dict[Fetch, Chain] = {}
+        self._unawaited: dict[Fetch, None] = {}
         self.reading: dict[Object, tuple[Extent, ...]] = {}
         """Host pages that the tree does not have yet."""
         self._readers: dict[int, Fetch] = {}
@@ -65,15 +71,35 @@ class Fetches:
         fetch = Fetch(key, self._radix.lookup(key, limit).hit, limit, awaited)
         if limit - fetch.start < self._least:
             fetch.ready = True
+        elif len(self._unawaited) + len(self._jobs.cancelled) >= _MOST_UNAWAITED:
+            fetch.ready = True
+            self._stats.storage_drops += 1
         else:
+            if not awaited:
+                self._unawaited[fetch] = None
             self.running[fetch] = Chain(key, self._layout, self._span, limit)
             self._search(fetch)
         return fetch
 
     def end(self, fetch: Fetch) -> None:
-        """Start no more for it. What is being read still enters the tree."""
+        """Start no more for the fetch. A read that is too far on to skip still enters the tree."""
         fetch.awaited = False
+        for id_ in fetch.jobs:
+            self._jobs.cancel(id_)
         self._finish(fetch)
+
+    def end_computed(self, key: Key) -> None:
+        """End the fetches that no queue will end, if a request has just computed all they want."""
+        for fetch in list(self._unawaited):
+            last = fetch.limit * self._layout.page_size - 1
+            # Comparing one token spares nearly all of them a lookup.
+            alike = 0 <= last < len(key.tokens) and key.tokens[last] == fetch.key.tokens[last]
+            if alike and self._radix.lookup(fetch.key, fetch.limit).hit == fetch.limit:
+                self.end(fetch)
+
+    def key_read_by(self, plan: int) -> Key | None:
+        """The key of the pages that this plan in flight brings, if it is a read."""
+        return self._readers[plan].key if plan in self._readers else None
 
     def flush(self, dropped: Callable[[Key], bool]) -> None:
         for fetch in [*self.running, *self._quota, *self._readers.values()]:
@@ -100,6 +126,7 @@ class Fetches:
         fetch.ready = True
         fetch.wanted.clear()
         self.running.pop(fetch, None)
+        self._unawaited.pop(fetch, None)
         if not fetch.awaited:
             self._quota.pop(fetch, None)
         # Until now, FULL pages whose window had yet to come were spared.
@@ -110,13 +137,14 @@ class Fetches:
 
     def _search(self, fetch: Fetch, *, again: bool = False) -> None:
         found = self._radix.lookup(fetch.key, fetch.limit)
-        fetch.jobs, fetch.searches = fetch.jobs + 1, fetch.searches + (not again)
+        fetch.searches += not again
         chain, least = self.running[fetch], max(found.hit + 1, fetch.start + self._least)
         plan = Search(self._jobs.new_id(), chain, found.hit, found.stored, least, fetch.limit)
+        fetch.jobs.append(plan.id)
         self._jobs.start(plan, partial(self._searched, fetch))
 
     def _searched(self, fetch: Fetch, result: StorageResult) -> None:
-        fetch.jobs -= 1
+        fetch.jobs.remove(result.id)
         end = 0 if result.failed else min(result.ends)
         if fetch.ready or end - fetch.start < self._least:
             self._finish(fetch)
@@ -139,7 +167,8 @@ class Fetches:
         with self._holding(fetch.key, found, found.stored, firsts):  # No read may evict these.
             while self._may_read() and (batch := self._allocate(fetch, found)):
                 plan = Read(self._jobs.new_id(), batch)
-                self._readers[plan.id], fetch.jobs = fetch, fetch.jobs + 1
+                self._readers[plan.id] = fetch
+                fetch.jobs.append(plan.id)
                 self._jobs.start(plan, partial(self._arrived, batch))
         if fetch.wanted and not self._readers:  # The host has no room, and no read will free any.
             self._finish(fetch)
@@ -174,7 +203,7 @@ class Fetches:
 
     def _arrived(self, batch: Sequence[HostPages], result: StorageResult) -> None:
         fetch, residency = self._readers.pop(result.id), self._residency
-        fetch.jobs -= 1
+        fetch.jobs.remove(result.id)
         pieces = [(pages.item.component, pages.extents) for pages in batch]
         overflowed = residency.packing.overflowed(pieces, b"" if result.failed else result.sizes)
         runs: list[tuple[Object, tuple[Extent, ...]]] = []

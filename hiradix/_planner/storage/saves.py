@@ -45,14 +45,24 @@ class _Batch:
 
 
 class Saves:
-    """A request's end is saved only if it adds `least` pages to the one before it."""
+    """A request's end is saved only if it adds `least` pages to the one before it.
+
+    `computed` hears of each key whose prompt a request has computed, whether it is saved or not.
+    """
 
     def __init__(
-        self, residency: Residency, ledger: Ledger, jobs: Jobs, stats: Stats, span: int, least: int
+        self,
+        residency: Residency,
+        ledger: Ledger,
+        jobs: Jobs,
+        stats: Stats,
+        span: int,
+        least: int,
+        computed: Callable[[Key], None],
     ) -> None:
         self._residency, self._radix, self._ledger = residency, residency.radix, ledger
         self._layout, self._jobs, self._stats = self._radix.layout, jobs, stats
-        self._span, self._least = span, least
+        self._span, self._least, self._computed = span, least, computed
         self._offers: dict[Request, tuple[int, Sequence[Resume]]] = {}
         self._saves: dict[_Save, None] = {}
         self._waiting: deque[_Batch] = deque()
@@ -65,6 +75,7 @@ class Saves:
 
     def offer(self, request: Request, resumes: Iterable[Resume]) -> None:
         """Its state may follow in the same step, so the ends are chosen by the next `advance`."""
+        self._computed(request.key)
         hold = request.hold
         if (
             hold.hints.keep

@@ -31,8 +31,10 @@ class StorageTier:
     ) -> None:
         layout, self.scope, self.jobs = residency.radix.layout, residency.scope, Jobs(stats, submit)
         least = max(1, layout.pages_for(least_tokens))
-        self.fetches = Fetches(residency, holds, self.jobs, span, least)
-        self.saves = Saves(residency, ledger, self.jobs, stats, span, least)
+        self.fetches = Fetches(residency, holds, self.jobs, stats, span, least)
+        self.saves = Saves(
+            residency, ledger, self.jobs, stats, span, least, self.fetches.end_computed
+        )
 
     @property
     def pending(self) -> int:
@@ -49,7 +51,7 @@ class StorageTier:
 
     @operation
     def end_fetch(self, fetch: Fetch) -> None:
-        """Its request was admitted or aborted."""
+        """End a fetch once its request has been admitted or aborted."""
         self.fetches.end(fetch)
 
     @operation
