@@ -364,6 +364,7 @@ class PrefixCache:
 
     def _flush(self, model: str | None) -> None:
         runtime = self._context.runtime
+        self._context.flushes += 1
         if runtime.storage:  # First, so that after an interrupt it is off.
             runtime.storage.turn_off(None if model else "flush() was not told the model's weights")
         runtime.planner.flush()

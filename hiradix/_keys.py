@@ -6,7 +6,7 @@ import copy
 import struct
 from array import array as packed
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -78,6 +78,14 @@ class Namespace:
         if ours == (None, None):
             return root[:2] == ours
         return all(name in (None, theirs) for name, theirs in zip(ours, root, strict=False))
+
+
+def narrowed(namespace: Namespace, identity: str | bytes) -> Namespace:
+    """For KV that also depends on `identity` from its first token on, as it would on media there.
+
+    Unlike another salt or adapter, that leaves it within reach of a flush of the namespace.
+    """
+    return replace(namespace, media=(Media(0, identity), *namespace.media))
 
 
 _DEFAULT = Namespace()

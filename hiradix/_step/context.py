@@ -41,6 +41,8 @@ class Context:
     def __init__(self, layout: Layout, runtime: Runtime[OwnOwner]) -> None:
         self.layout, self.stats, self.alone = layout, runtime.planner.stats, runtime.alone
         self.closed = False
+        self.flushes = 0
+        """How often the user has said that the weights may have changed."""
         self._memory: tuple[Runtime[OwnOwner], Writer, Writer] | None = (
             runtime,
             Writer(layout, runtime.pools),

@@ -11,14 +11,15 @@ from typing import Any
 import torch
 
 from hiradix._errors import UnsupportedError
-from hiradix._keys import Namespace
+from hiradix._keys import Namespace, narrowed
 from hiradix.integrations._weights import digest
 
 
 def with_adapters(model: Any, namespace: Namespace) -> Namespace:
     """`namespace`, narrowed to the adapters that are active or merged now.
 
-    A name is not enough: "default" can be deleted and loaded again, or changed in place.
+    A name is not enough: "default" can be deleted and loaded again, or changed in place. A
+    namespace that names no adapter gets theirs, so that a flush of that name finds the KV.
     """
     if "peft" not in sys.modules:
         return namespace
@@ -40,7 +41,8 @@ def with_adapters(model: Any, namespace: Namespace) -> Namespace:
         if active := _active(module):
             parts.update(active)
             facts += [path, type(module), active, bool(getattr(module, "merged_adapters", ()))]
-            facts += _settings(module, active)
+            facts += [module.training, *_settings(module, active)]
+    names = "+".join(sorted(parts))
     if any(name in parts and getattr(c, "arrow_config", None) for name, c in configs):
         parts.update(name for name, _ in configs)  # Arrow routes tokens to the other adapters.
     if any(getattr(config, "bias", "none") != "none" for _, config in configs):
@@ -50,7 +52,33 @@ def with_adapters(model: Any, namespace: Namespace) -> Namespace:
             facts += [path, tensor]
     if not facts:
         return namespace
-    return replace(namespace, adapter=digest([namespace.adapter, *facts]))
+    if namespace.adapter is None and names:
+        namespace = replace(namespace, adapter=names)
+    return narrowed(namespace, digest(facts))
+
+
+def adapted_layers(modules: list[Any]) -> list[Any]:
+    kinds = set(filter(_is_adapted, set(map(type, modules))))
+    return [module for module in modules if type(module) in kinds] if kinds else []
+
+
+def switches(layers: list[Any]) -> Iterator[object]:
+    """Which adapters these layers apply, and with what settings."""
+    for layer in layers:
+        yield (active := _active(layer))
+        yield [id(value) if torch.is_tensor(value) else value for value in _settings(layer, active)]
+
+
+def without_adapters(module: Any) -> Any:
+    """The model's own module inside the wrappers that PEFT has put around it."""
+    if not _is_adapted(type(module)):
+        return module
+    inner = getattr(module, "base_layer", getattr(module, "original_module", None))
+    return module if inner is None else without_adapters(inner)
+
+
+def _is_adapted(kind: type) -> bool:
+    return isinstance(getattr(kind, "disable_adapters", None), property)
 
 
 def _problems(config: Any) -> Iterator[str]:

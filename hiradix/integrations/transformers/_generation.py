@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from contextlib import closing
+from contextlib import ExitStack
 from typing import Any
 
 import torch
@@ -21,12 +21,12 @@ from hiradix._lease import Lease
 from hiradix._stats import Match
 from hiradix.integrations.transformers._adapters import with_adapters
 from hiradix.integrations.transformers._kv import PagedCache
-from hiradix.integrations.transformers._models import base_model, require_match
+from hiradix.integrations.transformers._models import base_model, require_inference
 from hiradix.integrations.transformers._options import read_call
 from hiradix.integrations.transformers._plain import plain_generate
 from hiradix.integrations.transformers._request import CACHE_ARGUMENT, Request, positions
-from hiradix.integrations.transformers._storage import follow_weights
 from hiradix.integrations.transformers._turns import turns_of
+from hiradix.integrations.transformers._watch import witnessed
 
 DEFAULT_CHUNK = 2048
 """Enough to keep a GPU busy. A masked SWA layer's cost for each token grows with the chunk."""
@@ -47,6 +47,7 @@ def generate(
 
     The prompt and the generated tokens stay cached, so pass the whole conversation each turn.
     If the cache has storage, it first waits for what that has of the prompt.
+    It notices when the model has changed, and then hits nothing that the model computed before.
     Threads that outgrow the pools together wait for each other, and may be preempted.
     It can take the place of `model.generate`, which is how a `pipeline` gets to use it.
 
@@ -66,18 +67,18 @@ def generate(
         # Our own call below has come back, through a `generate` that the user replaced.
         return plain(**arguments) if inputs is None else plain(inputs, **arguments)
     call = read_call(base, inputs, arguments)
-    require_match(base, cache, namespace.adapter)
-    follow_weights(base, cache, namespace.adapter)
+    require_inference(base, cache)
     prompt, options = call.prompt, call.options
     input_ids = call.input_ids.to(cache.device)
 
-    namespace = with_adapters(model, namespace)
-    cache.prefetch(prompt, namespace).wait()  # A store that hangs is given up at its timeout.
-    chunk = call.chunk or DEFAULT_CHUNK
-    with (
-        turns_of(cache).call(),
-        closing(Request(model, cache, prompt.tolist(), namespace, chunk)) as request,
-    ):
+    with ExitStack() as stack:
+        witness = stack.enter_context(witnessed(base, cache))
+        namespace = with_adapters(model, witness.narrow(namespace))
+        cache.prefetch(prompt, namespace).wait()  # A store that hangs is given up at its timeout.
+        stack.enter_context(turns_of(cache).call())
+        chunk = call.chunk or DEFAULT_CHUNK
+        request = Request(model, cache, prompt.tolist(), namespace, chunk, witness)
+        stack.callback(request.close)
         if on_hit is not None:
             on_hit(Match(request.lease.hit, request.lease.device_hit))
         request.prefill(input_ids, 0)
@@ -117,7 +118,7 @@ class _Commit(LogitsProcessor):
         self._cache, self._request = cache, request
 
     def __call__(self, input_ids: Any, scores: Any) -> Any:
-        self._request.kv.commit()
+        self._request.commit()
         _require_sound(self._cache, self._request.lease)
         return scores
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import inspect
-import weakref
 from types import CodeType
 from typing import Any
 
@@ -13,27 +12,10 @@ from transformers import GenerationMixin, PreTrainedModel
 from hiradix._cache import PrefixCache
 from hiradix._errors import InvalidArgumentError, UnsupportedError
 from hiradix._layout import Layout
-from hiradix._storage.config import Storage
 from hiradix.integrations.transformers._config import has_one_mask, layout_from_config
 from hiradix.integrations.transformers._recurrent import time_step_limit
-from hiradix.integrations.transformers._storage import for_model
 
 _WINDOW_MASKS = frozenset({"create_sliding_window_causal_mask", "create_masks_for_generate"})
-
-# Two checkpoints of one architecture have the same layout, and must not hit each other's KV.
-_owners: weakref.WeakKeyDictionary[PrefixCache, dict[object, weakref.ref[Any]]]
-_owners = weakref.WeakKeyDictionary()
-
-
-def cache_for(model: Any, *, page_size: int = 16, **options: Any) -> PrefixCache:
-    """A cache with the model's layout, dtype and device. `options` are `PrefixCache`'s.
-
-    The model's configuration and a digest of its weights narrow the name of a `storage`'s model.
-    """
-    layout = _layout(base := base_model(model), page_size)
-    if isinstance(storage := options.get("storage"), Storage):
-        options["storage"] = for_model(storage, base)
-    return PrefixCache(layout, **{"device": base.device, **options})
 
 
 def base_model(model: Any) -> Any:
@@ -47,33 +29,26 @@ def base_model(model: Any) -> Any:
     return base
 
 
-def require_match(base: Any, cache: PrefixCache, adapter: object) -> None:
-    """Check that the cache can hold this model's KV, and that `adapter` means no other model."""
+def require_inference(base: Any, cache: PrefixCache) -> None:
     if not isinstance(cache, PrefixCache):
         raise InvalidArgumentError(f"cache must be a PrefixCache, got {type(cache).__name__}")
     if base.training:
         raise UnsupportedError("the model is in training mode, where KV is random: call eval()")
     if torch.is_autocast_enabled(cache.device.type):
         raise UnsupportedError("autocast changes the KV's dtype: load the model in that dtype")
+
+
+def require_fit(base: Any, cache: PrefixCache) -> None:
+    """Check that the cache can hold this model's KV. It walks the model, so it is slow."""
     _refuse_an_unapplied_window(base.config.get_text_config(decoder=True), cache.layout)
-    owner = _owners.get(cache, {}).get(adapter)
-    if owner is not None and owner() is not base:
-        raise InvalidArgumentError(
-            "the cache holds the KV of another model: give each model its own cache, or its own "
-            "Namespace(adapter=...)"
-        )
-    # The whole check walks the model, so it is repeated only if the dtype or device has changed.
     dtype = str(base.dtype).removeprefix("torch.")
-    if owner is not None and (dtype, base.device) == (cache.layout.buffers[0].dtype, cache.device):
-        return
-    layout = _layout(base, cache.layout.page_size)
+    layout = served_layout(base, cache.layout.page_size)
     if base.device != cache.device:
         raise InvalidArgumentError(f"the model is on {base.device}, the cache on {cache.device}")
     if layout != cache.layout:
         raise InvalidArgumentError(
             f"the cache's layout is not that of this {dtype} model: make it with cache_for(model)"
         )
-    _owners.setdefault(cache, {})[adapter] = weakref.ref(base)
 
 
 def _refuse_an_unapplied_window(text: Any, layout: Layout) -> None:
@@ -89,7 +64,7 @@ def _refuse_an_unapplied_window(text: Any, layout: Layout) -> None:
         )
 
 
-def _layout(base: Any, page_size: int) -> Layout:
+def served_layout(base: Any, page_size: int) -> Layout:
     layout = layout_from_config(base.config, page_size=page_size, dtype=base.dtype)
     devices = sorted({str(parameter.device) for parameter in base.parameters()})
     problem = None

@@ -17,6 +17,7 @@ from hiradix.integrations.transformers._forwards import Forwards
 from hiradix.integrations.transformers._kv import PagedCache
 from hiradix.integrations.transformers._models import base_model
 from hiradix.integrations.transformers._turns import turns_of
+from hiradix.integrations.transformers._watch import Witness
 
 # transformers renamed this argument within version 5, and warns of the old name.
 CACHE_ARGUMENT = (
@@ -30,8 +31,15 @@ class Request:
     """It waits for its first lease. `close` it."""
 
     def __init__(
-        self, model: Any, cache: PrefixCache, prompt: list[int], namespace: Namespace, chunk: int
+        self,
+        model: Any,
+        cache: PrefixCache,
+        prompt: list[int],
+        namespace: Namespace,
+        chunk: int,
+        witness: Witness,
     ) -> None:
+        self._witness, self._confirmed = witness, True
         self._model, self._base, self._cache = model, base_model(model), cache
         self._tokens, self._namespace, self._most = prompt, namespace, chunk
         self._turns = turns_of(cache)
@@ -43,7 +51,20 @@ class Request:
         return self._forwards.lease
 
     def close(self) -> None:
-        self.lease.release()
+        try:
+            self._confirm()
+        finally:
+            self.lease.release()
+
+    def commit(self) -> None:
+        """End a forward. Storage is offered a prompt with its last whole page, and the rest when
+        the lease ends, so those are the times at which the model must be known to be the same."""
+        start, end, size = self.lease.length, self._forward_end, self._cache.layout.page_size
+        if start // size < end // size:  # Only whole pages are kept.
+            self._confirmed = False
+        if start < self._stored_at <= end:
+            self._confirm()
+        self.kv.commit()
 
     def prefill(self, input_ids: torch.Tensor, last: int) -> None:
         """Compute the tokens up to a last chunk, which transformers computes for its logits, and
@@ -56,7 +77,7 @@ class Request:
                 if end == total:
                     return
                 self._model(**_chunk_inputs(self._base, input_ids[:, :end], self.kv))
-                self.kv.commit()
+                self.commit()
 
     def go_on(self, input_ids: torch.Tensor) -> None:
         """Their last token has been chosen."""
@@ -68,8 +89,9 @@ class Request:
         """Returns False if it was preempted instead, and has a new lease. Unless the forward is
         `certain` to come, a refusal is left to it."""
         self._forwards.announce(tokens)
+        self._forward_end = self.lease.length + len(tokens)
         try:
-            if self._turns.insist(self._cache, self._forwards.begin, self.lease.preempt):
+            if self._turns.insist(self._cache, self._forwards.begin, self._preempt):
                 return True
         except (CacheFullError, NeverFitsError):
             if certain:
@@ -79,8 +101,19 @@ class Request:
         self.kv.follow_new_lease()
         return False
 
+    def _confirm(self) -> None:
+        if not self._confirmed:
+            self._witness.confirm()
+            self._confirmed = True
+
+    def _preempt(self) -> None:
+        self._confirm()
+        self.lease.preempt()
+
     def _acquire(self, resume: Lease | None) -> Lease:
         cache, tokens = self._cache, self._tokens
+        whole_pages = len(tokens) - len(tokens) % cache.layout.page_size
+        self._stored_at = whole_pages if cache._context.runtime.storage else 0
         self._chunk = _fitting_chunk(cache, len(tokens), self._most)
 
         def attempt() -> Lease:

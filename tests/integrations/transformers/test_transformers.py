@@ -177,8 +177,9 @@ def test_a_prompt_longer_than_the_swa_pool_goes_in_chunks(kind):
 def test_prefill_chunk_size_counts_from_the_hit():
     model, prompt, sizes = tiny_model(), text(0, 30), []
     with tiny_cache(model) as cache:
-        ask(model, cache, prompt[:12], 1)
         model.model.embed_tokens.register_forward_pre_hook(lambda _, x: sizes.append(x[0].numel()))
+        ask(model, cache, prompt[:12], 1)
+        sizes.clear()
         checked_ask(model, cache, prompt, 2, prefill_chunk_size=7)
     assert sizes[:4] == [7, 7, 4, 1]
 
@@ -186,12 +187,13 @@ def test_prefill_chunk_size_counts_from_the_hit():
 def test_each_layer_waits_only_for_its_own_pages(monkeypatch):
     model, prompt, events = tiny_model(), text(0, 27), []
     with tiny_cache(model) as cache:
+        for i, layer in enumerate(model.model.layers):
+            layer.register_forward_pre_hook(lambda *_, i=i: events.append(f"run {i}"))
         ask(model, cache, prompt)
         cache.evict_device()
         wait = Executor.wait
         monkeypatch.setattr(Executor, "wait", lambda *args: (events.append(args[-1]), wait(*args)))
-        for i, layer in enumerate(model.model.layers):
-            layer.register_forward_pre_hook(lambda *_, i=i: events.append(f"run {i}"))
+        events.clear()
         assert ask(model, cache, prompt, 1)[0].host_hit
     assert list(dict.fromkeys(events)) == ["run 0", 0, "run 1", 1, "run 2", 2, "run 3", 3, None]
 
@@ -199,12 +201,13 @@ def test_each_layer_waits_only_for_its_own_pages(monkeypatch):
 @pytest.mark.gpu
 def test_no_layer_waits_for_the_gpu():
     model, prompt = tiny_model(device="cuda"), text(0, 27)
+    (first, *_, last), mode = model.model.layers, "default"
+    first.register_forward_pre_hook(lambda *_: torch.cuda.set_sync_debug_mode(mode))
+    last.register_forward_hook(lambda *_: torch.cuda.set_sync_debug_mode("default"))
     with tiny_cache(model) as cache:
         ask(model, cache, prompt)
         cache.evict_device()
-        first, *_, last = model.model.layers
-        first.register_forward_pre_hook(lambda *_: torch.cuda.set_sync_debug_mode("error"))
-        last.register_forward_hook(lambda *_: torch.cuda.set_sync_debug_mode("default"))
+        mode = "error"
         try:
             assert checked_ask(model, cache, prompt)[0] == Match(24, 0)
         finally:

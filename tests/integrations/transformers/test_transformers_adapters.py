@@ -4,7 +4,7 @@ import pytest
 import torch
 from transformers_support import ask, checked_ask, text, tiny_cache, tiny_model
 
-from hiradix import UnsupportedError
+from hiradix import Namespace, Storage, UnsupportedError
 from hiradix.integrations import _weights
 
 peft = pytest.importorskip("peft")
@@ -48,6 +48,64 @@ def test_other_weights_or_another_scale_under_the_same_name():
         assert hits(model, cache) == [0, 12]
         layer.set_scale("default", 0.5)
         assert hits(model, cache) == [0, 12]
+
+
+@pytest.mark.parametrize(
+    ("given", "flushed"),
+    [
+        (Namespace(adapter="customer"), Namespace(adapter="customer")),
+        (Namespace("tenant", "customer"), Namespace("tenant", "customer")),
+        (Namespace("tenant"), Namespace("tenant")),
+        (None, Namespace(adapter="tuned")),
+    ],
+)
+def test_a_flush_reaches_an_adapters_kv_in_every_tier(given, flushed, tmp_path):
+    model = peft.get_peft_model(tiny_model(), lora(), adapter_name="tuned").eval()
+    objects, spared = tmp_path / "hiradix" / "objects", Namespace(adapter="another")
+    with tiny_cache(model, storage=Storage(tmp_path, model="m")) as cache:
+        ask(model, cache, PROMPT, namespace=spared)
+        cache.synchronize()
+        others = set(objects.iterdir())
+        ask(model, cache, PROMPT, namespace=given)
+        cache.backup()
+        cache.synchronize()
+        assert set(objects.iterdir()) > others
+        cache.flush(namespace=flushed)
+        assert set(objects.iterdir()) == others
+        after = [checked_ask(model, cache, PROMPT, namespace=n)[0].hit for n in (given, spared)]
+    assert after == [0, 12]
+
+
+def test_a_merged_and_unloaded_adapter_has_changed_the_model():
+    model = tiny_model()
+    with tiny_cache(model) as cache:
+        assert hits(model, cache) == [0, 12]
+        assert hits(peft.get_peft_model(model, lora()).merge_and_unload(), cache) == [0, 12]
+
+
+def test_training_an_adapter_keeps_the_models_own_kv():
+    model = peft.get_peft_model(tiny_model(), lora(modules_to_save=["input_layernorm"]))
+    with tiny_cache(model, 256, 256) as cache:
+        for own in ([0, 12], [12, 12]):
+            assert hits(model, cache) == [0, 12]
+            with model.disable_adapter():
+                assert hits(model, cache) == own
+            model(input_ids=torch.tensor([PROMPT])).logits.sum().backward()
+            torch.optim.AdamW(model.parameters(), lr=0.1, fused=True).step()
+
+
+def test_nothing_is_kept_of_a_call_during_which_the_adapter_was_switched():
+    model = peft.get_peft_model(tiny_model(), lora()).eval()
+    model.add_adapter("other", lora())
+
+    def switch(input_ids, scores):
+        model.set_adapter("other")
+        return scores
+
+    with tiny_cache(model.eval()) as cache:
+        tokens = ask(model, cache, PROMPT, 8, logits_processor=[switch])[1]
+        model.set_adapter("default")
+        assert checked_ask(model, cache, tokens)[0].hit == 0
 
 
 def flip(weight):

@@ -191,12 +191,13 @@ def test_text_through_a_multimodal_qwen3_5():
 def test_each_layer_waits_only_for_its_own_state_or_pages(monkeypatch):
     model, prompt, events = tiny_model("qwen3_5_text"), text(0, 27), []
     with tiny_cache(model) as cache:
+        for i, layer in enumerate(model.model.layers):
+            layer.register_forward_pre_hook(lambda *_, i=i: events.append(f"run {i}"))
         ask(model, cache, prompt)
         cache.evict_device()
         wait = Executor.wait
         monkeypatch.setattr(Executor, "wait", lambda *args: (events.append(args[-1]), wait(*args)))
-        for i, layer in enumerate(model.model.layers):
-            layer.register_forward_pre_hook(lambda *_, i=i: events.append(f"run {i}"))
+        events.clear()
         assert ask(model, cache, prompt, 1)[0].host_hit
     assert list(dict.fromkeys(events)) == ["run 0", 0, "run 1", 1, "run 2", 2, "run 3", 3, None]
 

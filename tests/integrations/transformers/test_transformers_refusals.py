@@ -6,7 +6,7 @@ from support import assert_idle, small_cache
 from transformers import AutoConfig, AutoModelForCausalLM, DynamicCache, GenerationConfig
 from transformers_support import ask, checked_ask, text, tiny_cache, tiny_config, tiny_model
 
-from hiradix import InvalidArgumentError, Namespace, Stats, UnsupportedError
+from hiradix import InvalidArgumentError, Stats, UnsupportedError
 from hiradix.integrations.transformers import cache_for, generate, layout_from_config
 
 IDS = torch.tensor([[5, 6, 7, 8, 9]])
@@ -157,16 +157,15 @@ def test_models():
 
 
 def test_a_cache_serves_only_the_model_that_it_fits():
-    model, other, prompt = tiny_model(), tiny_model(seed=1), text(0, 9)
+    model, other, prompt = tiny_model(), tiny_model("llama"), text(0, 9)
     with small_cache() as cache, pytest.raises(InvalidArgumentError, match="layout"):
         ask(model, cache, prompt)
     with pytest.raises(InvalidArgumentError, match="PrefixCache"):
         generate(model, None, IDS)
     with tiny_cache(model) as cache:
         ask(model, cache, prompt)
-        with pytest.raises(InvalidArgumentError, match="another model"):
+        with pytest.raises(InvalidArgumentError, match="layout"):
             ask(other, cache, prompt)
-        assert checked_ask(other, cache, prompt, namespace=Namespace(adapter="other"))[0].hit == 0
         with torch.autocast("cpu"), pytest.raises(UnsupportedError, match="autocast"):
             ask(model, cache, prompt)
         with pytest.raises(UnsupportedError, match="training mode"):

@@ -1,0 +1,42 @@
+"""Makes the cache that a model owns."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field, fields
+from typing import Any
+
+from hiradix._cache import PrefixCache
+from hiradix._storage.config import WHOLE, Storage
+from hiradix.integrations.transformers._models import base_model, served_layout
+from hiradix.integrations.transformers._watch import Watch, set_owner
+
+
+def cache_for(model: Any, *, page_size: int = 16, **options: Any) -> PrefixCache:
+    """A cache with the model's layout, dtype and device. `options` are `PrefixCache`'s.
+
+    The model's identity narrows the name of a `storage`'s model.
+    """
+    layout = served_layout(base := base_model(model), page_size)
+    watch = Watch(base, owner=True)
+    if isinstance(storage := options.get("storage"), Storage):
+        given = {option.name: getattr(storage, option.name) for option in fields(Storage)}
+        if storage.shard is None and _has_all_weights(base):
+            given["shard"] = WHOLE
+        options["storage"] = _ForModel(**given, watch=watch)
+    cache = PrefixCache(layout, **{"device": base.device, **options})
+    set_owner(cache, watch)
+    watch.announce(cache)
+    return cache
+
+
+@dataclass(frozen=True, repr=False, kw_only=True)
+class _ForModel(Storage):
+    watch: Watch = field(compare=False)
+
+    def _full_name(self, model: str) -> str:
+        return super()._full_name(self.watch.identify(model))
+
+
+def _has_all_weights(base: Any) -> bool:
+    """A DTensor has a `device_mesh`, and a parameter that DeepSpeed has partitioned a `ds_id`."""
+    return not any(hasattr(p, "device_mesh") or hasattr(p, "ds_id") for p in base.parameters())
