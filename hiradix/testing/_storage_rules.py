@@ -96,7 +96,7 @@ class StorageRules(Harness):
         driver.poll(2)
         self._serve(self._next_turn(0, 0, 0), 0, 0, **options)
 
-    @rule(1, lambda s: _has_storage(s) and s.ranks == 1, base=range(3), token=TOKEN)
+    @rule(3, lambda s: _has_storage(s) and s.ranks == 1, base=range(3), token=TOKEN)
     def answer_late(self, base: int, token: int) -> None:
         """A read hangs and is given up. When it answers, no byte of the host may change."""
         driver, workers = self._driver, self._driver.bed.shelf.workers
