@@ -8,9 +8,10 @@ PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest -n $(WORKERS) --dist worksteal
 STORES := $(CURDIR)/build/stores
 # Mooncake's clients listen on every interface, so they get a network that has only loopback.
 WITH_STORES := PATH=$(STORES)/bin:$$PATH LD_LIBRARY_PATH=$(STORES)/mooncake tests/isolated
+KERNELS := build/vllm-cpu/kernels.so
 NATIVE := CMakeLists.txt pyproject.toml $(wildcard csrc/*)
 
-.PHONY: demo test test-slow test-storage test-sglang test-vllm bench-stores lint format extension test-gpu sanitize
+.PHONY: demo test test-slow test-storage test-sglang test-vllm vllm-kernels bench-stores lint format extension test-gpu sanitize
 
 demo: .venv/.installed
 	$(BIN)/hiradix demo
@@ -18,8 +19,9 @@ demo: .venv/.installed
 test: .venv/.installed
 	$(PYTEST) $(ARGS)
 
-test-slow: .venv/.installed
+test-slow: .venv/.installed $(KERNELS)
 	$(PYTEST) -m slow $(ARGS)
+	$(VLLM_VENV)/bin/pytest -m slow tests/vllm/test_engine.py
 
 test-storage: .venv/.installed $(SGLANG_VENV)/.installed build/stores/.installed
 	$(WITH_STORES) env $(PYTEST) -m stores tests/storage $(ARGS)
@@ -34,7 +36,9 @@ test-sglang: $(SGLANG_VENV)/.installed
 	$(SGLANG_VENV)/bin/pytest tests/sglang $(ARGS)
 
 test-vllm: $(VLLM_VENV)/.installed
-	$(VLLM_VENV)/bin/pytest tests/vllm $(ARGS)
+	OMP_NUM_THREADS=1 $(VLLM_VENV)/bin/pytest -n $(WORKERS) --dist worksteal tests/vllm $(ARGS)
+
+vllm-kernels: $(KERNELS)
 
 lint: .venv/.installed
 	$(BIN)/ruff check .
@@ -95,6 +99,10 @@ $(VLLM_VENV)/.installed: pyproject.toml $(wildcard tests/vllm/requirements*.txt)
 	HIRADIX_CUDA=OFF $(VLLM_VENV)/bin/pip install -q --no-deps \
 		-r tests/vllm/requirements-no-deps.txt -e .
 	touch $@
+
+# vLLM's wheel has no CPU kernels, so they come from its source distribution.
+$(KERNELS): tests/vllm/build_cpu_kernels.py tests/vllm/requirements-no-deps.txt | $(VLLM_VENV)/.installed
+	$(VLLM_VENV)/bin/python $< $@
 
 # The extension goes beside the sources, so that nothing is installed into $(PYTHON).
 build/gpu/.installed: $(NATIVE)

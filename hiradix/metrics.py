@@ -133,7 +133,9 @@ def _families(cache: _Cache) -> Iterator[_Family]:
         read=s.storage_read_bytes,
         write=s.storage_write_bytes,
     )
-    yield _one("storage_drops_total", "Prefixes that were not written whole.", s.storage_drops)
+    yield _one(
+        "storage_drops_total", "Prefixes not written whole, and refused fetches.", s.storage_drops
+    )
     yield _one(
         "storage_errors_total", "Failed calls, and objects that failed a check.", s.storage_errors
     )

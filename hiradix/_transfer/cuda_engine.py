@@ -15,6 +15,9 @@ from hiradix._native import extension
 from hiradix._plans import ALIGN, PLANES, CopyPlan, Direction
 from hiradix._transfer.engine import Job, Memory, report_sizes, slice_sizes
 
+_SCRATCH_BYTES = 32 << 20  # For the tables of the copies in flight, and a digest of the weights.
+_PINNED_BYTES_PER_GPU_BYTE = 512  # The GPU maps each pinned page of 4 KiB with 8 bytes of its own.
+
 
 @dataclass(frozen=True)
 class Tuning:
@@ -26,6 +29,11 @@ class Tuning:
     """Runs shorter than this, in one plane, cost DMA too much host time."""
     wave_bytes: int = 32 << 20
     """The first wave has about this much. The others double, until they fill a stage."""
+
+    def gpu_bytes(self, host_bytes: int) -> int:
+        """The most GPU memory that a host tier of this size takes, for a server to leave free."""
+        rings = self.stages * (self.stage_bytes + self.stage_bytes // 2)
+        return rings + _SCRATCH_BYTES + host_bytes // _PINNED_BYTES_PER_GPU_BYTE
 
 
 class _Job:

@@ -12,6 +12,7 @@ import torch.distributed as dist
 from hiradix._format import ALONE, Sharers, sharers_of
 from hiradix._layout import FULL
 from hiradix._planner.contract import Planner
+from hiradix._transfer.exchange import failing_together
 from hiradix._transfer.ranks import gather
 from hiradix._transfer.shared_arena import find_sharers
 
@@ -19,8 +20,9 @@ from hiradix._transfer.shared_arena import find_sharers
 def gather_over(ours: object, groups: Sequence[dist.ProcessGroup]) -> list[Any]:
     """From every rank of a grid, of which `groups` are the lines through this rank."""
     found = [ours]
-    for group in groups:
-        found = [item for line in gather(group, found) for item in line]
+    with failing_together(*groups):
+        for group in groups:
+            found = [item for line in gather(group, found) for item in line]
     return found
 
 
@@ -52,8 +54,9 @@ def agree_on_sharers(
     run: int, group: dist.ProcessGroup, others: Sequence[dist.ProcessGroup]
 ) -> Sharers:
     """Collective in the tensor-parallel `group`, and in the `others` that must plan alike."""
-    run = math.gcd(group.size(), *gather_over(run, [group, *others]))
-    ranks = math.gcd(*gather_over(find_sharers(group, run).ranks, others))
+    with failing_together(group, *others):
+        run = math.gcd(group.size(), *gather_over(run, [group, *others]))
+        ranks = math.gcd(*gather_over(find_sharers(group, run).ranks, others))
     return Sharers(ranks, group.rank() % ranks)
 
 

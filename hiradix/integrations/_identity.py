@@ -9,8 +9,10 @@ from __future__ import annotations
 import hashlib
 import json
 import logging
-from collections.abc import Iterable, Mapping
+import os
+from collections.abc import Iterable, Iterator, Mapping
 from enum import Enum
+from fnmatch import fnmatchcase
 from typing import Any, NamedTuple
 
 from packaging.version import Version
@@ -19,6 +21,11 @@ from hiradix._storage.executor import StorageExecutor
 
 # They say where and by what the model was loaded, and not what it computes.
 _INCIDENTAL = ("_name_or_path", "_commit_hash", "transformers_version")
+# Others, such as LongRoPE, take their frequencies from the longest context that a server accepts.
+_ROPES_FOR_ANY_LENGTH = {
+    *("default", "mrope", "linear", "proportional", "llama3"),
+    *("yarn", "deepseek_yarn", "deepseek_llama_scaling"),
+}
 _SHOWN_DIGITS = 8
 
 
@@ -45,6 +52,7 @@ def identify(
     configs: Iterable[Any],
     options: Mapping[str, object],
     tag: str,
+    context_length: int | None = None,
 ) -> Identity:
     """`weights` has the digest of each rank, and `configs` transformers' configuration of each
     model. `options` are all that may change the KV, and `tag` is the user's own name for it."""
@@ -52,6 +60,8 @@ def identify(
     # A post-release and a local build compute what their release does. A pre-release may not.
     release = parsed.public if parsed.is_prerelease else parsed.base_version
     settings = [_without_incidentals(config.to_dict()) for config in configs]
+    if not set(_rope_types(settings)) <= _ROPES_FOR_ANY_LENGTH:
+        options = {**options, "context length": context_length}
     return Identity(f"{program} {release}", *map(_hash, (list(weights), settings, options, tag)))
 
 
@@ -66,6 +76,16 @@ def announce(identity: Identity, storage: StorageExecutor, logger: logging.Logge
         identity.program,
         ", ".join(f"{part} {digest[:_SHOWN_DIGITS]}" for part, digest in digests.items()),
     )
+
+
+def variables_that_matter(known: Iterable[str], harmless: str) -> dict[str, str]:
+    """Those of a server's `known` environment variables that are set, unless they match one of the
+    `harmless` patterns."""
+    return {
+        name: os.environ[name]
+        for name in known
+        if name in os.environ and not any(fnmatchcase(name, other) for other in harmless.split())
+    }
 
 
 def plain(value: object) -> object:
@@ -85,6 +105,15 @@ def plain(value: object) -> object:
     if state := getattr(value, "__dict__", None):
         return [plain(type(value)), plain(state)]
     return repr(value)
+
+
+def _rope_types(settings: object, in_rope: bool = False) -> Iterator[object]:
+    if isinstance(settings, list):
+        settings = dict(enumerate(settings))
+    for name, value in settings.items() if isinstance(settings, dict) else ():
+        if in_rope and name in ("rope_type", "type"):
+            yield str(value)
+        yield from _rope_types(value, in_rope or "rope" in str(name))
 
 
 def _without_incidentals(settings: object) -> object:

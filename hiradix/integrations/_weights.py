@@ -3,30 +3,17 @@
 from __future__ import annotations
 
 import functools
-import gc
 import hashlib
-import json
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
 import torch
 
+from hiradix._errors import UnsupportedError
+
 _BLOCK = 2**20
-# They say where and by what the model was loaded, and not what it computes.
-_INCIDENTAL = ("_name_or_path", "_commit_hash", "transformers_version")
-
-
-def all_modules() -> list[torch.nn.Module]:
-    """The servers show a cache their attention layers, but not all the models that they are in."""
-    return [found for found in gc.get_objects() if issubclass(type(found), torch.nn.Module)]
-
-
-def models_with(is_ours: Callable[[torch.nn.Module], bool]) -> list[torch.nn.Module]:
-    """The outermost modules that have any of our layers: the model and its drafts."""
-    modules = [module for module in all_modules() if "_modules" in vars(module)]
-    inner = {id(child) for module in modules for child in module.children()}
-    return [m for m in modules if id(m) not in inner and any(map(is_ours, m.modules()))]
+_ORDINARY = frozenset({torch.Tensor, torch.nn.Parameter})
 
 
 def weights_of(model: torch.nn.Module) -> list[torch.Tensor]:
@@ -35,28 +22,48 @@ def weights_of(model: torch.nn.Module) -> list[torch.Tensor]:
     return list({id(t): t for t in found if torch.is_tensor(t) and not t.is_meta}.values())
 
 
+def require_visible_weights(
+    server: str, models: Sequence[torch.nn.Module], elsewhere: Sequence[str]
+) -> None:
+    """For storage. The options `elsewhere` are set, and keep some weights outside the `models`."""
+    if elsewhere:
+        cause = f"{elsewhere[0]} keeps some weights outside the model"
+    elif not models or not weights_of(models[0]):
+        cause = f"{server}'s worker shows no model with weights"
+    else:
+        return
+    raise UnsupportedError(
+        f"storage cannot start, because {cause}. Nothing would tell its KV from that of another "
+        "checkpoint, so serve it without storage."
+    )
+
+
 def weights_digest(models: Iterable[torch.nn.Module]) -> str:
-    """Of their parameters on this rank, and of the scales of quantised KV."""
-    digests = set()
+    """Of a server's model and drafts on this rank, with the scales of their quantised KV."""
+    facts: list[object] = []
     for model in models:
-        facts: list[object] = [*weights_of(model)]
+        facts += unwrapped(weights_of(model))
         for module in model.modules():
-            scales = (item for item in vars(module).items() if item[0].endswith("_scale_float"))
-            facts += sorted(scales)
-        digests.add(digest(facts).hex())
-    return " ".join(sorted(digests))
+            facts += sorted(
+                item for item in vars(module).items() if item[0].endswith("_scale_float")
+            )
+    return digest(facts).hex()
 
 
-def describe_model(config: Any, *facts: object) -> str:
-    """For `Storage.model`, from a transformers configuration and whatever else KV depends on."""
-
-    def relevant(settings: object) -> object:
-        if not isinstance(settings, dict):
-            return settings
-        return {str(k): relevant(v) for k, v in settings.items() if k not in _INCIDENTAL}
-
-    text = json.dumps([relevant(config.to_dict()), *facts], sort_keys=True, default=str)
-    return hashlib.sha256(text.encode()).hexdigest()
+def unwrapped(tensors: Iterable[Any]) -> list[torch.Tensor]:
+    """A quantised, sharded or sparse tensor has its values in ordinary ones."""
+    found = []
+    for tensor in tensors:
+        if type(tensor) in _ORDINARY and tensor.layout is torch.strided:
+            found.append(tensor)
+        elif hasattr(tensor, "__tensor_flatten__"):
+            inner = (getattr(tensor, name) for name in tensor.__tensor_flatten__()[0])
+            found += unwrapped(filter(torch.is_tensor, inner))
+        elif hasattr(tensor, "partitions"):  # vLLM's, for a weight that layers share.
+            found += unwrapped(tensor.partitions.values())
+        elif tensor is not None:
+            found += [tensor] if tensor.layout is torch.strided else _sparse_parts(tensor)
+    return found
 
 
 def digest(facts: Iterable[object]) -> bytes:
@@ -84,6 +91,14 @@ def digest(facts: Iterable[object]) -> bytes:
             )
     described += [torch.stack(on_device).tolist() for on_device in sums.values()]
     return hashlib.sha256(ascii(described).encode()).digest()
+
+
+def _sparse_parts(tensor: torch.Tensor) -> list[torch.Tensor]:
+    if tensor.is_sparse:
+        return [tensor._values(), tensor._indices()]
+    if tensor.layout in (torch.sparse_csr, torch.sparse_bsr):
+        return [tensor.values(), tensor.crow_indices(), tensor.col_indices()]
+    return [tensor.values(), tensor.ccol_indices(), tensor.row_indices()]
 
 
 @functools.cache

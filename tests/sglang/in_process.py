@@ -129,13 +129,14 @@ def context_for(pool, rows=4, **params):
             token_to_kv_pool_allocator=allocator,
             page_size=page,
             sliding_window_size=window,
+            tp_cache_group=dist.group.WORLD,
             **params,
         ),
         tp_worker=SimpleNamespace(
             model_runner=runner, register_hicache_layer_transfer_counter=lambda _: None
         ),
         server_args=get_context().server_args,
-        tp_group=SimpleNamespace(cpu_group=None),
+        tp_group=SimpleNamespace(cpu_group=dist.group.WORLD),
         tp_rank=0,
         model_config=SimpleNamespace(is_generation=True),
         enable_hierarchical_cache=True,

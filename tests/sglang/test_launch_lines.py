@@ -86,7 +86,7 @@ def resolve(tmp_path, monkeypatch):
         kind, architecture, more = MODELS[name]
         config = transformers.AutoConfig.for_model(kind).to_dict()
         config |= {"architectures": [architecture], "dtype": "bfloat16", **more}
-        (folder := tmp_path / name).mkdir()
+        (folder := tmp_path / name).mkdir(exist_ok=True)
         (folder / "config.json").write_text(json.dumps(config))
         return str(folder)
 
@@ -129,3 +129,17 @@ def test_a_warning_says_that_the_swa_pool_is_off(resolve, monkeypatch):
     assert not warnings
     resolve("Step-3.5", "")
     assert "turned off this model's SWA pool" in warnings[0]
+
+
+def test_the_default_share_for_sglangs_pools_leaves_room_for_the_copies(resolve, monkeypatch):
+    def fraction(name, flags):
+        return resolving_view(
+            resolve(name, f"--tp 4 --hicache-size 64 {flags}")
+        ).mem_fraction_static
+
+    for module in ("utils", "arg_groups.memory_hook"):
+        monkeypatch.setattr(f"sglang.srt.{module}.get_device_memory_capacity", lambda _: 81920)
+    ours = fraction("Nemotron-3", "")
+    assert fraction("Kimi-Linear", "--mem-fraction-static 0.7") == 0.7
+    monkeypatch.setattr("hiradix.integrations.sglang._hooks._leave_gpu_memory", lambda _: None)
+    assert 408 < (fraction("Nemotron-3", "") - ours) * 81920 < 1024

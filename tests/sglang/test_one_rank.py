@@ -178,7 +178,7 @@ def test_kv_events_track_both_tiers(server, folder):
 
 def test_admin_endpoints_do_not_stop_the_server(server):
     assert server.call("GET", "/server_info").ok
-    assert server.call("POST", "/hicache/storage-backend/clear").ok
+    assert server.call("POST", "/hicache/storage-backend/clear").status_code == 400  # It has none.
     assert server.call("GET", "/get_hicache_l3_cache_layout").ok
     assert server.generate(prompt(7)).output
 

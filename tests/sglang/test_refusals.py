@@ -23,6 +23,7 @@ from hiradix.integrations.sglang import _ranks
         ({"hicache_storage_backend": "file"}, "storage without a host tier"),
         ({"kv_canary": "log"}, "resolved without it"),
         ({"disaggregation_mode": "decode"}, "on the prefill servers only"),
+        ({"enable_pd_role_switch": True}, "--enable-pd-role-switch: turn it off"),
         ({"radix_eviction_policy": "lfu"}, "--radix-eviction-policy lfu: use lru or priority"),
         ({"enable_streaming_session": True}, "--enable-streaming-session"),
         (

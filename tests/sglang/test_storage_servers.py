@@ -2,6 +2,8 @@
 
 import json
 import os
+import re
+import shutil
 import sqlite3
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -44,6 +46,15 @@ def reattach(server, folder, **options):
     assert (response := attach(server, folder, **options)).ok, response.text
 
 
+def is_on(server):
+    return bool(server.metrics()("hiradix_storage_on"))
+
+
+def load(server, weights, **fields):
+    body = {"model_path": str(weights.folder), **fields}
+    assert (response := server.call("POST", "/update_weights_from_disk", body)).ok, response.text
+
+
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
     return tmp_path_factory.mktemp("storage")
@@ -56,12 +67,14 @@ def model(folder):
 
 @pytest.fixture(scope="module")
 def pair(model, folder):
-    """One has the flags, and the other the variable and smaller pools."""
-    store, options = folder / "store", f"--hicache-storage-backend-extra-config {extra()}"
-    smaller = f"{HOST} {options} --max-total-tokens 700"
+    """One has the flags. The other has the variable, and differs in all that is harmless."""
+    store, options = folder / "store", f"{HOST} --hicache-storage-backend-extra-config {extra()}"
+    flags = f"{options} --hicache-storage-backend file --file-storage-path {store}"
+    other = f"{options} --max-total-tokens 700 --served-model-name other --context-length 500"
+    moved = Model(folder / "moved")
     with (
-        cpu_server.start(model, folder / "first", f"{HOST} {file_flags(store)}") as first,
-        cpu_server.start(model, folder / "second", smaller, HIRADIX_STORAGE=str(store)) as second,
+        cpu_server.start(model, folder / "first", flags) as first,
+        cpu_server.start(moved, folder / "second", other, HIRADIX_STORAGE=str(store)) as second,
     ):
         yield first.wait_until_ready(), second.wait_until_ready()
 
@@ -96,6 +109,8 @@ def test_a_second_server_hits_what_the_first_computed(pair, model):
     assert metric("hiradix_hit_tokens_total", tier="storage") == 148
     assert metric("hiradix_storage_bytes_total", direction="read") > 0
     assert metric("hiradix_storage_errors_total") == metric("hiradix_storage_pending") == 0
+    first, second = (re.search("with the fingerprint .*", s.read_log())[0] for s in pair)
+    assert first == second and "(SGLang 1.0.1, weights " in first
 
 
 def test_a_flush_keeps_storage_and_a_clear_empties_it(server):
@@ -106,6 +121,20 @@ def test_a_flush_keeps_storage_and_a_clear_empties_it(server):
     server.flush()
     assert server.call("POST", "/hicache/storage-backend/clear").ok
     assert server.generate(prompt(3)).cached == 0
+
+
+def test_a_clear_that_fails_is_an_error_and_turns_storage_off(server, tmp_path):
+    reattach(server, tmp_path)
+    server.generate(prompt(3))
+    server.flush()
+    stuck = next((tmp_path / "hiradix" / "objects").iterdir())
+    stuck.unlink()
+    (stuck / "inside").mkdir(parents=True)  # Not even root can unlink a folder.
+    assert server.call("POST", "/hicache/storage-backend/clear").status_code == 400
+    assert not is_on(server)
+    shutil.rmtree(stuck)
+    assert server.call("POST", "/hicache/storage-backend/clear").ok
+    assert is_on(server) and not list(stuck.parent.iterdir())
 
 
 def test_detach_and_attach(server, folder):
@@ -174,33 +203,67 @@ def test_max_size_is_the_folders_budget(server, tmp_path):
         assert ledger.execute("SELECT budget FROM totals").fetchone() == (3 << 20,)
 
 
-@pytest.mark.parametrize("flush", [True, False])
-def test_after_a_weight_update_old_objects_are_out_of_reach(server, model, folder, flush):
-    def load(weights):
-        body = {"model_path": str(weights.folder), "flush_cache": flush}
-        assert (response := server.call("POST", "/update_weights_from_disk", body)).ok, (
-            response.text
-        )
-
-    other, tokens = Model(folder / "other", seed=1), prompt(f"weights {flush}")
-    server.generate(tokens)
-    server.flush()
-    load(other)
-    try:
-        replies = [server.generate(tokens, 4)]
-        assert "storage is off" in server.log.read_text()
-        time.sleep(1)
-        assert attach(server, folder / "store").ok
-        replies.append(server.generate(tokens, 4))
+def require_each_weights_get_their_own_kv(server, model, other, tokens, flush=True, **fields):
+    def ask():
+        reply = server.generate(tokens, 4, **fields)
         server.flush()
-        replies.append(server.generate(tokens, 4))
+        return reply
+
+    ask()
+    server.generate(tokens, **fields)  # So that memory has it too.
+    load(server, other, flush_cache=flush)
+    try:
+        replies = [ask(), ask()]
     finally:
-        load(model)
-    assert [reply.cached for reply in replies] == [0, 0, 148]
-    assert other.worst(replies) < TOLERANCE
-    reattach(server, folder / "store")
-    again = server.generate(tokens, 4)
-    assert again.storage == 148 and model.error(again) < TOLERANCE
+        load(server, model)
+    assert [reply.cached for reply in replies] == [0, 148] and other.worst(replies) < TOLERANCE
+    again = ask()
+    assert again.storage == 148 and model.error(again) < TOLERANCE and is_on(server)
+
+
+@pytest.mark.parametrize("flush", [True, False])
+def test_storage_follows_a_weight_update(server, model, folder, flush):
+    other = Model(folder / "other", seed=1)
+    require_each_weights_get_their_own_kv(server, model, other, prompt(f"weights {flush}"), flush)
+
+
+def test_an_update_that_is_rejected_keeps_storage(server, tmp_path):
+    server.generate(prompt(7))
+    server.flush()
+    assert not server.call("POST", "/update_weights_from_disk", {"model_path": str(tmp_path)}).ok
+    assert is_on(server) and server.generate(prompt(7)).storage == 148
+
+
+def test_nothing_is_served_or_stored_while_an_update_is_open(server):
+    server.generate(prompt(8))
+    server.flush()
+    server.generate(prompt(8))
+    assert server.call("POST", "/begin_weight_update", {}).ok
+    try:
+        assert not is_on(server)
+        assert [server.generate(prompt(seed)).cached for seed in (8, 9, 9)] == [0, 0, 0]
+    finally:
+        assert server.call("POST", "/end_weight_update", {}).ok
+    assert [server.generate(prompt(seed)).cached for seed in (8, 9)] == [148, 0]
+
+
+def test_what_a_paused_request_computes_after_an_update_is_never_hit(server, model, folder):
+    other, tokens = Model(folder / "other", seed=1), prompt("paused")
+    with ThreadPoolExecutor(1) as pool:
+        before = server.metrics()("hiradix_requests_total")
+        running = pool.submit(server.generate, tokens, 200)
+        while server.metrics()("hiradix_requests_total") == before:
+            time.sleep(0.02)
+        assert server.call("POST", "/pause_generation", {"mode": "in_place"}).ok
+        try:
+            assert not running.done()
+            load(server, other, flush_cache=False)
+            assert server.call("POST", "/continue_generation", {}).ok
+            later = server.generate(tokens + running.result().output, 4)
+        finally:
+            server.flush()
+            load(server, model)
+    assert later.cached == 0 and other.error(later) < TOLERANCE
 
 
 def test_conversations_that_another_server_has_had(pair, model):
@@ -232,6 +295,8 @@ def test_ranks_agree_on_storage_and_finish_their_writes_at_shutdown(flags, shape
         server.flush()
         replies += cpu_server.CHAT.run(server, 4, 4)
         server.flush()
+        other = Model(tmp_path / "other", "llama", seed=1, **shape)
+        require_each_weights_get_their_own_kv(server, model, other, prompt(2))
         assert server.metrics()("hiradix_storage_errors_total") == 0
         before = set((tmp_path / "hiradix" / "objects").iterdir())
         server.generate(prompt(1))
@@ -242,6 +307,21 @@ def test_ranks_agree_on_storage_and_finish_their_writes_at_shutdown(flags, shape
     added = set((tmp_path / "hiradix" / "objects").iterdir()) - before
     assert len(added) == 1 + flags.startswith("--pp-size")
     assert "Traceback" not in server.log.read_text()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("control", ["", "--enable-dp-attention-local-control-broadcast"])
+def test_storage_follows_a_weight_update_under_dp_attention(control, tmp_path):
+    model, other = (Model(tmp_path / str(seed), "qwen3", seed=seed) for seed in (0, 1))
+    flags = f"{HOST} {file_flags(tmp_path)} --hicache-size 0 --tp-size 2 --attn-dp-size 2 {control}"
+    flags += " --chunked-prefill-size 128 --max-running-requests 8"
+    env = cpu_server.one_core_each(2)
+    with cpu_server.start_with("ranks", model, tmp_path / "log", flags, **env) as server:
+        server.wait_until_ready()
+        for rank in (0, 1):
+            require_each_weights_get_their_own_kv(
+                server, model, other, prompt(rank), routed_dp_rank=rank
+            )
 
 
 @pytest.mark.stores

@@ -1,15 +1,19 @@
 """Builds the few CPU kernels that let vLLM's official wheel run a small model without a GPU.
 
-    python tests/vllm/build_cpu_kernels.py UNPACKED_VLLM_SDIST OUTPUT.so
+    python tests/vllm/build_cpu_kernels.py OUTPUT.so
 
-It needs g++ and a processor with AVX2, takes minutes, and supports head size 64 only.
+It downloads the installed vLLM's source, needs g++ and a processor with AVX2, takes minutes, and
+supports head size 64 only.
 """
 
+import os
 import runpy
+import shutil
 import subprocess
 import sys
 import sysconfig
 import tempfile
+from importlib.metadata import version
 from pathlib import Path
 
 from torch.utils import cpp_extension
@@ -17,6 +21,17 @@ from torch.utils import cpp_extension
 FILES = ["activation", "block_table", "cpu_attn", "cpu_isa", "input_batch", "layernorm"]
 FILES += ["mamba_cpu", "pos_encoding", "sampling_kernels", "utils"]
 DEFINES = ["VLLM_CPU_EXTENSION", "VLLM_NUMA_DISABLED", "VLLM_STANDALONE_CPU_MRV2"]
+
+
+def download(work):
+    release = version("vllm")
+    # pip runs the source's setup.py for its metadata, which must not look for a GPU.
+    environment = {**os.environ, "VLLM_TARGET_DEVICE": "empty", "VLLM_VERSION_OVERRIDE": release}
+    pip = [sys.executable, "-m", "pip", "download", "-q", "--no-deps", "--no-build-isolation"]
+    wanted = ["--no-binary", "vllm", "-d", work, f"vllm=={release}"]
+    subprocess.run([*pip, *wanted], env=environment, check=True)
+    shutil.unpack_archive(work / f"vllm-{release}.tar.gz", work)
+    return work / f"vllm-{release}"
 
 
 def build(sdist, output, work):
@@ -55,9 +70,9 @@ def build(sdist, output, work):
 
 
 if __name__ == "__main__":
-    if len(sys.argv) != 3:
+    if len(sys.argv) != 2:
         sys.exit(__doc__)
-    sdist, output = (Path(argument).resolve() for argument in sys.argv[1:])
+    output = Path(sys.argv[1]).resolve()
     output.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory() as work:
-        build(sdist, output, Path(work))
+        build(download(Path(work)), output, Path(work))

@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 
 RIG = str(Path(__file__).with_name("rig"))
+KERNELS = Path(__file__).parents[2] / "build" / "vllm-cpu" / "kernels.so"
 
 # Asking for the module would find this folder.
 if next(iter(distributions(name="vllm")), None) is None:
@@ -22,6 +23,7 @@ else:
         DO_NOT_TRACK="1",
         GLOO_SOCKET_IFNAME="lo",
         HF_HUB_OFFLINE="1",
+        HIRADIX_VLLM_KERNELS=str(KERNELS) if KERNELS.exists() else "",
         VLLM_CACHE_ROOT=str(Path(sys.prefix, "vllm-cache")),
         VLLM_HOST_IP="127.0.0.1",
         VLLM_LOOPBACK_IP="127.0.0.1",

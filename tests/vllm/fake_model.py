@@ -11,6 +11,7 @@ from unittest import mock
 import numpy as np
 import torch
 from fake_state import FakeStates
+from start_up import extend
 from vllm.config import set_current_vllm_config
 from vllm.distributed import parallel_state
 from vllm.distributed.kv_transfer import kv_transfer_state
@@ -20,6 +21,7 @@ from vllm.v1.core.single_type_kv_cache_manager import MambaManager
 from vllm.v1.outputs import ModelRunnerOutput
 from vllm.v1.worker.gpu.kv_connector import ActiveKVConnector
 from vllm.v1.worker.utils import allocate_kv_cache
+from vllm.v1.worker.worker_base import WorkerWrapperBase
 
 from hiradix._transfer import executor
 from hiradix._transfer.torch_engine import CpuEngine
@@ -45,6 +47,8 @@ class Work(NamedTuple):
     request: str
     drafts: int
     accepted_drafts: int
+    weights: list[int] | None
+    """By rank, if they are not the model's present ones."""
 
 
 class LateCopies:
@@ -97,11 +101,17 @@ class LateJob:
 
 
 class FakeWorker:
+    device = torch.device("cpu")
+
     def __init__(self, config, cache, rank, kernel_block=None):
         self.groups, self.rank, self.blocks = cache.kv_cache_groups, rank, cache.num_blocks
         layout = config.cache_config.get_resolved_kv_cache_layout()
         kernel_blocks = kernel_block and [kernel_block] * len(self.groups)
-        self.caches = allocate_kv_cache(cache, torch.device("cpu"), layout, kernel_blocks)
+        if config.cache_config.enable_extensible_kv_cache:
+            self.blocks = config.cache_config.num_gpu_blocks
+            cache, self.caches = extend(cache, self.blocks, layout, kernel_blocks)
+        else:
+            self.caches = allocate_kv_cache(cache, self.device, layout, kernel_blocks)
         self._words = {
             name: cache.view(torch.int32).unflatten(0, (self.blocks, -1)).numpy()
             for name, cache in self.caches.items()
@@ -111,14 +121,32 @@ class FakeWorker:
         self.lookahead = config.num_hash_lookahead_tokens
         self.drafts = config.speculative_config is not None
         self.states = FakeStates(config, cache, self._words, rank)
+        self.vllm_config, self.model = config, torch.nn.Module()
+        self.model.register_buffer("version", torch.tensor(0))
         self.connector = KVConnectorFactory.create_connector(config, KVConnectorRole.WORKER, cache)
+        wrapper = WorkerWrapperBase()
+        wrapper.worker, wrapper.vllm_config = self, config
+        wrapper.compile_or_warm_up_model()
         with (
             mock.patch.object(kv_transfer_state, "_KV_CONNECTOR_AGENT", self.connector),
             mock.patch.object(executor, "CpuEngine", LateCopies),
         ):
             self.hooks = ActiveKVConnector(config, self.caches)
+            self.connector.on_kv_cache_ready()
         self.executor = self.connector._worker.executor
-        self.copies, self.weights, self.pretends = self.executor.engine, 0, False
+        self.copies, self.pretends = self.executor.engine, False
+
+    def compile_or_warm_up_model(self):
+        pass
+
+    def get_model(self):
+        return self.model
+
+    def get_draft_model(self):
+        return None
+
+    def version(self):
+        return int(self.model.version)
 
     def execute(self, scheduled, work):
         self._prepare_blocks(scheduled)
@@ -133,7 +161,7 @@ class FakeWorker:
             for item in work:
                 self._attend(item, write)
         for item in work:
-            self.states.forward(item, _prefix_hashes(item.content), self.weights)
+            self.states.forward(item, _prefix_hashes(item.content), self._weights(item))
         self.hooks.finish_forward()
         take = self.hooks.transfer_results_taker()
         report = self.hooks.post_forward(set(), defer_finalize=self.drafts)
@@ -160,10 +188,13 @@ class FakeWorker:
         return dict(self.copies.pages)
 
     def update_weights(self):
-        self.weights += 1
+        self.model.version += 1
 
     def damage_host(self):
         self.executor.memory.host.bytes[0] ^= 1
+
+    def _weights(self, work):
+        return self.version() if work.weights is None else work.weights[self.rank]
 
     def _prepare_blocks(self, scheduled):
         """vLLM zeroes new blocks and copies partly shared ones before it calls the connector."""
@@ -175,7 +206,7 @@ class FakeWorker:
 
     def _attend(self, work, write):
         state, known = _prefix_hashes(work.content), _prefix_hashes(work.known)[self.lookahead :]
-        is_wild = np.array(work.tokens) == WILD
+        is_wild, weights = np.array(work.tokens) == WILD, self._weights(work)
         guessed = np.concatenate([known, state[len(known) :] + 1])
         for group, table in zip(self.groups, work.tables, strict=True):
             if group.manager_cls is MambaManager:
@@ -192,7 +223,7 @@ class FakeWorker:
                 kernel, offset = divmod(at // shards % group.block_size // ratio, cache.shape[3])
                 # Latent KV is the same on all the ranks of a stage.
                 latent = spec.max_tp_shards == 1 and shards == 1 and not self.pretends
-                seed = zlib.crc32(repr((name, 0 if latent else self.rank, self.weights)).encode())
+                seed = zlib.crc32(repr((name, 0 if latent else self.rank, weights)).encode())
                 wild = is_wild * ROWS * (latent or self.rank == self.ranks // 2)
                 rows = _rows(cache.shape[2], cache.shape[4])[(values[at] + seed) % ROWS + wild[at]]
                 if write:

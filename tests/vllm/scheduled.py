@@ -6,22 +6,25 @@ import multiprocessing
 import pickle
 import random
 import tempfile
+import time
 import zlib
 from collections import deque
 from itertools import count, islice
+from types import SimpleNamespace
 
 import cpu_torchvision  # noqa: F401
 import numpy as np
 import torch
 import transformers
 from fake_model import WILD, FakeWorker, Work, serve
+from start_up import start_up
 from vllm import SamplingParams
 from vllm.config import KVEventsConfig, KVTransferConfig, SpeculativeConfig
 from vllm.distributed.kv_transfer.kv_connector.utils import KVOutputAggregator
 from vllm.engine.arg_utils import EngineArgs
 from vllm.multimodal.inputs import MultiModalFeatureSpec, PlaceholderRange
 from vllm.utils.hashing import get_hash_fn_by_name
-from vllm.v1.core import kv_cache_planning, kv_cache_utils
+from vllm.v1.core import kv_cache_utils
 from vllm.v1.core.sched.async_scheduler import AsyncScheduler
 from vllm.v1.core.sched.scheduler import Scheduler
 from vllm.v1.core.single_type_kv_cache_manager import (
@@ -29,6 +32,7 @@ from vllm.v1.core.single_type_kv_cache_manager import (
     MambaManager,
     SlidingWindowManager,
 )
+from vllm.v1.engine.core import EngineCore
 from vllm.v1.kv_cache_interface import AttentionSpec, MambaSpec
 from vllm.v1.outputs import DraftTokenIds, ModelRunnerOutput
 from vllm.v1.request import Request, RequestStatus
@@ -104,7 +108,7 @@ def recurrent(drafts=0, block_size=BLOCK, checkpoints=False, padded=BLOCK_BYTES 
 
 def configure(*layers, **options):
     """vLLM's two configurations, for a model on one rank."""
-    config, (cache,) = configure_stages(*layers, **options)
+    config, (cache,), _ = configure_stages(*layers, **options)
     return config, cache
 
 
@@ -117,6 +121,8 @@ def configure_stages(
     drafts=0,
     lookahead=0,
     stages=None,
+    ranks=1,
+    extensible=None,
     shards=1,
     overlap=False,
     scheduling=None,
@@ -124,7 +130,7 @@ def configure_stages(
     events=False,
     **options,
 ):
-    """vLLM's configuration, and that of each stage's cache.
+    """vLLM's configuration, that of each worker's cache, and that of the scheduler's.
 
     `layers` has a window or a whole `layer` for each, and `stages` says how many each stage has.
     With a `lookahead` the drafts are EAGLE's, and the last layer is the draft's. `scheduling` and
@@ -141,6 +147,8 @@ def configure_stages(
         )
     config.num_hash_lookahead_tokens = lookahead
     config.parallel_config.pipeline_parallel_size = len(stages)
+    config.parallel_config.tensor_parallel_size = ranks
+    config.parallel_config.world_size = ranks * len(stages)
     config.parallel_config.decode_context_parallel_size = shards
     if events:
         config.kv_events_config = KVEventsConfig(enable_kv_cache_events=True, publisher="null")
@@ -150,8 +158,6 @@ def configure_stages(
         for name, value in (fields or {}).items():
             assert hasattr(part, name)
             setattr(part, name, value)
-    config.cache_config.kv_cache_layout = layout
-    config.cache_config.num_gpu_blocks = blocks
     config.cache_config.block_size = max(
         getattr(item, "spec", layer(None).spec).block_size for item in layers
     )
@@ -161,16 +167,8 @@ def configure_stages(
     items = (layer(item) if isinstance(item, int | None) else item for item in layers)
     named = zip(names, items, strict=True)
     by_stage = [dict(islice(named, count)) for count in stages]
-    groups = kv_cache_planning.get_global_kv_cache_groups(config, by_stage)
-    caches = [
-        kv_cache_planning.get_kv_cache_config_from_groups(
-            config, kv_cache_planning._project_kv_cache_groups_to_worker(groups, stage), blocks
-        )
-        for stage in by_stage
-    ]
-    for cache in caches:
-        cache.pipeline_stages = kv_cache_planning.get_pipeline_stages(config, caches)
-    return config, caches
+    by_worker = [stage for stage in by_stage for _ in range(ranks)]
+    return config, *start_up(config, by_worker, blocks, layout, extensible)
 
 
 class Turn:
@@ -179,6 +177,8 @@ class Turn:
     def __init__(self, request, script, media):
         self.request, self.script, self.media = request, script, media
         self.prefill, self.draw = request.prefill_stats, random.Random(0)
+        self.salt, self.weights = request.cache_salt, None
+        """`weights` are set once the model has others than those that this request began with."""
         self.resume(0)
 
     def tokens(self, count):
@@ -196,11 +196,12 @@ class Turn:
         seen = self.tokens(max(self.position + 1, self.request.num_tokens))
         self.final = max(redo, min(self.position, len(seen) - lookahead))
         content, id_ = self._content(tokens), self.request.request_id
-        return Work(tokens, content, start, tables, self._content(seen), redo, id_, drafts, right)
+        later = self._content(seen), redo, id_, drafts, right, self.weights
+        return Work(tokens, content, start, tables, *later)
 
     def _content(self, tokens):
         content, lora = np.array(tokens, np.uint64) + np.uint64(1), self.request.lora_request
-        space = (self.request.cache_salt, lora and (lora.lora_name, lora.lora_path))
+        space = (self.salt, lora and (lora.lora_name, lora.lora_path))
         for position, identity in ((0, space), *self.media.items()):
             content[position : position + 1] += np.uint64(zlib.crc32(repr(identity).encode()))
         return content
@@ -230,15 +231,8 @@ class Remote:
 class Engine:
     def __init__(self, *layers, ranks=1, remote=False, delay=2, kernel_block=None, **options):
         """Each stage has `ranks`."""
-        config, caches = configure_stages(*layers, **options)
-        caches, cache = [stage for stage in caches for _ in range(ranks)], caches[0]
-        config.parallel_config.tensor_parallel_size = ranks
-        config.parallel_config.world_size = len(caches)
+        config, caches, cache = configure_stages(*layers, ranks=ranks, **options)
         size, hashed = kv_cache_utils.resolve_kv_cache_block_sizes(cache, config)
-        cache.hash_block_size = hashed
-        cache.cache_hit_alignment_tokens = kv_cache_utils.resolve_cache_hit_alignment_tokens(
-            cache, config, size, hashed
-        )
         self._folder = tempfile.TemporaryDirectory()
         make = (
             functools.partial(Remote, f"file://{self._folder.name}/store") if remote else FakeWorker
@@ -294,7 +288,27 @@ class Engine:
     def abort(self, turn):
         self.scheduler.finish_requests(turn.request.request_id, RequestStatus.FINISHED_ABORTED)
 
+    def call_workers(self, method):
+        """As `LLM.collective_rpc` does."""
+        executor = SimpleNamespace(
+            collective_rpc=lambda *_: [getattr(worker, method)() for worker in self.workers]
+        )
+        return EngineCore.collective_rpc(self._core(executor), method)
+
+    def add_lora(self, lora_request):
+        EngineCore.add_lora(self._core(SimpleNamespace(add_lora=bool)), lora_request)
+
+    def update_weights(self):
+        """Requests that have KV go on with the old weights, so that a hit on any of it shows."""
+        for turn in self.turns.values():
+            if turn.request.num_computed_tokens and turn.weights is None:
+                turn.weights = [worker.version() for worker in self.workers]
+        self.call_workers("update_weights")
+
     def step(self):
+        for turn in self.turns.values():
+            if not turn.request.num_computed_tokens and turn.request.cache_salt == turn.salt:
+                turn.weights = None  # It starts again, with the hits of any other request.
         scheduled = self.scheduler.schedule()
         self.preemptions += len(scheduled.preempted_req_ids)
         for new in scheduled.scheduled_new_reqs:
@@ -339,9 +353,16 @@ class Engine:
         self.assert_idle()
         return turn.prefill.num_local_cached_tokens, turn.prefill.num_external_cached_tokens
 
-    def host_hit(self, *positional, **named):
+    def empty_device(self):
+        """As other traffic would. A reset would also tell hiradix that the weights may be new."""
+        assert self.manager.block_pool.reset_prefix_cache()
+
+    def host_hit(self, *positional, reset=True, **named):
         """Serve a request that only the host can help."""
-        assert self.scheduler.reset_prefix_cache()
+        if reset:
+            assert self.scheduler.reset_prefix_cache()
+        else:
+            self.empty_device()
         local, host = self.serve(*positional, **named)
         assert local == 0
         return host
@@ -354,6 +375,12 @@ class Engine:
         )
         check_planner(self.planner)
 
+    def _core(self, executor):
+        config = self.scheduler.vllm_config
+        return SimpleNamespace(
+            scheduler=self.scheduler, vllm_config=config, model_executor=executor
+        )
+
     def _update(self):
         self.outputs += self.scheduler.update_from_output(*self._queue.popleft()).values()
         if self._drafts and self._depth == 1:  # Only their number matters.
@@ -362,12 +389,26 @@ class Engine:
             self.scheduler.update_draft_token_ids(drafts)
 
 
+class StoringEngine(Engine):
+    def __init__(self, folder, *layers, storage=None, **options):
+        patient = {"url": str(folder), "prefetch_threshold": 32, "prefetch_timeout_base": 60}
+        super().__init__(*layers, storage=patient | (storage or {}), **options)
+
+    def step(self):
+        super().step()
+        if self.planner.storage.pending:
+            time.sleep(0.002)  # Or the rig's limit on steps would come before the disk's answer.
+
+
 class NoEncoder(Request):
     has_encoder_inputs = False
 
 
-def traffic(engine, seed, steps):
-    """Conversations that branch, are cut short, and outgrow both tiers."""
+def traffic(engine, seed, steps, updates=0):
+    """Conversations that branch, are cut short, and outgrow both tiers.
+
+    In a share of the steps that `updates` gives, the weights change or may have.
+    """
     draw, history, turns = random.Random(seed), [[]], []
 
     def text(low, high):
@@ -395,6 +436,10 @@ def traffic(engine, seed, steps):
         if draw.random() < 0.1:
             failing = draw.choice([None] * 20 + ["backup", "restore"])
             draw.choice(engine.workers).set_copies(delay=draw.randrange(6), failing=failing)
+        if updates and draw.random() < updates:
+            draw.choice([engine.update_weights, lambda: engine.call_workers("version")])()
+            if draw.random() < 0.3:
+                engine.scheduler.reset_prefix_cache()
         engine.step()
         check_planner(engine.planner)
     engine.run()

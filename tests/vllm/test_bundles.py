@@ -70,5 +70,6 @@ def test_a_page_that_one_group_lacks_is_absent():
 def test_tensors_that_do_not_lie_where_the_configuration_says_are_refused():
     worker = Engine(GEMMA).workers[0]
     apart = {name: torch.empty_like(cache) for name, cache in worker.caches.items()}
+    worker.connector.register_kv_caches(apart)
     with pytest.raises(LayoutError, match="do not share memory"):
-        worker.connector.register_kv_caches(apart)
+        worker.connector.on_kv_cache_ready()

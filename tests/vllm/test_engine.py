@@ -1,4 +1,4 @@
-"""A whole vLLM engine on the CPU, beside transformers. docs/vllm.md says how to get its kernels."""
+"""A whole vLLM engine on the CPU, beside transformers. `make test-slow` builds its kernels."""
 
 import copy
 import os
@@ -11,9 +11,7 @@ from scheduled import transfer_config
 from transformers_support import with_long_memory
 from vllm import LLM, SamplingParams, TokensPrompt
 
-pytestmark = pytest.mark.skipif(
-    not os.environ.get("HIRADIX_VLLM_KERNELS"), reason="HIRADIX_VLLM_KERNELS is not set"
-)
+pytestmark = pytest.mark.slow
 
 VOCABULARY, TOLERANCE = 512, 1e-4
 SAMPLING = SamplingParams(
@@ -37,11 +35,9 @@ SHAPES = {
 }
 
 
-@pytest.fixture(scope="module", params=SHAPES)
-def model(request, tmp_path_factory):
-    torch.manual_seed(0)
+def tiny(kind, **shape):
     config = transformers.AutoConfig.for_model(
-        request.param,
+        kind,
         vocab_size=VOCABULARY,
         hidden_size=128,
         intermediate_size=128,
@@ -50,23 +46,29 @@ def model(request, tmp_path_factory):
         head_dim=64,
         max_position_embeddings=1024,
         initializer_range=0.15,  # Large enough that wrong KV moves the log-probabilities.
-        num_hidden_layers=6,
-        **SHAPES[request.param],
+        **shape,
     )
-    model = with_long_memory(transformers.AutoModelForCausalLM.from_config(config).eval())
+    return transformers.AutoModelForCausalLM.from_config(config).eval()
+
+
+@pytest.fixture(scope="module", params=SHAPES)
+def model(request, tmp_path_factory):
+    torch.manual_seed(0)
+    model = with_long_memory(tiny(request.param, num_hidden_layers=6, **SHAPES[request.param]))
     model.folder = tmp_path_factory.mktemp(request.param)
     model.save_pretrained(model.folder)
     return model
 
 
 @pytest.fixture
-def start(model, monkeypatch):
+def start(monkeypatch):
     """The scheduler and each worker get a process of their own."""
     monkeypatch.setenv("VLLM_CPU_OMP_THREADS_BIND", "nobind")
     monkeypatch.setenv("OMP_NUM_THREADS", "1")
+    assert os.environ["HIRADIX_VLLM_KERNELS"], "run `make vllm-kernels` first"
     engines = []
 
-    def start(ranks=1, stages=1, folder=model.folder, **options):
+    def start(folder, ranks=1, stages=1, **options):
         llm = LLM(
             str(folder),
             skip_tokenizer_init=True,
@@ -115,7 +117,10 @@ def text(seed, length):
 def test_conversations_that_outgrow_vllms_cache(model, start, stages, monkeypatch):
     if stages > 1:  # The first stage then has no FULL layer.
         monkeypatch.setenv("VLLM_PP_LAYER_PARTITION", "2,4")
-    llm, prompts = start(1, stages, verify="raise"), [text(i, 100 + 20 * i) for i in range(8)]
+    llm, prompts = (
+        start(model.folder, 1, stages, verify="raise"),
+        [text(i, 100 + 20 * i) for i in range(8)],
+    )
     worst, cached, expected = 0, [], [0] * len(prompts)
     for turn in range(3):
         replies = generate(llm, prompts)
@@ -136,7 +141,7 @@ def test_conversations_that_outgrow_vllms_cache(model, start, stages, monkeypatc
 
 @pytest.mark.parametrize(("verify", "ranks"), [("off", 1), ("log", 2)])
 def test_damage_on_the_host_shows_unless_the_canary_is_on(model, start, verify, ranks):
-    llm, prompts = start(ranks, verify=verify), [text(0, 300)]
+    llm, prompts = start(model.folder, ranks, verify=verify), [text(0, 300)]
     generate(llm, prompts)
     assert llm.reset_prefix_cache()
     (sound,) = generate(llm, prompts)
@@ -156,7 +161,7 @@ def test_ranks_share_a_host_tier_only_if_they_have_the_same_head(model, start, h
     config.num_key_value_heads = heads
     ours = with_long_memory(transformers.AutoModelForCausalLM.from_config(config).eval())
     ours.save_pretrained(tmp_path)
-    llm, prompts = start(2, folder=tmp_path, verify="raise"), [text(0, 300)]
+    llm, prompts = start(tmp_path, 2, verify="raise"), [text(0, 300)]
     assert llm.collective_rpc("host_tier_bytes") == [(64 << 20) // heads] * 2
     generate(llm, prompts)
     assert llm.reset_prefix_cache()
@@ -176,7 +181,7 @@ def test_a_second_engine_hits_from_storage_unless_its_weights_differ(
     def restart(ours):
         ours.save_pretrained(tmp_path / "model")
         storage = {"url": str(tmp_path), "prefetch_timeout_base": 60}
-        return start(ranks, stages, tmp_path / "model", verify="raise", storage=storage)
+        return start(tmp_path / "model", ranks, stages, verify="raise", storage=storage)
 
     other = copy.deepcopy(model)
     next(other.base_model.layers[0].parameters()).data += 0.1
@@ -185,6 +190,31 @@ def test_a_second_engine_hits_from_storage_unless_its_weights_differ(
     assert hit(model, llm) == 288
     other.save_pretrained(tmp_path / "model")
     llm.collective_rpc("reload_weights")
-    before = len(list((tmp_path / "hiradix" / "objects").iterdir()))
-    generate(llm, [text(1, 300)] * 2)
-    assert len(list((tmp_path / "hiradix" / "objects").iterdir())) == before
+    assert hit(other, llm) == 288, "from storage, under the name of the new weights"
+    third = copy.deepcopy(other)
+    third.base_model.layers[0].get_parameter(name := first_norm(third)).data += 0.1
+    llm.collective_rpc("add_to_weight", args=(f"layers.0.{name}", 0.1))
+    assert llm.reset_prefix_cache()
+    assert hit(third, llm) == 0
+    assert llm.reset_prefix_cache()
+    assert hit(third, llm) == 288
+
+
+def first_norm(model):
+    names = (name for name, _ in model.base_model.layers[0].named_parameters())
+    return next(name for name in names if name in ("input_layernorm.weight", "norm.weight"))
+
+
+def test_checkpoints_that_differ_only_in_a_buffer_do_not_share(start, tmp_path):
+    torch.manual_seed(0)
+    layers = {"layer_types": ["sliding_attention", "full_attention"] * 2, "sliding_window": 64}
+    widths = {"global_head_dim": 64, "hidden_size_per_layer_input": 0}
+    gemma = tiny("gemma4_text", num_hidden_layers=4, **layers, **widths)
+    storage, hits = {"url": str(tmp_path), "prefetch_timeout_base": 60}, []
+    for scalar in (1, 0.25, 1):
+        gemma.model.layers[0].layer_scalar.fill_(scalar)
+        gemma.save_pretrained(tmp_path / "model")
+        (reply,) = generate(start(tmp_path / "model", storage=storage), [text(0, 300)])
+        assert error(gemma, reply) < 100 * TOLERANCE
+        hits.append(reply.num_cached_tokens)
+    assert hits == [0, 0, 288]

@@ -101,9 +101,10 @@ def test_a_branch_leaves_a_window_for_the_next():
 
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_every_layout_is_restored_and_equals_that_of_the_gpu_tests(layout):
-    engine = Engine(layout=layout, verify="raise")
-    engine.serve(A)
-    assert engine.host_hit(A) == 288
+    for extensible in (None, False):
+        engine = Engine(layout=layout, extensible=extensible, verify="raise")
+        engine.serve(A)
+        assert engine.host_hit(A) == 288
 
     (worker,) = engine.workers
     _, ours = allocate(
@@ -162,8 +163,8 @@ def test_salts_adapters_and_media_never_share():
         {"media": {3: "y"}},
         {"media": {4: "x"}},
     ]
-    assert [engine.host_hit(A[:100], **space) for space in spaces] == [0] * len(spaces)
-    assert [engine.host_hit(A[:100], **space) for space in spaces] == [96] * len(spaces)
+    for hit in (0, 96):
+        assert {engine.host_hit(A[:100], reset=False, **space) for space in spaces} == {hit}
     assert engine.host_hit(A[:100], media={3: "x", 70: "y"}) == 64
 
 

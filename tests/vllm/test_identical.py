@@ -8,7 +8,6 @@ from deployments import latent
 from scheduled import BLOCK, Engine, configure, layer, recurrent, traffic
 from support import prompt
 
-from hiradix import UnsupportedError
 from hiradix._format import PageFormat, Sharers
 from hiradix.integrations.vllm._geometry import Geometry
 from hiradix.integrations.vllm._groups import groups_of
@@ -57,13 +56,6 @@ def test_the_canary_catches_workers_that_are_not_identical():
 def test_sharing_can_be_turned_off():
     with started([LATENT] * 2, host_memory=BUDGET, share=False) as engine:
         assert engine.planner.capacity().host.total == BUDGET
-
-
-def test_a_worker_refuses_plans_for_another_arena():
-    engine = Engine([LATENT])
-    engine.half._sharers = 2
-    with pytest.raises(UnsupportedError, match='"share": false'):
-        engine.serve(A)
 
 
 @pytest.mark.parametrize("ranks", [2, 3, 6, 8, 12, 16])

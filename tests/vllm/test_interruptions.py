@@ -17,7 +17,7 @@ OVERLAP = pytest.mark.parametrize("overlap", [False, True])
 
 def loading(engine, tokens):
     """A request whose restore has started."""
-    assert engine.scheduler.reset_prefix_cache()
+    engine.empty_device()
     turn = engine.add(tokens)
     engine.step()
     assert turn.request.status == RequestStatus.WAITING_FOR_REMOTE_KVS
@@ -187,10 +187,11 @@ def test_a_block_that_vllm_shares_between_two_pages_raises_no_alarm(case):
     for tokens, lora in SHARING[case]:
         engine.serve(tokens, lora_request=lora)
     assert engine.scheduler.reset_connector_cache()
+    engine.serve([1, 2])  # This one waits for the workers' digests.
     for tokens, lora in SHARING[case]:  # Both hit in vLLM's cache, and are saved in one step.
         engine.add(tokens, lora_request=lora)
     engine.run()
-    hits = [engine.host_hit(tokens, lora_request=lora) for tokens, lora in SHARING[case]]
+    hits = [engine.host_hit(text, reset=False, lora_request=lora) for text, lora in SHARING[case]]
     assert hits == [32, 32]
 
 

@@ -1,10 +1,12 @@
 """KV events and metrics, as a router and a scrape get them."""
 
+import time
+
 import msgspec
 import pytest
 from deployments import DEPLOYMENTS
 from prometheus_client import REGISTRY
-from scheduled import BLOCK_BYTES, HYBRID, WINDOW, Engine, layer, traffic
+from scheduled import BLOCK_BYTES, HYBRID, WINDOW, Engine, StoringEngine, layer, traffic
 from support import prompt
 from vllm.distributed.kv_events import BlockRemoved, BlockStored, KVEventBatch
 from vllm.distributed.kv_transfer.kv_connector.v1.metrics import (
@@ -108,3 +110,26 @@ def test_the_series_reach_prometheus_and_the_log():
     log.log(lambda *words: lines.append(words[1]))
     assert "hit_host=288" in lines[0] and "requests=3" in lines[0]
     assert engine.scheduler.connector.get_kv_connector_stats() is None
+
+
+@pytest.mark.parametrize("abort", [False, True])
+def test_blocks_from_storage_are_announced_as_computed_ones_are(tmp_path, abort):
+    """A read that is under way enters the host tier even if its request has left."""
+    prompts, first = [A, prompt(2, 200)], StoringEngine(tmp_path, events=True)
+    computed = Router(first)
+    for tokens in prompts:
+        first.serve(tokens, cache_salt="x")
+    engine = StoringEngine(tmp_path, events=True)
+    router, turns = Router(engine), [engine.add(tokens, cache_salt="x") for tokens in prompts]
+    if abort:
+        engine.run(lambda: engine.planner.storage.fetches.reading)
+        engine.workers[0].connector._worker.storage_results = list  # They stay unreported.
+        engine.step()
+        time.sleep(0.5)
+        del engine.workers[0].connector._worker.storage_results
+        for turn in turns:
+            engine.abort(turn)
+    engine.run()
+    assert engine.stats.storage_reads and engine.stats.hit_storage == (0 if abort else 288 + 192)
+    assert router.blocks["CPU"] and router.blocks["CPU"].items() <= computed.blocks["GPU"].items()
+    assert abort or router.blocks["CPU"] == computed.blocks["CPU"]

@@ -122,9 +122,8 @@ def test_packing_is_on_for_a_gpu_unless_it_is_turned_off():
 
 def test_a_pipeline_does_not_pack():
     assert not parse_options({"host_memory": "1GiB"}, "cuda", stages=2).pack
-    config, caches = configure_stages(stages=[3, 3], pack=True)
     with pytest.raises(UnsupportedError, match=r'packing in a pipeline.*drop "pack"'):
-        create(config, caches[0])
+        configure_stages(stages=[3, 3], pack=True)
 
 
 def test_the_workers_of_one_machine_must_fit_together():

@@ -1,33 +1,18 @@
 """Engines with vLLM's real scheduler that share a folder. Their workers compare every byte."""
 
-import sys
 import threading
-import time
-from types import SimpleNamespace
 
 import pytest
 import torch
 from deployments import latent
-from scheduled import BLOCK, HYBRID, WINDOW, Engine, recurrent, traffic
+from scheduled import BLOCK, HYBRID, WINDOW, StoringEngine, recurrent, traffic
 from vllm.lora.request import LoRARequest
 
 from hiradix import InvalidArgumentError
 from hiradix.integrations.vllm._options import parse_options
-from hiradix.integrations.vllm._storage import _UPDATES, before_weight_updates
 
 A = list(range(10, 10 + 25 * BLOCK + 3))
 HIT = 25 * BLOCK
-
-
-class StoringEngine(Engine):
-    def __init__(self, folder, *layers, storage=None, **options):
-        patient = {"url": str(folder), "prefetch_threshold": 32, "prefetch_timeout_base": 60}
-        super().__init__(*layers, storage=patient | (storage or {}), **options)
-
-    def step(self):
-        super().step()
-        if self.planner.storage.pending:
-            time.sleep(0.002)  # Or the rig's limit on steps would come before the disk's answer.
 
 
 DEPLOYMENTS = {
@@ -98,25 +83,6 @@ def test_other_salts_tags_and_adapters_miss(tmp_path):
     assert StoringEngine(tmp_path, storage={"model": "other"}).serve(A) == (0, 0)
 
 
-def test_after_a_reset_of_the_connector_storage_is_off(tmp_path, caplog):
-    engine, other = StoringEngine(tmp_path), [5, *A]
-    engine.serve(A)
-    engine.workers[0].update_weights()
-    assert engine.scheduler.reset_prefix_cache(reset_connector=True)
-    assert [engine.serve(tokens) for tokens in (A, other)] == [(0, 0)] * 2
-    assert "storage is off" in caplog.text
-    assert [StoringEngine(tmp_path).serve(tokens) for tokens in (A, other)] == [(0, HIT), (0, 0)]
-
-
-@pytest.mark.parametrize("update", _UPDATES)
-def test_an_update_of_the_weights_is_announced_before_it_runs(update, monkeypatch):
-    told = []
-    worker = type("Worker", (), dict.fromkeys(_UPDATES, lambda _, *a, **k: (len(told), a, k)))
-    monkeypatch.setitem(sys.modules, "vllm.v1.worker.gpu_worker", SimpleNamespace(Worker=worker))
-    before_weight_updates(lambda: told.append(update))
-    assert getattr(worker(), update)(7, name="w") == (1, (7,), {"name": "w"})
-
-
 @pytest.mark.parametrize("abort", [False, True])
 def test_a_request_does_not_outwait_its_deadline_or_its_abort(tmp_path, abort):
     StoringEngine(tmp_path).serve(A)
@@ -144,6 +110,10 @@ def test_options(monkeypatch):
     for storage, cause in (({"path": "/kv"}, "its options are url"), ({}, "url"), (3, "url")):
         with pytest.raises(InvalidArgumentError, match=cause):
             parse(storage)
+    for url in ("valkey://:secret@127.0.0.1", "valkey://127.0.0.1?password=secret"):
+        with pytest.raises(InvalidArgumentError, match="set HIRADIX_STORAGE") as refusal:
+            parse(url)
+        assert "secret" not in str(refusal.value)
     monkeypatch.setenv("HIRADIX_STORAGE", "valkey://:secret@127.0.0.1")
     options = parse({"prefetch_threshold": 7})
     assert options.patience.prefetch_threshold == 7

@@ -32,7 +32,7 @@ def on_host(prompts, *layers, **options):
     engine = Engine(*layers, **{"delay": 3, "verify": "raise", **options})
     for tokens in prompts:
         engine.serve([*tokens, 5])
-    assert engine.scheduler.reset_prefix_cache()
+    engine.empty_device()
     engine.workers[0].set_copies(pages={"backup": 0, "restore": 0})
     return engine
 
@@ -104,7 +104,7 @@ def test_a_failed_load_is_not_held_against_its_own_reservation():
     host = engine.workers[0].executor.memory.host.bytes
     before = torch.as_tensor(host).clone()
     engine.host_hit([*P, 5])
-    assert engine.scheduler.reset_prefix_cache()
+    engine.empty_device()
     # Damage the second half, so that the host still has a long hit after the failure.
     host[int((torch.as_tensor(host) != before).nonzero()[0])] ^= 1
     finish(engine, add_all(engine, [[*P, 6]]))
@@ -151,7 +151,7 @@ def test_other_salts_do_not_wait_for_a_load():
     engine = Engine()
     for salt in "ab":
         engine.serve(P[:100], cache_salt=salt)
-    assert engine.scheduler.reset_prefix_cache()
+    engine.empty_device()
     turns = [engine.add(P[:100], cache_salt=salt) for salt in "ab"]
     engine.step()
     assert all(map(is_loading, turns))
@@ -223,7 +223,7 @@ def test_bursts_of_random_requests_all_finish_in_a_tight_pool(setup, seed=0):
         return engine.add(tokens, answer, priority=draw.randrange(3))
 
     for _ in range(10):
-        assert engine.scheduler.reset_prefix_cache()
+        engine.empty_device()
         turns = [request() for _ in range(4)]
         for _ in range(10):
             failing = "restore" if draw.random() < 0.15 else None

@@ -9,7 +9,7 @@ import time
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
-from typing import TYPE_CHECKING, Any, cast
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -33,9 +33,6 @@ from hiradix.integrations.sglang._stock_metrics import record_copy
 from hiradix.integrations.sglang._storage import StorageCalls
 from hiradix.integrations.sglang._streams import Controller, DraftCounter, Streams
 
-if TYPE_CHECKING:
-    from hiradix.metrics import Publisher
-
 
 class HiradixCache(StorageCalls):
     def __init__(
@@ -54,8 +51,6 @@ class HiradixCache(StorageCalls):
         self.states: States | None = None
         if self.supports_mamba():
             self.states = States(context.params, runtime, pages, self.streams)
-        self.publisher: Publisher | None = None
-        self._changed = False
         self._generates = context.model_config.is_generation
         self._lookahead = lookahead_of(context.params)
         self._by_priority = context.params.eviction_policy == "priority"
@@ -77,15 +72,17 @@ class HiradixCache(StorageCalls):
     def check_hicache_events(self) -> None:
         """Before each batch. SGLang skips `flush_pending_backups` after the first of a burst."""
         self.owner.back_up()
+        self.turn_storage_on()
         # Every rank has the same work in flight, so all of them skip the collective or none.
         if self.runtime.busy:
             self._poll()
             if not self.runtime.busy:  # There may be no next batch.
-                self._publish_metrics()
+                self.publish_metrics()
 
     def match_prefix(self, params: Any) -> Any:
         key = key_for(params.key, self._lookahead, params.req and params.req.last_node)
-        found = self.planner.match(key, max(0, len(params.key) - self._lookahead))
+        tokens = 0 if self.weights_are_changing else len(params.key) - self._lookahead
+        found = self.planner.match(key, max(0, tokens))
         request, size = Request(key, found, self._hints(params.req)), self.page_size
         windows, on_host = {}, request.found.hit - request.end
         if on_host and self.window:
@@ -223,7 +220,7 @@ class HiradixCache(StorageCalls):
         """After each batch's results."""
         self.owner.back_up()
         if self._changed:
-            self._publish_metrics()
+            self.publish_metrics()
 
     def wait_fenced_writes(self) -> None:
         """When idle. With the memory saver, SGLang may unmap the pools next, before `reset`."""
@@ -237,7 +234,7 @@ class HiradixCache(StorageCalls):
         self.planner.release_all()
         if self.events is not None:
             self.events.cleared()
-        self._publish_metrics()
+        self.publish_metrics()
 
     def release_host_resources(self) -> None:
         """After SIGTERM, once the requests have ended."""
@@ -280,8 +277,3 @@ class HiradixCache(StorageCalls):
                 # A running request has read pages that were never written.
                 if isinstance(hold.tip.error, CopyError):
                     raise hold.tip.error
-
-    def _publish_metrics(self) -> None:
-        self._changed = False
-        if self.publisher is not None:
-            self.publisher.update()

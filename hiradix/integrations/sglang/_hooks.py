@@ -8,15 +8,33 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import math
 from collections.abc import Callable
 from importlib import import_module
 from typing import Any
 
 from hiradix._errors import UnsupportedError
-from hiradix.integrations._patching import call_before
+from hiradix.integrations._patching import call_before, call_instead
 
 _NAME = "hiradix"
 _Step = Callable[[Any], None]
+_Test = Callable[[Any], bool]
+
+_UPDATES = (
+    *(f"update_weights_from_{source}" for source in ("disk", "distributed", "tensor", "ipc")),
+    *(f"{stage}_weight_update" for stage in ("begin", "plugin", "end")),
+)
+# The methods of SGLang's weight updater, each with whether a request to it may write weights.
+_WRITES_WEIGHTS: dict[str, _Test] = {
+    **dict.fromkeys(_UPDATES, lambda _: True),
+    **dict.fromkeys(
+        ("release_memory_occupation", "resume_memory_occupation"),
+        lambda request: not request.tags or "weights" in request.tags,
+    ),
+    "check_weights": lambda request: (
+        request.action not in ("snapshot", "compare", "checksum", "raw_checksum")
+    ),
+}
 
 
 def install() -> None:
@@ -49,6 +67,7 @@ def _end_resolution(arguments: Any, step: _Step) -> None:
         from hiradix.integrations.sglang._support import check_arguments
 
         check_arguments(arguments)
+        _leave_gpu_memory(arguments)
         if url_from_environment() and arguments.hicache_storage_backend is None:
             # The scheduler prefetches only if there is some backend.
             declare_resolution(arguments, _NAME, hicache_storage_backend="file")
@@ -69,7 +88,8 @@ def _create(context: Any) -> Any:
     cache = create(context)
     # SGLang calls this next, to give a draft a host pool of its own. Ours copies the draft too.
     _switch_off("mem_cache.kv_cache_builder", "maybe_register_hicache_draft")
-    _announce_weight_updates()
+    _follow_weights()
+    _answer_clears_truly()
     _touch_on_arrival()
     return cache
 
@@ -87,15 +107,61 @@ def _touch_on_arrival() -> None:
 
 
 @functools.cache
-def _announce_weight_updates() -> None:
-    """Every update of the weights passes one of two methods, whether it flushes or not."""
+def _follow_weights() -> None:
+    """A cache is shown no draft model, and is told of an update only if that flushes it."""
+    from sglang.srt.distributed.communication_op import control_request_barrier
+    from sglang.srt.managers.scheduler import Scheduler
     from sglang.srt.managers.scheduler_components import weight_updater
 
-    def announce(manager: Any, *_: Any, **__: Any) -> None:
-        manager.scheduler.tree_cache.weights_are_changing()
+    def start(method: Callable[..., None], scheduler: Any) -> None:
+        method(scheduler)
+        selected = scheduler.weight_updater._select_runners
+        scheduler.tree_cache.start_storage(lambda: [runner for _, runner in selected()])
 
-    for name in ("_observe_weight_load", "begin_weight_update"):
-        call_before(weight_updater.SchedulerWeightUpdaterManager, name, announce)
+    def update(writes: _Test, method: Callable[..., Any], manager: Any, request: Any) -> Any:
+        if not writes(request):
+            return method(manager, request)
+        (cache := manager.scheduler.tree_cache).begin_weight_update()
+        reply = method(manager, request)
+        if manager._session is None and "weights" not in manager.offload_tags:
+            cache.end_weight_update()
+        control_request_barrier()  # So that storage is on again when the caller has the reply.
+        cache.turn_storage_on()
+        return reply
+
+    call_instead(Scheduler, "init_weight_updater", start)
+    for name, writes in _WRITES_WEIGHTS.items():
+        owner = weight_updater.SchedulerWeightUpdaterManager
+        call_instead(owner, name, functools.partial(update, writes))
+
+
+@functools.cache
+def _answer_clears_truly() -> None:
+    """SGLang reports success, whatever became of a clear."""
+    from sglang.srt.managers.io_struct import ClearHiCacheReqOutput
+    from sglang.srt.managers.scheduler import Scheduler
+
+    def clear(_method: object, scheduler: Any, _request: object) -> Any:
+        return ClearHiCacheReqOutput(success=scheduler.tree_cache.clear_store())
+
+    call_instead(Scheduler, "clear_hicache_storage_wrapped", clear)
+
+
+def _leave_gpu_memory(arguments: Any) -> None:
+    """SGLang's default for its pools leaves room only for what it needs itself."""
+    from sglang.srt.arg_groups.model_override_base import resolving_view
+    from sglang.srt.arg_groups.overrides import declare_resolution
+    from sglang.srt.utils import get_device_memory_capacity
+
+    from hiradix._transfer.cuda_engine import Tuning
+
+    view = resolving_view(arguments)
+    is_default = arguments.mem_fraction_static is None and view.enable_hierarchical_cache
+    if is_default and view.device == "cuda" and (mib := get_device_memory_capacity(view.device)):
+        host = view.hicache_size * 1e9 or view.hicache_ratio * mib * 2**20
+        share = Tuning().gpu_bytes(int(host)) / (mib * 2**20)
+        fraction = math.floor(1000 * (view.mem_fraction_static - share)) / 1000
+        declare_resolution(arguments, _NAME, mem_fraction_static=fraction)
 
 
 def _is_chosen(arguments: Any) -> bool:

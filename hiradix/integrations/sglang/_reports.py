@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import logging
 from collections.abc import Hashable, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
@@ -22,6 +22,9 @@ from hiradix._tree.node import Node
 from hiradix._verify.invariants import check_planner
 from hiradix.integrations.sglang._events import Events
 from hiradix.integrations.sglang._pools import STATE, SWA
+
+if TYPE_CHECKING:
+    from hiradix.metrics import Publisher
 
 logger = logging.getLogger("hiradix")
 
@@ -64,6 +67,8 @@ class Reports(base.BasePrefixCache):  # type: ignore[misc]
         self._retained = params.swa_retain_window
         self._windows = ((self.window, self._retained),) if self.window else ()
         self._evictable = self.planner.radix.order.device
+        self.publisher: Publisher | None = None
+        self._changed = False
 
     def supports_swa(self) -> bool:
         return self.window is not None
@@ -135,6 +140,11 @@ class Reports(base.BasePrefixCache):  # type: ignore[misc]
 
     def capacity(self) -> Capacity:
         return self.runtime.capacity()
+
+    def publish_metrics(self) -> None:
+        self._changed = False
+        if self.publisher is not None:
+            self.publisher.update()
 
     def sanity_check(self) -> None:
         check_planner(self.planner)

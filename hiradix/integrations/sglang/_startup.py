@@ -88,8 +88,6 @@ def create(context: Any) -> HiradixCache:
         trace and for_replica(trace, _replica()), "sglang", chunk or USUAL_CHUNK
     )
     cache = HiradixCache(context, runtime, allocator, pages, run)
-    if host_bytes:
-        cache.start_storage()
     if params.enable_metrics:
         cache.start_metrics(_labels(context))
     return cache

@@ -4,14 +4,11 @@ from __future__ import annotations
 
 import logging
 import math
-from collections.abc import Sequence
-from dataclasses import replace
+from collections.abc import Callable, Sequence
 from typing import Any
 
-import sglang
 from sglang.srt import runtime_context as config
-from sglang.srt.arg_groups.model_override_base import resolving_view
-from sglang.srt.layers.radix_attention import RadixAttention
+from sglang.srt.distributed.communication_op import control_request_all_gather_object
 
 from hiradix._errors import HiradixError, StorageError
 from hiradix._planner.owners.engine import EngineOwner
@@ -19,8 +16,9 @@ from hiradix._planner.request import Request
 from hiradix._runtime import Runtime
 from hiradix._store.slots import EnginePages
 from hiradix.integrations._identical import gather_over
+from hiradix.integrations._identity import announce
 from hiradix.integrations._queue import Patience, Queue
-from hiradix.integrations._weights import describe_model, models_with, weights_digest
+from hiradix.integrations.sglang._identity import Weights
 from hiradix.integrations.sglang._ranks import server_groups
 from hiradix.integrations.sglang._reports import Reports
 from hiradix.integrations.sglang._storage_options import read_options
@@ -28,22 +26,6 @@ from hiradix.integrations.sglang._storage_options import read_options
 logger = logging.getLogger("hiradix")
 
 _POLICIES = ("best_effort", "wait_complete", "timeout")
-# Besides the weights and the pools' shapes, these decide what a page's bytes mean.
-_KV_OPTIONS = (
-    "served_model_name",
-    "dtype",
-    "kv_cache_dtype",
-    "quantization",
-    "attention_backend",
-    "prefill_attention_backend",
-    "decode_attention_backend",
-    "context_length",
-    "speculative_algorithm",
-    "speculative_draft_model_path",
-    "dcp_size",
-    "attn_cp_size",
-    "pp_size",
-)
 
 
 class StorageCalls(Reports):
@@ -57,20 +39,35 @@ class StorageCalls(Reports):
         super().__init__(context.params, runtime, pages)
         self._context, self._identical = context, identical
         self._queue, self._backend, self._policy = Queue(self.planner, Patience()), "", "timeout"
-        self._models: list[Any] = []
-        self._weights: list[str] = []
-        self._updated = False
+        self._weights: Weights | None = None
+        self._trusted_at: int | None = 0
+        """The canary's findings when the store was last attached or cleared, or None after a clear
+        that failed. With any more of them, it may have wrong KV."""
 
-    def start_storage(self) -> None:
+    @property
+    def weights_are_changing(self) -> bool:
+        return self._weights is not None and self._weights.are_changing
+
+    def start_storage(self, runners: Callable[[], Sequence[Any]]) -> None:
         """A collective call of all the server's ranks, as it starts."""
-        memory = config.get_memory()
-        # Later, SGLang may have hidden its objects from the garbage collector.
-        self._models = models_with(lambda module: isinstance(module, RadixAttention))
+        memory, self._weights = config.get_memory(), Weights(self._context.server_args, runners)
         self._policy = memory.hicache_storage_prefetch_policy
         if memory.hicache_storage_backend is not None:
             self._attach(
                 memory.hicache_storage_backend, memory.hicache_storage_backend_extra_config
             )
+            gather_over(None, server_groups(self._context))  # All have posted their digests.
+            self.turn_storage_on()
+
+    def turn_storage_on(self) -> None:
+        """Each rank does as soon as it can. A plan fails while any of its ranks has not."""
+        storage, weights = self.runtime.storage, self._weights
+        if storage is None or storage.is_on or self._trusted_at != self.planner.stats.violations:
+            return
+        if identity := weights and weights.identity(storage.storage.model):
+            storage.rename(identity.name)
+            announce(identity, storage, logger)
+            self.publish_metrics()
 
     def is_backuped(self, node: Any) -> bool:
         """Whether SGLang should go on to `prefetch_from_storage`."""
@@ -91,6 +88,7 @@ class StorageCalls(Reports):
         matched_prefix_tokens: Sequence[int],
         **__: Any,
     ) -> None:
+        self.turn_storage_on()
         tokens = len(matched_prefix_tokens) + len(new_tokens) - request.key.lookahead
         self._queue.arrive(
             handle, request.key, max(0, tokens) // self.page_size, self.runtime.seconds
@@ -111,16 +109,26 @@ class StorageCalls(Reports):
 
     def transfers_in_flight(self) -> bool:
         """SGLang does not sleep meanwhile. Nor does it flush, which a weight update must."""
-        return self.runtime.storage_busy and not self._updated
+        return self.runtime.storage_busy and not self.weights_are_changing
 
     def storage_kv_hint_sources(self) -> list[Any]:
         return []
 
-    def weights_are_changing(self) -> None:
-        self._weights, self._updated = [], True
-        if self.runtime.storage and self.planner.storage:
-            self.runtime.storage.turn_off("the weights were updated. Attach it again to go on")
-            self.planner.storage.flush()
+    def begin_weight_update(self) -> None:
+        """Before each call that may write weights. Even one that fails may have written some."""
+        assert self._weights is not None
+        self._weights.begin_update()
+        if self.runtime.storage is not None:
+            self.runtime.storage.turn_off(None)
+        self.planner.flush()
+        self.publish_metrics()
+
+    def end_weight_update(self) -> None:
+        """After the last such call, when the weights are whole again."""
+        assert self._weights is not None
+        self._weights.are_changing = False
+        if self.runtime.storage is not None:
+            self._weights.post()
 
     def attach_storage_backend(
         self,
@@ -130,26 +138,23 @@ class StorageCalls(Reports):
         **_: Any,
     ) -> tuple[bool, str]:
         """The server is idle."""
-        parallel, policy = config.get_parallel(), hicache_storage_prefetch_policy or self._policy
+        policy = hicache_storage_prefetch_policy or self._policy
         if policy not in _POLICIES:
             return False, f"The prefetch policy must be one of {_POLICIES}, got {policy!r}."
-        if self.runtime.storage is not None and not self._updated:
+        if self.runtime.storage is not None:
             if storage_backend != self._backend:
                 return False, f"The backend {self._backend!r} is attached: detach it first."
             self._policy = policy
             return True, "The backend is attached already, and now has this prefetch policy."
-        # These ranks do not get the call at the same time, so they cannot tell each other anything.
-        if self._context.params.pp_size > 1 or (parallel.attn_dp_enabled and not self._weights):
-            return False, "With these ranks, hiradix needs its storage from the server's start."
-        if not (detached := self.detach_storage_backend())[0]:
-            return detached
+        # The stages do not get the call at the same time, so they cannot open a store together.
+        if self._context.params.pp_size > 1:
+            return False, "In a pipeline, hiradix needs its storage from the server's start."
         try:
             self._attach(storage_backend, storage_backend_extra_config_json)
         except HiradixError as error:
             return False, str(error)
-        if self._updated:  # The update may have kept the KV of the old weights.
-            self.planner.flush()
-        self._policy, self._updated = policy, False
+        self._policy = policy
+        self.turn_storage_on()
         return True, "The backend is attached."
 
     def detach_storage_backend(self) -> tuple[bool, str]:
@@ -157,34 +162,40 @@ class StorageCalls(Reports):
             return False, "Storage still has work in flight: try again."
         self.runtime.detach_storage()
         self.cache_controller.storage_backend = None
+        self.publish_metrics()
         return True, "The backend is detached."
 
-    def clear_storage_backend(self) -> None:
-        if (executor := self.runtime.storage) is not None:
-            try:
-                executor.call(lambda store: store.clear(), executor.storage.close_timeout)
-            except StorageError as error:  # SGLang would stop.
-                logger.error("hiradix: storage was not cleared, as %s", error)
-
-    def _read_weights(self) -> None:
-        if not self._weights:
-            context = self._context
-            ours = weights_digest({context.tp_worker.model_runner.model, *self._models})
-            self._weights = gather_over(ours, server_groups(context))
+    def clear_store(self) -> bool:
+        """A collective call of the ranks that take a control request in the same step."""
+        executor, tier, cause = self.runtime.storage, self.planner.storage, None
+        try:
+            if executor is None or tier is None:
+                raise StorageError("no backend is attached")
+            executor.delete("", tier.flush)
+        except StorageError as error:
+            cause = str(error)
+        if cause := next(filter(None, control_request_all_gather_object(cause)), None):
+            logger.error("hiradix: storage was not cleared, as %s", cause)
+            if executor is not None:
+                executor.turn_off(None)
+                logger.warning("hiradix: storage is off until a clear succeeds")
+        self._trusted_at = None if cause else self.planner.stats.violations
+        self.turn_storage_on()
+        self.publish_metrics()
+        return cause is None
 
     def _attach(self, backend: str, extra_config: str | None) -> None:
-        context, view = self._context, resolving_view(self._context.server_args)
-        ranks = context.tp_size * context.params.pp_size
-        storage, patience = read_options(backend, extra_config, context.tp_rank, ranks)
-        self._read_weights()
-        options = [sglang.__version__, *(getattr(view, name) for name in _KV_OPTIONS)]
-        model = describe_model(
-            context.model_config.hf_config, storage.model, self._weights, options
-        )
-        storage = replace(storage, model=model)
+        context, weights = self._context, self._weights
+        assert weights is not None
+        weights.require_visible()
+        folder, ranks = context.server_args.file_storage_path, context.params.pp_size
+        ranks *= context.tp_size
+        storage, patience = read_options(backend, extra_config, folder, context.tp_rank, ranks)
+        weights.post()
         executor = self.runtime.attach_storage(
             storage, self._identical, patience.prefetch_threshold
         )
-        logger.info("hiradix: storage is on, in %r", storage._place)
+        executor.turn_off(None)  # Until all ranks' weights are known.
+        self._trusted_at = self.planner.stats.violations
         self._queue, self._backend = Queue(self.planner, patience), backend
         self.cache_controller.storage_backend = executor.store  # SGLang reports its class's name.

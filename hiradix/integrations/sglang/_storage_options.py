@@ -24,10 +24,16 @@ def url_from_environment() -> str:
 
 
 def read_options(
-    backend: str, extra_config: str | None, rank: int = 0, ranks: int = 1
+    backend: str,
+    extra_config: str | None,
+    folder: str | None = None,
+    rank: int = 0,
+    ranks: int = 1,
 ) -> StorageOptions:
+    """`folder` is the server's `--file-storage-path`."""
     try:
         extra, *patience, _ = HybridCacheController.parse_storage_backend_extra_config(extra_config)
+        extra = {"file_storage_path": folder, **extra}
         storage = Storage(url_from_environment() or _url(backend, extra, rank, ranks), model="-")
     except InvalidArgumentError:
         raise

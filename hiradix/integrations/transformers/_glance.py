@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import functools
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from itertools import chain, count, islice
 from operator import is_, itemgetter
 from typing import Any, NamedTuple
@@ -17,13 +17,13 @@ import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook
 from transformers import PreTrainedConfig
 
+from hiradix.integrations._weights import unwrapped
 from hiradix.integrations.transformers._adapters import adapted_layers, switches
 
 _SAMPLES = 31  # A prime, so that they fall in columns all over a matrix.
 _SHORT_VECTOR = 1024
 _NUMBERS = frozenset({bool, int, float})
 _ATOMS = _NUMBERS | {str, type(None), torch.dtype}
-_ORDINARY = frozenset({torch.Tensor, torch.nn.Parameter})
 _WEIGHTS, _CHILDREN = ("_parameters", "_buffers"), ("_modules",)
 _HOOKS = itemgetter("_forward_pre_hooks", "_forward_hooks")
 _COMMON_ATTRIBUTES = len(vars(torch.nn.Module()))
@@ -118,20 +118,6 @@ def tensors_of(modules: list[Any]) -> list[torch.Tensor]:
     return unwrapped(_values_of(_filled(modules, _WEIGHTS)))
 
 
-def unwrapped(tensors: Iterable[Any]) -> list[torch.Tensor]:
-    """A quantised, sharded or sparse tensor has its values in ordinary ones."""
-    found = []
-    for tensor in tensors:
-        if type(tensor) in _ORDINARY and tensor.layout is torch.strided:
-            found.append(tensor)
-        elif hasattr(tensor, "__tensor_flatten__"):
-            inner = (getattr(tensor, name) for name in tensor.__tensor_flatten__()[0])
-            found += unwrapped(filter(torch.is_tensor, inner))
-        elif tensor is not None:
-            found += [tensor] if tensor.layout is torch.strided else _sparse_parts(tensor)
-    return found
-
-
 def settings_of(modules: list[Any]) -> list[object]:
     """Their classes, and the numbers that they keep, such as an attention's scale."""
     owners, names = _numbers_of(modules)
@@ -189,14 +175,6 @@ def _numbers_of(modules: list[Any]) -> tuple[list[dict[str, Any]], list[str]]:
                 owners.append(own)
                 names.append(name)
     return owners, names
-
-
-def _sparse_parts(tensor: torch.Tensor) -> list[torch.Tensor]:
-    if tensor.is_sparse:
-        return [tensor._values(), tensor._indices()]
-    if tensor.layout in (torch.sparse_csr, torch.sparse_bsr):
-        return [tensor.values(), tensor.crow_indices(), tensor.col_indices()]
-    return [tensor.values(), tensor.ccol_indices(), tensor.row_indices()]
 
 
 def _versions(tensors: list[torch.Tensor]) -> list[int]:

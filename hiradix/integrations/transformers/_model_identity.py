@@ -9,7 +9,7 @@ import torch
 import transformers
 
 from hiradix.integrations._identity import Identity, identify
-from hiradix.integrations._weights import digest, weights_of
+from hiradix.integrations._weights import digest, unwrapped, weights_of
 from hiradix.integrations.transformers._adapters import without_adapters
 from hiradix.integrations.transformers._glance import (
     Glance,
@@ -20,7 +20,6 @@ from hiradix.integrations.transformers._glance import (
     modules_in,
     settings_of,
     tensors_of,
-    unwrapped,
 )
 
 

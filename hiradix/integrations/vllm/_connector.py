@@ -5,13 +5,14 @@ from __future__ import annotations
 import logging
 import time
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 import torch
-from vllm.config import VllmConfig
+from vllm import envs
 from vllm.distributed import parallel_state
+from vllm.distributed.kv_transfer import get_kv_transfer_group
 from vllm.distributed.kv_transfer.kv_connector.v1 import base
+from vllm.v1.kv_cache_layout import KVCacheLayout
 from vllm.v1.metrics.cache_hit_source import CacheHitSource
 
 from hiradix._planner.recorder import Recorder
@@ -20,17 +21,26 @@ from hiradix._storage.encoding import Shard
 from hiradix._storage_plans import StorageResult
 from hiradix._transfer.host import require_memory
 from hiradix._units import format_size
-from hiradix.integrations._identical import describe_room
+from hiradix.integrations._identical import describe_room, gather_over
+from hiradix.integrations._weights import require_visible_weights
+from hiradix.integrations.vllm._digests import Digests
+from hiradix.integrations.vllm._doubt import Doubt, combined
 from hiradix.integrations.vllm._geometry import Geometry
 from hiradix.integrations.vllm._groups import groups_of
+from hiradix.integrations.vllm._hooks import (
+    announce_updates,
+    before_configuration_ends,
+    before_worker_call,
+)
 from hiradix.integrations.vllm._identical import Identical, find_identical
-from hiradix.integrations.vllm._messages import CopyReport, StepOrders
+from hiradix.integrations.vllm._identity import identifier
+from hiradix.integrations.vllm._messages import Answer, CopyReport, StepOrders
 from hiradix.integrations.vllm._metrics import Changes, Reporter, Series
 from hiradix.integrations.vllm._options import Options, parse_options
 from hiradix.integrations.vllm._scheduler import Scheduler
 from hiradix.integrations.vllm._setting import setting_of
-from hiradix.integrations.vllm._storage import before_weight_updates, for_these_weights
 from hiradix.integrations.vllm._support import require_supported
+from hiradix.integrations.vllm._warm_up import begin_warm_up, end_warm_up, weights_elsewhere
 from hiradix.integrations.vllm._worker import Worker
 
 logger = logging.getLogger("vllm.hiradix")  # vLLM prints only the loggers under its own name.
@@ -45,9 +55,24 @@ class _Orders(base.KVConnectorMetadata):  # type: ignore[misc]
 class _Reports(base.KVConnectorWorkerMetadata):  # type: ignore[misc]
     reports: list[CopyReport]
     stored: list[StorageResult]
+    answers: list[Answer]
 
     def aggregate(self, other: _Reports) -> _Reports:
-        return _Reports(self.reports + other.reports, self.stored + other.stored)
+        return _Reports(
+            self.reports + other.reports, self.stored + other.stored, self.answers + other.answers
+        )
+
+
+@dataclass
+class _Handshake(base.KVConnectorHandshakeMetadata):  # type: ignore[misc]
+    identical: Identical
+    digests: dict[int, str]
+    """Of the workers' weights, by rank."""
+
+
+def _cpu_groups() -> dict[str, Any]:
+    names = ("tp", "pcp", "pp", "dp") if parallel_state.model_parallel_is_initialized() else ()
+    return {name: getattr(parallel_state, f"get_{name}_group")().cpu_group for name in names}
 
 
 def _checked_options(config: Any, cache: Any = None) -> Options:
@@ -59,18 +84,33 @@ def _checked_options(config: Any, cache: Any = None) -> Options:
     )
 
 
-def _check_early(config: Any, verify: Any = VllmConfig._verify_kv_transfer_compat) -> None:
-    transfer = config.kv_transfer_config
-    ours = transfer and transfer.kv_connector == HiradixConnector.__name__ and config.model_config
+def _check_early(config: Any) -> None:
     # A program may still add the options. The connector's constructor checks them in any case.
-    if ours and "host_memory" in transfer.kv_connector_extra_config:
+    if "host_memory" in config.kv_transfer_config.kv_connector_extra_config:
         _checked_options(config)
-    verify(config)
+    layout, cache = envs.VLLM_KV_CACHE_LAYOUT, config.cache_config
+    if layout and cache.enable_extensible_kv_cache and not _is_block_compact(layout):
+        logger.warning(
+            "hiradix: the extensible KV cache is off, as vLLM has none for a connector with the "
+            "layout %s",
+            layout,
+        )
+        cache.enable_extensible_kv_cache = False
 
 
-# vLLM shows a connector its configuration only after the weights have loaded. But it imports the
-# connector while it builds that configuration, shortly before it calls this.
-VllmConfig._verify_kv_transfer_compat = _check_early
+def _is_block_compact(layout: str) -> bool:
+    """vLLM also takes older names, all of which are, and refuses a wrong one by itself."""
+    known = KVCacheLayout.__members__
+    return layout not in known or bool(known[layout].is_block_compact)
+
+
+before_configuration_ends(_check_early)
+before_worker_call(
+    "compile_or_warm_up_model",
+    lambda worker: begin_warm_up(worker, _checked_options(worker.vllm_config).host_memory),
+)
+# A data-parallel engine without requests runs only these, and calls no connector for them.
+before_worker_call("execute_dummy_batch", lambda _: get_kv_transfer_group().answer_peers())
 
 
 class HiradixConnector(base.KVConnectorBase_V1, base.SupportsHMA):  # type: ignore[misc]
@@ -78,7 +118,7 @@ class HiradixConnector(base.KVConnectorBase_V1, base.SupportsHMA):  # type: igno
 
     _scheduler: Scheduler
     _reporter: Reporter | None = None
-    _trace: TraceFile | None = None
+    _recorder: Recorder | None = None
     _worker: Worker | None = None
 
     def __init__(self, vllm_config: Any, role: Any, kv_cache_config: Any) -> None:
@@ -116,39 +156,46 @@ class HiradixConnector(base.KVConnectorBase_V1, base.SupportsHMA):  # type: igno
 
     def bind_kv_cache_manager(self, kv_cache_manager: Any) -> None:
         super().bind_kv_cache_manager(kv_cache_manager)
-        if (path := self._options.record) is not None:
-            replica = self._vllm_config.parallel_config.data_parallel_index
-            self._trace = TraceFile(for_replica(path, replica))
-        self._start_scheduler()
         reset = kv_cache_manager.reset_prefix_cache
 
         def reset_prefix_cache() -> Any:
             # Where vLLM zeroes new blocks, it does so before any connector can make it wait.
             if self._scheduler.copies.unpin() and self._kv_cache_config.needs_kv_cache_zeroing:
-                self._scheduler.planner.flush()
-            return reset()
+                self._scheduler.flush()
+            self.doubt_weights()
+            if was_reset := reset():
+                self._scheduler.drop_adapters()
+            return was_reset
 
-        # vLLM keeps its whole cache if any block is in use, and has no hook before it looks. A
-        # reset right after the last request would fail, or not, with the speed of a backup.
+        # vLLM tells a connector of a reset only if its caller asks for that. It also keeps its
+        # whole cache if any block is in use, so a reset right after the last request would fail,
+        # or not, with the speed of a backup.
         kv_cache_manager.reset_prefix_cache = reset_prefix_cache
+        announce_updates()
 
-    def set_xfer_handshake_metadata_pp_aware(self, metadata: dict[Any, Identical]) -> None:
+    def set_xfer_handshake_metadata_pp_aware(self, metadata: dict[Any, _Handshake]) -> None:
         """It comes before the first request. The scheduler has the first stage's layers."""
-        if (identical := metadata[0, 0]).sharers != self._identical.sharers:
-            self._use(identical)
-            self._start_scheduler()
+        self._use(metadata[0, 0].identical)
+        digests = {rank: ours for sent in metadata.values() for rank, ours in sent.digests.items()}
+        self._start_scheduler(Doubt(digests, self._vllm_config.parallel_config.world_size))
         logger.info("hiradix: %s", describe_room(self._scheduler.planner))
 
-    def _start_scheduler(self) -> None:
+    def doubt_weights(self) -> None:
+        self._scheduler.doubt.begin()
+
+    def load_adapter(self, lora_request: Any) -> None:
+        self._scheduler.load_adapter(lora_request)
+
+    def _start_scheduler(self, doubt: Doubt) -> None:
         config, manager = self._vllm_config, self._kv_cache_manager
-        workers = config.parallel_config.world_size
         drafts = config.num_speculative_tokens + config.num_lookahead_tokens
-        self._scheduler = Scheduler(self._geometry, self._options, manager, workers, drafts)
-        self._reporter = Reporter(self._scheduler.planner)
-        if self._trace is not None:
+        self._scheduler = Scheduler(self._geometry, self._options, manager, doubt, drafts)
+        self._reporter = Reporter(self._scheduler)
+        if (path := self._options.record) is not None:
+            trace = TraceFile(for_replica(path, config.parallel_config.data_parallel_index))
             setting = setting_of(config, self._kv_cache_config, self._geometry, self._options)
             size = self._geometry.layout.page_size
-            self._scheduler.planner.recorder = Recorder(self._trace, size, setting)
+            self._recorder = self._scheduler.planner.recorder = Recorder(trace, size, setting)
         # A load may complete a hit that some groups lack, but vLLM finds such hits only for Mamba,
         # and then takes all FULL blocks, which may leave nothing to load.
         manager.get_computed_blocks_for_connector = self._scheduler.local_hit
@@ -181,6 +228,7 @@ class HiradixConnector(base.KVConnectorBase_V1, base.SupportsHMA):  # type: igno
     def update_connector_output(self, connector_output: Any) -> None:
         if (theirs := connector_output.kv_connector_worker_meta) is not None:
             self._scheduler.retire(theirs.reports, theirs.stored)
+            self._scheduler.take_answers(theirs.answers)
 
     def request_finished_all_groups(self, request: Any, block_ids: Any) -> tuple[bool, None]:
         self._scheduler.finish(request)
@@ -193,7 +241,8 @@ class HiradixConnector(base.KVConnectorBase_V1, base.SupportsHMA):  # type: igno
         return self._scheduler.copies.pins_free_blocks()
 
     def reset_cache(self) -> bool:
-        self._scheduler.reset()
+        self._scheduler.flush()
+        self.doubt_weights()
         return True
 
     def take_events(self) -> list[Any]:
@@ -215,31 +264,37 @@ class HiradixConnector(base.KVConnectorBase_V1, base.SupportsHMA):  # type: igno
     # In a worker.
 
     def register_kv_caches(self, kv_caches: dict[str, torch.Tensor]) -> None:
-        parallel, options = self._vllm_config.parallel_config, self._options
-        group = None
-        if options.share and parallel_state.model_parallel_is_initialized():
-            self._use(find_identical(self._vllm_config, self._kv_cache_config))
-            group = parallel_state.get_tp_group().cpu_group
+        self._caches = kv_caches
+
+    def on_kv_cache_ready(self) -> None:
+        """This follows the warm-up under every kind of cache, so vLLM's worker is known by now."""
+        config, cache, options = self._vllm_config, self._kv_cache_config, self._options
+        parallel, models = config.parallel_config, end_warm_up()
+        if options.storage is not None:
+            require_visible_weights("vLLM", models(), weights_elsewhere(config))
+        groups = _cpu_groups()
+        if options.share and groups:
+            self._use(find_identical(config, cache, models()))
+        engine = [groups[name] for name in ("tp", "pcp", "pp") if groups]
         if (here := parallel.local_world_size) > 1:
             require_memory(
                 here * options.host_memory, f"host_memory for {here} workers", all_ranks=True
             )
-            if parallel_state.model_parallel_is_initialized():
-                parallel_state.get_tp_group().barrier()  # All have looked before any pins.
-                parallel_state.get_pcp_group().barrier()
-                parallel_state.get_pp_group().barrier()
-        started, blocks = time.perf_counter(), self._kv_cache_config.num_blocks
-        self._worker = Worker(self._geometry, options, kv_caches, blocks, parallel.rank, group)
+        rank = parallel.rank % parallel.world_size
+        self._digests = Digests(models, rank, groups.get("dp"))
+        # As a collective call, it also lets all look at the free memory before any pins some.
+        self._first_digests = dict(gather_over((rank, self._digests.first()), engine))
+        started, sharers = time.perf_counter(), groups.get("tp") if options.share else None
+        self._worker = Worker(
+            self._geometry, options, self._caches, cache.num_blocks, parallel.rank, sharers
+        )
         if options.storage is not None:
-            storage = for_these_weights(
-                options.storage.where, self._vllm_config, self._kv_cache_config
-            )
-            shard = Shard(
-                parallel.rank % parallel.world_size, parallel.world_size, self._identical.run
-            )
-            self._worker.attach_storage(storage, shard)
-            before_weight_updates(
-                partial(self._worker.turn_storage_off, "the weights were updated")
+            storage = options.storage.where
+            self._worker.attach_storage(
+                storage,
+                Shard(rank, parallel.world_size, self._identical.run),
+                identifier(config, self._caches, storage.model),
+                combined(self._first_digests),
             )
         logger.info(
             "hiradix: %s ready in %.2f s, with the %s copy engine and the canary set to %r",
@@ -249,11 +304,17 @@ class HiradixConnector(base.KVConnectorBase_V1, base.SupportsHMA):  # type: igno
             options.verify,
         )
 
-    def get_handshake_metadata(self) -> Identical:
-        return self._identical
+    def get_handshake_metadata(self) -> _Handshake:
+        return _Handshake(self._identical, self._first_digests)
+
+    def answer_peers(self) -> None:
+        self._digests.poll()
 
     def handle_preemptions(self, kv_connector_metadata: _Orders) -> None:
         """The one hook that comes before every forward."""
+        if question := kv_connector_metadata.batch.question:
+            self._digests.ask(question)
+        self._digests.poll()
         self._registered.before_forward(kv_connector_metadata.batch)
 
     def wait_for_save(self) -> None:
@@ -266,11 +327,12 @@ class HiradixConnector(base.KVConnectorBase_V1, base.SupportsHMA):  # type: igno
 
     def build_connector_worker_meta(self) -> _Reports | None:
         reports, stored = self._registered.take_reports(), self._registered.storage_results()
-        return _Reports(reports, stored) if reports or stored else None
+        answers = self._digests.take_answers()
+        return _Reports(reports, stored, answers) if reports or stored or answers else None
 
     def shutdown(self) -> None:
-        if self._trace is not None and (recorder := self._scheduler.planner.recorder):
-            recorder.close()
+        if self._recorder is not None:
+            self._recorder.close()
         if self._worker is not None:
             self._worker.close()
 

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+import uuid
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from vllm.v1.core.kv_cache_utils import resolve_block_hashes
@@ -46,6 +47,17 @@ class DeviceCache:
             self._taken, block = 0, self._pool.free_block_queue.fake_free_list_head
             for _ in range(min(self._cold, self._pool.get_num_free_blocks())):
                 yield (block := block.next_free_block).block_id
+
+    def forget(self, running: Iterable[Any]) -> None:
+        """Let no other request hit what the cache has, or what the `running` ones will add to it.
+
+        Unlike vLLM's reset this cannot be refused, and the requests keep their blocks.
+        """
+        self._pool.evict_blocks(set(range(self._pool.num_gpu_blocks)))
+        for request in running:
+            request.cache_salt = uuid.uuid4().hex
+            request.block_hashes.clear()
+            request.update_block_hashes()
 
     def _groups_of(self, component: int) -> list[int]:
         return sorted(set(map(self._bundles.geometry.group_of, self._bundles.members[component])))

@@ -23,8 +23,9 @@ class Events:
         self._request: Any = None
         self._events: list[Any] = []
 
-    def published(self, request: Any) -> None:
-        """Pages arrive only when a request publishes, and only it knows their hashes."""
+    def arrived(self, request: Any) -> None:
+        """Pages have arrived for this request, from its forward or from storage. Only it knows
+        their hashes."""
         self._request = request
         self._note_changes()
         self._request = None

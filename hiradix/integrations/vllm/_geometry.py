@@ -204,6 +204,8 @@ def _paged(cache: torch.Tensor, layer: Layer, run: int, blocks: int) -> torch.Te
         f"the KV cache of the layer {layer.name!r}, with dtype {cache.dtype}, shape "
         f"{tuple(cache.shape)} and strides {cache.stride()},"
     )
+    if (cache.dtype, layer.dtype) == (torch.uint8, torch.int8):
+        cache = cache.view(torch.int8)  # A state is raw bytes, which vLLM's allocators type apart.
     if cache.ndim != 4 or cache.dtype != layer.dtype or len(cache) % blocks:
         raise LayoutError(f"{what} is not {blocks} blocks of {layer.dtype}")
     view: torch.Tensor = cache.unflatten(0, (blocks, -1))

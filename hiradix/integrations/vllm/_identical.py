@@ -3,20 +3,20 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 from vllm.distributed import parallel_state
-from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorHandshakeMetadata
 from vllm.model_executor.layers.attention import Attention
 
 from hiradix._format import ALONE, Sharers
 from hiradix.integrations._identical import agree_on_sharers, best_run, head_replicas
-from hiradix.integrations._weights import all_modules
 
 
 @dataclass(frozen=True)
-class Identical(KVConnectorHandshakeMetadata):  # type: ignore[misc]
+class Identical:
     """The KV of these `layers` is the same on all the `sharers`, and all KV in each `run`."""
 
     sharers: Sharers = ALONE
@@ -24,7 +24,7 @@ class Identical(KVConnectorHandshakeMetadata):  # type: ignore[misc]
     run: int = 1
 
 
-def find_identical(config: Any, cache: Any) -> Identical:
+def find_identical(config: Any, cache: Any, models: Iterable[torch.nn.Module]) -> Identical:
     """A collective call of all workers."""
     parallel = config.parallel_config
     ranks = parallel.tensor_parallel_size
@@ -38,7 +38,7 @@ def find_identical(config: Any, cache: Any) -> Identical:
     }
     # Only latent KV and its like declare their shards.
     shards = {name: spec.max_tp_shards for name, spec in specs.items()}
-    by_heads = {} if all(shards.values()) else _head_replicas(config)
+    by_heads = {} if all(shards.values()) else _head_replicas(models)
     replicas = {n: max(1, ranks // s) if s else by_heads.get(n, 1) for n, s in shards.items()}
     run = best_run([(spec.page_size_bytes, replicas[name]) for name, spec in specs.items()])
     if parallel.pipeline_parallel_size > 1:
@@ -51,10 +51,6 @@ def find_identical(config: Any, cache: Any) -> Identical:
     return Identical(sharers, frozenset(layers), math.gcd(ranks, *replicas.values()))
 
 
-def _head_replicas(config: Any) -> dict[str, int]:
-    ours = config.compilation_config.static_forward_context
-    return {
-        layer.layer_name: count
-        for layer, count in head_replicas(all_modules(), Attention)
-        if ours.get(layer.layer_name) is layer
-    }
+def _head_replicas(models: Iterable[torch.nn.Module]) -> dict[str, int]:
+    modules = (module for model in models for module in model.modules())
+    return {layer.layer_name: count for layer, count in head_replicas(modules, Attention)}

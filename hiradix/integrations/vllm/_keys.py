@@ -7,6 +7,14 @@ from typing import Any
 import numpy as np
 
 from hiradix._keys import Key, Media, Namespace
+from hiradix.integrations.vllm._adapters import adapter_name
+
+
+class RequestKey(Key):
+    """A read from storage may outlive its `request`, whose block hashes its events still need."""
+
+    __slots__ = ("request",)
+    request: Any
 
 
 def cacheable(request: Any, lookahead: int) -> bool:
@@ -16,14 +24,14 @@ def cacheable(request: Any, lookahead: int) -> bool:
     return plain and bool(request.num_prompt_tokens >= lookahead)
 
 
-def key_for(request: Any, lookahead: int) -> Key:
-    lora = request.lora_request
-    # A server gives a new id to an adapter that is unloaded and loaded again.
-    adapter = lora and repr((lora.lora_int_id, lora.lora_name, lora.lora_path))
+def key_for(request: Any, lookahead: int) -> RequestKey:
+    adapter = request.lora_request and adapter_name(request.lora_request)
     media = [Media(item.mm_position.offset, item.identifier) for item in request.mm_features]
     # The public view of this int32 array would make a Python object of every token.
     tokens = np.array(request._all_token_ids, np.int64)
-    return Key(tokens, Namespace(request.cache_salt or None, adapter, media), lookahead)
+    key = RequestKey(tokens, Namespace(request.cache_salt or None, adapter, media), lookahead)
+    key.request = request
+    return key
 
 
 def catch_up(key: Key, request: Any) -> Key:

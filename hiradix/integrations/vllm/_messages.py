@@ -21,14 +21,23 @@ class CopyOrder(NamedTuple):
 class StepOrders(NamedTuple):
     """A step's orders. Its forward may overwrite the sources of the backups up to `fence`.
 
-    They were planned for an arena of so many `sharers`. After a `reset` the weights may be new.
+    The `storage` plans are for the KV of these `weights`, and fail without any. A `question` above
+    0 asks for a digest of the weights.
     """
 
     orders: tuple[CopyOrder, ...] = ()
     fence: int = 0
-    sharers: int = 1
     storage: tuple[StoragePlan, ...] = ()
-    reset: bool = False
+    weights: str | None = None
+    question: int = 0
+
+
+class Answer(NamedTuple):
+    """The `digest` of the weights that the worker of this `rank` had when the `question` came."""
+
+    question: int
+    rank: int
+    digest: str
 
 
 class CopyReport(NamedTuple):

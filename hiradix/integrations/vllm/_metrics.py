@@ -8,9 +8,11 @@ from typing import Any
 
 from vllm.distributed.kv_transfer.kv_connector.v1 import metrics
 
-from hiradix._planner.contract import Planner
 from hiradix._stats import Capacity, Stats, Usage
+from hiradix.integrations.vllm._scheduler import Scheduler
 from hiradix.metrics import _families
+
+_GAUGES = ("copies_in_flight", "storage_pending", "storage_on")
 
 
 @dataclass
@@ -39,26 +41,25 @@ class Changes(metrics.KVConnectorStats):  # type: ignore[misc]
         return Stats(**self.data["counts"])
 
     def capacity(self) -> Capacity:
-        host, copies = Usage(*self.data["host"]), self.data["copies_in_flight"]
-        return Capacity({}, host, copies, storage_pending=self.data["storage_pending"])
+        return Capacity({}, Usage(*self.data["host"]), **self.data["gauges"])
 
 
 class Reporter:
     """In the scheduler."""
 
-    def __init__(self, planner: Planner[Any]) -> None:
-        self._planner, self._stats = planner, vars(Stats())
+    def __init__(self, scheduler: Scheduler) -> None:
+        self._scheduler, self._stats = scheduler, vars(Stats())
         self._capacity: Capacity | None = None
 
     def changes(self) -> Changes | None:
-        stats, capacity = vars(self._planner.stats), self._planner.capacity()
+        stats, capacity = vars(self._scheduler.planner.stats), self._scheduler.capacity()
         if (stats, capacity) == (self._stats, self._capacity):
             return None
         before, self._stats, self._capacity = self._stats, dict(stats), capacity
         counts = {name: n - before[name] for name, n in stats.items() if n != before[name]}
         host = [capacity.host.total, capacity.host.free, capacity.host.evictable]
-        gauges = {name: getattr(capacity, name) for name in ("copies_in_flight", "storage_pending")}
-        return Changes({"counts": counts, "host": host, **gauges})
+        gauges = {name: getattr(capacity, name) for name in _GAUGES}
+        return Changes({"counts": counts, "host": host, "gauges": gauges})
 
 
 class Series(metrics.KVConnectorPromMetrics):  # type: ignore[misc]

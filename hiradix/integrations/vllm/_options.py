@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import logging
 import os
 from collections.abc import Mapping
 from dataclasses import fields
@@ -57,6 +56,7 @@ def _storage(given: object) -> StorageOptions:
     """A URL, or an object with the arguments of `Storage` and of `Patience`."""
     options: dict[str, Any] = dict(given) if isinstance(given, Mapping) else {"url": given}
     waits, places = ([field.name for field in fields(kind)] for kind in (Patience, Storage))
+    places.remove("shard")  # Each worker knows its own.
     if unknown := options.keys() - {*waits, *places}:
         raise InvalidArgumentError(
             f'"storage" has {sorted(unknown)}, but its options are {", ".join(places + waits)}'
@@ -64,8 +64,8 @@ def _storage(given: object) -> StorageOptions:
     patience = Patience(**{name: options.pop(name) for name in waits if name in options})
     where = Storage(**{"url": os.environ.get("HIRADIX_STORAGE"), "model": "-", **options})
     if "url" in options and where._password:
-        logging.getLogger("vllm.hiradix").warning(
-            'hiradix: vLLM logs its configuration. Leave "url" out, and set HIRADIX_STORAGE, to '
-            "keep the password from that log."
+        raise InvalidArgumentError(
+            "the storage's URL in kv_connector_extra_config has a password, and vLLM logs its "
+            'configuration. Change the password, leave "url" out, and set HIRADIX_STORAGE.'
         )
     return StorageOptions(where, patience)

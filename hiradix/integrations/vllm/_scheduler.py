@@ -5,37 +5,40 @@ from __future__ import annotations
 import logging
 import time
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, NamedTuple
 
 from hiradix._errors import CopyError, CorruptionError, HiradixError, InvariantError, Violation
-from hiradix._format import sharers_of
-from hiradix._keys import Key
+from hiradix._keys import Key, Namespace
 from hiradix._layout import FULL
 from hiradix._objects import span_pages
 from hiradix._planner.contract import Planner
 from hiradix._planner.owners.host_only import HostOnlyOwner
 from hiradix._planner.owners.loans import Loans
 from hiradix._planner.request import Request
+from hiradix._planner.storage.tier import StorageTier
 from hiradix._plans import merge_results
+from hiradix._stats import Capacity
 from hiradix._storage_plans import Reports, StoragePlan, StorageResult
 from hiradix._tree.node import Hints, Node
 from hiradix._tree.radix import Lookup
 from hiradix.integrations._queue import Patience, Queue
+from hiradix.integrations.vllm._adapters import Adapters, adapter_name
 from hiradix.integrations.vllm._bundles import Blocks, Bundles
 from hiradix.integrations.vllm._copies import Copies
 from hiradix.integrations.vllm._device_cache import DeviceCache
+from hiradix.integrations.vllm._doubt import Doubt
 from hiradix.integrations.vllm._events import Events
 from hiradix.integrations.vllm._geometry import Geometry
-from hiradix.integrations.vllm._keys import cacheable, catch_up, key_for
-from hiradix.integrations.vllm._messages import CopyReport, StepOrders
+from hiradix.integrations.vllm._keys import RequestKey, cacheable, catch_up, key_for
+from hiradix.integrations.vllm._messages import Answer, CopyReport, StepOrders
 from hiradix.integrations.vllm._options import Options
 from hiradix.integrations.vllm._room import Room
 from hiradix.integrations.vllm._sharing import Load, Sharing
 from hiradix.integrations.vllm._states import StateBlocks, States, steer
 
-logger = logging.getLogger("hiradix")
+logger = logging.getLogger("vllm.hiradix")
 
 
 @dataclass(eq=False)
@@ -70,8 +73,9 @@ class Scheduler:
     """`manager` is vLLM's `KVCacheManager`."""
 
     def __init__(
-        self, geometry: Geometry, options: Options, manager: Any, workers: int, drafts: int
+        self, geometry: Geometry, options: Options, manager: Any, doubt: Doubt, drafts: int
     ) -> None:
+        self.doubt, workers = doubt, doubt.workers
         self._verify, self._size = options.verify, geometry.layout.page_size
         self.copies = Copies(manager.block_pool, workers, self._size, canary=self._verify != "off")
         self._bundles, arena = Bundles(geometry), geometry.arena(options.host_memory)
@@ -84,7 +88,7 @@ class Scheduler:
             members=[len(members) for members in self._bundles.members],
             eviction=options.eviction,
         )
-        self._manager, self._sharers = manager, sharers_of(geometry.layout).ranks
+        self._manager = manager
         self._requests: dict[str, _Tracked] = {}
         self._restores: dict[int, _Restore] = {}
         self._room, self._sharing = Room(manager, drafts), Sharing(manager, self._size)
@@ -93,7 +97,12 @@ class Scheduler:
         self._loans: Loans[_Tracked] = Loans(self.planner, self._device.pages)
         self._lookahead: int = manager.block_pool.num_hash_lookahead_tokens
         self._storage_plans: list[StoragePlan] = []
-        self._storage_reports, self._was_reset = Reports(workers), False
+        self._storage_reports, self._adapters = Reports(workers), Adapters()
+        self._arrived: dict[str, Any] = {}
+        """All of vLLM's requests that have not ended, also those that are not cached."""
+        self._outdated: set[str] = set()
+        """Those of them that have KV of former weights."""
+        self._has_held_back = False
         patience = options.storage.patience if options.storage else Patience()
         self._queue = Queue(self.planner, patience)
         if options.storage:
@@ -108,19 +117,30 @@ class Scheduler:
         storage = self.planner.storage
         return bool(self.copies.in_flight or (storage and storage.pending))
 
-    def arrive(self, request: Any) -> None:
-        if not self._may_load(request):
-            return
-        self.planner.expect(key := self._track(request).key)
-        if self.planner.storage and _hints(request).store:
-            self._queue.arrive(
-                request.request_id, key, self.planner.longest_hit(key), time.monotonic()
-            )
+    def capacity(self) -> Capacity:
+        is_on = self.planner.storage and self.doubt.weights and not self.planner.stats.violations
+        return replace(self.planner.capacity(), storage_on=bool(is_on))
 
-    def reset(self) -> None:
+    def arrive(self, request: Any) -> None:
+        self._arrived[request.request_id] = request
+        if request.lora_request and request.lora_request.load_inplace:
+            self.load_adapter(request.lora_request)
+        if self._may_load(request):
+            self.planner.expect(self._track(request).key)
+            self._prefetch(request)
+
+    def flush(self) -> None:
         self.planner.flush()
         self._loans.forget()
-        self._was_reset = True
+
+    def load_adapter(self, lora_request: Any) -> None:
+        if self._adapters.load(lora_request):
+            self.planner.flush(Namespace(adapter=adapter_name(lora_request)))
+
+    def drop_adapters(self) -> None:
+        """vLLM's cache was reset, perhaps for an adapter's new weights, which no digest shows."""
+        for name in self._adapters.reset():
+            self.planner.flush(Namespace(adapter=name))
 
     def fetched(self, request: Any, external: int) -> int:
         """How many of the `external` tokens of its last match have come from storage."""
@@ -142,6 +162,8 @@ class Scheduler:
     def local_hit(self, request: Any, limit: int | None) -> tuple[Any, int, int, bool]:
         """vLLM's own hit: its blocks, its tokens, where FULL goes further, and whether it counts
         on a load for its windows."""
+        if self.doubt:
+            return self._manager.empty_kv_cache_blocks, 0, 0, False
         blocks, local, junction = self._manager.get_computed_blocks(request, limit)
         if junction and (external := self.host_hit(request, local - local % self._size)):
             hit = local - local % self._size + external
@@ -151,9 +173,13 @@ class Scheduler:
         return blocks, local, junction, False
 
     def match(self, request: Any, local: int) -> int | None:
-        """`host_hit`, or None while another request loads some of it or the GPU has no room."""
+        """`host_hit`, or None while the weights are in doubt, another request loads some of it,
+        or the GPU has no room."""
+        if self.doubt:
+            self._has_held_back = True
+            return None
         external = self.host_hit(request, local)
-        if cacheable(request, self._lookahead):
+        if self._is_cached(request):
             ours = self._track(request)
             ours.local, ours.fetched = local, self._queue.fetched(request.request_id)
             if external is not None:
@@ -170,7 +196,9 @@ class Scheduler:
         self._queue.leave(request.request_id)
         if not external:
             self._room.run(request)
-        if not cacheable(request, self._lookahead):
+        if request.lora_request:
+            self._adapters.use(request.lora_request)
+        if not self._is_cached(request):
             return
         ours = self._track(request)
         if external or ours.preemptions != request.num_preemptions:
@@ -216,10 +244,15 @@ class Scheduler:
             self.planner.storage.advance(())
         plans = tuple(map(self._bundles.for_workers, self._storage_plans))
         self._storage_plans.clear()
-        return StepOrders(*self.copies.take_orders(), self._sharers, plans, self._was_reset)
+        has_requests = output.total_num_scheduled_tokens or self._has_held_back
+        question, self._has_held_back = has_requests and self.doubt.question(), False
+        copies = self.copies.take_orders()
+        return StepOrders(*copies, plans, self.doubt.weights, int(question))
 
     def finish(self, request: Any) -> None:
         """vLLM is about to free the request's blocks."""
+        self._arrived.pop(request.request_id, None)
+        self._outdated.discard(request.request_id)
         self._room.leave(request)
         self._queue.leave(request.request_id)
         if ours := self._requests.pop(request.request_id, None):
@@ -238,15 +271,48 @@ class Scheduler:
         for of_one_copy in self.copies.complete(reports):
             violations += self._retire(of_one_copy)
         if self.planner.storage and (results := self._storage_reports.complete(stored)):
-            self.planner.storage.advance(results)
+            self._advance_storage(self.planner.storage, results)
         if violations and self._verify == "raise":
             raise CorruptionError(violations)
+
+    def take_answers(self, answers: Sequence[Answer]) -> None:
+        if self.doubt.take(answers):
+            logger.info("hiradix: the weights have changed, so nothing that was cached is served")
+            self.flush()
+            running = [r for r in self._arrived.values() if r.num_computed_tokens]
+            self._outdated.update(request.request_id for request in running)
+            self._device.forget(running)
+        for request in self._arrived.values() if answers else ():
+            if not request.num_computed_tokens and self._may_load(request):
+                self._prefetch(request)
+
+    def _advance_storage(self, storage: StorageTier, results: Sequence[StorageResult]) -> None:
+        if self.events is None:
+            storage.advance(results)
+            return
+        for result in results:
+            key = storage.fetches.key_read_by(result.id)
+            storage.advance([result])
+            if isinstance(key, RequestKey):
+                self.events.arrived(key.request)
+
+    def _prefetch(self, request: Any) -> None:
+        """While the weights are in doubt, it waits for the workers' answers."""
+        if self.planner.storage and _hints(request).store and not self.doubt:
+            key = self._track(request).key
+            limit = self.planner.longest_hit(key)
+            self._queue.arrive(request.request_id, key, limit, time.monotonic())
+
+    def _is_cached(self, request: Any) -> bool:
+        lora = request.lora_request
+        stale = request.request_id in self._outdated or (lora and self._adapters.is_stale(lora))
+        return cacheable(request, self._lookahead) and not stale
 
     def _may_load(self, request: Any) -> bool:
         # A parked request is asked about only after a failed load. vLLM still reserves its whole
         # prompt then, and would hold a second load against that reservation for ever.
         barred = request.skip_reading_external_kv or self._room.is_parked(request)
-        return cacheable(request, self._lookahead) and not barred
+        return self._is_cached(request) and not barred
 
     def _track(self, request: Any) -> _Tracked:
         if (ours := self._requests.get(request.request_id)) is None:
@@ -302,7 +368,7 @@ class Scheduler:
         if pages := self.planner.owner.computed(life, end, blocks.read):
             self.planner.publish(life, pages)
             if self.events is not None:
-                self.events.published(ours.theirs)
+                self.events.arrived(ours.theirs)
         self._back_up(ours, blocks, end)
 
     def _reclaim(self) -> None:

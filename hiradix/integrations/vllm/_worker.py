@@ -2,18 +2,18 @@
 
 from __future__ import annotations
 
+import logging
 import time
 from collections import deque
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
 from functools import partial
 
 import numpy as np
 import torch
 import torch.distributed as dist
 
-from hiradix._errors import UnsupportedError, Violation
-from hiradix._format import sharers_of
+from hiradix._errors import Violation
 from hiradix._native import upload
 from hiradix._plans import CopyResult
 from hiradix._storage.config import Storage
@@ -24,13 +24,14 @@ from hiradix._transfer.cuda_engine import CudaEngine, Tuning
 from hiradix._transfer.executor import gpu_problems
 from hiradix._transfer.shared_arena import start_executor
 from hiradix._verify.canary import Canary, Heads
+from hiradix.integrations._identity import Identity, announce
 from hiradix.integrations.vllm._geometry import Geometry
 from hiradix.integrations.vllm._messages import CopyOrder, CopyReport, StepOrders
 from hiradix.integrations.vllm._options import Options
 
-# vLLM has filled the GPU before a connector starts, but for 512 MiB that torch may still take.
-# These stages take 240 MiB.
-_TUNING = Tuning(stage_bytes=80 << 20, stages=2)
+logger = logging.getLogger("vllm.hiradix")
+
+TUNING = Tuning(stage_bytes=80 << 20, stages=2)  # No forward waits for a load, so they are small.
 
 
 @dataclass
@@ -58,11 +59,10 @@ class Worker:
         pools = geometry.pools(caches, blocks)
         engine = None
         if pools.device.type == "cuda" and not gpu_problems(pools.device):
-            engine = partial(CudaEngine, tuning=_TUNING)
+            engine = partial(CudaEngine, tuning=TUNING)
         self.executor = start_executor(
             pools, geometry.arena(options.host_memory), group, engine=engine
         )
-        self._sharers = sharers_of(pools.layout).ranks
         self._canary = None if options.verify == "off" else Canary(pools, rank)
         self._last_backups = np.zeros((len(pools.pages), blocks), np.int64)
         """With the canary on, the last backup to read each component's tag of each block."""
@@ -71,16 +71,21 @@ class Worker:
         self._reports: list[CopyReport] = []
         self._pack = options.pack
         self.storage: StorageExecutor | None = None
+        self._identity_of: Callable[[str], Identity]
+        self._weights: str | None = None
+        """Those for which storage was last on."""
+        self._found_damage = False
 
-    def attach_storage(self, storage: Storage, shard: Shard) -> None:
+    def attach_storage(
+        self, storage: Storage, shard: Shard, identity_of: Callable[[str], Identity], weights: str
+    ) -> None:
+        """`identity_of` takes a digest of the engine's weights, which is `weights` for now."""
+        storage, self._identity_of = replace(storage, model=identity_of(weights).name), identity_of
         layout, host = self.executor.memory.pools.layout, self.executor.memory.host
         arena = host.bytes.numpy(), host.shape.plane_bytes
         self.storage = StorageExecutor(storage, layout, *arena, shard, pack=self._pack)
         self.storage.warn_of_problems()
-
-    def turn_storage_off(self, reason: str) -> None:
-        if self.storage is not None:
-            self.storage.turn_off(reason)
+        self._store_for(weights)
 
     def storage_results(self) -> list[StorageResult]:
         return [r for lane in LANES for r in self.storage.finished(lane)] if self.storage else []
@@ -97,13 +102,7 @@ class Worker:
 
     def before_forward(self, batch: StepOrders) -> None:
         """Restores start now, so that they run beside this forward and not after it."""
-        if batch.sharers != self._sharers:
-            raise UnsupportedError(
-                "vLLM has not told its scheduler that the workers share a host tier: add "
-                '"share": false to kv_connector_extra_config'
-            )
-        if batch.reset:
-            self.turn_storage_off("the connector was reset, so the weights may be new")
+        self._store_for(batch.weights)
         for plan in batch.storage:
             assert self.storage is not None
             self.storage.submit(plan)
@@ -140,14 +139,26 @@ class Worker:
             restored = self._restored.popleft()
             self._reports.append(report := CopyReport(restored.result, tuple(restored.violations)))
             loads[restored.request] = not report.failed
-            if report.violations:
-                self.turn_storage_off(FOUND_DAMAGE)
+            if report.violations and self.storage is not None:
+                self._found_damage = True
+                self.storage.turn_off(FOUND_DAMAGE)
         return loads
 
     def take_reports(self) -> list[CopyReport]:
         """The backups that have ended, and the restores that `finished_loads` has returned."""
         reports, self._reports = self._reports, []
         return [*map(CopyReport, self.executor.finished("backup")), *reports]
+
+    def _store_for(self, weights: str | None) -> None:
+        if self.storage is None or self._found_damage:
+            return
+        if weights is None:
+            self.storage.turn_off(None)
+        elif weights != self._weights or not self.storage.is_on:
+            self.storage.rename((identity := self._identity_of(weights)).name)
+            if weights != self._weights:
+                announce(identity, self.storage, logger)
+            self._weights = weights
 
     def _back_up(self, order: CopyOrder) -> None:
         if self._canary is not None:

@@ -1,5 +1,6 @@
 """The worker's half of the vLLM connector, on tensors in vLLM's layouts. It needs no vLLM."""
 
+import os
 import pickle
 import subprocess
 import sys
@@ -18,7 +19,7 @@ from hiradix._verify.canary import page_heads
 from hiradix.integrations.vllm._geometry import Geometry, Group, Layer
 from hiradix.integrations.vllm._messages import CopyOrder, StepOrders
 from hiradix.integrations.vllm._options import Options
-from hiradix.integrations.vllm._worker import Worker
+from hiradix.integrations.vllm._worker import TUNING, Worker
 
 BLOCKS, HEADS, TOKENS, WIDTH, PAGES = 64, 4, 16, 256, 8
 NAMES = [[f"model.layers.{i}.attn" for i in pair] for pair in ((0, 3), (1, 4), (2, 5))]
@@ -225,3 +226,25 @@ def test_the_workers_half_loads_no_vllm():
     loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()
     assert "hiradix._transfer.executor" in loaded
     assert "vllm" not in loaded
+
+
+@pytest.mark.gpu
+def test_a_worker_takes_no_more_gpu_memory_than_is_set_aside_for_it():
+    """Other tests on the same GPU would move its free memory, so only this process counts."""
+    pynvml = pytest.importorskip("pynvml")
+
+    def used():
+        torch.cuda.synchronize()
+        torch.cuda.empty_cache()
+        gpu = pynvml.nvmlDeviceGetHandleByIndex(0)
+        processes = pynvml.nvmlDeviceGetComputeRunningProcesses(gpu)
+        return next(p.usedGpuMemory for p in processes if p.pid == os.getpid())
+
+    pynvml.nvmlInit()
+    with Halves("cuda") as halves:
+        halves.forward()
+        before, options = used(), Options(8 << 30, pack=True)
+        worker = Worker(halves.geometry, options, halves.caches, BLOCKS)
+        taken = used() - before
+        worker.close()
+    assert 240 << 20 <= taken <= TUNING.gpu_bytes(options.host_memory)

@@ -1,5 +1,6 @@
 """A platform plug-in with which vLLM's official wheel runs on an x86 CPU without Triton."""
 
+import gc
 import os
 from unittest import mock
 
@@ -45,6 +46,17 @@ def __getattr__(name):
 
 class Tools:
     """Methods that vLLM adds to its workers."""
+
+    def init_worker_extension(self):
+        """A GPU's worker hides its objects from the garbage collector as its warm-up ends."""
+        warm_up = self.compile_or_warm_up_model
+        self.compile_or_warm_up_model = lambda: (warm_up(), gc.freeze())[0]
+
+    def add_to_weight(self, suffix, amount):
+        """As a trainer's extension writes weights, with no call that vLLM knows."""
+        for name, weight in self.get_model().named_parameters():
+            if name.endswith(suffix):
+                weight.data += amount
 
     def damage_host_tier(self):
         from vllm.distributed.kv_transfer import get_kv_transfer_group

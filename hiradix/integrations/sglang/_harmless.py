@@ -1,0 +1,156 @@
+"""The options of SGLang that do not change KV, beyond the rounding that any other batch brings too.
+
+Every other option, and every one that a later release adds, is part of the identity of KV.
+"""
+
+# What these decide shows in the weights, the model's configuration or the layout, which the
+# identity has as they turn out. The others are about sizes, scheduling, sampling, the network and
+# reporting. Requests with an adapter are not stored. The order is SGLang's.
+OPTIONS = """
+    model_path tokenizer_path tokenizer_mode tokenizer_backend tokenizer_worker_num
+    detokenizer_worker_num skip_tokenizer_init load_format model_loader_extra_config context_length
+    revision json_model_override_args enable_fp32_lm_head modelopt_checkpoint_restore_path
+    modelopt_checkpoint_save_path modelopt_export_path mem_fraction_static max_running_requests
+    max_queued_requests max_total_tokens chunked_prefill_size prefill_decode_interval
+    enable_dynamic_chunking max_prefill_tokens prefill_max_requests schedule_policy
+    enable_priority_scheduling disable_priority_preemption default_priority_value
+    abort_on_priority_when_disabled schedule_low_priority_values_first
+    priority_scheduling_preemption_threshold retraction_policy schedule_conservativeness
+    swa_full_tokens_ratio radix_eviction_policy radix_eviction_policy_config disable_radix_cache
+    disable_chunked_prefix_cache disable_overlap_schedule num_continuous_decode_steps
+    scheduler_recv_interval enable_mixed_chunk nccl_port dist_timeout dist_init_addr
+    gated_launch_port nnodes node_rank pp_max_micro_batch_size pp_async_batch_depth dp_size
+    load_balance_method enable_dp_attention_local_control_broadcast enable_dp_lm_head
+    enable_tp_lm_head_all_to_all enable_p2p_check base_gpu_id gpu_id_step random_seed
+    mlx_enable_sampling watchdog_timeout soft_watchdog_timeout sleep_on_idle use_ray
+    custom_sigquit_handler numa_node gc_threshold host port fastapi_root_path grpc_mode grpc_port
+    grpc_worker_threads sidecar sidecar_args skip_server_warmup warmups enable_http2
+    http2_max_concurrent_streams http2_initial_connection_window_size ssl_keyfile ssl_certfile
+    ssl_ca_certs ssl_keyfile_password enable_ssl_refresh api_key admin_api_key served_model_name
+    weight_version chat_template trust_request_chat_template hf_chat_template_name
+    completion_template file_storage_path enable_cache_report return_input_ids return_output_ids
+    reasoning_parser default_chat_template_kwargs strip_thinking_cache enable_strict_thinking
+    tool_call_parser tool_server sampling_defaults asr_max_buffer_seconds
+    asr_max_concurrent_sessions preferred_sampling_params allow_auto_truncate stream_interval
+    batch_notify_size stream_response_default_include_usage incremental_streaming_output
+    enable_streaming_session enable_session_radix_cache log_level log_level_http log_requests
+    log_requests_level log_requests_format log_requests_target uvicorn_access_log_exclude_prefixes
+    crash_dump_folder enable_metrics enable_mfu_metrics enable_metrics_for_all_schedulers
+    load_snapshot_publish_interval tokenizer_metrics_custom_labels_header
+    tokenizer_metrics_allowed_custom_labels extra_metric_labels bucket_time_to_first_token
+    bucket_inter_token_latency bucket_e2e_request_latency prompt_tokens_buckets
+    generation_tokens_buckets gc_warning_threshold_secs decode_log_interval
+    enable_request_time_stats_logging kv_events_config load_publish_endpoint
+    enable_forward_pass_metrics forward_pass_metrics_worker_id forward_pass_metrics_ipc_name
+    enable_trace trace_modules otlp_traces_endpoint export_metrics_to_file
+    export_metrics_to_file_dir stat_loggers constrained_json_whitespace_pattern
+    constrained_json_disable_any_whitespace constrained_json_max_whitespace_cnt sampling_backend
+    grammar_backend radix_cache_backend disable_flashinfer_autotune flashinfer_autotune_skip_ops
+    cuda_graph_config cuda_graph_backend_decode cuda_graph_backend_prefill cuda_graph_max_bs_decode
+    cuda_graph_max_bs_prefill cuda_graph_bs_decode cuda_graph_bs_prefill
+    cuda_graph_prefill_max_context disable_prefill_cuda_graph disable_decode_cuda_graph
+    disable_cuda_graph disable_cuda_graph_padding enable_profile_cuda_graph enable_cudagraph_gc
+    debug_cuda_graph enable_layerwise_nvtx_marker enable_nccl_nvls enable_symm_mem
+    triton_attention_num_kv_splits triton_attention_split_tile_size enable_fused_moe_sum_all_reduce
+    disable_custom_all_reduce enable_mscclpp enable_torch_symm_mem pre_warm_nccl
+    enforce_disable_flashinfer_allreduce_fusion flashinfer_allreduce_fusion_backend
+    enable_aiter_allreduce_fusion enable_torch_compile enable_torch_compile_debug_mode
+    torch_compile_max_bs speculative_draft_model_path speculative_draft_model_revision
+    speculative_draft_load_format speculative_dspark_sps_table_path
+    speculative_dspark_confidence_sts_path speculative_dspark_align_verify_tokens_to_graph_tier
+    speculative_accept_threshold_single speculative_accept_threshold_acc
+    speculative_use_rejection_sampling speculative_token_map
+    _speculative_draft_quantization_explicitly_set speculative_adaptive speculative_adaptive_config
+    decoupled_spec_bind_endpoint decoupled_spec_connect_endpoints decoupled_spec_rank spec_trace_dir
+    speculative_ngram_min_bfs_breadth speculative_ngram_max_bfs_breadth speculative_ngram_match_type
+    speculative_ngram_max_trie_depth speculative_ngram_capacity
+    speculative_ngram_external_corpus_path speculative_ngram_external_sam_budget
+    speculative_ngram_external_corpus_max_tokens eplb_algorithm eplb_rebalance_num_iterations
+    eplb_rebalance_layers_per_chunk eplb_min_rebalancing_utilization_threshold
+    expert_distribution_recorder_mode expert_distribution_recorder_buffer_size
+    expert_balancedness_report_mode deepep_config enable_elastic_expert_backup mooncake_ib_device
+    ep_join_rank_offset elastic_ep_initial_size max_ep_size elastic_ep_scale_timeout
+    max_mamba_cache_size mamba_max_states_per_path mamba_full_memory_ratio mamba_track_interval
+    int8_mamba_ckpt_size enable_hierarchical_cache hicache_host_memory_mode hicache_ratio
+    hicache_size hicache_write_policy hicache_io_backend hicache_mem_layout hicache_storage_backend
+    hicache_storage_prefetch_policy hicache_storage_backend_extra_config
+    hicache_storage_prefetch_retry_poll_interval hicache_storage_prefetch_retry_max_attempts
+    enable_unified_cache_external_linker unified_cache_external_linker_backend
+    enable_broadcast_mm_inputs_process mm_processor_worker_num mm_io_worker_num
+    allowed_media_domains media_url_max_file_size_mb mm_preprocess_cache_size_mb
+    limit_mm_data_per_request mm_global_cache_backend mm_feature_transport enable_lora
+    enable_lora_overlap_loading max_lora_rank lora_target_modules lora_paths max_host_loras
+    max_device_loras device_lora_eviction_policy lora_backend max_lora_chunk_size
+    experts_shared_outer_loras lora_use_virtual_experts lora_strict_loading
+    lora_drain_wait_threshold enable_two_batch_overlap enable_single_batch_overlap
+    tbo_token_distribution_threshold cpu_offload_gb offload_prefetch_step enable_lmcache
+    lmcache_config_file enable_flexkv flexkv_config_file kt_cpuinfer kt_threadpool_count
+    disaggregation_mode disaggregation_transfer_backend disaggregation_bootstrap_port
+    disaggregation_ib_device disaggregation_decode_enable_radix_cache
+    disaggregation_decode_enable_offload_kvcache disaggregation_decode_retraction_backup
+    num_reserved_decode_tokens disaggregation_decode_extra_slots
+    disaggregation_decode_polling_interval optimistic_prefill_attempts encoder_transfer_backend
+    encoder_urls encoder_bootstrap_port encoder_register_urls enable_adaptive_dispatch_to_encoder
+    startup_weight_load_mode custom_weight_loader weight_loader_disable_mmap
+    weight_loader_prefetch_checkpoints weight_loader_prefetch_num_threads
+    weight_loader_drop_cache_after_load remote_instance_weight_loader_seed_instance_ip
+    remote_instance_weight_loader_seed_instance_service_port
+    remote_instance_weight_loader_send_weights_group_ports remote_instance_weight_loader_backend
+    remote_instance_weight_loader_start_seed_via_transfer_engine engine_info_bootstrap_port
+    modelexpress_config download_dir model_checksum delete_ckpt_after_loading decrypted_config_file
+    decrypted_draft_config_file checkpoint_engine_wait_weights_before_ready enable_prefill_delayer
+    prefill_delayer_max_delay_passes prefill_delayer_token_usage_low_watermark
+    prefill_delayer_forward_passes_buckets prefill_delayer_wait_seconds_buckets
+    prefill_delayer_queue_min_ratio prefill_delayer_max_delay_ms min_free_slots_delay kv_canary
+    kv_canary_real_data kv_canary_sweep_interval enable_dynamic_batch_tokenizer
+    dynamic_batch_tokenizer_batch_size dynamic_batch_tokenizer_batch_timeout
+    enable_tokenizer_batch_encode disable_tokenizer_batch_decode debug_tensor_dump_output_folder
+    debug_tensor_dump_layers enable_memory_saver enable_weights_cpu_backup
+    enable_draft_weights_cpu_backup enable_custom_logit_processor enable_return_hidden_states
+    return_hidden_states_mode enable_return_routed_experts enable_return_indexer_topk
+    sampling_mask_max_tokens weight_cache_mode weight_cache_socket weight_cache_timeout
+    msprobe_dump_config ple_offload_dir disaggregation_enable_kv_checksum enable_pd_role_switch
+    speculative_domino_candidate_pool_size cuda_graph_max_seq_len_prefill otlp_service_name
+    _radix_eviction_policy_explicitly_set hicache_host_memory_fraction enable_linker_mla_dedup
+    _swa_full_tokens_ratio_explicitly_set swa_prefix_tails enable_response_store
+    disaggregation_decode_host_receive_threshold disaggregation_decode_allocation_policy
+    speculative_use_block_verification disable_aiter_allreduce_fusion_in_prefill
+    disable_aiter_allreduce_fusion_in_decode enable_watermark watermark_config watermark_key
+    watermark_key_b watermark_context_window watermark_mixing_probability watermark_max_probability
+    watermark_default_enabled watermark_enforce_all grpc_response_timeout_secs
+    paged_experts_num_resident enable_http_worker_reuseport prefill_decode_interval_min_bs
+    unified_cache_external_linker_config enable_return_aux_hidden_states
+    return_aux_hidden_state_layer_ids hicache_storage_key_scheme hicache_storage_head_partition
+    hicache_storage_layer_partition enable_prefill_weight_versions paged_experts_enable_disk
+    disable_normalize_embedding log_schedule_decisions speculative_dspark_lm_head_dtype
+    media_url_timeout allow_local_media_files layernorm_sp_min_tokens paged_experts_host_memory_gb
+    _max_running_requests_explicitly_set hybrid_cache_checkpoints_level
+    disaggregation_max_top_logprobs_num shortest_prefill_aging_factor
+    decode_state_free_radix_default gc_freeze_on_idle_secs elastic_ep_retiree_lifecycle
+    elastic_ep_reuse_cuda_graph weight_cache_transport uniboost_gamma enable_uniboost_gamma_ada
+    watermark_algorithm watermark_keys watermark_ngram_len watermark_num_candidates
+    watermark_context_history_size watermark_skip_first_ngram_calls cuda_graph_persistence
+    cuda_graph_persistence_config inkling2_tool_call_author_name_mode
+    disaggregation_decode_first_token_stream allow_private_media_hosts
+    _moe_runner_backend_explicitly_set _speculative_moe_runner_backend_explicitly_set
+    prefill_delayer_mode prefill_delayer_fill_ratio prefill_delayer_stall_ticks
+    prefill_delayer_ttft_ticks prefill_delayer_kv_high_watermark disable_mamba_decode_tracking
+    allowed_local_media_paths disaggregation_decode_radix_cache_prompt_only
+    checkpoint_prepare_on_startup lm_head_vp_size max_running_requests_cap
+"""
+
+# Patterns of the environment variables that SGLang reads. A variable counts only if it is set.
+VARIABLES = """
+    *_DIR *_PORT *_IP *_API_KEY *TIMEOUT* *HF_* SGLANG_LOG_* SGLANG_TRACE_*
+    SGLANG_OTLP_* SGLANG_PROFILE_* SGLANG_ENABLE_NVTX_* SGLANG_ENABLE_METRICS_* SGLANG_*COREDUMP*
+    SGLANG_PYSPY_* SGLANG_*_CHECK SGLANG_*_CHECK_DURING_* SGLANG_TEST_RETRACT* SGLANG_IS_IN_CI*
+    SGLANG_HICACHE_* SGLANG_HUGEPAGE_* MOONCAKE_* SGLANG_DISAGGREGATION_* SGLANG_KV_CANARY_*
+    SGLANG_JIT_* SGLANG_*NUMA_BIND* SGLANG_SET_CPU_AFFINITY SGLANG_ZMQ_* SGLANG_RAY_*
+    SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE SGLANG_IS_FIRST_RANK_ON_NODE
+    SGLANG_BLOCK_NONZERO_RANK_CHILDREN SGLANG_ONE_VISIBLE_DEVICE_PER_PROCESS SGLANG_USE_MODELSCOPE
+    SGLANG_ALLOW_OVERWRITE_LONGER_CONTEXT_LEN SGLANG_UNIFIED_RADIX_TREE_CORE_BACKEND
+    SGLANG_*NEW_TOKEN* SGLANG_*_CACHE_SIZE_MB SGLANG_MM_FEATURE_CACHE_MB SGLANG_*_WORKSPACE_*
+    SGLANG_SYMM_MEM_PREALLOC_GB_SIZE SGLANG_ENABLE_TORCH_COMPILE
+    SGLANG_CHUNKED_PREFIX_CACHE_THRESHOLD SGLANG_ENABLE_HEALTH_ENDPOINT_GENERATION SGLANG_RUST_*
+    SGLANG_WEIGHT_CACHE_*
+"""

@@ -1,0 +1,64 @@
+"""What the scheduler knows of its workers' weights.
+
+    sure ── a reset or an update ──▶ in doubt ── a step with requests ──▶ asked
+      ▲                                                                     │
+      └────────────────── every worker has sent its digest ─────────────────┘
+
+The question waits for a request, because a reset may come before the new weights do.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+
+from hiradix.integrations._weights import digest
+from hiradix.integrations.vllm._messages import Answer
+
+
+def combined(digests: Mapping[int, str]) -> str:
+    """One digest for the engine's weights, from that of each worker by its rank."""
+    return digest(sorted(digests.items())).hex()
+
+
+class Doubt:
+    """`digests` are those of start-up, from each of the `workers`."""
+
+    def __init__(self, digests: Mapping[int, str], workers: int) -> None:
+        self._weights, self.workers = combined(digests), workers
+        self._raised, self._questions = False, 0
+        self._open: dict[int, dict[int, str]] = {}
+        """The answers so far to each question that some worker has yet to answer."""
+
+    def __bool__(self) -> bool:
+        return self._raised or self.is_asking
+
+    @property
+    def is_asking(self) -> bool:
+        return bool(self._open)
+
+    @property
+    def weights(self) -> str | None:
+        """Those that have computed all that is cached, or None if the latest forwards may have had
+        others."""
+        return None if self._open else self._weights
+
+    def begin(self) -> None:
+        self._raised = True
+
+    def question(self) -> int:
+        """For a step with requests: the number of a question for the workers, or 0 for none."""
+        if not self._raised:
+            return 0
+        self._raised, self._questions = False, self._questions + 1
+        self._open[self._questions] = {}
+        return self._questions
+
+    def take(self, answers: Iterable[Answer]) -> bool:
+        """Returns whether they show that the weights have changed."""
+        changed = False
+        for question, rank, ours in answers:
+            self._open[question][rank] = ours
+            if len(self._open[question]) == self.workers:
+                before, self._weights = self._weights, combined(self._open.pop(question))
+                changed |= self._weights != before
+        return changed

@@ -1,0 +1,74 @@
+"""Where the connector reaches into vLLM, for what vLLM does not tell a connector.
+
+Each hook looks up whether its engine has this connector, and does nothing for another.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+from vllm.config import VllmConfig
+from vllm.v1.worker.worker_base import WorkerWrapperBase
+
+from hiradix.integrations._patching import call_before
+
+NAME = "HiradixConnector"
+
+# vLLM's own calls of its workers that only read the weights. A readiness probe makes the first.
+_READING = (
+    "has_incomplete_weight_update",
+    "compute_weight_checksums",
+    "get_model_inspection",
+    "synchronize_device",
+)
+
+
+def is_ours(config: Any) -> bool:
+    transfer = config.kv_transfer_config
+    return bool(transfer and transfer.kv_connector == NAME and config.model_config)
+
+
+def before_configuration_ends(hook: Callable[[Any], object]) -> None:
+    """vLLM shows a connector its configuration only after the weights have loaded. But it imports
+    the connector while it builds that configuration, shortly before it calls this."""
+    call_before(VllmConfig, "_verify_kv_transfer_compat", lambda c: is_ours(c) and hook(c))
+
+
+def before_worker_call(name: str, hook: Callable[[Any], None]) -> None:
+    """`hook` gets vLLM's worker before an executor calls that method of it.
+
+    The worker's class is only known later, but every executor calls it through this wrapper.
+    """
+
+    def call(wrapper: Any) -> Any:
+        if is_ours(wrapper.vllm_config):
+            hook(wrapper.worker)
+        return getattr(wrapper.worker, name)()
+
+    setattr(WorkerWrapperBase, name, call)
+
+
+@functools.cache
+def announce_updates() -> None:
+    """Every update from outside the engine's process is a call of all workers, whether it is
+    vLLM's own, an extension's method or a function. Nothing shows which of them write weights."""
+    from vllm.v1.engine.core import EngineCore
+
+    def before_call(core: Any, method: object, *_: Any, **__: Any) -> None:
+        if method not in _READING and (connector := _connector_of(core)):
+            connector.doubt_weights()
+
+    def before_adapter(core: Any, lora_request: Any) -> None:
+        if connector := _connector_of(core):
+            connector.load_adapter(lora_request)
+
+    call_before(EngineCore, "collective_rpc", before_call)
+    call_before(EngineCore, "add_lora", before_adapter)
+
+
+def _connector_of(core: Any) -> Any:
+    """An engine calls its workers before it has a scheduler."""
+    started = hasattr(core, "scheduler")
+    return core.scheduler.connector if started and is_ours(core.vllm_config) else None

@@ -1,0 +1,60 @@
+"""Takes from vLLM's worker, as it warms up, what the connector will need after that.
+
+vLLM shows a connector neither its worker nor its model. And by default it gives its KV cache all
+the GPU memory that is free after the warm-up, and only then makes the connector.
+"""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+
+from hiradix.integrations._weights import weights_of
+from hiradix.integrations.vllm._worker import TUNING
+
+
+class _WarmUp(NamedTuple):
+    worker: weakref.ref[Any]
+    set_aside: torch.Tensor
+
+
+_begun: list[_WarmUp] = []
+
+
+def begin_warm_up(worker: Any, host_memory: int) -> None:
+    size = TUNING.gpu_bytes(host_memory) if worker.device.type == "cuda" else 0
+    set_aside = torch.empty(size, dtype=torch.uint8, device=worker.device)
+    _begun[:] = [_WarmUp(weakref.ref(worker), set_aside)]
+
+
+def end_warm_up() -> Callable[[], list[torch.nn.Module]]:
+    """Frees the memory, and returns a function that gives the worker's present model and draft."""
+    if not _begun:
+        return list
+    worker = _begun.pop().worker
+    torch.cuda.empty_cache()
+    return partial(_models, worker)
+
+
+def weights_elsewhere(config: Any) -> list[str]:
+    """The options that are set and keep some weights where a digest of the model misses them."""
+    engram = config.engram_config
+    options = {
+        "--offload-group-size": config.offload_config.prefetch.offload_group_size,
+        "engram_config's disk_offload": engram and engram.disk_offload,
+        "engram_config's peer_group_size": engram and engram.peer_group_size,
+    }
+    return [name for name, is_set in options.items() if is_set]
+
+
+def _models(worker: weakref.ref[Any]) -> list[torch.nn.Module]:
+    """None at all, unless they show all of the weights."""
+    theirs: Any = worker()
+    model, draft = theirs.get_model(), theirs.get_draft_model()
+    if model is None or not weights_of(model) or weights_elsewhere(theirs.vllm_config):
+        return []
+    return [model] if draft is None else [model, draft]
