@@ -3,7 +3,7 @@ import torch
 
 from hiradix._transfer.executor import gpu_problems
 
-pytest.register_assert_rewrite("support", "recurrent")
+pytest.register_assert_rewrite("default_sizes", "support", "recurrent")
 
 
 def pytest_addoption(parser):

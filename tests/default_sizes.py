@@ -81,17 +81,13 @@ def require_every_tier_is_right(kind, folder, start):
     save_model(kind, folder / "model", seed=0)
     with start() as server:
         cold, device = server.ask(prompt), server.ask(prompt)
+        assert cold[:3] == (0, 0, 0) and (hit := device.device) > PROMPT - 1024
         server.evict()
-        host = server.ask(prompt)
+        assert server.ask(prompt) == (0, hit, 0, device.logprobs)
     with start() as server:
-        stored = server.ask(prompt)
+        assert server.ask(prompt) == (0, 0, hit, device.logprobs)
     save_model(kind, folder / "model", seed=1)
     with start() as server:
         other, again = server.ask(prompt), server.ask(prompt)
-    print(kind, cold, device, host, stored, other, again, sep="\n")
-
-    assert (hit := device.device) > PROMPT - 1024
-    assert host == (0, hit, 0, device.logprobs)
-    assert stored == (0, 0, hit, device.logprobs)
-    assert cold[:3] == other[:3] == (0, 0, 0)
+    assert other[:3] == (0, 0, 0)
     assert again.device == hit and again.logprobs != device.logprobs

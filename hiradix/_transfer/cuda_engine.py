@@ -30,10 +30,11 @@ class Tuning:
     wave_bytes: int = 32 << 20
     """The first wave has about this much. The others double, until they fill a stage."""
 
-    def gpu_bytes(self, host_bytes: int) -> int:
-        """The most GPU memory that a host tier of this size takes, for a server to leave free."""
-        rings = self.stages * (self.stage_bytes + self.stage_bytes // 2)
-        return rings + _SCRATCH_BYTES + host_bytes // _PINNED_BYTES_PER_GPU_BYTE
+
+def gpu_bytes(tuning: Tuning, host_bytes: int) -> int:
+    """The most GPU memory that a host tier of this size takes, for a server to leave free."""
+    rings = tuning.stages * (tuning.stage_bytes + tuning.stage_bytes // 2)
+    return rings + _SCRATCH_BYTES + host_bytes // _PINNED_BYTES_PER_GPU_BYTE
 
 
 class _Job:

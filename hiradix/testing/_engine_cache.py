@@ -23,6 +23,7 @@ from hiradix._recording.setting import USUAL_CHUNK
 from hiradix._runtime import Runtime
 from hiradix._stages import StageRuntime
 from hiradix._stats import Match
+from hiradix._storage.executor import StorageExecutor
 from hiradix._store.slots import EnginePages
 from hiradix._verify.canary import Span
 from hiradix.testing._allocator import ServerPages
@@ -230,6 +231,9 @@ class EngineCache(Internals):
         self._planner.release_all()
         self._planner.flush()
         self.router.clear()
+
+    def storage_executors(self) -> Sequence[StorageExecutor]:
+        return [self._runtime.storage] if self._runtime.storage else []
 
     def close(self) -> None:
         self._runtime.stop_recording()

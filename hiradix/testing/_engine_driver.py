@@ -165,6 +165,11 @@ class EngineDriver(Driver[RowClient, TableForward[RowClient]]):
             self._leave(client)
         super().flush()
 
+    def update_weights(self, changed: bool, polls: int) -> None:
+        super().update_weights(changed, polls)
+        for client in self.clients:  # A miss is held from its first forward, and has no KV before.
+            client.flushed &= client.place.held
+
     def audit_counts(self, unsent: int = 0) -> None:
         super().audit_counts(unsent)
         for c in self._swa:

@@ -35,6 +35,8 @@ def require_refused(what: str, error: type[HiradixError], call: Callable[[], obj
         call()
     except error:
         return
+    except HiradixError as other:
+        raise BrokenPromise("misuse", f"{what} raised {other!r}, not {error.__name__}") from other
     raise BrokenPromise("misuse", f"{what} did not raise {error.__name__}")
 
 

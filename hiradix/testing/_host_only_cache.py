@@ -217,6 +217,9 @@ class HostOnlyCache(Internals):
     def flush(self) -> None:
         self._planner.flush()
 
+    def storage_executors(self) -> Sequence[StorageExecutor]:
+        return self._stores
+
     def close(self) -> None:
         if self._planner.recorder:
             self._planner.recorder.close()

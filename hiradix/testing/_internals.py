@@ -27,6 +27,7 @@ from hiradix._planner.storage.fetches import Fetch
 from hiradix._plans import ALIGN, PLANES, ArenaShape, Extent, Handles
 from hiradix._stats import Capacity, Stats
 from hiradix._step.step import Step
+from hiradix._storage.executor import StorageExecutor
 from hiradix._tree.node import Hold, Restore
 from hiradix._verify.invariants import check_planner
 from hiradix.testing._oracle import ABSENT, HELD, ON_DEVICE, ON_HOST
@@ -54,6 +55,13 @@ class Internals:
             release(extents)
 
         arena.release = poison_and_release
+
+    def storage_executors(self) -> Sequence[StorageExecutor]:
+        """Those that a server turns off and on by itself."""
+        return ()
+
+    def flush_under_requests(self) -> None:
+        self._planner.flush()
 
     def in_operation(self) -> bool:
         return self._planner.scope.open

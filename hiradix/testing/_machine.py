@@ -235,6 +235,10 @@ class Machine(StorageRules):
     def flush(self) -> None:
         self._driver.flush()
 
+    @rule(0.6, lambda s: s.owner != "own", changed=FLAG, polls=range(3))
+    def update_weights(self, changed: int, polls: int) -> None:
+        self._driver.update_weights(bool(changed), polls)
+
     @rule(0.4, _has_leases, space=range(len(_FLUSHED)))
     def flush_namespace(self, space: int) -> None:
         self._own.flush_namespace(_FLUSHED[space])

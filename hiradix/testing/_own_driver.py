@@ -109,7 +109,7 @@ class OwnDriver(Driver[LeaseClient, StepForward]):
         """With storage, the weights are new."""
         shelf = self.bed.shelf
         shelf.weights += 1
-        self.cache.flush(model=f"weights {shelf.weights}")
+        self.cache.flush(model=shelf.model)
         self._committed.clear()
         self.note_flush()
 

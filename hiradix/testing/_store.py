@@ -205,7 +205,10 @@ class Shelf:
         self.committed: dict[int, Namespace] = {}
         """The prefixes that have been computed with these weights."""
 
+    @property
+    def model(self) -> str:
+        return f"weights {self.weights}"
+
     def storage(self, span: int) -> Any:
-        self.workers = HeldWorkers()
-        model = f"weights {self.weights}"
-        return HeldStorage("held", model=model, store=self.store, workers=self.workers, span=span)
+        self.workers = workers = HeldWorkers()
+        return HeldStorage("held", model=self.model, store=self.store, workers=workers, span=span)

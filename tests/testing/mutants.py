@@ -280,6 +280,12 @@ MUTANTS = {
         "read_outlives_a_flush": Mutant(
             "_planner.storage.fetches:Fetches._arrived", " or fetch.flushed", ""
         ),
+        **{
+            f"new_weights_keep_the_name_under_{owner}": Mutant(
+                "_storage.executor:StorageExecutor.rename", "name(model)", 'name("a")', owner
+            )
+            for owner in ("engine", "host_only")
+        },
         "late_answer_lands": Mutant("_storage.tasks:Tasks._arena", "if self.abandoned", "if False"),
         "overflow_of_a_read_ignored": Mutant(
             "_planner.storage.fetches:Fetches._arrived",

@@ -8,6 +8,7 @@ import socket
 import subprocess
 import sys
 import time
+from pathlib import Path
 
 import pytest
 import requests
@@ -80,10 +81,16 @@ def serve(folder, log):
     transfer = json.dumps({**MANUAL, "kv_connector_extra_config": options})
     command = f"timeout -s KILL 600 {sys.executable} -m vllm.entrypoints.cli.main serve".split()
     command += [folder / "model", "--host", "127.0.0.1", "--port", str(port), *FLAGS.split()]
+    # The rig on the path would make it a server for the CPU. Resets need the mode for developers.
+    paths = [
+        path for path in os.environ["PYTHONPATH"].split(os.pathsep) if Path(path).name != "rig"
+    ]
+    env = {**os.environ, "PYTHONPATH": os.pathsep.join(paths), "VLLM_SERVER_DEV_MODE": "1"}
+    env["VLLM_CACHE_ROOT"] = str(folder.parent / "vllm-cache")
     with log.open("w") as output:
         process = subprocess.Popen(
             [*command, "--kv-transfer-config", transfer],
-            env={**os.environ, "VLLM_SERVER_DEV_MODE": "1"},  # For the endpoint that resets.
+            env=env,
             stdout=output,
             stderr=subprocess.STDOUT,
             start_new_session=True,

@@ -153,13 +153,13 @@ def _leave_gpu_memory(arguments: Any) -> None:
     from sglang.srt.arg_groups.overrides import declare_resolution
     from sglang.srt.utils import get_device_memory_capacity
 
-    from hiradix._transfer.cuda_engine import Tuning
+    from hiradix._transfer.cuda_engine import Tuning, gpu_bytes
 
     view = resolving_view(arguments)
     is_default = arguments.mem_fraction_static is None and view.enable_hierarchical_cache
     if is_default and view.device == "cuda" and (mib := get_device_memory_capacity(view.device)):
         host = view.hicache_size * 1e9 or view.hicache_ratio * mib * 2**20
-        share = Tuning().gpu_bytes(int(host)) / (mib * 2**20)
+        share = gpu_bytes(Tuning(), int(host)) / (mib * 2**20)
         fraction = math.floor(1000 * (view.mem_fraction_static - share)) / 1000
         declare_resolution(arguments, _NAME, mem_fraction_static=fraction)
 

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from hiradix._transfer.cuda_engine import gpu_bytes
 from hiradix.integrations._weights import weights_of
 from hiradix.integrations.vllm._worker import TUNING
 
@@ -26,7 +27,7 @@ _begun: list[_WarmUp] = []
 
 
 def begin_warm_up(worker: Any, host_memory: int) -> None:
-    size = TUNING.gpu_bytes(host_memory) if worker.device.type == "cuda" else 0
+    size = gpu_bytes(TUNING, host_memory) if worker.device.type == "cuda" else 0
     set_aside = torch.empty(size, dtype=torch.uint8, device=worker.device)
     _begun[:] = [_WarmUp(weakref.ref(worker), set_aside)]
 

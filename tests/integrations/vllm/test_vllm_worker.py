@@ -15,6 +15,7 @@ from vllm_layouts import BY_HEAD, LAYOUTS, allocate
 
 from hiradix import LayoutError
 from hiradix._keys import Key, as_tokens
+from hiradix._transfer.cuda_engine import gpu_bytes
 from hiradix._verify.canary import page_heads
 from hiradix.integrations.vllm._geometry import Geometry, Group, Layer
 from hiradix.integrations.vllm._messages import CopyOrder, StepOrders
@@ -247,4 +248,4 @@ def test_a_worker_takes_no_more_gpu_memory_than_is_set_aside_for_it():
         worker = Worker(halves.geometry, options, halves.caches, BLOCKS)
         taken = used() - before
         worker.close()
-    assert 240 << 20 <= taken <= TUNING.gpu_bytes(options.host_memory)
+    assert 240 << 20 <= taken <= gpu_bytes(TUNING, options.host_memory)
