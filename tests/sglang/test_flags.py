@@ -6,6 +6,7 @@ import pytest
 from in_process import Scheduler, configured, hybrid, mha
 from prometheus_client import REGISTRY
 from sglang.srt.disaggregation.kv_events import BlockRemoved, BlockStored
+from sglang.srt.managers import mm_schedule
 from sglang.srt.mem_cache.base_prefix_cache import EvictParams
 from sglang.srt.mem_cache.radix_cache import RadixKey
 from sglang.srt.mem_cache.utils import get_event_hash_str, hash_str_to_int64
@@ -95,6 +96,16 @@ def test_the_environment_chooses_the_order(given, learns, monkeypatch):
     monkeypatch.setenv("HIRADIX_EVICTION", given)
     with configured():
         assert isinstance(Scheduler(mha("cpu")).cache.planner.policy, Learned) == learns
+
+
+def test_an_update_drops_what_the_former_encoder_made_of_images(monkeypatch):
+    """SGLang does so only if the update flushes."""
+    monkeypatch.setattr(mm_schedule, "embedding_cache", outputs := {"an image": 1})
+    with configured():
+        cache = Scheduler(mha("cpu")).cache
+        cache.start_storage(list)
+        cache.begin_weight_update()
+    assert not outputs
 
 
 def test_sglangs_own_cache_series():

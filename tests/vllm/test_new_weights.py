@@ -128,6 +128,21 @@ def test_an_adapter_that_is_reloaded_bypasses_the_host_until_a_reset(by_request)
     assert engine.planner.capacity().host.evictable
 
 
+def test_kv_from_what_the_former_encoder_made_of_an_image_is_not_saved():
+    def saves(image):
+        engine.serve(A, media={3: image})
+        return engine.host_hit(A, media={3: image}) == HIT
+
+    engine = Engine()
+    engine.scheduler.encoder_cache_manager.cached["old"] = set()
+    assert saves("old")
+    behind_vllms_back(engine)
+    assert [saves("old"), saves("new")] == [False, True]
+    engine.scheduler.reset_encoder_cache()
+    assert engine.scheduler.reset_prefix_cache()
+    assert saves("old")
+
+
 @deployments
 def test_random_traffic_with_updates(tmp_path, layers, options):
     host = len(layers[0] if layers else HYBRID) * 8 * BLOCK_BYTES

@@ -9,6 +9,7 @@ from typing import Any
 
 from sglang.srt import runtime_context as config
 from sglang.srt.distributed.communication_op import control_request_all_gather_object
+from sglang.srt.managers.mm_schedule import clear_mm_embedding_cache
 
 from hiradix._errors import HiradixError, StorageError
 from hiradix._planner.owners.engine import EngineOwner
@@ -121,6 +122,7 @@ class StorageCalls(Reports):
         if self.runtime.storage is not None:
             self.runtime.storage.turn_off(None)
         self.planner.flush()
+        clear_mm_embedding_cache()  # Or new KV would rest on the former encoder's outputs.
         self.publish_metrics()
 
     def end_weight_update(self) -> None:

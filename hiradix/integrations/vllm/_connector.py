@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 import time
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -162,9 +163,9 @@ class HiradixConnector(base.KVConnectorBase_V1, base.SupportsHMA):  # type: igno
             # Where vLLM zeroes new blocks, it does so before any connector can make it wait.
             if self._scheduler.copies.unpin() and self._kv_cache_config.needs_kv_cache_zeroing:
                 self._scheduler.flush()
-            self.doubt_weights()
+            self._scheduler.doubt.begin()  # A custom scheduler may not pass the hook.
             if was_reset := reset():
-                self._scheduler.drop_adapters()
+                self._scheduler.after_reset()
             return was_reset
 
         # vLLM tells a connector of a reset only if its caller asks for that. It also keeps its
@@ -180,7 +181,8 @@ class HiradixConnector(base.KVConnectorBase_V1, base.SupportsHMA):  # type: igno
         self._start_scheduler(Doubt(digests, self._vllm_config.parallel_config.world_size))
         logger.info("hiradix: %s", describe_room(self._scheduler.planner))
 
-    def doubt_weights(self) -> None:
+    def doubt_weights(self, encoded_media: Iterable[str]) -> None:
+        self._scheduler.media.note(encoded_media)
         self._scheduler.doubt.begin()
 
     def load_adapter(self, lora_request: Any) -> None:
@@ -242,7 +244,7 @@ class HiradixConnector(base.KVConnectorBase_V1, base.SupportsHMA):  # type: igno
 
     def reset_cache(self) -> bool:
         self._scheduler.flush()
-        self.doubt_weights()
+        self._scheduler.doubt.begin()
         return True
 
     def take_events(self) -> list[Any]:

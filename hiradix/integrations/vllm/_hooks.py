@@ -53,22 +53,25 @@ def before_worker_call(name: str, hook: Callable[[Any], None]) -> None:
 @functools.cache
 def announce_updates() -> None:
     """Every update from outside the engine's process is a call of all workers, whether it is
-    vLLM's own, an extension's method or a function. Nothing shows which of them write weights."""
+    vLLM's own, an extension's method or a function. Nothing shows which of them write weights.
+
+    An update from inside the process shows only by the reset that vLLM's own cache needs after it.
+    """
+    from vllm.v1.core.sched.scheduler import Scheduler
     from vllm.v1.engine.core import EngineCore
 
+    def before_reset(scheduler: Any, *_: Any, **__: Any) -> None:
+        if is_ours(scheduler.vllm_config):
+            scheduler.connector.doubt_weights(scheduler.encoder_cache_manager.cached)
+
     def before_call(core: Any, method: object, *_: Any, **__: Any) -> None:
-        if method not in _READING and (connector := _connector_of(core)):
-            connector.doubt_weights()
+        if method not in _READING and hasattr(core, "scheduler"):  # It has none as it starts.
+            before_reset(core.scheduler)
 
     def before_adapter(core: Any, lora_request: Any) -> None:
-        if connector := _connector_of(core):
-            connector.load_adapter(lora_request)
+        if is_ours(core.vllm_config):
+            core.scheduler.connector.load_adapter(lora_request)
 
+    call_before(Scheduler, "reset_prefix_cache", before_reset)
     call_before(EngineCore, "collective_rpc", before_call)
     call_before(EngineCore, "add_lora", before_adapter)
-
-
-def _connector_of(core: Any) -> Any:
-    """An engine calls its workers before it has a scheduler."""
-    started = hasattr(core, "scheduler")
-    return core.scheduler.connector if started and is_ours(core.vllm_config) else None

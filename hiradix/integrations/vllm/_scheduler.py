@@ -29,6 +29,7 @@ from hiradix.integrations.vllm._bundles import Blocks, Bundles
 from hiradix.integrations.vllm._copies import Copies
 from hiradix.integrations.vllm._device_cache import DeviceCache
 from hiradix.integrations.vllm._doubt import Doubt
+from hiradix.integrations.vllm._encoded_media import EncodedMedia
 from hiradix.integrations.vllm._events import Events
 from hiradix.integrations.vllm._geometry import Geometry
 from hiradix.integrations.vllm._keys import RequestKey, cacheable, catch_up, key_for
@@ -97,7 +98,8 @@ class Scheduler:
         self._loans: Loans[_Tracked] = Loans(self.planner, self._device.pages)
         self._lookahead: int = manager.block_pool.num_hash_lookahead_tokens
         self._storage_plans: list[StoragePlan] = []
-        self._storage_reports, self._adapters = Reports(workers), Adapters()
+        self._storage_reports = Reports(workers)
+        self._adapters, self.media = Adapters(), EncodedMedia()
         self._arrived: dict[str, Any] = {}
         """All of vLLM's requests that have not ended, also those that are not cached."""
         self._outdated: set[str] = set()
@@ -137,8 +139,9 @@ class Scheduler:
         if self._adapters.load(lora_request):
             self.planner.flush(Namespace(adapter=adapter_name(lora_request)))
 
-    def drop_adapters(self) -> None:
-        """vLLM's cache was reset, perhaps for an adapter's new weights, which no digest shows."""
+    def after_reset(self) -> None:
+        """vLLM's cache is empty, perhaps for an adapter's new weights, which no digest shows."""
+        self.media.reset()
         for name in self._adapters.reset():
             self.planner.flush(Namespace(adapter=name))
 
@@ -279,6 +282,7 @@ class Scheduler:
         if self.doubt.take(answers):
             logger.info("hiradix: the weights have changed, so nothing that was cached is served")
             self.flush()
+            self.media.outdate()
             running = [r for r in self._arrived.values() if r.num_computed_tokens]
             self._outdated.update(request.request_id for request in running)
             self._device.forget(running)
@@ -306,7 +310,7 @@ class Scheduler:
     def _is_cached(self, request: Any) -> bool:
         lora = request.lora_request
         stale = request.request_id in self._outdated or (lora and self._adapters.is_stale(lora))
-        return cacheable(request, self._lookahead) and not stale
+        return cacheable(request, self._lookahead) and not (stale or self.media.is_stale(request))
 
     def _may_load(self, request: Any) -> bool:
         # A parked request is asked about only after a failed load. vLLM still reserves its whole
