@@ -11,7 +11,7 @@ from unittest import mock
 import numpy as np
 import torch
 from fake_state import FakeStates
-from start_up import extend
+from start_up import allocate_kv_cache
 from vllm.config import set_current_vllm_config
 from vllm.distributed import parallel_state
 from vllm.distributed.kv_transfer import kv_transfer_state
@@ -20,7 +20,6 @@ from vllm.distributed.kv_transfer.kv_connector.v1 import KVConnectorRole
 from vllm.v1.core.single_type_kv_cache_manager import MambaManager
 from vllm.v1.outputs import ModelRunnerOutput
 from vllm.v1.worker.gpu.kv_connector import ActiveKVConnector
-from vllm.v1.worker.utils import allocate_kv_cache
 from vllm.v1.worker.worker_base import WorkerWrapperBase
 
 from hiradix._transfer import executor
@@ -104,14 +103,10 @@ class FakeWorker:
     device = torch.device("cpu")
 
     def __init__(self, config, cache, rank, kernel_block=None):
-        self.groups, self.rank, self.blocks = cache.kv_cache_groups, rank, cache.num_blocks
-        layout = config.cache_config.get_resolved_kv_cache_layout()
+        self.groups, self.rank = cache.kv_cache_groups, rank
         kernel_blocks = kernel_block and [kernel_block] * len(self.groups)
-        if config.cache_config.enable_extensible_kv_cache:
-            self.blocks = config.cache_config.num_gpu_blocks
-            cache, self.caches = extend(cache, self.blocks, layout, kernel_blocks)
-        else:
-            self.caches = allocate_kv_cache(cache, self.device, layout, kernel_blocks)
+        self.caches = allocate_kv_cache(config, cache, kernel_blocks)
+        self.blocks = cache.num_blocks
         self._words = {
             name: cache.view(torch.int32).unflatten(0, (self.blocks, -1)).numpy()
             for name, cache in self.caches.items()

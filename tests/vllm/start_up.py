@@ -10,7 +10,7 @@ from vllm.platforms import current_platform
 from vllm.v1.core import kv_cache_planning
 from vllm.v1.engine.core import EngineCore
 from vllm.v1.kv_cache_layout import KVCacheLayout
-from vllm.v1.worker import extensible_kv_cache
+from vllm.v1.worker import extensible_kv_cache, utils
 from vllm.v1.worker.worker_base import CompilationTimes
 
 _GRANULE = 2 << 20
@@ -83,13 +83,16 @@ class _PlainMemory:
         return self._segments[index]
 
 
-def extend(reserved, blocks, layout, kernel_blocks):
-    """A worker's configuration and tensors, once its extensible cache has its final size."""
-    cache = copy.copy(extensible_kv_cache.pad_kv_cache_segments(reserved, layout, _GRANULE))
+def allocate_kv_cache(config, cache, kernel_blocks):
+    """A worker's tensors. An extensible `cache` is changed to its final size, as vLLM's is."""
+    layout, cpu = config.cache_config.get_resolved_kv_cache_layout(), torch.device("cpu")
+    if not config.cache_config.enable_extensible_kv_cache:
+        return utils.allocate_kv_cache(cache, cpu, layout, kernel_blocks)
+    padded = extensible_kv_cache.pad_kv_cache_segments(cache, layout, _GRANULE)
     with mock.patch.object(extensible_kv_cache, "ExtensibleTensor", _PlainMemory):
-        memory = extensible_kv_cache.ExtensibleKVCache(cache, torch.device("cpu"), layout)
+        memory = extensible_kv_cache.ExtensibleKVCache(padded, cpu, layout)
+    cache.num_blocks = padded.num_blocks = blocks = config.cache_config.num_gpu_blocks
     memory.commit(blocks)
-    cache.num_blocks = blocks
-    tensors = memory.committed_views(cache, layout, kernel_blocks)
-    cache.kv_cache_tensors = memory.committed_kv_cache_tensors(cache, layout, blocks)
-    return cache, tensors
+    tensors = memory.committed_views(padded, layout, kernel_blocks)
+    cache.kv_cache_tensors = memory.committed_kv_cache_tensors(padded, layout, blocks)
+    return tensors
