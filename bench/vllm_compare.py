@@ -109,11 +109,13 @@ class Engine:
         return reply.num_cached_tokens, [step[token].logprob for token, step in steps]
 
     def _reset(self, **options):
-        """vLLM refuses while a copy holds blocks, and learns of its end only in a step."""
+        """vLLM refuses while a copy holds blocks, and learns of its end only in a step. After a
+        reset, hiradix checks the weights in the next step, which is no part of a host hit."""
         for _ in range(20):
-            if self.llm.reset_prefix_cache(**options):
-                return
+            was_reset = self.llm.reset_prefix_cache(**options)
             self._ask([5] * 8, 1)
+            if was_reset:
+                return
         raise RuntimeError("vLLM keeps refusing to reset its prefix cache")
 
 
