@@ -114,7 +114,8 @@ class Recorder:
         return self.order - 1
 
     def _write_header(self) -> None:
-        """It goes by itself, so that an interrupt here repeats it only before the first line."""
+        """The header has a write of its own. An interrupt may then cause a second header, but
+        never one after a request's line."""
         if not self._headed:
             header = {"hiradix_trace": VERSION, "block_size": self._blocks.size}
             self._append({**header, "setting": self.setting})

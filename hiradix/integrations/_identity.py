@@ -19,9 +19,9 @@ from packaging.version import Version
 
 from hiradix._storage.executor import StorageExecutor
 
-# They say where and by what the model was loaded, and not what it computes.
+# Keys of a model's config that say how it was loaded, and so do not affect its KV.
 _INCIDENTAL = ("_name_or_path", "_commit_hash", "transformers_version")
-# Others, such as LongRoPE, take their frequencies from the longest context that a server accepts.
+# The kinds of RoPE whose frequencies do not depend on a server's context length, as LongRoPE's do.
 _ROPES_FOR_ANY_LENGTH = {
     *("default", "mrope", "linear", "proportional", "llama3"),
     *("yarn", "deepseek_yarn", "deepseek_llama_scaling"),

@@ -17,7 +17,7 @@ _ORDINARY = frozenset({torch.Tensor, torch.nn.Parameter})
 
 
 def weights_of(model: torch.nn.Module) -> list[torch.Tensor]:
-    """Its parameters, and its persistent buffers, which checkpoints fill too."""
+    """The tensors that a checkpoint fills: the model's parameters and persistent buffers."""
     found = model.state_dict(keep_vars=True).values()
     return list({id(t): t for t in found if torch.is_tensor(t) and not t.is_meta}.values())
 

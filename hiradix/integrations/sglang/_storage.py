@@ -61,7 +61,8 @@ class StorageCalls(Reports):
             self.turn_storage_on()
 
     def turn_storage_on(self) -> None:
-        """Each rank does as soon as it can. A plan fails while any of its ranks has not."""
+        """Turn this rank's storage on once all ranks have posted digests of their weights. A plan
+        fails while storage is off on any of its ranks."""
         storage, weights = self.runtime.storage, self._weights
         if storage is None or storage.is_on or self._trusted_at != self.planner.stats.violations:
             return
@@ -190,8 +191,8 @@ class StorageCalls(Reports):
         context, weights = self._context, self._weights
         assert weights is not None
         weights.require_visible()
-        folder, ranks = context.server_args.file_storage_path, context.params.pp_size
-        ranks *= context.tp_size
+        folder = context.server_args.file_storage_path
+        ranks = context.params.pp_size * context.tp_size
         storage, patience = read_options(backend, extra_config, folder, context.tp_rank, ranks)
         weights.post()
         executor = self.runtime.attach_storage(

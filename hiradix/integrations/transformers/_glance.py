@@ -141,7 +141,7 @@ def added_code(modules: list[Any]) -> list[Any]:
             if module is not modules[0]:  # After the whole model's forward, its KV is written.
                 found += own["_forward_hooks"].values()
             found += [own["forward"]] if "forward" in own else []
-    # These packages' own hooks only record outputs and move tensors, whenever they are added.
+    # The hooks of transformers and accelerate change no KV: they record outputs or move tensors.
     harmless = "transformers.", "accelerate."
     return [f for f in found if not str(getattr(f, "__module__", "")).startswith(harmless)]
 

@@ -25,7 +25,7 @@ from hiradix.integrations.transformers._glance import (
 
 @torch.no_grad()
 def identity_of(base: Any, tag: str) -> Identity:
-    """It reads every weight."""
+    """The identity of this model's KV. Taking it is slow, because every weight is hashed."""
     everything, own = modules_in(base), modules_in(base, without_adapters)
     # Some quantised models have their scales only in a checkpoint's view of them.
     found = tensors_of(everything)
@@ -50,6 +50,7 @@ def identity_of(base: Any, tag: str) -> Identity:
 
 @torch.no_grad()
 def glance_at_identity(base: Any) -> Glance:
-    """It stays equal while adapters come, go and learn."""
+    """A quick look that shows when `identity_of` must run again. Adding, removing or training a
+    PEFT adapter does not change the result."""
     glance = Scan(base.config, modules_in(base, without_adapters)).glance
     return glance._replace(code=code_ids(modules_in(base)))

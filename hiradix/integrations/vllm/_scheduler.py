@@ -248,9 +248,10 @@ class Scheduler:
         plans = tuple(map(self._bundles.for_workers, self._storage_plans))
         self._storage_plans.clear()
         has_requests = output.total_num_scheduled_tokens or self._has_held_back
-        question, self._has_held_back = has_requests and self.doubt.question(), False
+        question = self.doubt.question() if has_requests else 0
+        self._has_held_back = False
         copies = self.copies.take_orders()
-        return StepOrders(*copies, plans, self.doubt.weights, int(question))
+        return StepOrders(*copies, plans, self.doubt.weights, question)
 
     def finish(self, request: Any) -> None:
         """vLLM is about to free the request's blocks."""
@@ -301,7 +302,8 @@ class Scheduler:
                 self.events.arrived(key.request)
 
     def _prefetch(self, request: Any) -> None:
-        """While the weights are in doubt, it waits for the workers' answers."""
+        """Look for the request's prompt in storage. While the weights are in doubt this does
+        nothing, and `take_answers` calls it again."""
         if self.planner.storage and _hints(request).store and not self.doubt:
             key = self._track(request).key
             limit = self.planner.longest_hit(key)

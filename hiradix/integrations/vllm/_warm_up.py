@@ -53,7 +53,7 @@ def weights_elsewhere(config: Any) -> list[str]:
 
 
 def _models(worker: weakref.ref[Any]) -> list[torch.nn.Module]:
-    """None at all, unless they show all of the weights."""
+    """The worker's model and draft, or an empty list if some weights are kept outside them."""
     theirs: Any = worker()
     model, draft = theirs.get_model(), theirs.get_draft_model()
     if model is None or not weights_of(model) or weights_elsewhere(theirs.vllm_config):

@@ -6,7 +6,7 @@ import logging
 import time
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import partial
 
 import numpy as np
@@ -31,7 +31,8 @@ from hiradix.integrations.vllm._options import Options
 
 logger = logging.getLogger("vllm.hiradix")
 
-TUNING = Tuning(stage_bytes=80 << 20, stages=2)  # No forward waits for a load, so they are small.
+# The GPU's staging buffers can be small, because no forward waits for a load under vLLM.
+TUNING = Tuning(stage_bytes=80 << 20, stages=2)
 
 
 @dataclass
@@ -73,14 +74,14 @@ class Worker:
         self.storage: StorageExecutor | None = None
         self._identity_of: Callable[[str], Identity]
         self._weights: str | None = None
-        """Those for which storage was last on."""
+        """The digest of the weights for which storage was last on."""
         self._found_damage = False
 
     def attach_storage(
         self, storage: Storage, shard: Shard, identity_of: Callable[[str], Identity], weights: str
     ) -> None:
         """`identity_of` takes a digest of the engine's weights, which is `weights` for now."""
-        storage, self._identity_of = replace(storage, model=identity_of(weights).name), identity_of
+        self._identity_of = identity_of
         layout, host = self.executor.memory.pools.layout, self.executor.memory.host
         arena = host.bytes.numpy(), host.shape.plane_bytes
         self.storage = StorageExecutor(storage, layout, *arena, shard, pack=self._pack)
