@@ -120,7 +120,7 @@ class Storage:
         raise StorageError(f"the store {self._place!r} has failed: {cause}")
 
     def _full_name(self, model: str) -> str:
-        return model if self.shard in (None, WHOLE) else f"{model}\0{self.shard}"
+        return model
 
     def _open_on(self, workers: Workers) -> Store:
         return self._result(workers.start("other", self._open), max(self.timeout, _SECONDS_TO_OPEN))

@@ -19,7 +19,7 @@ from hiradix._errors import StorageError
 from hiradix._format import PageFormat, sharers_of
 from hiradix._layout import Layout
 from hiradix._objects import MARK
-from hiradix._storage.config import Storage
+from hiradix._storage.config import WHOLE, Storage
 from hiradix._storage.encoding import Shard, Slices, fingerprint
 from hiradix._storage.store import Bytes, Store, Unusable
 from hiradix._storage.tasks import Abandoned, Task, Tasks
@@ -78,7 +78,7 @@ class StorageExecutor:
         self.store = storage._open_on(self.workers)
         self._arena, self._plane_bytes, self._pack = arena, plane_bytes, pack
         self._formats, self._sharers = PageFormat.of(layout), sharers_of(layout)
-        self.fingerprint_of = partial(fingerprint, layout=layout, shard=shard, pack=pack)
+        self._fingerprint_of = partial(fingerprint, layout=layout, shard=shard, pack=pack)
         self._fingerprint: bytes | None = None
         self.rename(storage.model)
         self._lanes = {lane: _Lane() for lane in LANES}
@@ -92,6 +92,11 @@ class StorageExecutor:
     @property
     def is_writing(self) -> bool:
         return bool(self._lanes["write"].jobs)
+
+    def fingerprint_of(self, name: str) -> bytes:
+        """The fingerprint of this cache's objects, if its weights have this name."""
+        shard = self.storage.shard
+        return self._fingerprint_of(name if shard in (None, WHOLE) else f"{name}\0{shard}")
 
     def rename(self, model: str) -> None:
         """Later plans are for these weights."""

@@ -34,7 +34,7 @@ class _ForModel(Storage):
     watch: Watch = field(compare=False)
 
     def _full_name(self, model: str) -> str:
-        return super()._full_name(self.watch.identify(model))
+        return self.watch.identify(model)
 
 
 def _has_all_weights(base: Any) -> bool:

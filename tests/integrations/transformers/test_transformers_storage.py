@@ -116,6 +116,18 @@ def test_each_new_identity_is_logged_by_its_parts(tmp_path, caplog):
     assert {part for part, _ in set(old) - set(new)} == {"fingerprint", "weights"}
 
 
+def test_the_log_shows_a_named_shard_in_the_layout(tmp_path, caplog):
+    caplog.set_level("INFO", "hiradix")
+    for shard in (None, "whole", "0 of 2", "1 of 2"):
+        tiny_cache(tiny_model(), storage=Storage(tmp_path, model="one name", shard=shard)).close()
+    unnamed, whole, *halves = (
+        set(re.findall(r"(\w+) ([0-9a-f]{8})\b", m)) for m in caplog.messages
+    )
+    assert unnamed == whole
+    for ours, theirs in ((whole, halves[0]), halves):
+        assert {part for part, _ in ours - theirs} == {"fingerprint", "layout"}
+
+
 def test_storage_that_a_flush_turned_off_stays_off_through_a_change(tmp_path):
     model = tiny_model()
     with tiny_cache(model, storage=Storage(tmp_path, model="one name")) as cache:
