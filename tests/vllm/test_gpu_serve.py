@@ -4,7 +4,6 @@ import contextlib
 import json
 import os
 import signal
-import socket
 import subprocess
 import sys
 import time
@@ -14,6 +13,7 @@ import pytest
 import requests
 from default_sizes import LOAD, Answer, fill, require_every_tier_is_right
 from prometheus_client.parser import text_string_to_metric_families
+from stores import free_port
 
 pytestmark = [pytest.mark.gpu, pytest.mark.slow]
 
@@ -72,9 +72,7 @@ class Served:
 
 @contextlib.contextmanager
 def serve(folder, log):
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
+    port = free_port()
     # The load's shorter prompts are not stored, as they would fill the disk.
     storage = {"url": str(folder), "prefetch_threshold": LOAD + 100}
     options = {**MANUAL["kv_connector_extra_config"], "storage": storage}
