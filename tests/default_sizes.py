@@ -80,7 +80,9 @@ def require_every_tier_is_right(kind, folder, start):
     prompt = text(0)
     save_model(kind, folder / "model", seed=0)
     with start() as server:
-        cold, device = server.ask(prompt), server.ask(prompt)
+        # With pages of one token, a device hit would go on with the cold run's page for an equal
+        # last token. That is rounded otherwise than the page that each hit computes for itself.
+        cold, device = server.ask([*prompt[:-1], prompt[-1] ^ 1]), server.ask(prompt)
         assert cold[:3] == (0, 0, 0) and (hit := device.device) > PROMPT - 1024
         server.evict()
         assert server.ask(prompt) == (0, hit, 0, device.logprobs)

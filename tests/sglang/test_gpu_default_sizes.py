@@ -1,17 +1,22 @@
-"""The manual's launch line on a GPU, where SGLang chooses the size of its pools."""
+"""The manual's launch lines on a GPU, where SGLang chooses the size of its pools."""
 
 import re
 import time
 
 import pytest
+import torch
 from default_sizes import Answer, fill, require_every_tier_is_right
 from sglang_server import HIRADIX, Server
 
 pytestmark = [pytest.mark.gpu, pytest.mark.slow]
 
-MANUAL = f"--page-size 64 --enable-hierarchical-cache --hicache-size 64 {HIRADIX}"
+LINES = {
+    "sglang_md": f"--page-size 64 --enable-hierarchical-cache --hicache-size 64 {HIRADIX}",
+    # The default ratio, 2, would need more host memory than a machine with one large GPU may have.
+    "readme": f"--enable-hierarchical-cache {HIRADIX} --hicache-ratio {{ratio:.2f}}",
+}
 # The first keeps Gemma-3's SWA pool, and the second saves a minute at each start.
-FLAGS = f"{MANUAL} --attention-backend triton --disable-prefill-cuda-graph"
+FLAGS = "--attention-backend triton --disable-prefill-cuda-graph"
 
 
 class Served(Server):
@@ -29,11 +34,14 @@ class Served(Server):
 
 
 @pytest.mark.parametrize("kind", ["gemma3_text", "qwen3_5_text"])
-def test_every_tier_is_right(kind, tmp_path):
+@pytest.mark.parametrize("line", LINES)
+def test_every_tier_is_right(line, kind, tmp_path):
+    ratio = 80e9 / torch.cuda.get_device_properties(0).total_memory
+    flags = f"{LINES[line].format(ratio=ratio)} {FLAGS}"
     logs = (tmp_path / f"{n}.log" for n in range(3))
 
     def start():
         env = {"HIRADIX_STORAGE": str(tmp_path)}
-        return Served(tmp_path / "model", FLAGS, next(logs), env).wait_until_ready()
+        return Served(tmp_path / "model", flags, next(logs), env).wait_until_ready()
 
     require_every_tier_is_right(kind, tmp_path, start)
