@@ -23,7 +23,7 @@ import numpy as np
 from caches import NAMES, NEXT_TOKEN, Cache, Case, open_cache
 from token_ids import as_ids
 
-from hiradix._errors import HiradixError
+from hiradix._base.errors import HiradixError
 from hiradix.replay import Trace
 
 VOCABULARY = 150_000

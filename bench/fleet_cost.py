@@ -11,7 +11,7 @@ from concurrent.futures import ProcessPoolExecutor
 
 import numpy as np
 
-from hiradix._keys import Tokens
+from hiradix._base.keys import Tokens
 from hiradix.replay import Fleet, Setting, uniform_layout
 
 SETTING = Setting(uniform_layout(1, 5), device_tokens=16_384, host_memory="512MiB")

@@ -15,8 +15,8 @@ from typing import Any
 
 from caches import NAMES, Case, open_cache, version_of
 
-from hiradix._errors import HiradixError
-from hiradix._units import format_size
+from hiradix._base.errors import HiradixError
+from hiradix._base.units import format_size
 from hiradix.replay import Replayer, Setting, Trace
 
 RESULTS = Path(__file__).with_suffix(".json")

@@ -17,9 +17,9 @@ import torch.distributed as dist
 from prefill import prefill
 
 from hiradix import Buffer, Component, Layout, PrefixCache
-from hiradix._benchmark.restore import Case, RestoreBench
-from hiradix._store.pools import resolve_device
-from hiradix._units import parse_size
+from hiradix._base.units import parse_size
+from hiradix._cli.bench.restore import Case, RestoreBench
+from hiradix._transfer.device.pools import resolve_device
 
 DEEPSEEK_V3 = Layout(
     [Component("full", [Buffer(layer, "latent", (576,), "bfloat16") for layer in range(61)])], 64

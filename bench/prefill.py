@@ -1,7 +1,7 @@
 """Caches a prompt without a model."""
 
 from hiradix import PrefixCache
-from hiradix._keys import TokensLike
+from hiradix._base.keys import TokensLike
 
 
 def prefill(cache: PrefixCache, prompt: TokensLike) -> None:

@@ -26,7 +26,7 @@ from sglang_server import Server, save_gemma
 from sglang_setting import VOCABULARY, Setting
 from sglang_trace import read_prompts, replay
 
-from hiradix._errors import HiradixError
+from hiradix._base.errors import HiradixError
 
 # The most important first, and within a part SGLang's server first.
 PARTS = {

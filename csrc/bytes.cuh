@@ -6,7 +6,7 @@
 
 namespace hiradix {
 
-constexpr int kUnit = 16;  // hiradix._plans.ALIGN
+constexpr int kUnit = 16;  // hiradix._base.plans.copies.ALIGN
 
 union Unit {
   uint4 whole;

@@ -1,6 +1,7 @@
 // The canary's checksum: the sum of a buffer's 32-bit words, each times an odd 64-bit weight
 // that depends on its place. A sum can be taken in any order, so a warp reads the page at memory
-// speed. Any change within one word changes it. hiradix/_verify/checksum.py is the reference.
+// speed. Any change within one word changes it. hiradix/_transfer/device/checksum.py is the
+// reference.
 #include "bytes.cuh"
 #include "check.h"
 #include "kernels.h"

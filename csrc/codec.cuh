@@ -10,7 +10,7 @@
 namespace hiradix {
 
 constexpr int kWarp = 32;
-constexpr int kGroupWords = 16, kBlockWords = kWarp * kGroupWords;  // as in hiradix._codes
+constexpr int kGroupWords = 16, kBlockWords = kWarp * kGroupWords;  // as in _base/plans/codes.py
 constexpr int kMostWords = 1 + kWarp / 4 + kBlockWords;             // of a packed block
 constexpr int kScratchWords = (kMostWords + 4) / 4 * 4;  // A distance is read with the next word.
 constexpr int kZeroStep = 4;
@@ -42,7 +42,7 @@ struct Choice {
   __device__ int cost() const { return 32 * field_words + bits; }
 };
 
-// One of hiradix._codes.KINDS.
+// One of hiradix._base.plans.codes.KINDS.
 template <int kBits, int kMantissa, int kFirstHeader, int kLeastBase, int kBases>
 struct Kind {
   static constexpr int kValues = 32 * kGroupWords / kBits, kRestBits = kMantissa + 1;
@@ -142,7 +142,7 @@ struct Kind {
   }
 };
 
-// `kinds` has a bit for each of hiradix._codes.KINDS.
+// `kinds` has a bit for each of hiradix._base.plans.codes.KINDS.
 template <typename Visit>
 __device__ void for_kinds(unsigned kinds, Visit visit) {
   if (kinds & 1) visit(Kind<16, 7, 81, 40, 174>{});

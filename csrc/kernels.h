@@ -8,7 +8,7 @@
 
 namespace hiradix {
 
-constexpr int kPlanes = 16;  // hiradix._plans.PLANES
+constexpr int kPlanes = 16;  // hiradix._base.plans.copies.PLANES
 
 // A buffer's pages on the device, or a piece of each, and its place in a host page. Made by Pools.
 struct BufferRef {
@@ -22,10 +22,10 @@ struct Pages {
   const int32_t* numbers;
 };
 
-// A component's hiradix._format.PageFormat.
+// A component's hiradix._base.plans.host_pages.PageFormat.
 struct Format {
   int64_t raw_bytes, longest_bytes;  // of a slice, and of one that packing does not shorten
-  uint32_t kinds;                    // a bit for each of hiradix._codes.KINDS
+  uint32_t kinds;                    // a bit for each of hiradix._base.plans.codes.KINDS
   uint32_t planes;                   // a bit for each that this rank copies
 };
 

@@ -26,7 +26,7 @@
 
 namespace hiradix {
 
-constexpr int kPacked = 1;  // hiradix._plans.PACKED
+constexpr int kPacked = 1;  // hiradix._base.plans.copies.PACKED
 constexpr size_t kExtentBytes = sizeof(Run) + sizeof(Spill);
 
 // One component's share of a copy: its host extents, in the order of its page numbers.
@@ -34,7 +34,8 @@ struct Transfer {
   Pages pages;
   Format format;
   Sizes sizes;
-  // hiradix._plans.Extent: the offset, pages, stride and format, and the spill's offset and stride.
+  // hiradix._base.plans.copies.Extent: the offset, pages, stride and format, and the spill's offset
+  // and stride.
   std::vector<std::tuple<int64_t, int32_t, int64_t, int, int64_t, int64_t>> extents;
 };
 

@@ -3,7 +3,7 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from hiradix._errors import (
+from hiradix._base.errors import (
     CacheFullError,
     ClosedError,
     CopyError,
@@ -22,28 +22,28 @@ from hiradix._errors import (
     UnsupportedError,
     Violation,
 )
-from hiradix._keys import PLACEHOLDER, Media, Namespace
-from hiradix._layout import Buffer, Component, Layout
-from hiradix._stats import Capacity, Fit, Match, Stats, Usage
+from hiradix._base.keys import PLACEHOLDER, Media, Namespace
+from hiradix._base.layout import Buffer, Component, Layout
+from hiradix._base.stats import Capacity, Fit, Match, Stats, Usage
 
 if TYPE_CHECKING:
-    from hiradix._cache import PrefixCache
-    from hiradix._fetch import Fetch
-    from hiradix._lease import Lease
-    from hiradix._pipeline import Pipeline
-    from hiradix._step.buffers import StepBuffers
-    from hiradix._step.step import Pages, RaggedPages, States, Step
+    from hiradix._library.cache import PrefixCache
+    from hiradix._library.fetch import Fetch
+    from hiradix._library.lease import Lease
+    from hiradix._library.step.buffers import StepBuffers
+    from hiradix._library.step.step import Pages, RaggedPages, States, Step
+    from hiradix._runtime.pipeline import Pipeline
     from hiradix._storage.config import Storage
 
 # Imported on first use, so that a process with only a planner never loads torch.
 _LAZY = {
-    "PrefixCache": "hiradix._cache",
-    "Fetch": "hiradix._fetch",
+    "PrefixCache": "hiradix._library.cache",
+    "Fetch": "hiradix._library.fetch",
     "Storage": "hiradix._storage.config",
-    "Lease": "hiradix._lease",
-    "Pipeline": "hiradix._pipeline",
-    "StepBuffers": "hiradix._step.buffers",
-    **dict.fromkeys(("Pages", "RaggedPages", "States", "Step"), "hiradix._step.step"),
+    "Lease": "hiradix._library.lease",
+    "Pipeline": "hiradix._runtime.pipeline",
+    "StepBuffers": "hiradix._library.step.buffers",
+    **dict.fromkeys(("Pages", "RaggedPages", "States", "Step"), "hiradix._library.step.step"),
 }
 
 __all__ = [

@@ -12,8 +12,8 @@ import re
 from collections.abc import Iterator, Mapping
 from typing import NamedTuple, Protocol
 
-from hiradix._errors import ClosedError, InvalidArgumentError, missing_extra
-from hiradix._stats import Capacity, Stats, Usage
+from hiradix._base.errors import ClosedError, InvalidArgumentError, missing_extra
+from hiradix._base.stats import Capacity, Stats, Usage
 
 try:
     from prometheus_client import Counter, Gauge

@@ -1,7 +1,7 @@
 """The calls that an engine with its own device cache makes on a planner."""
 
-from hiradix._planner.contract import Planner
 from hiradix._planner.owners.host_only import HostOnlyOwner
+from hiradix._planner.planner import Planner
 from hiradix._planner.request import Request
 
 

@@ -12,8 +12,8 @@ from importlib.metadata import version
 from types import ModuleType
 from typing import Protocol
 
-from hiradix._keys import Tokens
-from hiradix._layout import Layout
+from hiradix._base.keys import Tokens
+from hiradix._base.layout import Layout
 from hiradix.replay import _layouts as layouts
 from hiradix.replay._run import CHUNK
 

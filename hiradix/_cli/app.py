@@ -6,12 +6,12 @@ from typing import Annotated
 import typer
 
 import hiradix
-from hiradix._cli.bench import bench
-from hiradix._cli.demo import demo
+from hiradix._base.errors import HiradixError
+from hiradix._cli.bench.command import bench
+from hiradix._cli.demo.command import demo
 from hiradix._cli.doctor import doctor
-from hiradix._cli.replay import replay
+from hiradix._cli.replay.command import replay
 from hiradix._cli.stress import stress
-from hiradix._errors import HiradixError
 
 app = typer.Typer(
     help="A prefix cache for the FULL and sliding-window KV of LLMs.",

@@ -11,8 +11,8 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from hiradix._errors import HostMemoryError, StorageError
-from hiradix._units import format_size
+from hiradix._base.errors import HostMemoryError, StorageError
+from hiradix._base.units import format_size
 from hiradix.integrations._versions import SUPPORTED, is_supported
 
 if TYPE_CHECKING:
@@ -65,11 +65,11 @@ def _show(path: str, findings: list[Finding]) -> None:
 def _examine() -> tuple[str, list[Finding]]:
     import torch
 
-    from hiradix._native import extension_problem
-    from hiradix._store.pools import resolve_device
+    from hiradix._transfer.device.native import extension_problem
+    from hiradix._transfer.device.pools import resolve_device
     from hiradix._transfer.executor import gpu_problems
-    from hiradix._transfer.host import load_cupy
-    from hiradix._transfer.machine import available_memory
+    from hiradix._transfer.host.machine import available_memory
+    from hiradix._transfer.host.memory import load_cupy
 
     device = resolve_device(None)
     on_gpu = device.type == "cuda"
@@ -125,8 +125,8 @@ def _server(name: str) -> Finding:
 
 def _lockable(device: "torch.device", size: int) -> Finding:
     """Whether the limit binds CUDA depends on the driver, so try."""
-    from hiradix._plans import ArenaShape
-    from hiradix._transfer.host import HostMemory, load_cupy
+    from hiradix._base.plans.copies import ArenaShape
+    from hiradix._transfer.host.memory import HostMemory, load_cupy
 
     limit = resource.getrlimit(resource.RLIMIT_MEMLOCK)[0]
     found = "ulimit -l is " + (
@@ -145,7 +145,7 @@ def _lockable(device: "torch.device", size: int) -> Finding:
 
 
 def _link(device: "torch.device", size: int) -> Finding:
-    from hiradix._benchmark.link import measure_link, random_host_bytes
+    from hiradix._cli.bench.link import measure_link, random_host_bytes
 
     if device.type != "cuda":
         return Finding("Link", "not measured without a GPU")

@@ -1,1 +1,1 @@
-"""Decides what is kept where. It imports no torch and moves no bytes. Start at contract.py."""
+"""Decides what is kept where. It imports no torch and moves no bytes. Start at planner.py."""

@@ -7,11 +7,11 @@ from itertools import chain, count
 
 import numpy as np
 
-from hiradix._errors import InvalidArgumentError
-from hiradix._layout import Layout
-from hiradix._plans import PACKED, PLANES, CopyPlan, CopyResult, Handles, Transfer
-from hiradix._stats import Stats, add_at_once
-from hiradix._tree.node import Backup, Copy, Part
+from hiradix._base.errors import InvalidArgumentError
+from hiradix._base.layout import Layout
+from hiradix._base.plans.copies import PACKED, PLANES, CopyPlan, CopyResult, Handles, Transfer
+from hiradix._base.stats import Stats, add_at_once
+from hiradix._planner.tree.node import Backup, Copy, Part
 
 BATCH_BYTES = 64 << 20  # A backup starts at this size, so the link works while we plan on.
 

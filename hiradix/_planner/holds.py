@@ -4,12 +4,22 @@ from __future__ import annotations
 
 from collections.abc import Collection, Iterable, Iterator, Sequence
 
-from hiradix._keys import Key
-from hiradix._layout import FULL
+from hiradix._base.keys import Key
+from hiradix._base.layout import FULL
 from hiradix._planner.request import Request
 from hiradix._planner.residency import Residency
-from hiradix._tree.joining import shared_start
-from hiradix._tree.node import EXPECTED, KEPT, NO_HINTS, Hints, Hold, Node, Part, Point, Resume
+from hiradix._planner.tree.joining import shared_start
+from hiradix._planner.tree.node import (
+    EXPECTED,
+    KEPT,
+    NO_HINTS,
+    Hints,
+    Hold,
+    Node,
+    Part,
+    Point,
+    Resume,
+)
 
 
 class Holds:

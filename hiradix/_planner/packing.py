@@ -15,12 +15,12 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from hiradix._codes import longest_packed
-from hiradix._format import PageFormat, is_worth_packing
-from hiradix._layout import Layout
-from hiradix._plans import ALIGN, PACKED, RAW, Extent, round_up
-from hiradix._stats import Stats, add_at_once
-from hiradix._tree.node import Backup
+from hiradix._base.layout import Layout
+from hiradix._base.plans.codes import longest_packed
+from hiradix._base.plans.copies import ALIGN, PACKED, RAW, Extent, round_up
+from hiradix._base.plans.host_pages import PageFormat, is_worth_packing
+from hiradix._base.stats import Stats, add_at_once
+from hiradix._planner.tree.node import Backup
 
 logger = logging.getLogger("hiradix")
 

@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from hiradix._keys import Key
+from hiradix._base.keys import Key
+from hiradix._base.plans.copies import Handles
 from hiradix._planner.policy.fingerprints import Fingerprints
-from hiradix._plans import Handles
-from hiradix._tree.node import NO_HINTS, NOWHERE, Hints, Hold, Part, Point, Resume, Snapshot
-from hiradix._tree.radix import Lookup
+from hiradix._planner.tree.node import NO_HINTS, NOWHERE, Hints, Hold, Part, Point, Resume, Snapshot
+from hiradix._planner.tree.radix import Lookup
 
 
 class Request:

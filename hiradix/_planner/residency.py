@@ -6,18 +6,18 @@ from bisect import bisect_right
 from collections.abc import Iterable, Mapping, Sequence
 from itertools import count
 
-from hiradix._errors import HiradixError
-from hiradix._layout import FULL
+from hiradix._base.errors import HiradixError
+from hiradix._base.layout import FULL
+from hiradix._base.plans.copies import PLANES, ArenaShape, Extent, Handles, join_extents
+from hiradix._base.stats import Stats
 from hiradix._planner.copies import Ledger
+from hiradix._planner.host_allocator import Arena
 from hiradix._planner.packing import Packing, by_overflow
 from hiradix._planner.scope import Scope
-from hiradix._plans import PLANES, ArenaShape, Extent, Handles, join_extents
-from hiradix._stats import Stats
-from hiradix._store.arena import Arena
-from hiradix._tree.joining import join_path
-from hiradix._tree.node import DUPLICATE, KEPT, Backup, Hold, Node, Part, Pin, Restore
-from hiradix._tree.queue import entry_of
-from hiradix._tree.radix import Radix
+from hiradix._planner.tree.joining import join_path
+from hiradix._planner.tree.node import DUPLICATE, KEPT, Backup, Hold, Node, Part, Pin, Restore
+from hiradix._planner.tree.queue import entry_of
+from hiradix._planner.tree.radix import Radix
 
 _GRAIN = 128  # Evict at least this fraction of a pool, or decoding would shred the nodes.
 _HEADROOM = 16  # Early backups leave this fraction of the host free.

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from functools import wraps
 from typing import Any, TypeVar, cast
 
-from hiradix._errors import RestartError
+from hiradix._base.errors import RestartError
 
 Method = TypeVar("Method", bound=Callable[..., Any])
 

@@ -10,12 +10,12 @@ from numbers import Real
 from typing import TypeVar
 from urllib.parse import parse_qsl, unquote, urlsplit
 
-from hiradix._errors import InvalidArgumentError, StorageError, UnsupportedError
-from hiradix._layout import Layout
-from hiradix._objects import span_pages
+from hiradix._base.errors import InvalidArgumentError, StorageError, UnsupportedError
+from hiradix._base.layout import Layout
+from hiradix._base.plans.objects import span_pages
+from hiradix._base.units import parse_size
 from hiradix._storage.store import Store, Unusable
 from hiradix._storage.workers import Workers
-from hiradix._units import parse_size
 
 T = TypeVar("T")
 

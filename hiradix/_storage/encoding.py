@@ -12,11 +12,11 @@ import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
-from hiradix._codes import BLOCK_BYTES, GROUP_BYTES, longest_packed
-from hiradix._format import PageFormat, sharers_of
-from hiradix._layout import Layout
-from hiradix._objects import Object
-from hiradix._plans import ALIGN, PACKED, PLANES, Extent, round_up
+from hiradix._base.layout import Layout
+from hiradix._base.plans.codes import BLOCK_BYTES, GROUP_BYTES, longest_packed
+from hiradix._base.plans.copies import ALIGN, PACKED, PLANES, Extent, round_up
+from hiradix._base.plans.host_pages import PageFormat, sharers_of
+from hiradix._base.plans.objects import Object
 from hiradix._storage.store import Bytes
 
 VERSION = 1

@@ -15,15 +15,11 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import NamedTuple, TypeVar
 
-from hiradix._errors import StorageError
-from hiradix._format import PageFormat, sharers_of
-from hiradix._layout import Layout
-from hiradix._objects import MARK
-from hiradix._storage.config import WHOLE, Storage
-from hiradix._storage.encoding import Shard, Slices, fingerprint
-from hiradix._storage.store import Bytes, Store, Unusable
-from hiradix._storage.tasks import Abandoned, Task, Tasks
-from hiradix._storage_plans import (
+from hiradix._base.errors import StorageError
+from hiradix._base.layout import Layout
+from hiradix._base.plans.host_pages import PageFormat, sharers_of
+from hiradix._base.plans.objects import MARK
+from hiradix._base.plans.storage import (
     LANES,
     HostPages,
     Lane,
@@ -33,6 +29,10 @@ from hiradix._storage_plans import (
     Write,
     merge_storage_results,
 )
+from hiradix._storage.config import WHOLE, Storage
+from hiradix._storage.encoding import Shard, Slices, fingerprint
+from hiradix._storage.store import Bytes, Store, Unusable
+from hiradix._storage.tasks import Abandoned, Task, Tasks
 
 logger = logging.getLogger("hiradix")
 

@@ -21,8 +21,8 @@ from collections.abc import Collection, Iterator, Sequence
 from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 
-from hiradix._errors import StorageError
-from hiradix._plans import round_up
+from hiradix._base.errors import StorageError
+from hiradix._base.plans.copies import round_up
 from hiradix._storage.private_folder import make_private
 from hiradix._storage.store import BLOCK, Bytes, Store
 

@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import parse_qsl, urlsplit
 
-from hiradix._errors import StorageError, missing_extra
+from hiradix._base.errors import StorageError, missing_extra
 from hiradix._storage.store import Bytes, Store
 
 try:

@@ -7,7 +7,7 @@ import time
 from contextlib import closing
 from functools import partial
 
-from hiradix._errors import StorageError
+from hiradix._base.errors import StorageError
 from hiradix._storage.config import Storage
 from hiradix._storage.store import Store
 

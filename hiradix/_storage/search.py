@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Sequence
 from itertools import compress
 
-from hiradix._layout import FULL
-from hiradix._objects import Object
-from hiradix._storage_plans import Search
+from hiradix._base.layout import FULL
+from hiradix._base.plans.objects import Object
+from hiradix._base.plans.storage import Search
 
 Exists = Callable[[Sequence[Object]], list[bool]]
 

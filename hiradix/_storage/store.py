@@ -13,8 +13,8 @@ from typing import TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from hiradix._errors import StorageError
-from hiradix._plans import round_up
+from hiradix._base.errors import StorageError
+from hiradix._base.plans.copies import round_up
 
 Bytes: TypeAlias = NDArray[np.uint8]
 

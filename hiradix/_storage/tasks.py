@@ -10,12 +10,12 @@ from itertools import accumulate, compress
 
 import numpy as np
 
-from hiradix._format import Sharers
-from hiradix._objects import Object
+from hiradix._base.plans.host_pages import Sharers
+from hiradix._base.plans.objects import Object
+from hiradix._base.plans.storage import HostPages, Read, Search, StoragePlan, StorageResult, Write
 from hiradix._storage import encoding
 from hiradix._storage.search import last_end
 from hiradix._storage.store import Store
-from hiradix._storage_plans import HostPages, Read, Search, StoragePlan, StorageResult, Write
 
 Task = Callable[[], StorageResult]
 

@@ -8,7 +8,7 @@ from itertools import islice
 from typing import Any, BinaryIO
 from urllib.parse import parse_qsl, urlsplit
 
-from hiradix._errors import StorageError, missing_extra
+from hiradix._base.errors import StorageError, missing_extra
 from hiradix._storage.store import Bytes, Store, Unusable
 
 try:

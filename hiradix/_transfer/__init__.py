@@ -1,1 +1,1 @@
-"""Carries out copy plans: host memory, the copy engines, and agreement between ranks."""
+"""Carries out copy plans: it moves bytes between the device and the host."""

@@ -22,7 +22,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from hiradix._codes import (
+from hiradix._base.plans.codes import (
     AS_IT_IS,
     BF16,
     BLOCK_BYTES,

@@ -8,11 +8,11 @@ from typing import Any, get_args
 
 import torch
 
-from hiradix._codes import KINDS, longest_packed
-from hiradix._format import PageFormat
-from hiradix._gpu import current_stream, private_stream
-from hiradix._native import extension
-from hiradix._plans import ALIGN, PLANES, CopyPlan, Direction
+from hiradix._base.plans.codes import KINDS, longest_packed
+from hiradix._base.plans.copies import ALIGN, PLANES, CopyPlan, Direction
+from hiradix._base.plans.host_pages import PageFormat
+from hiradix._transfer.device.gpu import current_stream, private_stream
+from hiradix._transfer.device.native import extension
 from hiradix._transfer.engine import Job, Memory, report_sizes, slice_sizes
 
 _SCRATCH_BYTES = 32 << 20  # For the tables of the copies in flight, and a digest of the weights.

@@ -9,9 +9,9 @@ from typing import Protocol
 import numpy as np
 import torch
 
-from hiradix._plans import PACKED, PLANES, CopyPlan, Handles
-from hiradix._store.pools import Pools
-from hiradix._transfer.host import HostMemory
+from hiradix._base.plans.copies import PACKED, PLANES, CopyPlan, Handles
+from hiradix._transfer.device.pools import Pools
+from hiradix._transfer.host.memory import HostMemory
 
 Resolve = Callable[[int, Handles], torch.Tensor]
 """From a component and handles to a new device tensor of page numbers."""

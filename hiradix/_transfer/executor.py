@@ -9,15 +9,15 @@ import weakref
 
 import torch
 
-from hiradix._errors import ClosedError
-from hiradix._format import last_planes
-from hiradix._gpu import is_inherited, leave_to_parent, on_device
-from hiradix._native import extension_problem, upload
-from hiradix._plans import PLANES, ArenaShape, CopyPlan, CopyResult, Direction
-from hiradix._store.pools import Pools
+from hiradix._base.errors import ClosedError
+from hiradix._base.plans.copies import PLANES, ArenaShape, CopyPlan, CopyResult, Direction
+from hiradix._base.plans.host_pages import last_planes
 from hiradix._transfer.cuda_engine import CudaEngine
+from hiradix._transfer.device.gpu import is_inherited, leave_to_parent, on_device
+from hiradix._transfer.device.native import extension_problem, upload
+from hiradix._transfer.device.pools import Pools
 from hiradix._transfer.engine import Engine, Job, MakeEngine, Memory, Resolve
-from hiradix._transfer.host import HostMemory, load_cupy
+from hiradix._transfer.host.memory import HostMemory, load_cupy
 from hiradix._transfer.torch_engine import CpuEngine, FinishedJob, TorchEngine
 
 _FORKED = "the cache's GPU belongs to the process that this one was forked from"

@@ -7,9 +7,9 @@ from collections.abc import Iterator, Sequence
 
 import torch
 
-from hiradix._gpu import on_device, private_stream
-from hiradix._plans import PACKED, PLANES, CopyPlan, Extent
+from hiradix._base.plans.copies import PACKED, PLANES, CopyPlan, Extent
 from hiradix._transfer.codec import pack, unpack
+from hiradix._transfer.device.gpu import on_device, private_stream
 from hiradix._transfer.engine import Job, Memory, report_sizes, slice_sizes
 
 _STEP_BYTES = 8 << 20  # Bounds the temporary tensors.

@@ -9,12 +9,12 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from hiradix._format import ALONE, Sharers, sharers_of
-from hiradix._layout import FULL
-from hiradix._planner.contract import Planner
-from hiradix._transfer.exchange import failing_together
-from hiradix._transfer.ranks import gather
-from hiradix._transfer.shared_arena import find_sharers
+from hiradix._base.layout import FULL
+from hiradix._base.plans.host_pages import ALONE, Sharers, sharers_of
+from hiradix._planner.planner import Planner
+from hiradix._runtime.exchange import failing_together
+from hiradix._runtime.ranks import gather
+from hiradix._runtime.shared_arena import find_sharers
 
 
 def gather_over(ours: object, groups: Sequence[dist.ProcessGroup]) -> list[Any]:

@@ -6,12 +6,12 @@ from collections.abc import Hashable
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from hiradix._keys import Key
-from hiradix._planner.contract import Planner
+from hiradix._base.keys import Key
+from hiradix._base.units import whole_number
 from hiradix._planner.owners.owner import Owner
-from hiradix._planner.storage.fetches import Fetch
+from hiradix._planner.planner import Planner
+from hiradix._planner.storage_tier.fetches import Fetch
 from hiradix._storage.config import Storage, require_seconds
-from hiradix._units import whole_number
 
 
 @dataclass(frozen=True)

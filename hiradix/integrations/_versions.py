@@ -2,7 +2,7 @@
 
 from packaging.version import Version
 
-from hiradix._errors import UnsupportedError
+from hiradix._base.errors import UnsupportedError
 
 SUPPORTED = {"SGLang": "1.0.1", "vLLM": "0.35.0"}
 

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from hiradix._errors import UnsupportedError
+from hiradix._base.errors import UnsupportedError
 
 _BLOCK = 2**20
 _ORDINARY = frozenset({torch.Tensor, torch.nn.Parameter})

@@ -7,12 +7,12 @@ from collections.abc import Callable
 from functools import partial
 from typing import Generic, NamedTuple
 
-from hiradix._keys import Key, Tokens
-from hiradix._layout import Layout
-from hiradix._planner.contract import AnyOwner, Planner
+from hiradix._base.keys import Key, Tokens
+from hiradix._base.layout import Layout
+from hiradix._base.plans.copies import ArenaShape, CopyResult
+from hiradix._planner.planner import AnyOwner, Planner
 from hiradix._planner.policy.eviction import Eviction
-from hiradix._plans import ArenaShape, CopyResult
-from hiradix._tree.node import Hints
+from hiradix._planner.tree.node import Hints
 from hiradix.replay._overlaps import Overlaps
 from hiradix.replay._storage import StorageLink
 

@@ -6,11 +6,11 @@ from collections import deque
 from collections.abc import Hashable, Sequence
 from typing import Any
 
-from hiradix._errors import InvalidArgumentError
-from hiradix._keys import Key, Namespace, Tokens, TokensLike, as_tokens
-from hiradix._planner.recorder import prompt_identity
+from hiradix._base.errors import InvalidArgumentError
+from hiradix._base.keys import Key, Namespace, Tokens, TokensLike, as_tokens
+from hiradix._base.units import format_size, parse_size, whole_number
+from hiradix._planner.recording.recorder import prompt_identity
 from hiradix._storage.store import BLOCK
-from hiradix._units import format_size, parse_size, whole_number
 from hiradix.replay._overlaps import Overlaps
 from hiradix.replay._routing import ROUTES, make_router
 from hiradix.replay._run import MAX_PAGES, Replayer, Setting, checked_key, checked_request

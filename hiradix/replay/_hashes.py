@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 from xxhash import xxh3_64_intdigest
 
-from hiradix._keys import TOKEN_BYTES, Key, Tokens
+from hiradix._base.keys import TOKEN_BYTES, Key, Tokens
 
 
 def block_hashes(key: Key, answer: Tokens, block: int) -> list[int]:

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from typing import Any
 
-from hiradix._errors import InvalidArgumentError
-from hiradix._layout import Buffer, Layout, group_by_window
-from hiradix._plans import round_up
-from hiradix._units import whole_number
+from hiradix._base.errors import InvalidArgumentError
+from hiradix._base.layout import Buffer, Layout, group_by_window
+from hiradix._base.plans.copies import round_up
+from hiradix._base.units import whole_number
 
 WINDOW = 1024
 PAGE_SIZE = 64

@@ -5,14 +5,14 @@ from __future__ import annotations
 from collections.abc import Sequence
 from functools import partial
 
-from hiradix._errors import NeverFitsError
-from hiradix._keys import Key, Tokens
-from hiradix._layout import Layout
+from hiradix._base.errors import NeverFitsError
+from hiradix._base.keys import Key, Tokens
+from hiradix._base.layout import Layout
+from hiradix._planner.frontends.own.batch import LeasedRequest
+from hiradix._planner.frontends.own.requests import Requests
 from hiradix._planner.owners.own import OwnOwner
 from hiradix._planner.request import NotYet
-from hiradix._step.batch import LeasedRequest
-from hiradix._step.requests import Requests
-from hiradix._tree.node import Hints
+from hiradix._planner.tree.node import Hints
 from hiradix.replay._driver import Driver, End, Host
 
 _LEAST_STEP = 16  # Of an answer, in tokens.

@@ -8,8 +8,8 @@ from operator import itemgetter
 from pathlib import Path
 from typing import Any, TypeAlias
 
-from hiradix._errors import InvalidArgumentError, missing_extra
-from hiradix._units import format_size
+from hiradix._base.errors import InvalidArgumentError, missing_extra
+from hiradix._base.units import format_size
 from hiradix.replay._routing import ROUTES
 
 Report: TypeAlias = Mapping[str, Any]

@@ -6,8 +6,8 @@ import reprlib
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from hiradix._errors import InvalidArgumentError
-from hiradix._layout import _ITEM_BYTES, Buffer, Component, Layout
+from hiradix._base.errors import InvalidArgumentError
+from hiradix._base.layout import _ITEM_BYTES, Buffer, Component, Layout
 from hiradix.replay._run import MAX_HOST_BYTES, MAX_PAGES, Setting
 from hiradix.replay._vllm_pool import Vllm
 

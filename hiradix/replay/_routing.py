@@ -11,8 +11,8 @@ from typing import TypeAlias
 
 from sortedcontainers import SortedList
 
-from hiradix._errors import InvalidArgumentError
-from hiradix._keys import Key, Tokens
+from hiradix._base.errors import InvalidArgumentError
+from hiradix._base.keys import Key, Tokens
 from hiradix.replay._hashes import block_hashes
 from hiradix.replay._run import Setting
 

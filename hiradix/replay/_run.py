@@ -7,15 +7,15 @@ from collections.abc import Mapping
 from dataclasses import KW_ONLY, dataclass, field
 from typing import Any
 
-from hiradix._errors import InvalidArgumentError, NeverFitsError
-from hiradix._format import PageFormat, require_host_page
-from hiradix._keys import Key, Namespace, Tokens, TokensLike, as_tokens
-from hiradix._layout import FULL, Layout
+from hiradix._base.errors import InvalidArgumentError, NeverFitsError
+from hiradix._base.keys import Key, Namespace, Tokens, TokensLike, as_tokens
+from hiradix._base.layout import FULL, Layout
+from hiradix._base.plans.host_pages import PageFormat, require_host_page
+from hiradix._base.sizing import pages_for_memory, pages_for_tokens
+from hiradix._base.units import format_size, parse_size, whole_number
 from hiradix._planner.owners.owner import Owner
 from hiradix._planner.policy.eviction import Eviction, require_eviction
-from hiradix._store.sizing import pages_for_memory, pages_for_tokens
-from hiradix._tree.node import Hints
-from hiradix._units import format_size, parse_size, whole_number
+from hiradix._planner.tree.node import Hints
 from hiradix.replay._driver import Driver, Host
 from hiradix.replay._own_driver import OwnDriver
 from hiradix.replay._vllm_driver import VllmDriver

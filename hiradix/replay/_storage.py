@@ -5,14 +5,14 @@ from __future__ import annotations
 from collections import OrderedDict
 from collections.abc import Collection, Sequence
 
-from hiradix._objects import MARK, Object, span_pages
-from hiradix._planner.contract import Planner
+from hiradix._base.plans.copies import PLANES, round_up
+from hiradix._base.plans.objects import MARK, Object, span_pages
+from hiradix._base.plans.storage import Read, Search, StoragePlan, StorageResult, Write
 from hiradix._planner.owners.owner import Owner
-from hiradix._plans import PLANES, round_up
+from hiradix._planner.planner import Planner
 from hiradix._storage.encoding import HEADER_BYTES
 from hiradix._storage.search import last_end
 from hiradix._storage.store import BLOCK
-from hiradix._storage_plans import Read, Search, StoragePlan, StorageResult, Write
 
 
 class SizeStore:

@@ -7,13 +7,13 @@ from functools import partial
 
 import numpy as np
 
-from hiradix._keys import Key, Tokens
-from hiradix._layout import FULL, Layout
+from hiradix._base.keys import Key, Tokens
+from hiradix._base.layout import FULL, Layout
+from hiradix._base.plans.copies import Handles
 from hiradix._planner.owners.host_only import HostOnlyOwner
 from hiradix._planner.owners.loans import Loans
 from hiradix._planner.request import Request
-from hiradix._plans import Handles
-from hiradix._tree.node import Hints
+from hiradix._planner.tree.node import Hints
 from hiradix.replay._driver import Driver, End, Host
 from hiradix.replay._hashes import block_hashes
 from hiradix.replay._vllm_pool import VllmPool

@@ -8,11 +8,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from hiradix._errors import NeverFitsError
-from hiradix._layout import FULL, Layout
+from hiradix._base.errors import NeverFitsError
+from hiradix._base.layout import FULL, Layout
+from hiradix._base.plans.copies import Handles
 from hiradix._planner.owners.loans import COLD_SHARE
-from hiradix._plans import Handles
-from hiradix._tree.node import Part
+from hiradix._planner.tree.node import Part
 
 
 class Vllm(NamedTuple):

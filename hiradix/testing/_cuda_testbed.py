@@ -10,11 +10,11 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from hiradix._errors import UnsupportedError
-from hiradix._native import upload
-from hiradix._plans import CopyPlan, Direction
-from hiradix._store.pools import resolve_device
+from hiradix._base.errors import UnsupportedError
+from hiradix._base.plans.copies import CopyPlan, Direction
 from hiradix._transfer.cuda_engine import CudaEngine
+from hiradix._transfer.device.native import upload
+from hiradix._transfer.device.pools import resolve_device
 from hiradix._transfer.engine import Engine, Job, Memory
 from hiradix._transfer.executor import gpu_problems
 from hiradix.testing._oracle import BrokenPromise

@@ -8,9 +8,9 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from typing import Any, Generic, Protocol, TypeVar
 
-from hiradix._errors import CopyError, CorruptionError, RestartError, Violation
-from hiradix._keys import Namespace
-from hiradix._stats import Capacity, Match, Stats, Usage
+from hiradix._base.errors import CopyError, CorruptionError, RestartError, Violation
+from hiradix._base.keys import Namespace
+from hiradix._base.stats import Capacity, Match, Stats, Usage
 from hiradix.testing import _oracle as oracle
 from hiradix.testing._internals import Internals
 from hiradix.testing._model import Arrival, Client, Forward, Habits

@@ -9,8 +9,8 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from hiradix._errors import InvalidArgumentError, UnsupportedError
-from hiradix._plans import PACKED, PLANES, CopyPlan, Direction, Extent
+from hiradix._base.errors import InvalidArgumentError, UnsupportedError
+from hiradix._base.plans.copies import PACKED, PLANES, CopyPlan, Direction, Extent
 from hiradix._transfer.codec import pack, unpack
 from hiradix._transfer.engine import Job, Memory, report_sizes, slice_sizes
 

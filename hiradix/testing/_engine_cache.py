@@ -13,19 +13,19 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
-from hiradix._errors import HiradixError, Violation
-from hiradix._keys import Key, Media, Namespace
-from hiradix._layout import FULL
+from hiradix._base.errors import HiradixError, Violation
+from hiradix._base.keys import Key, Media, Namespace
+from hiradix._base.layout import FULL
+from hiradix._base.plans.copies import Handles
+from hiradix._base.stats import Match
 from hiradix._planner.owners.engine import EngineOwner
+from hiradix._planner.recording.setting import USUAL_CHUNK
 from hiradix._planner.request import PageTables, Request
-from hiradix._plans import Handles
-from hiradix._recording.setting import USUAL_CHUNK
-from hiradix._runtime import Runtime
-from hiradix._stages import StageRuntime
-from hiradix._stats import Match
+from hiradix._runtime.canary import Span
+from hiradix._runtime.runtime import Runtime
+from hiradix._runtime.slots import EnginePages
+from hiradix._runtime.stages import StageRuntime
 from hiradix._storage.executor import StorageExecutor
-from hiradix._store.slots import EnginePages
-from hiradix._verify.canary import Span
 from hiradix.testing._allocator import ServerPages
 from hiradix.testing._internals import Internals
 from hiradix.testing._model import Array

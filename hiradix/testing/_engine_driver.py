@@ -8,9 +8,9 @@ from operator import mul
 
 import numpy as np
 
-from hiradix._errors import HiradixError, Violation
-from hiradix._keys import Namespace
-from hiradix._layout import FULL
+from hiradix._base.errors import HiradixError, Violation
+from hiradix._base.keys import Namespace
+from hiradix._base.layout import FULL
 from hiradix.testing._allocator import ServerPages
 from hiradix.testing._driver import Driver, device_pools
 from hiradix.testing._engine_cache import EngineCache, Place

@@ -8,8 +8,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from hiradix._cache import PrefixCache
-from hiradix._errors import (
+from hiradix._base.errors import (
     ClosedError,
     CorruptionError,
     HiradixError,
@@ -18,8 +17,9 @@ from hiradix._errors import (
     StaleStepError,
     Violation,
 )
-from hiradix._keys import PLACEHOLDER
-from hiradix._layout import Buffer, Component
+from hiradix._base.keys import PLACEHOLDER
+from hiradix._base.layout import Buffer, Component
+from hiradix._library.cache import PrefixCache
 from hiradix.testing._driver import Driver
 from hiradix.testing._host_only_driver import BlockClient, HostOnlyDriver
 from hiradix.testing._model import Client, Forward

@@ -10,9 +10,9 @@ from dataclasses import asdict
 from functools import partial
 from typing import Any, Self, cast
 
-from hiradix._keys import Namespace
-from hiradix._lease import Lease
-from hiradix._step.step import Step
+from hiradix._base.keys import Namespace
+from hiradix._library.lease import Lease
+from hiradix._library.step.step import Step
 from hiradix.testing._cuda_testbed import CudaTestbed
 from hiradix.testing._driver import MAX_CLIENTS, Driver
 from hiradix.testing._engine_driver import EngineDriver

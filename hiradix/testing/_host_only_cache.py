@@ -13,25 +13,25 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from hiradix._errors import CopyError, CorruptionError, HiradixError, Violation
-from hiradix._format import arena_shape
-from hiradix._keys import Namespace
-from hiradix._layout import FULL
-from hiradix._planner.contract import Planner
+from hiradix._base.errors import CopyError, CorruptionError, HiradixError, Violation
+from hiradix._base.keys import Namespace
+from hiradix._base.layout import FULL
+from hiradix._base.plans.copies import PLANES, CopyPlan, CopyResult, Handles, merge_results
+from hiradix._base.plans.host_pages import arena_shape
+from hiradix._base.plans.storage import LANES, Reports, StoragePlan
 from hiradix._planner.owners.host_only import HostOnlyOwner
 from hiradix._planner.owners.loans import Loans
-from hiradix._planner.recorder import Recorder
+from hiradix._planner.planner import Planner
+from hiradix._planner.recording.file import TraceFile
+from hiradix._planner.recording.recorder import Recorder
 from hiradix._planner.request import Request
-from hiradix._plans import PLANES, CopyPlan, CopyResult, Handles, merge_results
-from hiradix._recording.file import TraceFile
+from hiradix._planner.tree.node import Node, Part
+from hiradix._runtime.canary import Canary, Heads, page_heads
+from hiradix._runtime.shared_arena import memory_file
 from hiradix._storage.encoding import Shard
 from hiradix._storage.executor import FOUND_DAMAGE, StorageExecutor
-from hiradix._storage_plans import LANES, Reports, StoragePlan
 from hiradix._transfer.executor import Executor
-from hiradix._transfer.host import HostMemory
-from hiradix._transfer.shared_arena import memory_file
-from hiradix._tree.node import Node, Part
-from hiradix._verify.canary import Canary, Heads, page_heads
+from hiradix._transfer.host.memory import HostMemory
 from hiradix.testing._allocator import ServerPages
 from hiradix.testing._internals import Internals
 from hiradix.testing._model import Arrival

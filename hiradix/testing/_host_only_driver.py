@@ -7,8 +7,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from hiradix._errors import HiradixError, Violation
-from hiradix._keys import Namespace
+from hiradix._base.errors import HiradixError, Violation
+from hiradix._base.keys import Namespace
 from hiradix.testing import _oracle as oracle
 from hiradix.testing._allocator import ServerPages
 from hiradix.testing._driver import Driver

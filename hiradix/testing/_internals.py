@@ -17,19 +17,19 @@ from unittest import mock
 import numpy as np
 from numpy.typing import NDArray
 
-from hiradix._cache import PrefixCache
-from hiradix._keys import Key, Namespace
-from hiradix._lease import Lease
-from hiradix._planner.contract import Planner
+from hiradix._base.keys import Key, Namespace
+from hiradix._base.plans.copies import ALIGN, PLANES, ArenaShape, Extent, Handles
+from hiradix._base.stats import Capacity, Stats
+from hiradix._library.cache import PrefixCache
+from hiradix._library.lease import Lease
+from hiradix._library.step.step import Step
+from hiradix._planner.invariants import check_planner
 from hiradix._planner.owners.owner import Owner
+from hiradix._planner.planner import Planner
 from hiradix._planner.policy.learned import Learned
-from hiradix._planner.storage.fetches import Fetch
-from hiradix._plans import ALIGN, PLANES, ArenaShape, Extent, Handles
-from hiradix._stats import Capacity, Stats
-from hiradix._step.step import Step
+from hiradix._planner.storage_tier.fetches import Fetch
+from hiradix._planner.tree.node import Hold, Restore
 from hiradix._storage.executor import StorageExecutor
-from hiradix._tree.node import Hold, Restore
-from hiradix._verify.invariants import check_planner
 from hiradix.testing._oracle import ABSENT, HELD, ON_DEVICE, ON_HOST
 from hiradix.testing._router import Router
 from hiradix.testing._setups import Setup

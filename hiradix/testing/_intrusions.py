@@ -11,7 +11,7 @@ from functools import partial
 from types import FrameType
 from typing import Any, NamedTuple
 
-from hiradix._errors import ClosedError, ReentryError, RestartError
+from hiradix._base.errors import ClosedError, ReentryError, RestartError
 from hiradix.testing import _engine
 from hiradix.testing._driver import Driver
 from hiradix.testing._faults import require_refused
@@ -29,7 +29,7 @@ TARGETS = (
 _TESTING = os.path.dirname(__file__)
 _PACKAGE = os.path.dirname(_TESTING)
 # These remember results for the whole process, so their lines would depend on what ran before.
-_MEMOISED = ("_gpu.py", "_layout.py", "_native.py", "checksum.py")
+_MEMOISED = ("/gpu.py", "/layout.py", "/native.py", "/checksum.py")
 
 
 class Target(NamedTuple):

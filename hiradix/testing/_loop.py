@@ -11,10 +11,10 @@ from dataclasses import dataclass, field, replace
 from random import Random
 from typing import NamedTuple
 
-from hiradix._errors import InvalidArgumentError
-from hiradix._layout import Layout, is_list_of
-from hiradix._store.pools import resolve_device
-from hiradix._units import whole_number
+from hiradix._base.errors import InvalidArgumentError
+from hiradix._base.layout import Layout, is_list_of
+from hiradix._base.units import whole_number
+from hiradix._transfer.device.pools import resolve_device
 from hiradix.testing._cuda_testbed import require_gpu
 from hiradix.testing._machine import Machine
 from hiradix.testing._oracle import BrokenPromise

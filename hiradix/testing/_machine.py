@@ -11,8 +11,8 @@ import inspect
 from contextlib import ExitStack
 from typing import cast
 
-from hiradix._keys import Namespace
-from hiradix._plans import PLANES, Direction
+from hiradix._base.keys import Namespace
+from hiradix._base.plans.copies import PLANES, Direction
 from hiradix.testing import _faults as faults
 from hiradix.testing import _intrusions as intrusions
 from hiradix.testing._driver import MAX_CLIENTS, device_pools

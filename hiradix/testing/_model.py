@@ -12,9 +12,9 @@ from typing import Any, Generic, NamedTuple, TypeAlias, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from hiradix._errors import HiradixError
-from hiradix._keys import Namespace
-from hiradix._layout import Buffer, Component
+from hiradix._base.errors import HiradixError
+from hiradix._base.keys import Namespace
+from hiradix._base.layout import Buffer, Component
 from hiradix.testing import _oracle as oracle
 from hiradix.testing._oracle import BrokenPromise, require
 from hiradix.testing._testbed import POISON, Testbed

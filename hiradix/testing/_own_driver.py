@@ -9,8 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from hiradix._cache import PrefixCache
-from hiradix._errors import (
+from hiradix._base.errors import (
     CacheFullError,
     CopyError,
     CorruptionError,
@@ -19,10 +18,11 @@ from hiradix._errors import (
     StorageError,
     Violation,
 )
-from hiradix._keys import Namespace
-from hiradix._lease import Lease
-from hiradix._pipeline import Pipeline
-from hiradix._stats import Fit, Match
+from hiradix._base.keys import Namespace
+from hiradix._base.stats import Fit, Match
+from hiradix._library.cache import PrefixCache
+from hiradix._library.lease import Lease
+from hiradix._runtime.pipeline import Pipeline
 from hiradix.testing import _oracle as oracle
 from hiradix.testing._driver import MAX_CLIENTS, Driver, Tally
 from hiradix.testing._internals import OwnInternals

@@ -8,7 +8,7 @@ from typing import TypeVar
 
 import numpy as np
 
-from hiradix._keys import Media, Namespace
+from hiradix._base.keys import Media, Namespace
 from hiradix.testing._setups import Setup, longest
 
 # Each has another that equals it in its low 32 bits.

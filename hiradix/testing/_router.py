@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Hashable
 
-from hiradix._tree.node import Node
-from hiradix._tree.placement import Placement
-from hiradix._tree.radix import Radix
+from hiradix._planner.tree.node import Node
+from hiradix._planner.tree.placement import Placement
+from hiradix._planner.tree.radix import Radix
 from hiradix.testing._oracle import require, require_equal
 
 

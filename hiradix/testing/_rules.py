@@ -6,7 +6,7 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import NamedTuple, TypeVar, cast
 
-from hiradix._errors import InvalidArgumentError
+from hiradix._base.errors import InvalidArgumentError
 from hiradix.testing._harness import Harness
 from hiradix.testing._prompts import TOKENS, namespaces
 from hiradix.testing._setups import Setup

@@ -7,15 +7,15 @@ from dataclasses import dataclass, fields, replace
 from random import Random
 from typing import Literal, get_args
 
-from hiradix._errors import InvalidArgumentError
-from hiradix._format import ALONE, PageFormat, Sharers, shared
-from hiradix._layout import Buffer, Component, Layout, group_by_window
+from hiradix._base.errors import InvalidArgumentError
+from hiradix._base.layout import Buffer, Component, Layout, group_by_window
+from hiradix._base.plans.copies import PLANES
+from hiradix._base.plans.host_pages import ALONE, PageFormat, Sharers, shared
+from hiradix._base.units import whole_number
 from hiradix._planner.policy.eviction import Eviction, require_eviction
-from hiradix._plans import PLANES
-from hiradix._runtime import Verify, stored_layout
-from hiradix._store.pools import resolve_device
+from hiradix._runtime.runtime import Verify, stored_layout
 from hiradix._transfer.cuda_engine import Tuning
-from hiradix._units import whole_number
+from hiradix._transfer.device.pools import resolve_device
 
 Owner = Literal["own", "engine", "host_only"]
 OWNERS: tuple[Owner, ...] = get_args(Owner)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from hiradix._stats import Capacity
+from hiradix._base.stats import Capacity
 from hiradix.testing import _oracle as oracle
 from hiradix.testing._internals import OwnInternals
 from hiradix.testing._oracle import require

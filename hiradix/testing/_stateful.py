@@ -7,8 +7,8 @@ from contextlib import ExitStack
 from random import Random
 from typing import Any
 
-from hiradix._errors import missing_extra
-from hiradix._layout import Layout
+from hiradix._base.errors import missing_extra
+from hiradix._base.layout import Layout
 from hiradix.testing._loop import quiet
 from hiradix.testing._machine import Machine
 from hiradix.testing._rules import RULES

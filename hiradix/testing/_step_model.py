@@ -11,11 +11,11 @@ from typing import Any, TypeAlias
 import numpy as np
 import torch
 
-from hiradix._errors import HiradixError, StaleStepError
-from hiradix._keys import PLACEHOLDER
-from hiradix._layout import Buffer, Component
-from hiradix._lease import Lease
-from hiradix._step.step import Pages, States, Step
+from hiradix._base.errors import HiradixError, StaleStepError
+from hiradix._base.keys import PLACEHOLDER
+from hiradix._base.layout import Buffer, Component
+from hiradix._library.lease import Lease
+from hiradix._library.step.step import Pages, States, Step
 from hiradix.testing import _oracle as oracle
 from hiradix.testing._model import Array, Client, Forward, Habits, LayerBuffers, Style
 from hiradix.testing._oracle import require, require_equal

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from hiradix._keys import Namespace
-from hiradix._storage_plans import LANES
+from hiradix._base.keys import Namespace
+from hiradix._base.plans.storage import LANES
 from hiradix.testing._harness import Harness, has_device_tier
 from hiradix.testing._oracle import require, require_equal
 from hiradix.testing._prompts import TOKENS, namespaces

@@ -11,12 +11,12 @@ from concurrent.futures import Future
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
-from hiradix._keys import Namespace
-from hiradix._layout import Layout
+from hiradix._base.keys import Namespace
+from hiradix._base.layout import Layout
+from hiradix._base.plans.storage import LANES
 from hiradix._storage.config import Storage
 from hiradix._storage.store import Bytes, Store
 from hiradix._storage.workers import Workers
-from hiradix._storage_plans import LANES
 from hiradix.testing._prompts import pick
 
 T = TypeVar("T")

@@ -7,7 +7,7 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-from hiradix._keys import Namespace
+from hiradix._base.keys import Namespace
 from hiradix.testing import _oracle as oracle
 from hiradix.testing._model import Client
 from hiradix.testing._oracle import require, require_equal

@@ -12,11 +12,11 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from hiradix._layout import Buffer
-from hiradix._plans import CopyPlan, Direction, Extent, Handles, round_up
-from hiradix._stages import host_page_bytes, padded
-from hiradix._stats import Stats
-from hiradix._store.pools import Pools, Tensors
+from hiradix._base.layout import Buffer
+from hiradix._base.plans.copies import CopyPlan, Direction, Extent, Handles, round_up
+from hiradix._base.stats import Stats
+from hiradix._runtime.stages import host_page_bytes, padded
+from hiradix._transfer.device.pools import Pools, Tensors
 from hiradix._transfer.engine import Engine, Job, Memory
 from hiradix.testing._engine import ManualEngine
 from hiradix.testing._oracle import require

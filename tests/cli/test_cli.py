@@ -7,13 +7,13 @@ import torch
 from typer.testing import CliRunner
 
 from hiradix import InvariantError, Step
-from hiradix._benchmark import suite
-from hiradix._benchmark.kv import load_sample
-from hiradix._benchmark.restore import Case, RestoreBench
-from hiradix._benchmark.states import measure_states
+from hiradix._base.plans.codes import BF16
 from hiradix._cli.app import app, main
-from hiradix._codes import BF16
-from hiradix._store.pages import OwnPages
+from hiradix._cli.bench import suite
+from hiradix._cli.bench.kv import load_sample
+from hiradix._cli.bench.restore import Case, RestoreBench
+from hiradix._cli.bench.states import measure_states
+from hiradix._planner.device_pages import OwnPages
 from hiradix._transfer.codec import pack, unpack
 
 SMALL_BENCH = [

@@ -12,10 +12,11 @@ from transformers_support import tiny_config, tiny_model, tiny_tokenizer
 from typer.testing import CliRunner
 
 from hiradix import HiradixError
-from hiradix._cli import demo_models, demo_run
-from hiradix._cli.demo import demo
-from hiradix._cli.demo_models import read_config
-from hiradix._store.pages import OwnPages
+from hiradix._cli.demo import models as demo_models
+from hiradix._cli.demo import run as demo_run
+from hiradix._cli.demo.command import demo
+from hiradix._cli.demo.models import read_config
+from hiradix._planner.device_pages import OwnPages
 from hiradix.integrations.transformers import layout_from_config
 from hiradix.integrations.transformers._kv import PagedCache
 from hiradix.integrations.transformers._request import CACHE_ARGUMENT

@@ -6,7 +6,7 @@ import pytest
 from support import Request, assert_idle, overwrite_pools, prompt, serve, small_cache, small_layout
 
 from hiradix import Media, Namespace
-from hiradix._tree.node import Node
+from hiradix._planner.tree.node import Node
 
 
 def nodes(cache):

@@ -15,10 +15,10 @@ from replaying import small, with_state
 from support import assert_idle, prompt, serve, small_cache
 
 from hiradix import InvalidArgumentError, Media, Namespace
-from hiradix._keys import Key
-from hiradix._tree.node import KEPT, Part, Point
-from hiradix._tree.queue import Queue, entry_of
-from hiradix._verify.invariants import check_planner
+from hiradix._base.keys import Key
+from hiradix._planner.invariants import check_planner
+from hiradix._planner.tree.node import KEPT, Part, Point
+from hiradix._planner.tree.queue import Queue, entry_of
 from hiradix.replay import Replayer, Setting, uniform_layout
 from hiradix.replay._vllm_pool import Vllm
 

@@ -12,15 +12,15 @@ from host_only import HostOnly
 from support import kv_rows, prompt, small_layout
 
 from hiradix import InvalidArgumentError
-from hiradix._keys import Key, as_tokens
+from hiradix._base.keys import Key, as_tokens
+from hiradix._base.plans.copies import ArenaShape, CopyResult
+from hiradix._planner.invariants import check_planner
 from hiradix._planner.owners.engine import EngineOwner
 from hiradix._planner.request import PageTables, Request
-from hiradix._plans import ArenaShape, CopyResult
-from hiradix._runtime import Runtime
-from hiradix._store.pools import Pools
-from hiradix._store.slots import EnginePages
+from hiradix._runtime.runtime import Runtime
+from hiradix._runtime.slots import EnginePages
+from hiradix._transfer.device.pools import Pools
 from hiradix._transfer.executor import Executor
-from hiradix._verify.invariants import check_planner
 
 LAYOUT = small_layout()
 SHAPE = ArenaShape.for_budget(1 << 16)
@@ -198,7 +198,7 @@ def test_a_run_that_found_no_room_catches_up_once_there_is():
 def test_a_planner_loads_no_torch():
     code = "import sys, hiradix._planner.owners.host_only, hiradix.replay; print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()
-    assert "hiradix._tree.radix" in loaded
+    assert "hiradix._planner.tree.radix" in loaded
     assert "torch" not in loaded
 
 

@@ -15,8 +15,8 @@ from support import (
 )
 
 from hiradix import Buffer, Component, InvalidArgumentError, Layout
-from hiradix._codes import longest_packed
-from hiradix._plans import PLANES
+from hiradix._base.plans.codes import longest_packed
+from hiradix._base.plans.copies import PLANES
 from hiradix.testing import ManualCopies
 
 A = prompt(1, 24)

@@ -5,12 +5,12 @@ import pytest
 from support import assert_idle, commit_unwritten, prompt, serve, small_cache, small_layout
 
 from hiradix import InvalidArgumentError, Layout
-from hiradix._keys import Key
-from hiradix._planner.contract import Planner
+from hiradix._base.keys import Key
+from hiradix._base.plans.copies import ArenaShape, CopyResult
+from hiradix._planner.device_pages import OwnPages
 from hiradix._planner.owners.engine import EngineOwner
+from hiradix._planner.planner import Planner
 from hiradix._planner.request import PageTables, Request
-from hiradix._plans import ArenaShape, CopyResult
-from hiradix._store.pages import OwnPages
 
 PAGE_BYTES = 256
 

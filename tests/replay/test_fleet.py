@@ -7,7 +7,7 @@ import pytest
 from replaying import KINDS, chats, real_cache, run_for_real, small, tokens
 
 from hiradix import InvalidArgumentError, Namespace, Storage
-from hiradix._keys import Key
+from hiradix._base.keys import Key
 from hiradix._storage.folder import Folder
 from hiradix.integrations._queue import Patience
 from hiradix.replay import Fleet, Replayer

@@ -6,7 +6,7 @@ import pytest
 from recorded import replayed, requests_in
 from replaying import small
 from support import prompt, serve, small_cache, small_layout
-from traces import write_lines
+from trace_files import write_lines
 
 from hiradix import InvalidArgumentError, Media, Namespace
 from hiradix.replay import Fleet, Replayer, Trace, TraceError

@@ -13,7 +13,7 @@ from hiradix import (
     Layout,
     PrefixCache,
 )
-from hiradix._verify.invariants import check_own_pages
+from hiradix._planner.invariants import check_own_pages
 from hiradix.replay import Replayer, Setting, Trace, uniform_layout
 from hiradix.testing._engine import ManualCopies
 

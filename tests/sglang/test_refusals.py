@@ -13,7 +13,7 @@ from sglang.srt.mem_cache import kv_cache_builder
 from sglang.srt.mem_cache.memory_pool import MHATokenToKVPool
 
 from hiradix import HostMemoryError, InvalidArgumentError, UnsupportedError
-from hiradix._transfer.machine import Binding, Headroom
+from hiradix._transfer.host.machine import Binding, Headroom
 from hiradix.integrations.sglang import _ranks
 
 

@@ -7,8 +7,8 @@ from pathlib import Path
 from support import assert_idle, prompt, serve, small_cache
 
 from hiradix import Storage
-from hiradix._keys import Key, as_tokens
-from hiradix._objects import Chain, span_pages
+from hiradix._base.keys import Key, as_tokens
+from hiradix._base.plans.objects import Chain, span_pages
 from hiradix._storage.encoding import name_of
 
 A, B = prompt(1, 601), prompt(2, 601)

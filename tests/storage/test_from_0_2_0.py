@@ -19,7 +19,7 @@ from stored import files, opened, stored_cache
 from support import WILD, assert_idle, packable_layout, prompt, serve, small_cache, small_layout
 
 from hiradix import Media, Namespace, Storage
-from hiradix._objects import tag
+from hiradix._base.plans.objects import tag
 
 DATA = Path(__file__).with_name("from_0_2_0")
 BUDGET = 512 << 10

@@ -6,8 +6,8 @@ import pytest
 from stored import A, B
 from support import assert_idle, prompt, serve, small_cache
 
-from hiradix._keys import Key, as_tokens
-from hiradix._planner.storage import fetches
+from hiradix._base.keys import Key, as_tokens
+from hiradix._planner.storage_tier import fetches
 from hiradix.integrations._queue import Patience, Queue
 from hiradix.testing import LAYOUTS, Machine, Setup
 from hiradix.testing._setups import OWNERS

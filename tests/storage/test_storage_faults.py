@@ -26,7 +26,7 @@ from stored import (
 from support import Request, assert_idle, overwrite_pools, prompt, serve, small_layout
 
 from hiradix import CorruptionError, Layout, Media, Namespace
-from hiradix._layout import FULL
+from hiradix._base.layout import FULL
 from hiradix.testing import ManualCopies
 
 SWA, FULL_ONLY = 1, small_layout((None,))

@@ -13,7 +13,7 @@ from stored import A, fetch_and_serve, files, names, opened, stored_cache
 from support import assert_idle, packable_layout, serve
 
 from hiradix import InvalidArgumentError, StorageError
-from hiradix._transfer.shared_arena import MemoryFile
+from hiradix._runtime.shared_arena import MemoryFile
 
 SWA = 1
 

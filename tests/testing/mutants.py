@@ -40,13 +40,16 @@ def _code_of(name, text, file):
     return code
 
 
-_RADIX, _RESIDENCY = "_tree.radix:Radix", "_planner.residency:Residency"
+_RADIX, _RESIDENCY = "_planner.tree.radix:Radix", "_planner.residency:Residency"
 _DEVICE, _HOST_ONLY = (
     "_planner.owners.device:DeviceOwner",
     "_planner.owners.host_only:HostOnlyOwner",
 )
-_SLOTS, _REQUESTS = "_planner.owners.state_slots:StateSlots", "_step.requests:Requests"
-_ARENA, _CANARY = "_store.arena:Arena", "_verify.canary:Canary"
+_SLOTS, _REQUESTS = (
+    "_planner.owners.state_slots:StateSlots",
+    "_planner.frontends.own.requests:Requests",
+)
+_ARENA, _CANARY = "_planner.host_allocator:Arena", "_runtime.canary:Canary"
 
 MUTANTS = {
     "engines": {
@@ -55,25 +58,27 @@ MUTANTS = {
             "_planner.owners.own:OwnOwner.copies_for", "if request.length %", "if 0 %"
         ),
         "fork_shares_its_tokens": Mutant(
-            "_planner.contract:Planner.fork", "request.key.copy()", "request.key"
+            "_planner.planner:Planner.fork", "request.key.copy()", "request.key"
         ),
         "fork_starts_from_a_stale_state": Mutant(
             "_planner.owners.own:OwnOwner.copies_for", "if ours.source in ours.own", "if False"
         ),
         "fork_overtakes_a_backup": Mutant(
-            "_step.context:Context.fork", "self.requests.planner.ledger.fence", "0"
+            "_library.context:Context.fork", "self.requests.planner.ledger.fence", "0"
         ),
         "flush_spares_its_namespace": Mutant(
-            "_planner.contract:Planner.flush", "or namespace._covers(label)", ""
+            "_planner.planner:Planner.flush", "or namespace._covers(label)", ""
         ),
-        "step_said_to_fit": Mutant("_step.admission:Admission.for_step", "[1])", "[1][:0])"),
+        "step_said_to_fit": Mutant(
+            "_planner.frontends.own.admission:Admission.for_step", "[1])", "[1][:0])"
+        ),
     },
     "tree": {
         "split_hides_a_part_from_its_copy": Mutant(
-            "_tree.radix:_split_part", "user.parts.append(top)", "pass"
+            "_planner.tree.radix:_split_part", "user.parts.append(top)", "pass"
         ),
         "split_repeats_host_pages": Mutant(
-            "_plans:split_extents", "extent.piece(taken, ", "extent.piece(0, "
+            "_base.plans.copies:split_extents", "extent.piece(taken, ", "extent.piece(0, "
         ),
         "split_revives_a_dead_node": Mutant(
             f"{_RADIX}._split", "= lower.dead, lower.error,", "= False, None,"
@@ -93,27 +98,33 @@ MUTANTS = {
         "event_hashes_swapped": Mutant(
             f"{_RADIX}.join", "upper.notes + lower.notes", "lower.notes + upper.notes"
         ),
-        "locks_ignored": Mutant("_tree.joining:_same_state", "top.locks == bottom.locks", "True"),
+        "locks_ignored": Mutant(
+            "_planner.tree.joining:_same_state", "top.locks == bottom.locks", "True"
+        ),
         "crowd_cuts_into_the_window": Mutant(
-            "_tree.joining:shared_start", "page - page % step", "page + step"
+            "_planner.tree.joining:shared_start", "page - page % step", "page + step"
         ),
     },
     "keys": {
         "tokens_cut_to_32_bits": Mutant(
-            "_keys:_from_array", "ascontiguousarray(array,", "ascontiguousarray(array % 2**32,"
+            "_base.keys:_from_array", "ascontiguousarray(array,", "ascontiguousarray(array % 2**32,"
         ),
-        "adapter_ignored": Mutant("_keys:Key.__init__", "namespace.adapter)", "None)"),
+        "adapter_ignored": Mutant("_base.keys:Key.__init__", "namespace.adapter)", "None)"),
         "empty_salt_is_none": Mutant(
-            "_keys:Key.__init__", "(namespace.salt,", "(namespace.salt or None,"
+            "_base.keys:Key.__init__", "(namespace.salt,", "(namespace.salt or None,"
         ),
-        "callers_array_kept": Mutant("_keys:Key.own_tokens", "self.tokens = self._buffer", "pass"),
+        "callers_array_kept": Mutant(
+            "_base.keys:Key.own_tokens", "self.tokens = self._buffer", "pass"
+        ),
         "first_bigram_token_ignored": Mutant(
-            "_keys:Key.__init__", "tokens[:lookahead].tobytes()", "b''", "engine"
+            "_base.keys:Key.__init__", "tokens[:lookahead].tobytes()", "b''", "engine"
         ),
         "media_not_shifted_with_bigrams": Mutant(
-            "_keys:Key.__init__", "m.position - lookahead", "m.position", "engine"
+            "_base.keys:Key.__init__", "m.position - lookahead", "m.position", "engine"
         ),
-        "media_at_a_page_start_missed": Mutant("_keys:Key.media_in", "start <= m", "start < m"),
+        "media_at_a_page_start_missed": Mutant(
+            "_base.keys:Key.media_in", "start <= m", "start < m"
+        ),
     },
     "owners": {
         "duplicate_window_leaks": Mutant(
@@ -124,7 +135,7 @@ MUTANTS = {
             "_planner.owners.own:OwnOwner.withhold", "free_list.remove(handles)", "pass"
         ),
         "evicted_pages_not_handed_back": Mutant(
-            "_store.slots:EnginePages.allocate", "self.flush()", "pass", "engine"
+            "_runtime.slots:EnginePages.allocate", "self.flush()", "pass", "engine"
         ),
         "restore_into_the_wrong_blocks": Mutant(
             f"{_HOST_ONLY}.fill", "max(0, first - start) :", ": hold.tip.end - first", "host_only"
@@ -178,7 +189,7 @@ MUTANTS = {
             "_transfer.codec:_join", ".masked_fill(steps == _ZERO, 0)", "", layout="packed"
         ),
         "piece_keeps_the_first_spill": Mutant(
-            "_plans:Extent.piece", "first * spill_stride", "0", layout="packed-blocks"
+            "_base.plans.copies:Extent.piece", "first * spill_stride", "0", layout="packed-blocks"
         ),
         "later_block_read_from_the_first": Mutant(
             "_transfer.codec:_unpack",
@@ -196,12 +207,12 @@ MUTANTS = {
         ),
         "position_off_by_one": Mutant(f"{_CANARY}._findings", "position - 1 if", "position if"),
         "bad_page_served_again": Mutant(
-            "_planner.contract:Planner.condemn", "self.radix.cut(below, page + 1)", "below"
+            "_planner.planner:Planner.condemn", "self.radix.cut(below, page + 1)", "below"
         ),
     },
     "stages": {
         "copies_end_when_one_stage_sees_them_end": Mutant(
-            "_stages:StageRuntime._finished", "wait=True, up_to=due", "wait=wait", "engine"
+            "_runtime.stages:StageRuntime._finished", "wait=True, up_to=due", "wait=wait", "engine"
         ),
     },
     "states": {
@@ -221,10 +232,10 @@ MUTANTS = {
             f"{_REQUESTS}._snapshot", "slots.own.remove(slots.saved)", "pass", layout="state"
         ),
         "padding_follows_the_models_targets": Mutant(
-            "_step.step:Step._write_states", "[:, 2]", "[:, 1]", layout="state"
+            "_library.step.step:Step._write_states", "[:, 2]", "[:, 1]", layout="state"
         ),
         "source_unlocked_before_it_is_copied": Mutant(
-            "_planner.contract:Planner.admit",
+            "_planner.planner:Planner.admit",
             "self.owner.admitted(request)",
             "self.slide(request, request.end * self.layout.page_size + 1)",
             "engine",
@@ -243,16 +254,19 @@ MUTANTS = {
     },
     "shared arena": {
         "restore_overtakes_another_ranks_backup": Mutant(
-            "_planner.contract:Planner.__init__",
+            "_planner.planner:Planner.__init__",
             " or sharers_of(layout) != ALONE",
             "",
             layout="page-1",
         ),
         "state_taken_for_identical": Mutant(
-            "_format:PageFormat._of", "(b.sharded or component.state)", "b.sharded", layout="state"
+            "_base.plans.host_pages:PageFormat._of",
+            "(b.sharded or component.state)",
+            "b.sharded",
+            layout="state",
         ),
         "only_our_planes_restored": Mutant(
-            "_format:PageFormat._of",
+            "_base.plans.host_pages:PageFormat._of",
             "all(item.sharded for",
             "any(item.sharded for",
             layout="two-windows",
@@ -269,16 +283,20 @@ MUTANTS = {
         ),
         # Of both the digest and the tags, as either keeps tenants apart.
         "salt_left_out": Mutant(
-            "_objects:Chain.__init__", "self.span,", "key = key.copy(); key.root = 0, 0; self.span,"
+            "_base.plans.objects:Chain.__init__",
+            "self.span,",
+            "key = key.copy(); key.root = 0, 0; self.span,",
         ),
         "pages_freed_under_their_write": Mutant(
             f"{_RESIDENCY}._drop_host", "part.backup or part.pin", "part.backup", "host_only"
         ),
         "write_overtakes_its_backup": Mutant(
-            "_planner.storage.saves:Saves._write_what_is_right", "oldest <= batch.copy", "False"
+            "_planner.storage_tier.saves:Saves._write_what_is_right",
+            "oldest <= batch.copy",
+            "False",
         ),
         "read_outlives_a_flush": Mutant(
-            "_planner.storage.fetches:Fetches._arrived", " or fetch.flushed", ""
+            "_planner.storage_tier.fetches:Fetches._arrived", " or fetch.flushed", ""
         ),
         **{
             f"new_weights_keep_the_name_under_{owner}": Mutant(
@@ -288,7 +306,7 @@ MUTANTS = {
         },
         "late_answer_lands": Mutant("_storage.tasks:Tasks._arena", "if self.abandoned", "if False"),
         "overflow_of_a_read_ignored": Mutant(
-            "_planner.storage.fetches:Fetches._arrived",
+            "_planner.storage_tier.fetches:Fetches._arrived",
             "(extents, overflowed)",
             "(extents, ())",
             layout="packed",

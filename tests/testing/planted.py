@@ -3,19 +3,19 @@
 import torch
 
 from hiradix import PrefixCache, StepBuffers
-from hiradix._keys import Key
-from hiradix._planner.contract import Planner
+from hiradix._base.keys import Key
+from hiradix._base.rules import Window
+from hiradix._library.step.write import Writer
+from hiradix._planner.device_pages import OwnPages
+from hiradix._planner.frontends.own.batch import Batch
+from hiradix._planner.frontends.own.requests import Requests
 from hiradix._planner.owners.device import DeviceOwner
-from hiradix._rules import Window
-from hiradix._step.batch import Batch
-from hiradix._step.requests import Requests
-from hiradix._step.write import Writer
-from hiradix._store.pages import OwnPages
+from hiradix._planner.planner import Planner
+from hiradix._planner.tree.node import Restore
+from hiradix._planner.tree.radix import Radix
+from hiradix._runtime.canary import Canary
 from hiradix._transfer import executor
 from hiradix._transfer.executor import Executor
-from hiradix._tree.node import Restore
-from hiradix._tree.radix import Radix
-from hiradix._verify.canary import Canary
 
 PLANTS = {}
 """By name: what plants the bug, and the kinds of check that may be the first to see it."""

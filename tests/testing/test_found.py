@@ -6,7 +6,7 @@ from functools import partial
 import pytest
 
 from hiradix import Namespace
-from hiradix._recording.file import TraceFile
+from hiradix._planner.recording.file import TraceFile
 from hiradix.testing import LAYOUTS, Machine, Setup
 
 

@@ -8,7 +8,7 @@ from hypothesis import Phase, settings
 from hypothesis.stateful import run_state_machine_as_test
 from planted import PLANTS
 
-from hiradix import _cache
+from hiradix._library import cache as _cache
 from hiradix.testing import LAYOUTS, BrokenPromise, _internals, state_machine, stress
 from hiradix.testing import _setups as setups
 

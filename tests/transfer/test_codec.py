@@ -8,11 +8,19 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from hiradix import Buffer, Component, Layout
-from hiradix._codes import BF16, KINDS, longest_packed
-from hiradix._format import PageFormat
-from hiradix._plans import PACKED, PLANES, ArenaShape, CopyPlan, Extent, Transfer, round_up
-from hiradix._store.pools import Pools
+from hiradix._base.plans.codes import BF16, KINDS, longest_packed
+from hiradix._base.plans.copies import (
+    PACKED,
+    PLANES,
+    ArenaShape,
+    CopyPlan,
+    Extent,
+    Transfer,
+    round_up,
+)
+from hiradix._base.plans.host_pages import PageFormat
 from hiradix._transfer.codec import pack, unpack
+from hiradix._transfer.device.pools import Pools
 from hiradix._transfer.executor import Executor
 
 FLOATS = ["bfloat16", "float16", "float8_e4m3fn", "float8_e5m2"]

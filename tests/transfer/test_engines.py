@@ -8,12 +8,12 @@ import torch
 from engines import ENGINES
 from support import assert_idle, odd_layout, overwrite_pools, prompt, serve, small_cache, stall
 
-from hiradix import _native as native
-from hiradix._plans import ArenaShape, CopyPlan, Extent, Transfer
-from hiradix._store.pools import Pools
+from hiradix._base.plans.copies import ArenaShape, CopyPlan, Extent, Transfer
 from hiradix._transfer import executor
+from hiradix._transfer.device import native
+from hiradix._transfer.device.checksum import checksums, reference_checksums
+from hiradix._transfer.device.pools import Pools
 from hiradix._transfer.executor import Executor
-from hiradix._verify.checksum import checksums, reference_checksums
 
 
 def random_pools(layout, device, pages=40):

@@ -14,12 +14,13 @@ from hypothesis import strategies as st
 from support import small_cache
 
 from hiradix import HostMemoryError
-from hiradix import _plans as plans
-from hiradix._plans import ArenaShape
-from hiradix._store.arena import Arena
-from hiradix._transfer import host, machine
-from hiradix._transfer.host import HostMemory
-from hiradix._transfer.machine import available_memory, cpus_near, numa_binding, shared_memory
+from hiradix._base.plans import copies as plans
+from hiradix._base.plans.copies import ArenaShape
+from hiradix._planner.host_allocator import Arena
+from hiradix._transfer.host import machine
+from hiradix._transfer.host import memory as host
+from hiradix._transfer.host.machine import available_memory, cpus_near, numa_binding, shared_memory
+from hiradix._transfer.host.memory import HostMemory
 
 MIB = 1 << 20
 
@@ -148,8 +149,8 @@ def test_a_forked_child_neither_gets_nor_unmaps_pinned_memory():
     script = """
 import gc, os, sys, weakref, torch
 from types import SimpleNamespace
-from hiradix._plans import ArenaShape
-from hiradix._transfer import host
+from hiradix._base.plans.copies import ArenaShape
+from hiradix._transfer.host import memory as host
 
 host.cpus_near = lambda _: set()
 pinned, plain = (host.HostMemory(ArenaShape.for_budget(1 << 20)) for _ in range(2))

@@ -14,12 +14,13 @@ from engines import ENGINES
 from support import small_layout
 from test_host_memory import FakeCupy
 
-from hiradix import ClosedError, _gpu, _transfer
-from hiradix._plans import ArenaShape, CopyPlan, Extent, Transfer
-from hiradix._store import users
-from hiradix._store.pools import Pools
-from hiradix._transfer import host
+from hiradix import ClosedError, _transfer
+from hiradix._base.plans.copies import ArenaShape, CopyPlan, Extent, Transfer
+from hiradix._transfer.device import gpu as _gpu
+from hiradix._transfer.device import users
+from hiradix._transfer.device.pools import Pools
 from hiradix._transfer.executor import Executor
+from hiradix._transfer.host import memory as host
 from hiradix._transfer.torch_engine import CpuEngine
 
 WATCHED = (str(Path(_transfer.__file__).parent), _gpu.__file__, users.__file__)

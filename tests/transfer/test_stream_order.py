@@ -21,10 +21,10 @@ from support import (
 )
 
 from hiradix import HostMemoryError, Layout
-from hiradix import _plans as plans
-from hiradix._plans import ArenaShape
+from hiradix._base.plans import copies as plans
+from hiradix._base.plans.copies import ArenaShape
 from hiradix._transfer.cuda_engine import CudaEngine, Tuning
-from hiradix._transfer.host import HostMemory, load_cupy
+from hiradix._transfer.host.memory import HostMemory, load_cupy
 
 pytestmark = pytest.mark.gpu
 

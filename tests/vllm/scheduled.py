@@ -38,7 +38,7 @@ from vllm.v1.outputs import DraftTokenIds, ModelRunnerOutput
 from vllm.v1.request import Request, RequestStatus
 from vllm.v1.structured_output import StructuredOutputManager
 
-from hiradix._verify.invariants import check_planner
+from hiradix._planner.invariants import check_planner
 
 BLOCK, WINDOW, HEADS, HEAD_SIZE = 16, 64, 4, 64
 HYBRID = (WINDOW, WINDOW, None) * 2

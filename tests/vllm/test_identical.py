@@ -8,7 +8,7 @@ from deployments import latent
 from scheduled import BLOCK, Engine, configure, layer, recurrent, traffic
 from support import prompt
 
-from hiradix._format import PageFormat, Sharers
+from hiradix._base.plans.host_pages import PageFormat, Sharers
 from hiradix.integrations.vllm._geometry import Geometry
 from hiradix.integrations.vllm._groups import groups_of
 

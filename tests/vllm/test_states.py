@@ -5,7 +5,7 @@ from deployments import RECURRENT
 from scheduled import BLOCK, Engine, traffic
 from support import prompt
 
-from hiradix._plans import CopyResult
+from hiradix._base.plans.copies import CopyResult
 from hiradix.integrations.vllm._copies import Copies
 from hiradix.integrations.vllm._states import States
 

@@ -6,9 +6,12 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from hiradix._keys import Key
-from hiradix._layout import FULL
+from hiradix._base.keys import Key
+from hiradix._base.layout import FULL
+from hiradix._base.plans.copies import PLANES, Handles
+from hiradix._base.stats import Usage
 from hiradix._planner.copies import BATCH_BYTES
+from hiradix._planner.device_pages import Backend
 from hiradix._planner.holds import Holds
 from hiradix._planner.owners.owner import Owner
 from hiradix._planner.policy.backups import Backups
@@ -16,11 +19,8 @@ from hiradix._planner.policy.retention import Retention
 from hiradix._planner.request import NotYet, PageTables, Request
 from hiradix._planner.residency import Residency
 from hiradix._planner.scope import operation
-from hiradix._plans import PLANES, Handles
-from hiradix._stats import Usage
-from hiradix._store.pages import Backend
-from hiradix._tree.node import Hold, Node, Part, Restore
-from hiradix._tree.radix import Lookup
+from hiradix._planner.tree.node import Hold, Node, Part, Restore
+from hiradix._planner.tree.radix import Lookup
 
 
 class DeviceOwner(Owner):

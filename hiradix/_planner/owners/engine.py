@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from hiradix._planner.device_pages import Backend
 from hiradix._planner.holds import Holds
 from hiradix._planner.owners.device import DeviceOwner
 from hiradix._planner.policy.retention import Retention
 from hiradix._planner.request import Request
 from hiradix._planner.residency import Residency
 from hiradix._planner.scope import operation
-from hiradix._store.pages import Backend
 
 
 class EngineOwner(DeviceOwner):

@@ -6,16 +6,16 @@ from collections.abc import Callable, Sequence
 from itertools import accumulate, groupby
 from typing import TypeAlias
 
-from hiradix._errors import InvalidArgumentError
-from hiradix._keys import Key
-from hiradix._layout import FULL
+from hiradix._base.errors import InvalidArgumentError
+from hiradix._base.keys import Key
+from hiradix._base.layout import FULL
+from hiradix._base.plans.copies import Handles
 from hiradix._planner.holds import Holds
 from hiradix._planner.owners.owner import Owner
 from hiradix._planner.policy.retention import Retention
 from hiradix._planner.request import PageTables, Request
 from hiradix._planner.residency import Residency
-from hiradix._plans import Handles
-from hiradix._tree.node import Hold, Part, Restore
+from hiradix._planner.tree.node import Hold, Part, Restore
 
 _BATCH_TOKENS = 256  # Generated tokens go to the host together, or each page would be a copy.
 

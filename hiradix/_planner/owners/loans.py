@@ -11,12 +11,12 @@ from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Generic, TypeVar
 
-from hiradix._layout import FULL
-from hiradix._planner.contract import Planner
+from hiradix._base.layout import FULL
 from hiradix._planner.owners.host_only import HostOnlyOwner
+from hiradix._planner.planner import Planner
 from hiradix._planner.request import Request
 from hiradix._planner.scope import operation
-from hiradix._tree.node import DUPLICATE, Part
+from hiradix._planner.tree.node import DUPLICATE, Part
 
 Context = TypeVar("Context")
 COLD_SHARE = 8  # A loan is due once a block is in the coldest such fraction of the device cache.

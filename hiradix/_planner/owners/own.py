@@ -8,14 +8,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from hiradix._keys import Key
-from hiradix._layout import FULL
+from hiradix._base.keys import Key
+from hiradix._base.layout import FULL
+from hiradix._planner.device_pages import OwnPages
 from hiradix._planner.owners.device import DeviceOwner
 from hiradix._planner.owners.state_slots import SLOTS, StateSlots
 from hiradix._planner.request import PageTables, Request
-from hiradix._store.pages import OwnPages
-from hiradix._tree.node import Hints
-from hiradix._tree.radix import Lookup
+from hiradix._planner.tree.node import Hints
+from hiradix._planner.tree.radix import Lookup
 
 
 class PagedRequest(Request):

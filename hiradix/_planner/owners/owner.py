@@ -5,15 +5,15 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 
-from hiradix._keys import Key
+from hiradix._base.keys import Key
+from hiradix._base.plans.copies import Handles
+from hiradix._base.stats import Usage
 from hiradix._planner.holds import Holds
 from hiradix._planner.policy.retention import Retention
 from hiradix._planner.request import NotYet, PageTables, Request
 from hiradix._planner.residency import Residency
-from hiradix._plans import Handles
-from hiradix._stats import Usage
-from hiradix._tree.node import Hold, Part, Restore
-from hiradix._tree.radix import Lookup
+from hiradix._planner.tree.node import Hold, Part, Restore
+from hiradix._planner.tree.radix import Lookup
 
 
 class Owner(ABC):

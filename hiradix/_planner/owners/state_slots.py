@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from hiradix._plans import Handles
+from hiradix._base.plans.copies import Handles
 
 SLOTS = 3
 """A request owns so many: for a step to read, for it to write, and for the last page boundary."""

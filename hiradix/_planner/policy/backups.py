@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 from hiradix._planner.request import Request
 from hiradix._planner.residency import Residency
-from hiradix._tree.node import Node, Part
+from hiradix._planner.tree.node import Node, Part
 
 _RESERVE_TOKENS = 16384  # Two usual prefill chunks.
 _TOKENS_OF_A_STATE = 4096  # A prefill leaves about one state for so many.

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from typing import Literal, get_args
 
-from hiradix._errors import InvalidArgumentError
+from hiradix._base.errors import InvalidArgumentError
 from hiradix._planner.request import Request
-from hiradix._tree.queue import Scores
+from hiradix._planner.tree.queue import Scores
 
 Eviction = Literal["learned", "lru"]
 

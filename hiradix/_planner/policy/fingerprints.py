@@ -9,7 +9,7 @@ import copy
 
 import numpy as np
 
-from hiradix._keys import Key, Tokens
+from hiradix._base.keys import Key, Tokens
 
 _ODD = np.int64(0x5851F42D4C957F2D)
 

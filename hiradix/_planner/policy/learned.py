@@ -18,12 +18,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from hiradix._layout import FULL, Layout
+from hiradix._base.layout import FULL, Layout
 from hiradix._planner.policy.eviction import Policy
 from hiradix._planner.policy.fingerprints import Fingerprints, weights_for
 from hiradix._planner.policy.hazards import EDGES, Hazards
 from hiradix._planner.request import Request
-from hiradix._tree.node import EXPECTED, Part, Point
+from hiradix._planner.tree.node import EXPECTED, Part, Point
 
 # A point's kind is its family, a count in powers of two and a length in powers of four.
 _BRANCH, _COMMON, _PROMPT, _ANSWER = range(4)

@@ -9,9 +9,9 @@ from itertools import accumulate
 from operator import attrgetter
 from typing import NamedTuple
 
-from hiradix._layout import FULL, Layout
-from hiradix._tree.node import CHECKPOINT, KEPT, Node, Resume, Snapshot
-from hiradix._tree.radix import Lookup
+from hiradix._base.layout import FULL, Layout
+from hiradix._planner.tree.node import CHECKPOINT, KEPT, Node, Resume, Snapshot
+from hiradix._planner.tree.radix import Lookup
 
 _MEMORY = 1024  # The requests that the slack is learned from,
 _RELEARN = 64  # and how often.

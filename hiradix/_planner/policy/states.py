@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 
-from hiradix._tree.node import CHECKPOINT, KEPT, Part, Snapshot
+from hiradix._planner.tree.node import CHECKPOINT, KEPT, Part, Snapshot
 
 
 def review(newest: Part, snapshots: Sequence[Snapshot], prompt: int) -> Iterator[tuple[Part, int]]:

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from hiradix._layout import FULL
+from hiradix._base.layout import FULL
 
 
 class SglangAllocator:

@@ -17,13 +17,13 @@ from sglang.srt.mem_cache import base_prefix_cache as base
 from sglang.srt.mem_cache.kv.alloc.demand import KVDemand
 from sglang.srt.runtime_context import get_exec
 
-from hiradix._errors import CopyError
-from hiradix._layout import FULL
+from hiradix._base.errors import CopyError
+from hiradix._base.layout import FULL
 from hiradix._planner.owners.engine import EngineOwner
 from hiradix._planner.request import Request
-from hiradix._runtime import Runtime
-from hiradix._store.slots import EnginePages
-from hiradix._tree.node import NO_HINTS, Hints
+from hiradix._planner.tree.node import NO_HINTS, Hints
+from hiradix._runtime.runtime import Runtime
+from hiradix._runtime.slots import EnginePages
 from hiradix.integrations.sglang._allocator import SglangAllocator
 from hiradix.integrations.sglang._keys import key_for, lookahead_of, of_request
 from hiradix.integrations.sglang._pools import STATE, SWA, draft_pools, layer_count

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from hiradix._errors import UnsupportedError
+from hiradix._base.errors import UnsupportedError
 
 _HOLDS_NO_KV = (
     "data_ptrs",

@@ -12,10 +12,10 @@ from sglang.srt.mem_cache.radix_cache import RadixKey
 from sglang.srt.mem_cache.utils import get_event_hash_str
 from sglang.srt.multimodal.cache.prefix_identity import MediaPrefixIdentity
 
-from hiradix._keys import TOKEN_BYTES
-from hiradix._tree.node import Node
-from hiradix._tree.placement import Change, Placement
-from hiradix._tree.radix import Radix
+from hiradix._base.keys import TOKEN_BYTES
+from hiradix._planner.tree.node import Node
+from hiradix._planner.tree.placement import Change, Placement
+from hiradix._planner.tree.radix import Radix
 from hiradix.integrations.sglang._keys import lookahead_of
 
 _MEDIA = {"device": StorageMedium.GPU, "host": StorageMedium.CPU}

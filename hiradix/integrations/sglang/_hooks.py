@@ -13,7 +13,7 @@ from collections.abc import Callable
 from importlib import import_module
 from typing import Any
 
-from hiradix._errors import UnsupportedError
+from hiradix._base.errors import UnsupportedError
 from hiradix.integrations._patching import call_before, call_instead
 
 _NAME = "hiradix"

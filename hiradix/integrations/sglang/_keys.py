@@ -8,7 +8,7 @@ import numpy as np
 from sglang.srt.mem_cache.radix_cache import RadixKey
 from sglang.srt.runtime_context import get_spec
 
-from hiradix._keys import Key, Media, Namespace
+from hiradix._base.keys import Key, Media, Namespace
 from hiradix._planner.request import Request
 
 

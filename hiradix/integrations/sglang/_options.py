@@ -6,10 +6,10 @@ import os
 from pathlib import Path
 from typing import cast
 
-from hiradix._errors import InvalidArgumentError
+from hiradix._base.errors import InvalidArgumentError
 from hiradix._planner.policy.eviction import Eviction, require_eviction
-from hiradix._recording.file import as_path
-from hiradix._runtime import Verify
+from hiradix._planner.recording.file import as_path
+from hiradix._runtime.runtime import Verify
 
 
 def verify_mode(kv_canary: str) -> Verify:

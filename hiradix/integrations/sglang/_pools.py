@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 
 import torch
 
-from hiradix._errors import UnsupportedError
-from hiradix._layout import FULL, Buffer, Component, Layout
-from hiradix._store.pools import Pools, as_bytes
+from hiradix._base.errors import UnsupportedError
+from hiradix._base.layout import FULL, Buffer, Component, Layout
+from hiradix._transfer.device.pools import Pools, as_bytes
 from hiradix.integrations._identical import best_run
 from hiradix.integrations.sglang._coverage import require_covered
 

@@ -12,11 +12,11 @@ import torch.distributed as dist
 from sglang.srt.layers.radix_attention import RadixAttention
 from sglang.srt.runtime_context import get_parallel
 
-from hiradix._errors import HostMemoryError, UnsupportedError
-from hiradix._layout import Layout
-from hiradix._stages import host_page_bytes, padded
-from hiradix._transfer.machine import numa_binding, shared_memory
-from hiradix._units import format_size
+from hiradix._base.errors import HostMemoryError, UnsupportedError
+from hiradix._base.layout import Layout
+from hiradix._base.units import format_size
+from hiradix._runtime.stages import host_page_bytes, padded
+from hiradix._transfer.host.machine import numa_binding, shared_memory
 from hiradix.integrations._identical import gather_over, head_replicas
 from hiradix.integrations.sglang._options import share_mode
 from hiradix.integrations.sglang._pools import Replicas

@@ -11,15 +11,15 @@ import torch
 from sglang.srt.mem_cache import base_prefix_cache as base
 from sglang.srt.mem_cache.unified_cache.component_type import ComponentType
 
-from hiradix._layout import FULL
-from hiradix._planner.contract import Planner
+from hiradix._base.layout import FULL
+from hiradix._base.stats import Capacity, Stats
+from hiradix._planner.invariants import check_planner
 from hiradix._planner.owners.engine import EngineOwner
+from hiradix._planner.planner import Planner
 from hiradix._planner.request import Request
-from hiradix._runtime import Runtime
-from hiradix._stats import Capacity, Stats
-from hiradix._store.slots import EnginePages
-from hiradix._tree.node import Node
-from hiradix._verify.invariants import check_planner
+from hiradix._planner.tree.node import Node
+from hiradix._runtime.runtime import Runtime
+from hiradix._runtime.slots import EnginePages
 from hiradix.integrations.sglang._events import Events
 from hiradix.integrations.sglang._pools import STATE, SWA
 

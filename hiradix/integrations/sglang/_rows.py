@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import torch
 
-from hiradix._keys import Key
-from hiradix._layout import FULL
+from hiradix._base.keys import Key
+from hiradix._base.layout import FULL
+from hiradix._base.plans.copies import Handles
 from hiradix._planner.owners.engine import EngineOwner
 from hiradix._planner.request import PageTables, Request
-from hiradix._plans import Handles
-from hiradix._runtime import Runtime
-from hiradix._store.slots import EnginePages
-from hiradix._verify.canary import Span
+from hiradix._runtime.canary import Span
+from hiradix._runtime.runtime import Runtime
+from hiradix._runtime.slots import EnginePages
 from hiradix.integrations.sglang._allocator import SglangAllocator
 from hiradix.integrations.sglang._streams import Streams
 

@@ -9,16 +9,16 @@ from typing import Any
 
 from sglang.srt import runtime_context as config
 
-from hiradix._errors import InvalidArgumentError
-from hiradix._format import shared
-from hiradix._layout import Layout
+from hiradix._base.errors import InvalidArgumentError
+from hiradix._base.layout import Layout
+from hiradix._base.plans.host_pages import shared
 from hiradix._planner.owners.engine import EngineOwner
-from hiradix._recording.file import for_replica
-from hiradix._recording.setting import USUAL_CHUNK
-from hiradix._runtime import Runtime, stored_layout
-from hiradix._stages import StageRuntime
-from hiradix._store.pools import Pools
-from hiradix._store.slots import EnginePages
+from hiradix._planner.recording.file import for_replica
+from hiradix._planner.recording.setting import USUAL_CHUNK
+from hiradix._runtime.runtime import Runtime, stored_layout
+from hiradix._runtime.slots import EnginePages
+from hiradix._runtime.stages import StageRuntime
+from hiradix._transfer.device.pools import Pools
 from hiradix.integrations._identical import agree_on_sharers, describe_room
 from hiradix.integrations.sglang._allocator import SglangAllocator
 from hiradix.integrations.sglang._cache import HiradixCache

@@ -17,10 +17,10 @@ from sglang.srt.mem_cache.static_kv_storage import kv_storage_of
 
 from hiradix._planner.owners.engine import EngineOwner
 from hiradix._planner.request import Request
-from hiradix._runtime import Runtime
-from hiradix._store.slots import EnginePages
-from hiradix._tree.node import Snapshot
-from hiradix._verify.canary import Span
+from hiradix._planner.tree.node import Snapshot
+from hiradix._runtime.canary import Span
+from hiradix._runtime.runtime import Runtime
+from hiradix._runtime.slots import EnginePages
 from hiradix.integrations.sglang._pools import STATE
 from hiradix.integrations.sglang._streams import Streams
 

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from typing import Any
 
-from hiradix._layout import Layout
-from hiradix._plans import CopyResult
-from hiradix._tree.node import Copy
+from hiradix._base.layout import Layout
+from hiradix._base.plans.copies import CopyResult
+from hiradix._planner.tree.node import Copy
 
 _POOLS = ("kv", "swa")
 

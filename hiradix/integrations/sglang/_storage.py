@@ -11,11 +11,11 @@ from sglang.srt import runtime_context as config
 from sglang.srt.distributed.communication_op import control_request_all_gather_object
 from sglang.srt.managers.mm_schedule import clear_mm_embedding_cache
 
-from hiradix._errors import HiradixError, StorageError
+from hiradix._base.errors import HiradixError, StorageError
 from hiradix._planner.owners.engine import EngineOwner
 from hiradix._planner.request import Request
-from hiradix._runtime import Runtime
-from hiradix._store.slots import EnginePages
+from hiradix._runtime.runtime import Runtime
+from hiradix._runtime.slots import EnginePages
 from hiradix.integrations._identical import gather_over
 from hiradix.integrations._identity import announce
 from hiradix.integrations._queue import Patience, Queue

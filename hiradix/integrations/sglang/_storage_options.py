@@ -11,9 +11,9 @@ from urllib.parse import urlencode
 from sglang.srt.environ import envs
 from sglang.srt.mem_cache.hybrid_cache.hybrid_cache_controller import HybridCacheController
 
-from hiradix._errors import InvalidArgumentError, UnsupportedError
+from hiradix._base.errors import InvalidArgumentError, UnsupportedError
+from hiradix._base.units import parse_size
 from hiradix._storage.config import Storage
-from hiradix._units import parse_size
 from hiradix.integrations._queue import Patience, StorageOptions
 
 _MOONCAKE_ONLY_IN_SGLANG = ("standalone_storage", "enable_egm_store_pool", "hbm_segment_size")

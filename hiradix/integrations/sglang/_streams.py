@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from hiradix._planner.owners.engine import EngineOwner
-from hiradix._runtime import Runtime
+from hiradix._runtime.runtime import Runtime
 
 
 class Controller:

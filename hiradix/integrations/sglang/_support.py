@@ -12,7 +12,7 @@ from sglang.srt.environ import envs
 from sglang.srt.mem_cache.kv.decl import STATE_PART
 from sglang.srt.mem_cache.kv_cache_builder import uses_ssm_state
 
-from hiradix._errors import UnsupportedError
+from hiradix._base.errors import UnsupportedError
 from hiradix.integrations.sglang._options import pack_mode, share_mode, verify_mode
 from hiradix.integrations.sglang._pools import draft_pools
 from hiradix.integrations.sglang._storage_options import read_options, url_from_environment

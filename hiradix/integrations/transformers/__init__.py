@@ -4,7 +4,7 @@ cache = cache_for(model, device_memory="1GiB", host_memory="8GiB")
 output = generate(model, cache, **tokenizer(text, return_tensors="pt"), max_new_tokens=64)
 """
 
-from hiradix._errors import missing_extra
+from hiradix._base.errors import missing_extra
 
 try:
     import transformers  # noqa: F401

@@ -10,8 +10,8 @@ from typing import Any
 
 import torch
 
-from hiradix._errors import UnsupportedError
-from hiradix._keys import Namespace, narrowed
+from hiradix._base.errors import UnsupportedError
+from hiradix._base.keys import Namespace, narrowed
 from hiradix.integrations._weights import digest
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field, fields
 from typing import Any
 
-from hiradix._cache import PrefixCache
+from hiradix._library.cache import PrefixCache
 from hiradix._storage.config import WHOLE, Storage
 from hiradix.integrations.transformers._models import base_model, served_layout
 from hiradix.integrations.transformers._watch import Watch, set_owner

@@ -7,8 +7,8 @@ from typing import Any
 
 from transformers import PreTrainedConfig
 
-from hiradix._errors import InvalidArgumentError, UnsupportedError
-from hiradix._layout import Buffer, Component, Layout, group_by_window
+from hiradix._base.errors import InvalidArgumentError, UnsupportedError
+from hiradix._base.layout import Buffer, Component, Layout, group_by_window
 from hiradix.integrations.transformers._recurrent import (
     RECURRENT,
     has_unserved_state,

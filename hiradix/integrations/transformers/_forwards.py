@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import torch
 
-from hiradix._cache import PrefixCache
-from hiradix._errors import LayoutError, UnsupportedError
-from hiradix._keys import TokensLike
-from hiradix._lease import Lease
-from hiradix._step.step import Step
+from hiradix._base.errors import LayoutError, UnsupportedError
+from hiradix._base.keys import TokensLike
+from hiradix._library.cache import PrefixCache
+from hiradix._library.lease import Lease
+from hiradix._library.step.step import Step
 
 
 class Forwards:

@@ -14,11 +14,11 @@ from transformers import (
     StoppingCriteriaList,
 )
 
-from hiradix._cache import PrefixCache
-from hiradix._errors import CorruptionError, InvalidArgumentError
-from hiradix._keys import Namespace
-from hiradix._lease import Lease
-from hiradix._stats import Match
+from hiradix._base.errors import CorruptionError, InvalidArgumentError
+from hiradix._base.keys import Namespace
+from hiradix._base.stats import Match
+from hiradix._library.cache import PrefixCache
+from hiradix._library.lease import Lease
 from hiradix.integrations.transformers._adapters import with_adapters
 from hiradix.integrations.transformers._kv import PagedCache
 from hiradix.integrations.transformers._models import base_model, require_inference

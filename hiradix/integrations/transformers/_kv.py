@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from transformers.cache_utils import Cache, CacheLayerMixin
 
-from hiradix._cache import PrefixCache
+from hiradix._library.cache import PrefixCache
 from hiradix.integrations.transformers._forwards import Forwards
 from hiradix.integrations.transformers._states import StateLayer
 

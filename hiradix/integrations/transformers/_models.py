@@ -9,9 +9,9 @@ from typing import Any
 import torch
 from transformers import GenerationMixin, PreTrainedModel
 
-from hiradix._cache import PrefixCache
-from hiradix._errors import InvalidArgumentError, UnsupportedError
-from hiradix._layout import Layout
+from hiradix._base.errors import InvalidArgumentError, UnsupportedError
+from hiradix._base.layout import Layout
+from hiradix._library.cache import PrefixCache
 from hiradix.integrations.transformers._config import has_one_mask, layout_from_config
 from hiradix.integrations.transformers._recurrent import time_step_limit
 

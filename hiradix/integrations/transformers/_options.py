@@ -9,9 +9,9 @@ from typing import Any
 import torch
 from transformers import GenerationConfig
 
-from hiradix._errors import InvalidArgumentError, UnsupportedError
-from hiradix._keys import Tokens, as_tokens
-from hiradix._units import whole_number
+from hiradix._base.errors import InvalidArgumentError, UnsupportedError
+from hiradix._base.keys import Tokens, as_tokens
+from hiradix._base.units import whole_number
 
 # Arguments that only choose tokens. Any other that is no generation setting would reach the
 # model's forward, and could change the KV of the same tokens.

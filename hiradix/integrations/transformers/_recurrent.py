@@ -10,7 +10,7 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-from hiradix._layout import Buffer
+from hiradix._base.layout import Buffer
 
 RECURRENT = "linear_attention"
 """The layer type, which transformers uses for Mamba too."""

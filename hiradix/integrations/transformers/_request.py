@@ -8,10 +8,10 @@ from typing import Any
 import torch
 from transformers import GenerationMixin
 
-from hiradix._cache import PrefixCache
-from hiradix._errors import CacheFullError, NeverFitsError
-from hiradix._keys import Namespace
-from hiradix._lease import Lease
+from hiradix._base.errors import CacheFullError, NeverFitsError
+from hiradix._base.keys import Namespace
+from hiradix._library.cache import PrefixCache
+from hiradix._library.lease import Lease
 from hiradix.integrations.transformers._config import has_one_mask
 from hiradix.integrations.transformers._forwards import Forwards
 from hiradix.integrations.transformers._kv import PagedCache

@@ -8,7 +8,7 @@ from functools import partial
 import torch
 from transformers.cache_utils import LinearAttentionLayer
 
-from hiradix._layout import Buffer
+from hiradix._base.layout import Buffer
 from hiradix.integrations.transformers._forwards import Forwards
 
 

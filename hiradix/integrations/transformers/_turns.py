@@ -9,8 +9,8 @@ from contextlib import contextmanager
 from typing import TypeVar
 from weakref import WeakKeyDictionary
 
-from hiradix._cache import PrefixCache
-from hiradix._errors import CacheFullError
+from hiradix._base.errors import CacheFullError
+from hiradix._library.cache import PrefixCache
 
 T = TypeVar("T")
 

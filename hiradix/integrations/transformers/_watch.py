@@ -13,9 +13,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from hiradix._cache import PrefixCache
-from hiradix._errors import InvalidArgumentError
-from hiradix._keys import Namespace, narrowed
+from hiradix._base.errors import InvalidArgumentError
+from hiradix._base.keys import Namespace, narrowed
+from hiradix._library.cache import PrefixCache
 from hiradix.integrations._identity import Identity, announce
 from hiradix.integrations.transformers._glance import Glance, Scan, modules_in
 from hiradix.integrations.transformers._model_identity import glance_at_identity, identity_of

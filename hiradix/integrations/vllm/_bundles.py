@@ -16,11 +16,11 @@ from typing import Any
 
 import numpy as np
 
-from hiradix._format import PageFormat, shared, sharers_of
-from hiradix._layout import Component, Layout
-from hiradix._objects import MARK
-from hiradix._plans import CopyPlan, Extent, Handles, Transfer
-from hiradix._storage_plans import HostPages, Search, StoragePlan
+from hiradix._base.layout import Component, Layout
+from hiradix._base.plans.copies import CopyPlan, Extent, Handles, Transfer
+from hiradix._base.plans.host_pages import PageFormat, shared, sharers_of
+from hiradix._base.plans.objects import MARK
+from hiradix._base.plans.storage import HostPages, Search, StoragePlan
 from hiradix.integrations.vllm._geometry import Geometry
 
 

@@ -16,12 +16,12 @@ from vllm.distributed.kv_transfer.kv_connector.v1 import base
 from vllm.v1.kv_cache_layout import KVCacheLayout
 from vllm.v1.metrics.cache_hit_source import CacheHitSource
 
-from hiradix._planner.recorder import Recorder
-from hiradix._recording.file import TraceFile, for_replica
+from hiradix._base.plans.storage import StorageResult
+from hiradix._base.units import format_size
+from hiradix._planner.recording.file import TraceFile, for_replica
+from hiradix._planner.recording.recorder import Recorder
 from hiradix._storage.encoding import Shard
-from hiradix._storage_plans import StorageResult
-from hiradix._transfer.host import require_memory
-from hiradix._units import format_size
+from hiradix._transfer.host.memory import require_memory
 from hiradix.integrations._identical import describe_room, gather_over
 from hiradix.integrations._weights import require_visible_weights
 from hiradix.integrations.vllm._digests import Digests

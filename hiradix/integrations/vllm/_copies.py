@@ -6,9 +6,9 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-from hiradix._keys import Key
-from hiradix._plans import CopyPlan
-from hiradix._verify.canary import Heads, page_heads
+from hiradix._base.keys import Key
+from hiradix._base.plans.copies import CopyPlan
+from hiradix._runtime.canary import Heads, page_heads
 from hiradix.integrations.vllm._bundles import Blocks
 from hiradix.integrations.vllm._messages import CopyOrder, CopyReport
 

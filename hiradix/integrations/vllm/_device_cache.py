@@ -8,9 +8,9 @@ from typing import Any
 
 from vllm.v1.core.kv_cache_utils import resolve_block_hashes
 
-from hiradix._layout import FULL
+from hiradix._base.layout import FULL
 from hiradix._planner.owners.loans import COLD_SHARE
-from hiradix._tree.node import Part
+from hiradix._planner.tree.node import Part
 from hiradix.integrations.vllm._bundles import Bundles
 
 

@@ -7,9 +7,9 @@ from typing import Any
 from vllm.distributed.kv_events import MEDIUM_CPU, BlockRemoved, BlockStored
 from vllm.v1.core import kv_cache_utils
 
-from hiradix._tree.node import Node
-from hiradix._tree.placement import Change, Placement
-from hiradix._tree.radix import Radix
+from hiradix._planner.tree.node import Node
+from hiradix._planner.tree.placement import Change, Placement
+from hiradix._planner.tree.radix import Radix
 
 
 class Events:

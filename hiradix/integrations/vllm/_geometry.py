@@ -22,13 +22,13 @@ from typing import Any, NamedTuple
 
 import torch
 
-from hiradix._errors import LayoutError
-from hiradix._format import ALONE, Sharers, arena_shape, require_host_page, shared
-from hiradix._layout import FULL, Buffer, Component, Layout
-from hiradix._plans import ALIGN, PLANES, ArenaShape
-from hiradix._runtime import Verify, stored_layout
-from hiradix._stages import padded
-from hiradix._store.pools import Pools
+from hiradix._base.errors import LayoutError
+from hiradix._base.layout import FULL, Buffer, Component, Layout
+from hiradix._base.plans.copies import ALIGN, PLANES, ArenaShape
+from hiradix._base.plans.host_pages import ALONE, Sharers, arena_shape, require_host_page, shared
+from hiradix._runtime.runtime import Verify, stored_layout
+from hiradix._runtime.stages import padded
+from hiradix._transfer.device.pools import Pools
 
 
 class Layer(NamedTuple):

@@ -11,7 +11,7 @@ import torch
 from vllm.distributed import parallel_state
 from vllm.model_executor.layers.attention import Attention
 
-from hiradix._format import ALONE, Sharers
+from hiradix._base.plans.host_pages import ALONE, Sharers
 from hiradix.integrations._identical import agree_on_sharers, best_run, head_replicas
 
 

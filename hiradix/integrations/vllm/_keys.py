@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from hiradix._keys import Key, Media, Namespace
+from hiradix._base.keys import Key, Media, Namespace
 from hiradix.integrations.vllm._adapters import adapter_name
 
 

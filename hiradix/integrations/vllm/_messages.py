@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from hiradix._errors import Violation
-from hiradix._plans import CopyPlan, CopyResult
-from hiradix._storage_plans import StoragePlan
-from hiradix._verify.canary import Heads
+from hiradix._base.errors import Violation
+from hiradix._base.plans.copies import CopyPlan, CopyResult
+from hiradix._base.plans.storage import StoragePlan
+from hiradix._runtime.canary import Heads
 
 
 class CopyOrder(NamedTuple):

@@ -8,7 +8,7 @@ from typing import Any
 
 from vllm.distributed.kv_transfer.kv_connector.v1 import metrics
 
-from hiradix._stats import Capacity, Stats, Usage
+from hiradix._base.stats import Capacity, Stats, Usage
 from hiradix.integrations.vllm._scheduler import Scheduler
 from hiradix.metrics import _families
 

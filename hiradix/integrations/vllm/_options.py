@@ -8,12 +8,12 @@ from dataclasses import fields
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from hiradix._errors import InvalidArgumentError
+from hiradix._base.errors import InvalidArgumentError
+from hiradix._base.units import parse_size
 from hiradix._planner.policy.eviction import Eviction, require_eviction
-from hiradix._recording.file import as_path
-from hiradix._runtime import Verify, require_mode
+from hiradix._planner.recording.file import as_path
+from hiradix._runtime.runtime import Verify, require_mode
 from hiradix._storage.config import Storage
-from hiradix._units import parse_size
 from hiradix.integrations._queue import Patience, StorageOptions
 
 

@@ -9,20 +9,20 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, NamedTuple
 
-from hiradix._errors import CopyError, CorruptionError, HiradixError, InvariantError, Violation
-from hiradix._keys import Key, Namespace
-from hiradix._layout import FULL
-from hiradix._objects import span_pages
-from hiradix._planner.contract import Planner
+from hiradix._base.errors import CopyError, CorruptionError, HiradixError, InvariantError, Violation
+from hiradix._base.keys import Key, Namespace
+from hiradix._base.layout import FULL
+from hiradix._base.plans.copies import merge_results
+from hiradix._base.plans.objects import span_pages
+from hiradix._base.plans.storage import Reports, StoragePlan, StorageResult
+from hiradix._base.stats import Capacity
 from hiradix._planner.owners.host_only import HostOnlyOwner
 from hiradix._planner.owners.loans import Loans
+from hiradix._planner.planner import Planner
 from hiradix._planner.request import Request
-from hiradix._planner.storage.tier import StorageTier
-from hiradix._plans import merge_results
-from hiradix._stats import Capacity
-from hiradix._storage_plans import Reports, StoragePlan, StorageResult
-from hiradix._tree.node import Hints, Node
-from hiradix._tree.radix import Lookup
+from hiradix._planner.storage_tier.tier import StorageTier
+from hiradix._planner.tree.node import Hints, Node
+from hiradix._planner.tree.radix import Lookup
 from hiradix.integrations._queue import Patience, Queue
 from hiradix.integrations.vllm._adapters import Adapters, adapter_name
 from hiradix.integrations.vllm._bundles import Blocks, Bundles

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from typing import Any
 
-from hiradix._format import PageFormat
-from hiradix._recording.setting import describe
-from hiradix._store.sizing import MIN_STATES
+from hiradix._base.plans.host_pages import PageFormat
+from hiradix._base.sizing import MIN_STATES
+from hiradix._planner.recording.setting import describe
 from hiradix.integrations.vllm._bundles import Bundles
 from hiradix.integrations.vllm._geometry import Geometry
 from hiradix.integrations.vllm._options import Options

@@ -12,7 +12,7 @@ from typing import Any, TypeAlias
 
 from vllm.v1.core import kv_cache_utils
 
-from hiradix._tree.node import Snapshot
+from hiradix._planner.tree.node import Snapshot
 from hiradix.integrations.vllm._support import STATE_MANAGER
 
 StateBlocks: TypeAlias = dict[int, Any]

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import Any
 
-from hiradix._errors import UnsupportedError
+from hiradix._base.errors import UnsupportedError
 
 FULL_MANAGER, CHUNK_MANAGER = "FullAttentionManager", "ChunkedLocalAttentionManager"
 STATE_MANAGER = "MambaManager"

@@ -13,17 +13,17 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
-from hiradix._errors import Violation
-from hiradix._native import upload
-from hiradix._plans import CopyResult
+from hiradix._base.errors import Violation
+from hiradix._base.plans.copies import CopyResult
+from hiradix._base.plans.storage import LANES, StorageResult
+from hiradix._runtime.canary import Canary, Heads
+from hiradix._runtime.shared_arena import start_executor
 from hiradix._storage.config import Storage
 from hiradix._storage.encoding import Shard
 from hiradix._storage.executor import FOUND_DAMAGE, StorageExecutor
-from hiradix._storage_plans import LANES, StorageResult
 from hiradix._transfer.cuda_engine import CudaEngine, Tuning
+from hiradix._transfer.device.native import upload
 from hiradix._transfer.executor import gpu_problems
-from hiradix._transfer.shared_arena import start_executor
-from hiradix._verify.canary import Canary, Heads
 from hiradix.integrations._identity import Identity, announce
 from hiradix.integrations.vllm._geometry import Geometry
 from hiradix.integrations.vllm._messages import CopyOrder, CopyReport, StepOrders

@@ -26,7 +26,7 @@ from transformers_support import (
 )
 
 from hiradix import CorruptionError, Match, Namespace, NeverFitsError
-from hiradix._store.pages import OwnPages
+from hiradix._planner.device_pages import OwnPages
 from hiradix._transfer.executor import Executor
 from hiradix.integrations.transformers import generate
 

@@ -14,9 +14,9 @@ from support import prompt, stall
 from vllm_layouts import BY_HEAD, LAYOUTS, allocate
 
 from hiradix import LayoutError
-from hiradix._keys import Key, as_tokens
+from hiradix._base.keys import Key, as_tokens
+from hiradix._runtime.canary import page_heads
 from hiradix._transfer.cuda_engine import gpu_bytes
-from hiradix._verify.canary import page_heads
 from hiradix.integrations.vllm._geometry import Geometry, Group, Layer
 from hiradix.integrations.vllm._messages import CopyOrder, StepOrders
 from hiradix.integrations.vllm._options import Options

@@ -25,7 +25,7 @@ def install():
         _serve_on_the_cpu(hook, features)
     for feature in sorted(set(features) - {"pinning"}):
         import_module(f"rig_{feature}").install(hook)
-    hook("hiradix._planner.contract.Planner.flush", _start_as_lru)
+    hook("hiradix._planner.planner.Planner.flush", _start_as_lru)
     if os.environ.get("RIG_FAULT") == "translation":
         hook("hiradix.integrations.sglang._allocator.SglangAllocator.link", _rotate_pages)
 

@@ -1,0 +1,1 @@
+"""What all packages share: errors, units, layouts, reuse rules, keys, counters and plans."""

@@ -1,0 +1,279 @@
+"""Times backups and restores through the public API, in a well-used cache."""
+
+from __future__ import annotations
+
+import math
+import statistics
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from itertools import count
+from typing import Any
+
+import numpy as np
+import torch
+
+from hiradix._base.errors import InvariantError
+from hiradix._base.keys import Tokens
+from hiradix._base.layout import FULL, Layout
+from hiradix._base.plans.copies import ALIGN, PLANES, Extent
+from hiradix._cli.bench.kv import WHOLE_HEADS
+from hiradix._cli.bench.link import settle
+from hiradix._library.cache import PrefixCache
+from hiradix._library.step.step import Step
+from hiradix._runtime.runtime import Verify
+
+LAYERS = 32
+_WINDOW = 1024
+_CHUNK = 8192
+_SHORTEST_PROMPT = 64
+_TURNOVERS, _TOP_UPS = 3, 8
+_GEMM_SIDE = 8192
+
+
+@dataclass(frozen=True)
+class Case:
+    """K and V rows of `row_bytes` in 32 layers, SWA and FULL in turn."""
+
+    bytes: int
+    row_bytes: int
+    page_size: int
+    host_bytes: int
+
+
+class RestoreBench:
+    """A cache with scattered device pages, whose full host arena has been turned over.
+
+    It packs the rows of `kv`, tiled over pools of their dtype, or else moves random bits, raw.
+    """
+
+    def __init__(
+        self,
+        case: Case,
+        device: torch.device,
+        verify: Verify = "off",
+        kv: torch.Tensor | None = None,
+        **options: Any,
+    ) -> None:
+        self.case, self._device, self._kv = case, device, kv
+        dtype = torch.bfloat16 if kv is None else kv.dtype
+        self._layout = layout = Layout.for_attention(
+            [_WINDOW, None] * (LAYERS // 2),
+            kv_heads=1,
+            head_dim=case.row_bytes // dtype.itemsize,
+            dtype=dtype,
+            page_size=case.page_size,
+        )
+        self._length = self._length_for(case.bytes)
+        self._random, self._tags = np.random.default_rng(0), count()
+        # A small restore still gets a cache of the usual size.
+        self._longest = max(self._length_for(case.host_bytes // 16), 2 * _SHORTEST_PROMPT)
+        most = max(self._length, 2 * self._longest)
+        tokens = {"full": 2 * most, "swa": 2 * (_WINDOW + min(_CHUNK, most))}
+        self._pools = {
+            (buffer.layer, buffer.name): torch.empty(
+                (layout.pages_for(tokens[component.name]) + 2, case.page_size, *buffer.shape),
+                dtype=dtype,
+                device=device,
+            )
+            for component in layout.components
+            for buffer in component.buffers
+        }
+        self.cache = PrefixCache(
+            layout,
+            pools=self._pools,
+            host_memory=case.host_bytes,
+            verify=verify,
+            pack=kv is not None,
+            **options,
+        )
+        for pages in self.cache._context.requests.pages.free_lists:
+            self._random.shuffle(pages.contents())
+        self._scramble()
+        self._recent: list[Tokens] = []
+        # The torch path packs slowly, and is no faster for long runs.
+        turnovers = _TURNOVERS if kv is None or self.engine == "cuda" else 0
+        self._churn((1 + turnovers) * case.host_bytes * options.get("identical_ranks", 1))
+
+    @property
+    def engine(self) -> str:
+        return self.cache._context.runtime.executor.engine.name
+
+    def median_run_bytes(self) -> float:
+        """Of the arena's extents, in one plane: what one DMA descriptor can move."""
+        return statistics.median(extent.pages * extent.stride for _, extent in self._extents())
+
+    def pack_ratio(self) -> float:
+        """The bytes of KV on the host, over the bytes that they take there."""
+        extents = self._extents()
+        held = sum(extent.pages * self._layout.page_bytes[c] for c, extent in extents)
+        return held / sum(PLANES * e.pages * (e.stride + e.spill_stride) for _, e in extents)
+
+    def measure(self, repeats: int, *, gemms: bool) -> dict[str, Any]:
+        """Medians. Each repeat has a new prompt, and the first one only warms up."""
+        run_bytes = self.median_run_bytes()
+        samples = [self._round(gemms) for _ in range(repeats + 1)][1:]
+        medians = {key: statistics.median(s[key] for s in samples) for key in samples[0]}
+        medians["median_run_bytes"] = run_bytes
+        return {key: int(v) if key.endswith("bytes") else v for key, v in medians.items()}
+
+    def _extents(self) -> list[tuple[int, Extent]]:
+        return [
+            (part.component, extent)
+            for root in self.cache._context.runtime.planner.radix.roots.values()
+            for node in root.subtree()
+            for part in node.parts
+            for extent in part.host or ()
+        ]
+
+    def _round(self, gemms: bool) -> dict[str, float]:
+        cache = self.cache
+        with self._full_host():
+            self._scramble()
+            prompt = self._prompt(self._length + 1)
+            self._prefill(prompt)
+        cache.synchronize()
+        settle(self._device)
+        before, started = cache.stats(), time.perf_counter()
+        cache.backup()
+        cache.synchronize()
+        seconds = time.perf_counter() - started
+        moved = cache.stats().backup_bytes - before.backup_bytes
+        sample = {"backup_bytes": moved, "backup_gbps": moved / seconds / 1e9}
+        with cache.acquire(prompt) as lease:
+            expected = self._read(cache.prepare([(lease, prompt[lease.hit :])]))
+        sample |= self._restore(prompt, expected, gemms=False)
+        if gemms:
+            beside = self._restore(prompt, expected, gemms=True)
+            sample["restore_beside_gemms_gbps"] = beside["restore_gbps"]
+        return sample
+
+    def _restore(
+        self, prompt: Tokens, expected: list[torch.Tensor], *, gemms: bool
+    ) -> dict[str, float]:
+        cache = self.cache
+        cache.evict_device()
+        cache.synchronize()
+        self._scramble()
+        before = cache.stats()
+        busy = self._queue_gemms() if gemms else None
+        started = time.perf_counter()
+        with cache.acquire(prompt) as lease:
+            submitted = time.perf_counter()
+            step = cache.prepare([(lease, prompt[lease.hit :])])
+            step.wait(0)
+            self._finish_compute()
+            first_layer = time.perf_counter()
+            step.commit()  # With the canary on, this checks every restored byte.
+            if cache.verify != "off":
+                cache.verdict()
+            self._finish_compute()
+            ended = time.perf_counter()
+            if busy is not None and busy.query():
+                raise InvariantError("the GEMMs ended before the restore did")
+            cache.synchronize()
+        with cache.acquire(prompt) as again:
+            found = self._read(cache.prepare([(again, prompt[again.hit :])]))
+        moved = cache.stats().restore_bytes - before.restore_bytes
+        if lease.host_hit != self._length or not all(map(torch.equal, found, expected)):
+            raise InvariantError(f"the restore gave wrong bytes in {self.case}")
+        return {
+            "bytes": moved,
+            "restore_gbps": moved / (ended - started) / 1e9,
+            "restore_ms": (ended - started) * 1e3,
+            "copy_ms": (cache.stats().restore_seconds - before.restore_seconds) * 1e3,
+            "start_ms": (submitted - started) * 1e3,
+            "first_layer_ms": (first_layer - started) * 1e3,
+        }
+
+    def _finish_compute(self) -> None:
+        if self._device.type == "cuda":
+            torch.cuda.current_stream(self._device).synchronize()
+
+    def _queue_gemms(self) -> torch.cuda.Stream:
+        """Keep the GPU busy for as long as a restore at 10 GB/s would take."""
+        stream = torch.cuda.Stream(self._device)
+        with torch.cuda.stream(stream):
+            a = torch.randn((_GEMM_SIDE, _GEMM_SIDE), dtype=torch.bfloat16, device=self._device)
+            out = a @ a
+            stream.synchronize()
+            started = time.perf_counter()
+            torch.mm(a, a, out=out)
+            stream.synchronize()
+            for _ in range(
+                10 + math.ceil(self.case.bytes / 1e10 / (time.perf_counter() - started))
+            ):
+                torch.mm(a, a, out=out)
+        return stream
+
+    def _read(self, step: Step) -> list[torch.Tensor]:
+        """The measured prompt's whole pages, as attention finds them."""
+        found, end = [], self._length // self.case.page_size
+        for layer in range(LAYERS):
+            pages = step.pages(layer)
+            first = self._layout.first_page(int(pages.window is not None), self._length)
+            found += [pool.view(torch.int64)[pages.table[0, first:end]] for pool in pages.kv]
+        return found
+
+    def _length_for(self, size: int) -> int:
+        """The shortest hit whose restore has `size` bytes."""
+        layout, page = self._layout, self.case.page_size
+        pages = -(-size // layout.page_bytes[FULL])
+        return page * max(-(-pages // 2), pages - (_WINDOW - 1) // page)
+
+    def _scramble(self) -> None:
+        for i, pool in enumerate(self._pools.values()):
+            if self._kv is None:
+                pool.view(torch.int32).random_(-(2**31), 2**31)
+            else:  # An odd period and a new start, so that a misplaced or stale page shows.
+                bits = torch.int16 if pool.dtype.itemsize == 2 else torch.uint8
+                units = (self._kv.shape[1] // WHOLE_HEADS - 1) | 1
+                row = self._kv[i % len(self._kv), : units * WHOLE_HEADS].view(bits)
+                row = row.roll(int(self._random.integers(units)) * WHOLE_HEADS)
+                tiled = row.repeat(pool.numel() // len(row) + 1)[: pool.numel()]
+                pool.view(bits).view(-1).copy_(tiled)
+        settle(self._device)
+
+    def _prompt(self, length: int) -> Tokens:
+        return np.arange(length) + next(self._tags)
+
+    def _prefill(self, prompt: Tokens) -> None:
+        """The pools' bytes stand in for the KV."""
+        with self.cache.acquire(prompt, chunk=_CHUNK) as lease:
+            while lease.length < len(prompt):
+                step = self.cache.prepare([(lease, prompt[lease.length :][:_CHUNK])])
+                step.wait()
+                step.commit()
+
+    @contextmanager
+    def _full_host(self) -> Iterator[None]:
+        """With no room to spare on the host, nothing is backed up before the clock starts."""
+        planner = self.cache._context.runtime.planner
+        arena, filler = planner.residency.arena, None
+        for size in (self.case.bytes, *[1] * _TOP_UPS):
+            self._churn(size)
+            self.cache.evict_device()
+            self.cache.synchronize()
+            if arena.free + planner.radix.order.spare_host_bytes < arena.capacity // 20:
+                break
+        else:  # A small host never gets there, as each backup frees its spills.
+            filler = arena.allocate(arena.room(ALIGN), ALIGN, scraps=True)
+        yield
+        arena.release(filler or ())
+
+    def _churn(self, size: int) -> None:
+        """Serve log-uniform lengths until `size` more bytes have gone to the host.
+
+        One request in four is a repeat, so that pages do not leave in the order they came.
+        """
+        goal = self.cache.stats().backup_bytes + size
+        while self.cache.stats().backup_bytes < goal:
+            if self._recent and self._random.random() < 0.25:
+                prompt = self._recent[self._random.integers(len(self._recent))]
+            else:
+                exponent = self._random.uniform(*np.log([_SHORTEST_PROMPT, self._longest]))
+                prompt = self._prompt(int(np.exp(exponent)))
+                self._recent = [*self._recent[-63:], prompt]
+            self._prefill(prompt)
+            self.cache.synchronize()

@@ -1,0 +1,322 @@
+"""The demo's four runs, and the checks on them."""
+
+from __future__ import annotations
+
+import gc
+import math
+import tempfile
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from hiradix._base.errors import HiradixError
+from hiradix._base.keys import Namespace
+from hiradix._base.stats import Match
+from hiradix._cli.demo.models import PAGE_SIZE, QUESTION, Subject, random_tokens
+from hiradix._cli.demo.reference import Reference
+from hiradix._library.cache import PrefixCache
+from hiradix._storage.config import Storage
+from hiradix.integrations.transformers import cache_for, generate, layout_from_config
+from hiradix.integrations.transformers._generation import DEFAULT_CHUNK
+
+_TIERS = ("cold", "device", "host", "storage")
+_MAX_TRAFFIC = 8
+# All but cuDNN's, whose decode step can round differently from call to call on equal inputs.
+_REPEATABLE_ATTENTION = [
+    SDPBackend.FLASH_ATTENTION,
+    SDPBackend.EFFICIENT_ATTENTION,
+    SDPBackend.MATH,
+]
+
+
+@dataclass(frozen=True)
+class DemoRun:
+    """An error is None if it is not finite, which JSON cannot express."""
+
+    tier: str
+    prompt_tokens: int
+    cached_tokens: int
+    ttft_ms: float
+    max_logprob_error: float | None
+
+
+@dataclass(frozen=True)
+class DemoReport:
+    model: str
+    device: str
+    dtype: str
+    runs: list[DemoRun]
+    rounding_error: float | None
+    allowed_error: float | None
+    host_speedup: float
+    host_equals_device: bool
+    restored_kv_equal: bool
+    compared_tokens: int
+    document_pages: int
+    overwritten_pages: int
+    moved_pages: int
+    restored_bytes: int
+    question: str | None
+    answer: str | None
+    failures: list[str]
+    storage_run: DemoRun
+    storage_equals_device: bool
+    stored_bytes: int
+
+
+@dataclass(frozen=True)
+class _Answer:
+    hit: Match
+    ttft_ms: float
+    tokens: tuple[int, ...]
+    logits: torch.Tensor
+
+
+@dataclass(frozen=True)
+class _Round:
+    answers: list[_Answer]
+    pages: int
+    overwritten: int
+    moved: int
+    restored_bytes: int
+    kv_equal: bool
+
+
+@sdpa_kernel(_REPEATABLE_ATTENTION)
+def run(subject: Subject, say: Callable[[str], None]) -> DemoReport:
+    model, prompt = subject.model, subject.prompt
+    try:
+        with _small_cache(subject) as cache:
+            # Kernels, attention plans and allocator blocks are made on first use, for each shape.
+            say("Warming up with one untimed round")
+            _round(subject, cache)
+            cache.flush()
+            say(f"Answering over {len(prompt):,} tokens: cold, from the device, from the host")
+            result = _round(subject, cache)
+        say("Answering into a folder, and then from it with a new cache")
+        stored, stored_bytes = _after_a_restart(subject)
+        result.answers.append(stored)
+        say("Comparing with plain transformers")
+        reference, hit = Reference(subject), _expected_hit(subject)
+        errors = [reference.error(a.logits, a.tokens, a.hit.hit) for a in result.answers]
+        cold, device, host, _ = result.answers
+        rounding = reference.rounding(cold.tokens, hit)
+        allowed = _finite(reference.allowed(cold.tokens, hit))
+    except torch.OutOfMemoryError:
+        raise HiradixError(f"{model.device} is out of memory: try fewer --tokens") from None
+
+    runs = [
+        DemoRun(tier, len(prompt), answer.hit.hit, answer.ttft_ms, _finite(error))
+        for tier, answer, error in zip(_TIERS, result.answers, errors, strict=True)
+    ]
+    # Once a run fills a page that is on the device already, it reads that copy from then on. The
+    # cold run computed it in a longer pass, with other rounding, so the comparison ends there.
+    compared = min(subject.new_tokens, -len(prompt) % PAGE_SIZE + 1)
+    same = {
+        tier: torch.equal(*(a.logits[:compared].view(torch.int32) for a in (answer, device)))
+        for tier, answer in (("host", host), ("storage", stored))
+    }
+    on_gpu = model.device.type == "cuda"
+    return DemoReport(
+        model=subject.name,
+        device=torch.cuda.get_device_name(model.device) if on_gpu else "cpu",
+        dtype=str(model.dtype).removeprefix("torch."),
+        runs=runs[:-1],
+        rounding_error=_finite(rounding),
+        allowed_error=allowed,
+        host_speedup=cold.ttft_ms / host.ttft_ms,
+        host_equals_device=same["host"],
+        restored_kv_equal=result.kv_equal,
+        compared_tokens=compared,
+        document_pages=result.pages,
+        overwritten_pages=result.overwritten,
+        moved_pages=result.moved,
+        restored_bytes=result.restored_bytes,
+        question=None if subject.tokenizer is None else QUESTION.strip(),
+        answer=None if subject.tokenizer is None else _decode(subject.tokenizer, host.tokens),
+        failures=_failures(subject, result, runs, same, allowed),
+        storage_run=runs[-1],
+        storage_equals_device=same["storage"],
+        stored_bytes=stored_bytes,
+    )
+
+
+def _decode(tokenizer: Any, tokens: tuple[int, ...]) -> str:
+    return str(tokenizer.decode(list(tokens), clean_up_tokenization_spaces=False))
+
+
+def _finite(value: float) -> float | None:
+    return value if math.isfinite(value) else None
+
+
+def _expected_hit(subject: Subject) -> int:
+    return (len(subject.prompt) - 1) // PAGE_SIZE * PAGE_SIZE
+
+
+def _failures(
+    subject: Subject,
+    result: _Round,
+    runs: list[DemoRun],
+    same: dict[str, bool],
+    allowed: float | None,
+) -> list[str]:
+    hit = _expected_hit(subject)
+    failures = []
+    if allowed is None:
+        failures.append("plain transformers' log-probabilities are not finite")
+    for run, answer, expected in zip(
+        runs, result.answers, (Match(0, 0), Match(hit, hit), *[Match(hit, 0)] * 2), strict=True
+    ):
+        if answer.hit != expected:
+            failures.append(f"the {run.tier} run had {answer.hit}, not {expected}")
+        if run.max_logprob_error is None:
+            failures.append(f"the {run.tier} run's log-probabilities are not finite")
+        elif allowed is not None and run.max_logprob_error > allowed:
+            failures.append(
+                f"the {run.tier} run's error of {run.max_logprob_error:.1e} is over the "
+                f"{allowed:.1e} that this machine's rounding allows"
+            )
+    if result.overwritten < result.pages:
+        failures.append(f"traffic overwrote only {result.overwritten} of {result.pages} pages")
+    if not result.kv_equal:
+        failures.append("the restored KV differs from what was on the device")
+    failures += [f"the {tier} hit differs from the device hit" for tier in same if not same[tier]]
+    return failures
+
+
+def _request_tokens(subject: Subject) -> int:
+    return math.ceil((len(subject.prompt) + subject.new_tokens) / PAGE_SIZE) * PAGE_SIZE
+
+
+def _small_cache(subject: Subject, storage: Storage | None = None) -> PrefixCache:
+    """Device pools for one request, so that the next evicts it, and a host tier for a few."""
+    model, tokens = subject.model, _request_tokens(subject)
+    layout = layout_from_config(model.config, page_size=PAGE_SIZE, dtype=model.dtype)
+    device, host = {}, 64 * 2**20
+    for component, page_bytes in zip(layout.components, layout.page_bytes, strict=True):
+        if component.buffers:
+            window = component.window or tokens
+            device[component.name] = min(tokens, window + DEFAULT_CHUNK + PAGE_SIZE)
+            host += 3 * layout.pages_for(device[component.name]) * page_bytes
+    return cache_for(
+        model, page_size=PAGE_SIZE, device_tokens=device, host_memory=host, storage=storage
+    )
+
+
+def _after_a_restart(subject: Subject) -> tuple[_Answer, int]:
+    """The answer of a cache that has nothing but the folder of an earlier one, and what it read."""
+    with tempfile.TemporaryDirectory() as folder:
+        for _ in range(2):
+            with _small_cache(subject, Storage(folder, model=subject.name)) as cache:
+                answer = _answer(subject, cache)
+    return answer, cache.stats().storage_read_bytes
+
+
+def _round(subject: Subject, cache: PrefixCache) -> _Round:
+    answers = [_answer(subject, cache), _answer(subject, cache)]
+    before = _Footprint(cache, subject.prompt)
+    for i in range(_MAX_TRAFFIC):
+        _traffic(subject, cache, f"traffic {i}")
+        if (overwritten := before.overwritten()) == before.count:
+            break
+    restored = cache.stats().restore_bytes
+    answers.append(_answer(subject, cache))
+    cache.synchronize()
+    restored = cache.stats().restore_bytes - restored
+    after = _Footprint(cache, subject.prompt)
+    moved, equal = before.moved(after), before.has_same_bytes(after)
+    return _Round(answers, before.count, overwritten, moved, restored, equal)
+
+
+def _traffic(subject: Subject, cache: PrefixCache, name: str) -> None:
+    """Two other prompts that fill the device between them.
+
+    Asking the first again changes which is evicted first. In the plain order, the free list
+    would hand the document its old slots back, and hide a stale translation.
+    """
+    vocabulary = subject.model.config.get_text_config(decoder=True).vocab_size
+    tokens = random_tokens(vocabulary, _request_tokens(subject), name)
+    half = len(tokens) // PAGE_SIZE // 2 * PAGE_SIZE
+    for prompt in (tokens[:half], tokens[half:], tokens[:half]):
+        inputs = subject.inputs(prompt)
+        generate(subject.model, cache, **inputs, max_new_tokens=1, namespace=Namespace(salt=name))
+
+
+class _Clock:
+    """A streamer. It is handed the prompt, and then each token once that is on the host."""
+
+    def __init__(self) -> None:
+        self.times: list[float] = []
+
+    def put(self, tokens: torch.Tensor) -> None:
+        tokens.cpu()
+        self.times.append(time.perf_counter())
+
+    def end(self) -> None:
+        """Only the first token is timed."""
+
+
+def _answer(subject: Subject, cache: PrefixCache) -> _Answer:
+    inputs, clock = subject.inputs(subject.prompt), _Clock()
+    hits: list[Match] = []
+    cache.synchronize()
+    if cache.device.type == "cuda":
+        torch.cuda.synchronize(cache.device)
+    gc.disable()  # With transformers loaded, one full collection takes longer than a hit.
+    try:
+        start = time.perf_counter()
+        output = generate(
+            subject.model,
+            cache,
+            **inputs,
+            max_new_tokens=subject.new_tokens,
+            return_dict_in_generate=True,
+            output_logits=True,
+            streamer=clock,
+            on_hit=hits.append,
+        )
+    finally:
+        gc.enable()
+    tokens = tuple(output.sequences[0, len(subject.prompt) :].tolist())
+    return _Answer(hits[0], (clock.times[1] - start) * 1e3, tokens, torch.cat(output.logits).cpu())
+
+
+class _Footprint:
+    """The device pages that a hit on the prompt reads, and every layer's KV in them."""
+
+    def __init__(self, cache: PrefixCache, prompt: list[int]) -> None:
+        self._tables: list[torch.Tensor] = []
+        self._kv: list[list[tuple[torch.Tensor, torch.Tensor]]] = []
+        with cache.acquire(prompt, chunk=1) as lease:
+            step = cache.prepare([(lease, prompt[lease.hit :][:1])])
+            for c, component in enumerate(cache.layout.components):
+                layers = sorted({buffer.layer for buffer in component.buffers})
+                if pages := [step.pages(layer) for layer in layers]:
+                    first = cache.layout.first_page(c, lease.hit)
+                    table = pages[0].table[0, first : lease.hit // PAGE_SIZE].long()
+                    self._tables.append(table)
+                    self._kv.append([(pool, pool[table]) for p in pages for pool in p.kv])
+            step.cancel()
+        self.count = sum(map(len, self._tables))
+
+    def overwritten(self) -> int:
+        """The pages whose content has since changed in every layer."""
+        count = 0
+        for table, kv in zip(self._tables, self._kv, strict=True):
+            changed = [(pool[table] != old).flatten(1).any(1) for pool, old in kv]
+            count += int(torch.stack(changed).all(0).sum())
+        return count
+
+    def has_same_bytes(self, later: _Footprint) -> bool:
+        ours, theirs = (
+            [kv.view(torch.uint8) for part in f._kv for _, kv in part] for f in (self, later)
+        )
+        return all(map(torch.equal, ours, theirs))
+
+    def moved(self, later: _Footprint) -> int:
+        pairs = zip(self._tables, later._tables, strict=True)
+        return sum(int((old != new).sum()) for old, new in pairs if old.shape == new.shape)

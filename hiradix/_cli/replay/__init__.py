@@ -1,0 +1,1 @@
+"""`hiradix replay`, which predicts hit rates from a trace."""

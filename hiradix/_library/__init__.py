@@ -1,0 +1,1 @@
+"""`PrefixCache`, with its leases and steps."""

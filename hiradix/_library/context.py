@@ -1,0 +1,208 @@
+"""What a cache shares with its leases and steps, and the one door through which calls enter."""
+
+from __future__ import annotations
+
+import logging
+import threading
+import time
+import weakref
+from collections import deque
+from collections.abc import Callable
+from functools import partial
+from typing import Any, TypeVar
+
+from hiradix._base.errors import (
+    CacheFullError,
+    ClosedError,
+    CorruptionError,
+    HiradixError,
+    ReentryError,
+    RestartError,
+)
+from hiradix._base.layout import Layout
+from hiradix._library.step.write import Writer
+from hiradix._planner.frontends.own.batch import LeasedRequest
+from hiradix._planner.frontends.own.requests import Requests
+from hiradix._planner.owners.own import OwnOwner
+from hiradix._planner.request import NotYet
+from hiradix._runtime.runtime import Runtime
+from hiradix._transfer.device.gpu import on_device
+
+logger = logging.getLogger("hiradix")
+
+T = TypeVar("T")
+
+_POLL_SECONDS = 0.01
+
+
+class Context:
+    """Calls run one at a time and whole, whatever threads, finalizers and signals do."""
+
+    def __init__(self, layout: Layout, runtime: Runtime[OwnOwner]) -> None:
+        self.layout, self.stats, self.alone = layout, runtime.planner.stats, runtime.alone
+        self.closed = False
+        self.flushes = 0
+        """How often the user has said that the weights may have changed."""
+        self._memory: tuple[Runtime[OwnOwner], Writer, Writer] | None = (
+            runtime,
+            Writer(layout, runtime.pools),
+            Writer(layout, runtime.pools, states=True),
+        )
+        self.requests = _requests_of(runtime)
+        self.later: deque[Callable[[], object]] = deque()
+        """Calls to make as soon as none is running. Each may be repeated after an interrupt."""
+        self._lock: Any = threading.RLock()
+        if self.alone and runtime.storage and runtime.storage.workers.in_background:
+            threading.Thread(
+                None, _keep_polling, "hiradix", (weakref.ref(self),), daemon=True
+            ).start()
+
+    @property
+    def runtime(self) -> Runtime[OwnOwner]:
+        return self._open()[0]
+
+    @property
+    def writer(self) -> Writer:
+        return self._open()[1]
+
+    @property
+    def state_writer(self) -> Writer:
+        return self._open()[2]
+
+    def call(self, function: Callable[..., T], *arguments: Any) -> T:
+        if self._lock._is_owned():
+            raise ReentryError(
+                "a finalizer or a signal handler called the cache in the middle of another call, "
+                "where it can only release, cancel, evict, back up, flush, close or read counts"
+            )
+        # On one line, so that not even a debugger's exception can come before the lock's release.
+        with self._lock: return self._run(function, arguments)  # fmt: skip  # noqa: E701
+
+    def call_soon(self, function: Callable[..., object], *arguments: Any) -> None:
+        """`call`, but in the middle of another call it runs right after that one."""
+        if self._lock._is_owned():
+            self.later.append(partial(function, *arguments))
+        else:
+            self.call(function, *arguments)
+
+    def read(self, function: Callable[[], T]) -> T:
+        """`call` for counts, which can be read in the middle of another call too."""
+        return function() if self._lock._is_owned() else self.call(function)
+
+    def polled(self) -> Requests:
+        """A lone rank takes in what has ended before it decides anything.
+
+        A call that was put off does not, as it has no caller to hear the canary's verdict.
+        """
+        runtime = self.runtime
+        if self.alone and not self.later:
+            runtime.poll()
+        return self.requests
+
+    def poll(self) -> None:
+        """For storage, which moves on with each poll. The canary's findings wait for a caller."""
+        if not self.closed:
+            self.runtime.poll(report=False)
+
+    def release(self, request: LeasedRequest, preempted: bool = False) -> None:
+        if not request.released and not self.closed:
+            if request.batch is not None:  # Its forward may be queued.
+                self.runtime.executor.mark()
+            self.requests.release(request, preempted)
+        elif request.preempted and not preempted:  # It was aborted while it waited.
+            self.requests.planner.forget(request.name)
+
+    def fork(self, request: LeasedRequest, fork: LeasedRequest) -> None:
+        pools, executor = self.runtime.pools, self.runtime.executor
+        if isinstance(copies := self.requests.fork(request, fork), NotYet):
+            raise CacheFullError(copies.reason)
+        if copies:  # Like a step, they follow the earlier steps and any backup of their targets.
+            executor.join_users()
+            executor.wait(0, self.requests.planner.ledger.fence)
+            on_device(pools.device, partial(pools.copy_pages, copies))
+            executor.mark()
+
+    def close(self) -> None:
+        if self._memory is None:
+            return
+        runtime, first = self._memory[0], not self.closed
+        self.closed = True
+        try:
+            runtime.stop_recording()
+            if first:
+                if runtime.planner.storage:
+                    runtime.planner.storage.end_fetches()
+                    runtime.finish_storage()
+                runtime.planner.flush()
+                runtime.poll(copies=True, checks=True)
+        finally:
+            self.requests.abandon("the cache is closed")
+            runtime.detach_storage()
+            runtime.executor.close()
+            self._memory = self.requests.seal = None  # Leases and steps may outlive the cache.
+
+    def _open(self) -> tuple[Runtime[OwnOwner], Writer, Writer]:
+        if self.closed or self._memory is None:
+            raise ClosedError("the cache is closed")
+        return self._memory
+
+    def _run(self, function: Callable[..., T], arguments: tuple[Any, ...]) -> T:
+        # Before too, because what follows a call can itself be interrupted.
+        if self.later or self.requests.scope.open:
+            self._catch_up()
+        try:
+            return function(*arguments)
+        finally:
+            if self.later or self.requests.scope.open:
+                self._catch_up()
+
+    def _catch_up(self) -> None:
+        while True:
+            if self.requests.scope.open and not self.closed:
+                self._restart()
+            if not self.later:
+                return
+            try:
+                self.later[0]()
+            except HiradixError as error:  # Whoever made that call is gone.
+                logger.error("hiradix: a call that was put off has failed: %s", error)
+            self.later.popleft()
+
+    def _restart(self) -> None:
+        """An operation was cut short. Until the last line has run, the next call does it again."""
+        runtime, old = self.runtime, self.requests
+        if not runtime.can_restart:
+            error = RestartError("this stage's cache has closed, because a call was cut short")
+            logger.error("hiradix: %s. Make the caches of all stages anew.", error)
+            old.abandon(str(error), error)
+            self.closed = True
+            return
+        error = RestartError(
+            "the cache has started empty, because a call was cut short on this rank or another"
+        )
+        logger.error("hiradix: %s. Its %d running requests fail.", error, len(old.live))
+        runtime.restart(OwnOwner(runtime.pools.pages))
+        new = _requests_of(runtime)
+        new.succeed(old, error)
+        self.requests = new
+
+
+def _keep_polling(reference: weakref.ref[Context]) -> None:
+    """A lone rank need not poll, and its fetches and writes must go on while it makes no call."""
+    while (context := reference()) is not None and (memory := context._memory) is not None:
+        if memory[0].storage_busy:
+            try:
+                context.call(context.poll)
+            except Exception:
+                logger.exception("hiradix: a poll for storage has failed")
+        del context, memory
+        time.sleep(_POLL_SECONDS)
+
+
+def _requests_of(runtime: Runtime[OwnOwner]) -> Requests:
+    requests = Requests(runtime.planner)
+    if runtime.canary is not None:
+        requests.seal = runtime.canary.seal
+    if runtime.verify == "raise":
+        requests.fatal += (CorruptionError,)
+    return requests

@@ -1,0 +1,345 @@
+"""One forward pass, as the model sees it."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from hiradix._base.errors import InvalidArgumentError
+from hiradix._library.context import Context
+from hiradix._library.step.fields import Fields
+from hiradix._library.step.write import Writer
+from hiradix._planner.frontends.own.batch import Batch
+from hiradix._planner.frontends.own.naming import Names
+from hiradix._runtime.canary import Canary, Span
+from hiradix._transfer.device.gpu import current_stream, is_capturing, on_device, refuse_capture
+from hiradix._transfer.device.native import upload
+
+
+class Pages(NamedTuple):
+    """What paged attention reads for one layer.
+
+    `kv` has the layer's pools, each (pages, rows per page, *row shape). Row i of `table` lists
+    request i's pages from position 0, with page 0 for those behind the window. `lengths` count
+    the step's own tokens too. Request i's queries are `query_starts[i:i + 2]`.
+    """
+
+    kv: tuple[torch.Tensor, ...]
+    table: torch.Tensor
+    lengths: torch.Tensor
+    query_starts: torch.Tensor
+    window: int | None
+
+
+class RaggedPages(NamedTuple):
+    """A page table in the form that FlashInfer's `plan` takes."""
+
+    indptr: torch.Tensor
+    indices: torch.Tensor
+    last_page_len: torch.Tensor
+
+
+class States(NamedTuple):
+    """What a recurrent layer reads and writes. Each of its `pools` is (slots, *state shape).
+
+    Request i goes on from `pool[sources[i]]`, which it must not write, and leaves its new state
+    in `pool[targets[i]]`. A request without tokens yet has the source 0, which is all zeros.
+    """
+
+    pools: tuple[torch.Tensor, ...]
+    sources: torch.Tensor
+    targets: torch.Tensor
+
+
+@dataclass
+class _Progress:
+    waited: set[tuple[int | None, object]] = field(default_factory=set)
+    streams: set[int] = field(default_factory=set)
+    writes: bool = False
+    written: set[int] = field(default_factory=set)
+    """The layers whose KV it has written, and in `written_states` those whose state it has."""
+    written_states: set[int] = field(default_factory=set)
+    knows_targets: bool = False
+
+
+class Step:
+    """From `PrefixCache.prepare`. Its tokens are those of its leases, laid end to end.
+
+    In padding, tokens, positions, lengths, tables and sources are 0, and slots and targets are -1.
+    """
+
+    def __init__(
+        self,
+        context: Context,
+        batch: Batch,
+        fields: Fields[torch.Tensor],
+        host: Fields[NDArray[Any]],
+        state_slots: torch.Tensor | None,
+        leases: Sequence[object],
+        *,
+        fixed: bool,
+    ) -> None:
+        self._context, self._batch, self._fixed = context, batch, fixed
+        self._fields, self._host, self._state_slots = fields, host, state_slots
+        self._leases = leases  # A lease that nobody refers to is released.
+        self._executor = context.runtime.executor
+        ledger = context.requests.planner.ledger
+        self._fence, self._restore = ledger.fence, 0
+        if ledger.in_flight:
+            self._restore = max([request.hold.restore for request in batch.requests], default=0)
+        self._progress = _Progress()
+
+    @property
+    def num_tokens(self) -> int:
+        """Without padding."""
+        return len(self._batch.tokens)
+
+    @property
+    def num_requests(self) -> int:
+        """Without padding."""
+        return len(self._batch.requests)
+
+    @property
+    def tokens(self) -> torch.Tensor:
+        return self._fresh().tokens
+
+    @property
+    def positions(self) -> torch.Tensor:
+        return self._fresh().positions
+
+    @property
+    def query_starts(self) -> torch.Tensor:
+        return self._fresh().query_starts
+
+    def slots(self, layer: int, component: str | None = None) -> torch.Tensor:
+        """Each token's slot, for an engine that writes KV itself. Waits like `wait(layer)`."""
+        index = self._component(layer, component)
+        self.wait(layer)
+        return self._fields.slots[index]
+
+    def pages(self, layer: int, component: str | None = None) -> Pages:
+        """Waits like `wait(layer)`. Name the component if the layer has buffers in several."""
+        index = self._component(layer, component)
+        self.wait(layer)
+        targets, fields = self._context.writer.targets(layer), self._fields
+        return Pages(
+            tuple(target.tensor for target in targets if target.component == index),
+            fields.tables[index],
+            fields.lengths,
+            fields.query_starts,
+            self._context.layout.components[index].window,
+        )
+
+    def states(self, layer: int, component: str | None = None) -> States:
+        """Waits like `wait(layer)`. Name the component if the layer has state in several."""
+        self._fresh()
+        writer = self._context.state_writer
+        index = self._component(layer, component, writer)
+        self.wait(layer)
+        self._progress.knows_targets = True
+        pools = (t.tensor[:, 0] for t in writer.targets(layer) if t.component == index)
+        assert self._state_slots is not None
+        sources, targets, _ = self._state_slots[index - self._context.layout._states.start]
+        return States(tuple(pools), sources, targets)
+
+    def ragged_pages(self, layer: int, component: str | None = None) -> RaggedPages:
+        """The real requests' page table, in new tensors."""
+        layout = self._context.layout
+        table = self._host.tables[self._component(layer, component), : self.num_requests]
+        lengths = self._host.lengths[: self.num_requests]
+        rows = layout.page_size // layout.context_parallel[0]
+        widths = -(-lengths // rows)
+        arrays = (
+            np.concatenate([[0], np.cumsum(widths)]),
+            table[np.arange(table.shape[1]) < widths[:, None]],
+            lengths - np.maximum(widths - 1, 0) * rows,
+        )
+        return RaggedPages(*(upload(a.astype(np.int32), self._executor.device) for a in arrays))
+
+    def wait(self, layer: int | None = None) -> None:
+        """Order the current stream after the copies that concern `layer`, or any layer.
+
+        The CPU does not wait. Under graph capture this does nothing: see `prepare`.
+        """
+        self._context.call(self._wait, layer)
+
+    def write(self, layer: int, *tensors: torch.Tensor) -> None:
+        """Store the layer's new KV: for each buffer in layout order, (tokens, *row shape).
+
+        A compressed buffer keeps the row of each token that completes a group.
+        """
+        self._context.call(self._write, layer, tensors)
+
+    def write_states(self, layer: int, *tensors: torch.Tensor) -> None:
+        """Store the layer's new states: for each buffer in layout order, (requests, *shape)."""
+        self._context.call(self._write_states, layer, tensors)
+
+    def unpadded(self) -> Step:
+        """The same step with every tensor narrowed to what is real. This one stays as it is."""
+        fields, tokens, requests = self._fresh(), self.num_tokens, self.num_requests
+        view = copy.copy(self)
+        view._fields = Fields(
+            tokens=fields.tokens[:tokens],
+            positions=fields.positions[:tokens],
+            slots=fields.slots[:, :tokens],
+            real_tokens=fields.real_tokens,
+            lengths=fields.lengths[:requests],
+            query_starts=fields.query_starts[: requests + 1],
+            tables=fields.tables[:, :requests],
+        )
+        if self._state_slots is not None:
+            view._state_slots = self._state_slots[..., :requests]
+        return view
+
+    def commit(
+        self,
+        accepted: Sequence[int] | None = None,
+        *,
+        tokens: Names | None = None,
+        rewound: bool = False,
+    ) -> None:
+        """End the step, once its forward is queued. Other requests can then hit its tokens.
+
+        With `accepted`, lease i keeps only its first `accepted[i]` tokens of this step. If that is
+        some but not all, `rewound` must confirm that its target holds the state after them.
+
+        `tokens[i]` are the ids of the tokens that lease i keeps, if the step was prepared with
+        placeholders or their KV has been moved. None leaves that lease's ids as they were.
+        """
+        if not isinstance(rewound, bool):
+            raise InvalidArgumentError(f"rewound must be True or False, got {rewound!r}")
+        self._context.call(self._commit, accepted, tokens, rewound)
+
+    def cancel(self) -> None:
+        """End the step and keep none of it. Does nothing if the step has ended."""
+        self._context.call_soon(self._cancel)
+
+    def _wait(self, layer: int | None = None, *, noted: bool = True) -> None:
+        """Only a `noted` wait counts as a sign that the forward has run."""
+        self._fresh()
+        if layer is not None and layer not in self._context.state_writer.layers:
+            self._context.writer.targets(layer)
+        stream, device = None, self._executor.device
+        if device.type == "cuda":
+            if is_capturing(device):
+                if not self._fixed:
+                    raise InvalidArgumentError("only a step with buffers can be captured")
+                return
+            stream = current_stream(device)
+        waited = self._progress.waited
+        if (layer, stream) not in waited and (None, stream) not in waited:
+            if stream is not None and stream not in self._progress.streams:
+                self._executor.join_users()
+                self._progress.streams.add(stream)
+            self._executor.wait(self._restore, self._fence, layer)
+            if noted:
+                waited.add((layer, stream))
+
+    def _write(self, layer: int, tensors: tuple[torch.Tensor, ...]) -> None:
+        fields, writer = self._fresh(), self._context.writer
+        writer.require_fit(layer, tensors, len(fields.tokens))
+        self._progress.writes = True
+        self._wait(layer)
+        writer.write(layer, tensors, fields.slots, fields.real_tokens)
+        self._progress.written.add(layer)
+
+    def _write_states(self, layer: int, tensors: tuple[torch.Tensor, ...]) -> None:
+        fields, writer = self._fresh(), self._context.state_writer
+        writer.require_fit(layer, tensors, len(fields.lengths))
+        self._wait(layer)
+        assert self._state_slots is not None
+        writer.write(layer, tensors, self._state_slots[:, 2], fields.real_tokens)
+        self._progress.written_states.add(layer)
+
+    def _commit(self, accepted: Sequence[int] | None, names: Names | None, rewound: bool) -> None:
+        context = self._context
+        refuse_capture(self._executor.device, "committing a step")
+        taken = context.requests.check_commit(self._batch, accepted, rewound)
+        tokens = self._batch.check_names(taken, names)
+        if not self._fixed:  # A replayed graph writes without passing through here.
+            self._require_written(any(taken))
+        self._wait(noted=False)
+        if (canary := context.runtime.canary) is not None:
+            on_device(self._executor.device, lambda: self._check(canary))
+        self._executor.mark()
+        context.requests.commit(self._batch, taken, tokens)
+
+    def _require_written(self, keeps_tokens: bool) -> None:
+        """Otherwise its pages and slots still hold what whoever had them last has left."""
+        context, progress = self._context, self._progress
+        if progress.writes:
+            if missing := [n for n in context.writer.layers if n not in progress.written]:
+                raise InvalidArgumentError(f"the step has not written the layers {missing}")
+        elif not progress.waited and keeps_tokens:
+            raise InvalidArgumentError(
+                "the step has written no KV: run its forward first, or `cancel` it. A forward "
+                "that writes the pools by other means must call `wait` before it does"
+            )
+        if keeps_tokens and (progress.written_states or not progress.knows_targets):
+            layers = context.state_writer.layers
+            if missing := [n for n in layers if n not in progress.written_states]:
+                raise InvalidArgumentError(
+                    f"the step has not written the state of layers {missing}"
+                )
+
+    def _cancel(self) -> None:
+        if self._batch.stale is None and not self._context.closed:
+            self._executor.mark()
+            self._context.requests.commit(self._batch, [0] * self.num_requests)
+
+    def _fresh(self) -> Fields[torch.Tensor]:
+        self._batch.require_fresh()
+        return self._fields
+
+    def _component(self, layer: int, name: str | None, writer: Writer | None = None) -> int:
+        self._fresh()
+        layout, targets = self._context.layout, (writer or self._context.writer).targets(layer)
+        found = {layout.components[target.component].name for target in targets}
+        if name is None and len(found) == 1:
+            (name,) = found
+        if not isinstance(name, str) or name not in found:
+            raise InvalidArgumentError(f"layer {layer} needs a component of {sorted(found)}")
+        return layout.index(name)
+
+    def _check(self, canary: Canary) -> None:
+        """Check the cached pages in the tables that attention has read.
+
+        Tags are checked on every step, and bytes on the first step that reads them.
+        """
+        batch, layout = self._batch, self._context.layout
+        for c in layout._paged:
+            table = self._fields.tables[c]
+            for read_bytes in (False, True):
+                spans, cells = [], []
+                for row, (request, position) in enumerate(
+                    zip(batch.requests, batch.starts, strict=True)
+                ):
+                    hold, first = request.hold, layout.first_page(c, position)
+                    middle = max(first, request.checked)
+                    start, end = (middle, hold.tip.end) if read_bytes else (first, middle)
+                    if start < end and hold.tip.error is None:
+                        spans.append(Span(request.key, hold.tip, start, end))
+                        cells.append(np.arange(start, end) + row * table.shape[1])
+                if spans:
+                    pages = table.take(upload(np.concatenate(cells), table.device))
+                    canary.check(c, spans, pages, read_bytes=read_bytes)
+        for index, c in enumerate(layout._states):
+            assert self._state_slots is not None
+            spans, rows = [], []
+            for row, request in enumerate(batch.requests):
+                slots, tip = request.states[index], request.hold.tip
+                if request.length and slots.source not in slots.own and tip.error is None:
+                    spans.append(Span(request.key, tip, tip.end - 1, tip.end))
+                    rows.append(row)
+            if spans:
+                sources = self._state_slots[index, 0]
+                read = sources.take(upload(np.array(rows), sources.device))
+                canary.check(c, spans, read, read_bytes=True)
+        for request in batch.requests:
+            request.checked = request.end

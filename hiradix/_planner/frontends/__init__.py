@@ -1,0 +1,1 @@
+"""The one sequence of planner calls for each owner of device pages."""

@@ -1,0 +1,1 @@
+"""The planner calls of the library, where hiradix allocates the device pages."""

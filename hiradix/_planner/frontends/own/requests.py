@@ -1,0 +1,356 @@
+"""The library's requests and their batches. It drives the planner as a server would."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from itertools import pairwise
+
+import numpy as np
+
+from hiradix._base.errors import (
+    ClosedError,
+    CopyError,
+    HiradixError,
+    InvalidArgumentError,
+    RestartError,
+)
+from hiradix._base.keys import Key, Tokens, require_valid
+from hiradix._base.layout import FULL
+from hiradix._base.plans.copies import Handles
+from hiradix._base.units import whole_number
+from hiradix._planner.frontends.own.admission import Admission, Growth
+from hiradix._planner.frontends.own.batch import Batch, LeasedRequest
+from hiradix._planner.owners.own import OwnOwner, PageCopy
+from hiradix._planner.owners.state_slots import SLOTS, StateSlots
+from hiradix._planner.planner import Planner
+from hiradix._planner.request import NotYet
+from hiradix._planner.scope import operation
+from hiradix._planner.tree.node import NO_HINTS, NOWHERE, Hints, Hold
+from hiradix._planner.tree.radix import Lookup
+
+_MAX_STRIDE = 128
+
+
+Seal = Callable[[int, Key, int, Handles], None]
+"""Is shown a component's pages of a key, from a position, before they enter the tree."""
+
+
+class Requests:
+    def __init__(self, planner: Planner[OwnOwner]) -> None:
+        self.planner, self.owner, self.pages = planner, planner.owner, planner.owner.pages
+        self.layout, self.scope = planner.layout, planner.scope
+        self._admission = Admission(planner)
+        self.live: dict[LeasedRequest, None] = {}
+        self._aborted: list[LeasedRequest] = []
+        """Released, but in a step that goes on for the others and may still write their pages."""
+        self.seal: Seal | None = None
+        self.fatal: tuple[type[HiradixError], ...] = (CopyError, RestartError)
+        size = self.layout.page_size
+        windows = [c.window // 8 for c in self.layout.components if c.window is not None]
+        self.stride = max(1, min([_MAX_STRIDE, *windows]) // size) * size
+        """Decoded tokens enter the tree this many at a time: a node for each would be slow."""
+
+    def match(
+        self, key: Key, chunk: int | None, hints: Hints = NO_HINTS, max_hit: int | None = None
+    ) -> LeasedRequest:
+        """A request for `admit`. Changes nothing."""
+        if not (tokens := len(key.tokens)):
+            raise InvalidArgumentError("the prompt is empty")
+        found = checked_match(self.planner, key, max_hit)
+        hit = found.hit * self.layout.page_size
+        chunk = tokens if chunk is None else whole_number(chunk, "chunk", 1)
+        self._admission.require_fit(hit, tokens, chunk)
+        if self.layout._states:  # Steps that end at the snapshots meet a window at other offsets.
+            snapshots = self.planner.retention.snapshots(tokens, found)
+            stops = {hit, tokens, *(s.page * self.layout.page_size for s in snapshots)}
+            for start, end in pairwise(sorted(stops)):
+                self._admission.require_fit(start, end, chunk)
+        return LeasedRequest(key, found, hints, hit, chunk)
+
+    def shortage(self, request: LeasedRequest, answer: int) -> NotYet | None:
+        """Why `admit` would refuse it, apart from copies that it can wait for. Changes nothing."""
+        if answer:
+            self._admission.require_room_to_end(request.prompt_tokens + answer, request.chunk)
+        extra = self._first_pages(request)[1]
+        return self._admission.for_request(request) or self.owner.shortage(request.found, extra)
+
+    @operation
+    def admit(self, request: LeasedRequest, resumed: LeasedRequest | None = None) -> NotYet | None:
+        """Reserve the hit, FULL pages for the prompt, SWA pages for its first chunk, and slots."""
+        hit, (ends, extra) = request.length, self._first_pages(request)
+        if refusal := self._admission.for_request(request) or self.planner.restore(request, extra):
+            return refusal
+        request.name = object()
+        if resumed is not None:
+            request.name, resumed.name = resumed.name, None
+        self.planner.admit(request, resumed is not None, None, request.name)
+        # Only the canary, storage and the recorder read the hit's tokens again.
+        reread = self.seal or self.planner.storage or self.planner.recorder
+        request.key.own_tokens(0 if reread else hit)
+        self.owner.begin(request, ends)
+        self.live[request] = None
+        self.owner.backups.top_up_reserve()
+        return None
+
+    def new_fork(self, request: LeasedRequest) -> LeasedRequest:
+        """A request for `fork`. Changes nothing."""
+        self.require_usable(request)
+        if request.batch is not None and request.batch.stale is None:
+            raise InvalidArgumentError("the lease is in an open step: commit or cancel that first")
+        fork = LeasedRequest(
+            request.key, request.found, request.hold.hints, request.length, request.chunk
+        )
+        fork.prompt_tokens = request.prompt_tokens
+        return fork
+
+    @operation
+    def fork(self, request: LeasedRequest, fork: LeasedRequest) -> list[PageCopy] | NotYet:
+        """Admit the fork beside the request. What they cannot share has yet to be copied."""
+        ends, extra = self._first_pages(fork)
+        if refusal := self._admission.for_request(fork) or self.owner.lack(extra):
+            return refusal
+        self._publish_pages(request)
+        self.planner.fork(request, fork)
+        self.owner.make_room(extra)
+        self.owner.begin(fork, ends)
+        self.live[fork] = None
+        self.owner.backups.top_up_reserve()
+        return self.owner.copies_for(request, fork)
+
+    def prepare(
+        self, requests: Sequence[LeasedRequest], tokens: Tokens, counts: Sequence[int]
+    ) -> Batch | NotYet:
+        """Reserve pages for `counts[i]` more tokens of each request: all or nothing."""
+        growing = self._growth(requests, tokens, counts)
+        return self._open(Batch(requests, tokens, counts, [r.length for r in requests]), growing)
+
+    def step_shortage(
+        self, requests: Sequence[LeasedRequest], tokens: Tokens, counts: Sequence[int]
+    ) -> NotYet | None:
+        """Why `prepare` would refuse. Changes nothing."""
+        return self._admission.for_step(self._growth(requests, tokens, counts))
+
+    def _growth(
+        self, requests: Sequence[LeasedRequest], tokens: Tokens, counts: Sequence[int]
+    ) -> Growth:
+        if len(set(requests)) < len(requests):
+            raise InvalidArgumentError("a lease appears twice in the batch")
+        live, growing, offset = self.live, [], 0
+        for request, count in zip(requests, counts, strict=True):
+            start = request.length
+            if request not in live or request.hold.tip.error is not None:
+                self.require_usable(request)
+            if start < request.prompt_tokens or not count:
+                request.require_next(tokens[offset : offset + count])
+            if start + count > request.room:
+                self._admission.require_fit(start, start + count, count)
+                growing.append((request, self.layout.pages_for(start + count)))
+            offset += count
+        return growing
+
+    def check_commit(
+        self, batch: Batch, accepted: Sequence[int] | None, rewound: bool = False
+    ) -> Sequence[int]:
+        """How many tokens each request may commit."""
+        batch.require_fresh()
+        for request in batch.requests:
+            if request.hold.tip.error is not None and not request.released:
+                self.require_usable(request)
+        taken = batch.counts if accepted is None else batch.check_accepted(accepted)
+        if self._aborted:
+            taken = [0 if r.released else n for r, n in zip(batch.requests, taken, strict=True)]
+        if (
+            self.layout._states
+            and not rewound
+            and any(0 < n < count for n, count in zip(taken, batch.counts, strict=True))
+        ):
+            raise InvalidArgumentError(
+                "the step's states include tokens that were not accepted: write those after "
+                "the accepted tokens to their targets, and commit with rewound=True"
+            )
+        return taken
+
+    @operation
+    def commit(self, batch: Batch, accepted: Sequence[int], tokens: Tokens | None = None) -> None:
+        """Keep the first `accepted[i]` tokens of each request, and roll the rest back."""
+        batch.stale = "it has ended"
+        if tokens is not None:
+            batch.tokens = tokens
+        if self.layout._states:
+            self._advance_states(batch, accepted)
+        if accepted is batch.counts and len(batch.tokens) == len(batch.requests):
+            self._commit_one_each(batch)
+        else:
+            self._commit_any(batch, accepted)
+        if self.owner.backups.offers:
+            self.owner.backups.back_up_offers()
+        self.end_aborted()
+
+    @operation
+    def release(self, request: LeasedRequest, preempted: bool = False) -> None:
+        """Cache what was committed and free the rest, as soon as no open step needs it."""
+        request.released, request.preempted = True, preempted
+        if (batch := request.batch) is not None and batch.deserted:
+            batch.stale = batch.stale or "its leases were released"
+        # Not only its own: a step that was cut short is unknown to some of its requests.
+        for step in [step for step in self.owner.withheld if step.deserted]:
+            self.owner.stop_withholding(step)
+        if request in self.live:
+            del self.live[request]
+            self._aborted.append(request)
+        self._end_aborted()
+
+    def end_aborted(self) -> None:
+        """Free the released requests whose step has ended or was superseded."""
+        if self._aborted:
+            self._end_aborted()
+
+    def abandon(self, reason: str, error: HiradixError | None = None) -> None:
+        """End every request and step without touching the records, which are being dropped."""
+        for request in (*self.live, *self._aborted):
+            if request.batch is not None:
+                request.batch.stale = request.batch.stale or reason
+            if error is None:
+                request.released = True
+            else:
+                request.hold = Hold(replace(NOWHERE, error=error), (), NO_HINTS)
+
+    def succeed(self, old: Requests, error: RestartError) -> None:
+        """Fail the requests of records that cannot be trusted, in the same pools as these.
+
+        A step that is open may yet write its new pages, so those are given to nobody else.
+        """
+        withheld = {batch: list(pages) for batch, pages in old.owner.withheld.items()}
+        for request in (*old.live, *old._aborted):
+            if (batch := request.batch) is not None and batch.stale in (None, str(error)):
+                first = request.length // self.layout.page_size
+                pages = old.owner.tables(request, first, min(request.ends))
+                tables = [*pages.tables, *(slots.handles() for slots in request.states)]
+                withheld.setdefault(batch, []).append(pages._replace(tables=tables))
+        self.owner.withhold({b: pages for b, pages in withheld.items() if not b.deserted})
+        old.abandon(str(error), error)
+
+    def require_usable(self, request: LeasedRequest) -> None:
+        if request.released:
+            raise ClosedError("the lease was released")
+        error = request.hold.tip.error
+        if request not in self.live and not isinstance(error, RestartError):
+            raise InvalidArgumentError("the lease belongs to another cache")
+        if isinstance(error, self.fatal):
+            raise error.with_traceback(None)
+
+    @operation
+    def _end_aborted(self) -> None:
+        for request in [r for r in self._aborted if r.batch is None or r.batch.stale]:
+            self._publish(request, last=True)
+            self.planner.finish(request)
+            self.owner.backups.back_up_offers()
+            self.owner.end(request)
+            self.planner.release(request)
+            if request.preempted:
+                self.planner.expect_again(request)
+            else:
+                self.planner.forget(request.name)
+            self._aborted.remove(request)
+
+    @operation
+    def _open(self, batch: Batch, growing: Growth) -> Batch | NotYet:
+        if growing and (refusal := self._admission.grow(growing)):
+            return refusal
+        for request in batch.requests:
+            if request.batch is not None:
+                request.batch.stale = "one of its leases is in a newer step"
+            request.batch = batch
+        return batch
+
+    def _advance_states(self, batch: Batch, accepted: Sequence[int]) -> None:
+        for request, taken in zip(batch.requests, accepted, strict=True):
+            page, within = divmod(request.length + taken, self.layout.page_size)
+            for slots in request.states if taken else ():
+                slots.advance(0 if within else page)
+
+    def _commit_one_each(self, batch: Batch) -> None:
+        """A plain decode step, which is most steps."""
+        stride = self.stride
+        for request, token in zip(batch.requests, batch.tokens.tolist(), strict=True):
+            request.length = end = request.length + 1
+            request.batch = None
+            if end <= request.prompt_tokens:
+                self._publish(request)
+            else:
+                request.generated.append(token)
+                if not end % stride:
+                    self._publish(request)
+
+    def _commit_any(self, batch: Batch, accepted: Sequence[int]) -> None:
+        # One conversion for a whole decode batch, and none for the long chunks of a prefill.
+        short = len(batch.tokens) <= _MAX_STRIDE * len(batch.requests)
+        tokens = batch.tokens.tolist() if short else batch.tokens
+        stride, offset = self.stride, 0
+        for request, count, taken in zip(batch.requests, batch.counts, accepted, strict=True):
+            start, prompt = request.length, request.prompt_tokens
+            request.length = end = start + taken
+            request.batch = None
+            if taken < count:
+                self.owner.shrink(request, max(end, prompt), end)
+            if end > prompt:
+                request.generated.extend(tokens[offset + max(0, prompt - start) : offset + taken])
+            if taken and (start < prompt or start // stride < end // stride):
+                self._publish(request)
+            offset += count
+
+    def _first_pages(self, request: LeasedRequest) -> tuple[list[int], list[int]]:
+        """Where the pages end with which it starts, and how many pages and slots are its own."""
+        layout, start = self.layout, request.length
+        tokens = max(start, request.prompt_tokens)
+        ends = [layout.pages_for(min(tokens, start + request.chunk))] * len(layout._paged)
+        ends[FULL] = layout.pages_for(tokens)
+        shared = start // layout.page_size
+        return ends, [end - shared for end in ends] + [SLOTS] * len(layout._states)
+
+    def _publish(self, request: LeasedRequest, *, last: bool = False) -> None:
+        # First, so that the state which it came from can make room for the new one.
+        self._publish_pages(request)
+        for slots in request.states:
+            # Of an answer's states, only the last is of use.
+            if slots.saved and (last or request.length <= request.prompt_tokens):
+                self._snapshot(request, slots, replace_slot=not last)
+
+    def _publish_pages(self, request: LeasedRequest) -> None:
+        """Put the computed whole pages in the tree, and unlock SWA pages behind the window."""
+        if request.generated:
+            request.key.extend(request.generated)
+            request.generated.clear()
+        start, end = request.end, request.length // self.layout.page_size
+        if end > start:
+            pages = self.owner.tables(request, start, end)
+            if self.seal is not None:
+                for c, handles in enumerate(pages.tables):
+                    self.seal(c, request.key, start, handles)
+            self.planner.publish(request, pages)
+            request.hold.full_pages(start, out=request.pages[start:end])
+        self.planner.slide(request, request.length)
+
+    def _snapshot(self, request: LeasedRequest, slots: StateSlots, *, replace_slot: bool) -> None:
+        """Give the tree the saved slot. Without another to take its place, it stays saved."""
+        c, slot = slots.component, np.array([slots.saved], np.int32)
+        if replace_slot and not self.owner.available(c):
+            return
+        if self.seal is not None:
+            self.seal(c, request.key, slots.saved_page - 1, slot)
+        if replace_slot:  # First, or the tree might evict the state that it was just given.
+            self.owner.evict(c, 1 - self.pages.free_pages(c))
+        if self.planner.snapshot(request, slots.saved_page, c, slot):
+            slots.own.remove(slots.saved)
+            slots.own += self.pages.allocate(c, int(replace_slot)).tolist()
+        slots.saved = 0
+
+
+def checked_match(planner: Planner[OwnOwner], key: Key, max_hit: int | None) -> Lookup:
+    if max_hit is not None:
+        max_hit = min(whole_number(max_hit, "max_hit"), max(len(key.tokens) - 1, 0))
+    found = planner.match(key, max_hit)
+    # The others equal tokens that were checked.
+    require_valid(key.tokens, found.seen * planner.layout.page_size)
+    return found

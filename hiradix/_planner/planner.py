@@ -1,0 +1,374 @@
+"""Every operation of the planner, with its preconditions. Read this first.
+
+A request has one life, whoever owns the device pages:
+
+    (expect) ─▶ match ─▶ (hold) ─▶ restore ─▶ admit ─▶ publish, snapshot, slide ... ─▶ finish
+    ─▶ release ─▶ (expect_again)
+
+A `fork` begins a life in the middle, where another request is.
+
+Positions are in pages, and lists by component, unless a name says tokens. Each copy plan goes to
+`submit` as it is made, and its result comes back through `retire`. The same calls and results
+always give the same state. `storage_tier/tier.py` has the operations of the storage tier.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from typing import Generic, TypeVar
+
+from hiradix._base.errors import CopyError, HiradixError
+from hiradix._base.keys import Key, Namespace
+from hiradix._base.layout import Layout
+from hiradix._base.plans.copies import PLANES, ArenaShape, CopyPlan, CopyResult, Handles
+from hiradix._base.plans.host_pages import ALONE, sharers_of
+from hiradix._base.plans.storage import StoragePlan
+from hiradix._base.stats import Capacity, Stats, Usage, add_at_once
+from hiradix._planner.copies import Ledger
+from hiradix._planner.holds import Holds
+from hiradix._planner.owners.owner import Owner
+from hiradix._planner.packing import Packing
+from hiradix._planner.policy.eviction import Eviction, Policy
+from hiradix._planner.policy.learned import Learned
+from hiradix._planner.policy.retention import Retention
+from hiradix._planner.policy.states import review
+from hiradix._planner.recording.recorder import Recorder
+from hiradix._planner.request import NotYet, PageTables, Request
+from hiradix._planner.residency import Residency
+from hiradix._planner.scope import operation
+from hiradix._planner.storage_tier.tier import StorageTier
+from hiradix._planner.tree.node import CHECKPOINT, SPARE, Backup, Hold, Node, Part, Restore, Resume
+from hiradix._planner.tree.radix import Lookup, Radix
+
+AnyOwner = TypeVar("AnyOwner", bound=Owner, covariant=True)
+
+
+class Planner(Generic[AnyOwner]):
+    def __init__(
+        self,
+        layout: Layout,
+        owner: AnyOwner,
+        shape: ArenaShape,
+        submit: Callable[[CopyPlan], None],
+        *,
+        pack: bool = False,
+        stats: Stats | None = None,
+        members: Sequence[int] | None = None,
+        eviction: Eviction = "learned",
+    ) -> None:
+        """By component, the engine may copy each page as so many equal `members`."""
+        self.layout, self.owner, self.stats = layout, owner, stats or Stats()
+        self.components = range(len(layout.components))
+        # No stream orders a restore after another rank's backup.
+        self._confirms_backups = owner.confirms_backups or sharers_of(layout) != ALONE
+        self.radix = Radix(layout)
+        self.ledger = Ledger(layout, self.stats, submit)
+        self.packing = Packing(layout, self.stats, members, enabled=pack)
+        pools = [owner.capacity(c) for c in self.components]
+        self.residency = Residency(self.radix, pools, shape, self.ledger, self.packing, self.stats)
+        self.scope, self.holds = self.residency.scope, Holds(self.residency)
+        self.retention = Retention(layout, [pools[c] for c in layout._windows], owner.grid)
+        self.policy = Policy() if eviction == "lru" else Learned(layout, self.residency.turnover)
+        self.radix.order.score_by(self.policy)
+        owner.attach(self.residency, self.holds, self.retention)
+        self.storage: StorageTier | None = None
+        self.recorder: Recorder | None = None
+
+    def attach_storage(
+        self, submit: Callable[[StoragePlan], None], span: int, least_tokens: int
+    ) -> None:
+        """It has none. To detach it, set `storage` to None while nothing is pending."""
+        parts = self.residency, self.holds, self.ledger, self.stats
+        self.storage = StorageTier(*parts, submit, span, least_tokens)
+
+    def longest_hit(self, key: Key) -> int:
+        """It stops short of the last token, which must be computed to give logits. A key that
+        looks ahead has no position for that token."""
+        return max(len(key.tokens) - (not key.lookahead), 0) // self.layout.page_size
+
+    def match(self, key: Key, tokens: int | None = None) -> Lookup:
+        """The hit within `tokens`, for a new `Request`. It lasts until something is evicted."""
+        limit = self.longest_hit(key) if tokens is None else tokens // self.layout.page_size
+        return self.radix.lookup(key, limit)
+
+    @operation
+    def expect(self, key: Key) -> None:
+        """A request has begun to wait for its turn, so others should evict something else."""
+        if self.recorder:
+            self.recorder.expect(key)
+        if (found := self.match(key)).hit:
+            self.holds.expect(self.radix.cut(found.path[-1], found.hit))
+
+    def must_wait(self, request: Request) -> bool:
+        """Whether its restore would read a backup whose result has to be known first."""
+        found = request.found
+        if not (self._confirms_backups and found.hit > request.end and self.ledger.in_flight):
+            return False
+        firsts = self.layout.first_pages(found.hit * self.layout.page_size)
+        return any(
+            part.device is None
+            for node in found.path
+            for part, first in zip(node.parts, firsts, strict=True)
+            if part.backup and max(first, request.end, node.start) < min(node.end, found.hit)
+        )
+
+    @operation
+    def hold(self, request: Request) -> None:
+        """Keep what the request has on the device there, until as many calls of `release`."""
+        if not request.holders:
+            self._move(request, self._frame(request, request.hold.tip, request.end))
+            if request.found.hit > request.end:
+                # It will not resume here, and a small pool has no room for two windows.
+                self.slide(request, request.found.hit * self.layout.page_size)
+        else:
+            request.holders += 1
+
+    def restore(
+        self, request: Request, extra: Sequence[int] = (), targets: PageTables | None = None
+    ) -> NotYet | None:
+        """Hold the whole hit, start to copy what the device lacks, and leave `extra` pages free.
+
+        All or nothing. A request without a holder gets one. Only an owner that does not allocate
+        needs `targets`. Work that reads the pages must follow the copy `request.hold.restore`.
+        """
+        if request.holders:  # The hold may have split the path.
+            found = self.radix.lookup(request.key, request.found.seen)
+            if found.hit != request.found.hit:
+                return NotYet("the hit has changed since its match")
+            request.found = found
+        if self.must_wait(request):
+            return NotYet("the hit needs a backup that has not ended", copies=True)
+        if (refusal := self.owner.shortage(request.found, extra)) is None:
+            self._restore(request, extra, targets)
+        return refusal
+
+    @operation
+    def admit(
+        self,
+        request: Request,
+        again: bool = False,
+        served: Lookup | None = None,
+        name: Hashable = None,
+    ) -> None:
+        """The held request is about to run: count it, and choose the windows and states it leaves.
+
+        Only the first call counts. One that comes `again` says nothing about where others resume.
+        An engine whose device cache the tree does not know says what was `served`, for the counts.
+        One that preempts gives all lives of a request one `name`, and later calls `forget`.
+        """
+        if request.admitted:
+            return
+        request.admitted = True
+        if self.recorder:
+            self.recorder.admit(request, again, request if name is None else name)
+        found, tokens, longest = request.found, request.prompt_tokens, self.owner.longest
+        resumes, request.since = [Resume(found.hit, found.hit)], self.holds.clock
+        met = self.policy.admitted(request, again, self.holds.clock, self.retention.slack)
+        if not again:
+            self._count(request, served or found)
+            request.snapshots = self.retention.snapshots(tokens, found)
+            resumes = self.retention.for_prompt(tokens, found)
+        if met > found.seen:
+            resumes.append(Resume(met, met))
+        if tokens // self.layout.page_size > longest:
+            resumes.append(Resume(longest, longest))
+        request.resumes, request.found = resumes, found._replace(path=[])
+        self.holds.keep(request.hold, [r for r in resumes if r.last >= found.hit])
+        if not again and request.end == found.hit > 0:
+            for c in self.layout._states:
+                self._review(request, request.hold.tip.parts[c])
+        self.owner.admitted(request)
+
+    @operation
+    def fork(self, request: Request, fork: Request) -> None:
+        """Admit `fork`, a new record of the same prompt, with the request's hold and no count."""
+        hold, fork.key = request.hold, request.key.copy()
+        self._move(fork, Hold(hold.tip, hold.starts, hold.hints))
+        fork.admitted, fork.since = True, request.since
+        fork.resumes, fork.snapshots, fork.saved = request.resumes, request.snapshots, request.saved
+        fork.offered, fork.checked = request.offered, request.checked
+        self.policy.forked(request, fork)
+
+    @operation
+    def publish(self, request: Request, pages: PageTables) -> None:
+        """Give the tree the pages that the admitted request has computed, and hold them too.
+
+        They follow its hold, or a hit of its key, and their forward is queued. Those that the tree
+        has on the device already are freed: go on with `request.hold.full_pages`.
+        """
+        if pages.start != request.end:
+            path = self.radix.lookup(request.key, pages.start).path or [request.hold.tip]
+            self._move(request, self._frame(request, path[-1], pages.start))
+        hold = request.hold
+        self.owner.take(hold, request.key, pages)
+        request.end = end = hold.tip.end
+        self.holds.keep(hold, [r for r in request.resumes if r.last > pages.start])
+        if end < request.prompt_tokens // self.layout.page_size:
+            self.holds.keep(hold, [Resume(end, end, worth=CHECKPOINT)])
+        elif self.storage and pages.start < request.prompt_tokens // self.layout.page_size:
+            self.storage.saves.offer(request, request.resumes)
+        self.owner.published(request, pages)
+
+    @operation
+    def snapshot(self, request: Request, page: int, component: int, slot: Handles) -> bool:
+        """Offer the tree the admitted request's state after `page` pages, which it has published.
+
+        The forward that writes `slot` is queued. Returns whether the owner has taken it.
+        """
+        if not 0 < page <= request.end or request.hold.tip.dead:
+            return False
+        node = self.radix.cut(request.hold.tip, page)
+        self.radix.cut(node, page - 1)
+        part = node.parts[component]
+        if not part.resident:
+            part.worth = SPARE  # Whatever it was worth when it was last here.
+        taken = self.owner.take_state(request, part, slot)
+        if part.resident:
+            self._review(request, part)
+        return taken
+
+    @operation
+    def slide(self, request: Request, position: int) -> None:
+        """Let go of the held SWA pages and state that the query at token `position` does not read.
+
+        The forward that reads them last is queued.
+        """
+        self.holds.slide(request.hold, self.layout.first_pages(position))
+
+    @operation
+    def finish(self, request: Request) -> None:
+        """The held request has published all that it will. Its next turn may resume there."""
+        self.holds.keep(request.hold, [end := self.retention.for_end(request.end)])
+        if self.storage:
+            self.storage.saves.offer(request, [*request.resumes, end])
+        self.owner.finished(request)
+
+    @operation
+    def release(self, request: Request) -> None:
+        """Undo one `hold`, at any point of the life. Without a holder it changes nothing."""
+        if request.holders:
+            request.holders -= 1
+            if not request.holders:
+                if request.admitted:
+                    self.policy.ended(request)
+                    self.holds.assign(request, self.retention.slack)
+                    self.residency.join_later(request.hold.tip, self.retention.slack)
+                    self.forget(request)
+                self.holds.release(request.hold)
+
+    @operation
+    def expect_again(self, request: Request) -> None:
+        """`expect`, for a preempted request, in the operation that has released it."""
+        tip = request.hold.tip
+        if not tip.dead and (end := self.radix.resumable(tip.ancestry(), tip.end)):
+            self.holds.expect(self.radix.cut(tip, end))
+
+    def forget(self, name: Hashable) -> None:
+        """The request of this name, if one was admitted, will not come again."""
+        if self.recorder:
+            self.recorder.end(name)
+
+    @operation
+    def release_all(self) -> None:
+        """For an engine that drops all its requests at once. No copy is in flight."""
+        for hold in list(self.holds.taken):
+            self.holds.release(hold)
+
+    def retire(self, results: Iterable[CopyResult]) -> None:
+        """The one way in which copies end. Each result is that of a copy in flight."""
+        self._retire(self.ledger.by_id(results))
+
+    @operation
+    def condemn(self, below: Node, page: int, error: HiradixError) -> None:
+        """Never serve `page` of the path to `below` again, nor anything that follows it."""
+        if next(node for node in below.ancestry() if node.start <= page).parts:
+            node = self.radix.cut(below, page + 1)
+            self.radix.cut(node, page)
+            self.residency.discard(node, error)
+
+    @operation
+    def evict_host(self, size: int) -> None:
+        """Free at least `size` bytes, or all that no request or copy needs."""
+        self.residency.evict_host(size)
+
+    @operation
+    def flush(self, namespace: Namespace | None = None) -> None:
+        """Empty both tiers, or drop what the namespace covers.
+
+        Its requests keep their pages, but what they publish is never matched.
+        """
+        if self.recorder and not namespace:
+            self.recorder.flush()
+        if self.storage:
+            self.storage.flush(namespace)
+        for label, root in list(self.radix.roots.items()):
+            if not namespace or namespace._covers(label):
+                self.residency.discard(root)
+
+    def capacity(self) -> Capacity:
+        arena, evictable = self.residency.arena, self.radix.order.host.weight
+        host = Usage(arena.capacity * PLANES, arena.free * PLANES, evictable * PLANES)
+        paged, states = map(self.owner.usage, (self.layout._paged, self.layout._states))
+        pending = self.storage.pending if self.storage else 0
+        return Capacity(paged, host, len(self.ledger.in_flight), states, pending)
+
+    def _review(self, request: Request, newest: Part) -> None:
+        prompt = request.prompt_tokens // self.layout.page_size
+        self.holds.keep_states(request.hold, review(newest, request.snapshots, prompt))
+
+    def _frame(self, request: Request, below: Node, end: int) -> Hold:
+        tip = self.radix.cut(below, end) if end else self.radix.root(request.key)
+        return self.holds.frame(tip, request.hold.hints)
+
+    def _move(self, request: Request, hold: Hold) -> None:
+        old, request.hold, request.end = request.hold, self.holds.take(hold), hold.tip.end
+        request.holders = max(request.holders, 1)
+        self.holds.release(old)
+
+    @operation
+    def _restore(self, request: Request, extra: Sequence[int], targets: PageTables | None) -> None:
+        found = request.found
+        hold = self._frame(request, found.path[-1] if found.hit else request.hold.tip, found.hit)
+        # The link is idle until the copy starts, so the owner takes the hold first only if it must.
+        restores = self.owner.fill(hold, request.end, extra, targets)
+        self._move(request, hold)
+        for restore in restores:
+            hold.restore = restore.id
+            self.holds.take(restore.hold)
+
+    @operation
+    def _retire(self, results: dict[int, CopyResult]) -> None:
+        for copy, result in self.ledger.finish(results):
+            cause = result.error
+            error = None if cause is None else CopyError(f"a {copy.direction} failed: {cause}")
+            if isinstance(copy, Backup):
+                self.residency.backup_ended(copy, error, result.sizes)
+            elif isinstance(copy, Restore):
+                self.residency.restore_ended(copy)
+                if error is not None:  # What follows may have been computed from unwritten pages.
+                    self.condemn(copy.hold.tip, copy.start, error)
+                self.holds.release(copy.hold)
+
+    def _count(self, request: Request, found: Lookup) -> None:
+        size, windows, fetched = self.layout.page_size, found.hit, 0
+        tokens = request.prompt_tokens + request.key.lookahead
+        for node in request.hold.tip.ancestry() if self.storage else ():
+            if node.fetched:
+                node.fetched = False
+                fetched += max(0, min(node.end, found.hit) - max(node.start, found.device_hit))
+        request.fetched = fetched
+        if self.layout._states and found.path:  # How far it would have come without them.
+            path, end = found.path[-1].ancestry(), min(found.stored, found.path[-1].end)
+            windows = max(windows, self.radix.resumable(path, end, states=False))
+        add_at_once(
+            self.stats,
+            requests=1,
+            prompt_tokens=tokens,
+            hit_device=found.device_hit * size,
+            hit_host=(found.hit - found.device_hit - fetched) * size,
+            hit_storage=fetched * size,
+            miss_state=(windows - found.hit) * size,
+            miss_window=(found.stored - windows) * size,
+            miss_evicted=(found.seen - found.stored) * size,
+            miss_unseen=tokens - found.seen * size,
+        )

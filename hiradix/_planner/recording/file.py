@@ -1,0 +1,153 @@
+"""Appends whole lines to a trace, on a thread, so that no request waits for the disk."""
+
+from __future__ import annotations
+
+import contextlib
+import fcntl
+import json
+import logging
+import os
+import stat
+import threading
+import weakref
+from collections import deque
+from pathlib import Path
+
+from hiradix._base.errors import InvalidArgumentError
+
+logger = logging.getLogger("hiradix")
+
+VERSION = 1
+_PAUSE_SECONDS = 0.2  # What a kill can lose. Waking for each line would cost the scheduler the GIL.
+_CLOSE_SECONDS = 5
+_BACKLOG_BYTES = 64 << 20
+_LONGEST_HEADER = _PIECE = 1 << 20
+_HEADER, _LINE = b'{"hiradix_trace": %d,' % VERSION, b'{"order":'
+
+
+def as_path(given: object, name: str) -> Path:
+    text = os.fspath(given) if isinstance(given, os.PathLike) else given
+    if not isinstance(text, str) or not text or "\0" in text:
+        raise InvalidArgumentError(f"{name} must be the path of a file, got {given!r}")
+    return Path(os.path.expanduser(text))
+
+
+def for_replica(path: Path, replica: int) -> Path:
+    """Data-parallel replicas are given one path, and each has its own cache."""
+    return path.parent / f"{path.stem}.dp{replica}{path.suffix}" if replica else path
+
+
+class TraceFile:
+    """It is locked until it is closed or dropped. Once it is open, nothing raises."""
+
+    def __init__(self, path: Path) -> None:
+        try:
+            self._writer = _Writer(path, _open(path))
+        except OSError as error:
+            raise InvalidArgumentError(f"cannot record to {path}: {error.strerror}") from None
+        self._queued, self._warned = 0, False
+        self.close = weakref.finalize(self, self._writer.close)  # Also as the interpreter exits.
+
+    @property
+    def stopped(self) -> bool:
+        return self._writer.stopped
+
+    def write(self, line: bytes) -> None:
+        writer = self._writer
+        if self._queued - writer.written <= _BACKLOG_BYTES:
+            writer.lines.append(line)
+            self._queued += len(line)
+        elif not self._warned:
+            self._warned = True
+            logger.warning("hiradix: %s will lack requests, as its disk is too slow", writer.path)
+
+
+class _Writer:
+    """Only its thread touches the descriptor, so a forked child never writes."""
+
+    def __init__(self, path: Path, descriptor: int) -> None:
+        self.path, self._descriptor = path, descriptor
+        self.lines: deque[bytes] = deque()
+        self.written, self.stopped = 0, False
+        self._closing = threading.Event()
+        self._thread = threading.Thread(None, self._run, "hiradix-record", daemon=True)
+        self._thread.start()
+
+    def close(self) -> None:
+        self._closing.set()
+        if self._thread is not threading.current_thread():  # The collector runs on any thread.
+            self._thread.join(_CLOSE_SECONDS)
+
+    def _run(self) -> None:
+        try:
+            last = False
+            while not last:
+                last = self._closing.wait(_PAUSE_SECONDS)
+                self._append(b"".join([self.lines.popleft() for _ in range(len(self.lines))]))
+        except OSError as error:
+            logger.warning("hiradix: recording to %s has stopped: %s", self.path, error.strerror)
+            with contextlib.suppress(OSError):  # Or the next run does it.
+                os.ftruncate(self._descriptor, _whole_lines(self._descriptor))
+        finally:
+            self.stopped = True
+            with contextlib.suppress(OSError):  # A forked child would keep the lock.
+                fcntl.flock(self._descriptor, fcntl.LOCK_UN)
+            with contextlib.suppress(OSError):
+                os.close(self._descriptor)
+
+    def _append(self, data: bytes) -> None:
+        rest = memoryview(data)
+        while rest:
+            rest = rest[os.write(self._descriptor, rest) :]
+        self.written += len(data)
+
+
+def _open(path: Path) -> int:
+    """A new trace is private, as it shows which requests began alike. An old one keeps its mode."""
+    descriptor = os.open(path, os.O_RDWR | os.O_APPEND | os.O_CREAT | os.O_NONBLOCK, 0o600)
+    try:
+        if not stat.S_ISREG(os.fstat(descriptor).st_mode):
+            raise OSError(0, "it is not a regular file")
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise OSError(0, "another cache is recording to it. Give each its own file") from None
+        except OSError:
+            pass  # Some network file systems have no locks.
+        _make_ready(descriptor)
+    except BaseException:
+        os.close(descriptor)
+        raise
+    return descriptor
+
+
+def _make_ready(descriptor: int) -> None:
+    """Refuse what is no trace, and mend the last line of a run that was killed as it wrote."""
+    size, whole = os.fstat(descriptor).st_size, _whole_lines(descriptor)
+    first = _parse(os.pread(descriptor, _LONGEST_HEADER, 0).partition(b"\n")[0])
+    tail = os.pread(descriptor, min(size - whole, _BACKLOG_BYTES), whole)
+    starts = (_HEADER, _LINE) if whole else (_HEADER,)
+    if (whole and first.get("hiradix_trace") != VERSION) or not any(
+        tail[: len(start)] == start[: len(tail)] for start in starts
+    ):
+        raise OSError(0, f"it has something other than a recorded trace of version {VERSION}")
+    if _parse(tail):
+        os.write(descriptor, b"\n")
+    elif tail:
+        os.ftruncate(descriptor, whole)
+
+
+def _whole_lines(descriptor: int) -> int:
+    """The bytes up to the last line feed."""
+    for start in reversed(range(0, os.fstat(descriptor).st_size, _PIECE)):
+        if (at := os.pread(descriptor, _PIECE, start).rfind(b"\n")) >= 0:
+            return start + at + 1
+    return 0
+
+
+def _parse(line: bytes) -> dict[str, object]:
+    try:
+        record = json.loads(line)
+    except (ValueError, RecursionError):
+        return {}
+    return record if isinstance(record, dict) else {}

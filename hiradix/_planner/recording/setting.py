@@ -1,0 +1,66 @@
+"""Describes a cache to a replay."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Sequence
+from typing import Any
+
+from hiradix._base.layout import Component, Layout
+from hiradix._base.plans.copies import PLANES, ArenaShape
+from hiradix._base.plans.host_pages import PageFormat, sharers_of
+from hiradix._planner.recording.blocks import pages_of_a_block
+
+USUAL_CHUNK = 8192
+"""For a cache that does not know how long its prefill steps are."""
+
+
+def describe(
+    server: str,
+    layout: Layout,
+    pages: Sequence[int],
+    shape: ArenaShape,
+    *,
+    ranks: int,
+    chunk: int,
+    pack: bool,
+    eviction: str,
+) -> dict[str, Any]:
+    """`layout` and `shape` are one rank's, and `pages` are those of each device pool.
+
+    Tiny pages are described a block at a time. Or a replay would cache what follows a request's
+    last whole block, and keep a window there, where no next turn can be seen to resume.
+    """
+    merged = pages_of_a_block(layout.page_size)
+    scales = [1 if component.state else merged for component in layout.components]
+    arenas = ranks // sharers_of(layout).ranks
+    return {
+        "server": server,
+        "ranks": ranks,
+        "page_size": merged * layout.page_size,
+        "chunk": chunk,
+        "host_bytes": arenas * shape.total_bytes,
+        "pack": pack,
+        "eviction": eviction,
+        "components": [
+            {
+                "name": component.name,
+                "window": component.window,
+                "chunked": component.chunked,
+                "state": component.state,
+                "page_bytes": arenas * scale * PLANES * page.slice_bytes,
+                "dtype": _main_dtype(layout, component),
+                "device_pages": -(-int(count) // scale),
+            }
+            for component, page, count, scale in zip(
+                layout.components, PageFormat.of(layout), pages, scales, strict=True
+            )
+        ],
+    }
+
+
+def _main_dtype(layout: Layout, component: Component) -> str:
+    sizes: Counter[str] = Counter()
+    for buffer in component.buffers:
+        sizes[buffer.dtype] += layout.buffer_bytes(buffer)
+    return max(sizes, key=sizes.__getitem__, default="uint8")

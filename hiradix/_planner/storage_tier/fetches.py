@@ -1,0 +1,266 @@
+"""Brings a prompt's prefix from storage to the host: search, read in batches, enter the tree.
+
+A fetch holds nothing between operations, so it never keeps a request from the device. If what it
+builds on is evicted meanwhile, it searches again.
+"""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from functools import partial
+
+from hiradix._base.keys import Key
+from hiradix._base.layout import FULL
+from hiradix._base.plans.copies import Extent, join_extents, plane_bytes, split_extents
+from hiradix._base.plans.objects import Chain, Object
+from hiradix._base.plans.storage import HostPages, Read, Search, StorageResult
+from hiradix._base.stats import Stats
+from hiradix._planner.holds import Holds
+from hiradix._planner.residency import Residency
+from hiradix._planner.storage_tier.jobs import BATCH_BYTES, Jobs, most_in_flight
+from hiradix._planner.tree.node import KEPT, NO_HINTS, Hold
+from hiradix._planner.tree.radix import Lookup
+
+_SEARCHES = 3  # After a read that failed, a shorter prefix may still be whole.
+_MOST_UNAWAITED = 1024
+"""A bound on the fetches and the cancelled plans for which no request is queued, as each keeps its
+tokens. The server's own queue bounds the other fetches."""
+
+
+@dataclass(eq=False)
+class Fetch:
+    """The cache had a hit of `start` pages. Storage was last seen to have one of `end`."""
+
+    key: Key
+    start: int
+    limit: int
+    awaited: bool
+    """Whether a queued request will end it, so that its pages count against the quota till then."""
+    ready: bool = False
+    flushed: bool = False
+    end: int = 0
+    searches: int = 0
+    jobs: list[int] = field(default_factory=list)
+    """The ids of its plans in flight."""
+    wanted: deque[Object] = field(default_factory=deque)
+
+
+class Fetches:
+    """None starts for fewer than `least` pages."""
+
+    def __init__(
+        self, residency: Residency, holds: Holds, jobs: Jobs, stats: Stats, span: int, least: int
+    ) -> None:
+        self._residency, self._radix, self._holds = residency, residency.radix, holds
+        self._layout, self._jobs, self._span, self._least = self._radix.layout, jobs, span, least
+        self._longest, self._stats = residency.longest_on_host(), stats
+        self.running: dict[Fetch, Chain] = {}
+        self._unawaited: dict[Fetch, None] = {}
+        self.reading: dict[Object, tuple[Extent, ...]] = {}
+        """Host pages that the tree does not have yet."""
+        self._readers: dict[int, Fetch] = {}
+        self._reading_bytes, self._most_bytes = 0, most_in_flight(residency.arena.capacity)
+        self._quota: dict[Fetch, int] = {}
+        """Or a long queue's fetches would evict each other before their requests run."""
+
+    def begin(self, key: Key, limit: int, *, awaited: bool) -> Fetch:
+        limit = min(limit, self._longest)
+        fetch = Fetch(key, self._radix.lookup(key, limit).hit, limit, awaited)
+        if limit - fetch.start < self._least:
+            fetch.ready = True
+        elif len(self._unawaited) + len(self._jobs.cancelled) >= _MOST_UNAWAITED:
+            fetch.ready = True
+            self._stats.storage_drops += 1
+        else:
+            if not awaited:
+                self._unawaited[fetch] = None
+            self.running[fetch] = Chain(key, self._layout, self._span, limit)
+            self._search(fetch)
+        return fetch
+
+    def end(self, fetch: Fetch) -> None:
+        """Start no more for the fetch. A read that is too far on to skip still enters the tree."""
+        fetch.awaited = False
+        for id_ in fetch.jobs:
+            self._jobs.cancel(id_)
+        self._finish(fetch)
+
+    def end_computed(self, key: Key) -> None:
+        """End the fetches that no queue will end, if a request has just computed all they want."""
+        for fetch in list(self._unawaited):
+            last = fetch.limit * self._layout.page_size - 1
+            # Comparing one token spares nearly all of them a lookup.
+            alike = 0 <= last < len(key.tokens) and key.tokens[last] == fetch.key.tokens[last]
+            if alike and self._radix.lookup(fetch.key, fetch.limit).hit == fetch.limit:
+                self.end(fetch)
+
+    def key_read_by(self, plan: int) -> Key | None:
+        """The key of the pages that this plan in flight brings, if it is a read."""
+        return self._readers[plan].key if plan in self._readers else None
+
+    def flush(self, dropped: Callable[[Key], bool]) -> None:
+        for fetch in [*self.running, *self._quota, *self._readers.values()]:
+            if dropped(fetch.key):
+                fetch.flushed = True
+                self.end(fetch)
+
+    def advance(self) -> None:
+        next_in_line = True  # They get their share of the quota in the order of their arrival.
+        for fetch in list(self.running):
+            if fetch.wanted and (next_in_line or fetch in self._quota):
+                self._read_more(fetch)
+                next_in_line &= (
+                    not fetch.wanted or fetch in self._quota or fetch.wanted[0] in self.reading
+                )
+            if not (fetch.wanted or fetch.jobs or fetch.ready):
+                whole = self._radix.lookup(fetch.key, fetch.end).hit == fetch.end
+                if whole or fetch.searches == _SEARCHES:
+                    self._finish(fetch)
+                else:
+                    self._search(fetch)
+
+    def _finish(self, fetch: Fetch) -> None:
+        fetch.ready = True
+        fetch.wanted.clear()
+        self.running.pop(fetch, None)
+        self._unawaited.pop(fetch, None)
+        if not fetch.awaited:
+            self._quota.pop(fetch, None)
+        # Until now, FULL pages whose window had yet to come were spared.
+        if fetch.end and not fetch.jobs:
+            for node in self._radix.lookup(fetch.key, fetch.end).path:
+                if not node.live_children:
+                    self._residency.prune_later(node)
+
+    def _search(self, fetch: Fetch, *, again: bool = False) -> None:
+        found = self._radix.lookup(fetch.key, fetch.limit)
+        fetch.searches += not again
+        chain, least = self.running[fetch], max(found.hit + 1, fetch.start + self._least)
+        plan = Search(self._jobs.new_id(), chain, found.hit, found.stored, least, fetch.limit)
+        fetch.jobs.append(plan.id)
+        self._jobs.start(plan, partial(self._searched, fetch))
+
+    def _searched(self, fetch: Fetch, result: StorageResult) -> None:
+        fetch.jobs.remove(result.id)
+        end = 0 if result.failed else min(result.ends)
+        if fetch.ready or end - fetch.start < self._least:
+            self._finish(fetch)
+        elif end < max(result.ends):  # The other ranks need not have a window there.
+            fetch.limit = end
+            self._search(fetch, again=True)
+        else:
+            fetch.end, fetch.wanted = end, deque(self.running[fetch].objects(end))
+
+    def _read_more(self, fetch: Fetch) -> None:
+        if not self._may_read():
+            return
+        found = self._radix.lookup(fetch.key, fetch.end)
+        # Another fetch may be reading the same objects.
+        while fetch.wanted and _has(found, fetch.wanted[0]):
+            fetch.wanted.popleft()
+        if not fetch.wanted or fetch.wanted[0] in self.reading or not self._fits(fetch, found):
+            return
+        firsts = self._layout.first_pages(fetch.end * self._layout.page_size)
+        with self._holding(fetch.key, found, found.stored, firsts):  # No read may evict these.
+            while self._may_read() and (batch := self._allocate(fetch, found)):
+                plan = Read(self._jobs.new_id(), batch)
+                self._readers[plan.id] = fetch
+                fetch.jobs.append(plan.id)
+                self._jobs.start(plan, partial(self._arrived, batch))
+        if fetch.wanted and not self._readers:  # The host has no room, and no read will free any.
+            self._finish(fetch)
+
+    def _may_read(self) -> bool:
+        return not self._readers or self._reading_bytes < self._most_bytes
+
+    def _fits(self, fetch: Fetch, found: Lookup) -> bool:
+        if fetch not in self._quota:
+            local = found.stored * self._residency.packing.strides[FULL]
+            size = self._residency.size_to_resume(fetch.end) - local
+            if (
+                self._quota
+                and 2 * (sum(self._quota.values()) + size) > self._residency.arena.capacity
+            ):
+                return False
+            self._quota[fetch] = size
+        return True
+
+    def _allocate(self, fetch: Fetch, found: Lookup) -> list[HostPages]:
+        batch: list[HostPages] = []
+        goal = self._reading_bytes + max(1, min(self._most_bytes, BATCH_BYTES))
+        while fetch.wanted and self._reading_bytes < goal and fetch.wanted[0] not in self.reading:
+            if not _has(found, item := fetch.wanted[0]):
+                if (extents := self._residency.room_to_read(item.component, item.pages)) is None:
+                    break
+                self.reading[item] = extents
+                self._reading_bytes += plane_bytes(extents)
+                batch.append(HostPages(item, item.component, extents))
+            fetch.wanted.popleft()
+        return batch
+
+    def _arrived(self, batch: Sequence[HostPages], result: StorageResult) -> None:
+        fetch, residency = self._readers.pop(result.id), self._residency
+        fetch.jobs.remove(result.id)
+        pieces = [(pages.item.component, pages.extents) for pages in batch]
+        overflowed = residency.packing.overflowed(pieces, b"" if result.failed else result.sizes)
+        runs: list[tuple[Object, tuple[Extent, ...]]] = []
+        for index, (item, _, extents) in enumerate(batch):
+            self._reading_bytes -= plane_bytes(self.reading.pop(item))
+            if result.failed or index in result.missing or fetch.flushed:
+                residency.arena.release(extents)
+                fetch.limit = min(
+                    fetch.limit, (item.end if item.component == FULL else fetch.end) - 1
+                )
+                fetch.wanted.clear()
+                continue
+            extents = residency.free_spills(extents, overflowed)
+            if (
+                runs
+                and (last := runs[-1][0]).component == item.component
+                and last.end == item.start
+            ):
+                item, extents = item._replace(start=last.start), runs.pop()[1] + extents
+            runs.append((item, extents))
+        for item, extents in runs:
+            self._enter(fetch, item, join_extents(extents))
+        if fetch.ready:
+            self._finish(fetch)
+
+    def _enter(self, fetch: Fetch, run: Object, extents: tuple[Extent, ...]) -> None:
+        """Give the tree these pages, where it lacks them and has the FULL pages that they need."""
+        found, bare = self._radix.lookup(fetch.key, run.end), not self._layout.page_bytes[FULL]
+        if not bare and found.stored < (run.start if run.component == FULL else run.end):
+            self._residency.arena.release(extents)
+            return
+        start = min(run.start, found.stored)
+        starts = [0, *[start] * (len(self._layout.components) - 1)]
+        with self._holding(fetch.key, found, start, starts) as hold:
+            for node in self._holds.grow(hold, fetch.key, (run.start, run.end)):
+                if bare and not node.parts[FULL].resident:
+                    self._residency.fill_host(node.parts[FULL], ())
+                if node.start >= run.start:
+                    ours, extents = split_extents(extents, node.pages)
+                    self._residency.fill_host(part := node.parts[run.component], ours)
+                    part.worth = KEPT
+            if not fetch.ready and fetch.start < run.end:
+                self._radix.cut(hold.tip, fetch.start)
+                for node in hold.tip.ancestry(fetch.start):
+                    node.fetched = True
+            self._residency.join_later(hold.tip, 0)
+
+    @contextmanager
+    def _holding(self, key: Key, found: Lookup, end: int, starts: Sequence[int]) -> Iterator[Hold]:
+        tip = self._radix.cut(found.path[-1], end) if end else self._radix.root(key)
+        hold = self._holds.frame(tip, NO_HINTS, [min(start, end) for start in starts])
+        yield self._holds.take(hold)
+        self._holds.release(hold, prune=False)
+
+
+def _has(found: Lookup, item: Object) -> bool:
+    """Whether the tree has all of the object's pages, in one tier or the other."""
+    if item.end > found.stored or item.component == FULL:
+        return item.end <= found.stored
+    return all(node.parts[item.component].resident for node in found.nodes_in(item.start, item.end))

@@ -1,0 +1,238 @@
+"""Writes behind the requests: ask what the store lacks, back that up, and write it in batches."""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+
+from hiradix._base.keys import Key
+from hiradix._base.layout import FULL
+from hiradix._base.plans.copies import Extent, split_extents
+from hiradix._base.plans.objects import MARK, Chain, Object
+from hiradix._base.plans.storage import HostPages, StorageResult, Write
+from hiradix._base.stats import Stats
+from hiradix._planner.copies import Ledger
+from hiradix._planner.request import Request
+from hiradix._planner.residency import Residency
+from hiradix._planner.storage_tier.jobs import BATCH_BYTES, Jobs, most_in_flight
+from hiradix._planner.tree.node import Part, Pin, Resume
+from hiradix._planner.tree.radix import Lookup
+
+_MOST_SAVES = 256  # Each keeps its tokens.
+
+
+@dataclass(eq=False)
+class _Save:
+    key: Key
+    ends: Sequence[int]
+    chain: Sequence[Object]
+    """All that its ends need, with what the store should evict first at the front."""
+    missing: deque[Object] = field(default_factory=deque)
+    dropped: bool = False
+
+
+@dataclass(eq=False)
+class _Batch:
+    """Its pages are right once the copies up to `copy` and the checks before `check` have ended."""
+
+    save: _Save
+    objects: Sequence[Object]
+    pin: Pin
+    copy: int
+    check: int
+
+
+class Saves:
+    """A request's end is saved only if it adds `least` pages to the one before it.
+
+    `computed` hears of each key whose prompt a request has computed, whether it is saved or not.
+    """
+
+    def __init__(
+        self,
+        residency: Residency,
+        ledger: Ledger,
+        jobs: Jobs,
+        stats: Stats,
+        span: int,
+        least: int,
+        computed: Callable[[Key], None],
+    ) -> None:
+        self._residency, self._radix, self._ledger = residency, residency.radix, ledger
+        self._layout, self._jobs, self._stats = self._radix.layout, jobs, stats
+        self._span, self._least, self._computed = span, least, computed
+        self._offers: dict[Request, tuple[int, Sequence[Resume]]] = {}
+        self._saves: dict[_Save, None] = {}
+        self._waiting: deque[_Batch] = deque()
+        self.pins: dict[Pin, int] = {}
+        """Each with its bytes of one plane."""
+
+    @property
+    def pending(self) -> int:
+        return len(self._offers) + len(self._saves) + len(self._waiting)
+
+    def offer(self, request: Request, resumes: Iterable[Resume]) -> None:
+        """Its state may follow in the same step, so the ends are chosen by the next `advance`."""
+        self._computed(request.key)
+        hold = request.hold
+        if (
+            hold.hints.keep
+            and hold.hints.store
+            and not hold.tip.dead
+            and request.end >= self._least
+        ):
+            if request in self._offers or len(self._offers) + len(self._saves) < _MOST_SAVES:
+                self._offers[request] = request.end, [r for r in resumes if r.last <= request.end]
+            else:
+                self._stats.storage_drops += 1
+
+    def flush(self, dropped: Callable[[Key], bool]) -> None:
+        self._offers = {r: offer for r, offer in self._offers.items() if not dropped(r.key)}
+        for save in [*self._saves, *(batch.save for batch in self._waiting)]:
+            if dropped(save.key):
+                self._drop(save)
+        for batch in [batch for batch in self._waiting if dropped(batch.save.key)]:
+            self._waiting.remove(batch)
+            self._unpin(batch)
+
+    def advance(self, checks: range) -> None:
+        """`checks` are those of the canary that have not ended."""
+        offers, self._offers = self._offers, {}
+        for request, (end, resumes) in offers.items():
+            self._begin(request, end, resumes)
+        self._write_what_is_right(checks)
+        most = most_in_flight(self._residency.arena.capacity)
+
+        def has_room() -> bool:
+            return not self.pins or sum(self.pins.values()) < most
+
+        for save in [save for save in self._saves if save.missing] if has_room() else ():
+            while save.missing and has_room():
+                if not self._pin_batch(save, min(most, BATCH_BYTES), checks):
+                    break
+            if not save.missing:
+                self._saves.pop(save, None)
+        self._write_what_is_right(checks)
+
+    def _begin(self, request: Request, end: int, resumes: Sequence[Resume]) -> None:
+        ends: list[int] = []
+        for page in sorted(self._worth_storing(request, end, resumes)):
+            if page >= self._least + (ends[-1] if ends else 0):
+                ends.append(page)
+        if set(ends) <= set(request.saved):
+            return
+        request.saved, chain = ends, Chain(request.key, self._layout, self._span, ends[-1])
+        objects = {item for page in ends for item in (*chain.objects(page), chain.mark(page))}
+        order = sorted(objects, key=lambda item: (item.component <= FULL, -item.start, item))
+        self._saves[save := _Save(request.key, ends, order)] = None
+        self._jobs.start(Write(self._jobs.new_id(), (), order), partial(self._asked, save))
+
+    def _worth_storing(
+        self, request: Request, end: int, resumes: Sequence[Resume]
+    ) -> Iterator[int]:
+        found, states = self._radix.lookup(request.key, end), self._layout._states
+        if states:
+            nodes = [n for n in found.path if request.found.hit <= n.end <= end]
+            resumes = [Resume(n.end, n.end) for n in nodes if all(n.parts[c].kept for c in states)]
+        else:
+            branches = {node.end for node in found.path if len(node.children) > 1}
+            resumes = [r for r in resumes if r.is_end or r.last in branches]
+        for first, last, *_ in resumes:
+            # The first serves more next turns. Each further end costs about a span of writes.
+            pages = [page for page in (first, last) if self._can_resume(found, page)]
+            yield from pages[: 1 + (last - first > self._span)]
+
+    def _can_resume(self, found: Lookup, page: int) -> bool:
+        return self._least <= page <= found.stored and (
+            self._radix.resumable(reversed(found.path), page, floor=page) == page
+        )
+
+    def _asked(self, save: _Save, result: StorageResult) -> None:
+        if result.failed or save.dropped:
+            self._drop(save)
+        elif result.missing:
+            missing = (save.chain[index] for index in result.missing)
+            save.missing.extend(sorted(missing, key=lambda item: (item.component == MARK, item)))
+        else:
+            del self._saves[save]
+
+    def _pin_batch(self, save: _Save, most: int, checks: range) -> bool:
+        """Returns False if another write has to end first, or the save has lost its pages."""
+        found = self._radix.lookup(save.key, save.ends[-1])
+        strides = self._residency.packing.strides
+        objects: list[Object] = []
+        size = 0
+        for item in save.missing:
+            if item.pages and objects and size >= most:
+                break
+            objects.append(item)
+            size += item.pages * strides[item.component]
+        whole = any(self._can_resume(found, end) for end in save.ends)
+        if not whole or max(item.end for item in objects) > found.stored:
+            self._drop(save)
+            return False
+        if any(part.pin for part in self._parts(found, objects)):
+            return False
+        for component in {item.component for item in objects} - {MARK}:
+            ours = [item for item in objects if item.component == component]
+            self._radix.cut(found.path[-1], ours[0].start)
+            self._radix.cut(found.path[-1], max(item.end for item in ours))
+        if (pin := self._residency.pin(self._parts(found, objects))) is None:
+            self._drop(save)
+            return False
+        self._ledger.start_backup()
+        self.pins[pin] = size
+        last_copy = max(self._ledger.in_flight, default=0)
+        self._waiting.append(_Batch(save, objects, pin, last_copy, checks.stop))
+        for _ in objects:
+            save.missing.popleft()
+        return True
+
+    def _write_what_is_right(self, checks: range) -> None:
+        """Pages may have been computed from a restore that fails, or from a damaged page."""
+        oldest = min(self._ledger.in_flight, default=None)
+        while self._waiting:
+            batch = self._waiting[0]
+            if (oldest is not None and oldest <= batch.copy) or checks.start < batch.check:
+                return
+            self._waiting.popleft()
+            found = self._radix.lookup(batch.save.key, max(item.end for item in batch.objects))
+            pages = [self._host_pages(found, item, batch.pin) for item in batch.objects]
+            if batch.save.dropped or None in pages:
+                self._drop(batch.save)
+                self._unpin(batch)
+            else:
+                plan = Write(self._jobs.new_id(), [*filter(None, pages)], batch.save.chain)
+                self._jobs.start(plan, partial(self._written, batch))
+
+    def _written(self, batch: _Batch, result: StorageResult) -> None:
+        if result.failed:
+            self._drop(batch.save)
+        self._unpin(batch)
+
+    def _unpin(self, batch: _Batch) -> None:
+        del self.pins[batch.pin]
+        self._residency.unpin(batch.pin)
+
+    def _drop(self, save: _Save) -> None:
+        self._stats.storage_drops += not save.dropped
+        save.dropped = True
+        save.missing.clear()
+        self._saves.pop(save, None)
+
+    def _parts(self, found: Lookup, objects: Sequence[Object]) -> list[Part]:
+        parts = (n.parts[o.component] for o in objects for n in found.nodes_in(o.start, o.end))
+        return list(dict.fromkeys(parts))
+
+    def _host_pages(self, found: Lookup, item: Object, pin: Pin) -> HostPages | None:
+        if found.stored < item.end:
+            return None
+        extents: tuple[Extent, ...] = ()
+        for node in (nodes := found.nodes_in(item.start, item.end)):
+            if (part := node.parts[item.component]).pin is not pin or part.host is None:
+                return None
+            extents += part.host
+        extents = split_extents(extents, item.start - nodes[0].start)[1] if nodes else ()
+        return HostPages(item, item.component, split_extents(extents, item.pages)[0])

@@ -1,0 +1,86 @@
+"""The planner's operations on storage. It only fills host pages, and nothing waits for it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+
+from hiradix._base.keys import Key, Namespace
+from hiradix._base.plans.storage import StoragePlan, StorageResult
+from hiradix._base.stats import Stats
+from hiradix._planner.copies import Ledger
+from hiradix._planner.holds import Holds
+from hiradix._planner.residency import Residency
+from hiradix._planner.scope import operation
+from hiradix._planner.storage_tier.fetches import Fetch, Fetches
+from hiradix._planner.storage_tier.jobs import Jobs
+from hiradix._planner.storage_tier.saves import Saves
+
+
+class StorageTier:
+    """Each plan goes to `submit`. Fewer than `least_tokens` are neither read nor written."""
+
+    def __init__(
+        self,
+        residency: Residency,
+        holds: Holds,
+        ledger: Ledger,
+        stats: Stats,
+        submit: Callable[[StoragePlan], None],
+        span: int,
+        least_tokens: int,
+    ) -> None:
+        layout, self.scope, self.jobs = residency.radix.layout, residency.scope, Jobs(stats, submit)
+        least = max(1, layout.pages_for(least_tokens))
+        self.fetches = Fetches(residency, holds, self.jobs, stats, span, least)
+        self.saves = Saves(
+            residency, ledger, self.jobs, stats, span, least, self.fetches.end_computed
+        )
+
+    @property
+    def pending(self) -> int:
+        """Fetches, saves and plans. While there are any, `advance` must be called now and then."""
+        return len(self.fetches.running) + self.saves.pending + len(self.jobs.in_flight)
+
+    @operation
+    def prefetch(self, key: Key, limit: int, awaited: bool) -> Fetch:
+        """Start to bring the longest prefix within `limit` pages to the host. Evicts nothing yet.
+
+        The key's tokens do not change meanwhile. An `awaited` fetch must get an `end_fetch`.
+        """
+        return self.fetches.begin(key, limit, awaited=awaited)
+
+    @operation
+    def end_fetch(self, fetch: Fetch) -> None:
+        """End a fetch once its request has been admitted or aborted."""
+        self.fetches.end(fetch)
+
+    @operation
+    def end_fetches(self) -> None:
+        for fetch in list(self.fetches.running):
+            self.fetches.end(fetch)
+
+    @operation
+    def advance(self, results: Iterable[StorageResult], checks: range = range(0)) -> None:
+        """Take in results, and start what can follow. It may evict from the host.
+
+        The copies and checks that have ended are retired, and `checks` are the canary's others.
+        """
+        for result in results:
+            self.jobs.retire(result)
+        self.fetches.advance()
+        self.saves.advance(checks)
+
+    def abandon(self) -> None:
+        """Tell whoever waits for a fetch that it has ended, without touching the other records."""
+        for fetch in self.fetches.running:
+            fetch.ready = True
+
+    @operation
+    def flush(self, namespace: Namespace | None = None) -> None:
+        """Nothing that is being read enters the tree, and no more of the tree is written."""
+
+        def dropped(key: Key) -> bool:
+            return not namespace or namespace._covers(key.root)
+
+        self.fetches.flush(dropped)
+        self.saves.flush(dropped)

@@ -1,0 +1,93 @@
+"""Which neighbouring nodes become one again.
+
+Every request cuts its path where its windows start and end. If the cuts stayed, each request
+would pay for all that came before it: every turn of a conversation, every user of a shared prompt.
+"""
+
+from __future__ import annotations
+
+from hiradix._base.layout import FULL
+from hiradix._planner.tree.node import Node, Part
+from hiradix._planner.tree.radix import Radix
+
+# A usual prefill chunk. A join copies both nodes, and the host evicts a node as a whole.
+_LONGEST_TOKENS = 8192
+_CROWD = 4  # More holds than a lone request and its restores have.
+_STEPS = 8  # A crowd's cuts are this fraction of a window apart.
+
+
+def shared_start(radix: Radix, tip: Node, component: int, page: int) -> int:
+    """Where to cut for a window from `page`: there, or a little earlier where a crowd runs.
+
+    Nodes cannot be joined while holds start between them, so those that run together share cuts.
+    """
+    if component == FULL or page >= tip.end:
+        return page
+    node = tip
+    while node.parent is not None and node.start > page:
+        node = node.parent
+    if node.parts[FULL].locks < _CROWD:
+        return page
+    layout = radix.layout
+    step = max(1, (layout.components[component].window or 0) // _STEPS // layout.page_size)
+    return max(node.start, page - page % step)
+
+
+def join_path(radix: Radix, tip: Node, slack: int) -> None:
+    """Join what nothing tells apart on the path to `tip`. `slack` pages count as a window's."""
+    layout, lower, resume = radix.layout, tip, tip.end
+    longest = _LONGEST_TOKENS // layout.page_size
+    while not lower.dead and (upper := lower.parent) is not None and upper.parent is not None:
+        if upper.open_end or len(upper.children) > 1:
+            resume = upper.end
+        elif lower.end - upper.start <= longest and _alike(upper, lower, layout._states):
+            firsts = layout.first_pages(max(0, resume - slack) * layout.page_size)
+            stamps = list(map(_stamp, upper.parts, lower.parts, firsts))
+            if None not in stamps:
+                radix.join(upper, lower, [stamp or 0 for stamp in stamps])
+                continue
+        lower = upper
+
+
+def _alike(upper: Node, lower: Node, states: range) -> bool:
+    if states and any(upper.parts[c].resident for c in states):  # Each has a worth of its own.
+        return False
+    if not lower.parts[FULL].resident or _reported(upper) != _reported(lower):
+        return False
+    if upper.fetched != lower.fetched:
+        return False
+    return all(map(_same_state, upper.parts, lower.parts))
+
+
+def _reported(node: Node) -> object:
+    return node.notes and node.notes[0].tiers
+
+
+def _same_state(top: Part, bottom: Part) -> bool:
+    """With equal locks in every component, no hold starts or ends between the two."""
+    return (
+        top.locks == bottom.locks
+        and (top.device is None) == (bottom.device is None)
+        and (top.host is None) == (bottom.host is None)
+        and not (
+            top.backup or top.restore or top.pin or bottom.backup or bottom.restore or bottom.pin
+        )
+        and (_standing(top) == _standing(bottom) or not top.resident)
+    )
+
+
+def _standing(part: Part) -> object:
+    return part.worth, part.cold > 0, part.kept and part.component == FULL and part.point
+
+
+def _stamp(top: Part, bottom: Part, first: int) -> int | None:
+    """When the two count as used, if one time is fair to both. The next window is from `first`."""
+    if top.used == bottom.used or top.locks or not top.resident:
+        return max(top.used, bottom.used)
+    if top.component == FULL:
+        return None
+    if top.node.start >= first:  # Neither is of use without the other.
+        return max(top.used, bottom.used)
+    if bottom.node.end <= first:  # A later window has superseded both.
+        return min(top.used, bottom.used)
+    return None

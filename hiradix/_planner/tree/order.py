@@ -1,0 +1,68 @@
+"""The eviction order: which parts may leave each tier, and in which queue they wait."""
+
+from __future__ import annotations
+
+from hiradix._base.layout import FULL
+from hiradix._planner.tree.node import DUPLICATE, SPARE, Node, Part
+from hiradix._planner.tree.queue import Queue, Scores, entry_of
+
+
+class EvictionOrder:
+    """By worth, then by score, then by the last use. Call `requeue` after each change."""
+
+    def __init__(self, components: int) -> None:
+        self.scores = Scores()
+        self.device = [Queue(self.requeue) for _ in range(components)]  # in pages
+        self.host = Queue(self.requeue, on_host=True)  # in bytes of one plane
+        self.ghosts = Queue(self.requeue)  # in pages
+        self.spare_host_bytes = 0
+        self.touched: dict[Node, None] | None = None
+        """If set, it gathers every node whose FULL part may have entered or left a tier."""
+
+    def score_by(self, scores: Scores) -> None:
+        self.scores = scores
+        for queue in (*self.device, self.host):
+            queue.scores = scores
+
+    def requeue(self, part: Part) -> None:
+        if part.device_entry or part.host_entry or self.touched is not None:
+            self.dequeue(part)
+        if (node := part.node).dead or (part.locks and not part.host):
+            return
+        if part.device is not None and not part.locks:
+            place = entry_of(part)
+            if part.cold and part.kept:  # It keeps the turn for which it was backed up.
+                place = (DUPLICATE, part.cold, *place[2:])
+            part.device_entry = self.device[part.component].add(place, node.pages)
+        if part.host:
+            needed = part.locks and part.device is None
+            if not needed and part.backup is None and part.restore is None and part.pin is None:
+                self._queue_on_host(part)
+        elif part.component == FULL and not part.resident and not part.locks and node.end:
+            place = (SPARE, part.used, -node.end, node.serial, FULL, part)
+            part.host_entry = self.ghosts.add(place, node.pages)
+
+    def dequeue(self, part: Part) -> None:
+        if self.touched is not None and part.component == FULL:
+            self.touched[part.node] = None
+        if part.device_entry:
+            queue, place, weight, lane = part.device_entry
+            queue.remove(place, weight, lane)
+            part.device_entry = None
+        if part.host_entry:
+            queue, place, weight, lane = part.host_entry
+            queue.remove(place, weight, lane)
+            if queue is self.host and place[0] < DUPLICATE:
+                self.spare_host_bytes -= weight
+            part.host_entry = None
+
+    def _queue_on_host(self, part: Part) -> None:
+        place, size = entry_of(part), part.host_bytes
+        # The hottest duplicate is the one that the device will keep longest.
+        if part.worth < DUPLICATE:
+            self.spare_host_bytes += size
+        elif part.worth == DUPLICATE:
+            place = (DUPLICATE, -part.used, *place[2:])
+        elif part.device is not None and not part.cold:
+            place = (DUPLICATE, -part.used, -place[2], *place[3:])
+        part.host_entry = self.host.add(place, size)

@@ -1,0 +1,180 @@
+"""The parts that may leave one pool or tier, and which of them goes first."""
+
+from __future__ import annotations
+
+from bisect import bisect_left, insort
+from collections.abc import Callable, Iterator
+from itertools import chain
+from typing import TypeAlias
+
+from hiradix._base.layout import FULL
+from hiradix._planner.tree.node import EXPECTED, KEPT, Node, Part, Point
+
+Entry: TypeAlias = tuple[int, int, int, int, int, Part]
+Lane: TypeAlias = tuple[int, int]
+"""A point's lane, and a component."""
+
+
+class Scores:
+    """What a queue needs of a policy."""
+
+    epoch = 0
+    """Scores change only when this does."""
+    expected: Point | None = None
+    """The point of parts that a request is about to use, or is still using."""
+
+    def score(self, point: Point | None, component: int, on_host: bool = True) -> float:
+        """The lowest goes first. Along a lane it should be lowest at one end."""
+        return 0.0
+
+    def renewed(self, part: Part) -> Point | None:
+        """The point that a later request has left in the place of the part's own."""
+        return None
+
+
+class Queue:
+    """`weight` is the total of its parts, in the queue's unit.
+
+    Unscored parts go first, in the order of their entries. The others wait in lanes, by their
+    last use, so that only the two ends of each lane need a score. Plain lists are quicker than
+    a `SortedList` up to tens of thousands of entries.
+    """
+
+    def __init__(self, requeue: Callable[[Part], None], *, on_host: bool = False) -> None:
+        self.weight, self.scores = 0, Scores()
+        self._requeue, self._on_host, self._epoch = requeue, on_host, 0
+        self._unscored: list[Entry] = []
+        self._lanes: dict[Lane, list[Entry]] = {}
+        self._lowest: dict[Lane, tuple[float, Entry]] = {}
+        self._changed: set[Lane] = set()
+
+    def __bool__(self) -> bool:
+        return bool(self._unscored or self._lanes)
+
+    def entries(self) -> list[Entry]:
+        """In the order that they would have without scores."""
+        return [*self._unscored, *sorted(chain.from_iterable(self._lanes.values()))]
+
+    def first(self) -> Part:
+        part = self._unscored[0][-1] if self._unscored else self.lowest()
+        assert part is not None
+        return part
+
+    def unscored_head(self, pages: int) -> list[Part]:
+        """The first unscored parts, until they have so many pages."""
+        parts = []
+        for entry in self._unscored:
+            if pages <= 0:
+                break
+            parts.append(part := entry[-1])
+            pages -= part.node.pages
+        return parts
+
+    def lowest(self) -> Part | None:
+        """The first scored part. One that a later part depends on moves to that part's place,
+        whatever the scores say, so a FULL part never goes before its children."""
+        while self._lanes:
+            self._score_ends()
+            part = min(self._lowest.values())[1][-1]
+            if later := self._dependant(part):
+                part.own_point = part.own_point or part.point
+                part.point, part.used = later.point, later.used
+            elif part.own_point and self._beats(part.own_point, part):
+                part.point, part.own_point = part.own_point, None
+            elif (newer := self.scores.renewed(part)) and self._beats(newer, part):
+                part.point = newer
+            else:
+                return part
+            self._requeue(part)
+        return None
+
+    def yields_to(self, place: Entry) -> bool:
+        """Whether the first part gives up its room for one that would have this entry."""
+        if self._unscored:
+            return self._unscored[0] < place
+        if place[0] != KEPT:
+            return False
+        part, first = place[-1], self.first()
+        theirs = self.scores.score(first.point, first.component)
+        # One that is not leaving the device is wanted on the host for a reason of its own.
+        if theirs and not part.cold:
+            return True
+        best = (part.component != FULL and self._dependant(part)) or part
+        ours = self.scores.score(best.point, part.component)
+        return (theirs, entry_of(first)) < (ours, place)
+
+    def add(self, place: Entry, weight: int) -> Queued:
+        self.weight += weight
+        if place[0] != KEPT:
+            insort(self._unscored, place)
+            return self, place, weight, None
+        point = place[-1].point
+        lane = (EXPECTED, FULL) if point is None else (point.lane, place[4])
+        insort(self._lanes.setdefault(lane, []), place)
+        self._changed.add(lane)
+        return self, place, weight, lane
+
+    def remove(self, place: Entry, weight: int, lane: Lane | None) -> None:
+        self.weight -= weight
+        if lane is None:
+            del self._unscored[bisect_left(self._unscored, place)]
+        elif len(entries := self._lanes[lane]) > 1:
+            del entries[bisect_left(entries, place)]
+            self._changed.add(lane)
+        else:
+            del self._lanes[lane]
+            self._lowest.pop(lane, None)
+            self._changed.discard(lane)
+
+    def _score_ends(self) -> None:
+        score, on_host = self.scores.score, self._on_host
+        for lane in self._changed if self._epoch == self.scores.epoch else self._lanes:
+            entries = self._lanes[lane]
+            oldest, newest = entries[0], entries[-1]
+            lowest = score(oldest[-1].point, lane[1], on_host), oldest
+            if newest[-1].point is not oldest[-1].point:
+                young = score(newest[-1].point, lane[1], on_host)
+                if young < lowest[0]:
+                    tied = entries[bisect_left(entries, newest[:2]) :]
+                    if lane[1] != FULL:  # FULL parts go deepest first, whatever their points.
+                        tied = [entry for entry in tied if entry[-1].point is newest[-1].point]
+                    lowest = young, tied[0]
+            self._lowest[lane] = lowest
+        self._epoch = self.scores.epoch
+        self._changed.clear()
+
+    def _beats(self, point: Point, part: Part) -> bool:
+        score, where = self.scores.score, (part.component, self._on_host)
+        return score(point, *where) > score(part.point, *where)
+
+    def _dependant(self, part: Part) -> Part | None:
+        """A part below that needs this one, and is better or, for FULL, still in a lane here."""
+        nodes, c = [part.node], part.component
+        for child in chain.from_iterable(map(_children, nodes)):
+            below = child.parts[c]
+            queued = below.host_entry if self._on_host else below.device_entry
+            if c == FULL and queued and queued[3]:
+                return below
+            if (point := below.point) and below.kept and (c == FULL or point.reach < part.node.end):
+                if below.resident and self._beats(point, part):
+                    return below
+                if c != FULL:
+                    nodes.append(child)
+        return None
+
+
+Queued: TypeAlias = tuple[Queue, Entry, int, Lane | None]
+
+
+def entry_of(part: Part) -> Entry:
+    """The part's place in line once it is in one tier only. A use stamps a whole path, and deeper
+    FULL parts go first among equals. SWA parts go from the top, which shortens the slack before a
+    window rather than the window itself."""
+    node = part.node
+    depth = -node.end if part.component == FULL else node.end
+    return (part.worth, part.used, depth, node.serial, part.component, part)
+
+
+def _children(node: Node) -> Iterator[Node]:
+    """The newest first, as those are most often still there."""
+    return reversed(node.children.values()) if node.live_children else iter(())

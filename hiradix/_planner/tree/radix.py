@@ -1,0 +1,269 @@
+"""The radix tree's shape: walking, splitting, growing and cutting."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Iterable, Sequence
+from itertools import count, zip_longest
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from hiradix._base.keys import TOKEN_BYTES, Key, Media
+from hiradix._base.layout import FULL, Layout
+from hiradix._base.plans.copies import join_extents, split_extents
+from hiradix._planner.tree.node import Node, Part
+from hiradix._planner.tree.order import EvictionOrder
+
+
+class Lookup(NamedTuple):
+    """What the tree has of a sequence, in pages. It is valid until the tree changes.
+
+    0 ...... device_hit ...... hit ...... stored ...... seen
+             no restore needed  |  FULL is there,  |  ghosts: FULL
+                                |  a window or the |  was evicted
+                                |  state is not    |
+    """
+
+    path: list[Node]
+    device_hit: int
+    hit: int
+    stored: int
+    seen: int
+
+    def nodes_in(self, start: int, end: int) -> list[Node]:
+        """Those that have any of the pages [start, end), in order, also after a split."""
+        nodes = self.path[-1].ancestry(start) if start < end else ()
+        return [node for node in nodes if node.start < end][::-1]
+
+
+class Radix:
+    def __init__(self, layout: Layout) -> None:
+        self.layout = layout
+        self.order = EvictionOrder(len(layout.components))
+        self.roots: dict[Any, Node] = {}
+        self._serials = count()
+        self._page_bytes = layout.page_size * TOKEN_BYTES
+
+    def lookup(self, key: Key, limit: int) -> Lookup:
+        """Match up to `limit` pages. Changes nothing."""
+        path: list[Node] = []
+        seen = stored = on_device = 0
+        view = key.tokens.data.cast("B")
+        node = self.roots.get(key.root)
+        size, plain = self._page_bytes, not key.media
+        while node is not None and seen < limit:
+            if len(node.children) == 1:  # Most nodes: the comparison below makes a label needless.
+                (node,) = node.children.values()
+            elif (node := node.children.get(self._label(key, view, seen))) is None:
+                break
+            end = node.end
+            whole = plain and end <= limit and not node.media
+            if not (whole and node.tokens.startswith(view[seen * size : end * size])):
+                end = self._common(node, key, view, limit)
+                if end == seen:
+                    break
+                if end < node.end:
+                    limit = end
+            path.append(node)
+            seen, full = end, node.parts[FULL]
+            if full.device is not None:
+                stored = on_device = seen
+            elif full.host is not None:
+                stored = seen
+        device_hit = hit = self.resumable(reversed(path), on_device, device_only=True)
+        if hit < stored:
+            hit = self.resumable(reversed(path), stored)
+        return Lookup(path, device_hit, hit, stored, seen)
+
+    def resumable(
+        self,
+        upward: Iterable[Node],
+        end: int,
+        *,
+        device_only: bool = False,
+        floor: int = 0,
+        states: bool = True,
+    ) -> int:
+        """The last page boundary up to `end` with every window whole, and the `states` there.
+
+        A gap in one component moves the boundary up, where another component may have a gap, so
+        this is no minimum over components. The search gives up below `floor`.
+        """
+        size, others = self.layout.page_size, slice(1, None if states else len(self.layout._paged))
+        firsts = self.layout.first_pages(end * size)[others]
+        for node in upward:
+            if end < floor or not firsts or node.end <= min(firsts):
+                break
+            while node.start < end:
+                for c, first in enumerate(firsts, 1):
+                    part = node.parts[c]
+                    missing = part.device is None and (device_only or part.host is None)
+                    if missing and first < min(node.end, end):
+                        end = max(node.start, self.layout._rules[c].fresh_start(end))
+                        firsts = self.layout.first_pages(end * size)[others]
+                        break
+                else:
+                    break
+        return end
+
+    def can_resume(self, node: Node, *, states: bool = True) -> bool:
+        """Whether all that a request needs to resume at the node's end is in some tier."""
+        if (end := node.end) and not node.parts[FULL].resident:
+            return False
+        return self.resumable(node.ancestry(), end, floor=end, states=states) == end
+
+    def root(self, key: Key) -> Node:
+        """The namespace's root. The caller locks it, or else `drop_if_empty` would not run."""
+        if key.root not in self.roots:
+            self.roots[key.root] = self._node(None, key.root, 0, 0, b"", ())
+        return self.roots[key.root]
+
+    def descend(self, node: Node, key: Key, limit: int) -> Node:
+        """The child that follows `key` and ends by `limit`: found, split off, or a new ghost."""
+        view = key.tokens.data.cast("B")
+        label = self._label(key, view, node.end)
+        child = node.children.get(label)
+        if child is not None:
+            return self.cut(child, self._common(child, key, view, limit))
+        size = self.layout.page_size
+        tokens = bytes(view[node.end * self._page_bytes : limit * self._page_bytes])
+        media = key.media_in(node.end * size, limit * size)
+        child = node.children[label] = self._node(node, label, node.end, limit, tokens, media)
+        child.dead, child.error = node.dead, node.error
+        return child
+
+    def cut(self, below: Node, page: int) -> Node:
+        """The node that ends at `page` on the path to `below`, split off if need be."""
+        node = below
+        while node.parent is not None and node.start >= page:
+            node = node.parent
+        return node if node.end == page else self._split(node, page)
+
+    def join(self, upper: Node, lower: Node, stamps: Sequence[int]) -> None:
+        """Give `lower` the pages of its parent, which is in the same state but for `stamps`.
+
+        Whoever still refers to `upper` finds its pages by going up from there.
+        """
+        assert upper.parent is not None
+        lower.parent, lower.label, lower.start = upper.parent, upper.label, upper.start
+        lower.tokens, lower.media = upper.tokens + lower.tokens, upper.media + lower.media
+        lower.notes = upper.notes and lower.notes and upper.notes + lower.notes
+        upper.parent.children[upper.label] = lower
+        for top, bottom, used in zip(upper.parts, lower.parts, stamps, strict=True):
+            bottom.used, bottom.worth = used, min(top.worth, bottom.worth)
+            if top.device is not None and bottom.device is not None:
+                bottom.device = np.concatenate([top.device, bottom.device])
+            if top.host and bottom.host:
+                seam = join_extents((top.host[-1], bottom.host[0]))
+                bottom.host = top.host[:-1] + seam + bottom.host[1:]
+            self.order.dequeue(top)
+            self.order.requeue(bottom)
+        upper.parent, upper.start, upper.end, upper.dead = lower, lower.end, lower.end, True
+        upper.parts, upper.children, upper.tokens, upper.notes = [], {}, b"", None
+
+    def detach(self, node: Node) -> list[Node]:
+        """Take a subtree out of reach, and return it. It keeps its links, for the holds in it."""
+        if node.dead:
+            self._unlink(node)  # Requests that outlived a flush still descend among the dead.
+            return []
+        if node.parent is None:
+            del self.roots[node.label]
+        else:
+            del node.parent.children[node.label]
+            node.parent.live_children -= node.parts[FULL].resident
+        members = list(node.subtree())
+        for member in members:
+            member.dead = True
+            for part in member.parts:
+                self.order.dequeue(part)
+        if node.parent is not None:
+            self.drop_if_empty(node.parent)
+        return members
+
+    def forget(self, node: Node) -> None:
+        """Undo the cycles of a dead node that nobody holds, so that its tokens are freed now."""
+        if node.parent is not None:
+            node.parts = []
+            self._unlink(node)
+
+    def drop_if_empty(self, node: Node) -> None:
+        """Forget an unused namespace: there may be one for every user."""
+        if not (node.parent or node.dead or node.children or node.parts[FULL].locks):
+            self.detach(node)
+
+    def _unlink(self, node: Node) -> None:
+        if node.parent is not None and node.parent.children.get(node.label) is node:
+            del node.parent.children[node.label]
+
+    def _node(
+        self,
+        parent: Node | None,
+        label: Hashable,
+        start: int,
+        end: int,
+        tokens: bytes,
+        media: tuple[Media, ...],
+    ) -> Node:
+        node = Node(next(self._serials), parent, label, start, end, tokens, media)
+        node.parts = [Part(node, c) for c in range(len(self.layout.components))]
+        return node
+
+    def _label(self, key: Key, view: memoryview, page: int) -> Hashable:
+        size = self.layout.page_size
+        tokens = bytes(view[page * self._page_bytes : (page + 1) * self._page_bytes])
+        return _label(tokens, key.media_in(page * size, (page + 1) * size))
+
+    def _common(self, node: Node, key: Key, view: memoryview, limit: int) -> int:
+        """The page at which `key` leaves `node`."""
+        size, end = self.layout.page_size, min(node.end, limit)
+        if not node.tokens.startswith(view[node.start * self._page_bytes : end * self._page_bytes]):
+            theirs = key.tokens[node.start * size : end * size]
+            ours = np.frombuffer(node.tokens, np.int64, len(theirs))
+            end = node.start + int((ours != theirs).argmax()) // size
+        if node.media or key.media:
+            for pair in zip_longest(node.media, key.media_in(node.start * size, end * size)):
+                if pair[0] != pair[1]:
+                    return min(end, *(m.position // size for m in pair if m is not None))
+        return end
+
+    def _split(self, lower: Node, page: int) -> Node:
+        assert lower.parent is not None
+        size, pages = self.layout.page_size, page - lower.start
+        tokens, at = lower.tokens, pages * self._page_bytes
+        media = lower.media and tuple(m for m in lower.media if m.position < page * size)
+        upper = self._node(lower.parent, lower.label, lower.start, page, tokens[:at], media)
+        upper.dead, upper.error, upper.fetched = lower.dead, lower.error, lower.fetched
+        upper.live_children = int(lower.parts[FULL].resident)
+        if lower.parent.children.get(lower.label) is lower:  # Not so for a detached node.
+            lower.parent.children[lower.label] = upper
+
+        if lower.notes is not None:
+            upper.notes, lower.notes = lower.notes[:pages], lower.notes[pages:]
+        lower.parent, lower.start = upper, page
+        lower.tokens, lower.media = tokens[at:], lower.media[len(media) :]
+        first = lower.media and tuple(m for m in lower.media if m.position < (page + 1) * size)
+        lower.label = _label(lower.tokens[: self._page_bytes], first)
+        upper.children[lower.label] = lower
+
+        for top, bottom in zip(upper.parts, lower.parts, strict=True):
+            _split_part(top, bottom, pages)
+            self.order.requeue(top)
+            self.order.requeue(bottom)
+        return upper
+
+
+def _label(tokens: bytes, media: tuple[Media, ...]) -> Hashable:
+    return (tokens, media) if media else tokens
+
+
+def _split_part(top: Part, bottom: Part, pages: int) -> None:
+    top.locks, top.used, top.worth, top.cold = bottom.locks, bottom.used, bottom.worth, bottom.cold
+    top.backup, top.restore, top.pin = bottom.backup, bottom.restore, bottom.pin
+    top.point, top.own_point = bottom.point, bottom.own_point
+    for user in (top.backup, top.restore, top.pin):
+        if user is not None:
+            user.parts.append(top)
+    if bottom.device is not None:
+        top.device, bottom.device = bottom.device[:pages].copy(), bottom.device[pages:].copy()
+    if bottom.host is not None:
+        top.host, bottom.host = split_extents(bottom.host, pages)

@@ -1,0 +1,1 @@
+"""Joins a planner, its executors, a canary and the other ranks."""

@@ -1,0 +1,221 @@
+"""Tags pages as they enter the tree, and checks them where attention finds them.
+
+A tag is one more buffer of its component, so every backup and restore carries it with the KV:
+
+    position + 1 (0 in a page that was never sealed) | chained hash | a checksum for each buffer
+"""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import NamedTuple, TypeAlias
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from hiradix._base.errors import Violation
+from hiradix._base.keys import Key
+from hiradix._base.layout import Buffer, Layout
+from hiradix._base.plans.copies import Handles
+from hiradix._planner.tree.node import Node
+from hiradix._runtime.ranks import Outcome
+from hiradix._transfer.device.checksum import checksums, page_hashes
+from hiradix._transfer.device.gpu import is_inherited, leave_to_parent, on_device, private_stream
+from hiradix._transfer.device.native import upload
+from hiradix._transfer.device.pools import Pools
+
+_HEAD = 2  # Columns before the checksums.
+_MAX_REPORTS = 8  # For one span. A wrong mapping can spoil every page of it.
+
+Heads: TypeAlias = NDArray[np.int64]
+"""The first two columns of pages' tags. They can be made where there are no pools."""
+
+
+def page_heads(key: Key, page_size: int, start: int, end: int) -> Heads:
+    positions = np.arange(start, end) * page_size + 1
+    return np.stack([positions, page_hashes(key, page_size, end)[start:]], 1)
+
+
+def with_tags(layout: Layout) -> Layout:
+    """The tags lie in a layer after the last, so that no real layer waits for them.
+
+    Each rank keeps its own checksums, which is what shows that ranks are not identical.
+    """
+    layer, tags = layout.layers[-1] + 1, []
+    for c in layout.components:
+        shape, tokens = (_HEAD + len(c.buffers),), 1 if c.state else layout.page_size
+        tags.append(
+            [Buffer(layer, c.name, shape, "int64", tokens, sharded=True)] if c.buffers else []
+        )
+    return layout._with_buffers(tags)
+
+
+class Span(NamedTuple):
+    """Pages [start, end) of `key`, which lie on the path to `tip`."""
+
+    key: Key
+    tip: Node
+    start: int
+    end: int
+
+
+class Finding(NamedTuple):
+    """A violation, and which of its check's spans has it. The same spans exist on every rank."""
+
+    span: int
+    violation: Violation
+
+
+@dataclass
+class _Check:
+    id: int
+    component: int
+    heads: Sequence[Heads]
+    pages: torch.Tensor
+    found: torch.Tensor
+    wrong: torch.Tensor
+    any_wrong: torch.Tensor
+    """On the host, once `ready` has passed."""
+    ready: torch.cuda.Event | None
+
+
+class Canary:
+    """All work is queued on the current stream, which must follow the pages' restores.
+
+    That stream first waits for the pools' other users: a page may be written on one stream, sealed
+    on a second as its lease is released, and checked on a third.
+    """
+
+    def __init__(self, pools: Pools, rank: int) -> None:
+        self._pools, self._rank = pools, rank
+        self._layout, self._device = pools.layout, pools.device
+        self._tags = {
+            c: pools.tensors[tag.layer, tag.name][:, 0]
+            for c, component in enumerate(pools.layout.components)
+            for tag in component.buffers[-1:]
+        }
+        # A copy to the host can queue behind a whole backup, which compute must not wait for.
+        self._readback = None
+        if self._device.type == "cuda":
+            self._readback = private_stream(self._device)
+            leave_to_parent(self)
+            # Making the tables waits for the GPU, which a seal must not.
+            on_device(self._device, lambda: pools.tables)
+        self._next_id = 1
+        self._running: deque[_Check] = deque()
+        self._spans: dict[int, Sequence[Span]] = {}
+
+    def seal(self, component: int, key: Key, start: int, pages: torch.Tensor | Handles) -> None:
+        """Tag `pages`, which hold the pages of `key` from `start`."""
+        if component in self._tags and len(pages):
+            heads = page_heads(key, self._layout.page_size, start, start + len(pages))
+            self.seal_as(component, heads, pages)
+
+    def seal_as(self, component: int, heads: Heads, pages: torch.Tensor | Handles) -> None:
+        def queue() -> None:
+            self._pools.users.catch_up()
+            index = pages if isinstance(pages, torch.Tensor) else upload(pages, self._device)
+            tags = [upload(heads, self._device), self._checksums(component, index.int())]
+            self._tags[component].index_copy_(0, index.long(), torch.cat(tags, 1))
+            self._pools.users.mark()
+
+        if not is_inherited(self):
+            self._pools.users.outside_capture(queue)
+
+    def check(
+        self, component: int, spans: Sequence[Span], pages: torch.Tensor, *, read_bytes: bool
+    ) -> None:
+        """Queue a check that `pages`, as attention finds them, are those of `spans` in turn."""
+        if component in self._tags and len(pages):
+            size = self._layout.page_size
+            heads = [page_heads(span.key, size, span.start, span.end) for span in spans]
+            self._spans[self.check_as(component, heads, pages, read_bytes=read_bytes)] = spans
+
+    def check_as(
+        self, component: int, heads: Sequence[Heads], pages: torch.Tensor, *, read_bytes: bool
+    ) -> int:
+        """`check`, with the heads of each span. Returns the check's id, which needs no `retire`."""
+        return self._pools.users.outside_capture(
+            lambda: self._queue_check(component, heads, pages, read_bytes)
+        )
+
+    def _queue_check(
+        self, component: int, heads: Sequence[Heads], pages: torch.Tensor, read_bytes: bool
+    ) -> int:
+        self._pools.users.catch_up()
+        tags = self._tags[component]
+        pages = pages.clamp(0, len(tags) - 1).int()  # A ruined table must be reported, not crash.
+        expected = upload(np.concatenate(heads), self._device)
+        if read_bytes:
+            expected = torch.cat([expected, self._checksums(component, pages)], 1)
+        found = tags[:, : expected.shape[1]].index_select(0, pages)
+        wrong = found != expected
+        any_wrong, ready = wrong.any(), None
+        if self._readback is not None:
+            self._readback.wait_stream(torch.cuda.current_stream(self._device))
+            any_wrong.record_stream(self._readback)
+            download = partial(any_wrong.to, "cpu", non_blocking=True)
+            any_wrong = on_device(self._device, download, self._readback)
+            ready = self._readback.record_event()
+        self._next_id += 1
+        check = _Check(self._next_id - 1, component, heads, pages, found, wrong, any_wrong, ready)
+        self._running.append(check)
+        return check.id
+
+    def finished(self, *, wait: bool = False) -> list[Outcome]:
+        """The checks that have ended, in order, with a `Finding` for each bad page."""
+        if not self._running or is_inherited(self):
+            return []
+        return self._pools.users.outside_capture(lambda: self._take_finished(wait))
+
+    def _take_finished(self, wait: bool) -> list[Outcome]:
+        outcomes = []
+        while self._running:
+            check = self._running[0]
+            if check.ready is not None:
+                if wait:
+                    check.ready.synchronize()
+                elif not check.ready.query():
+                    break
+            outcomes.append(Outcome(check.id, self._findings(check) if check.any_wrong else ()))
+            self._running.popleft()
+        return outcomes
+
+    @property
+    def unretired(self) -> range:
+        """The ids of the checks that `check` has queued, and that are not retired."""
+        return range(next(iter(self._spans), self._next_id), self._next_id)
+
+    def retire(self, check: int) -> Sequence[Span]:
+        return self._spans.pop(check)
+
+    def _checksums(self, component: int, pages: torch.Tensor) -> torch.Tensor:
+        return checksums(self._pools, component, self._tags[component].shape[1] - _HEAD, pages)
+
+    def _findings(self, check: _Check) -> tuple[Finding, ...]:
+        component, size = self._layout.components[check.component], self._layout.page_size
+        pages, found, wrong = (t.cpu().numpy() for t in (check.pages, check.found, check.wrong))
+        findings, first = [], 0
+        for index, heads in enumerate(check.heads):
+            rows = wrong[first : first + len(heads)]
+            for row in np.flatnonzero(rows.any(1))[:_MAX_REPORTS].tolist():
+                column = int(rows[row].argmax())
+                buffer = component.buffers[max(0, column - _HEAD)]
+                position = int(found[first + row, 0])
+                violation = Violation(
+                    kind="tag" if column < _HEAD else "bytes",
+                    component=component.name,
+                    layer=buffer.layer,
+                    buffer=buffer.name,
+                    slot=int(pages[first + row]) * size,
+                    found_position=position - 1 if position else None,
+                    expected_position=int(heads[row, 0]) - 1,
+                    rank=self._rank,
+                )
+                findings.append(Finding(index, violation))
+            first += len(rows)
+        return tuple(findings)

@@ -1,0 +1,345 @@
+"""A planner, its executors and its canary in one process."""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Generic, Literal, TypeVar, get_args
+
+import torch.distributed as dist
+
+from hiradix._base.errors import (
+    CorruptionError,
+    InvalidArgumentError,
+    RestartError,
+    StorageError,
+    Violation,
+)
+from hiradix._base.layout import Layout
+from hiradix._base.plans.copies import PLANES, ArenaShape, CopyResult, Direction, merge_results
+from hiradix._base.plans.host_pages import ALONE, arena_shape, sharers_of
+from hiradix._base.plans.storage import LANES, Lane, merge_storage_results
+from hiradix._base.stats import Capacity, Stats
+from hiradix._planner.owners.device import DeviceOwner
+from hiradix._planner.planner import Planner
+from hiradix._planner.policy.eviction import Eviction
+from hiradix._planner.recording.file import TraceFile
+from hiradix._planner.recording.recorder import Recorder
+from hiradix._planner.recording.setting import describe
+from hiradix._planner.scope import operation
+from hiradix._runtime.canary import Canary, Span, with_tags
+from hiradix._runtime.ranks import Agreement, Outcome, barrier, gather, together
+from hiradix._runtime.shared_arena import start_executor
+from hiradix._storage.config import Storage
+from hiradix._storage.encoding import Shard
+from hiradix._storage.executor import FOUND_DAMAGE, StorageExecutor
+from hiradix._transfer.device.pools import Pools
+from hiradix._transfer.engine import MakeEngine, Resolve
+
+Verify = Literal["off", "log", "raise"]
+AnyOwner = TypeVar("AnyOwner", bound=DeviceOwner)
+
+logger = logging.getLogger("hiradix")
+
+
+def require_mode(verify: object) -> None:
+    if verify not in get_args(Verify):
+        raise InvalidArgumentError(f"verify must be 'off', 'log' or 'raise', got {verify!r}")
+
+
+def stored_layout(layout: Layout, verify: Verify) -> Layout:
+    """The layout with whatever else travels with its pages."""
+    require_mode(verify)
+    return layout if verify == "off" else with_tags(layout)
+
+
+class Runtime(Generic[AnyOwner]):
+    """`pools` have the `stored_layout`."""
+
+    can_restart = True
+
+    def __init__(
+        self,
+        pools: Pools,
+        owner: AnyOwner,
+        host_bytes: int,
+        *,
+        verify: Verify = "off",
+        pack: bool | None = None,
+        eviction: Eviction = "learned",
+        group: dist.ProcessGroup | None = None,
+        resolve: Resolve | None = None,
+        engine: MakeEngine | None = None,
+    ) -> None:
+        self._shape = arena_shape(pools.layout, host_bytes)
+        self._pack = pools.device.type == "cuda" if pack is None else pack
+        self.pools, self.verify, self._eviction = pools, verify, eviction
+        self.agreement, self._group = Agreement(group, lanes=3 + len(LANES)), group
+        self.storage: StorageExecutor | None = None
+        self.recorder: Recorder | None = None
+        self.seconds = 0.0
+        """How long storage has had work, as all ranks agree. Deadlines go by it."""
+        self._own_seconds, self._busy_since, self._least_tokens = 0.0, math.inf, 0
+        self._unreported: list[Violation] = []
+        self._compare(self._facts())
+        self.executor = start_executor(pools, self._shape, group, resolve, engine)
+        self._start(owner, Stats())
+
+    def restart(self, owner: AnyOwner) -> None:
+        """Drain the copies, and start empty with a new owner of the same pools."""
+        self.executor.drain()
+        if self.storage and self.planner.storage:
+            self.storage.drain()
+            self.planner.storage.abandon()
+        self.agreement.restart(only_together=sharers_of(self.pools.layout) != ALONE)
+        if self.recorder:
+            self.recorder.end_all()
+            self.recorder.flush()
+        self._start(owner, self.planner.stats)
+        self.planner.stats.restarts += 1
+
+    @property
+    def alone(self) -> bool:
+        """Whether no other cache has to decide as this one does."""
+        return self.agreement.alone
+
+    @property
+    def busy(self) -> bool:
+        """Whether copies or storage have work that only a poll can end. All ranks agree."""
+        return bool(self.planner.ledger.in_flight) or self.storage_busy
+
+    @property
+    def storage_busy(self) -> bool:
+        return self.planner.storage is not None and self.planner.storage.pending > 0
+
+    def capacity(self) -> Capacity:
+        is_on = self.storage is not None and self.storage.is_on
+        return replace(self.planner.capacity(), storage_on=is_on)
+
+    def attach_storage(
+        self,
+        storage: Storage,
+        identical: int = 1,
+        least_tokens: int = 0,
+        tokens: tuple[int, int] = (1, 0),
+    ) -> StorageExecutor:
+        """A collective call, which fails on all ranks or on none. It has no storage.
+
+        `identical` and `tokens` are those of its `Shard`.
+        """
+        group, host = self._group, self.executor.memory.host
+        shard = Shard(self.agreement.rank, group.size() if group else 1, identical, tokens)
+        arena = self.pools.layout, host.bytes.numpy(), host.shape.plane_bytes
+
+        def start() -> StorageExecutor:
+            return StorageExecutor(storage, *arena, shard, pack=self._pack)
+
+        executor = together(group, start, StorageError, "open its storage")
+        self.storage, self._least_tokens = executor, least_tokens
+        self._attach_to_planner(executor)
+        executor.warn_of_problems()
+        return executor
+
+    def detach_storage(self) -> None:
+        """Nothing is pending, or else the planner is not used again."""
+        if self.storage is not None:
+            self.storage.close()
+        self.storage = self.planner.storage = None
+
+    def start_recording(self, path: Path | None, server: str, chunk: int) -> None:
+        """A collective call, which fails on all ranks or none. The first with a `path` writes."""
+        group, pools = self._group, self.pools
+        asked = gather(group, path is not None) if group else [path is not None]
+        if not any(asked):
+            return
+
+        def start() -> TraceFile | None:
+            return TraceFile(path) if path and asked.index(True) == self.agreement.rank else None
+
+        if file := together(group, start, InvalidArgumentError, "start"):
+            sizes = pools.layout, pools.pages, self._shape
+            pack = self.planner.packing.enabled
+            setting = describe(
+                server, *sizes, ranks=len(asked), chunk=chunk, pack=pack, eviction=self._eviction
+            )
+            self.recorder = self.planner.recorder = Recorder(file, pools.layout.page_size, setting)
+
+    def stop_recording(self) -> None:
+        """Requests that still run are recorded as far as they have come."""
+        if self.recorder:
+            self.recorder.close()
+        self.recorder = self.planner.recorder = None
+
+    def finish_storage(self) -> None:
+        """A collective call. Wait for the fetches and the writes, up to the `close_timeout`."""
+        if self.storage is not None:
+            seconds = self.storage.storage.close_timeout
+            # A write may need a backup, or follow a check.
+            poll = partial(self.poll, copies=True, checks=True, report=False)
+            self.poll_until(lambda: not self.storage_busy, seconds, poll)
+
+    def poll_until(
+        self, done: Callable[[], bool], timeout: float | None, poll: Callable[[], object]
+    ) -> None:
+        """For something that is `done` at the latest when storage has no work."""
+        assert self.storage is not None
+        pause, deadline = self.storage.workers.pause, None
+        while not done():
+            poll()
+            if deadline is None:  # Only now is the time a fresh one.
+                deadline = self.seconds + (math.inf if timeout is None else timeout)
+            if done() or self.seconds >= deadline:
+                return
+            pause()
+
+    def poll(
+        self, *, copies: bool = False, checks: bool = False, report: bool = True
+    ) -> list[Violation]:
+        """Retire what has ended on every rank, after waiting for all `copies` or `checks`.
+
+        Returns the canary's new findings, or raises them if it is told to. Without `report` they
+        are left to the next poll.
+        """
+        if self.agreement.alone and self.canary is None and not self.busy:
+            return []
+        if copies:
+            # Outside the scope, so that an interrupt of a long wait loses nothing.
+            with contextlib.suppress(RuntimeError):  # Each copy will report it.
+                self.executor.synchronize()
+        for violation in self._take_in(copies, checks):
+            logger.error("%s", violation)
+            self._unreported.append(violation)
+        if not report:
+            return []
+        violations, self._unreported = self._unreported, []
+        if violations and self.verify == "raise":
+            raise CorruptionError(violations)
+        return violations
+
+    def retire_backups_in_turn(self) -> None:
+        """Freeing a backup's spills takes a while, which the later backups can hide."""
+        copies = self.planner.ledger.in_flight.values() if self.alone else ()
+        for id_ in [copy.id for copy in copies if copy.direction == "backup"][:-1]:
+            with contextlib.suppress(RuntimeError):  # The copy will report it.
+                self.executor.synchronize_backup(id_)
+            self._take_in_backups()
+
+    def _start(self, owner: AnyOwner, stats: Stats) -> None:
+        layout, submit = self.pools.layout, self.executor.submit
+        # Until they hear of this rank's restart, the others read its planes of a shared arena.
+        shape = ArenaShape(0, 0) if self.agreement.withdrawn else self._shape
+        self.planner = Planner(
+            layout, owner, shape, submit, pack=self._pack, stats=stats, eviction=self._eviction
+        )
+        self.scope, self.planner.recorder = self.planner.scope, self.recorder
+        if self.storage is not None:
+            self._attach_to_planner(self.storage)
+        self.canary = None if self.verify == "off" else Canary(self.pools, self.agreement.rank)
+
+    def _attach_to_planner(self, executor: StorageExecutor) -> None:
+        span = executor.storage._span_pages(self.pools.layout)
+        self.planner.attach_storage(executor.submit, span, self._least_tokens)
+
+    def _compare(self, facts: dict[str, object]) -> None:
+        self.agreement.require_same(facts)
+
+    def _facts(self) -> dict[str, object]:
+        """All that steers a decision of the planner."""
+        layout = self.pools.layout
+        return {
+            "verify": self.verify,
+            "eviction": self._eviction,
+            "page_size": layout.page_size,
+            "the components and their windows": {c.name: c.window for c in layout.components},
+            "the reuse rules": [type(rule).__name__ for rule in layout._rules],
+            "the bytes of a page of each component": layout.page_bytes,
+            "the pages of each device pool": list(self.pools.pages),
+            "the bytes of the host tier": self._shape.total_bytes,
+            "the ranks that share it": sharers_of(layout).ranks,
+            "pack": self._pack,
+            "the bytes of a page on the host, raw and packed": [
+                (PLANES * page.slice_bytes, self._pack and PLANES * page.usual_bytes)
+                for page in self.pools.formats
+            ],
+        }
+
+    @operation
+    def _take_in(self, copies: bool, checks: bool) -> list[Violation]:
+        now = self.storage.workers.now() if self.storage else 0.0
+        self._own_seconds += max(0.0, now - self._busy_since)
+        backups, restores, verdicts, *stored = self._agree(
+            self._finished("backup", copies),
+            self._finished("restore", copies),
+            self.canary.finished(wait=checks) if self.canary else [],
+            *map(self._finished_in_storage, LANES),
+        )
+        self._retire(*backups, *restores)
+        violations = list(dict.fromkeys(v for verdict in verdicts for v in self._judge(verdict)))
+        self.planner.stats.violations += len(violations)
+        if self.storage and self.planner.storage:
+            if violations:
+                self.storage.turn_off(FOUND_DAMAGE)
+            results = (merge_storage_results(ended.problems) for lane in stored for ended in lane)
+            self.planner.storage.advance(results, self._unretired_checks())
+        self._busy_since = now if self.storage_busy else math.inf
+        return violations
+
+    @operation
+    def _take_in_backups(self) -> None:
+        self._retire(*self._finished("backup", False))
+
+    def _retire(self, *ended: Outcome) -> None:
+        if ended:
+            self.planner.retire(map(_result, ended))
+            self.planner.owner.settle()
+
+    def _agree(self, *ended: Sequence[Outcome]) -> Sequence[Sequence[Outcome]]:
+        try:
+            agreed = self.agreement.agree(ended, self.planner.holds.clock, self._own_seconds)
+        except RestartError:
+            if self.storage and self._group and sharers_of(self.pools.layout) != ALONE:
+                self.storage.drain()  # It touches all planes, so no rank may use its own before.
+                barrier(self._group)
+            raise
+        self.seconds = self.agreement.seconds
+        return agreed
+
+    def _unretired_checks(self) -> range:
+        return self.canary.unretired if self.canary else range(0)
+
+    def _finished_in_storage(self, lane: Lane) -> list[Outcome]:
+        results = self.storage.finished(lane) if self.storage else ()
+        return [Outcome(result.id, (result,)) for result in results]
+
+    def _finished(self, direction: Direction, wait: bool) -> list[Outcome]:
+        outcomes = []
+        for result in self.executor.finished(direction, wait=wait):
+            has_news = result.error is not None or result.sizes
+            outcomes.append(Outcome(result.id, (result,) if has_news else (), result.seconds))
+        return outcomes
+
+    def _judge(self, verdict: Outcome) -> list[Violation]:
+        assert self.canary is not None
+        spans, violations = self.canary.retire(verdict.id), []
+        for index in sorted({finding.span for finding in verdict.problems}):
+            ours = [finding.violation for finding in verdict.problems if finding.span == index]
+            page = min(v.expected_position for v in ours) // self.pools.layout.page_size
+            self._condemn(spans[index], page, CorruptionError(ours))
+            violations += ours
+        return violations
+
+    def _condemn(self, span: Span, page: int, error: CorruptionError) -> None:
+        self.planner.condemn(span.tip, page, error)
+
+
+def _result(outcome: Outcome) -> CopyResult:
+    """A copy's problems are the results of the ranks that have an error or sizes to report."""
+    result = merge_results(outcome.problems) if outcome.problems else CopyResult(outcome.id)
+    if result.error is not None:
+        logger.error("copy %d failed: %r", result.id, result.error)
+    return result._replace(seconds=outcome.seconds)

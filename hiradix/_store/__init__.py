@@ -1,1 +1,0 @@
-"""Where pages live: device backends, the translation, and offsets in the host arena."""

@@ -1,0 +1,1 @@
+"""The host's end of a copy: pinned memory, and what the machine can give."""

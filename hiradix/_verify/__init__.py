@@ -1,1 +1,0 @@
-"""The canary, and the full check of the planner's records."""

@@ -1,0 +1,1 @@
+"""Reads trace files, and turns their records into requests."""
