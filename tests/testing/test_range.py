@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 import torch
 
-from hiradix._format import PageFormat
+from hiradix._base.plans.host_pages import PageFormat
+from hiradix._runtime.ranks import Agreement
 from hiradix._transfer.codec import pack
-from hiradix._transfer.ranks import Agreement
 from hiradix.testing import LAYOUTS, BrokenPromise, Machine, Setup
 from hiradix.testing import _oracle as oracle
 from hiradix.testing._setups import OWNERS
@@ -35,14 +35,14 @@ def plans(monkeypatch):
 
 @every_owner
 def test_a_copy_ends_only_once_it_has_on_both_ranks(owner):
-    threads = threading.active_count()
+    threads = set(threading.enumerate())
     with Machine(setup(owner, ranks=2)) as machine:
         machine.serve(grow=33)
         for rank, ended in ((2, False), (1, True)):
             machine.let_run(copies=8, rank=rank)
             machine.poll()
             assert bool(machine._driver.cache.stats().backups) == ended
-    assert threading.active_count() == threads
+    assert set(threading.enumerate()) <= threads
 
 
 @pytest.mark.parametrize("owner", ["own", "engine"])
