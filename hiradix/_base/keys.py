@@ -71,13 +71,14 @@ class Namespace:
             raise InvalidArgumentError("media must be a sequence of Media objects")
         object.__setattr__(self, "media", tuple(sorted(self.media, key=lambda m: m.position)))
 
-    def _covers(self, root: tuple[Any, ...]) -> bool:
-        """Whether a key's root has our salt and our adapter, where one that is None stands for
-        any. Both together stand only for themselves."""
-        ours = self.salt, self.adapter
-        if ours == (None, None):
-            return root[:2] == ours
-        return all(name in (None, theirs) for name, theirs in zip(ours, root, strict=False))
+
+def covers(namespace: Namespace, root: tuple[Any, ...]) -> bool:
+    """Whether a flush of the namespace reaches the keys with this root. A salt or an adapter of
+    None stands for any, unless both are None."""
+    names = namespace.salt, namespace.adapter
+    if names == (None, None):
+        return root[:2] == names
+    return all(name in (None, theirs) for name, theirs in zip(names, root, strict=False))
 
 
 def narrowed(namespace: Namespace, identity: str | bytes) -> Namespace:

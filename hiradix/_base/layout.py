@@ -9,7 +9,7 @@ from functools import cached_property
 from typing import Any
 
 from hiradix._base.errors import LayoutError
-from hiradix._base.rules import Full, rule_for
+from hiradix._base.geometry import Geometry
 from hiradix._base.units import whole_number
 
 FULL = 0
@@ -214,52 +214,33 @@ class Layout:
         return tuple(sum(map(self.buffer_bytes, c.buffers)) for c in self.components)
 
     def pages_for(self, tokens: int) -> int:
-        return -(-tokens // self.page_size)
+        return self._geometry.pages_for(tokens)
 
     def first_page(self, component: int, position: int) -> int:
         """The first page that the query at `position` reads. A window counts the query."""
-        return self._rules[component].first_page(position)
+        return self._geometry.first_page(component, position)
 
     def first_pages(self, position: int) -> list[int]:
         """`first_page` for each component."""
-        return [rule.first_page(position) for rule in self._rules]
+        return self._geometry.first_pages(position)
 
     @cached_property
-    def _rules(self) -> tuple[Full, ...]:
-        return tuple(
-            rule_for(c.window, self.page_size, chunked=c.chunked, state=c.state)
-            for c in self.components
-        )
-
-    @cached_property
-    def _paged(self) -> range:
-        """The components that have KV for each token: FULL, and the `_windows`."""
-        return range(sum(not c.state for c in self.components))
-
-    @cached_property
-    def _windows(self) -> range:
-        return self._paged[1:]
-
-    @cached_property
-    def _states(self) -> range:
-        return range(len(self._paged), len(self.components))
+    def _geometry(self) -> Geometry:
+        return Geometry(self)
 
     @cached_property
     def _state_buffers(self) -> frozenset[Buffer]:
         return frozenset(b for c in self.components if c.state for b in c.buffers)
 
-    def _pages_in(self, component: int, count: int) -> int:
-        """`count` is in the unit that users size the component by: tokens, or states."""
-        return count if component in self._states else self.pages_for(count)
 
-    def _with_buffers(self, extra: Sequence[Sequence[Buffer]]) -> Layout:
-        """The same bytes as this rank stores them, with `extra[i]` added to component i."""
-        components = []
-        for component, more in zip(self.components, extra, strict=True):
-            size = 1 if component.state else self.context_parallel[0]
-            ours = [replace(b, tokens_per_row=b.tokens_per_row * size) for b in component.buffers]
-            components.append(replace(component, buffers=(*ours, *more)))
-        return Layout(components, self.page_size)
+def with_buffers(layout: Layout, extra: Sequence[Sequence[Buffer]]) -> Layout:
+    """The same bytes as this rank stores them, with `extra[i]` added to component i."""
+    components = []
+    for component, more in zip(layout.components, extra, strict=True):
+        size = 1 if component.state else layout.context_parallel[0]
+        ours = [replace(b, tokens_per_row=b.tokens_per_row * size) for b in component.buffers]
+        components.append(replace(component, buffers=(*ours, *more)))
+    return Layout(components, layout.page_size)
 
 
 def group_by_window(buffers: Iterable[tuple[int | None, Buffer]]) -> list[Component]:

@@ -6,6 +6,7 @@ from bisect import bisect_right
 from collections.abc import Mapping
 
 from hiradix._base.errors import InvalidArgumentError
+from hiradix._base.geometry import Geometry
 from hiradix._base.layout import FULL, Layout
 from hiradix._base.units import format_size, parse_size, whole_number
 
@@ -32,9 +33,10 @@ def pages_for_tokens(
         by_name, most = tokens, 0
     else:
         by_name, most = dict.fromkeys(sized, tokens), whole_number(tokens, "device_tokens", 1)
-    pages = [virtual_pages(layout)] * len(layout._paged)
+    geometry = Geometry(layout)
+    pages = [virtual_pages(layout)] * len(geometry.paged)
     for name, count in by_name.items():
-        if layout.index(name) in layout._states:
+        if layout.index(name) in geometry.states:
             raise InvalidArgumentError(f"{name!r} is recurrent state: size it with device_states")
         pages[layout.index(name)] = layout.pages_for(whole_number(count, "device_tokens", 1))
         most = max(most, count)
@@ -51,7 +53,7 @@ def pages_for_memory(layout: Layout, memory: int | str, states: int | None = Non
 
     def split(full: int) -> list[int]:
         pages = [full]
-        for c in layout._windows:
+        for c in Geometry(layout).windows:
             floor = layout.pages_for((layout.components[c].window or 0) + _SWA_FLOOR)
             pages.append(min(full, max(full // _SWA_SHARE, floor)))
         return pages + _states(layout, full * layout.page_size, states)
@@ -61,20 +63,24 @@ def pages_for_memory(layout: Layout, memory: int | str, states: int | None = Non
 
     budget = parse_size(memory, "device_memory")
     if budget < cost(1):
-        least = f"one page and {split(1)[-1]} states take" if layout._states else "one page takes"
+        least = (
+            f"one page and {split(1)[-1]} states take"
+            if Geometry(layout).states
+            else "one page takes"
+        )
         raise InvalidArgumentError(
             f"device_memory is {format_size(budget)}, but {least} {format_size(cost(1))}"
         )
     pages = split(bisect_right(range(1, _MAX_PAGES), budget, key=cost))
     if not layout.components[FULL].buffers:
         # Beside states alone, any number of these would fit.
-        pages[FULL] = max(pages[FULL] if layout._windows else 0, virtual_pages(layout))
+        pages[FULL] = max(pages[FULL] if Geometry(layout).windows else 0, virtual_pages(layout))
     return pages
 
 
 def _states(layout: Layout, tokens: int, states: int | None) -> list[int]:
     if states is None:
         states = max(_STATE_FLOOR, tokens // _TOKENS_OF_A_STATE)
-    elif not layout._states:
+    elif not Geometry(layout).states:
         raise InvalidArgumentError("device_states was given, but the layout has no recurrent state")
-    return [whole_number(states, "device_states", MIN_STATES)] * len(layout._states)
+    return [whole_number(states, "device_states", MIN_STATES)] * len(Geometry(layout).states)

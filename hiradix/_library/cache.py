@@ -290,7 +290,7 @@ class PrefixCache:
         a component of state, `tokens` counts states.
         """
         index = 0 if component is None else self.layout.index(component)
-        pages = self.layout._pages_in(
+        pages = self._context.geometry.pages_in(
             index, _ALL if tokens is None else whole_number(tokens, "tokens")
         )
         self._context.call_soon(lambda: self._context.polled().owner.evict(index, pages))

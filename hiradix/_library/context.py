@@ -40,6 +40,7 @@ class Context:
 
     def __init__(self, layout: Layout, runtime: Runtime[OwnOwner]) -> None:
         self.layout, self.stats, self.alone = layout, runtime.planner.stats, runtime.alone
+        self.geometry = runtime.planner.geometry
         self.closed = False
         self.flushes = 0
         """How often the user has said that the weights may have changed."""

@@ -7,6 +7,7 @@ from collections.abc import Mapping
 import torch
 
 from hiradix._base.errors import InvalidArgumentError, LayoutError
+from hiradix._base.geometry import Geometry
 from hiradix._base.layout import Layout
 from hiradix._base.sizing import MIN_STATES, pages_for_memory, pages_for_tokens, virtual_pages
 from hiradix._base.units import format_size
@@ -30,7 +31,7 @@ def make_pools(
             raise InvalidArgumentError("pools have their own size, so give no device_states")
         where = None if device is None else resolve_device(device)
         theirs = Pools.adopt(layout, tensors, where, virtual_pages(layout))
-        if any(theirs.pages[c] < MIN_STATES for c in layout._states):
+        if any(theirs.pages[c] < MIN_STATES for c in Geometry(layout).states):
             raise LayoutError(
                 f"a pool of states needs {MIN_STATES} slots after the reserved slot 0"
             )

@@ -50,7 +50,7 @@ class Lease:
     @property
     def next_snapshot(self) -> int | None:
         """End a step at this `length`, and its recurrent state is cached. None without state."""
-        return self._request.next_snapshot(self._context.layout) if self._request.states else None
+        return self._request.next_snapshot(self._context.geometry) if self._request.states else None
 
     @property
     def error(self) -> HiradixError | None:

@@ -8,7 +8,7 @@ from itertools import chain, count
 import numpy as np
 
 from hiradix._base.errors import InvalidArgumentError
-from hiradix._base.layout import Layout
+from hiradix._base.geometry import Geometry
 from hiradix._base.plans.copies import PACKED, PLANES, CopyPlan, CopyResult, Handles, Transfer
 from hiradix._base.stats import Stats, add_at_once
 from hiradix._planner.tree.node import Backup, Copy, Part
@@ -17,13 +17,15 @@ BATCH_BYTES = 64 << 20  # A backup starts at this size, so the link works while 
 
 
 class Ledger:
-    def __init__(self, layout: Layout, stats: Stats, submit: Callable[[CopyPlan], None]) -> None:
+    def __init__(
+        self, geometry: Geometry, stats: Stats, submit: Callable[[CopyPlan], None]
+    ) -> None:
         self.in_flight: dict[int, Copy] = {}
         self.fence = 0
         """The last backup whose source was freed. Every writer of device pages waits for it."""
         self.new_id = count(1).__next__
         self.on_end: list[Callable[[Copy, CopyResult], None]] = []
-        self._page_bytes, self._stats, self._submit = layout.page_bytes, stats, submit
+        self._page_bytes, self._stats, self._submit = geometry.page_bytes, stats, submit
         self._early: dict[int, CopyResult] = {}
         self._staged: Backup | None = None
         self._staged_bytes = 0

@@ -28,11 +28,11 @@ class Holds:
         self.clock = 0
         """Ticks as a hold is taken or released, and for each page that one grows by."""
         self._residency, self._radix = residency, residency.radix
-        self._layout, self._requeue = self._radix.layout, self._radix.order.requeue
+        self._geometry, self._requeue = self._radix.geometry, self._radix.order.requeue
 
     def frame(self, tip: Node, hints: Hints, starts: Sequence[int] = ()) -> Hold:
         """A hold, not yet taken, from `starts` or else on what resuming after `tip` needs."""
-        starts = starts or self._layout.first_pages(tip.end * self._layout.page_size)
+        starts = starts or self._geometry.first_pages(tip.end * self._geometry.page_size)
         for start in starts[1:]:
             self._radix.cut(tip, start)
         return Hold(tip, starts, hints)
@@ -82,11 +82,11 @@ class Holds:
 
     def keep(self, hold: Hold, resumes: Iterable[Resume]) -> None:
         """Raise the worth of the windows that `resumes` need, as far as the hold has come."""
-        layout, cut = self._layout, self._radix.cut
+        geometry, cut = self._geometry, self._radix.cut
         for resume in resumes if hold.hints.keep and hold.tip.end else ():
             end = min(resume.last, hold.tip.end)
-            for c in layout._windows:
-                if (start := layout.first_page(c, resume.first * layout.page_size)) < end:
+            for c in geometry.windows:
+                if (start := geometry.first_page(c, resume.first * geometry.page_size)) < end:
                     cut(hold.tip, start := shared_start(self._radix, hold.tip, c, start))
                     for node in cut(hold.tip, end).ancestry(start):
                         part = node.parts[c]
@@ -120,15 +120,15 @@ class Holds:
     def assign(self, request: Request, slack: int) -> None:
         """Give each part that the request has used to the next of its points, unless the part
         serves a better one."""
-        hold, points, layout = request.hold, request.points, self._layout
+        hold, points, geometry = request.hold, request.points, self._geometry
         for point in points:
-            if layout._windows:  # They have cut the path at each point.
-                firsts = layout.first_pages(max(0, point.page - slack) * layout.page_size)
-                point.reach = min(firsts[c] for c in layout._windows)
+            if geometry.windows:  # They have cut the path at each point.
+                firsts = geometry.first_pages(max(0, point.page - slack) * geometry.page_size)
+                point.reach = min(firsts[c] for c in geometry.windows)
             elif 0 < point.page < hold.tip.end:
                 self._radix.cut(hold.tip, point.page)
         index = len(points) - 1
-        unserved = dict.fromkeys(layout._states, index)
+        unserved = dict.fromkeys(geometry.states, index)
         for node in hold.tip.ancestry() if points and hold.hints.keep else ():
             while index and points[index - 1].page >= node.end:
                 index -= 1

@@ -50,12 +50,12 @@ def check_own_pages(planner: Planner[OwnOwner]) -> None:
         for slots in request.states:
             if request.length and slots.source not in slots.own:
                 part = request.hold.tip.parts[slots.component]
-                held = part.locks and request.length == part.node.end * planner.layout.page_size
+                held = part.locks and request.length == part.node.end * planner.geometry.page_size
                 _require(held and [slots.source] == [*_pages(part)], "a lease lost its state")
     for c in planner.components:
         owned = [_pages(node.parts[c]) for node in nodes]
         for request in running:
-            if c in planner.layout._paged:
+            if c in planner.geometry.paged:
                 owned.append(backend.translate(c, request.pages[request.end : request.ends[c]]))
             owned += [slots.handles() for slots in request.states if slots.component == c]
         withheld = [pages.tables[c] for step in planner.owner.withheld.values() for pages in step]
@@ -66,7 +66,7 @@ def check_own_pages(planner: Planner[OwnOwner]) -> None:
             "device pages are leaked or have two owners in component",
             c,
         )
-        if c not in planner.layout._windows:
+        if c not in planner.geometry.windows:
             continue
         for node in nodes:
             if node.parts[c].device is not None:
@@ -90,7 +90,7 @@ def _check_node(planner: Planner[Owner], node: Node) -> None:
     parent, pages, full = node.parent, node.end - node.start, node.parts[FULL]
     assert parent is not None
     _require(pages > 0 and parent.end == node.start, "a gap in the tree at", node)
-    size = pages * planner.layout.page_size * TOKEN_BYTES
+    size = pages * planner.geometry.page_size * TOKEN_BYTES
     _require(len(node.tokens) == size, "wrong token count at", node)
     for part in node.parts:
         _require(part.device is None or len(part.device) == pages, "wrong device pages at", node)
@@ -107,7 +107,7 @@ def _check_node(planner: Planner[Owner], node: Node) -> None:
             pinned = planner.storage and part.pin in planner.storage.saves.pins
             _require(pinned and part in part.pin.parts and part.host, "a stray pin at", node)
         _require(part.restore is None or part.locks, "a restore's target is unlocked at", node)
-    for c in planner.layout._states:
+    for c in planner.geometry.states:
         _require(pages == 1 or not node.parts[c].resident, "a state spans pages at", node)
     if node.dead:
         return

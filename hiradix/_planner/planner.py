@@ -18,7 +18,8 @@ from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Generic, TypeVar
 
 from hiradix._base.errors import CopyError, HiradixError
-from hiradix._base.keys import Key, Namespace
+from hiradix._base.geometry import Geometry
+from hiradix._base.keys import Key, Namespace, covers
 from hiradix._base.layout import Layout
 from hiradix._base.plans.copies import PLANES, ArenaShape, CopyPlan, CopyResult, Handles
 from hiradix._base.plans.host_pages import ALONE, sharers_of
@@ -58,17 +59,18 @@ class Planner(Generic[AnyOwner]):
     ) -> None:
         """By component, the engine may copy each page as so many equal `members`."""
         self.layout, self.owner, self.stats = layout, owner, stats or Stats()
-        self.components = range(len(layout.components))
+        self.geometry = geometry = Geometry(layout)
+        self.components = range(len(geometry.components))
         # No stream orders a restore after another rank's backup.
         self._confirms_backups = owner.confirms_backups or sharers_of(layout) != ALONE
-        self.radix = Radix(layout)
-        self.ledger = Ledger(layout, self.stats, submit)
+        self.radix = Radix(geometry)
+        self.ledger = Ledger(geometry, self.stats, submit)
         self.packing = Packing(layout, self.stats, members, enabled=pack)
         pools = [owner.capacity(c) for c in self.components]
         self.residency = Residency(self.radix, pools, shape, self.ledger, self.packing, self.stats)
         self.scope, self.holds = self.residency.scope, Holds(self.residency)
-        self.retention = Retention(layout, [pools[c] for c in layout._windows], owner.grid)
-        self.policy = Policy() if eviction == "lru" else Learned(layout, self.residency.turnover)
+        self.retention = Retention(geometry, [pools[c] for c in geometry.windows], owner.grid)
+        self.policy = Policy() if eviction == "lru" else Learned(geometry, self.residency.turnover)
         self.radix.order.score_by(self.policy)
         owner.attach(self.residency, self.holds, self.retention)
         self.storage: StorageTier | None = None
@@ -84,11 +86,11 @@ class Planner(Generic[AnyOwner]):
     def longest_hit(self, key: Key) -> int:
         """It stops short of the last token, which must be computed to give logits. A key that
         looks ahead has no position for that token."""
-        return max(len(key.tokens) - (not key.lookahead), 0) // self.layout.page_size
+        return max(len(key.tokens) - (not key.lookahead), 0) // self.geometry.page_size
 
     def match(self, key: Key, tokens: int | None = None) -> Lookup:
         """The hit within `tokens`, for a new `Request`. It lasts until something is evicted."""
-        limit = self.longest_hit(key) if tokens is None else tokens // self.layout.page_size
+        limit = self.longest_hit(key) if tokens is None else tokens // self.geometry.page_size
         return self.radix.lookup(key, limit)
 
     @operation
@@ -104,7 +106,7 @@ class Planner(Generic[AnyOwner]):
         found = request.found
         if not (self._confirms_backups and found.hit > request.end and self.ledger.in_flight):
             return False
-        firsts = self.layout.first_pages(found.hit * self.layout.page_size)
+        firsts = self.geometry.first_pages(found.hit * self.geometry.page_size)
         return any(
             part.device is None
             for node in found.path
@@ -119,7 +121,7 @@ class Planner(Generic[AnyOwner]):
             self._move(request, self._frame(request, request.hold.tip, request.end))
             if request.found.hit > request.end:
                 # It will not resume here, and a small pool has no room for two windows.
-                self.slide(request, request.found.hit * self.layout.page_size)
+                self.slide(request, request.found.hit * self.geometry.page_size)
         else:
             request.holders += 1
 
@@ -170,12 +172,12 @@ class Planner(Generic[AnyOwner]):
             resumes = self.retention.for_prompt(tokens, found)
         if met > found.seen:
             resumes.append(Resume(met, met))
-        if tokens // self.layout.page_size > longest:
+        if tokens // self.geometry.page_size > longest:
             resumes.append(Resume(longest, longest))
         request.resumes, request.found = resumes, found._replace(path=[])
         self.holds.keep(request.hold, [r for r in resumes if r.last >= found.hit])
         if not again and request.end == found.hit > 0:
-            for c in self.layout._states:
+            for c in self.geometry.states:
                 self._review(request, request.hold.tip.parts[c])
         self.owner.admitted(request)
 
@@ -203,9 +205,9 @@ class Planner(Generic[AnyOwner]):
         self.owner.take(hold, request.key, pages)
         request.end = end = hold.tip.end
         self.holds.keep(hold, [r for r in request.resumes if r.last > pages.start])
-        if end < request.prompt_tokens // self.layout.page_size:
+        if end < request.prompt_tokens // self.geometry.page_size:
             self.holds.keep(hold, [Resume(end, end, worth=CHECKPOINT)])
-        elif self.storage and pages.start < request.prompt_tokens // self.layout.page_size:
+        elif self.storage and pages.start < request.prompt_tokens // self.geometry.page_size:
             self.storage.saves.offer(request, request.resumes)
         self.owner.published(request, pages)
 
@@ -233,7 +235,7 @@ class Planner(Generic[AnyOwner]):
 
         The forward that reads them last is queued.
         """
-        self.holds.slide(request.hold, self.layout.first_pages(position))
+        self.holds.slide(request.hold, self.geometry.first_pages(position))
 
     @operation
     def finish(self, request: Request) -> None:
@@ -302,18 +304,18 @@ class Planner(Generic[AnyOwner]):
         if self.storage:
             self.storage.flush(namespace)
         for label, root in list(self.radix.roots.items()):
-            if not namespace or namespace._covers(label):
+            if not namespace or covers(namespace, label):
                 self.residency.discard(root)
 
     def capacity(self) -> Capacity:
         arena, evictable = self.residency.arena, self.radix.order.host.weight
         host = Usage(arena.capacity * PLANES, arena.free * PLANES, evictable * PLANES)
-        paged, states = map(self.owner.usage, (self.layout._paged, self.layout._states))
+        paged, states = map(self.owner.usage, (self.geometry.paged, self.geometry.states))
         pending = self.storage.pending if self.storage else 0
         return Capacity(paged, host, len(self.ledger.in_flight), states, pending)
 
     def _review(self, request: Request, newest: Part) -> None:
-        prompt = request.prompt_tokens // self.layout.page_size
+        prompt = request.prompt_tokens // self.geometry.page_size
         self.holds.keep_states(request.hold, review(newest, request.snapshots, prompt))
 
     def _frame(self, request: Request, below: Node, end: int) -> Hold:
@@ -350,14 +352,14 @@ class Planner(Generic[AnyOwner]):
                 self.holds.release(copy.hold)
 
     def _count(self, request: Request, found: Lookup) -> None:
-        size, windows, fetched = self.layout.page_size, found.hit, 0
+        size, windows, fetched = self.geometry.page_size, found.hit, 0
         tokens = request.prompt_tokens + request.key.lookahead
         for node in request.hold.tip.ancestry() if self.storage else ():
             if node.fetched:
                 node.fetched = False
                 fetched += max(0, min(node.end, found.hit) - max(node.start, found.device_hit))
         request.fetched = fetched
-        if self.layout._states and found.path:  # How far it would have come without them.
+        if self.geometry.states and found.path:  # How far it would have come without them.
             path, end = found.path[-1].ancestry(), min(found.stored, found.path[-1].end)
             windows = max(windows, self.radix.resumable(path, end, states=False))
         add_at_once(

@@ -202,9 +202,9 @@ class Residency:
 
     def size_to_resume(self, pages: int) -> int:
         """What a prefix with its last windows and states takes of a plane."""
-        layout = self.radix.layout
-        tokens = pages * layout.page_size
-        rules = zip(layout._rules, self.packing.strides, strict=True)
+        geometry = self.radix.geometry
+        tokens = pages * geometry.page_size
+        rules = zip(geometry.rules, self.packing.strides, strict=True)
         return sum(rule.step_pages(tokens, tokens) * stride for rule, stride in rules)
 
     def longest_on_host(self) -> int:

@@ -19,7 +19,7 @@ from numpy.typing import NDArray
 
 from hiradix._base.errors import Violation
 from hiradix._base.keys import Key
-from hiradix._base.layout import Buffer, Layout
+from hiradix._base.layout import Buffer, Layout, with_buffers
 from hiradix._base.plans.copies import Handles
 from hiradix._planner.tree.node import Node
 from hiradix._runtime.ranks import Outcome
@@ -51,7 +51,7 @@ def with_tags(layout: Layout) -> Layout:
         tags.append(
             [Buffer(layer, c.name, shape, "int64", tokens, sharded=True)] if c.buffers else []
         )
-    return layout._with_buffers(tags)
+    return with_buffers(layout, tags)
 
 
 class Span(NamedTuple):

@@ -20,6 +20,7 @@ from hiradix._base.errors import (
     StorageError,
     Violation,
 )
+from hiradix._base.geometry import Geometry
 from hiradix._base.layout import Layout
 from hiradix._base.plans.copies import PLANES, ArenaShape, CopyResult, Direction, merge_results
 from hiradix._base.plans.host_pages import ALONE, arena_shape, sharers_of
@@ -256,7 +257,7 @@ class Runtime(Generic[AnyOwner]):
             "eviction": self._eviction,
             "page_size": layout.page_size,
             "the components and their windows": {c.name: c.window for c in layout.components},
-            "the reuse rules": [type(rule).__name__ for rule in layout._rules],
+            "the reuse rules": [type(rule).__name__ for rule in Geometry(layout).rules],
             "the bytes of a page of each component": layout.page_bytes,
             "the pages of each device pool": list(self.pools.pages),
             "the bytes of the host tier": self._shape.total_bytes,

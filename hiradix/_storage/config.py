@@ -11,6 +11,7 @@ from typing import TypeVar
 from urllib.parse import parse_qsl, unquote, urlsplit
 
 from hiradix._base.errors import InvalidArgumentError, StorageError, UnsupportedError
+from hiradix._base.geometry import Geometry
 from hiradix._base.layout import Layout
 from hiradix._base.plans.objects import span_pages
 from hiradix._base.units import parse_size
@@ -144,7 +145,7 @@ class Storage:
         return Workers()
 
     def _span_pages(self, layout: Layout) -> int:
-        return span_pages(layout)
+        return span_pages(Geometry(layout))
 
     def _check_url(self) -> None:
         if self._scheme not in _SCHEMES:

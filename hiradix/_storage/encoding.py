@@ -12,6 +12,7 @@ import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
+from hiradix._base.geometry import Geometry
 from hiradix._base.layout import Layout
 from hiradix._base.plans.codes import BLOCK_BYTES, GROUP_BYTES, longest_packed
 from hiradix._base.plans.copies import ALIGN, PACKED, PLANES, Extent, round_up
@@ -47,7 +48,7 @@ class Shard(NamedTuple):
 def fingerprint(model: str, layout: Layout, shard: Shard, *, pack: bool) -> bytes:
     """All that an object's bytes depend on besides its tokens."""
     sharers = sharers_of(layout).ranks
-    differs = layout._states or any(buffer.sharded for buffer in layout.buffers)
+    differs = Geometry(layout).states or any(buffer.sharded for buffer in layout.buffers)
     run = sharers if differs else max(sharers, shard.identical)
     components = [
         [

@@ -38,7 +38,7 @@ class OwnDriver(Driver[OwnOwner]):
         while (start := request.length) < len(prompt):
             end = start + self._chunk
             if request.states:
-                end = min(end, request.next_snapshot(self._layout))
+                end = min(end, request.next_snapshot(self.planner.geometry))
             self._step(request, prompt[start:end])
 
     def _generate(self, request: LeasedRequest, answer: Tokens) -> None:

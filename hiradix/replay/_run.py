@@ -8,6 +8,7 @@ from dataclasses import KW_ONLY, dataclass, field
 from typing import Any
 
 from hiradix._base.errors import InvalidArgumentError, NeverFitsError
+from hiradix._base.geometry import Geometry
 from hiradix._base.keys import Key, Namespace, Tokens, TokensLike, as_tokens
 from hiradix._base.layout import FULL, Layout
 from hiradix._base.plans.host_pages import PageFormat, require_host_page
@@ -207,7 +208,7 @@ class Replayer:
                 for component, pages in zip(layout.components, setting._pages, strict=True)
                 if component.buffers and not component.state
             },
-            "device_states": setting._pages[-1] if layout._states else 0,
+            "device_states": setting._pages[-1] if Geometry(layout).states else 0,
             "device_bytes": setting.device_bytes,
             "host_bytes": setting._host_bytes,
             "packed": setting.pack,

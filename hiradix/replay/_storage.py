@@ -48,7 +48,7 @@ class StorageLink:
 
     def __init__(self, planner: Planner[Owner], store: SizeStore, least_tokens: int) -> None:
         self._plans: list[StoragePlan] = []
-        planner.attach_storage(self._plans.append, span_pages(planner.layout), least_tokens)
+        planner.attach_storage(self._plans.append, span_pages(planner.geometry), least_tokens)
         assert planner.storage is not None
         self.tier, self._store, self._strides = planner.storage, store, planner.packing.strides
 

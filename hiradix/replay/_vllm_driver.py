@@ -7,6 +7,7 @@ from functools import partial
 
 import numpy as np
 
+from hiradix._base.geometry import Geometry
 from hiradix._base.keys import Key, Tokens
 from hiradix._base.layout import FULL, Layout
 from hiradix._base.plans.copies import Handles
@@ -26,7 +27,7 @@ class VllmDriver(Driver[HostOnlyOwner]):
         self._loans: Loans[Sequence[int]] = Loans(self.planner, device.pages)
         # States can be saved only where a step ends on a page.
         whole_pages = max(1, chunk // layout.page_size) * layout.page_size
-        self._layout, self._chunk = layout, whole_pages if layout._states else chunk
+        self._layout, self._chunk = layout, whole_pages if Geometry(layout).states else chunk
 
     def flush(self) -> None:
         self._device.flush()
@@ -90,7 +91,7 @@ class VllmDriver(Driver[HostOnlyOwner]):
         planner, page = self.planner, end // self._layout.page_size
         if pages := planner.owner.computed(request, page, partial(self._tables, start)):
             planner.publish(request, pages)
-        for component in self._layout._states if state else ():
+        for component in self.planner.geometry.states if state else ():
             planner.snapshot(request, page, component, np.ones(1, np.int32))
 
     def _tables(self, position: int, start: int, end: int) -> list[Handles]:

@@ -9,6 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from hiradix._base.errors import NeverFitsError
+from hiradix._base.geometry import Geometry
 from hiradix._base.layout import FULL, Layout
 from hiradix._base.plans.copies import Handles
 from hiradix._planner.owners.loans import COLD_SHARE
@@ -124,7 +125,7 @@ class VllmPool:
 
     def _peak(self, start: int, end: int) -> list[int]:
         """A step reads one state and writes another."""
-        pairs = zip(self._layout.components, self._layout._rules, strict=True)
+        pairs = zip(self._layout.components, Geometry(self._layout).rules, strict=True)
         return [2 if c.state else rule.peak_pages(start, end, self._chunk) for c, rule in pairs]
 
     def _cost(self, pages: Iterable[int]) -> int:

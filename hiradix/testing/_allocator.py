@@ -20,7 +20,7 @@ class ServerPages:
 
     def __init__(self, beds: Sequence[Testbed]) -> None:
         self._beds, self._sizes = beds, beds[0].setup.pages
-        self._windows = beds[0].setup.layout._windows
+        self._windows = beds[0].setup.geometry.windows
         self.unused = [list(range(1, size + 1)) for size in self._sizes]
         self._users: list[Counter[int]] = [Counter() for _ in self._sizes]
         self.translation = np.zeros((len(self._sizes), self._sizes[0] + 1), np.int64)

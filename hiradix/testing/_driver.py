@@ -59,6 +59,7 @@ class Driver(ABC, Generic[C, F]):
         self.beds, self.bed, self._ranks = beds, beds[0], ranks
         self.setup = setup = self.bed.setup
         self.layout, self.size = setup.layout, setup.layout.page_size
+        self.geometry = setup.geometry
         self.components = setup.layout.components
         self.tape = Tape(setup, self.bed.rank)
         self.clients: list[C] = []

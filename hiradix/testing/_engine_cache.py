@@ -66,6 +66,7 @@ class EngineCache(Internals):
     ) -> None:
         setup, self._bed = bed.setup, bed
         self._layout, self._size = setup.layout, setup.layout.page_size
+        self._geometry = setup.geometry
         self._pages = EnginePages(allocator, len(setup.pages), torch.device("cpu"))
         bed.pages_of = self._resolve
         # Half of the setups have a limit on a prefill chunk.
@@ -132,7 +133,7 @@ class EngineCache(Internals):
     def sources(self, place: Place) -> list[int]:
         """The slots of the locked hit's states, which its first forward copies."""
         parts = place.request.hold.tip.parts
-        handles = [(c, parts[c].device) for c in self._layout._states if place.published]
+        handles = [(c, parts[c].device) for c in self._geometry.states if place.published]
         return [int(self._resolve(c, cast(Handles, handle))[0]) for c, handle in handles]
 
     def evict(self, tokens: Sequence[int]) -> None:
@@ -150,7 +151,7 @@ class EngineCache(Internals):
 
     def state_waiter(self, places: Sequence[Place]) -> Callable[[], None]:
         """Orders a forward after the copies of the states that these requests start from."""
-        parts = [place.request.hold.tip.parts[c] for place in places for c in self._layout._states]
+        parts = [place.request.hold.tip.parts[c] for place in places for c in self._geometry.states]
         restore = max((part.restore.id for part in parts if part.restore), default=0)
         return lambda: self._runtime.executor.wait(restore, 0)
 
@@ -160,7 +161,7 @@ class EngineCache(Internals):
         if canary is None or not place.held or place.error is not None:
             return
         self.restore_waiter()(None)
-        for c, first in enumerate(hold.starts[: None if resuming else len(self._layout._paged)]):
+        for c, first in enumerate(hold.starts[: None if resuming else len(self._geometry.paged)]):
             middle = max(first, request.checked)
             for read_bytes, start, end in ((False, first, middle), (True, middle, hold.tip.end)):
                 if start < end:
@@ -192,7 +193,7 @@ class EngineCache(Internals):
     def snapshot(self, place: Place, tokens: int, slots: Sequence[int]) -> None:
         """Hand over the states after `tokens`. A slot that the tree does not want is freed."""
         page, canary = tokens // self._size, self._runtime.canary
-        for c, slot in zip(self._layout._states, slots, strict=True):
+        for c, slot in zip(self._geometry.states, slots, strict=True):
             if canary is not None:
                 canary.seal(c, place.request.key, page - 1, self._bed.upload(np.array([slot])))
             handle = self._pages.adopt(c, torch.tensor([slot], device="cpu"))

@@ -55,7 +55,7 @@ class EngineDriver(Driver[RowClient, TableForward[RowClient]]):
         self.internals = self.cache = EngineCache(
             self.bed, self._pages, ranks.groups[self.bed.rank], self.tape.path
         )
-        self._swa, self._states = self.layout._windows, self.layout._states
+        self._swa, self._states = self.geometry.windows, self.geometry.states
         self._units = [1 if component.state else self.size for component in self.components]
         """What a page counts for in a capacity or an eviction."""
 
@@ -257,7 +257,7 @@ class EngineDriver(Driver[RowClient, TableForward[RowClient]]):
     def _publish(self, client: RowClient) -> None:
         start, end = client.place.published, len(client.tokens) // self.size
         if end > start:
-            tables = self._pages.translation[: len(self.layout._paged), client.row[start:end]]
+            tables = self._pages.translation[: len(self.geometry.paged), client.row[start:end]]
             own = [pages[pages > 0] for pages in tables]
             if (shared := self.cache.publish(client.place, client.tokens, own)) is not None:
                 client.row[start:end] = shared

@@ -125,7 +125,7 @@ def bad_steps(driver: OwnDriver) -> Iterator[BadCall]:
                 len(new) > 1 and client in driver.clients
                 for client, new in zip(forward.clients, forward.news, strict=True)
             ]
-            if driver.layout._states and any(partly):
+            if driver.geometry.states and any(partly):
                 ones = [1] * len(partly)
                 yield "a rollback that is not rewound", invalid, partial(step.commit, ones)
 

@@ -140,7 +140,7 @@ class Harness:
     def _admit(self, tokens: list[int], namespace: Namespace, chunk: int) -> Client | None:
         if len(self._driver.clients) == MAX_CLIENTS:
             self._release(self._driver.clients[0])
-        most = min(self.setup.pages[c] for c in self.setup.layout._paged) * self._driver.size
+        most = min(self.setup.pages[c] for c in self.setup.geometry.paged) * self._driver.size
         hints = pick(_HINTS, chunk)[0]
         arrival = Arrival(tokens, namespace, chunk % (most + 1) or None, hints, name=object())
         if self.setup.owner == "own" and chunk % 13 == 12:
@@ -224,7 +224,7 @@ class Harness:
                     "cancel": driver.cancel,
                     "write": Forward.run,
                 }
-                states = name == "write" and which % 2 and self.setup.layout._states
+                states = name == "write" and which % 2 and self.setup.geometry.states
                 function = Step.write_states if states else getattr(Step, name)
                 return Target(function, partial(moves[name], step), step)
             return None

@@ -130,7 +130,7 @@ class HostOnlyCache(Internals):
         """
         request, owner = ticket.request, self._planner.owner
         exact = 0 < reached <= len(known) and not reached % self._size
-        states = self._setup.layout._states if exact else ()
+        states = self._setup.geometry.states if exact else ()
         if last or states or reached >= owner.due(request):
             request.key.extend(known[len(request.key.tokens) :])
             end = min(reached, len(known)) // self._size

@@ -119,7 +119,7 @@ class HostOnlyDriver(Driver[BlockClient, TableForward[BlockClient]]):
             pairs = zip(forward.clients, accepted, strict=True)
             accepted = [max(count, len(c.prompt) - len(c.tokens), 1) for c, count in pairs]
         self._keep(forward, accepted)
-        for client in forward.clients if self.layout._states else ():
+        for client in forward.clients if self.geometry.states else ():
             self._move_states(forward, client)
         self.cache.send()
         return ()
@@ -214,7 +214,7 @@ class HostOnlyDriver(Driver[BlockClient, TableForward[BlockClient]]):
     def _move_states(self, forward: TableForward[BlockClient], client: BlockClient) -> None:
         """Keep only the slots with the state after the accepted tokens."""
         last, slots = (len(client.tokens) - 1) // self.size, []
-        for c in self.layout._states:
+        for c in self.geometry.states:
             table = client.ticket.tables[c]
             self._pages.give(c, table[:last] + table[last + 1 :])
             slots.append(table[last])
@@ -224,7 +224,7 @@ class HostOnlyDriver(Driver[BlockClient, TableForward[BlockClient]]):
     def _require_saved(self, client: BlockClient, reached: int, free: int) -> None:
         """A host with `free` bytes to spare takes the new whole pages of a prompt at once."""
         end = min(reached, len(client.prompt)) // self.size
-        if self.layout._states and end * self.size < reached:
+        if self.geometry.states and end * self.size < reached:
             return  # The step leaves no state there.
         ample = free >= 2 * (end + self.setup.chunks) * self._page_bytes
         if ample and client.ticket.saving and end * self.size > len(client.tokens):

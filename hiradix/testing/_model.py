@@ -178,7 +178,7 @@ class Forward(ABC, Generic[C]):
     def _on(self, bed: Testbed, buffer: Buffer, rows: Array) -> Array:
         """The rows as this rank has them. Unless it is identical, the second has other bits."""
         alike = self._setup.identical and not (
-            buffer.sharded or buffer in self.layout._state_buffers
+            buffer.sharded or any(c.state and buffer in c.buffers for c in self.layout.components)
         )
         return rows if alike or not bed.rank else rows ^ np.uint8(_OTHER_RANK)
 
@@ -309,7 +309,7 @@ class TableForward(Forward[C]):
         """Write its state after `length` tokens to a slot of each state component."""
         row = self.clients.index(client)
         lengths = [length if other is client else 1 for other in self.clients]
-        for c, slot in zip(self.layout._states, slots, strict=True):
+        for c, slot in zip(self._setup.geometry.states, slots, strict=True):
             for buffer in self.layout.components[c].buffers:
                 state = self._states(buffer, lengths, len(lengths))[row : row + 1]
                 for bed in self._beds:
@@ -321,7 +321,7 @@ class TableForward(Forward[C]):
 
     def _read_states(self) -> None:
         self.wait_for_states()
-        for c in self.layout._states:
+        for c in self._setup.geometry.states:
             buffers = list((component := self.layout.components[c]).buffers)
             for bed in self._beds:
                 judge = partial(self._judge(bed, component, buffers), self.tables[c])

@@ -50,7 +50,7 @@ class OwnDriver(Driver[LeaseClient, StepForward]):
 
     def __init__(self, beds: Sequence[Testbed], ranks: Ranks) -> None:
         super().__init__(beds, ranks)
-        setup, paged = self.setup, self.layout._paged
+        setup, paged = self.setup, self.geometry.paged
         self._pools = {self.components[c]: setup.pages[c] for c in paged}
         tokens = {component.name: pages * self.size for component, pages in self._pools.items()}
         group, pipeline = ranks.groups[self.bed.rank], None
@@ -62,7 +62,7 @@ class OwnDriver(Driver[LeaseClient, StepForward]):
             self.layout,
             device=setup.device,
             device_tokens=None if setup.adopt else tokens,
-            device_states=setup.pages[-1] if self.layout._states and not setup.adopt else None,
+            device_states=setup.pages[-1] if self.geometry.states and not setup.adopt else None,
             pools=self.bed.interleaved_tensors() if setup.adopt else None,
             host_memory=setup.host_bytes,
             storage=self.bed.storage(),
@@ -193,7 +193,7 @@ class OwnDriver(Driver[LeaseClient, StepForward]):
         self._require_foreseen(fit, lease)
         starts = range(match.hit, len(prompt), step)
         fits = self._fit([(start, min(start + step, len(prompt))) for start in starts])
-        if fits and self.layout._states and isinstance(lease, NeverFitsError):
+        if fits and self.geometry.states and isinstance(lease, NeverFitsError):
             # A step may also start at a snapshot, and so anywhere.
             starts = range(match.hit, len(prompt))
             fits = self._fit([(start, min(start + step, len(prompt))) for start in starts])
@@ -302,11 +302,11 @@ class OwnDriver(Driver[LeaseClient, StepForward]):
             require_equal(
                 client.lease.length, length := len(client.tokens), "step", "a lease's length"
             )
-            if self.layout._states and length > start and not length % self.size:
+            if self.geometry.states and length > start and not length % self.size:
                 client.boundary = length
                 if length <= len(client.prompt) and spare_slots >= len(forward.clients):
                     self._require_hit(client, length, self.cache.match)
-        if not self.layout._states:
+        if not self.geometry.states:
             self._require_shared(forward, self.cache.match)
         if self.setup.verify != "off" and self.on_any_rank(self.failure_unseen()):
             return self.findings(self.cache.verdict)
@@ -321,7 +321,7 @@ class OwnDriver(Driver[LeaseClient, StepForward]):
         self.last_released = client
         # Nothing but an answer's window can have left the device before its last state came.
         ended = not any(client in forward.clients for forward in self.open)
-        if ended and client.boundary > len(client.prompt) and not self.layout._windows:
+        if ended and client.boundary > len(client.prompt) and not self.geometry.windows:
             self._require_hit(client, client.boundary, self.cache.match)
         self.note_release(client)
 
@@ -365,7 +365,9 @@ class OwnDriver(Driver[LeaseClient, StepForward]):
             require_equal(client.lease.length, len(client.tokens), "step", "a lease's length")
             stop = client.next_snapshot
             ahead = stop is not None and stop > len(client.tokens) and not stop % self.size
-            require(ahead if self.layout._states else stop is None, "step", f"a snapshot at {stop}")
+            require(
+                ahead if self.geometry.states else stop is None, "step", f"a snapshot at {stop}"
+            )
         super().audit()
 
     def _free_pages(self, component: int) -> Iterable[int]:

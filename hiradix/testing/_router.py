@@ -45,7 +45,7 @@ class Router:
         require_equal(self._pages, expected, "events", "the pages that a router knows of")
 
     def _hashes(self, root: Hashable, node: Node, prior: str | None) -> list[str]:
-        tokens, width, hashes = node.tokens, 8 * self._radix.layout.page_size, []
+        tokens, width, hashes = node.tokens, 8 * self._radix.geometry.page_size, []
         for at in range(0, len(tokens), width):
             hashes.append(prior := str(hash((prior or repr(root), tokens[at : at + width]))))
         return hashes

@@ -4,10 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, fields, replace
+from functools import cached_property
 from random import Random
 from typing import Literal, get_args
 
 from hiradix._base.errors import InvalidArgumentError
+from hiradix._base.geometry import Geometry
 from hiradix._base.layout import Buffer, Component, Layout, group_by_window
 from hiradix._base.plans.copies import PLANES
 from hiradix._base.plans.host_pages import ALONE, PageFormat, Sharers, shared
@@ -139,12 +141,16 @@ class Setup:
     eager: bool = False
     queues: bool = False
 
+    @cached_property
+    def geometry(self) -> Geometry:
+        return Geometry(self.layout)
+
     def __post_init__(self) -> None:
         _require_layout(self.layout)
         object.__setattr__(self, "device", str(resolve_device(self.device)))
         if len(self.pages) != (count := len(self.layout.components)):
             raise InvalidArgumentError(f"pages must have a count for each of {count} components")
-        if self.owner == "own" and len({self.pages[c] for c in self.layout._states}) > 1:
+        if self.owner == "own" and len({self.pages[c] for c in self.geometry.states}) > 1:
             raise InvalidArgumentError("under the owner 'own' all states have one count of slots")
         if self.owner not in OWNERS:
             raise InvalidArgumentError(f"owner must be one of {OWNERS}, got {self.owner!r}")
@@ -205,8 +211,8 @@ class Setup:
         full = random.randint(2 * unit, 4 * unit + 12)
         swa = [random.randint(w + 2, max(3 * w + 6, full)) for w in windows]
         pages = (full * random.choice((1, 1, 1, 1, 1, 3)), *swa)  # Some have room for long answers.
-        if layout._states:  # From room for one lease to room for many snapshots.
-            pages += (random.choice((4, 5, 7, 9, 12, 14, 18, 30)),) * len(layout._states)
+        if states := Geometry(layout).states:  # From room for one lease to room for many snapshots.
+            pages += (random.choice((4, 5, 7, 9, 12, 14, 18, 30)),) * len(states)
         owner = owner or random.choice(OWNERS)
         faults = random.random() > 0.6
         # Damage needs the canary, so it is on more often where faults strike.

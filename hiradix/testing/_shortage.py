@@ -20,9 +20,9 @@ class Shortage:
     def __init__(
         self, setup: Setup, internals: OwnInternals, running: Sequence[LeaseClient]
     ) -> None:
-        self._layout, self._size = setup.layout, setup.layout.page_size
+        self._geometry, self._size = setup.geometry, setup.layout.page_size
         self._components = setup.layout.components
-        self._pools = setup.pages[: len(setup.layout._paged)]
+        self._pools = setup.pages[: len(setup.geometry.paged)]
         self._internals = internals
         self._tables = {
             client: tables for client in running if (tables := internals.tables(client.lease))
@@ -42,7 +42,7 @@ class Shortage:
                 # Whoever shares its window may stay behind, so here that counts whole.
                 pages = self._most(c, hit, tokens, chunk) + sum(owed.values())
             short |= pages * size > usage.available
-        for c, usage in zip(self._layout._states, capacity.states.values(), strict=True):
+        for c, usage in zip(self._geometry.states, capacity.states.values(), strict=True):
             short |= _LEASE_SLOTS + len(shared[c].replace(oracle.HELD, "")) > usage.available
         require(short, "refusal", "a request was refused although every pool has room")
 
@@ -66,7 +66,7 @@ class Shortage:
             owed, used = self._owed(c), self._internals.pinned(c)
             used.update(page for client in self._tables for page in self._needed(client, c))
             new = {
-                client: max(0, self._layout.pages_for(end) - len(self._tables[client][c]))
+                client: max(0, self._geometry.pages_for(end) - len(self._tables[client][c]))
                 for client, end in ends.items()
             }
             beyond = sum(max(0, pages - owed.get(client, 0)) for client, pages in new.items())
@@ -83,7 +83,7 @@ class Shortage:
         owed, holders = {}, self._internals.holders(component)
         for client, tables in self._tables.items():
             end = len(client.prompt)
-            if (rest := self._layout.pages_for(end) - len(tables[component])) > 0:
+            if (rest := self._geometry.pages_for(end) - len(tables[component])) > 0:
                 own = sum(holders[page] < 2 for page in self._needed(client, component))
                 most = self._most(component, len(client.tokens), end, client.chunk)
                 owed[client] = max(0, min(rest, most - own))
@@ -92,6 +92,6 @@ class Shortage:
     def _most(self, component: int, start: int, end: int, chunk: int) -> int:
         """The pages that a prefill may hold at once, wherever its steps begin."""
         rule = self._components[component]
-        widest = self._layout.pages_for((rule.window or end) + chunk - 2) + 1
+        widest = self._geometry.pages_for((rule.window or end) + chunk - 2) + 1
         whole = oracle.pages_touched(rule, self._size, start, end)
         return min(widest, whole, self._pools[component])

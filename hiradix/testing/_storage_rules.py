@@ -137,7 +137,7 @@ class StorageRules(Harness):
             before.storage_drops,
             before.failed_copies,
         )
-        if not fault and roomy and sound and had == pages * size and not self.setup.layout._states:
+        if not fault and roomy and sound and had == pages * size and not self.setup.geometry.states:
             least = had - (driver.internals.slack + self.setup.bigrams) * size
             require(hit >= least, "hit", f"storage gave back {hit} of {had} tokens")
         self._serve(self._admit(tokens, Namespace(), size), 0, 0, **options)

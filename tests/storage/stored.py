@@ -7,6 +7,7 @@ from pathlib import Path
 from support import assert_idle, prompt, serve, small_cache
 
 from hiradix import Storage
+from hiradix._base.geometry import Geometry
 from hiradix._base.keys import Key, as_tokens
 from hiradix._base.plans.objects import Chain, span_pages
 from hiradix._storage.encoding import name_of
@@ -51,7 +52,8 @@ def names(cache, tokens, component, end=None):
     runtime = cache._context.runtime
     layout = runtime.pools.layout
     pages = (end or len(tokens) - 1) // layout.page_size
-    objects = Chain(Key(as_tokens(tokens)), layout, span_pages(layout), pages).objects(pages)
+    geometry = Geometry(layout)
+    objects = Chain(Key(as_tokens(tokens)), geometry, span_pages(geometry), pages).objects(pages)
     return [name_of(runtime.storage._fingerprint, o) for o in objects if o.component == component]
 
 

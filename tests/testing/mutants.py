@@ -67,7 +67,7 @@ MUTANTS = {
             "_library.context:Context.fork", "self.requests.planner.ledger.fence", "0"
         ),
         "flush_spares_its_namespace": Mutant(
-            "_planner.planner:Planner.flush", "or namespace._covers(label)", ""
+            "_planner.planner:Planner.flush", "or covers(namespace, label)", ""
         ),
         "step_said_to_fit": Mutant(
             "_planner.frontends.own.admission:Admission.for_step", "[1])", "[1][:0])"
@@ -237,7 +237,7 @@ MUTANTS = {
         "source_unlocked_before_it_is_copied": Mutant(
             "_planner.planner:Planner.admit",
             "self.owner.admitted(request)",
-            "self.slide(request, request.end * self.layout.page_size + 1)",
+            "self.slide(request, request.end * self.geometry.page_size + 1)",
             "engine",
             "state",
         ),

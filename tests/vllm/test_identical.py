@@ -9,7 +9,7 @@ from scheduled import BLOCK, Engine, configure, layer, recurrent, traffic
 from support import prompt
 
 from hiradix._base.plans.host_pages import PageFormat, Sharers
-from hiradix.integrations.vllm._geometry import Geometry
+from hiradix.integrations.vllm._block_map import BlockMap
 from hiradix.integrations.vllm._groups import groups_of
 
 A, BUDGET = prompt(1, 300), 2 << 20
@@ -67,5 +67,5 @@ def test_the_bound_on_a_stages_page_has_room_for_every_ranks_tag_and_state(ranks
         group._replace(largest=(sum(one.block_bytes for one in group.layers), len(group.layers)))
         for group in groups_of(config, cache, names)
     ]
-    layout = Geometry(groups, 2048, "log", Sharers(ranks, 0)).layout
+    layout = BlockMap(groups, 2048, "log", Sharers(ranks, 0)).layout
     assert [16 * page.slice_bytes for page in PageFormat.of(layout)] == list(layout.page_bytes)

@@ -16,8 +16,8 @@ import hashlib
 from itertools import pairwise
 from typing import NamedTuple
 
+from hiradix._base.geometry import Geometry
 from hiradix._base.keys import TOKEN_BYTES, Key, Media, Namespace
-from hiradix._base.layout import Layout
 
 TAG_DIGITS = 8
 MARK = -1
@@ -53,9 +53,9 @@ def tags_covered(namespace: Namespace) -> str:
     return "".join("?" * TAG_DIGITS if name is None and some else tag(name) for name in names)
 
 
-def span_pages(layout: Layout) -> int:
-    widest, pages = max(layout.page_bytes[c] for c in layout._paged), 1
-    while pages * widest < _SPAN_BYTES and 2 * pages * layout.page_size <= _LONGEST_SPAN_TOKENS:
+def span_pages(geometry: Geometry) -> int:
+    widest, pages = max(geometry.page_bytes[c] for c in geometry.paged), 1
+    while pages * widest < _SPAN_BYTES and 2 * pages * geometry.page_size <= _LONGEST_SPAN_TOKENS:
         pages *= 2
     return pages
 
@@ -63,9 +63,9 @@ def span_pages(layout: Layout) -> int:
 class Chain:
     """The objects of a key's first `pages`. It never changes, and can go to another process."""
 
-    def __init__(self, key: Key, layout: Layout, span: int, pages: int) -> None:
-        self.span, self._size = span, layout.page_size
-        self._rules = {c: rule for c, rule in enumerate(layout._rules) if layout.page_bytes[c]}
+    def __init__(self, key: Key, geometry: Geometry, span: int, pages: int) -> None:
+        self.span, self._size = span, geometry.page_size
+        self._rules = {c: rule for c, rule in enumerate(geometry.rules) if geometry.page_bytes[c]}
         self._tokens, self._media = key.tokens[: pages * self._size].tobytes(), key.media
         self._tags = tag(key.root[0]) + tag(key.root[1])
         self._digests = [*key.digests] or [hashlib.sha256(_spell(key.root)).digest()]

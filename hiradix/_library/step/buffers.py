@@ -13,6 +13,7 @@ import torch
 from numpy.typing import NDArray
 
 from hiradix._base.errors import InvalidArgumentError
+from hiradix._base.geometry import Geometry
 from hiradix._base.layout import Layout
 from hiradix._base.plans.copies import round_up
 from hiradix._base.units import format_size
@@ -76,9 +77,11 @@ class StepBuffers:
     ) -> None:
         """`_exact` says that they serve a single step, which has just these sizes."""
         refuse_capture(device, "making a step's buffers")
-        self._layout, self._device = layout, device
+        self._layout, self._geometry, self._device = layout, Geometry(layout), device
         self._limits = {"tokens": tokens, "requests": requests, "length": length}
-        self._places = _Places(len(layout._paged), tokens, requests, layout.pages_for(length))
+        self._places = _Places(
+            len(self._geometry.paged), tokens, requests, layout.pages_for(length)
+        )
         self._whole = _exact or self._places.size <= _WHOLE_BYTES
         self._mapping: mmap.mmap | None = None
         # Tensors made in inference mode could not be refilled outside it.
@@ -87,8 +90,8 @@ class StepBuffers:
             self._block = self._allocate(self._places.size)
             self._fields = self._places.tensors(self._block)
             self._state_slots: torch.Tensor | None = None
-            if layout._states:
-                empty = state_slots(layout, (), requests)
+            if self._geometry.states:
+                empty = state_slots(self._geometry, (), requests)
                 self._state_slots = upload(empty, device)
         self._targets: Fields[Any] = self._fields
         if not self._whole and device.type == "cpu":  # numpy assigns in a tenth of torch's time.
@@ -135,16 +138,16 @@ class StepBuffers:
         """
         if self._batch is not None and self._batch.stale is None:
             self._batch.stale = "its buffers hold a newer step"
-        self._batch, layout, places = batch, self._layout, self._places
+        self._batch, geometry, places = batch, self._geometry, self._places
         if self._state_slots is not None:
-            slots = state_slots(layout, batch.requests, self._limits["requests"])
+            slots = state_slots(geometry, batch.requests, self._limits["requests"])
             upload_into(self._state_slots, slots)
         if not self._whole:
-            width = layout.pages_for(max(map(add, batch.starts, batch.counts), default=0))
-            places = _Places(len(layout._paged), len(batch.tokens), len(batch.requests), width)
+            width = geometry.pages_for(max(map(add, batch.starts, batch.counts), default=0))
+            places = _Places(len(geometry.paged), len(batch.tokens), len(batch.requests), width)
         block = np.empty(places.size, np.uint8)
         host = places.arrays(block)
-        describe(layout, batch, pages, host)
+        describe(geometry, batch, pages, host)
         if self._whole:
             upload_into(self._block, block)
             return host

@@ -9,7 +9,8 @@ from typing import Any, Generic, NamedTuple, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from hiradix._base.layout import FULL, Layout
+from hiradix._base.geometry import Geometry
+from hiradix._base.layout import FULL
 from hiradix._planner.device_pages import OwnPages
 from hiradix._planner.frontends.own.batch import Batch, LeasedRequest
 
@@ -29,7 +30,7 @@ class Fields(NamedTuple, Generic[T]):
     tables: T  # (components, requests, pages)
 
 
-def describe(layout: Layout, batch: Batch, pages: OwnPages, out: Fields[NDArray[Any]]) -> None:
+def describe(geometry: Geometry, batch: Batch, pages: OwnPages, out: Fields[NDArray[Any]]) -> None:
     """Fill all of `out`.
 
     In the tables, the pages behind a window are 0: they are not locked, so they may change.
@@ -45,19 +46,21 @@ def describe(layout: Layout, batch: Batch, pages: OwnPages, out: Fields[NDArray[
     if not requests:
         return
     out.tokens[:tokens] = batch.tokens
-    (_describe_one if requests == 1 else _describe_many)(layout, batch, pages, out)
-    ranks, rank = layout.context_parallel
+    (_describe_one if requests == 1 else _describe_many)(geometry, batch, pages, out)
+    ranks, rank = geometry.context_parallel
     if ranks > 1:
         out.lengths[:requests] = (out.lengths[:requests] + (ranks - 1 - rank)) // ranks
         out.slots[:, :tokens][:, out.positions[:tokens] % ranks != rank] = NO_SLOT
 
 
-def state_slots(layout: Layout, requests: Sequence[LeasedRequest], room: int) -> NDArray[np.int64]:
+def state_slots(
+    geometry: Geometry, requests: Sequence[LeasedRequest], room: int
+) -> NDArray[np.int64]:
     """For each component of state, the sources of `room` requests and twice their targets.
 
     The model never sees the last row, so nothing that it does to its padding misleads a write.
     """
-    slots = np.zeros((len(layout._states), 3, room), np.int64)
+    slots = np.zeros((len(geometry.states), 3, room), np.int64)
     slots[:, 1:] = NO_SLOT
     for index, rows in enumerate(slots[:, :, : len(requests)]):
         rows[0] = [request.states[index].source for request in requests]
@@ -65,17 +68,19 @@ def state_slots(layout: Layout, requests: Sequence[LeasedRequest], room: int) ->
     return slots
 
 
-def _describe_one(layout: Layout, batch: Batch, pages: OwnPages, out: Fields[NDArray[Any]]) -> None:
+def _describe_one(
+    geometry: Geometry, batch: Batch, pages: OwnPages, out: Fields[NDArray[Any]]
+) -> None:
     """A prefill chunk is often alone in its step, and then slices do for gathers."""
-    size = layout.page_size
+    size = geometry.page_size
     (request,), (start,), (count,) = batch.requests, batch.starts, batch.counts
     out.lengths[0] = start + count
     positions = out.positions[:count]
     positions[:] = np.arange(start, start + count)
-    width, (page, skipped) = layout.pages_for(start + count), divmod(start, size)
+    width, (page, skipped) = geometry.pages_for(start + count), divmod(start, size)
     out.tables[FULL, 0, :width] = request.pages[:width]
     for c in range(1, len(out.tables)):
-        window = out.tables[:, :1, layout.first_page(c, start) : width]
+        window = out.tables[:, :1, geometry.first_page(c, start) : width]
         window[c] = pages.translate(c, window[FULL])
     slots = out.tables[:, 0, page:width]
     if size > 1:
@@ -87,9 +92,9 @@ def _describe_one(layout: Layout, batch: Batch, pages: OwnPages, out: Fields[NDA
 
 
 def _describe_many(
-    layout: Layout, batch: Batch, pages: OwnPages, out: Fields[NDArray[Any]]
+    geometry: Geometry, batch: Batch, pages: OwnPages, out: Fields[NDArray[Any]]
 ) -> None:
-    size, tokens, requests = layout.page_size, len(batch.tokens), len(batch.requests)
+    size, tokens, requests = geometry.page_size, len(batch.tokens), len(batch.requests)
     starts = np.frombuffer(array("Q", batch.starts), np.int64)
     rows = np.arange(requests) * out.tables.shape[2]
     if tokens == requests:
@@ -115,7 +120,7 @@ def _describe_many(
     # Flat indices are several times as fast as pairs.
     tables = out.tables.reshape(len(out.tables), -1)
     for c in range(1, len(tables)):
-        firsts = layout._rules[c].first_page_of_each(starts)
+        firsts = geometry.rules[c].first_page_of_each(starts)
         cells = np.arange((widths - firsts).max())[:, None] + (rows + firsts)
         np.minimum(cells, rows + widths - 1, out=cells)
         tables[c][cells] = pages.translate(c, tables[FULL].take(cells))

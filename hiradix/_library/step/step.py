@@ -145,7 +145,7 @@ class Step:
         self._progress.knows_targets = True
         pools = (t.tensor[:, 0] for t in writer.targets(layer) if t.component == index)
         assert self._state_slots is not None
-        sources, targets, _ = self._state_slots[index - self._context.layout._states.start]
+        sources, targets, _ = self._state_slots[index - self._context.geometry.states.start]
         return States(tuple(pools), sources, targets)
 
     def ragged_pages(self, layer: int, component: str | None = None) -> RaggedPages:
@@ -312,15 +312,15 @@ class Step:
 
         Tags are checked on every step, and bytes on the first step that reads them.
         """
-        batch, layout = self._batch, self._context.layout
-        for c in layout._paged:
+        batch, geometry = self._batch, self._context.geometry
+        for c in geometry.paged:
             table = self._fields.tables[c]
             for read_bytes in (False, True):
                 spans, cells = [], []
                 for row, (request, position) in enumerate(
                     zip(batch.requests, batch.starts, strict=True)
                 ):
-                    hold, first = request.hold, layout.first_page(c, position)
+                    hold, first = request.hold, geometry.first_page(c, position)
                     middle = max(first, request.checked)
                     start, end = (middle, hold.tip.end) if read_bytes else (first, middle)
                     if start < end and hold.tip.error is None:
@@ -329,7 +329,7 @@ class Step:
                 if spans:
                     pages = table.take(upload(np.concatenate(cells), table.device))
                     canary.check(c, spans, pages, read_bytes=read_bytes)
-        for index, c in enumerate(layout._states):
+        for index, c in enumerate(geometry.states):
             assert self._state_slots is not None
             spans, rows = [], []
             for row, request in enumerate(batch.requests):

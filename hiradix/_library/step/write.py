@@ -8,6 +8,7 @@ from typing import NamedTuple
 import torch
 
 from hiradix._base.errors import InvalidArgumentError, LayoutError
+from hiradix._base.geometry import Geometry
 from hiradix._base.layout import Buffer, Layout
 from hiradix._transfer.device.gpu import current_stream
 from hiradix._transfer.device.native import extension
@@ -32,11 +33,12 @@ class Writer:
         self._page_size, self._device = 1 if states else layout.page_size, pools.device
         # The kernel is made for many short rows, and a state is one long one.
         self._native = None if states else extension(pools.device)
-        self._first = layout._states.start if states else 0
-        self._kind = "state" if states else "KV" if layout._states else "buffers"
+        geometry = Geometry(layout)
+        self._first = geometry.states.start if states else 0
+        self._kind = "state" if states else "KV" if geometry.states else "buffers"
         self._layers: dict[int, list[Target]] = {}
         ranks, rank = (1, 0) if states else layout.context_parallel
-        for c in layout._states if states else layout._paged:
+        for c in geometry.states if states else geometry.paged:
             # The canary's tags come last in `raw`, and are no target.
             for buffer, raw in zip(layout.components[c].buffers, pools.raw[c], strict=False):
                 period = buffer.tokens_per_row * ranks

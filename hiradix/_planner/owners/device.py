@@ -47,9 +47,9 @@ class DeviceOwner(Owner):
     def usage(self, components: range) -> dict[str, Usage]:
         usage = {}
         for c in components:
-            component = self.layout.components[c]
+            component = self.geometry.components[c]
             pages = (self.capacity(c), self.pages.free_pages(c), self._evictable[c].weight)
-            unit = 1 if component.state else self.layout.page_size
+            unit = 1 if component.state else self.geometry.page_size
             usage[component.name] = Usage(*(count * unit for count in pages))
         return usage
 
@@ -58,13 +58,13 @@ class DeviceOwner(Owner):
         for c, pages in enumerate(demand):
             if pages > 0 and pages > (available := self.available(c)):
                 return NotYet(
-                    f"{pages} {self.layout.components[c].name!r} pages are needed, but other "
+                    f"{pages} {self.geometry.components[c].name!r} pages are needed, but other "
                     f"requests and copies leave {available}"
                 )
         return None
 
     def shortage(self, found: Lookup, extra: Sequence[int]) -> NotYet | None:
-        firsts = self.layout.first_pages(found.hit * self.layout.page_size)
+        firsts = self.geometry.first_pages(found.hit * self.geometry.page_size)
         demand = [found.hit - first + (extra[c] if extra else 0) for c, first in enumerate(firsts)]
         if self.lack(demand) is None:
             return None
@@ -88,7 +88,7 @@ class DeviceOwner(Owner):
         # An engine may copy a whole state before its first layer, so states go first and alone.
         return [
             self._start_restore(hold, parts, components)
-            for components in (self.layout._states, self.layout._paged)
+            for components in (self.geometry.states, self.geometry.paged)
             if components and (parts := [part for part in missing if part.component in components])
         ]
 
@@ -107,7 +107,7 @@ class DeviceOwner(Owner):
         return taken
 
     def published(self, request: Request, pages: PageTables) -> None:
-        if pages.start < request.prompt_tokens // self.layout.page_size:
+        if pages.start < request.prompt_tokens // self.geometry.page_size:
             self.backups.offer(request)  # An answer waits for its end: it comes in small pieces.
 
     def finished(self, request: Request) -> None:
@@ -149,7 +149,7 @@ class DeviceOwner(Owner):
                 self.residency.place(
                     part, handles[done : (done := done + part.node.pages)], restore
                 )
-            if c in self.layout._windows:
+            if c in self.geometry.windows:
                 full = np.concatenate([part.node.full_pages for part in groups[c]])
                 self.pages.link(c, full, handles)
         return restore
@@ -162,7 +162,7 @@ class DeviceOwner(Owner):
     def _free_vacated(self) -> None:
         self.residency.settle()
         for component, handles, full in self.residency.vacated:
-            if component in self.layout._windows:
+            if component in self.geometry.windows:
                 self.pages.unlink(component, full)
             self.pages.free(component, handles)
         self.residency.vacated.clear()

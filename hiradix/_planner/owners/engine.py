@@ -28,17 +28,17 @@ class EngineOwner(DeviceOwner):
         # after that can have its pages without waiting. The third chunk is for an engine that
         # asks for a page more than each request needs, and for topping up in batches.
         self.backups.widen_reserve(3 * self._chunk)
-        self._top_up_at = max(1, self.layout.pages_for(self._chunk // 2))
+        self._top_up_at = max(1, self.geometry.pages_for(self._chunk // 2))
 
     def restore_pages(self, request: Request, component: int) -> int:
         """The most pages that a restore takes from what is available while the request is held."""
         hit = request.found.hit
         return hit - max(
-            self.layout.first_page(component, hit * self.layout.page_size), request.end
+            self.geometry.first_page(component, hit * self.geometry.page_size), request.end
         )
 
     def admitted(self, request: Request) -> None:
-        self._turned_over += self.layout.pages_for(request.prompt_tokens)
+        self._turned_over += self.geometry.pages_for(request.prompt_tokens)
 
     def finished(self, request: Request) -> None:
         super().finished(request)
@@ -49,7 +49,7 @@ class EngineOwner(DeviceOwner):
         """Free at least so many more tokens, or states, of each component, or all it can."""
         # A decoding engine asks for a page a request, and would be back on every step.
         wanted = [
-            tokens[c] and max(self.layout._pages_in(c, tokens[c]), grain)
+            tokens[c] and max(self.geometry.pages_in(c, tokens[c]), grain)
             for c, grain in enumerate(self.residency.grains)
         ]
         self.make_room([self.pages.free_pages(c) + pages for c, pages in enumerate(wanted)])

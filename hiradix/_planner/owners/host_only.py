@@ -34,24 +34,26 @@ class HostOnlyOwner(Owner):
     def attach(self, residency: Residency, holds: Holds, retention: Retention) -> None:
         super().attach(residency, holds, retention)
         self.longest = residency.longest_on_host()
-        size = self.layout.page_size
-        windows = [c.window for c in self.layout.components if c.window]
+        size = self.geometry.page_size
+        windows = [c.window for c in self.geometry.components if c.window]
         self._lag = min([max(_BATCH_TOKENS, size), *(size + window - 1 for window in windows)])
 
     def due(self, request: Request) -> int:
         """Publish with the step that reaches this token, as later the engine may free a page."""
-        answering = request.offered >= request.prompt_tokens // self.layout.page_size
-        return request.offered * self.layout.page_size + answering * self._lag
+        answering = request.offered >= request.prompt_tokens // self.geometry.page_size
+        return request.offered * self.geometry.page_size + answering * self._lag
 
     def targets(self, request: Request, read: ReadTables) -> PageTables:
         """For the restore of a request that the engine has given pages."""
         start, end = request.end, request.found.hit
-        return self._read(read, start, self.layout.first_pages(end * self.layout.page_size), end)
+        return self._read(
+            read, start, self.geometry.first_pages(end * self.geometry.page_size), end
+        )
 
     def computed(self, request: Request, end: int, read: ReadTables) -> PageTables | None:
         """What there is to publish of the request's first `end` pages."""
         radix, tip, last = self.residency.radix, request.hold.tip, min(end, self.longest)
-        if end * self.layout.page_size > (tokens := len(request.key.tokens)):
+        if end * self.geometry.page_size > (tokens := len(request.key.tokens)):
             raise InvalidArgumentError(f"{tokens} tokens do not fill {end} pages")
         pages = None
         # After a flush, what the request has computed may come from the old weights.
@@ -60,7 +62,7 @@ class HostOnlyOwner(Owner):
             whole = radix.can_resume(tip, states=False)
             start = tip.end if whole else radix.lookup(request.key, last).hit
             tables = self._read(read, start, [start, *[last] * len(tip.parts[1:])], last).tables
-            pages = PageTables(start, last, tables[: len(self.layout._paged)])
+            pages = PageTables(start, last, tables[: len(self.geometry.paged)])
         request.offered = max(request.offered, end)
         return pages
 
@@ -98,11 +100,11 @@ class HostOnlyOwner(Owner):
         """Nobody knows where the request will end, and by then the engine has freed the slack.
         So the last window and its slack are always saved, and become spare as it goes on."""
         hold, resume = request.hold, self.retention.for_end(request.end)
-        firsts = self.layout.first_pages(resume.first * self.layout.page_size)
-        for c in self.layout._paged:
+        firsts = self.geometry.first_pages(resume.first * self.geometry.page_size)
+        for c in self.geometry.paged:
             self.residency.radix.cut(hold.tip, max(firsts[c], pages.start))
         nodes = list(hold.tip.ancestry(pages.start))[::-1]
-        parts = [node.parts[c] for c in self.layout._windows for node in nodes]
+        parts = [node.parts[c] for c in self.geometry.windows for node in nodes]
         for needed in (True, False):
             for part in parts:
                 wanted = (part.kept or part.node.start >= firsts[part.component]) == needed
@@ -120,7 +122,7 @@ class HostOnlyOwner(Owner):
         tables = read(start, end)
         if len(tables) != len(firsts):
             raise InvalidArgumentError(f"expected {len(firsts)} page tables, got {len(tables)}")
-        for component, table, first in zip(self.layout.components, tables, firsts, strict=True):
+        for component, table, first in zip(self.geometry.components, tables, firsts, strict=True):
             least = min(table[max(0, first - start) :].tolist(), default=1)
             if len(table) != end - start or (component.buffers and least <= 0):
                 raise InvalidArgumentError(

@@ -35,9 +35,9 @@ class Loans(Generic[Context]):
     """The engine's cache has room for `device_pages` FULL pages."""
 
     def __init__(self, planner: Planner[HostOnlyOwner], device_pages: int) -> None:
-        self._planner, self.scope, layout = planner, planner.scope, planner.layout
+        self._planner, self.scope, geometry = planner, planner.scope, planner.geometry
         small = planner.residency.turnover <= _LARGEST_HOST * device_pages
-        self._wanted = small and bool(layout.page_bytes[FULL]) and not layout._states
+        self._wanted = small and bool(geometry.page_bytes[FULL]) and not geometry.states
         self._by_block: dict[Hashable, _Loan[Context]] = {}
         self._open = 0
 

@@ -65,10 +65,10 @@ class OwnOwner(DeviceOwner):
 
     def begin(self, request: PagedRequest, ends: Sequence[int]) -> None:
         """Give a request that holds its hit a page table, free pages up to `ends`, and slots."""
-        request.pages = np.empty(ends[FULL] + self.layout.pages_for(1024), np.int32)
+        request.pages = np.empty(ends[FULL] + self.geometry.pages_for(1024), np.int32)
         request.hold.full_pages(out=request.pages[: request.end])
         request.ends = [request.end] * len(ends)
-        if states := self.layout._states:
+        if states := self.geometry.states:
             held = [request.hold.tip.parts[c].device for c in states]
             request.states = [
                 StateSlots(c, self.pages.allocate(c, SLOTS).tolist(), 0 if s is None else int(s[0]))
@@ -80,7 +80,7 @@ class OwnOwner(DeviceOwner):
     def copies_for(self, request: PagedRequest, fork: PagedRequest) -> list[PageCopy]:
         """A fork that has begun needs the request's unfinished page, and a state that it owns."""
         copies, page = [], request.end
-        if request.length % self.layout.page_size:
+        if request.length % self.geometry.page_size:
             pairs = zip(
                 *(self.tables(r, page, page + 1).tables for r in (request, fork)), strict=True
             )
@@ -94,7 +94,7 @@ class OwnOwner(DeviceOwner):
 
     def end(self, request: PagedRequest) -> None:
         """Free what the request has not published."""
-        tokens = request.end * self.layout.page_size
+        tokens = request.end * self.geometry.page_size
         self.shrink(request, tokens, tokens)
         for slots in request.states:
             self.pages.free(slots.component, slots.handles())
@@ -116,7 +116,7 @@ class OwnOwner(DeviceOwner):
 
     def shrink(self, request: PagedRequest, full_tokens: int, swa_tokens: int) -> None:
         for c in reversed(range(len(request.ends))):
-            end = self.layout.pages_for(full_tokens if c == FULL else swa_tokens)
+            end = self.geometry.pages_for(full_tokens if c == FULL else swa_tokens)
             if end < request.ends[c]:
                 full = request.pages[end : request.ends[c]]
                 handles = self.pages.translate(c, full)
@@ -131,5 +131,5 @@ class OwnOwner(DeviceOwner):
         return PageTables(start, end, [self.pages.translate(c, full) for c in components])
 
     def _resized(self, request: PagedRequest) -> None:
-        request.room = min(request.ends) * self.layout.page_size
+        request.room = min(request.ends) * self.geometry.page_size
         request.row = request.pages.data[: request.ends[FULL]]

@@ -28,7 +28,7 @@ class Owner(ABC):
 
     def attach(self, residency: Residency, holds: Holds, retention: Retention) -> None:
         self.residency, self.holds, self.retention = residency, holds, retention
-        self.layout, self.scope = residency.radix.layout, residency.scope
+        self.geometry, self.scope = residency.radix.geometry, residency.scope
         self.scope.on_exit.append(self.settle)
 
     def settle(self) -> None:

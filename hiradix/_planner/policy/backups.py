@@ -58,9 +58,9 @@ class Backups:
         self._reserves = list(map(max, self._reserves, wanted))
 
     def _fitting_reserves(self, tokens: int, pool_share: int) -> list[int]:
-        residency, layout = self._residency, self._residency.radix.layout
+        residency, geometry = self._residency, self._residency.radix.geometry
         host, states = residency.arena.capacity // 4, -(-tokens // _TOKENS_OF_A_STATE)
-        wanted = [states if c.state else layout.pages_for(tokens) for c in layout.components]
+        wanted = [states if c.state else geometry.pages_for(tokens) for c in geometry.components]
         return [
             min(pages, pool // pool_share, host // stride) if stride else 0
             for pages, pool, stride in zip(

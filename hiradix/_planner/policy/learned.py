@@ -18,7 +18,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from hiradix._base.layout import FULL, Layout
+from hiradix._base.geometry import Geometry
+from hiradix._base.layout import FULL
 from hiradix._planner.policy.eviction import Policy
 from hiradix._planner.policy.fingerprints import Fingerprints, weights_for
 from hiradix._planner.policy.hazards import EDGES, Hazards
@@ -59,10 +60,10 @@ class _Watched(Point):
 class Learned(Policy):
     """`turnover` is the most FULL pages that the cache could hold."""
 
-    def __init__(self, layout: Layout, turnover: int) -> None:
-        self._layout, self._turnover = layout, turnover
-        self._stride = max(1, min(layout.pages_for(_STRIDE_TOKENS), turnover // 1024))
-        self._weights = weights_for(self._stride * layout.page_size)
+    def __init__(self, geometry: Geometry, turnover: int) -> None:
+        self._geometry, self._turnover = geometry, turnover
+        self._stride = max(1, min(geometry.pages_for(_STRIDE_TOKENS), turnover // 1024))
+        self._weights = weights_for(self._stride * geometry.page_size)
         self._room = min(_MOST_POINTS, max(256, turnover // self._stride))
         self._hazards = Hazards((4, _COUNTS, _LENGTHS), self._room)
         self._marks: dict[int, _Watched] = {}
@@ -78,8 +79,8 @@ class Learned(Policy):
             self._tick(clock, slack)
         prints, end = Fingerprints(request.key, self._weights), request.prompt_tokens
         start, lineage, pause = self._follow(request, prints, counts=not again)
-        end //= self._layout.page_size
-        new, size = max(0, end - start), self._layout.page_size
+        end //= self._geometry.page_size
+        new, size = max(0, end - start), self._geometry.page_size
         request.points, request.fingerprints = [], prints
         if start and new > 1:
             if lineage.uses < _COMMON_USES:
@@ -98,7 +99,7 @@ class Learned(Policy):
         fork.fingerprints = request.fingerprints.for_copy(fork.key)
 
     def ended(self, request: Request) -> None:
-        last, size = request.points[-1], self._layout.page_size
+        last, size = request.points[-1], self._geometry.page_size
         assert isinstance(last, _Watched)
         if (new := request.end - last.page) > 0:
             request.fingerprints.catch_up(request.end * size)
@@ -186,14 +187,14 @@ class Learned(Policy):
 
     def _yields_by_size(self, slack: int) -> list[tuple[float, float]]:
         """A point's hit pages for each byte: of all that it takes, and of its windows and state."""
-        layout, yields = self._layout, []
+        geometry, yields = self._geometry, []
         windows = sum(
-            (layout.pages_for(c.window) + slack if c.window else c.state) * size
-            for c, size in zip(layout.components, layout.page_bytes, strict=True)
+            (geometry.pages_for(c.window) + slack if c.window else c.state) * size
+            for c, size in zip(geometry.components, geometry.page_bytes, strict=True)
         )
         for size in range(_SIZES):
             pages = 3 << size >> 2
-            whole = pages * layout.page_bytes[FULL] + windows
+            whole = pages * geometry.page_bytes[FULL] + windows
             yields.append((pages / max(1, whole), pages / max(1, windows)))
         return yields
 

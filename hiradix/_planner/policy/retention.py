@@ -9,7 +9,8 @@ from itertools import accumulate
 from operator import attrgetter
 from typing import NamedTuple
 
-from hiradix._base.layout import FULL, Layout
+from hiradix._base.geometry import Geometry
+from hiradix._base.layout import FULL
 from hiradix._planner.tree.node import CHECKPOINT, KEPT, Node, Resume, Snapshot
 from hiradix._planner.tree.radix import Lookup
 
@@ -38,18 +39,21 @@ class Retention:
     leave states every `grid` tokens.
     """
 
-    def __init__(self, layout: Layout, swa_pools: Sequence[int], grid: int = 0) -> None:
+    def __init__(self, geometry: Geometry, swa_pools: Sequence[int], grid: int = 0) -> None:
         self.slack = self.lead = 0
-        self._layout, self._grid = layout, math.lcm(grid or 1, layout.page_size) // layout.page_size
+        self._geometry, self._grid = (
+            geometry,
+            math.lcm(grid or 1, geometry.page_size) // geometry.page_size,
+        )
         shares = [pages // _POOL_SHARE for pages in swa_pools if pages]
-        self._farthest = min([layout.pages_for(_FARTHEST_TOKENS), *shares])
+        self._farthest = min([geometry.pages_for(_FARTHEST_TOKENS), *shares])
         self._samples: deque[_Sample] = deque(maxlen=_MEMORY)
         self._count = 0
 
     def for_prompt(self, tokens: int, found: Lookup) -> list[Resume]:
         """Learn from a prompt, and say what it should leave resumable."""
         self._observe(tokens, found)
-        size = self._layout.page_size
+        size = self._geometry.page_size
         return [
             Resume(found.hit, found.hit),
             # An earlier request came this far with it, so a third may too.
@@ -63,9 +67,9 @@ class Retention:
 
     def snapshots(self, tokens: int, found: Lookup) -> list[Snapshot]:
         """Where a prompt should leave its state, in order. Changes nothing."""
-        if not self._layout._states:
+        if not self._geometry.states:
             return []
-        last = max(0, tokens - 1) // self._layout.page_size
+        last = max(0, tokens - 1) // self._geometry.page_size
         seen, early, end = (
             max(page - page % self._grid, found.hit)
             for page in (found.seen, max(last - self.lead, found.seen), last)
@@ -87,7 +91,7 @@ class Retention:
         if resumed < found.seen and (missed := self._end_after(found)) is not None:
             slack, gain = missed.end - found.seen, found.seen - resumed
             ends.append(missed)
-        return _Sample(resumed, slack, gain, tokens // self._layout.page_size - found.seen), ends
+        return _Sample(resumed, slack, gain, tokens // self._geometry.page_size - found.seen), ends
 
     def _observe(self, tokens: int, found: Lookup) -> None:
         sample, ends = self._follow(tokens, found)
@@ -96,8 +100,8 @@ class Retention:
         self._samples.append(sample)
         self._count += 1
         if self._count < _RELEARN or self._count % _RELEARN == 0:
-            self.slack = self._best_slack() if self._layout._windows else 0
-            self.lead = self._best_lead() if self._layout._states else 0
+            self.slack = self._best_slack() if self._geometry.windows else 0
+            self.lead = self._best_lead() if self._geometry.states else 0
 
     def _end_after(self, found: Lookup) -> Node | None:
         """The end of the only path that the prompt has left, if that end is near."""
@@ -112,14 +116,14 @@ class Retention:
 
     def _best_slack(self) -> int:
         """Slack wins resumes and costs capacity, with which hits grow about as a square root."""
-        layout, samples = self._layout, self._samples
+        geometry, samples = self._geometry, self._samples
         gains = Counter({0: sum(sample.resumed for sample in samples)})
         for sample in samples:
             gains[sample.slack] += sample.gain
-        swa_bytes = sum(layout.page_bytes[c] for c in layout._windows)
-        fixed = sum(s.new for s in samples) * layout.page_bytes[FULL] // len(samples) + sum(
-            layout.pages_for(component.window or 0) * size
-            for component, size in zip(layout.components, layout.page_bytes, strict=True)
+        swa_bytes = sum(geometry.page_bytes[c] for c in geometry.windows)
+        fixed = sum(s.new for s in samples) * geometry.page_bytes[FULL] // len(samples) + sum(
+            geometry.pages_for(component.window or 0) * size
+            for component, size in zip(geometry.components, geometry.page_bytes, strict=True)
         )
         slacks = sorted(gains)
         worth = [

@@ -55,7 +55,12 @@ class Fetches:
         self, residency: Residency, holds: Holds, jobs: Jobs, stats: Stats, span: int, least: int
     ) -> None:
         self._residency, self._radix, self._holds = residency, residency.radix, holds
-        self._layout, self._jobs, self._span, self._least = self._radix.layout, jobs, span, least
+        self._geometry, self._jobs, self._span, self._least = (
+            self._radix.geometry,
+            jobs,
+            span,
+            least,
+        )
         self._longest, self._stats = residency.longest_on_host(), stats
         self.running: dict[Fetch, Chain] = {}
         self._unawaited: dict[Fetch, None] = {}
@@ -77,7 +82,7 @@ class Fetches:
         else:
             if not awaited:
                 self._unawaited[fetch] = None
-            self.running[fetch] = Chain(key, self._layout, self._span, limit)
+            self.running[fetch] = Chain(key, self._geometry, self._span, limit)
             self._search(fetch)
         return fetch
 
@@ -91,7 +96,7 @@ class Fetches:
     def end_computed(self, key: Key) -> None:
         """End the fetches that no queue will end, if a request has just computed all they want."""
         for fetch in list(self._unawaited):
-            last = fetch.limit * self._layout.page_size - 1
+            last = fetch.limit * self._geometry.page_size - 1
             # Comparing one token spares nearly all of them a lookup.
             alike = 0 <= last < len(key.tokens) and key.tokens[last] == fetch.key.tokens[last]
             if alike and self._radix.lookup(fetch.key, fetch.limit).hit == fetch.limit:
@@ -163,7 +168,7 @@ class Fetches:
             fetch.wanted.popleft()
         if not fetch.wanted or fetch.wanted[0] in self.reading or not self._fits(fetch, found):
             return
-        firsts = self._layout.first_pages(fetch.end * self._layout.page_size)
+        firsts = self._geometry.first_pages(fetch.end * self._geometry.page_size)
         with self._holding(fetch.key, found, found.stored, firsts):  # No read may evict these.
             while self._may_read() and (batch := self._allocate(fetch, found)):
                 plan = Read(self._jobs.new_id(), batch)
@@ -231,12 +236,12 @@ class Fetches:
 
     def _enter(self, fetch: Fetch, run: Object, extents: tuple[Extent, ...]) -> None:
         """Give the tree these pages, where it lacks them and has the FULL pages that they need."""
-        found, bare = self._radix.lookup(fetch.key, run.end), not self._layout.page_bytes[FULL]
+        found, bare = self._radix.lookup(fetch.key, run.end), not self._geometry.page_bytes[FULL]
         if not bare and found.stored < (run.start if run.component == FULL else run.end):
             self._residency.arena.release(extents)
             return
         start = min(run.start, found.stored)
-        starts = [0, *[start] * (len(self._layout.components) - 1)]
+        starts = [0, *[start] * (len(self._geometry.components) - 1)]
         with self._holding(fetch.key, found, start, starts) as hold:
             for node in self._holds.grow(hold, fetch.key, (run.start, run.end)):
                 if bare and not node.parts[FULL].resident:

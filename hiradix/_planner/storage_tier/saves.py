@@ -61,7 +61,7 @@ class Saves:
         computed: Callable[[Key], None],
     ) -> None:
         self._residency, self._radix, self._ledger = residency, residency.radix, ledger
-        self._layout, self._jobs, self._stats = self._radix.layout, jobs, stats
+        self._geometry, self._jobs, self._stats = self._radix.geometry, jobs, stats
         self._span, self._least, self._computed = span, least, computed
         self._offers: dict[Request, tuple[int, Sequence[Resume]]] = {}
         self._saves: dict[_Save, None] = {}
@@ -123,7 +123,7 @@ class Saves:
                 ends.append(page)
         if set(ends) <= set(request.saved):
             return
-        request.saved, chain = ends, Chain(request.key, self._layout, self._span, ends[-1])
+        request.saved, chain = ends, Chain(request.key, self._geometry, self._span, ends[-1])
         objects = {item for page in ends for item in (*chain.objects(page), chain.mark(page))}
         order = sorted(objects, key=lambda item: (item.component <= FULL, -item.start, item))
         self._saves[save := _Save(request.key, ends, order)] = None
@@ -132,7 +132,7 @@ class Saves:
     def _worth_storing(
         self, request: Request, end: int, resumes: Sequence[Resume]
     ) -> Iterator[int]:
-        found, states = self._radix.lookup(request.key, end), self._layout._states
+        found, states = self._radix.lookup(request.key, end), self._geometry.states
         if states:
             nodes = [n for n in found.path if request.found.hit <= n.end <= end]
             resumes = [Resume(n.end, n.end) for n in nodes if all(n.parts[c].kept for c in states)]

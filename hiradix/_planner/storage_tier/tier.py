@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable
 
-from hiradix._base.keys import Key, Namespace
+from hiradix._base.keys import Key, Namespace, covers
 from hiradix._base.plans.storage import StoragePlan, StorageResult
 from hiradix._base.stats import Stats
 from hiradix._planner.copies import Ledger
@@ -29,8 +29,12 @@ class StorageTier:
         span: int,
         least_tokens: int,
     ) -> None:
-        layout, self.scope, self.jobs = residency.radix.layout, residency.scope, Jobs(stats, submit)
-        least = max(1, layout.pages_for(least_tokens))
+        geometry, self.scope, self.jobs = (
+            residency.radix.geometry,
+            residency.scope,
+            Jobs(stats, submit),
+        )
+        least = max(1, geometry.pages_for(least_tokens))
         self.fetches = Fetches(residency, holds, self.jobs, stats, span, least)
         self.saves = Saves(
             residency, ledger, self.jobs, stats, span, least, self.fetches.end_computed
@@ -80,7 +84,7 @@ class StorageTier:
         """Nothing that is being read enters the tree, and no more of the tree is written."""
 
         def dropped(key: Key) -> bool:
-            return not namespace or namespace._covers(key.root)
+            return not namespace or covers(namespace, key.root)
 
         self.fetches.flush(dropped)
         self.saves.flush(dropped)

@@ -28,20 +28,20 @@ def shared_start(radix: Radix, tip: Node, component: int, page: int) -> int:
         node = node.parent
     if node.parts[FULL].locks < _CROWD:
         return page
-    layout = radix.layout
-    step = max(1, (layout.components[component].window or 0) // _STEPS // layout.page_size)
+    geometry = radix.geometry
+    step = max(1, (geometry.components[component].window or 0) // _STEPS // geometry.page_size)
     return max(node.start, page - page % step)
 
 
 def join_path(radix: Radix, tip: Node, slack: int) -> None:
     """Join what nothing tells apart on the path to `tip`. `slack` pages count as a window's."""
-    layout, lower, resume = radix.layout, tip, tip.end
-    longest = _LONGEST_TOKENS // layout.page_size
+    geometry, lower, resume = radix.geometry, tip, tip.end
+    longest = _LONGEST_TOKENS // geometry.page_size
     while not lower.dead and (upper := lower.parent) is not None and upper.parent is not None:
         if upper.open_end or len(upper.children) > 1:
             resume = upper.end
-        elif lower.end - upper.start <= longest and _alike(upper, lower, layout._states):
-            firsts = layout.first_pages(max(0, resume - slack) * layout.page_size)
+        elif lower.end - upper.start <= longest and _alike(upper, lower, geometry.states):
+            firsts = geometry.first_pages(max(0, resume - slack) * geometry.page_size)
             stamps = list(map(_stamp, upper.parts, lower.parts, firsts))
             if None not in stamps:
                 radix.join(upper, lower, [stamp or 0 for stamp in stamps])

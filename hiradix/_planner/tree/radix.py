@@ -8,8 +8,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from hiradix._base.geometry import Geometry
 from hiradix._base.keys import TOKEN_BYTES, Key, Media
-from hiradix._base.layout import FULL, Layout
+from hiradix._base.layout import FULL
 from hiradix._base.plans.copies import join_extents, split_extents
 from hiradix._planner.tree.node import Node, Part
 from hiradix._planner.tree.order import EvictionOrder
@@ -37,12 +38,12 @@ class Lookup(NamedTuple):
 
 
 class Radix:
-    def __init__(self, layout: Layout) -> None:
-        self.layout = layout
-        self.order = EvictionOrder(len(layout.components))
+    def __init__(self, geometry: Geometry) -> None:
+        self.geometry = geometry
+        self.order = EvictionOrder(len(geometry.components))
         self.roots: dict[Any, Node] = {}
         self._serials = count()
-        self._page_bytes = layout.page_size * TOKEN_BYTES
+        self._page_bytes = geometry.page_size * TOKEN_BYTES
 
     def lookup(self, key: Key, limit: int) -> Lookup:
         """Match up to `limit` pages. Changes nothing."""
@@ -89,8 +90,11 @@ class Radix:
         A gap in one component moves the boundary up, where another component may have a gap, so
         this is no minimum over components. The search gives up below `floor`.
         """
-        size, others = self.layout.page_size, slice(1, None if states else len(self.layout._paged))
-        firsts = self.layout.first_pages(end * size)[others]
+        size, others = (
+            self.geometry.page_size,
+            slice(1, None if states else len(self.geometry.paged)),
+        )
+        firsts = self.geometry.first_pages(end * size)[others]
         for node in upward:
             if end < floor or not firsts or node.end <= min(firsts):
                 break
@@ -99,8 +103,8 @@ class Radix:
                     part = node.parts[c]
                     missing = part.device is None and (device_only or part.host is None)
                     if missing and first < min(node.end, end):
-                        end = max(node.start, self.layout._rules[c].fresh_start(end))
-                        firsts = self.layout.first_pages(end * size)[others]
+                        end = max(node.start, self.geometry.rules[c].fresh_start(end))
+                        firsts = self.geometry.first_pages(end * size)[others]
                         break
                 else:
                     break
@@ -125,7 +129,7 @@ class Radix:
         child = node.children.get(label)
         if child is not None:
             return self.cut(child, self._common(child, key, view, limit))
-        size = self.layout.page_size
+        size = self.geometry.page_size
         tokens = bytes(view[node.end * self._page_bytes : limit * self._page_bytes])
         media = key.media_in(node.end * size, limit * size)
         child = node.children[label] = self._node(node, label, node.end, limit, tokens, media)
@@ -205,17 +209,17 @@ class Radix:
         media: tuple[Media, ...],
     ) -> Node:
         node = Node(next(self._serials), parent, label, start, end, tokens, media)
-        node.parts = [Part(node, c) for c in range(len(self.layout.components))]
+        node.parts = [Part(node, c) for c in range(len(self.geometry.components))]
         return node
 
     def _label(self, key: Key, view: memoryview, page: int) -> Hashable:
-        size = self.layout.page_size
+        size = self.geometry.page_size
         tokens = bytes(view[page * self._page_bytes : (page + 1) * self._page_bytes])
         return _label(tokens, key.media_in(page * size, (page + 1) * size))
 
     def _common(self, node: Node, key: Key, view: memoryview, limit: int) -> int:
         """The page at which `key` leaves `node`."""
-        size, end = self.layout.page_size, min(node.end, limit)
+        size, end = self.geometry.page_size, min(node.end, limit)
         if not node.tokens.startswith(view[node.start * self._page_bytes : end * self._page_bytes]):
             theirs = key.tokens[node.start * size : end * size]
             ours = np.frombuffer(node.tokens, np.int64, len(theirs))
@@ -228,7 +232,7 @@ class Radix:
 
     def _split(self, lower: Node, page: int) -> Node:
         assert lower.parent is not None
-        size, pages = self.layout.page_size, page - lower.start
+        size, pages = self.geometry.page_size, page - lower.start
         tokens, at = lower.tokens, pages * self._page_bytes
         media = lower.media and tuple(m for m in lower.media if m.position < page * size)
         upper = self._node(lower.parent, lower.label, lower.start, page, tokens[:at], media)

@@ -25,7 +25,7 @@ class Events:
     def __init__(self, radix: Radix, params: Any) -> None:
         self._page_size, self._lookahead = params.page_size, lookahead_of(params)
         # Beside recurrent state, SGLang's own keys are single tokens even with a draft.
-        self._bigrams: bool = params.is_eagle and not radix.layout._states
+        self._bigrams: bool = params.is_eagle and not radix.geometry.states
         self._recorder = KVCacheEventRecorder(
             enabled=True,
             page_size=params.page_size,

@@ -100,7 +100,7 @@ class Reports(base.BasePrefixCache):  # type: ignore[misc]
         return self.pages.owned(SWA) * self.page_size - self.window_evictable_size(sub_pool)
 
     def supports_mamba(self) -> bool:
-        return bool(self.planner.layout._states)
+        return bool(self.planner.geometry.states)
 
     def mamba_evictable_size(self, include_pinned: bool = True) -> int:
         return self._evictable[STATE].weight

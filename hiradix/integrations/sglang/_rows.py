@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import torch
 
+from hiradix._base.geometry import Geometry
 from hiradix._base.keys import Key
 from hiradix._base.layout import FULL
 from hiradix._base.plans.copies import Handles
@@ -28,7 +29,7 @@ class Rows:
     ) -> None:
         self._canary, self._size = runtime.canary, runtime.pools.layout.page_size
         self._allocator, self._pages, self._streams = allocator, pages, streams
-        self._paged = runtime.pools.layout._paged
+        self._paged = Geometry(runtime.pools.layout).paged
 
     def slots(self, full: Handles) -> torch.Tensor:
         return self._allocator.slots(self._pages.resolve(FULL, full))

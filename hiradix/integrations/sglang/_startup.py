@@ -10,6 +10,7 @@ from typing import Any
 from sglang.srt import runtime_context as config
 
 from hiradix._base.errors import InvalidArgumentError
+from hiradix._base.geometry import Geometry
 from hiradix._base.layout import Layout
 from hiradix._base.plans.host_pages import shared
 from hiradix._planner.owners.engine import EngineOwner
@@ -62,7 +63,7 @@ def create(context: Any) -> HiradixCache:
     started = time.perf_counter()
     pools = Pools(layout, theirs.device, theirs.pages, theirs.tensors)
     pages = EnginePages(allocator, allocator.components, pools.device)
-    grid = config.mamba_checkpoint_grid(params.page_size) if layout._states else 0
+    grid = config.mamba_checkpoint_grid(params.page_size) if Geometry(layout).states else 0
     chunk = max(0, params.chunked_prefill_size or 0)
     owner = EngineOwner(pages, chunk, grid)
     runtime = make(

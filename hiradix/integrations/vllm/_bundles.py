@@ -21,21 +21,21 @@ from hiradix._base.plans.copies import CopyPlan, Extent, Handles, Transfer
 from hiradix._base.plans.host_pages import PageFormat, shared, sharers_of
 from hiradix._base.plans.objects import MARK
 from hiradix._base.plans.storage import HostPages, Search, StoragePlan
-from hiradix.integrations.vllm._geometry import Geometry
+from hiradix.integrations.vllm._block_map import BlockMap
 
 
 class Bundles:
-    """`members` has the geometry's components for each of the planner's, which are in `layout`."""
+    """`members` has the block map's components for each of the planner's, which are in `layout`."""
 
-    def __init__(self, geometry: Geometry) -> None:
-        self.geometry, self.layout = geometry, geometry.layout
+    def __init__(self, block_map: BlockMap) -> None:
+        self.block_map, self.layout = block_map, block_map.layout
         self.members: list[list[int]] = []
-        for alike in geometry.alike:
+        for alike in block_map.alike:
             self.members += [alike] if self._divides(alike) else [[c] for c in alike]
         if len(self.members) < len(self.layout.components):
             self.layout = self._layout_of(self.members)
         else:
-            self.members.sort()  # The geometry's own layout, which may be padded, is in this order.
+            self.members.sort()  # The block map's own layout, which may be padded, is in this order.
 
     def in_members(
         self, component: int, extents: Sequence[Extent]
@@ -57,20 +57,20 @@ class Bundles:
         return replace(plan, pages=pages)
 
     def _layout_of(self, bundles: Sequence[Sequence[int]]) -> Layout:
-        layout = self.geometry.layout
+        layout = self.block_map.layout
         return shared(
             Layout(list(map(self._bundle, bundles)), layout.page_size), sharers_of(layout)
         )
 
     def _bundle(self, members: Sequence[int]) -> Component:
-        components = [self.geometry.layout.components[c] for c in members]
+        components = [self.block_map.layout.components[c] for c in members]
         return replace(components[0], buffers=[b for c in components for b in c.buffers])
 
     def _divides(self, members: Sequence[int]) -> bool:
         """Small pages are rounded up, so that several take more than one of their total size."""
         if len(members) == 1:
             return True
-        one = PageFormat.of(self.geometry.layout)[members[0]]
+        one = PageFormat.of(self.block_map.layout)[members[0]]
         bundle = PageFormat.of(self._layout_of([members]))[-1]
         return (bundle.slice_bytes, bundle.kinds) == (len(members) * one.slice_bytes, one.kinds)
 
@@ -79,14 +79,14 @@ class Blocks:
     """A request's blocks in each group. The planner knows a page by its position, from 1."""
 
     def __init__(self, bundles: Bundles, blocks: Sequence[Sequence[Any]]) -> None:
-        self._geometry, self._members, self._blocks = bundles.geometry, bundles.members, blocks
+        self._block_map, self._members, self._blocks = bundles.block_map, bundles.members, blocks
         self._first, self._in_members = 1, bundles.in_members
         self._pages: list[list[tuple[int, ...]]] = []
         """By component and from the position `_first`, the block of each member."""
 
     def read(self, start: int, end: int) -> list[Handles]:
         """The planner's tables for the pages [start, end)."""
-        tables, self._first = self._geometry.tables(self._blocks, start, end), start + 1
+        tables, self._first = self._block_map.tables(self._blocks, start, end), start + 1
         self._pages = [list(zip(*(tables[c] for c in m), strict=True)) for m in self._members]
         return [
             np.array([0 if 0 in page else at for at, page in enumerate(pages, start + 1)], np.int32)
@@ -95,7 +95,7 @@ class Blocks:
 
     def read_state(self, component: int, page: int, blocks: Mapping[int, Any]) -> Handles:
         """The planner's slot for the state after `page` pages, which each group has in `blocks`."""
-        groups = map(self._geometry.group_of, self._members[component])
+        groups = map(self._block_map.group_of, self._members[component])
         self._first, self._pages = page, [[] for _ in self._members]
         self._pages[component] = [tuple(blocks[group].block_id for group in groups)]
         return np.array([page], np.int32)

@@ -24,9 +24,9 @@ from hiradix._storage.encoding import Shard
 from hiradix._transfer.host.memory import require_memory
 from hiradix.integrations._identical import describe_room, gather_over
 from hiradix.integrations._weights import require_visible_weights
+from hiradix.integrations.vllm._block_map import BlockMap
 from hiradix.integrations.vllm._digests import Digests
 from hiradix.integrations.vllm._doubt import Doubt, combined
-from hiradix.integrations.vllm._geometry import Geometry
 from hiradix.integrations.vllm._groups import groups_of
 from hiradix.integrations.vllm._hooks import (
     announce_updates,
@@ -131,7 +131,7 @@ class HiradixConnector(base.KVConnectorBase_V1, base.SupportsHMA):  # type: igno
         config, self._identical = self._vllm_config, identical
         groups = groups_of(config, self._kv_cache_config, identical.layers)
         longest = config.model_config.max_model_len
-        self._geometry = Geometry(groups, longest, self._options.verify, identical.sharers)
+        self._block_map = BlockMap(groups, longest, self._options.verify, identical.sharers)
 
     @classmethod
     def supports_sleep_mode(cls, kv_transfer_config: Any) -> bool:
@@ -191,12 +191,12 @@ class HiradixConnector(base.KVConnectorBase_V1, base.SupportsHMA):  # type: igno
     def _start_scheduler(self, doubt: Doubt) -> None:
         config, manager = self._vllm_config, self._kv_cache_manager
         drafts = config.num_speculative_tokens + config.num_lookahead_tokens
-        self._scheduler = Scheduler(self._geometry, self._options, manager, doubt, drafts)
+        self._scheduler = Scheduler(self._block_map, self._options, manager, doubt, drafts)
         self._reporter = Reporter(self._scheduler)
         if (path := self._options.record) is not None:
             trace = TraceFile(for_replica(path, config.parallel_config.data_parallel_index))
-            setting = setting_of(config, self._kv_cache_config, self._geometry, self._options)
-            size = self._geometry.layout.page_size
+            setting = setting_of(config, self._kv_cache_config, self._block_map, self._options)
+            size = self._block_map.layout.page_size
             self._recorder = self._scheduler.planner.recorder = Recorder(trace, size, setting)
         # A load may complete a hit that some groups lack, but vLLM finds such hits only for Mamba,
         # and then takes all FULL blocks, which may leave nothing to load.
@@ -288,7 +288,7 @@ class HiradixConnector(base.KVConnectorBase_V1, base.SupportsHMA):  # type: igno
         self._first_digests = dict(gather_over((rank, self._digests.first()), engine))
         started, sharers = time.perf_counter(), groups.get("tp") if options.share else None
         self._worker = Worker(
-            self._geometry, options, self._caches, cache.num_blocks, parallel.rank, sharers
+            self._block_map, options, self._caches, cache.num_blocks, parallel.rank, sharers
         )
         if options.storage is not None:
             storage = options.storage.where

@@ -60,7 +60,7 @@ class DeviceCache:
             request.update_block_hashes()
 
     def _groups_of(self, component: int) -> list[int]:
-        return sorted(set(map(self._bundles.geometry.group_of, self._bundles.members[component])))
+        return sorted(set(map(self._bundles.block_map.group_of, self._bundles.members[component])))
 
     def _step(self, group: int) -> int:
         return int(self._size // self._groups[group].block_size)

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from hiradix.integrations.vllm._geometry import Group, Layer
+from hiradix.integrations.vllm._block_map import Group, Layer
 from hiradix.integrations.vllm._support import CHUNK_MANAGER, FULL_MANAGER, STATE_MANAGER
 
 

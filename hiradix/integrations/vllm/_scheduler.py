@@ -25,13 +25,13 @@ from hiradix._planner.tree.node import Hints, Node
 from hiradix._planner.tree.radix import Lookup
 from hiradix.integrations._queue import Patience, Queue
 from hiradix.integrations.vllm._adapters import Adapters, adapter_name
+from hiradix.integrations.vllm._block_map import BlockMap
 from hiradix.integrations.vllm._bundles import Blocks, Bundles
 from hiradix.integrations.vllm._copies import Copies
 from hiradix.integrations.vllm._device_cache import DeviceCache
 from hiradix.integrations.vllm._doubt import Doubt
 from hiradix.integrations.vllm._encoded_media import EncodedMedia
 from hiradix.integrations.vllm._events import Events
-from hiradix.integrations.vllm._geometry import Geometry
 from hiradix.integrations.vllm._keys import RequestKey, cacheable, catch_up, key_for
 from hiradix.integrations.vllm._messages import Answer, CopyReport, StepOrders
 from hiradix.integrations.vllm._options import Options
@@ -74,12 +74,12 @@ class Scheduler:
     """`manager` is vLLM's `KVCacheManager`."""
 
     def __init__(
-        self, geometry: Geometry, options: Options, manager: Any, doubt: Doubt, drafts: int
+        self, block_map: BlockMap, options: Options, manager: Any, doubt: Doubt, drafts: int
     ) -> None:
         self.doubt, workers = doubt, doubt.workers
-        self._verify, self._size = options.verify, geometry.layout.page_size
+        self._verify, self._size = options.verify, block_map.layout.page_size
         self.copies = Copies(manager.block_pool, workers, self._size, canary=self._verify != "off")
-        self._bundles, arena = Bundles(geometry), geometry.arena(options.host_memory)
+        self._bundles, arena = Bundles(block_map), block_map.arena(options.host_memory)
         self.planner = Planner(
             self._bundles.layout,
             HostOnlyOwner(),
@@ -93,7 +93,7 @@ class Scheduler:
         self._requests: dict[str, _Tracked] = {}
         self._restores: dict[int, _Restore] = {}
         self._room, self._sharing = Room(manager, drafts), Sharing(manager, self._size)
-        self._states = States(manager, self._size) if geometry.layout._states else None
+        self._states = States(manager, self._size) if self.planner.geometry.states else None
         self._device = DeviceCache(manager, self._bundles)
         self._loans: Loans[_Tracked] = Loans(self.planner, self._device.pages)
         self._lookahead: int = manager.block_pool.num_hash_lookahead_tokens
@@ -108,11 +108,11 @@ class Scheduler:
         patience = options.storage.patience if options.storage else Patience()
         self._queue = Queue(self.planner, patience)
         if options.storage:
-            span, least = span_pages(self._bundles.layout), patience.prefetch_threshold
+            span, least = span_pages(self.planner.geometry), patience.prefetch_threshold
             self.planner.attach_storage(self._storage_plans.append, span, least)
         self.events = None
-        if manager.enable_kv_cache_events and geometry.full_group is not None:
-            self.events = Events(self.planner.radix, manager, geometry.full_group, self._size)
+        if manager.enable_kv_cache_events and block_map.full_group is not None:
+            self.events = Events(self.planner.radix, manager, block_map.full_group, self._size)
 
     @property
     def busy(self) -> bool:
@@ -393,7 +393,7 @@ class Scheduler:
         blocks = Blocks(self._bundles, ())
         for page in sorted(states):
             if self._states.holds(ours.theirs, page, states[page]):
-                for component in self.planner.layout._states:
+                for component in self.planner.geometry.states:
                     slot = blocks.read_state(component, page, states[page])
                     self.planner.snapshot(ours.life, page, component, slot)
                     self._back_up(ours, blocks, page)

@@ -7,14 +7,14 @@ from typing import Any
 from hiradix._base.plans.host_pages import PageFormat
 from hiradix._base.sizing import MIN_STATES
 from hiradix._planner.recording.setting import describe
+from hiradix.integrations.vllm._block_map import BlockMap
 from hiradix.integrations.vllm._bundles import Bundles
-from hiradix.integrations.vllm._geometry import Geometry
 from hiradix.integrations.vllm._options import Options
 
 
-def setting_of(config: Any, cache: Any, geometry: Geometry, options: Options) -> dict[str, Any]:
+def setting_of(config: Any, cache: Any, block_map: BlockMap, options: Options) -> dict[str, Any]:
     """vLLM has one pool of blocks, of which each component is given equally many pages."""
-    bundles, usable = Bundles(geometry), cache.num_blocks - 1  # One is the null block.
+    bundles, usable = Bundles(block_map), cache.num_blocks - 1  # One is the null block.
     layout = bundles.layout
     pairs = zip(bundles.members, layout.components, strict=True)
     blocks = [len(members) if component.buffers else 0 for members, component in pairs]
@@ -22,7 +22,7 @@ def setting_of(config: Any, cache: Any, geometry: Geometry, options: Options) ->
         "vllm",
         layout,
         [max(usable // sum(blocks), MIN_STATES)] * len(blocks),
-        geometry.arena(options.host_memory),
+        block_map.arena(options.host_memory),
         ranks=config.parallel_config.world_size,
         chunk=config.scheduler_config.max_num_batched_tokens,
         eviction=options.eviction,

@@ -25,7 +25,7 @@ from hiradix._transfer.cuda_engine import CudaEngine, Tuning
 from hiradix._transfer.device.native import upload
 from hiradix._transfer.executor import gpu_problems
 from hiradix.integrations._identity import Identity, announce
-from hiradix.integrations.vllm._geometry import Geometry
+from hiradix.integrations.vllm._block_map import BlockMap
 from hiradix.integrations.vllm._messages import CopyOrder, CopyReport, StepOrders
 from hiradix.integrations.vllm._options import Options
 
@@ -50,19 +50,19 @@ class Worker:
 
     def __init__(
         self,
-        geometry: Geometry,
+        block_map: BlockMap,
         options: Options,
         caches: Mapping[str, torch.Tensor],
         blocks: int,
         rank: int = 0,
         group: dist.ProcessGroup | None = None,
     ) -> None:
-        pools = geometry.pools(caches, blocks)
+        pools = block_map.pools(caches, blocks)
         engine = None
         if pools.device.type == "cuda" and not gpu_problems(pools.device):
             engine = partial(CudaEngine, tuning=TUNING)
         self.executor = start_executor(
-            pools, geometry.arena(options.host_memory), group, engine=engine
+            pools, block_map.arena(options.host_memory), group, engine=engine
         )
         self._canary = None if options.verify == "off" else Canary(pools, rank)
         self._last_backups = np.zeros((len(pools.pages), blocks), np.int64)

@@ -17,7 +17,7 @@ from hiradix import LayoutError
 from hiradix._base.keys import Key, as_tokens
 from hiradix._runtime.canary import page_heads
 from hiradix._transfer.cuda_engine import gpu_bytes
-from hiradix.integrations.vllm._geometry import Geometry, Group, Layer
+from hiradix.integrations.vllm._block_map import BlockMap, Group, Layer
 from hiradix.integrations.vllm._messages import CopyOrder, StepOrders
 from hiradix.integrations.vllm._options import Options
 from hiradix.integrations.vllm._worker import TUNING, Worker
@@ -53,11 +53,11 @@ class Halves:
             Group([Layer(name, dtype, size, runs) for name in names], TOKENS, window)
             for names, window in zip(NAMES, WINDOWS, strict=True)
         ]
-        self.geometry = Geometry(groups, 4096, options.verify)
-        self.worker = Worker(self.geometry, options, self.caches, BLOCKS, rank=3)
+        self.block_map = BlockMap(groups, 4096, options.verify)
+        self.worker = Worker(self.block_map, options, self.caches, BLOCKS, rank=3)
         self.plans = []
-        arena = self.geometry.arena(options.host_memory)
-        self.planner = HostOnly(self.geometry.layout, arena, self.plans.append, pack=options.pack)
+        arena = self.block_map.arena(options.host_memory)
+        self.planner = HostOnly(self.block_map.layout, arena, self.plans.append, pack=options.pack)
         values = torch.randn(self.memory.shape, generator=torch.Generator().manual_seed(1))
         self.computed = (values if dtype.is_floating_point else values * 20 + 128).to(dtype)
         self.computed = self.computed.to(device)
@@ -219,7 +219,7 @@ def test_tensors_that_are_not_as_described_are_refused():
             (by_head, "does not have 1 contiguous runs"),
         ):
             with pytest.raises(LayoutError, match=message):
-                Worker(rig.geometry, rig.options, caches, BLOCKS)
+                Worker(rig.block_map, rig.options, caches, BLOCKS)
 
 
 def test_the_workers_half_loads_no_vllm():
@@ -245,7 +245,7 @@ def test_a_worker_takes_no_more_gpu_memory_than_is_set_aside_for_it():
     with Halves("cuda") as halves:
         halves.forward()
         before, options = used(), Options(8 << 30, pack=True)
-        worker = Worker(halves.geometry, options, halves.caches, BLOCKS)
+        worker = Worker(halves.block_map, options, halves.caches, BLOCKS)
         taken = used() - before
         worker.close()
     assert 240 << 20 <= taken <= gpu_bytes(TUNING, options.host_memory)

@@ -22,9 +22,9 @@ Growth = Sequence[tuple[PagedRequest, int]]
 
 class Admission:
     def __init__(self, planner: Planner[OwnOwner]) -> None:
-        self._owner, self._layout = planner.owner, planner.layout
-        paged = len(self._layout._paged)  # A request has all its slots for state from the start.
-        self._pools, self._rules = planner.residency.pools[:paged], self._layout._rules[:paged]
+        self._owner, self._geometry = planner.owner, planner.geometry
+        paged = len(self._geometry.paged)  # A request has all its slots for state from the start.
+        self._pools, self._rules = planner.residency.pools[:paged], self._geometry.rules[:paged]
 
     def require_fit(self, start: int, end: int, chunk: int) -> None:
         """The pools must be able to take one request from token `start` to `end` in chunks."""
@@ -32,9 +32,10 @@ class Admission:
             if rule.step_pages(start, end) <= (pool := self._pools[c]):
                 continue
             if (peak := rule.peak_pages(start, end, chunk)) > pool:
-                smaller = c != FULL and chunk > self._layout.page_size
+                name = self._geometry.components[c].name
+                smaller = c != FULL and chunk > self._geometry.page_size
                 raise NeverFitsError(
-                    f"the request needs {peak} {self._layout.components[c].name!r} pages at once, "
+                    f"the request needs {peak} {name!r} pages at once, "
                     f"and the device pool has {pool}" + (": use a smaller chunk" if smaller else "")
                 )
 
@@ -44,7 +45,7 @@ class Admission:
             if (pages := rule.most_pages(0, end, chunk)) > pool:
                 raise NeverFitsError(
                     f"with its answer the request may need {pages} "
-                    f"{self._layout.components[c].name!r} pages, and the device pool has {pool}"
+                    f"{self._geometry.components[c].name!r} pages, and the device pool has {pool}"
                 )
 
     def for_request(self, request: PagedRequest) -> NotYet | None:
@@ -67,7 +68,7 @@ class Admission:
             if refusal := self._lack(needed):
                 return refusal
             for request in owner.running:
-                firsts = self._layout.first_pages(request.length)
+                firsts = self._geometry.first_pages(request.length)
                 owner.holds.slide(request.hold, firsts, exactly=True)
         owner.make_room(demand)
         for request, end in growing:
@@ -82,7 +83,7 @@ class Admission:
 
     def _demand(self, growing: Growth) -> tuple[list[int], list[int]]:
         """The pages that a step takes, and those that must be available for that."""
-        owner, components = self._owner, self._layout._paged
+        owner, components = self._owner, self._geometry.paged
         demand = [sum([max(0, end - r.ends[c]) for r, end in growing]) for c in components]
         needed = demand.copy()
         # Steps within the promises to their own requests need leave room for no others.
@@ -98,7 +99,7 @@ class Admission:
 
     def _most(self, request: PagedRequest) -> list[int]:
         if request.length >= request.prompt_tokens:  # A fork, which copies a page that is begun.
-            return [bool(request.length % self._layout.page_size)] * len(self._pools)
+            return [bool(request.length % self._geometry.page_size)] * len(self._pools)
         span = (request.length, request.prompt_tokens, request.chunk)
         rules = zip(self._rules, self._pools, strict=True)
         return [min(rule.most_pages(*span), pool) for rule, pool in rules]
@@ -113,7 +114,7 @@ class Admission:
                 ours[c] += sum(
                     n.pages for n in request.hold.tip.ancestry(start) if n.parts[c].locks == 1
                 )
-            last = self._layout.pages_for(request.prompt_tokens)
+            last = self._geometry.pages_for(request.prompt_tokens)
             triples = zip(request.ends, self._most(request), ours, strict=True)
             promises[request] = [max(0, min(last - end, most - own)) for end, most, own in triples]
         return promises
@@ -122,7 +123,7 @@ class Admission:
         """The pages that are locked only because answers move their windows on in strides."""
         behind: Counter[tuple[Part, int]] = Counter()
         for request in self._owner.running if c != FULL else ():
-            first = self._layout.first_page(c, request.length)
+            first = self._geometry.first_page(c, request.length)
             for node in request.hold.tip.ancestry(request.hold.starts[c]):
                 pages = range(node.start, min(node.end, first))
                 behind.update((node.parts[c], page) for page in pages)

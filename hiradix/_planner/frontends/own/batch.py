@@ -8,8 +8,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from hiradix._base.errors import InvalidArgumentError, StaleStepError
+from hiradix._base.geometry import Geometry
 from hiradix._base.keys import Key, Tokens, require_valid
-from hiradix._base.layout import Layout
 from hiradix._base.units import whole_number
 from hiradix._planner.frontends.own.naming import Names, named
 from hiradix._planner.owners.own import PagedRequest
@@ -25,11 +25,11 @@ class LeasedRequest(PagedRequest):
         self.released = self.preempted = False
         self.name: object = None  # For the recorder. It passes to the life after a preemption.
 
-    def next_snapshot(self, layout: Layout) -> int:
+    def next_snapshot(self, geometry: Geometry) -> int:
         """The length at which its next step should end: a wanted one, or a page of its answer."""
-        size, length = layout.page_size, self.length
+        size, length = geometry.page_size, self.length
         wanted = (s.page * size for s in self.snapshots if s.page * size > length)
-        return next(wanted, layout.pages_for(max(length + 1, self.prompt_tokens)) * size)
+        return next(wanted, geometry.pages_for(max(length + 1, self.prompt_tokens)) * size)
 
     def require_next(self, tokens: Tokens) -> None:
         if not len(tokens):

@@ -39,15 +39,15 @@ Seal = Callable[[int, Key, int, Handles], None]
 class Requests:
     def __init__(self, planner: Planner[OwnOwner]) -> None:
         self.planner, self.owner, self.pages = planner, planner.owner, planner.owner.pages
-        self.layout, self.scope = planner.layout, planner.scope
+        self.geometry, self.scope = planner.geometry, planner.scope
         self._admission = Admission(planner)
         self.live: dict[LeasedRequest, None] = {}
         self._aborted: list[LeasedRequest] = []
         """Released, but in a step that goes on for the others and may still write their pages."""
         self.seal: Seal | None = None
         self.fatal: tuple[type[HiradixError], ...] = (CopyError, RestartError)
-        size = self.layout.page_size
-        windows = [c.window // 8 for c in self.layout.components if c.window is not None]
+        size = self.geometry.page_size
+        windows = [c.window // 8 for c in self.geometry.components if c.window is not None]
         self.stride = max(1, min([_MAX_STRIDE, *windows]) // size) * size
         """Decoded tokens enter the tree this many at a time: a node for each would be slow."""
 
@@ -58,12 +58,12 @@ class Requests:
         if not (tokens := len(key.tokens)):
             raise InvalidArgumentError("the prompt is empty")
         found = checked_match(self.planner, key, max_hit)
-        hit = found.hit * self.layout.page_size
+        hit = found.hit * self.geometry.page_size
         chunk = tokens if chunk is None else whole_number(chunk, "chunk", 1)
         self._admission.require_fit(hit, tokens, chunk)
-        if self.layout._states:  # Steps that end at the snapshots meet a window at other offsets.
+        if self.geometry.states:  # Steps that end at the snapshots meet a window at other offsets.
             snapshots = self.planner.retention.snapshots(tokens, found)
-            stops = {hit, tokens, *(s.page * self.layout.page_size for s in snapshots)}
+            stops = {hit, tokens, *(s.page * self.geometry.page_size for s in snapshots)}
             for start, end in pairwise(sorted(stops)):
                 self._admission.require_fit(start, end, chunk)
         return LeasedRequest(key, found, hints, hit, chunk)
@@ -145,7 +145,7 @@ class Requests:
                 request.require_next(tokens[offset : offset + count])
             if start + count > request.room:
                 self._admission.require_fit(start, start + count, count)
-                growing.append((request, self.layout.pages_for(start + count)))
+                growing.append((request, self.geometry.pages_for(start + count)))
             offset += count
         return growing
 
@@ -161,7 +161,7 @@ class Requests:
         if self._aborted:
             taken = [0 if r.released else n for r, n in zip(batch.requests, taken, strict=True)]
         if (
-            self.layout._states
+            self.geometry.states
             and not rewound
             and any(0 < n < count for n, count in zip(taken, batch.counts, strict=True))
         ):
@@ -177,7 +177,7 @@ class Requests:
         batch.stale = "it has ended"
         if tokens is not None:
             batch.tokens = tokens
-        if self.layout._states:
+        if self.geometry.states:
             self._advance_states(batch, accepted)
         if accepted is batch.counts and len(batch.tokens) == len(batch.requests):
             self._commit_one_each(batch)
@@ -224,7 +224,7 @@ class Requests:
         withheld = {batch: list(pages) for batch, pages in old.owner.withheld.items()}
         for request in (*old.live, *old._aborted):
             if (batch := request.batch) is not None and batch.stale in (None, str(error)):
-                first = request.length // self.layout.page_size
+                first = request.length // self.geometry.page_size
                 pages = old.owner.tables(request, first, min(request.ends))
                 tables = [*pages.tables, *(slots.handles() for slots in request.states)]
                 withheld.setdefault(batch, []).append(pages._replace(tables=tables))
@@ -266,7 +266,7 @@ class Requests:
 
     def _advance_states(self, batch: Batch, accepted: Sequence[int]) -> None:
         for request, taken in zip(batch.requests, accepted, strict=True):
-            page, within = divmod(request.length + taken, self.layout.page_size)
+            page, within = divmod(request.length + taken, self.geometry.page_size)
             for slots in request.states if taken else ():
                 slots.advance(0 if within else page)
 
@@ -302,12 +302,12 @@ class Requests:
 
     def _first_pages(self, request: LeasedRequest) -> tuple[list[int], list[int]]:
         """Where the pages end with which it starts, and how many pages and slots are its own."""
-        layout, start = self.layout, request.length
+        geometry, start = self.geometry, request.length
         tokens = max(start, request.prompt_tokens)
-        ends = [layout.pages_for(min(tokens, start + request.chunk))] * len(layout._paged)
-        ends[FULL] = layout.pages_for(tokens)
-        shared = start // layout.page_size
-        return ends, [end - shared for end in ends] + [SLOTS] * len(layout._states)
+        ends = [geometry.pages_for(min(tokens, start + request.chunk))] * len(geometry.paged)
+        ends[FULL] = geometry.pages_for(tokens)
+        shared = start // geometry.page_size
+        return ends, [end - shared for end in ends] + [SLOTS] * len(geometry.states)
 
     def _publish(self, request: LeasedRequest, *, last: bool = False) -> None:
         # First, so that the state which it came from can make room for the new one.
@@ -322,7 +322,7 @@ class Requests:
         if request.generated:
             request.key.extend(request.generated)
             request.generated.clear()
-        start, end = request.end, request.length // self.layout.page_size
+        start, end = request.end, request.length // self.geometry.page_size
         if end > start:
             pages = self.owner.tables(request, start, end)
             if self.seal is not None:
@@ -352,5 +352,5 @@ def checked_match(planner: Planner[OwnOwner], key: Key, max_hit: int | None) -> 
         max_hit = min(whole_number(max_hit, "max_hit"), max(len(key.tokens) - 1, 0))
     found = planner.match(key, max_hit)
     # The others equal tokens that were checked.
-    require_valid(key.tokens, found.seen * planner.layout.page_size)
+    require_valid(key.tokens, found.seen * planner.geometry.page_size)
     return found

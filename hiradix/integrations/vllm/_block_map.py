@@ -66,7 +66,7 @@ class _Track(NamedTuple):
     step: int
 
 
-class Geometry:
+class BlockMap:
     """Its host pages are alike in the scheduler and in every worker, even if their layers differ.
 
     `longest` is the most tokens in a request.
