@@ -1,0 +1,3 @@
+"""Bugs in the front end that SGLang uses."""
+
+MUTANTS = {}

@@ -1,0 +1,3 @@
+"""Bugs in the front end that vLLM uses."""
+
+MUTANTS = {}
