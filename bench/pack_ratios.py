@@ -84,8 +84,8 @@ class Meter:
         stats = self._cache.stats()
         return {
             "ratio": round(len(self._ratios) / sum(1 / ratio for ratio in self._ratios), 3),
-            "pages": stats.packed_pages + stats.overflow_redone_pages,
-            "overflowed": stats.overflow_redone_pages,
+            "pages": stats.packed_pages + stats.spilled_pages,
+            "overflowed": stats.spilled_pages,
         }
 
 

@@ -97,11 +97,10 @@ def _families(cache: _Cache) -> Iterator[_Family]:
     yield _one("failed_copies_total", "Copies that failed.", s.failed_copies)
     yield _by(
         "packed_pages_total",
-        "Packed backups of pages: they fit, or overflowed and keep their raw size.",
+        "Packed backups of pages: they fit their room, or spilled out of it.",
         "result",
         fit=s.packed_pages,
-        redone=s.overflow_redone_pages,
-        dropped=s.overflow_dropped_pages,
+        spilled=s.spilled_pages,
     )
     yield _by(
         "evicted_pages_total",

@@ -28,8 +28,7 @@ class Stats:
     restore_seconds: float = 0.0
     failed_copies: int = 0
     packed_pages: int = 0
-    overflow_redone_pages: int = 0
-    overflow_dropped_pages: int = 0
+    spilled_pages: int = 0
     device_evicted_pages: int = 0
     host_evicted_pages: int = 0
     violations: int = 0

@@ -4,6 +4,7 @@ import operator
 import re
 import sys
 from fractions import Fraction
+from numbers import Real
 from typing import Any
 
 from hiradix._base.errors import InvalidArgumentError
@@ -44,3 +45,8 @@ def format_size(size: float) -> str:
             return f"{size:.4g} {unit}"
         size /= 1024
     return f"{size:.4g} TiB"
+
+
+def require_seconds(value: object, name: str) -> None:
+    if isinstance(value, bool) or not isinstance(value, Real) or not float(value) >= 0:
+        raise InvalidArgumentError(f"{name} must be a number of seconds, got {value!r}")

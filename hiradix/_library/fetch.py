@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from functools import partial
 
+from hiradix._base.units import require_seconds
 from hiradix._library.context import Context
 from hiradix._planner.storage_tier.fetches import Fetch as Record
-from hiradix._storage.config import require_seconds
 
 
 class Fetch:

@@ -121,7 +121,7 @@ class Packing:
         self._backups += 1
         overflowed = self.overflowed([(c, extents) for c, _, extents in backup.pieces], reported)
         fit = backup.packed_pages - len(overflowed)
-        add_at_once(self._stats, packed_pages=fit, overflow_redone_pages=len(overflowed))
+        add_at_once(self._stats, packed_pages=fit, spilled_pages=len(overflowed))
         return overflowed
 
     def overflowed(

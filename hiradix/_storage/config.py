@@ -6,7 +6,6 @@ import os
 import re
 from concurrent.futures import Future, wait
 from dataclasses import KW_ONLY, dataclass
-from numbers import Real
 from typing import TypeVar
 from urllib.parse import parse_qsl, unquote, urlsplit
 
@@ -14,7 +13,7 @@ from hiradix._base.errors import InvalidArgumentError, StorageError, Unsupported
 from hiradix._base.geometry import Geometry
 from hiradix._base.layout import Layout
 from hiradix._base.plans.objects import span_pages
-from hiradix._base.units import parse_size
+from hiradix._base.units import parse_size, require_seconds
 from hiradix._storage.store import Store, Unusable
 from hiradix._storage.workers import Workers
 
@@ -168,8 +167,3 @@ class Storage:
 def require_model(model: object) -> None:
     if not isinstance(model, str) or not model:
         raise InvalidArgumentError(f"model must name the weights, got {model!r}")
-
-
-def require_seconds(value: object, name: str) -> None:
-    if isinstance(value, bool) or not isinstance(value, Real) or not float(value) >= 0:
-        raise InvalidArgumentError(f"{name} must be a number of seconds, got {value!r}")

@@ -31,9 +31,7 @@ def packing_cache(windows=(None, 8), **options):
 
 
 def overflows(cache):
-    stats = cache.stats()
-    assert stats.overflow_dropped_pages == 0
-    return stats.overflow_redone_pages
+    return cache.stats().spilled_pages
 
 
 def host_used(cache):

@@ -8,8 +8,8 @@ from replaying import KINDS, chats, real_cache, run_for_real, small, tokens
 
 from hiradix import InvalidArgumentError, Namespace, Storage
 from hiradix._base.keys import Key
+from hiradix._planner.frontends.waiting import Patience
 from hiradix._storage.folder import Folder
-from hiradix.integrations._queue import Patience
 from hiradix.replay import Fleet, Replayer
 from hiradix.replay._fleet import PREFETCH_THRESHOLD
 from hiradix.replay._routing import PrefixRouter

@@ -81,7 +81,7 @@ def one_sided_overflow(rank, cache, copies):
     with cache.acquire([*A, 0]) as lease:
         pages = cache.prepare([(lease, [0])]).pages(0)
         found = pages.kv[0].view(torch.uint8)[pages.table[0, :4]].flatten(0, 1)
-        return torch.equal(found, written), cache.stats().overflow_redone_pages, state(cache)
+        return torch.equal(found, written), cache.stats().spilled_pages, state(cache)
 
 
 def one_sided_interrupt(rank, cache, copies):

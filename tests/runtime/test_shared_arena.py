@@ -86,7 +86,7 @@ class Rank:
             overwrite_pools(cache)
             hit, stats = serve(cache, [*tokens, 0]).host_hit, cache.stats()
             assert_idle(cache)
-        return hit, stats.packed_pages > 0, stats.overflow_redone_pages > 0
+        return hit, stats.packed_pages > 0, stats.spilled_pages > 0
 
     def different_states(self):
         def state(buffer, tokens, *_, **options):

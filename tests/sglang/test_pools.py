@@ -145,9 +145,9 @@ def test_round_trip_into_other_slots(kind, pack, verify, device, monkeypatch):
         assert scheduler.cache.total_size() == 0
         stats = scheduler.cache.stats()
         packs = pack == "on" and "of 1" not in kind
-        assert bool(stats.packed_pages + stats.overflow_redone_pages) == packs
+        assert bool(stats.packed_pages + stats.spilled_pages) == packs
         random_bits = any(word in kind for word in ("fp8", "dsa", "v4"))
-        assert random_bits or stats.packed_pages >= stats.overflow_redone_pages
+        assert random_bits or stats.packed_pages >= stats.spilled_pages
 
 
 def test_a_hit_that_overflows_under_a_request_is_loaded(monkeypatch):
@@ -162,7 +162,7 @@ def test_a_hit_that_overflows_under_a_request_is_loaded(monkeypatch):
         scheduler.evict_all()
         assert scheduler.run(range(70)) == 64
         scheduler.cache.reset()
-        assert scheduler.cache.stats().overflow_redone_pages == 1
+        assert scheduler.cache.stats().spilled_pages == 1
 
 
 @pytest.mark.parametrize("fault", ["byte", "one slot's translation"])

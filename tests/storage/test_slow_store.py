@@ -7,8 +7,8 @@ from stored import A, B
 from support import assert_idle, prompt, serve, small_cache
 
 from hiradix._base.keys import Key, as_tokens
+from hiradix._planner.frontends.waiting import Patience, WaitingFetches
 from hiradix._planner.storage_tier import fetches
-from hiradix.integrations._queue import Patience, Queue
 from hiradix.testing import LAYOUTS, Machine, Setup
 from hiradix.testing._setups import OWNERS
 from hiradix.testing._store import FaultyStore, Shelf
@@ -31,7 +31,7 @@ class Rig:
         # As under vLLM, the executor gets only a copy of each plan.
         submit = runtime.storage.submit
         runtime.planner.storage.jobs._submit = lambda plan: submit(pickle.loads(pickle.dumps(plan)))
-        self.queue = Queue(runtime.planner, Patience())
+        self.queue = WaitingFetches(runtime.planner, Patience())
 
     def arrive(self, name, tokens):
         self.queue.arrive(name, Key(as_tokens(tokens)), (len(tokens) - 1) // 4, 0.0)

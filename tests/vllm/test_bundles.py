@@ -47,7 +47,7 @@ def test_random_traffic(pack):
 def test_a_page_that_does_not_pack_is_a_hit():
     engine, wild = Engine(GEMMA, blocks=400, pack=True), [*A[:580], WILD, *A[581:]]
     engine.serve(wild)
-    assert (engine.stats.overflow_redone_pages, engine.host_hit(wild)) == (2, 592)
+    assert (engine.stats.spilled_pages, engine.host_hit(wild)) == (2, 592)
 
 
 def test_blocks_in_the_wrong_group_are_seen(monkeypatch):

@@ -200,7 +200,7 @@ def test_a_page_that_overflows_on_one_rank_is_a_hit():
     engine.serve(B)
     assert engine.stats.packed_pages and engine.host_hit(B) == 288
     engine.serve(tokens)
-    assert engine.stats.overflow_redone_pages == 3
+    assert engine.stats.spilled_pages == 3
     assert engine.host_hit(tokens) == 288
 
 

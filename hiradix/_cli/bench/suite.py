@@ -93,5 +93,5 @@ def _measure_packed(case: Case, kv: torch.Tensor, repeats: int, *, gemms: bool) 
     bench = RestoreBench(case, kv.device, kv=kv)
     with bench.cache:
         found, stats = bench.measure(repeats, gemms=gemms), bench.cache.stats()
-        figures = bench.pack_ratio(), stats.packed_pages, stats.overflow_redone_pages
+        figures = bench.pack_ratio(), stats.packed_pages, stats.spilled_pages
     return found | dict(zip(_PACKING, figures, strict=True))

@@ -12,13 +12,13 @@ from sglang.srt.distributed.communication_op import control_request_all_gather_o
 from sglang.srt.managers.mm_schedule import clear_mm_embedding_cache
 
 from hiradix._base.errors import HiradixError, StorageError
+from hiradix._planner.frontends.waiting import Patience, WaitingFetches
 from hiradix._planner.owners.engine import EngineOwner
 from hiradix._planner.request import Request
 from hiradix._runtime.runtime import Runtime
 from hiradix._runtime.slots import EnginePages
 from hiradix.integrations._identical import gather_over
 from hiradix.integrations._identity import announce
-from hiradix.integrations._queue import Patience, Queue
 from hiradix.integrations.sglang._identity import Weights
 from hiradix.integrations.sglang._ranks import server_groups
 from hiradix.integrations.sglang._reports import Reports
@@ -39,7 +39,11 @@ class StorageCalls(Reports):
     ) -> None:
         super().__init__(context.params, runtime, pages)
         self._context, self._identical = context, identical
-        self._queue, self._backend, self._policy = Queue(self.planner, Patience()), "", "timeout"
+        self._queue, self._backend, self._policy = (
+            WaitingFetches(self.planner, Patience()),
+            "",
+            "timeout",
+        )
         self._weights: Weights | None = None
         self._trusted_at: int | None = 0
         """The canary's findings when the store was last attached or cleared, or None after a clear
@@ -200,5 +204,5 @@ class StorageCalls(Reports):
         )
         executor.turn_off(None)  # Until all ranks' weights are known.
         self._trusted_at = self.planner.stats.violations
-        self._queue, self._backend = Queue(self.planner, patience), backend
+        self._queue, self._backend = WaitingFetches(self.planner, patience), backend
         self.cache_controller.storage_backend = executor.store  # SGLang reports its class's name.

@@ -13,8 +13,9 @@ from sglang.srt.mem_cache.hybrid_cache.hybrid_cache_controller import HybridCach
 
 from hiradix._base.errors import InvalidArgumentError, UnsupportedError
 from hiradix._base.units import parse_size
+from hiradix._planner.frontends.waiting import Patience
 from hiradix._storage.config import Storage
-from hiradix.integrations._queue import Patience, StorageOptions
+from hiradix.integrations._storage_options import StorageOptions
 
 _MOONCAKE_ONLY_IN_SGLANG = ("standalone_storage", "enable_egm_store_pool", "hbm_segment_size")
 

@@ -35,7 +35,7 @@ class Bundles:
         if len(self.members) < len(self.layout.components):
             self.layout = self._layout_of(self.members)
         else:
-            self.members.sort()  # The block map's own layout, which may be padded, is in this order.
+            self.members.sort()  # The block map's layout, which may be padded, has this order.
 
     def in_members(
         self, component: int, extents: Sequence[Extent]

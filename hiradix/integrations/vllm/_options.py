@@ -10,11 +10,12 @@ from typing import Any, NamedTuple
 
 from hiradix._base.errors import InvalidArgumentError
 from hiradix._base.units import parse_size
+from hiradix._planner.frontends.waiting import Patience
 from hiradix._planner.policy.eviction import Eviction, require_eviction
 from hiradix._planner.recording.file import as_path
 from hiradix._runtime.runtime import Verify, require_mode
 from hiradix._storage.config import Storage
-from hiradix.integrations._queue import Patience, StorageOptions
+from hiradix.integrations._storage_options import StorageOptions
 
 
 class Options(NamedTuple):

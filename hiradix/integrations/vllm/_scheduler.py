@@ -16,6 +16,7 @@ from hiradix._base.plans.copies import merge_results
 from hiradix._base.plans.objects import span_pages
 from hiradix._base.plans.storage import Reports, StoragePlan, StorageResult
 from hiradix._base.stats import Capacity
+from hiradix._planner.frontends.waiting import Patience, WaitingFetches
 from hiradix._planner.owners.host_only import HostOnlyOwner
 from hiradix._planner.owners.loans import Loans
 from hiradix._planner.planner import Planner
@@ -23,7 +24,6 @@ from hiradix._planner.request import Request
 from hiradix._planner.storage_tier.tier import StorageTier
 from hiradix._planner.tree.node import Hints, Node
 from hiradix._planner.tree.radix import Lookup
-from hiradix.integrations._queue import Patience, Queue
 from hiradix.integrations.vllm._adapters import Adapters, adapter_name
 from hiradix.integrations.vllm._block_map import BlockMap
 from hiradix.integrations.vllm._bundles import Blocks, Bundles
@@ -106,7 +106,7 @@ class Scheduler:
         """Those of them that have KV of former weights."""
         self._has_held_back = False
         patience = options.storage.patience if options.storage else Patience()
-        self._queue = Queue(self.planner, patience)
+        self._queue = WaitingFetches(self.planner, patience)
         if options.storage:
             span, least = span_pages(self.planner.geometry), patience.prefetch_threshold
             self.planner.attach_storage(self._storage_plans.append, span, least)

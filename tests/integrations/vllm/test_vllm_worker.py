@@ -133,7 +133,7 @@ def test_blocks_come_back_in_other_places(device, layout, dtype, verify, pack):
         rig.step(rig.backup(), rig.forward)
         assert not rig.report().failed
         stats = rig.planner.stats
-        assert stats.packed_pages + stats.overflow_redone_pages == 16 * pack
+        assert stats.packed_pages + stats.spilled_pages == 16 * pack
         rig.finish()
 
 
@@ -142,7 +142,7 @@ def test_a_page_that_does_not_pack_comes_back(device):
         wild = rig.computed.select(1, int(OLD[0, 6])).view(torch.int16)
         wild.copy_(torch.randint(1 << 15, wild.shape, dtype=torch.int16))
         rig.step(rig.backup(), rig.forward)
-        assert not rig.report().failed and rig.planner.stats.overflow_redone_pages == 1
+        assert not rig.report().failed and rig.planner.stats.spilled_pages == 1
         rig.finish()
 
 

@@ -7,16 +7,15 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from hiradix._base.keys import Key
-from hiradix._base.units import whole_number
+from hiradix._base.units import require_seconds, whole_number
 from hiradix._planner.owners.owner import Owner
 from hiradix._planner.planner import Planner
 from hiradix._planner.storage_tier.fetches import Fetch
-from hiradix._storage.config import Storage, require_seconds
 
 
 @dataclass(frozen=True)
 class Patience:
-    """The names and the defaults are SGLang's."""
+    """How long a request waits for storage. The names and the defaults are SGLang's."""
 
     prefetch_threshold: int = 256
     prefetch_timeout_base: float = 1.0
@@ -28,19 +27,14 @@ class Patience:
             require_seconds(getattr(self, name), name)
 
 
-class StorageOptions(NamedTuple):
-    """`where.model` is as yet only the operator's tag."""
-
-    where: Storage
-    patience: Patience
-
-
 class _Waiting(NamedTuple):
     fetch: Fetch
     deadline: float
 
 
-class Queue:
+class WaitingFetches:
+    """Keeps a request waiting while storage may still lengthen its hit, up to a deadline."""
+
     def __init__(self, planner: Planner[Owner], patience: Patience) -> None:
         self._planner, self._patience, self._size = planner, patience, planner.layout.page_size
         self._waiting: dict[Hashable, _Waiting] = {}
@@ -54,19 +48,19 @@ class Queue:
             self._waiting[request] = _Waiting(fetch, now + patience.prefetch_timeout_base + wait)
 
     def leave(self, request: Hashable) -> None:
-        """It was admitted or aborted."""
+        """Ends a fetch once its request has been admitted or aborted."""
         if (waiting := self._waiting.pop(request, None)) and self._planner.storage:
             self._planner.storage.end_fetch(waiting.fetch)
 
     def must_wait(self, request: Hashable, now: float, local: int = 0) -> bool:
-        """Changes nothing. The server has `local` tokens in a cache of its own."""
+        """Whether to wait for the fetch, if the server's own cache has `local` of the tokens."""
         if (waiting := self._waiting.get(request)) is None or waiting.fetch.ready:
             return False
         gain = (waiting.fetch.end or waiting.fetch.limit) * self._size - local
         return now < waiting.deadline and gain >= max(1, self._patience.prefetch_threshold)
 
     def fetched(self, request: Hashable) -> range:
-        """The tokens by which its fetch has lengthened its hit so far. Changes nothing."""
+        """The tokens by which a request's fetch has lengthened its hit so far."""
         if (waiting := self._waiting.get(request)) is None or not waiting.fetch.end:
             return range(0)
         fetch = waiting.fetch
