@@ -191,7 +191,7 @@ def damage_load(driver: HostOnlyDriver, client: BlockClient, where: int) -> None
     if victim is None or driver.failure_unseen():
         return
     driver.cache.wait_for_loads()
-    page = client.ticket.tables[driver.layout.index(victim.component.name)][victim.column]
+    page = client.request.blocks[driver.layout.index(victim.component.name)][victim.column]
     _flip(driver, victim, page, where)
     reports = driver.findings(driver.cache.synchronize)
     _require_reported(driver, client, reports, victim, page, where)

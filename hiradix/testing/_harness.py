@@ -79,6 +79,10 @@ class Harness:
         return cast(OwnDriver, self._driver)
 
     @property
+    def _host_only(self) -> HostOnlyDriver:
+        return cast(HostOnlyDriver, self._driver)
+
+    @property
     def _tiered(self) -> Any:
         """The cache of an owner that has a device tier."""
         return self._driver.cache

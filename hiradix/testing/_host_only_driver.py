@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -10,33 +10,33 @@ import numpy as np
 from hiradix._base.errors import HiradixError, Violation
 from hiradix._base.keys import Namespace
 from hiradix.testing import _oracle as oracle
-from hiradix.testing._allocator import ServerPages
+from hiradix.testing._block_pool import BlockPool, BlockRequest
 from hiradix.testing._driver import Driver
-from hiradix.testing._host_only_cache import HostOnlyCache, Ticket
+from hiradix.testing._host_only_cache import HostOnlyCache
 from hiradix.testing._model import Arrival, Client, Habits, TableForward
 from hiradix.testing._oracle import require, require_equal
 from hiradix.testing._ranks import Ranks
 from hiradix.testing._setups import raw_page_bytes
 from hiradix.testing._testbed import Testbed
 
+_PAST_ANY_DEADLINE = 1e6
+
 
 @dataclass(eq=False)
 class BlockClient(Client):
-    """Its first `local` pages came from the engine's own cache."""
+    """Its first `local` pages came from the server's own cache. Its prefill has `stops`."""
 
-    ticket: Ticket
+    request: BlockRequest
     local: int
-    page_size: int
-    computing: bool = False
+    stops: list[int]
 
     @property
     def next_snapshot(self) -> int | None:
-        lengths = (snapshot.page * self.page_size for snapshot in self.ticket.request.snapshots)
-        return next((length for length in lengths if length > len(self.tokens)), None)
+        return next((length for length in self.stops if length > len(self.tokens)), None)
 
     @property
     def error(self) -> HiradixError | None:
-        return self.ticket.error
+        return self.request.error
 
 
 class HostOnlyDriver(Driver[BlockClient, TableForward[BlockClient]]):
@@ -50,43 +50,53 @@ class HostOnlyDriver(Driver[BlockClient, TableForward[BlockClient]]):
 
     def __init__(self, beds: Sequence[Testbed], ranks: Ranks) -> None:
         super().__init__(beds, ranks)
-        self._pages, self._page_bytes = ServerPages(beds), raw_page_bytes(self.setup)
-        self.internals = self.cache = HostOnlyCache(beds, self._pages, self.tape.path)
+        self._pool, self._page_bytes = BlockPool(beds), raw_page_bytes(self.setup)
+        self.internals = self.cache = HostOnlyCache(beds, self._pool, self.tape.path)
+        self._frontend = self.cache.frontend
+        self._preempted: BlockClient | None = None
+        self._adapters: set[Hashable] = set()
+        self._media: set[Hashable] = set()
+        """Those that the server has computed with since its last reset, as are the `_adapters`."""
+        self._stale_adapters: set[Hashable] = set()
+        self._stale_media: set[Hashable] = set()
+        self._outdated: set[BlockRequest] = set()
+        """The requests that had KV when the weights changed."""
 
     def match(self, prompt: list[int], namespace: Namespace) -> None:
-        self._ask(prompt, namespace, 0)
+        self._ask(BlockRequest(object(), prompt, namespace, self._pool), namespace, 0)
+
+    def prefetch(self, prompt: list[int], namespace: Namespace) -> None:
+        self._note_arrival(prompt, namespace)
+        super().prefetch(prompt, namespace)
 
     def acquire(self, arrival: Arrival) -> BlockClient | None:
         self._end_step()
-        prompt, namespace = arrival.prompt, arrival.namespace
-        local, tables = self._local_hit(prompt, namespace)
-        hit, missing = self._ask(prompt, namespace, local)
-        if hit is None:
+        if arrival.again and self._preempted:
+            request = self._preempted.request
+            request.known = self._preempted.told = arrival.prompt
+        else:
+            self._note_arrival(arrival.prompt, arrival.namespace)
+            request = BlockRequest(arrival.name, arrival.prompt, arrival.namespace, self._pool)
+            self._frontend.arrive(request)
+        restored, admitted = self.bed.restored.copy(), self._admit(arrival, request)
+        self._report_preemption(abort=False)
+        if admitted is None:
+            self._frontend.finish(request, 0)
+        self.cache.idle_step()
+        if admitted is None:
             return None
-        firsts = self._firsts(hit * self.size)
-        if not self._pages.has_room(new := [hit - max(first, local) for first in firsts]):
-            return None
-        for c, first in enumerate(firsts):
-            ours = self._pages.share(c, tables[c][first:local]) + self._pages.take(c, new[c])
-            tables[c] = [0] * first + ours
-        restored, start = self.bed.restored.copy(), local if hit > local else None
-        ticket = self.cache.begin(arrival, tables, load_from=start)
-        if hit > local:
-            self.cache.send()
-            self._require_restored(restored, missing)
-        client = self._join(BlockClient(arrival, ticket, local, self.size), hit * self.size)
-        self.tape.note(self.cache.order_of(arrival.name), client)
-        return client
+        self._require_restored(restored, self.cache.moved_by_workers(admitted[1]))
+        return admitted[0]
 
     def ready(self, clients: list[BlockClient]) -> list[BlockClient]:
         """A request waits for its whole load outside any forward."""
         self._end_step()
-        idle = bool(clients) and all(client.ticket.loading for client in clients)
+        idle = bool(clients) and all(client.request.loading for client in clients)
         require_equal(self.cache.poll(loads=idle), [], "canary", "the findings on sound pages")
         for client in clients:
             if client.error is not None:
                 self.release(client)
-        return [client for client in clients if not (client.error or client.ticket.loading)]
+        return [client for client in clients if not (client.error or client.request.loading)]
 
     def prepare(
         self, clients: Sequence[BlockClient], news: Sequence[list[int]], habits: Habits
@@ -94,20 +104,30 @@ class HostOnlyDriver(Driver[BlockClient, TableForward[BlockClient]]):
         ends = [len(client.tokens) + len(new) for client, new in zip(clients, news, strict=True)]
         if not self._allocate(clients, ends):
             self.release(clients[-1], preempted=True)
+            self._report_preemption(abort=True)
+            self.cache.idle_step()
             return None
-        tables = [np.array(client.ticket.tables, np.int64) for client in clients]
+        tables = [np.array(client.request.blocks, np.int64) for client in clients]
         forward = TableForward(self.beds, lambda: False, clients, news, habits, tables)
         self.open.append(forward)
         for client, new, end, prefixes in zip(clients, news, ends, forward.prefixes, strict=True):
+            request, start = client.request, len(client.tokens)
+            if start == client.hit > client.local * self.size:  # Its load has ended.
+                began = self._frontend.admit(request, 0, request.times_preempted)
+                require(not began, "stats", "a request began anew after its load")
             # What follows the prompt, or the one token that was sampled, is a draft.
             client.told = known = client.prompt if client.prefilling else client.tokens + new[:1]
             if not client.flushed:
-                new = prefixes[len(client.tokens) : len(known)].tolist()
+                new = prefixes[start : len(known)].tolist()
                 self._committed.update(dict.fromkeys(new, client.namespace))
-            client.computing, free = True, self.cache.capacity().host.free
-            self.cache.save(client.ticket, known, end)
+            request.known, request.states_at = known, [start, *[end] * (end <= len(known))]
+            page, free = end // self.size, self.cache.capacity().host.free
+            at_boundary = self.geometry.states and not end % self.size
+            offered = {page: request.state_blocks(page)} if at_boundary else {}
+            self._frontend.advance(request, end, offered)
             if client.prefilling:
                 self._require_saved(client, end, free)
+        self.cache.begin_step()
         return forward
 
     def commit(
@@ -119,40 +139,148 @@ class HostOnlyDriver(Driver[BlockClient, TableForward[BlockClient]]):
             pairs = zip(forward.clients, accepted, strict=True)
             accepted = [max(count, len(c.prompt) - len(c.tokens), 1) for c, count in pairs]
         self._keep(forward, accepted)
-        for client in forward.clients if self.geometry.states else ():
-            self._move_states(forward, client)
-        self.cache.send()
+        for client in forward.clients:
+            client.request.known, client.request.states_at = client.tokens, [len(client.tokens)]
+            if self.geometry.states:
+                self._move_states(forward, client)
+        self.cache.end_step()
         return ()
 
     def cancel(self, forward: TableForward[BlockClient]) -> None:
         self.commit(forward, [0] * len(forward.clients))
 
     def release(self, client: BlockClient, *, preempted: bool = False) -> None:
+        """After a preemption the caller admits the request again, or reports it and aborts it."""
         self._end_step()
-        if client.computing and not preempted:
-            self.cache.save(client.ticket, client.tokens, len(client.tokens), last=True)
-            self.cache.send()
-        self.cache.end(client.ticket)
-        if self.setup.queues and client.computing and not (preempted or client.error):
-            self.cache.lend_and_reclaim(client.ticket)
-            self.cache.send()
-        client.cut_short = preempted or not client.computing
-        if not preempted:
-            self.cache.forget(client.arrival.name)
-        for c, table in enumerate(client.ticket.tables):
-            self._pages.give(c, table)
+        request, pool = client.request, self._pool
+        client.cut_short = preempted or not request.computing
         self._leave(client)
+        if preempted and not request.loading:
+            request.times_preempted += 1
+            self._preempted = client
+            if self._arrivals % 2:  # Or the front end hears of it only after the next admission.
+                self._frontend.preempt(request, request.times_preempted)
+            pool.free(request)
+            request.error = None
+            return
+        if request.computing and pool.pages and not client.flushed:
+            pool.ended[request] = False
+        self._frontend.finish(request, len(client.tokens))
+        if request in pool.ended:
+            self.cache.drop_a_lent_part()
+        elif request.loading:
+            pool.aborted.append(request)
+        else:
+            pool.free(request)
+        self.cache.idle_step()
 
     def poll(self, wait: int) -> None:
         if wait == 2:
             self._end_step()
         super().poll(wait)
 
+    def update_weights(self, changed: bool, polls: int) -> None:
+        self._end_step()
+        self._frontend.doubt_weights(self._media)
+        for bed in self.beds:
+            bed.shelf.weights += changed
+        self._ask_workers(polls)
+        if changed:
+            self._outdated.update(client.request for client in self.clients if client.tokens)
+            self._stale_media |= self._media
+            self._committed.clear()
+            self.note_flush()
+
+    def reload_adapter(self, name: str) -> None:
+        """The adapter has new weights under its old name."""
+        self._frontend.load_adapter(name)
+        self._stale_adapters |= self._adapters & {name}
+        for prefix in [p for p, space in self._committed.items() if space.adapter == name]:
+            del self._committed[prefix]
+        for client in self.clients:
+            client.flushed |= client.namespace.adapter == name
+
+    def reset(self, *, zeroes_blocks: bool, polls: int) -> None:
+        """The server empties its encoder's cache, and its own unless a request has blocks."""
+        self._end_step()
+        was_pinned, succeeds = self._pool.pins, not (self.clients or self._pool.aborted)
+        self._media.clear()
+        self._frontend.doubt_weights(self._media)
+        self._frontend.reset(lambda: succeeds, zeroes_blocks=zeroes_blocks)
+        require(not self._pool.pins, "leak", "a backup keeps the server from its reset")
+        if zeroes_blocks and was_pinned:
+            self._pool.overwrite_free_blocks()
+            self.note_flush()
+        if succeeds:
+            self._pool.forget()
+            for name in self._stale_adapters:  # What was computed meanwhile may mix both weights.
+                self.reload_adapter(str(name))
+            self._adapters, self._stale_adapters, self._stale_media = set(), set(), set()
+        self._ask_workers(polls)
+
     def audit_counts(self, unsent: int = 0) -> None:
-        super().audit_counts(len(self.cache.unsent))
+        super().audit_counts(self.cache.unsent)
+
+    def _ask_workers(self, polls: int) -> None:
+        """A request arrives. It gets no hit until all workers have named their weights."""
+        request = BlockRequest(object(), [0], Namespace(), self._pool)
+        self._note_arrival([0], Namespace())
+        self._frontend.arrive(request)
+        for _ in range(1 + polls):
+            waits = self._frontend.match(request, 0) is None
+            require(waits, "hit", "a request was admitted while the weights were in doubt")
+            self.poll(0)
+        self.cache.deliver_answers()
+        require(not self._frontend.in_doubt, "wait", "the weights stay in doubt")
+        self._frontend.finish(request, 0)
+        self.cache.idle_step()
+
+    def _is_cached(self, request: BlockRequest | None, namespace: Namespace) -> bool:
+        """Whether the server can have given the request nothing of former weights."""
+        media = any(item.identity in self._stale_media for item in namespace.media)
+        return not (media or request in self._outdated or namespace.adapter in self._stale_adapters)
+
+    def _note_arrival(self, prompt: list[int], namespace: Namespace) -> None:
+        if self._is_cached(None, namespace):
+            self.tape.note_wait(self.internals.next_order, prompt, namespace)
+
+    def _admit(
+        self, arrival: Arrival, request: BlockRequest
+    ) -> tuple[BlockClient, list[int]] | None:
+        """Returns the client, and the pages that its load must move."""
+        namespace, pool = arrival.namespace, self._pool
+        local, tables = self._local_hit(arrival.prompt, namespace)
+        if self.setup.span and self._frontend.match(request, local * self.size) is None:
+            self.cache.now += _PAST_ANY_DEADLINE  # Its fetch cannot end within this rule.
+        hit, missing = self._ask(request, namespace, local)
+        if hit is None:
+            return None
+        firsts = self._firsts(hit * self.size)
+        if not pool.make_room(new := [hit - max(first, local) for first in firsts]):
+            return None
+        for c, first in enumerate(firsts):
+            ours = pool.share(c, tables[c][first:local]) + pool.take(c, new[c])
+            request.blocks[c] = [0] * first + ours
+        stops, request.loading = self._frontend.wanted_states(request) or [], hit > local
+        began = self._frontend.admit(request, (hit - local) * self.size, request.times_preempted)
+        require_equal(began, self._is_cached(request, namespace), "hit", "being cached")
+        client = self._join(BlockClient(arrival, request, local, stops), hit * self.size)
+        client.flushed = not began
+        self._adapters.add(namespace.adapter)
+        self._media.update(request.media)
+        if began:
+            self.tape.note(self.cache.order_of(arrival.name), client)
+        return client, missing
+
+    def _report_preemption(self, *, abort: bool) -> None:
+        if client := self._preempted:
+            self._preempted = None
+            self._frontend.preempt(client.request, client.request.times_preempted)
+            if abort:
+                self._frontend.finish(client.request, 0)
 
     def _free_pages(self, component: int) -> Iterable[int]:
-        return self._pages.unused[component]
+        return self._pool.free_blocks(component)
 
     def _end_step(self) -> None:
         for forward in list(self.open):
@@ -162,11 +290,15 @@ class HostOnlyDriver(Driver[BlockClient, TableForward[BlockClient]]):
         return [oracle.first_read(rule, position) // self.size for rule in self.components]
 
     def _ask(
-        self, prompt: list[int], namespace: Namespace, local: int
+        self, request: BlockRequest, namespace: Namespace, local: int
     ) -> tuple[int | None, list[int]]:
         """The hit in pages, or None for "ask again", and the pages that its load must move."""
-        match, missing = self.expect(prompt, namespace, local)
-        hit, expected = self.cache.hit(prompt, namespace, local), max(local, match.hit // self.size)
+        expected, missing = local, [0] * len(self.components)
+        if self._is_cached(request, namespace):
+            match, missing = self.expect(request.known, namespace, local)
+            expected = max(local, match.hit // self.size)
+        external = self._frontend.match(request, local * self.size)
+        hit = None if external is None else local + external // self.size
         if hit is None:
             cause = expected > local and self.cache.capacity().copies_in_flight
             require(cause, "wait", "a request was told to wait for nothing")
@@ -175,19 +307,19 @@ class HostOnlyDriver(Driver[BlockClient, TableForward[BlockClient]]):
         return hit, missing
 
     def _local_hit(self, prompt: list[int], namespace: Namespace) -> tuple[int, list[list[int]]]:
-        """The engine's own cache is its last request: the pages that can be shared, and whose."""
+        """The server's own cache is its last request: the pages that can be shared, and whose."""
         for other in self.clients[-1:]:
-            if other.computing and not other.flushed:
+            if other.request.computing and not other.flushed:
                 count = min(len(prompt) - 1, len(other.tokens))
                 ours = oracle.prefixes(prompt[:count], namespace)
                 same = int((ours == oracle.prefixes(other.tokens[:count], other.namespace)).sum())
                 tiers = [
                     "".join(oracle.ON_DEVICE if page else oracle.ABSENT for page in table)
-                    for table in other.ticket.tables
+                    for table in other.request.blocks
                 ]
                 most = same // self.size
                 local = oracle.longest_hit(tiers, self.components, self.size, most, oracle.ABSENT)
-                return local, list(other.ticket.tables)
+                return local, list(other.request.blocks)
         return 0, [[] for _ in self.components]
 
     def _allocate(self, clients: Sequence[BlockClient], ends: Sequence[int]) -> bool:
@@ -197,26 +329,26 @@ class HostOnlyDriver(Driver[BlockClient, TableForward[BlockClient]]):
             start, last = len(client.tokens), self.layout.pages_for(end)
             least = min(end, max(len(client.prompt), start + 1))  # The rest are drafts.
             for c, first in enumerate(self._firsts(start)):
-                self._pages.give(c, (table := client.ticket.tables[c])[:first])
+                self._pool.give(c, (table := client.request.blocks[c])[:first])
                 table[:first] = [0] * first
                 table += [0] * (last - len(table))
                 written = (least - 1 if self.components[c].state else start) // self.size
                 empty[c] += [(table, page) for page in range(written, last) if not table[page]]
-        if not self._pages.has_room(needed := list(map(len, empty))):
+        if not self._pool.make_room(needed := list(map(len, empty))):
             self.cache.poll(backups=True)  # They may be all that keeps pages from being free.
-            if not self._pages.has_room(needed):
+            if not self._pool.make_room(needed):
                 return False
         for c, entries in enumerate(empty):
             for table, page in entries:
-                (table[page],) = self._pages.take(c, 1)
+                (table[page],) = self._pool.take(c, 1)
         return True
 
     def _move_states(self, forward: TableForward[BlockClient], client: BlockClient) -> None:
         """Keep only the slots with the state after the accepted tokens."""
         last, slots = (len(client.tokens) - 1) // self.size, []
         for c in self.geometry.states:
-            table = client.ticket.tables[c]
-            self._pages.give(c, table[:last] + table[last + 1 :])
+            table = client.request.blocks[c]
+            self._pool.give(c, table[:last] + table[last + 1 :])
             slots.append(table[last])
             table[:] = [slot * (page == last) for page, slot in enumerate(table)]
         forward.leave_state(client, len(client.tokens), slots)
@@ -227,6 +359,7 @@ class HostOnlyDriver(Driver[BlockClient, TableForward[BlockClient]]):
         if self.geometry.states and end * self.size < reached:
             return  # The step leaves no state there.
         ample = free >= 2 * (end + self.setup.chunks) * self._page_bytes
-        if ample and client.ticket.saving and end * self.size > len(client.tokens):
+        life = client.request.life  # A flush, or the loss of a saved page, kills its path.
+        if ample and life and not life.hold.tip.dead and end * self.size > len(client.tokens):
             hit = self.expect([*client.prompt[: end * self.size], 0], client.namespace)[0].hit
             require_equal(hit, end * self.size, "hit", "the match of a fresh save")

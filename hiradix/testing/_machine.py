@@ -9,6 +9,7 @@ from __future__ import annotations
 import functools
 import inspect
 from contextlib import ExitStack
+from dataclasses import replace
 from typing import cast
 
 from hiradix._base.keys import Namespace
@@ -34,6 +35,10 @@ _FORWARD = STEP | {"first": range(MAX_CLIENTS), "more": (0, 0, 1, 2, 3), "draft"
 
 def _has_leases(setup: Setup) -> bool:
     return setup.owner == "own"
+
+
+def _is_host_only(setup: Setup) -> bool:
+    return setup.owner == "host_only"
 
 
 def _has_faults(setup: Setup) -> bool:
@@ -238,6 +243,22 @@ class Machine(StorageRules):
     @rule(0.6, lambda s: s.owner != "own", changed=FLAG, polls=range(3))
     def update_weights(self, changed: int, polls: int) -> None:
         self._driver.update_weights(bool(changed), polls)
+
+    @rule(1, _is_host_only, idle=(0, 1, 1), zeroes=RARELY, polls=range(3))
+    def reset_server(self, idle: int, zeroes: int, polls: int) -> None:
+        """vLLM empties its own cache, often while the last requests' backups still run."""
+        if idle:
+            self._release_all()
+        self._host_only.reset(zeroes_blocks=bool(zeroes), polls=polls)
+
+    @rule(1, _is_host_only, base=range(3), grow=ANY, **STEP)
+    def reload_adapter(self, base: int, grow: int, **options: int) -> None:
+        """An adapter gets new weights between two requests for one prompt."""
+        tokens, namespace = self._history.make(base, 0, grow, options["token"], 0)
+        namespace = replace(namespace, adapter="x")
+        self._serve(self._admit(tokens, namespace, len(tokens)), 0, 0, **options)
+        self._host_only.reload_adapter("x")
+        self._serve(self._admit(tokens, namespace, len(tokens)), 0, 0, **options)
 
     @rule(0.4, _has_leases, space=range(len(_FLUSHED)))
     def flush_namespace(self, space: int) -> None:

@@ -44,6 +44,10 @@ def _kv(
     return window, Buffer(layer, "kv", (width,), "bfloat16", sharded=sharded)
 
 
+def _groups(layers: Sequence[int], window: int, width: int) -> list[Component]:
+    return [Component(f"swa {i}", [_kv(i, window, width)[1]], window) for i in layers]
+
+
 LAYOUTS = {
     "hybrid": _layout(4, _kv(0, 8), _kv(1, None), _kv(2, 8), _kv(3, None)),
     "page-1": _layout(1, _kv(0, None), _kv(1, 3)),
@@ -75,6 +79,8 @@ LAYOUTS = {
         (None, Buffer(2, "compressed", (19,), "uint8", tokens_per_row=8)),
         (5, Buffer(2, "draft", (12,), "bfloat16", sharded=True)),
     ),
+    # vLLM cuts layers of one kind into equal groups, which its front end bundles again.
+    "groups": Layout([*_groups((0, 1, 3), 6, 32), Component("full", [_kv(2, None)[1]])], 4),
     "context-parallel": _layout(4, _kv(0, None), _kv(1, 6), shard=(2, 1)),
     # Smaller pages are not worth packing.
     "packed": _layout(2, _kv(0, None, 1536), _kv(1, 5, 3076), _kv(2, None, 1536, sharded=True)),
@@ -92,6 +98,12 @@ LAYOUTS = {
     # Layer 1 has both attention and a recurrence, as in Falcon-H1.
     "two-states": _layout(1, _kv(1, None), states=[_state(0, 2), _state(1, name="other", width=5)]),
     "state-context-parallel": _layout(4, _kv(0, None), states=[_state(1)], shard=(2, 1)),
+    "state-groups": _layout(
+        2, _kv(2, None), states=[_state(i, name=f"s{i}", width=36) for i in (0, 1)]
+    ),
+    "packed-groups": Layout(
+        [*_groups((0, 2), 3, 4096), Component("full", [_kv(1, None, 1536)[1]])], 1
+    ),
     "packed-state": _layout(2, _kv(1, None, 3072), states=[_state(0, 2, width=1536)]),
 }
 """What `hiradix stress` runs on."""
@@ -239,7 +251,23 @@ class Setup:
         derived = (chunked, identical, span, full % 5 < 2)  # Without a draw, so that seeds last.
         eviction: Eviction = "learned" if full % 7 else "lru"
         order = (eviction, full % 7 > 2, full // 2 % 3 == 0)
-        return cls(layout, pages, host, *options, bigrams, pipeline, *derived, *order)
+        setup = cls(layout, pages, host, *options, bigrams, pipeline, *derived, *order)
+        shares = {c: sum(pages[m] for m in some) for some in alike_components(setup) for c in some}
+        return replace(setup, pages=tuple(shares[c] for c in range(len(pages))))
+
+
+def alike_components(setup: Setup) -> list[list[int]]:
+    """All components, in lists of those that lie over the same memory, as vLLM's groups may.
+
+    The canary's tags are a component's own, so with the canary on none do.
+    """
+    overlaid = setup.owner == "host_only" and setup.verify == "off"
+    alike: dict[object, list[int]] = {}
+    for c, component in enumerate(setup.layout.components):
+        buffers = tuple(replace(buffer, layer=0, name="") for buffer in component.buffers)
+        kind = replace(component, name="", buffers=buffers) if overlaid else c
+        alike.setdefault(kind, []).append(c)
+    return list(alike.values())
 
 
 def longest(setup: Setup) -> int:

@@ -252,7 +252,8 @@ class Engine:
             self.scheduler.kv_cache_manager,
             self.scheduler.connector._scheduler,
         )
-        self.planner, self.stats = self.half.planner, self.half.planner.stats
+        self.frontend = self.half.frontend
+        self.planner, self.stats = self.frontend.planner, self.frontend.planner.stats
         self.turns, self.preemptions = {}, 0
         self._depth, self._drafts = config.max_concurrent_batches, options.get("drafts", 0)
         self._aggregator, self._queue, self._ids = KVOutputAggregator(len(caches)), deque(), count()
@@ -371,7 +372,7 @@ class Engine:
         pool = self.manager.block_pool
         assert pool.get_num_free_blocks() == pool.num_gpu_blocks - 1
         assert not (
-            self.planner.holds.taken or self.planner.ledger.in_flight or self.half._requests
+            self.planner.holds.taken or self.planner.ledger.in_flight or self.frontend.requests
         )
         check_planner(self.planner)
 

@@ -7,14 +7,14 @@ from scheduled import HYBRID, WINDOW, Engine, traffic
 from support import prompt
 
 from hiradix import LayoutError
-from hiradix.integrations.vllm._bundles import Blocks
+from hiradix._planner.frontends.host_only.bundles import BlockTables
 
 A = prompt(1, 600)
 GEMMA = ((WINDOW,) * 5 + (None,)) * 2
 
 
 def sizes(engine):
-    return sorted(map(len, engine.half._bundles.members))
+    return sorted(map(len, engine.frontend._bundles.members))
 
 
 @pytest.mark.parametrize(
@@ -53,17 +53,16 @@ def test_a_page_that_does_not_pack_is_a_hit():
 def test_blocks_in_the_wrong_group_are_seen(monkeypatch):
     engine = Engine(GEMMA, blocks=400)
     engine.serve(A)
-    monkeypatch.setattr(engine.half._bundles, "members", [[0], [1, 3, 2, 4, 5]])
+    monkeypatch.setattr(engine.frontend._bundles, "members", [[0], [1, 3, 2, 4, 5]])
     with pytest.raises(AssertionError, match="wrong KV"):
         engine.host_hit(A)
 
 
 def test_a_page_that_one_group_lacks_is_absent():
     engine = Engine(GEMMA, blocks=400)
-    pool = engine.manager.block_pool
-    tables = [pool.blocks[1:4] for _ in engine.manager.coordinator.single_type_managers]
-    tables[2][1] = pool.null_block
-    full, swa = Blocks(engine.half._bundles, tables).read(0, 3)
+    tables = [[1, 2, 3] for _ in engine.frontend._bundles.components]
+    tables[2][1] = 0
+    full, swa = BlockTables(engine.frontend._bundles, lambda *_: tables).read(0, 3)
     assert (full.tolist(), swa.tolist()) == ([1, 2, 3], [1, 0, 3])
 
 

@@ -39,7 +39,7 @@ def test_other_requests_run_while_one_loads():
 def test_blocks_that_vllm_frees_outlive_their_backup(pinned, monkeypatch):
     engine = Engine(delay=20, blocks=64)
     if not pinned:  # The control: without the pins, later chunks overwrite the sources.
-        monkeypatch.setattr(engine.half.copies, "_pool", Unpinned(engine.manager.block_pool.blocks))
+        monkeypatch.setattr(engine.half.device, "pin", lambda _: list)
     engine.serve(prompt(1, 500))
     assert engine.preemptions == 0
     if pinned:
@@ -47,12 +47,6 @@ def test_blocks_that_vllm_frees_outlive_their_backup(pinned, monkeypatch):
     else:
         with pytest.raises(AssertionError, match="wrong KV"):
             engine.host_hit(prompt(1, 130))
-
-
-class Unpinned:
-    def __init__(self, blocks):
-        self.blocks = blocks
-        self.touch = self.free_blocks = list
 
 
 def test_a_hit_on_a_backup_in_flight_is_asked_for_again():
@@ -81,7 +75,7 @@ def test_an_abort_during_a_load_frees_its_blocks_only_afterwards(overlap):
     engine.serve(A)
     backups = engine.stats.backups
     engine.abort(loading(engine, [*A, *B[:100]]))
-    assert engine.stats.backups == backups and not engine.half.copies._orders
+    assert engine.stats.backups == backups and not engine.frontend._copies._orders
     engine.serve(B, prompt(3, 30))
     assert engine.host_hit([*A, *B[:100]]) == 288
 
@@ -93,7 +87,7 @@ def test_an_abort_during_another_connectors_load_saves_nothing(monkeypatch):
     monkeypatch.setattr(connector, "get_num_new_matched_tokens", lambda *_: (288, True))
     monkeypatch.setattr(connector, "update_state_after_alloc", lambda *ours: admit(*ours[:2], 0))
     engine.abort(loading(engine, A))
-    assert not engine.half.busy
+    assert not engine.frontend.busy
 
 
 @OVERLAP
@@ -211,7 +205,7 @@ def test_a_reset_under_running_requests_leaves_nothing_of_the_old_weights(overla
     turn = engine.add(A, prompt(3, 100))
     engine.run(until=lambda: turn.request.num_output_tokens > 1)
     engine.pause()
-    assert engine.half.busy
+    assert engine.frontend.busy
     engine.workers[0].update_weights()
     assert engine.scheduler.reset_prefix_cache(reset_running_requests=True, reset_connector=True)
     engine.run()
@@ -233,7 +227,7 @@ def test_what_a_request_computes_after_a_reset_of_the_host_alone_is_not_saved():
 def test_a_reset_of_vllms_cache_succeeds_during_backups_and_does_not_spoil_them():
     engine, answer = Engine(delay=500, blocks=72), prompt(3, 21)
     engine.run(until=engine.add(A, answer).request.is_finished)
-    assert engine.half.copies._orders, "the last backup has not even been sent"
+    assert engine.frontend._copies._orders, "the last backup has not even been sent"
     engine.set_copies(delay=2)
     assert engine.host_hit(B) == 0
     assert engine.host_hit(A + answer) == 320

@@ -47,7 +47,7 @@ def test_each_weights_get_their_own_kv_from_every_tier(tmp_path, layers, options
     engine.serve(A)
     update(engine)
     assert [engine.serve(A), engine.serve(B)] == [(0, 0)] * 2
-    assert engine.half.capacity().storage_on
+    assert engine.frontend.capacity().storage_on
 
     update(later := start())
     assert later.serve(B) == (0, HIT)
@@ -71,9 +71,9 @@ def test_the_gauge_and_the_log_follow_the_weights(tmp_path, caplog):
         engine.update_weights()
         engine.add(A)
         engine.step()
-        assert not engine.half.capacity().storage_on
+        assert not engine.frontend.capacity().storage_on
         engine.run()
-    assert engine.half.capacity().storage_on
+    assert engine.frontend.capacity().storage_on
     before, after = (line.split() for line in caplog.messages if "fingerprint" in line)
     assert [before[i - 1] for i, word in enumerate(before) if word != after[i]] == [
         "fingerprint",
@@ -101,7 +101,7 @@ def test_a_readiness_probe_costs_no_digest():
     engine = Engine()
     engine.workers[0].has_incomplete_weight_update = bool
     engine.call_workers("has_incomplete_weight_update")
-    assert not engine.half.doubt
+    assert not engine.frontend.in_doubt
 
 
 def test_a_reset_drops_adapters_from_the_host_although_the_model_is_unchanged():

@@ -6,8 +6,8 @@ from scheduled import BLOCK, Engine, traffic
 from support import prompt
 
 from hiradix._base.plans.copies import CopyResult
-from hiradix.integrations.vllm._copies import Copies
-from hiradix.integrations.vllm._states import States
+from hiradix._planner.frontends.host_only.copies import OrderedCopies
+from hiradix.integrations.vllm._states import StateGroups
 
 A, B = prompt(1, 300), prompt(2, 300)
 EVERY = pytest.mark.parametrize("name", RECURRENT)
@@ -68,11 +68,11 @@ def test_a_state_past_the_accepted_tokens_is_not_saved(monkeypatch):
 
     def after_the_drafts(states, request, page):
         tables = states._manager.get_blocks(request.request_id).blocks
-        return {group: tables[group][-1] for group in states._groups}
+        return {c: tables[group][-1].block_id for group, c in states._component_of.items()}
 
     turns()
-    monkeypatch.setattr(States, "in_table", after_the_drafts)
-    monkeypatch.setattr(States, "holds", lambda _, request, page, __: page * BLOCK > 40)
+    monkeypatch.setattr(StateGroups, "in_table", after_the_drafts)
+    monkeypatch.setattr(StateGroups, "holds", lambda _, request, page, __: page * BLOCK > 40)
     with wrong_state():
         turns()
 
@@ -110,8 +110,10 @@ def test_a_states_block_is_kept_until_its_backup_has_read_it(monkeypatch):
         return engine.host_hit(A)
 
     assert hit() == 288
-    back_up = Copies.back_up
-    monkeypatch.setattr(Copies, "back_up", lambda c, *a, **k: (back_up(c, *a, **k), c.unpin()))
+    back_up = OrderedCopies.back_up
+    monkeypatch.setattr(
+        OrderedCopies, "back_up", lambda c, *a, **k: (back_up(c, *a, **k), c.unpin())
+    )
     monkeypatch.setattr("hiradix._transfer.executor.Executor.wait", lambda *_: None)
     with wrong_state():
         hit()

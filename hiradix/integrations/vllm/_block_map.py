@@ -58,7 +58,7 @@ class Group(NamedTuple):
     state: bool = False
 
 
-class _Track(NamedTuple):
+class Track(NamedTuple):
     """A component has every `step`-th block of its group, from the block `first`."""
 
     group: int
@@ -80,7 +80,7 @@ class BlockMap:
         sharers: Sharers = ALONE,
     ) -> None:
         size = math.lcm(*(group.block_size for group in groups))
-        self._tracks: list[_Track | None] = [None]
+        self.tracks: list[Track | None] = [None]
         self._sources: dict[tuple[int, str], tuple[Layer, int]] = {}
         components, alike = [Component("full", ())], defaultdict[Hashable, list[int]](list)
         # A layout has its states last.
@@ -91,15 +91,15 @@ class BlockMap:
                 early, window = (step - 1 - first) * group.block_size, group.window
                 if window and early and (window := window - early) <= 1:
                     continue
-                track, suffix = _Track(g, first, step), f" [{first}]" if step > 1 else ""
+                track, suffix = Track(g, first, step), f" [{first}]" if step > 1 else ""
                 name = f"group {g}{suffix}"
                 # A stage may have no layer of a group, and must still store its pages.
                 stand_in = Buffer(0, f"{name}, empty", (ALIGN,), "uint8", tokens_per_row)
                 buffers = self._buffers(group, suffix, tokens_per_row) or [stand_in]
-                if window is None and not group.state and self._tracks[FULL] is None:
-                    self._tracks[FULL], components[FULL] = track, Component(name, buffers)
+                if window is None and not group.state and self.tracks[FULL] is None:
+                    self.tracks[FULL], components[FULL] = track, Component(name, buffers)
                     continue
-                self._tracks.append(track)
+                self.tracks.append(track)
                 # The canary's tags are a component's own, and other stages have other layers.
                 alone = verify != "off" or group.largest
                 alike[g if alone else _kind(group), first].append(len(components))
@@ -114,12 +114,12 @@ class BlockMap:
         """All components, in lists of those that have one rule and lie over the same memory."""
         self.layout = shared(stored_layout(Layout(components, size), verify), sharers)
         if groups[0].largest:
-            sizes = [_host_bytes(groups[t.group], sharers.ranks) if t else 0 for t in self._tracks]
+            sizes = [_host_bytes(groups[t.group], sharers.ranks) if t else 0 for t in self.tracks]
             self.layout = padded(self.layout, [sizes])
 
     @property
     def full_group(self) -> int | None:
-        track = self._tracks[FULL]
+        track = self.tracks[FULL]
         return None if track is None else track.group
 
     def arena(self, host_memory: int) -> ArenaShape:
@@ -129,7 +129,7 @@ class BlockMap:
     def tables(self, blocks: Sequence[Sequence[Any]], start: int, end: int) -> list[list[int]]:
         """Pages [start, end) of each component, from a request's blocks in each group."""
         tables = []
-        for track in self._tracks:
+        for track in self.tracks:
             if track is None:
                 tables.append([0] * (end - start))
             else:
@@ -137,11 +137,6 @@ class BlockMap:
                 ours = blocks[group][start * step + first : end * step : step]
                 tables.append([block.block_id for block in ours])
         return tables
-
-    def group_of(self, component: int) -> int:
-        track = self._tracks[component]
-        assert track is not None, "the component has no layers"
-        return track.group
 
     def pools(self, caches: Mapping[str, torch.Tensor], blocks: int) -> Pools:
         """Groups lie over the same memory, as a block belongs to one of them at a time. Block 0,
@@ -152,7 +147,7 @@ class BlockMap:
                 raise LayoutError(f"vLLM registered no KV cache for the layer {layer.name!r}")
             tensors[key] = _paged(caches[layer.name], layer, run, blocks)
         device = next(iter(tensors.values())).device
-        pools = Pools(self.layout, device, [blocks - 1] * len(self._tracks), tensors)
+        pools = Pools(self.layout, device, [blocks - 1] * len(self.tracks), tensors)
         for alike in self.alike:
             places = {frozenset((t.data_ptr(), t.stride()) for t in pools.raw[c]) for c in alike}
             if len(places) > 1:

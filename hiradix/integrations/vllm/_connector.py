@@ -6,6 +6,7 @@ import logging
 import time
 from collections.abc import Iterable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -16,17 +17,20 @@ from vllm.distributed.kv_transfer.kv_connector.v1 import base
 from vllm.v1.kv_cache_layout import KVCacheLayout
 from vllm.v1.metrics.cache_hit_source import CacheHitSource
 
+from hiradix._base.plans.orders import Answer, CopyReport, StepOrders
 from hiradix._base.plans.storage import StorageResult
 from hiradix._base.units import format_size
+from hiradix._planner.frontends.host_only.doubt import combined
+from hiradix._planner.frontends.host_only.frontend import HostOnlyFrontend
 from hiradix._planner.recording.file import TraceFile, for_replica
 from hiradix._planner.recording.recorder import Recorder
+from hiradix._runtime.host_only_worker import HostOnlyWorker
 from hiradix._storage.encoding import Shard
 from hiradix._transfer.host.memory import require_memory
 from hiradix.integrations._identical import describe_room, gather_over
 from hiradix.integrations._weights import require_visible_weights
 from hiradix.integrations.vllm._block_map import BlockMap
 from hiradix.integrations.vllm._digests import Digests
-from hiradix.integrations.vllm._doubt import Doubt, combined
 from hiradix.integrations.vllm._groups import groups_of
 from hiradix.integrations.vllm._hooks import (
     announce_updates,
@@ -35,14 +39,14 @@ from hiradix.integrations.vllm._hooks import (
 )
 from hiradix.integrations.vllm._identical import Identical, find_identical
 from hiradix.integrations.vllm._identity import identifier
-from hiradix.integrations.vllm._messages import Answer, CopyReport, StepOrders
+from hiradix.integrations.vllm._keys import adapter_name
 from hiradix.integrations.vllm._metrics import Changes, Reporter, Series
 from hiradix.integrations.vllm._options import Options, parse_options
 from hiradix.integrations.vllm._scheduler import Scheduler
 from hiradix.integrations.vllm._setting import setting_of
 from hiradix.integrations.vllm._support import require_supported
 from hiradix.integrations.vllm._warm_up import begin_warm_up, end_warm_up, weights_elsewhere
-from hiradix.integrations.vllm._worker import Worker
+from hiradix.integrations.vllm._worker import name_kv, start_worker
 
 logger = logging.getLogger("vllm.hiradix")  # vLLM prints only the loggers under its own name.
 
@@ -118,9 +122,10 @@ class HiradixConnector(base.KVConnectorBase_V1, base.SupportsHMA):  # type: igno
     """vLLM makes one for its scheduler and one for each worker."""
 
     _scheduler: Scheduler
+    _frontend: HostOnlyFrontend
     _reporter: Reporter | None = None
     _recorder: Recorder | None = None
-    _worker: Worker | None = None
+    _worker: HostOnlyWorker | None = None
 
     def __init__(self, vllm_config: Any, role: Any, kv_cache_config: Any) -> None:
         super().__init__(vllm_config, role, kv_cache_config)
@@ -157,47 +162,42 @@ class HiradixConnector(base.KVConnectorBase_V1, base.SupportsHMA):  # type: igno
 
     def bind_kv_cache_manager(self, kv_cache_manager: Any) -> None:
         super().bind_kv_cache_manager(kv_cache_manager)
-        reset = kv_cache_manager.reset_prefix_cache
-
-        def reset_prefix_cache() -> Any:
-            # Where vLLM zeroes new blocks, it does so before any connector can make it wait.
-            if self._scheduler.copies.unpin() and self._kv_cache_config.needs_kv_cache_zeroing:
-                self._scheduler.flush()
-            self._scheduler.doubt.begin()  # A custom scheduler may not pass the hook.
-            if was_reset := reset():
-                self._scheduler.after_reset()
-            return was_reset
-
+        reset, zeroes = (
+            kv_cache_manager.reset_prefix_cache,
+            self._kv_cache_config.needs_kv_cache_zeroing,
+        )
         # vLLM tells a connector of a reset only if its caller asks for that. It also keeps its
         # whole cache if any block is in use, so a reset right after the last request would fail,
         # or not, with the speed of a backup.
-        kv_cache_manager.reset_prefix_cache = reset_prefix_cache
+        kv_cache_manager.reset_prefix_cache = lambda: self._frontend.reset(
+            reset, zeroes_blocks=zeroes
+        )
         announce_updates()
 
     def set_xfer_handshake_metadata_pp_aware(self, metadata: dict[Any, _Handshake]) -> None:
         """It comes before the first request. The scheduler has the first stage's layers."""
         self._use(metadata[0, 0].identical)
         digests = {rank: ours for sent in metadata.values() for rank, ours in sent.digests.items()}
-        self._start_scheduler(Doubt(digests, self._vllm_config.parallel_config.world_size))
-        logger.info("hiradix: %s", describe_room(self._scheduler.planner))
+        self._start_scheduler(digests)
+        logger.info("hiradix: %s", describe_room(self._frontend.planner))
 
     def doubt_weights(self, encoded_media: Iterable[str]) -> None:
-        self._scheduler.media.note(encoded_media)
-        self._scheduler.doubt.begin()
+        self._frontend.doubt_weights(encoded_media)
 
     def load_adapter(self, lora_request: Any) -> None:
-        self._scheduler.load_adapter(lora_request)
+        self._frontend.load_adapter(adapter_name(lora_request))
 
-    def _start_scheduler(self, doubt: Doubt) -> None:
+    def _start_scheduler(self, digests: dict[int, str]) -> None:
         config, manager = self._vllm_config, self._kv_cache_manager
         drafts = config.num_speculative_tokens + config.num_lookahead_tokens
-        self._scheduler = Scheduler(self._block_map, self._options, manager, doubt, drafts)
-        self._reporter = Reporter(self._scheduler)
+        self._scheduler = Scheduler(self._block_map, self._options, manager, digests, drafts)
+        self._frontend = self._scheduler.frontend
+        self._reporter = Reporter(self._frontend)
         if (path := self._options.record) is not None:
             trace = TraceFile(for_replica(path, config.parallel_config.data_parallel_index))
             setting = setting_of(config, self._kv_cache_config, self._block_map, self._options)
             size = self._block_map.layout.page_size
-            self._recorder = self._scheduler.planner.recorder = Recorder(trace, size, setting)
+            self._recorder = self._frontend.planner.recorder = Recorder(trace, size, setting)
         # A load may complete a hit that some groups lack, but vLLM finds such hits only for Mamba,
         # and then takes all FULL blocks, which may leave nothing to load.
         manager.get_computed_blocks_for_connector = self._scheduler.local_hit
@@ -230,21 +230,21 @@ class HiradixConnector(base.KVConnectorBase_V1, base.SupportsHMA):  # type: igno
     def update_connector_output(self, connector_output: Any) -> None:
         if (theirs := connector_output.kv_connector_worker_meta) is not None:
             self._scheduler.retire(theirs.reports, theirs.stored)
-            self._scheduler.take_answers(theirs.answers)
+            self._frontend.take_answers(theirs.answers)
 
     def request_finished_all_groups(self, request: Any, block_ids: Any) -> tuple[bool, None]:
         self._scheduler.finish(request)
         return False, None
 
     def has_pending_push_work(self) -> bool:
-        return self._scheduler.busy
+        return self._frontend.busy
 
     def has_pending_block_frees(self) -> bool:
-        return self._scheduler.copies.pins_free_blocks()
+        return self._scheduler.device.pins_free_blocks()
 
     def reset_cache(self) -> bool:
-        self._scheduler.flush()
-        self._scheduler.doubt.begin()
+        self._frontend.flush()
+        self._frontend.doubt_weights()
         return True
 
     def take_events(self) -> list[Any]:
@@ -287,7 +287,7 @@ class HiradixConnector(base.KVConnectorBase_V1, base.SupportsHMA):  # type: igno
         # As a collective call, it also lets all look at the free memory before any pins some.
         self._first_digests = dict(gather_over((rank, self._digests.first()), engine))
         started, sharers = time.perf_counter(), groups.get("tp") if options.share else None
-        self._worker = Worker(
+        self._worker = start_worker(
             self._block_map, options, self._caches, cache.num_blocks, parallel.rank, sharers
         )
         if options.storage is not None:
@@ -295,7 +295,7 @@ class HiradixConnector(base.KVConnectorBase_V1, base.SupportsHMA):  # type: igno
             self._worker.attach_storage(
                 storage,
                 Shard(rank, parallel.world_size, self._identical.run),
-                identifier(config, self._caches, storage.model),
+                partial(name_kv, identifier(config, self._caches, storage.model)),
                 combined(self._first_digests),
             )
         logger.info(
@@ -339,7 +339,7 @@ class HiradixConnector(base.KVConnectorBase_V1, base.SupportsHMA):  # type: igno
             self._worker.close()
 
     @property
-    def _registered(self) -> Worker:
+    def _registered(self) -> HostOnlyWorker:
         assert self._worker is not None, "vLLM has not registered its KV cache"
         return self._worker
 

@@ -1,76 +1,88 @@
-"""What vLLM's own cache has of a request that has ended, and what it will evict next."""
+"""vLLM's pool of blocks, as the front end sees it."""
 
 from __future__ import annotations
 
 import uuid
-from collections.abc import Iterable, Iterator, Sequence
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, cast
 
 from vllm.v1.core.kv_cache_utils import resolve_block_hashes
 
+from hiradix._base.geometry import Geometry
 from hiradix._base.layout import FULL
+from hiradix._base.plans.copies import CopyPlan
+from hiradix._planner.frontends.host_only.server import ServerCache, ServerRequest
 from hiradix._planner.owners.loans import COLD_SHARE
-from hiradix._planner.tree.node import Part
-from hiradix.integrations.vllm._bundles import Bundles
+from hiradix.integrations.vllm._block_map import BlockMap
+from hiradix.integrations.vllm._request import VllmRequest
+from hiradix.integrations.vllm._room import Room
+from hiradix.integrations.vllm._sharing import Sharing
+from hiradix.integrations.vllm._states import StateGroups
 
 
-class DeviceCache:
-    """`manager` is vLLM's `KVCacheManager`."""
+class DeviceCache(ServerCache):
+    """`manager` is vLLM's `KVCacheManager`. A step may add `drafts` tokens to a request."""
 
-    def __init__(self, manager: Any, bundles: Bundles) -> None:
+    def __init__(self, manager: Any, block_map: BlockMap, drafts: int) -> None:
+        self._manager, self._block_map, layout = manager, block_map, block_map.layout
         self._pool, self._groups = manager.block_pool, manager.coordinator.single_type_managers
-        self._bundles, self._size = bundles, bundles.layout.page_size
+        self.room, self.sharing = Room(manager, drafts), Sharing(manager, layout.page_size)
+        self.states = StateGroups(manager, block_map) if Geometry(layout).states else None
+        self.lookahead: int = self._pool.num_hash_lookahead_tokens
+        self._pinned: dict[int, list[Any]] = {}
         self._cold, self._taken = self._pool.num_gpu_blocks // COLD_SHARE, 0.0
         self.pages = 0
-        """The FULL pages that it has room for."""
-        if manager.enable_caching and bundles.layout.page_bytes[FULL]:
-            usable = self._pool.num_gpu_blocks - 1  # One is the null block.
-            self.pages = usable // sum(map(self._step, self._groups_of(FULL)))
+        if manager.enable_caching and (full := block_map.tracks[FULL]):
+            self.pages = (self._pool.num_gpu_blocks - 1) // full.step  # One is the null block.
 
-    def blocks(self, request: Any, pages: int) -> list[list[Any]]:
-        """The request's table in each group, with the null block where the cache has none."""
-        return [self._cached(request, group, 0, pages) for group in range(len(self._groups))]
+    def tables(self, request: Any, start: int, end: int) -> list[list[int]]:
+        blocks = self._manager.get_blocks(request.request_id).blocks
+        return self._block_map.tables(blocks, start, end)
 
-    def ids(self, request: Any, part: Part) -> Sequence[int] | None:
-        """Of the part's blocks, if the cache has them all."""
-        span, groups = (part.node.start, part.node.end), self._groups_of(part.component)
-        ids = [block.block_id for group in groups for block in self._cached(request, group, *span)]
-        return ids if all(ids) else None
+    def cached(self, request: Any, component: int, start: int, end: int) -> list[int]:
+        track = self._block_map.tracks[component]
+        assert track is not None
+        pool, size = self._pool, self._groups[track.group].block_size
+        hashes = resolve_block_hashes(request.block_hashes, pool.hash_block_size, size)
+        found = (
+            index < len(hashes) and pool.get_cached_block(hashes[index], [track.group])
+            for index in range(start * track.step + track.first, end * track.step, track.step)
+        )
+        return [blocks[0].block_id if blocks else 0 for blocks in found]
 
     def count(self, tokens: int) -> None:
         """Requests have taken blocks for so many tokens."""
         self._taken += sum(tokens / group.block_size for group in self._groups)
 
     def coldest(self) -> Iterator[int]:
-        """The ids of the blocks that go next, or none if few were taken since they were given."""
+        """Yields nothing while few blocks have been taken since it last did."""
         if 4 * self._taken >= self._cold:
             self._taken, block = 0, self._pool.free_block_queue.fake_free_list_head
             for _ in range(min(self._cold, self._pool.get_num_free_blocks())):
                 yield (block := block.next_free_block).block_id
 
-    def forget(self, running: Iterable[Any]) -> None:
-        """Let no other request hit what the cache has, or what the `running` ones will add to it.
+    def pin(self, backup: CopyPlan) -> Callable[[], None]:
+        self._pinned[backup.id] = sources = self._sources(backup)
+        self._pool.touch(sources)
+        # In reverse, so that vLLM evicts the end of a prefix before its start.
+        return lambda: self._pool.free_blocks(reversed(self._pinned.pop(backup.id)))
 
-        Unlike vLLM's reset this cannot be refused, and the requests keep their blocks.
-        """
+    def pins_free_blocks(self) -> bool:
+        """Whether a backup is all that keeps some block from being free."""
+        return any(block.ref_cnt == 1 for sources in self._pinned.values() for block in sources)
+
+    def watch(self, backup: CopyPlan) -> Callable[[], bool]:
+        hashed = [(block, block.block_hash) for block in self._sources(backup)]
+        return lambda: any(block.ref_cnt or block.block_hash != hash_ for block, hash_ in hashed)
+
+    def forget(self, running: Sequence[ServerRequest]) -> None:
+        """Unlike vLLM's reset this cannot be refused, and the requests keep their blocks."""
         self._pool.evict_blocks(set(range(self._pool.num_gpu_blocks)))
-        for request in running:
+        for request in (cast(VllmRequest, ours).theirs for ours in running):
             request.cache_salt = uuid.uuid4().hex
             request.block_hashes.clear()
             request.update_block_hashes()
 
-    def _groups_of(self, component: int) -> list[int]:
-        return sorted(set(map(self._bundles.block_map.group_of, self._bundles.members[component])))
-
-    def _step(self, group: int) -> int:
-        return int(self._size // self._groups[group].block_size)
-
-    def _cached(self, request: Any, group: int, start: int, end: int) -> list[Any]:
-        pool, step = self._pool, self._step(group)
-        size = self._groups[group].block_size
-        hashes = resolve_block_hashes(request.block_hashes, pool.hash_block_size, size)
-        found = (
-            index < len(hashes) and pool.get_cached_block(hashes[index], [group])
-            for index in range(start * step, end * step)
-        )
-        return [blocks[0] if blocks else pool.null_block for blocks in found]
+    def _sources(self, backup: CopyPlan) -> list[Any]:
+        ids = (id_ for transfer in backup.transfers for id_ in transfer.handles.tolist())
+        return [self._pool.blocks[id_] for id_ in ids]

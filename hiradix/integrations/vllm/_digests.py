@@ -13,10 +13,10 @@ from typing import NamedTuple
 import torch
 import torch.distributed as dist
 
+from hiradix._base.plans.orders import Answer
 from hiradix._runtime.ranks import gather
 from hiradix.integrations._board import Board
 from hiradix.integrations._weights import weights_digest
-from hiradix.integrations.vllm._messages import Answer
 
 
 class _Open(NamedTuple):

@@ -2,18 +2,20 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, cast
 
 from vllm.distributed.kv_events import MEDIUM_CPU, BlockRemoved, BlockStored
 from vllm.v1.core import kv_cache_utils
 
+from hiradix._base.keys import Key
 from hiradix._planner.tree.node import Node
 from hiradix._planner.tree.placement import Change, Placement
 from hiradix._planner.tree.radix import Radix
+from hiradix.integrations.vllm._keys import RequestKey
 
 
 class Events:
-    """They describe the blocks of the FULL group `group`. `manager` is vLLM's `KVCacheManager`."""
+    """Describes the blocks of the FULL group `group`. `manager` is vLLM's `KVCacheManager`."""
 
     def __init__(self, radix: Radix, manager: Any, group: int, page_size: int) -> None:
         self._pool, self._group, self._page_size = manager.block_pool, group, page_size
@@ -23,10 +25,10 @@ class Events:
         self._request: Any = None
         self._events: list[Any] = []
 
-    def arrived(self, request: Any) -> None:
-        """Pages have arrived for this request, from its forward or from storage. Only it knows
-        their hashes."""
-        self._request = request
+    def arrived(self, key: Key) -> None:
+        """Pages of this key have arrived, from a forward or from storage. Only the key's request
+        knows their hashes."""
+        self._request = cast(RequestKey, key).request
         self._note_changes()
         self._request = None
 

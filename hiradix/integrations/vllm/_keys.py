@@ -7,7 +7,6 @@ from typing import Any
 import numpy as np
 
 from hiradix._base.keys import Key, Media, Namespace
-from hiradix.integrations.vllm._adapters import adapter_name
 
 
 class RequestKey(Key):
@@ -17,7 +16,12 @@ class RequestKey(Key):
     request: Any
 
 
-def cacheable(request: Any, lookahead: int) -> bool:
+def adapter_name(lora_request: Any) -> str:
+    """vLLM knows a LoRA adapter by its id, its name and its path."""
+    return repr((lora_request.lora_int_id, lora_request.lora_name, lora_request.lora_path))
+
+
+def is_cacheable(request: Any, lookahead: int) -> bool:
     """Embeddings have no token ids, a streaming input takes tokens back, and a key is made with
     its first `lookahead` tokens."""
     plain = request.prompt_embeds is None and not request.resumable
@@ -28,13 +32,7 @@ def key_for(request: Any, lookahead: int) -> RequestKey:
     adapter = request.lora_request and adapter_name(request.lora_request)
     media = [Media(item.mm_position.offset, item.identifier) for item in request.mm_features]
     # The public view of this int32 array would make a Python object of every token.
-    tokens = np.array(request._all_token_ids, np.int64)
+    tokens = np.array(request._all_token_ids, np.int64)  # noqa: SLF001
     key = RequestKey(tokens, Namespace(request.cache_salt or None, adapter, media), lookahead)
     key.request = request
-    return key
-
-
-def catch_up(key: Key, request: Any) -> Key:
-    """Add the tokens that the request has generated since."""
-    key.extend(request.all_token_ids[len(key.tokens) + key.lookahead :])
     return key

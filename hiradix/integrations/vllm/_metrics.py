@@ -9,7 +9,7 @@ from typing import Any
 from vllm.distributed.kv_transfer.kv_connector.v1 import metrics
 
 from hiradix._base.stats import Capacity, Stats, Usage
-from hiradix.integrations.vllm._scheduler import Scheduler
+from hiradix._planner.frontends.host_only.frontend import HostOnlyFrontend
 from hiradix.metrics import _families
 
 _GAUGES = ("copies_in_flight", "storage_pending", "storage_on")
@@ -45,14 +45,14 @@ class Changes(metrics.KVConnectorStats):  # type: ignore[misc]
 
 
 class Reporter:
-    """In the scheduler."""
+    """Tells the API server, from the scheduler, how the counts have changed."""
 
-    def __init__(self, scheduler: Scheduler) -> None:
-        self._scheduler, self._stats = scheduler, vars(Stats())
+    def __init__(self, frontend: HostOnlyFrontend) -> None:
+        self._frontend, self._stats = frontend, vars(Stats())
         self._capacity: Capacity | None = None
 
     def changes(self) -> Changes | None:
-        stats, capacity = vars(self._scheduler.planner.stats), self._scheduler.capacity()
+        stats, capacity = vars(self._frontend.planner.stats), self._frontend.capacity()
         if (stats, capacity) == (self._stats, self._capacity):
             return None
         before, self._stats, self._capacity = self._stats, dict(stats), capacity
@@ -63,7 +63,7 @@ class Reporter:
 
 
 class Series(metrics.KVConnectorPromMetrics):  # type: ignore[misc]
-    """In the API server."""
+    """Turns the reported changes into Prometheus series, in the API server."""
 
     def observe(self, transfer_stats_data: dict[str, Any], engine_idx: int = 0) -> None:
         engine = self.per_engine_labelvalues[engine_idx]

@@ -6,15 +6,16 @@ from typing import Any
 
 from hiradix._base.plans.host_pages import PageFormat
 from hiradix._base.sizing import MIN_STATES
+from hiradix._planner.frontends.host_only.bundles import Bundles
 from hiradix._planner.recording.setting import describe
 from hiradix.integrations.vllm._block_map import BlockMap
-from hiradix.integrations.vllm._bundles import Bundles
 from hiradix.integrations.vllm._options import Options
 
 
 def setting_of(config: Any, cache: Any, block_map: BlockMap, options: Options) -> dict[str, Any]:
     """vLLM has one pool of blocks, of which each component is given equally many pages."""
-    bundles, usable = Bundles(block_map), cache.num_blocks - 1  # One is the null block.
+    bundles = Bundles(block_map.layout, block_map.alike)
+    usable = cache.num_blocks - 1  # One is the null block.
     layout = bundles.layout
     pairs = zip(bundles.members, layout.components, strict=True)
     blocks = [len(members) if component.buffers else 0 for members, component in pairs]

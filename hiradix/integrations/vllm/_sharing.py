@@ -12,17 +12,9 @@ as it has no window at the branch. But the request needs only the window at the 
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+from typing import Any
 
 from hiradix.integrations.vllm._support import FULL_MANAGER
-
-
-class Load(NamedTuple):
-    """The tokens [start, end) of a request, on their way to the GPU."""
-
-    request: Any
-    start: int
-    end: int
 
 
 class Sharing:
@@ -32,20 +24,17 @@ class Sharing:
         self._manager, self._size = manager, page_size
         self._groups = manager.coordinator.single_type_managers
 
-    def overlap(self, a: Load, b: Load) -> bool:
-        """Whether some page is in both. vLLM's hashes are chained, so the first one tells."""
-        end = max(a.start, b.start) + self._size
-        last = end // self._manager.block_pool.hash_block_size - 1
-        return end <= min(a.end, b.end) and bool(
-            a.request.block_hashes[last] == b.request.block_hashes[last]
-        )
+    def overlap(self, a: Any, b: Any, start: int, end: int) -> bool:
+        """Whether the requests `a` and `b` have a page of the tokens [start, end) in common.
+        vLLM's hashes are chained, so the first page tells."""
+        last = (start + self._size) // self._manager.block_pool.hash_block_size - 1
+        return start + self._size <= end and bool(a.block_hashes[last] == b.block_hashes[last])
 
-    def publish(self, load: Load) -> None:
+    def publish(self, request: Any, end: int) -> None:
         """Put a load that has succeeded into vLLM's cache. vLLM would do so only once the request
         can run, never after an abort, and without the window unless the prompt ends there."""
-        request = load.request
-        junction, request.shared_prefix_boundary = request.shared_prefix_boundary, load.end
-        self._manager.cache_blocks(request, load.end)
+        junction, request.shared_prefix_boundary = request.shared_prefix_boundary, end
+        self._manager.cache_blocks(request, end)
         request.shared_prefix_boundary = junction
 
     def full_blocks(self, request: Any, hit: int) -> tuple[Any, int]:

@@ -7,67 +7,65 @@ has the state after n tokens, and keeps it until vLLM gives the block away, whic
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, TypeAlias
+from collections.abc import Iterable, Sequence
+from typing import Any
 
 from vllm.v1.core import kv_cache_utils
 
-from hiradix._planner.tree.node import Snapshot
-from hiradix.integrations.vllm._support import STATE_MANAGER
-
-StateBlocks: TypeAlias = dict[int, Any]
-"""A block for each Mamba group, by the group's index."""
+from hiradix._base.geometry import Geometry
+from hiradix._planner.frontends.host_only.server import StateBlocks
+from hiradix.integrations.vllm._block_map import BlockMap
 
 
-class States:
-    """`manager` is vLLM's `KVCacheManager`."""
+class StateGroups:
+    """`manager` is vLLM's `KVCacheManager`. Each Mamba group is one component."""
 
-    def __init__(self, manager: Any, page_size: int) -> None:
-        self._manager, self._pool, self._size = manager, manager.block_pool, page_size
-        self._groups = {
-            index: group
-            for index, group in enumerate(manager.coordinator.single_type_managers)
-            if type(group).__name__ == STATE_MANAGER
-        }
+    def __init__(self, manager: Any, block_map: BlockMap) -> None:
+        self._manager, self._pool = manager, manager.block_pool
+        self._groups = manager.coordinator.single_type_managers
+        self._size, states = block_map.layout.page_size, Geometry(block_map.layout).states
+        self._component_of = {t.group: c for c in states if (t := block_map.tracks[c])}
 
-    def offered(self, offers: Iterable[tuple[int, int, int]]) -> dict[int, StateBlocks]:
+    def offered(self, offers: Iterable[tuple[int, int, int]]) -> dict[int, dict[int, int]]:
         """By page, those of a step's `boundary_state_offloads` that lie at the end of one."""
-        states: dict[int, StateBlocks] = {}
+        states: dict[int, dict[int, int]] = {}
         for group, block, tokens in offers:
             if tokens % self._size == 0:
-                states.setdefault(tokens // self._size, {})[group] = self._pool.blocks[block]
+                states.setdefault(tokens // self._size, {})[self._component_of[group]] = block
         return states
 
     def in_table(self, request: Any, page: int) -> StateBlocks:
         """The blocks in which the request would have its state after `page` pages."""
         tables = self._manager.get_blocks(request.request_id).blocks
         return {
-            index: block
-            for index, group in self._groups.items()
-            for block in tables[index][page * self._size // group.block_size - 1 :][:1]
+            component: block.block_id
+            for group, component in self._component_of.items()
+            for block in tables[group][page * self._size // self._groups[group].block_size - 1 :][
+                :1
+            ]
         }
 
-    def holds(self, request: Any, page: int, blocks: Mapping[int, Any]) -> bool:
-        """Whether they have the request's state after `page` pages. Even an offer may not: vLLM
-        can free its block and use it again before the connector sees it."""
+    def holds(self, request: Any, page: int, blocks: StateBlocks) -> bool:
+        """Whether the blocks have the request's state after `page` pages. Even an offer may not:
+        vLLM can free its block and use it again before the connector sees it."""
         last = page * self._size // self._pool.hash_block_size - 1
-        if len(blocks) < len(self._groups) or not 0 <= last < len(request.block_hashes):
+        if len(blocks) < len(self._component_of) or not 0 <= last < len(request.block_hashes):
             return False
-        hash_ = request.block_hashes[last]
         return all(
-            block.block_hash == kv_cache_utils.make_block_hash_with_group_id(hash_, group)
-            for group, block in blocks.items()
+            self._pool.blocks[blocks[component]].block_hash
+            == kv_cache_utils.make_block_hash_with_group_id(request.block_hashes[last], group)
+            for group, component in self._component_of.items()
         )
 
     def hash_answer(self, request: Any) -> None:
         """vLLM hashes an answer's last state as it frees the request, and offers it to nobody."""
-        for group in self._groups.values():
-            group.cache_blocks_on_free(request)
+        for group in self._component_of:
+            self._groups[group].cache_blocks_on_free(request)
 
-    def stops(self, request: Any, snapshots: Sequence[Snapshot], hit: int) -> list[int]:
+    def stops(self, request: Any, wanted: Sequence[int], hit: int) -> list[int]:
         """The tokens after `hit` at which vLLM or the host wants a state that vLLM would not
         leave unasked."""
-        stops = {snapshot.page * self._size for snapshot in snapshots}
+        stops = set(wanted)
         stops.discard(self._manager.get_state_checkpoint_tokens(request.num_prompt_tokens))
         return sorted(stop for stop in {*stops, request.shared_prefix_boundary} if stop > hit)
 

@@ -15,12 +15,12 @@ from vllm_layouts import BY_HEAD, LAYOUTS, allocate
 
 from hiradix import LayoutError
 from hiradix._base.keys import Key, as_tokens
+from hiradix._base.plans.orders import CopyOrder, StepOrders
 from hiradix._runtime.canary import page_heads
 from hiradix._transfer.cuda_engine import gpu_bytes
 from hiradix.integrations.vllm._block_map import BlockMap, Group, Layer
-from hiradix.integrations.vllm._messages import CopyOrder, StepOrders
 from hiradix.integrations.vllm._options import Options
-from hiradix.integrations.vllm._worker import TUNING, Worker
+from hiradix.integrations.vllm._worker import TUNING, start_worker
 
 BLOCKS, HEADS, TOKENS, WIDTH, PAGES = 64, 4, 16, 256, 8
 NAMES = [[f"model.layers.{i}.attn" for i in pair] for pair in ((0, 3), (1, 4), (2, 5))]
@@ -54,7 +54,7 @@ class Halves:
             for names, window in zip(NAMES, WINDOWS, strict=True)
         ]
         self.block_map = BlockMap(groups, 4096, options.verify)
-        self.worker = Worker(self.block_map, options, self.caches, BLOCKS, rank=3)
+        self.worker = start_worker(self.block_map, options, self.caches, BLOCKS, rank=3)
         self.plans = []
         arena = self.block_map.arena(options.host_memory)
         self.planner = HostOnly(self.block_map.layout, arena, self.plans.append, pack=options.pack)
@@ -245,7 +245,7 @@ def test_a_worker_takes_no_more_gpu_memory_than_is_set_aside_for_it():
     with Halves("cuda") as halves:
         halves.forward()
         before, options = used(), Options(8 << 30, pack=True)
-        worker = Worker(halves.block_map, options, halves.caches, BLOCKS)
+        worker = start_worker(halves.block_map, options, halves.caches, BLOCKS)
         taken = used() - before
         worker.close()
     assert 240 << 20 <= taken <= gpu_bytes(TUNING, options.host_memory)

@@ -1,4 +1,4 @@
-"""What the scheduler knows of its workers' weights.
+"""What the front end knows of its workers' weights.
 
     sure ── a reset or an update ──▶ in doubt ── a step with requests ──▶ asked
       ▲                                                                     │
@@ -9,37 +9,33 @@ The question waits for a request, because a reset may come before the new weight
 
 from __future__ import annotations
 
+import hashlib
 from collections.abc import Iterable, Mapping
 
-from hiradix.integrations._weights import digest
-from hiradix.integrations.vllm._messages import Answer
+from hiradix._base.plans.orders import Answer
 
 
 def combined(digests: Mapping[int, str]) -> str:
-    """One digest for the engine's weights, from that of each worker by its rank."""
-    return digest(sorted(digests.items())).hex()
+    """One digest for the server's weights, from that of each worker by its rank."""
+    return hashlib.sha256(repr(sorted(digests.items())).encode()).hexdigest()
 
 
 class Doubt:
-    """`digests` are those of start-up, from each of the `workers`."""
+    """True while the weights may have changed. `digests` are all workers' at start-up."""
 
-    def __init__(self, digests: Mapping[int, str], workers: int) -> None:
-        self._weights, self.workers = combined(digests), workers
+    def __init__(self, digests: Mapping[int, str]) -> None:
+        self._weights, self._workers = combined(digests), len(digests)
         self._raised, self._questions = False, 0
         self._open: dict[int, dict[int, str]] = {}
         """The answers so far to each question that some worker has yet to answer."""
 
     def __bool__(self) -> bool:
-        return self._raised or self.is_asking
-
-    @property
-    def is_asking(self) -> bool:
-        return bool(self._open)
+        return self._raised or bool(self._open)
 
     @property
     def weights(self) -> str | None:
-        """Those that have computed all that is cached, or None if the latest forwards may have had
-        others."""
+        """The digest of the weights that have computed all that is cached, or None if the latest
+        forwards may have had others."""
         return None if self._open else self._weights
 
     def begin(self) -> None:
@@ -54,11 +50,11 @@ class Doubt:
         return self._questions
 
     def take(self, answers: Iterable[Answer]) -> bool:
-        """Returns whether they show that the weights have changed."""
+        """Returns whether the answers show that the weights have changed."""
         changed = False
         for question, rank, ours in answers:
             self._open[question][rank] = ours
-            if len(self._open[question]) == self.workers:
+            if len(self._open[question]) == self._workers:
                 before, self._weights = self._weights, combined(self._open.pop(question))
                 changed |= self._weights != before
         return changed

@@ -1,19 +1,25 @@
-"""What the scheduler's half and the workers' halves send each other with every step."""
+"""What a host-only front end and its workers send each other with every step."""
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from collections.abc import Hashable
+from typing import NamedTuple, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
 
 from hiradix._base.errors import Violation
 from hiradix._base.plans.copies import CopyPlan, CopyResult
 from hiradix._base.plans.storage import StoragePlan
-from hiradix._runtime.canary import Heads
+
+Heads: TypeAlias = NDArray[np.int64]
+"""For each page, its position and the hash of its tokens, as the canary's tag must have them."""
 
 
 class CopyOrder(NamedTuple):
     """A copy for a request. With the canary on, `heads` has an item for each transfer."""
 
-    request: str
+    request: Hashable
     plan: CopyPlan
     heads: tuple[Heads, ...] = ()
 

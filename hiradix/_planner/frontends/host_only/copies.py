@@ -1,0 +1,104 @@
+"""Takes each copy from its plan to the last worker's report, and guards a backup's sources."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, field
+from typing import TypeAlias
+
+from hiradix._base.keys import Key
+from hiradix._base.plans.copies import CopyPlan
+from hiradix._base.plans.orders import CopyOrder, CopyReport, Heads
+from hiradix._planner.frontends.host_only.bundles import BlockTables
+from hiradix._planner.frontends.host_only.server import ServerCache, ServerRequest
+
+PageHeads: TypeAlias = Callable[[Key, int], Heads]
+"""The canary's names for so many pages of a key."""
+
+
+@dataclass(eq=False, slots=True)
+class _Ordered:
+    """A backup's sources are either pinned or watched."""
+
+    unpin: Callable[[], None] | None = None
+    is_reused: Callable[[], bool] | None = None
+    reports: list[CopyReport] = field(default_factory=list)
+
+
+class OrderedCopies:
+    """A copy has ended once all `workers` have reported it. Without `heads` the canary is off."""
+
+    def __init__(self, cache: ServerCache, workers: int, heads: PageHeads | None) -> None:
+        self._cache, self._workers, self._heads = cache, workers, heads
+        self.in_flight: dict[int, _Ordered] = {}
+        self._plans: list[CopyPlan] = []
+        self._orders: list[CopyOrder] = []
+        self._fence = 0
+
+    def submit(self, plan: CopyPlan) -> None:
+        """The planner has made a plan. `restore` or `back_up` follows, and names its request."""
+        self._plans.append(plan)
+
+    def restore(self, request: ServerRequest, tables: BlockTables, end: int) -> int:
+        """Order the restore that was just planned for the pages before `end`. Returns its id."""
+        (plan,) = self._order(request, tables, end)
+        self.in_flight[plan.id] = _Ordered()
+        return plan.id
+
+    def back_up(self, request: ServerRequest, tables: BlockTables, end: int) -> None:
+        """Order the backups that were just planned for the pages before `end`.
+
+        An ended request's blocks are free, and a pin would move them in the order of eviction.
+        """
+        for plan in self._order(request, tables, end):
+            if request.life is None:
+                self.in_flight[plan.id] = _Ordered(is_reused=self._cache.watch(plan))
+            else:
+                self.in_flight[plan.id] = _Ordered(unpin=self._cache.pin(plan))
+
+    def fence_reused_sources(self) -> None:
+        """Make this step wait for each backup whose watched blocks have gone to a request."""
+        for id_, copy in self.in_flight.items():
+            if copy.is_reused and copy.is_reused():
+                self._fence, copy.is_reused = max(self._fence, id_), None
+
+    def unpin(self) -> bool:
+        """Give the server all pinned blocks back, and make its next step wait for their backups.
+
+        Returns whether there were any.
+        """
+        pinning = [id_ for id_, copy in self.in_flight.items() if _unpin(copy)]
+        self._fence = max([self._fence, *pinning])
+        return bool(pinning)
+
+    def take_orders(self) -> tuple[tuple[CopyOrder, ...], int]:
+        """A step's orders, and its fence."""
+        taken = tuple(self._orders), self._fence
+        self._orders, self._fence = [], 0
+        return taken
+
+    def complete(self, reports: Iterable[CopyReport]) -> Iterator[list[CopyReport]]:
+        """All workers' reports of each copy that has now ended."""
+        for report in reports:
+            copy = self.in_flight[report.result.id]
+            copy.reports.append(report)
+            if len(copy.reports) == self._workers:
+                _unpin(self.in_flight.pop(report.result.id))
+                yield copy.reports
+
+    def _order(self, request: ServerRequest, tables: BlockTables, end: int) -> Iterator[CopyPlan]:
+        plans, self._plans = self._plans, []
+        for plan in plans:
+            heads: tuple[Heads, ...] = ()
+            if self._heads:  # A position picks both a block and its head, so this checks the plan.
+                of_all_pages = self._heads(request.key, end)
+                heads = tuple(of_all_pages[transfer.handles - 1] for transfer in plan.transfers)
+            self._orders.append(order := CopyOrder(request.name, tables.for_workers(plan), heads))
+            yield order.plan
+
+
+def _unpin(copy: _Ordered) -> bool:
+    unpin, copy.unpin = copy.unpin, None
+    if unpin:
+        unpin()
+    return unpin is not None

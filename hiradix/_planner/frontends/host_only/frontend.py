@@ -1,0 +1,399 @@
+"""Takes a server's requests through the planner. Read this first, then `server.py`.
+
+    a request   arrive ─▶ match ... ─▶ admit ─▶ advance ... ─▶ finish
+                            ▲                      │
+                            └─────── preempt ◀─────┘
+    a step      any of those ─▶ end_step ─▶ the workers run it ─▶ retire, take_answers
+
+A request with a hit on the host is admitted twice: for its load, and once that has ended.
+Arguments and results are in tokens. The planner's positions are in pages.
+"""
+
+from __future__ import annotations
+
+import logging
+import time
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import NamedTuple
+
+from hiradix._base.errors import CopyError, CorruptionError, HiradixError, InvariantError, Violation
+from hiradix._base.keys import Key, Namespace
+from hiradix._base.layout import FULL
+from hiradix._base.plans.copies import ArenaShape, CopyResult, merge_results
+from hiradix._base.plans.orders import Answer, CopyReport, StepOrders
+from hiradix._base.plans.storage import Reports, StoragePlan, StorageResult
+from hiradix._base.stats import Capacity
+from hiradix._planner.frontends.host_only.bundles import BlockTables, Bundles
+from hiradix._planner.frontends.host_only.copies import OrderedCopies, PageHeads
+from hiradix._planner.frontends.host_only.doubt import Doubt
+from hiradix._planner.frontends.host_only.server import ServerCache, ServerRequest, StateBlocks
+from hiradix._planner.frontends.host_only.staleness import Staleness
+from hiradix._planner.frontends.waiting import Patience, WaitingFetches
+from hiradix._planner.owners.host_only import HostOnlyOwner
+from hiradix._planner.owners.loans import Loans
+from hiradix._planner.planner import Planner
+from hiradix._planner.policy.eviction import Eviction
+from hiradix._planner.request import Request
+from hiradix._planner.tree.node import Node, Part
+from hiradix._planner.tree.radix import Lookup
+
+
+class Load(NamedTuple):
+    """A request's tokens [start, end) on their way to the device. They lie on the path to `tip`."""
+
+    request: ServerRequest
+    start: int
+    end: int
+    tip: Node
+
+
+class HostOnlyFrontend:
+    """`digests` has that of each worker's weights, by its rank. `heads` turns the canary on."""
+
+    def __init__(
+        self,
+        cache: ServerCache,
+        bundles: Bundles,
+        shape: ArenaShape,
+        digests: Mapping[int, str],
+        *,
+        pack: bool,
+        eviction: Eviction,
+        heads: PageHeads | None = None,
+        logger_name: str = "hiradix",
+        clock: Callable[[], float] = time.monotonic,
+    ) -> None:
+        self._cache, self._bundles, self._size = cache, bundles, bundles.layout.page_size
+        self._logger, self._clock = logging.getLogger(logger_name), clock
+        self._copies = OrderedCopies(cache, len(digests), heads)
+        self.planner = planner = Planner(
+            bundles.layout,
+            HostOnlyOwner(),
+            shape,
+            self._copies.submit,
+            pack=pack,
+            members=[len(members) for members in bundles.members],
+            eviction=eviction,
+        )
+        self._loans: Loans[ServerRequest] = Loans(planner, cache.pages)
+        self._doubt, self._staleness = Doubt(digests), Staleness()
+        self._fetches = WaitingFetches(planner, Patience())
+        self._storage_plans: list[StoragePlan] = []
+        self._storage_reports = Reports(len(digests))
+        self._has_held_back = False
+        self.requests: dict[Hashable, ServerRequest] = {}
+        """Those that have arrived and not finished, by name."""
+        self.loads: dict[int, Load] = {}
+        """The restores in flight, by id."""
+        self.on_new_pages: Callable[[Key], None] | None = None
+        """Is told of each key whose pages may just have entered the tree."""
+
+    def attach_storage(self, span: int, patience: Patience) -> None:
+        """Call it before the first request."""
+        self.planner.attach_storage(self._storage_plans.append, span, patience.prefetch_threshold)
+        self._fetches = WaitingFetches(self.planner, patience)
+
+    @property
+    def busy(self) -> bool:
+        """Whether the server must take steps even without requests."""
+        storage = self.planner.storage
+        return bool(self._copies.in_flight or (storage and storage.pending))
+
+    @property
+    def in_doubt(self) -> bool:
+        """Whether the weights may have changed, so that no cache may give a hit."""
+        return bool(self._doubt)
+
+    def capacity(self) -> Capacity:
+        is_on = self.planner.storage and self._doubt.weights and not self.planner.stats.violations
+        return replace(self.planner.capacity(), storage_on=bool(is_on))
+
+    # A request
+
+    def arrive(self, request: ServerRequest) -> None:
+        self.requests[request.name] = request
+        if self._may_load(request):
+            self.planner.expect(request.key)
+            self._prefetch(request)
+
+    def host_hit(self, request: ServerRequest, local: int) -> int | None:
+        """What the host adds to the server's `local` hit, or None for "ask again". It changes
+        nothing."""
+        if not self._may_load(request):
+            return 0
+        if self._fetches.must_wait(request.name, self._clock(), local):
+            return None
+        request.catch_up()
+        asked = Request(request.key, self.planner.match(request.key), end=local // self._size)
+        hit = asked.found.hit * self._size
+        return None if self.planner.must_wait(asked) else max(0, hit - local)
+
+    def match(self, request: ServerRequest, local: int) -> int | None:
+        """`host_hit`, for a request that the server is ready to admit."""
+        if self._doubt:
+            self._has_held_back = True
+            return None
+        request.local, request.fetched = local, self._fetches.fetched(request.name)
+        return self.host_hit(request, local)
+
+    def wanted_states(self, request: ServerRequest) -> list[int] | None:
+        """The lengths at which a new request's prefill should leave a state for the host, or None
+        if the host takes no states from it. A server must know them before its first step."""
+        if request.preemptions is not None or not self._is_cached(request):
+            return None
+        key, planner = request.key, self.planner
+        snapshots = planner.retention.snapshots(len(key.tokens), planner.match(key))
+        return [snapshot.page * self._size for snapshot in snapshots]
+
+    def admit(self, request: ServerRequest, external: int, preemptions: int = 0) -> bool:
+        """The request has blocks, also for the `external` tokens that it takes from its match.
+
+        The server has preempted it so many times. Returns whether a new life has begun.
+        """
+        self._fetches.leave(request.name)
+        if request.adapter is not None:
+            self._staleness.use_adapter(request.adapter)
+        if external or request.preemptions != preemptions:
+            self._end_life(request)
+        if request.life is not None or not self._is_cached(request):
+            return False
+        request.catch_up()
+        planner, found = self.planner, self.planner.match(request.key)
+        start = found.hit - external // self._size
+        life = Request(request.key, found, request.hints, end=start)
+        tables = BlockTables(self._bundles, request.tables)
+        targets = planner.owner.targets(life, tables.read) if external else None
+        if refusal := planner.restore(life, targets=targets):
+            raise InvariantError(f"the server loads a hit that it was not given: {refusal.reason}")
+        served = _served(found, request.local // self._size, external // self._size)
+        planner.admit(life, request.preemptions is not None, served, request.name)
+        request.life, request.preemptions = life, preemptions
+        if external:
+            tip = life.hold.tip
+            load = Load(request, start * self._size, tip.end * self._size, tip)
+            self.loads[self._copies.restore(request, tables, tip.end)] = load
+        return True
+
+    def due(self, request: ServerRequest) -> int:
+        """`advance` saves nothing but offered states until a step reaches this token."""
+        return self.planner.owner.due(request.life) if request.life else 0
+
+    def advance(
+        self, request: ServerRequest, reached: int | None, offered: Mapping[int, StateBlocks]
+    ) -> None:
+        """This step computes the request's tokens up to `reached`, or none of them.
+
+        The server has `offered` these states, by page, in this step or an earlier one.
+        """
+        if (life := request.life) is None:
+            return
+        if reached is None:
+            reached = max(offered, default=0) * self._size
+        else:
+            request.computing = True
+        if request.computing and (offered or reached >= self.planner.owner.due(life)):
+            self.save(request, reached, offered)
+
+    def save(
+        self, request: ServerRequest, reached: int, offered: Mapping[int, StateBlocks]
+    ) -> None:
+        """Give the host the running request's KV up to `reached` now, whether it is due or not."""
+        life = request.life
+        assert life is not None
+        request.catch_up()
+        # Beyond the known tokens lie drafts, and tokens that a step in flight will sample.
+        end = min(reached, len(request.key.tokens)) // self._size
+        self._publish(request, life, BlockTables(self._bundles, request.tables), end)
+        if self.planner.geometry.states:
+            hit = request.local // self._size
+            request.last_state = {life.end: request.state_blocks(life.end)}
+            states = {hit: request.state_blocks(hit), **request.last_state, **offered}
+            self._save_states(request, states)
+
+    def preempt(self, request: ServerRequest, preemptions: int) -> None:
+        """The server has preempted the request in this step, and may have admitted it again."""
+        if request.preemptions != preemptions:
+            self._save_states(request, request.last_state)
+            self._end_life(request)
+
+    def finish(self, request: ServerRequest, reached: int) -> None:
+        """The server is about to free the blocks of a request that has KV up to `reached`."""
+        del self.requests[request.name]
+        self._fetches.leave(request.name)
+        if request.computing:
+            self.save(request, reached, {})
+        life = request.life
+        self._end_life(request)
+        if life is not None:
+            self._loans.lend(life, request, partial(self._cached_blocks, request))
+        self.planner.forget(request.name)
+
+    # A step
+
+    def end_step(self, has_requests: bool) -> StepOrders:
+        """What the workers must do with the step. The server has taken all blocks for it."""
+        self._copies.fence_reused_sources()
+        self._reclaim()
+        if self.planner.storage and self.planner.storage.pending:
+            self.planner.storage.advance(())
+        plans = tuple(map(self._bundles.for_workers, self._storage_plans))
+        self._storage_plans.clear()
+        question = self._doubt.question() if has_requests or self._has_held_back else 0
+        self._has_held_back = False
+        return StepOrders(*self._copies.take_orders(), plans, self._doubt.weights, question)
+
+    def retire(
+        self, reports: Iterable[CopyReport], stored: Iterable[StorageResult] = ()
+    ) -> list[Violation]:
+        """Take in the workers' reports of copies and of storage. Returns what the canary found."""
+        violations: list[Violation] = []
+        if ended := list(self._copies.complete(reports)):
+            self.planner.retire([self._end_copy(of_one_copy, violations) for of_one_copy in ended])
+        if self.planner.storage and (results := self._storage_reports.complete(stored)):
+            self._advance_storage(results)
+        return violations
+
+    # The weights
+
+    def doubt_weights(self, encoded_media: Iterable[Hashable] | None = None) -> None:
+        """The weights may be about to change. The encoder's cache has `encoded_media`, if known."""
+        if encoded_media is not None:
+            self._staleness.note_encoded(encoded_media)
+        self._doubt.begin()
+
+    def take_answers(self, answers: Sequence[Answer]) -> None:
+        """Take in the digests that a step has asked the workers for."""
+        if self._doubt.take(answers):
+            self._logger.info(
+                "hiradix: the weights have changed, so nothing that was cached is served"
+            )
+            self.flush()
+            self._staleness.weights_changed()
+            running = [request for request in self.requests.values() if request.has_kv()]
+            for request in running:
+                request.outdated = True
+            self._cache.forget(running)
+        for request in self.requests.values() if answers else ():
+            if not request.has_kv() and self._may_load(request):
+                self._prefetch(request)
+
+    def load_adapter(self, name: str | bytes) -> None:
+        """The server is about to load weights for this adapter."""
+        if self._staleness.load_adapter(name):
+            self.planner.flush(Namespace(adapter=name))
+
+    def reset(self, reset_server: Callable[[], bool], *, zeroes_blocks: bool) -> bool:
+        """Try to empty the server's cache, which it refuses while any block is in use.
+
+        A server that `zeroes_blocks` as it gives them out does so before any fence can stop it.
+        """
+        if self._copies.unpin() and zeroes_blocks:
+            self.flush()
+        self._doubt.begin()
+        if was_reset := reset_server():
+            # The reset may be for an adapter's new weights, which no digest shows.
+            for name in self._staleness.reset():
+                self.planner.flush(Namespace(adapter=name))
+        return was_reset
+
+    def flush(self) -> None:
+        self.planner.flush()
+        self._loans.forget()
+
+    def _is_cached(self, request: ServerRequest) -> bool:
+        return request.cacheable and not (request.outdated or self._staleness.is_stale(request))
+
+    def _may_load(self, request: ServerRequest) -> bool:
+        return self._is_cached(request) and request.may_load()
+
+    def _prefetch(self, request: ServerRequest) -> None:
+        """While the weights are in doubt this does nothing, and `take_answers` calls it again."""
+        if self.planner.storage and request.hints.store and not self._doubt:
+            request.catch_up()
+            limit = self.planner.longest_hit(request.key)
+            self._fetches.arrive(request.name, request.key, limit, self._clock())
+
+    def _end_life(self, request: ServerRequest) -> None:
+        if request.life is not None:
+            self.planner.finish(request.life)
+            self.planner.release(request.life)
+        request.life, request.computing, request.last_state = None, False, {}
+
+    def _publish(
+        self, request: ServerRequest, life: Request, tables: BlockTables, end: int
+    ) -> None:
+        if pages := self.planner.owner.computed(life, end, tables.read):
+            self.planner.publish(life, pages)
+            if self.on_new_pages:
+                self.on_new_pages(request.key)
+        self._copies.back_up(request, tables, end)
+
+    def _save_states(self, request: ServerRequest, states: Mapping[int, StateBlocks]) -> None:
+        """Offer the planner those of `states`, by page, that the blocks really have."""
+        tables = BlockTables(self._bundles, request.tables)
+        for page in sorted(states):
+            if request.life is not None and request.holds_state(page, states[page]):
+                for component in self.planner.geometry.states:
+                    slot = tables.read_state(component, page, states[page])
+                    self.planner.snapshot(request.life, page, component, slot)
+                    self._copies.back_up(request, tables, page)
+
+    def _cached_blocks(self, request: ServerRequest, part: Part) -> list[int] | None:
+        """The blocks in which the server's cache has the part, if it has all of it."""
+        members, node = self._bundles.members[part.component], part.node
+        blocks = [block for c in members for block in request.cached(c, node.start, node.end)]
+        return blocks if all(blocks) else None
+
+    def _reclaim(self) -> None:
+        """Save lent pages again from the server's cache, before it gives their blocks away."""
+        for life, request, end in self._loans.reclaim(self._cache.coldest() if self._loans else ()):
+            if life.end < end:
+                tables = BlockTables(self._bundles, partial(self._cached_tables, request))
+                full = tables.read(life.end, end)[FULL].tolist()
+                self._publish(request, life, tables, life.end + [*full, 0].index(0))
+
+    def _cached_tables(self, request: ServerRequest, start: int, end: int) -> list[Sequence[int]]:
+        return [request.cached(c, start, end) for c in self._bundles.components]
+
+    def _end_copy(self, reports: Sequence[CopyReport], found: list[Violation]) -> CopyResult:
+        """Merge the workers' reports of a copy, and add their violations to those `found`."""
+        result = merge_results([report.result for report in reports])
+        violations = [violation for report in reports for violation in report.violations]
+        for problem in filter(None, (result.error, *violations)):
+            self._logger.error("hiradix: copy %d failed: %s", result.id, problem)
+        self.planner.stats.violations += len(violations)
+        found += violations
+        if load := self.loads.pop(result.id, None):
+            error: HiradixError | None = None
+            if result.error is not None:
+                error, position = CopyError(f"a restore failed: {result.error}"), load.start
+            elif violations:
+                error = CorruptionError(violations)
+                position = min(violation.expected_position for violation in violations)
+            if error:  # Otherwise the request's next match would get the same pages.
+                self.planner.condemn(load.tip, position // self._size, error)
+                self._end_life(load.request)
+            load.request.load_ended(load.end, error)
+        return result
+
+    def _advance_storage(self, results: Sequence[StorageResult]) -> None:
+        storage = self.planner.storage
+        assert storage is not None
+        if self.on_new_pages is None:
+            storage.advance(results)
+            return
+        for result in results:
+            key = storage.fetches.key_read_by(result.id)
+            storage.advance([result])
+            if key is not None:
+                self.on_new_pages(key)
+
+
+def _served(found: Lookup, local: int, external: int) -> Lookup:
+    """The hit as the counters see it, with the server's own cache for the device."""
+    hit = local + external
+    # A hit that the request may not use says nothing about what the cache lacks.
+    stored, seen = (hit, hit) if found.hit > hit else (max(found.stored, hit), max(found.seen, hit))
+    return found._replace(device_hit=local, hit=hit, stored=stored, seen=seen)

@@ -1,0 +1,103 @@
+"""What the front end asks of its server. vLLM, the stress machine and the replay each answer it.
+
+A block is the server's device page, and block 0 is none. Components are numbered as the workers
+number them, before any are bundled.
+"""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from typing import TypeAlias
+
+from hiradix._base.errors import HiradixError
+from hiradix._base.keys import Key
+from hiradix._base.plans.copies import CopyPlan
+from hiradix._planner.request import Request
+from hiradix._planner.tree.node import NO_HINTS, Hints
+
+StateBlocks: TypeAlias = Mapping[int, int]
+"""A block for each component of recurrent state."""
+
+
+class ServerRequest(ABC):
+    """One of the server's requests, from its arrival to its end. Only the front end writes to it.
+
+    It has a life in the planner from each admission to the next preemption.
+    """
+
+    cacheable = True
+    """Whether its key says all that its KV depends on."""
+    media: Sequence[Hashable] = ()
+    """The identities of its images and sounds."""
+
+    def __init__(self, name: Hashable, key: Key, hints: Hints = NO_HINTS) -> None:
+        self.name, self.key, self.adapter = name, key, key.root[1]
+        # Storage outlives the server, and an adapter's name says nothing of its weights.
+        self.hints = hints if self.adapter is None else hints._replace(store=False)
+        self.life: Request | None = None
+        self.preemptions: int | None = None
+        """How often it had been preempted when its last life began."""
+        self.computing = False
+        """Whether this life has been in a forward."""
+        self.local = 0
+        """The tokens that the server's own cache had at its last match."""
+        self.fetched = range(0)
+        """The tokens that storage had brought by then."""
+        self.last_state: dict[int, StateBlocks] = {}
+        """The blocks for the state after its last published page, which a preemption may save."""
+        self.outdated = False
+        """Whether it has KV of former weights."""
+
+    @abstractmethod
+    def tables(self, start: int, end: int) -> Sequence[Sequence[int]]:
+        """For each component, the running request's blocks for its pages [start, end)."""
+
+    @abstractmethod
+    def cached(self, component: int, start: int, end: int) -> Sequence[int]:
+        """The blocks in which the server's cache has the ended request's pages [start, end)."""
+
+    def catch_up(self) -> None:  # noqa: B027
+        """Extend the key by the tokens that the request has generated since the last call."""
+
+    def may_load(self) -> bool:
+        """Whether the server would take a hit from the host for it."""
+        return True
+
+    def has_kv(self) -> bool:
+        """Whether the server has computed, found or begun to load any of its tokens."""
+        return self.life is not None
+
+    def state_blocks(self, page: int) -> StateBlocks:
+        """The blocks in which the request would have its state after `page` pages."""
+        return {}
+
+    @abstractmethod
+    def holds_state(self, page: int, blocks: StateBlocks) -> bool:
+        """Whether the blocks have the request's state after `page` pages, once the step has run."""
+
+    def load_ended(self, end: int, error: HiradixError | None) -> None:  # noqa: B027
+        """Every worker has restored the request's tokens up to `end`, or one has failed."""
+
+
+class ServerCache(ABC):
+    """The server's pool of blocks. A free block keeps its KV until a request takes it."""
+
+    pages: int
+    """The FULL pages that it has room for, or 0 if it keeps no ended request's KV."""
+
+    @abstractmethod
+    def coldest(self) -> Iterable[int]:
+        """The cached blocks that it will give to requests next."""
+
+    @abstractmethod
+    def pin(self, backup: CopyPlan) -> Callable[[], None]:
+        """Keep the backup's source blocks from being reused, until the result is called."""
+
+    @abstractmethod
+    def watch(self, backup: CopyPlan) -> Callable[[], bool]:
+        """The result tells whether any of the backup's free source blocks has been taken since."""
+
+    @abstractmethod
+    def forget(self, running: Sequence[ServerRequest]) -> None:
+        """Let no other request hit what the cache has, or what the `running` ones add to it."""

@@ -1,0 +1,152 @@
+"""Carries out a host-only front end's orders on one rank, in the order that keeps bytes right."""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Callable, Hashable, Iterator
+from dataclasses import dataclass, field
+
+import numpy as np
+import torch
+
+from hiradix._base.errors import Violation
+from hiradix._base.plans.copies import CopyResult
+from hiradix._base.plans.orders import CopyOrder, CopyReport, Heads, StepOrders
+from hiradix._base.plans.storage import LANES, StorageResult
+from hiradix._runtime.canary import Canary
+from hiradix._storage.config import Storage
+from hiradix._storage.encoding import Shard
+from hiradix._storage.executor import FOUND_DAMAGE, StorageExecutor
+from hiradix._transfer.device.native import upload
+from hiradix._transfer.executor import Executor
+
+
+@dataclass
+class _Restored:
+    """A restore that has ended, and waits for `checks` verdicts of the canary."""
+
+    request: Hashable
+    result: CopyResult
+    checks: int
+    violations: list[Violation] = field(default_factory=list)
+
+
+class HostOnlyWorker:
+    """Call it on the stream that runs the model. Only a call with `wait` waits for the GPU."""
+
+    def __init__(self, executor: Executor, rank: int, *, canary: bool, pack: bool) -> None:
+        self.executor, pools = executor, executor.memory.pools
+        self._canary = Canary(pools, rank) if canary else None
+        self._last_backups = np.zeros((len(pools.pages), max(pools.pages) + 1), np.int64)
+        """With the canary on, the last backup to read each component's tag of each block."""
+        self._restoring: dict[int, CopyOrder] = {}
+        self._restored: deque[_Restored] = deque()
+        self._reports: list[CopyReport] = []
+        self._pack = pack
+        self.storage: StorageExecutor | None = None
+        self._name_of: Callable[[StorageExecutor, str], str]
+        self._name = ""
+        self._weights: str | None = None
+        """The digest of the weights for which storage was last on."""
+        self._found_damage = False
+
+    def attach_storage(
+        self,
+        storage: Storage,
+        shard: Shard,
+        name_of: Callable[[StorageExecutor, str], str],
+        weights: str,
+    ) -> None:
+        """`name_of` names the KV for a digest of the server's weights, which is now `weights`."""
+        self._name_of = name_of
+        layout, host = self.executor.memory.pools.layout, self.executor.memory.host
+        arena = host.bytes.numpy(), host.shape.plane_bytes
+        self.storage = StorageExecutor(storage, layout, *arena, shard, pack=self._pack)
+        self.storage.warn_of_problems()
+        self._store_for(weights)
+
+    def storage_results(self) -> list[StorageResult]:
+        return [r for lane in LANES for r in self.storage.finished(lane)] if self.storage else []
+
+    def close(self) -> None:
+        if (storage := self.storage) is not None:
+            deadline = storage.workers.now() + storage.storage.close_timeout
+            while storage.is_writing and storage.workers.now() < deadline:
+                storage.finished("write")
+                storage.workers.pause()
+            storage.close()
+        self.storage = None
+        self.executor.close()
+
+    def before_forward(self, batch: StepOrders) -> None:
+        """Restores start now, so that they run beside this forward and not after it."""
+        self._store_for(batch.weights)
+        for plan in batch.storage:
+            assert self.storage is not None
+            self.storage.submit(plan)
+        for order in batch.orders:
+            if order.plan.direction == "backup" and order.plan.id <= batch.fence:
+                self._back_up(order)
+        if batch.fence:
+            self.executor.wait(0, batch.fence)
+        for order in batch.orders:
+            if order.plan.direction == "restore":
+                self._restoring[order.plan.id] = order
+                self.executor.submit(order.plan)
+
+    def after_forward(self, batch: StepOrders) -> None:
+        for order in batch.orders:
+            if order.plan.direction == "backup" and order.plan.id > batch.fence:
+                self._back_up(order)
+
+    def finished_loads(self, *, wait: bool = False) -> dict[Hashable, bool]:
+        """The requests whose restore has ended since the last call, and whether it succeeded."""
+        for result in self.executor.finished("restore", wait=wait):
+            order, checks = self._restoring.pop(result.id), 0
+            if self._canary is not None and result.error is None:
+                for component, pages, heads in self._tagged(order):
+                    self._canary.check_as(component, [heads], pages, read_bytes=True)
+                    checks += 1
+            self._restored.append(_Restored(order.request, result, checks))
+        for verdict in self._canary.finished(wait=wait) if self._canary else ():
+            restored = next(restored for restored in self._restored if restored.checks)
+            restored.checks -= 1
+            restored.violations += (finding.violation for finding in verdict.problems)
+        loads = {}
+        while self._restored and not self._restored[0].checks:
+            restored = self._restored.popleft()
+            self._reports.append(report := CopyReport(restored.result, tuple(restored.violations)))
+            loads[restored.request] = not report.failed
+            if report.violations and self.storage is not None:
+                self._found_damage = True
+                self.storage.turn_off(FOUND_DAMAGE)
+        return loads
+
+    def take_reports(self, *, wait: bool = False) -> list[CopyReport]:
+        """The backups that have ended, and the restores that `finished_loads` has returned."""
+        reports, self._reports = self._reports, []
+        return [*map(CopyReport, self.executor.finished("backup", wait=wait)), *reports]
+
+    def _store_for(self, weights: str | None) -> None:
+        if self.storage is None or self._found_damage:
+            return
+        if weights is None:
+            self.storage.turn_off(None)
+        elif weights != self._weights or not self.storage.is_on:
+            if weights != self._weights:
+                self._name, self._weights = self._name_of(self.storage, weights), weights
+            self.storage.rename(self._name)
+
+    def _back_up(self, order: CopyOrder) -> None:
+        if self._canary is not None:
+            # A server shares blocks by a rule of its own, so one may be in two pages with two tags.
+            for component, blocks, _ in order.plan.transfers:
+                self.executor.wait(0, int(self._last_backups[component, blocks].max()))
+                self._last_backups[component, blocks] = order.plan.id
+            for component, pages, heads in self._tagged(order):
+                self._canary.seal_as(component, heads, pages)
+        self.executor.submit(order.plan)
+
+    def _tagged(self, order: CopyOrder) -> Iterator[tuple[int, torch.Tensor, Heads]]:
+        for transfer, heads in zip(order.plan.transfers, order.heads, strict=True):
+            yield transfer.component, upload(transfer.handles, self.executor.device), heads
