@@ -174,6 +174,12 @@ class Harness:
         if len(client.tokens) > len(client.prompt):
             self._history.remember(client.tokens, client.namespace)
 
+    def _preempt(self, lease: int, token: int) -> None:
+        for client in pick(self._driver.clients, lease):
+            self._driver.release(client, preempted=True)
+            tokens = client.prompt if client.prefilling else [*client.tokens, TOKENS[token]]
+            self._driver.acquire(client.arrival._replace(prompt=tokens, again=True))
+
     def _release_all(self) -> None:
         for client in list(self._driver.clients):
             self._release(client)

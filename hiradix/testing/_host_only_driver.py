@@ -195,10 +195,7 @@ class HostOnlyDriver(Driver[BlockClient, TableForward[BlockClient]]):
         """The adapter has new weights under its old name."""
         self._frontend.load_adapter(name)
         self._stale_adapters |= self._adapters & {name}
-        for prefix in [p for p, space in self._committed.items() if space.adapter == name]:
-            del self._committed[prefix]
-        for client in self.clients:
-            client.flushed |= client.namespace.adapter == name
+        self._outdate_adapters({name})
 
     def reset(self, *, zeroes_blocks: bool, polls: int) -> None:
         """The server empties its encoder's cache, and its own unless a request has blocks."""
@@ -213,8 +210,7 @@ class HostOnlyDriver(Driver[BlockClient, TableForward[BlockClient]]):
             self.note_flush()
         if succeeds:
             self._pool.forget()
-            for name in self._stale_adapters:  # What was computed meanwhile may mix both weights.
-                self.reload_adapter(str(name))
+            self._outdate_adapters(self._adapters - {None})  # They may be why it was reset.
             self._adapters, self._stale_adapters, self._stale_media = set(), set(), set()
         self._ask_workers(polls)
 
@@ -234,6 +230,12 @@ class HostOnlyDriver(Driver[BlockClient, TableForward[BlockClient]]):
         require(not self._frontend.in_doubt, "wait", "the weights stay in doubt")
         self._frontend.finish(request, 0)
         self.cache.idle_step()
+
+    def _outdate_adapters(self, names: set[Hashable]) -> None:
+        for prefix in [p for p, space in self._committed.items() if space.adapter in names]:
+            del self._committed[prefix]
+        for client in self.clients:
+            client.flushed |= client.namespace.adapter in names
 
     def _is_cached(self, request: BlockRequest | None, namespace: Namespace) -> bool:
         """Whether the server can have given the request nothing of former weights."""

@@ -153,10 +153,7 @@ class Machine(StorageRules):
     @rule(1.5, lease=range(MAX_CLIENTS), token=TOKEN)
     def preempt(self, lease: int, token: int) -> None:
         """A request loses its pages, and comes again with the tokens that it has."""
-        for client in pick(self._driver.clients, lease):
-            self._driver.release(client, preempted=True)
-            tokens = client.prompt if client.prefilling else [*client.tokens, TOKENS[token]]
-            self._driver.acquire(client.arrival._replace(prompt=tokens, again=True))
+        self._preempt(lease, token)
 
     @rule(2.5, _has_leases, lease=range(MAX_CLIENTS), rounds=(0, 1, 3), **STEP)
     def fork(self, lease: int, rounds: int, token: int, **options: int) -> None:
@@ -240,16 +237,31 @@ class Machine(StorageRules):
     def flush(self) -> None:
         self._driver.flush()
 
-    @rule(0.6, lambda s: s.owner != "own", changed=FLAG, polls=range(3))
-    def update_weights(self, changed: int, polls: int) -> None:
+    @rule(0.6, lambda s: s.owner != "own", changed=FLAG, polls=range(3), preempt=FLAG)
+    def update_weights(self, changed: int, polls: int, preempt: int) -> None:
+        """Requests run on through the update, and one of them may then be preempted."""
         self._driver.update_weights(bool(changed), polls)
+        if preempt:
+            self._preempt(0, 0)
 
-    @rule(1, _is_host_only, idle=(0, 1, 1), zeroes=RARELY, polls=range(3))
-    def reset_server(self, idle: int, zeroes: int, polls: int) -> None:
-        """vLLM empties its own cache, often while the last requests' backups still run."""
-        if idle:
-            self._release_all()
+    @rule(0.5, _is_host_only, zeroes=RARELY, polls=range(3))
+    def reset_server(self, zeroes: int, polls: int) -> None:
         self._host_only.reset(zeroes_blocks=bool(zeroes), polls=polls)
+
+    @rule(2, _is_host_only, pages=(1, 2, 3), reset=(0, 0, 1, 2), **STEP)
+    def reuse_blocks(self, pages: int, reset: int, token: int, **options: int) -> None:
+        """A second prompt takes the blocks of the first, whose backup or reclaim may still run.
+        In between, the server may `reset` its cache, and if that is 1 it zeroes the blocks."""
+        driver, size = self._host_only, self._driver.size
+        first, second = ([pick(TOKENS, token + i)[0]] * (pages * size + 1) for i in range(2))
+        self._release_all()
+        driver.cache.evict_host(None)
+        self._serve(self._admit(first, Namespace(), size), 0, 0, token=token, **options)
+        if reset:
+            driver.reset(zeroes_blocks=reset == 1, polls=0)
+        self._serve(self._admit(second, Namespace(), size), 0, 0, token=token, **options)
+        driver.poll(2)
+        self._serve(self._admit(first, Namespace(), size), 0, 0, token=token, **options)
 
     @rule(1, _is_host_only, base=range(3), grow=ANY, **STEP)
     def reload_adapter(self, base: int, grow: int, **options: int) -> None:

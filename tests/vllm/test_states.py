@@ -87,7 +87,7 @@ def test_a_request_waits_for_the_load_of_its_state(monkeypatch):
         worker = engine.workers[0].connector._worker
         finished = worker.executor.finished
 
-        def at_once(direction):
+        def at_once(direction, wait):
             started = map(CopyResult, [*worker._restoring])
             return started if direction == "restore" else finished(direction)
 
