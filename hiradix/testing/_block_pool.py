@@ -45,7 +45,7 @@ class BlockRequest(ServerRequest):
         self.key.extend(self.known[len(self.key.tokens) :])
 
     def has_kv(self) -> bool:
-        return any(self.blocks)
+        return any(map(any, self.blocks))
 
     def state_blocks(self, page: int) -> StateBlocks:
         states = self._pool.setup.geometry.states

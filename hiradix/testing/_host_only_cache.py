@@ -10,6 +10,7 @@ from hiradix._base.keys import Namespace
 from hiradix._base.plans.copies import PLANES
 from hiradix._base.plans.host_pages import arena_shape
 from hiradix._base.plans.orders import Answer, StepOrders
+from hiradix._base.stats import Capacity
 from hiradix._planner.frontends.host_only.bundles import Bundles
 from hiradix._planner.frontends.host_only.frontend import HostOnlyFrontend
 from hiradix._planner.frontends.waiting import Patience
@@ -65,6 +66,11 @@ class HostOnlyCache(Internals):
         self._answers: list[Answer] = []
         self._waiting: list[BlockRequest] = []
         super().__init__(frontend.planner, beds)
+        if setup.record:  # As vLLM's events are made, while their request is at hand.
+            frontend.on_new_pages = lambda _: self.router.audit()
+
+    def capacity(self) -> Capacity:
+        return self.frontend.capacity()
 
     def begin_step(self, *, has_requests: bool = True) -> None:
         self.open = orders = self.frontend.end_step(has_requests)

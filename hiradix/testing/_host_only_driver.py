@@ -9,6 +9,7 @@ import numpy as np
 
 from hiradix._base.errors import HiradixError, Violation
 from hiradix._base.keys import Namespace
+from hiradix._planner.frontends.host_only.server import StateBlocks
 from hiradix.testing import _oracle as oracle
 from hiradix.testing._block_pool import BlockPool, BlockRequest
 from hiradix.testing._driver import Driver
@@ -121,12 +122,14 @@ class HostOnlyDriver(Driver[BlockClient, TableForward[BlockClient]]):
                 new = prefixes[start : len(known)].tolist()
                 self._committed.update(dict.fromkeys(new, client.namespace))
             request.known, request.states_at = known, [start, *[end] * (end <= len(known))]
-            page, free = end // self.size, self.cache.capacity().host.free
-            at_boundary = self.geometry.states and not end % self.size
-            offered = {page: request.state_blocks(page)} if at_boundary else {}
-            self._frontend.advance(request, end, offered)
+            free = self.cache.capacity().host.free
+            self._frontend.advance(request, end, self._offer(request, end))
             if client.prefilling:
                 self._require_saved(client, end, free)
+        for other in (client for client in self.clients if client not in clients):
+            self._frontend.advance(
+                other.request, None, self._offer(other.request, len(other.tokens))
+            )
         self.cache.begin_step()
         return forward
 
@@ -181,7 +184,7 @@ class HostOnlyDriver(Driver[BlockClient, TableForward[BlockClient]]):
 
     def update_weights(self, changed: bool, polls: int) -> None:
         self._end_step()
-        self._frontend.doubt_weights(self._media)
+        self._frontend.doubt_weights(self._media if changed else None)
         for bed in self.beds:
             bed.shelf.weights += changed
         self._ask_workers(polls)
@@ -231,6 +234,11 @@ class HostOnlyDriver(Driver[BlockClient, TableForward[BlockClient]]):
         self._frontend.finish(request, 0)
         self.cache.idle_step()
 
+    def _offer(self, request: BlockRequest, length: int) -> dict[int, StateBlocks]:
+        """vLLM offers the state at the end of a page, even if a draft may have spoiled it."""
+        page, within = divmod(length, self.size)
+        return {page: request.state_blocks(page)} if self.geometry.states and not within else {}
+
     def _outdate_adapters(self, names: set[Hashable]) -> None:
         for prefix in [p for p, space in self._committed.items() if space.adapter in names]:
             del self._committed[prefix]
@@ -253,7 +261,9 @@ class HostOnlyDriver(Driver[BlockClient, TableForward[BlockClient]]):
         namespace, pool = arrival.namespace, self._pool
         local, tables = self._local_hit(arrival.prompt, namespace)
         if self.setup.span and self._frontend.match(request, local * self.size) is None:
-            self.cache.now += _PAST_ANY_DEADLINE  # Its fetch cannot end within this rule.
+            if self._arrivals % 2 and not arrival.again:
+                self.poll(2)
+            self.cache.now += _PAST_ANY_DEADLINE
         hit, missing = self._ask(request, namespace, local)
         if hit is None:
             return None

@@ -256,7 +256,11 @@ class Machine(StorageRules):
         first, second = ([pick(TOKENS, token + i)[0]] * (pages * size + 1) for i in range(2))
         self._release_all()
         driver.cache.evict_host(None)
-        self._serve(self._admit(first, Namespace(), size), 0, 0, token=token, **options)
+        if client := self._admit(first, Namespace(), len(first)):
+            self._forward([client], 0, 0, token=token, **options)
+        if not reset:
+            driver.poll(2)  # Its first backup would keep the blocks from being reused.
+        self._release_all()
         if reset:
             driver.reset(zeroes_blocks=reset == 1, polls=0)
         self._serve(self._admit(second, Namespace(), size), 0, 0, token=token, **options)
