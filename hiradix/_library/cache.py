@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 from functools import partial
 from itertools import chain
-from operator import add
+from operator import add, attrgetter
 from typing import Self
 
 import torch
@@ -23,15 +23,14 @@ from hiradix._base.errors import (
 from hiradix._base.keys import Key, Namespace, Tokens, TokensLike, as_tokens, as_unchecked_tokens
 from hiradix._base.layout import Layout
 from hiradix._base.plans.host_pages import require_host_page, shared
-from hiradix._base.plans.objects import tags_covered
 from hiradix._base.stats import Capacity, Fit, Match, Stats
 from hiradix._base.units import parse_size, whole_number
 from hiradix._library.context import Context
 from hiradix._library.device_pools import make_pools
 from hiradix._library.fetch import Fetch
-from hiradix._library.lease import Lease, hand_over, preempted_request
+from hiradix._library.lease import Lease, hand_over, preempted_request, request_of
 from hiradix._library.shards import require_known_shard
-from hiradix._library.step.buffers import StepBuffers
+from hiradix._library.step.buffers import StepBuffers, StepMemory, memory_of
 from hiradix._library.step.step import Step
 from hiradix._planner.frontends.own.naming import joined
 from hiradix._planner.frontends.own.requests import Requests, checked_match
@@ -200,7 +199,7 @@ class PrefixCache:
     def can_prepare(self, batch: Iterable[tuple[Lease, TokensLike]]) -> Fit:
         """Whether `prepare` would find room. It reserves and evicts nothing."""
         leases, tokens, counts = _unpack(batch)
-        members = [lease._request for lease in leases]
+        members = list(map(request_of, leases))
         return self._context.call(
             self._fit, lambda ours: ours.step_shortage(members, tokens, counts)
         )
@@ -250,17 +249,19 @@ class PrefixCache:
         """
         if buffers is not None and not isinstance(buffers, StepBuffers):
             raise InvalidArgumentError("buffers must come from step_buffers()")
-        return self._context.call(self._prepare, *_unpack(batch), buffers, layerwise)
+        fixed = None if buffers is None else memory_of(buffers)
+        return self._context.call(self._prepare, *_unpack(batch), fixed, layerwise)
 
     def step_buffers(self, *, tokens: int, requests: int, length: int) -> StepBuffers:
         """Room for steps of up to `tokens` in all, from `requests` of up to `length` tokens."""
-        return StepBuffers(
+        memory = StepMemory(
             self.layout,
             self._context.runtime.pools.device,
             whole_number(tokens, "tokens", 1),
             whole_number(requests, "requests", 1),
             whole_number(length, "length", 1),
         )
+        return StepBuffers(memory)
 
     def poll(self) -> list[Violation]:
         """Take in the copies and checks that have ended, and return the canary's findings.
@@ -313,11 +314,11 @@ class PrefixCache:
                 raise InvalidArgumentError(
                     "flush takes either a model, or a Namespace that has no media"
                 )
-            self._context.call_soon(self._drop, namespace)
+            self._context.call_soon(self._context.flush_namespace, namespace)
             return
         if model is not None:
             require_model(model)
-        self._context.call_soon(self._flush, model)
+        self._context.call_soon(self._context.flush, model)
 
     def capacity(self) -> Capacity:
         return self._context.read(lambda: self._context.runtime.capacity())
@@ -362,24 +363,6 @@ class PrefixCache:
         record = planner.storage.prefetch(key, planner.longest_hit(key), False)
         return Fetch(record, self._context)
 
-    def _flush(self, model: str | None) -> None:
-        runtime = self._context.runtime
-        self._context.flushes += 1
-        if runtime.storage:  # First, so that after an interrupt it is off.
-            runtime.storage.turn_off(None if model else "flush() was not told the model's weights")
-        runtime.planner.flush()
-        if runtime.storage and model is not None:
-            runtime.storage.rename(model)
-
-    def _drop(self, namespace: Namespace) -> None:
-        runtime = self._context.runtime
-        if runtime.storage is None:
-            runtime.planner.flush(namespace)
-        else:
-            runtime.storage.delete(
-                tags_covered(namespace), lambda: runtime.planner.flush(namespace)
-            )
-
     def _acquire(
         self,
         key: Key,
@@ -392,10 +375,11 @@ class PrefixCache:
         requests = self._context.polled()
         resumed = None if resume is None else preempted_request(resume, self._context, key)
         while True:
-            made.append(lease := Lease(requests.match(key, chunk, hints, max_hit), self._context))
-            if not (refusal := requests.admit(lease._request, resumed)):
-                if chunk and (recorder := requests.planner.recorder) and recorder.order == 1:
-                    recorder.setting["chunk"] = lease._request.chunk
+            request = requests.match(key, chunk, hints, max_hit)
+            made.append(lease := Lease(request, self._context))
+            if not (refusal := requests.admit(request, resumed)):
+                if chunk:
+                    requests.record_chunk(request)
                 return lease
             made.clear()
             if not refusal.copies:
@@ -407,39 +391,26 @@ class PrefixCache:
         leases: list[Lease],
         tokens: Tokens,
         counts: list[int],
-        buffers: StepBuffers | None,
+        fixed: StepMemory | None,
         layerwise: bool,
     ) -> Step:
-        context, members = self._context, [lease._request for lease in leases]
+        context, members = self._context, list(map(request_of, leases))
         requests = context.polled()
         longest = max(map(add, [request.length for request in members], counts), default=0)
         sizes = {"tokens": len(tokens), "requests": len(members), "length": longest}
-        if buffers is not None:
-            buffers._require_room(self.layout, self.device, **sizes)
-        block = buffers or StepBuffers(self.layout, self.device, **sizes, _exact=True)
+        if fixed is not None:
+            fixed.require_room(self.layout, self.device, **sizes)
+        memory = fixed or StepMemory(self.layout, self.device, **sizes, single_use=True)
         batch = requests.prepare(members, tokens, counts)
-        if isinstance(batch, NotYet) and context.alone:
+        if isinstance(batch, NotYet) and context.alone and requests.any_restoring(members):
             # A lease's own restore holds the window that it has moved on from.
-            restoring = requests.planner.ledger.in_flight.keys()
-            if not restoring.isdisjoint(request.hold.restore for request in members):
-                context.runtime.poll(copies=True)
-                batch = requests.prepare(members, tokens, counts)
+            context.runtime.poll(copies=True)
+            batch = requests.prepare(members, tokens, counts)
         if isinstance(batch, NotYet):
             raise CacheFullError(batch.reason)
-        host = block._fill(batch, requests.pages)
+        host = memory.fill(batch, requests.pages)
         requests.end_aborted()  # Theirs may be the step that had these buffers.
-        step = Step(
-            context,
-            batch,
-            block._fields,
-            host,
-            block._state_slots,
-            leases,
-            fixed=buffers is not None,
-        )
-        if buffers is not None and not layerwise:
-            step._wait()
-        return step
+        return Step(context, batch, memory, host, leases, layerwise=layerwise)
 
     def _synchronize(self) -> list[Violation]:
         self._context.runtime.finish_storage()
@@ -449,6 +420,10 @@ class PrefixCache:
     def _backup(self) -> None:
         self._context.polled().owner.back_up_all()
         self._context.runtime.executor.finish_queueing()
+
+
+context_of: Callable[[PrefixCache], Context] = attrgetter("_context")
+"""Gives a cache's internal state to the rest of the package. It is not public."""
 
 
 def _unpack(batch: Iterable[tuple[Lease, TokensLike]]) -> tuple[list[Lease], Tokens, list[int]]:

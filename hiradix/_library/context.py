@@ -19,13 +19,16 @@ from hiradix._base.errors import (
     ReentryError,
     RestartError,
 )
+from hiradix._base.keys import Namespace
 from hiradix._base.layout import Layout
+from hiradix._base.plans.objects import tags_covered
 from hiradix._library.step.write import Writer
 from hiradix._planner.frontends.own.batch import LeasedRequest
 from hiradix._planner.frontends.own.requests import Requests
 from hiradix._planner.owners.own import OwnOwner
 from hiradix._planner.request import NotYet
 from hiradix._runtime.runtime import Runtime
+from hiradix._storage.executor import StorageExecutor
 from hiradix._transfer.device.gpu import on_device
 
 logger = logging.getLogger("hiradix")
@@ -52,7 +55,10 @@ class Context:
         self.requests = _requests_of(runtime)
         self.later: deque[Callable[[], object]] = deque()
         """Calls to make as soon as none is running. Each may be repeated after an interrupt."""
-        self._lock: Any = threading.RLock()
+        lock: Any = threading.RLock()
+        self._lock = lock
+        self.in_call: Callable[[], bool] = lock._is_owned  # noqa: SLF001
+        """Whether the current thread is in the middle of a call of the cache."""
         if self.alone and runtime.storage and runtime.storage.workers.in_background:
             threading.Thread(
                 None, _keep_polling, "hiradix", (weakref.ref(self),), daemon=True
@@ -70,8 +76,12 @@ class Context:
     def state_writer(self) -> Writer:
         return self._open()[2]
 
+    @property
+    def storage(self) -> StorageExecutor | None:
+        return self.runtime.storage
+
     def call(self, function: Callable[..., T], *arguments: Any) -> T:
-        if self._lock._is_owned():
+        if self.in_call():
             raise ReentryError(
                 "a finalizer or a signal handler called the cache in the middle of another call, "
                 "where it can only release, cancel, evict, back up, flush, close or read counts"
@@ -81,14 +91,14 @@ class Context:
 
     def call_soon(self, function: Callable[..., object], *arguments: Any) -> None:
         """`call`, but in the middle of another call it runs right after that one."""
-        if self._lock._is_owned():
+        if self.in_call():
             self.later.append(partial(function, *arguments))
         else:
             self.call(function, *arguments)
 
     def read(self, function: Callable[[], T]) -> T:
         """`call` for counts, which can be read in the middle of another call too."""
-        return function() if self._lock._is_owned() else self.call(function)
+        return function() if self.in_call() else self.call(function)
 
     def polled(self) -> Requests:
         """A lone rank takes in what has ended before it decides anything.
@@ -105,6 +115,33 @@ class Context:
         if not self.closed:
             self.runtime.poll(report=False)
 
+    def poll_for_storage(self) -> None:
+        """Poll if storage has work in flight. This is for a thread outside any call."""
+        if (memory := self._memory) is not None and memory[0].storage_busy:
+            self.call(self.poll)
+
+    def drop_cached_kv(self) -> None:
+        """Empty the device and the host tier, and leave storage as it is."""
+        self.runtime.planner.flush()
+
+    def flush(self, model: str | None) -> None:
+        """Drop the KV of the old weights. Storage stays on only if `model` names the new ones."""
+        storage = self.storage
+        self.flushes += 1
+        if storage:  # Storage goes off first, so that an interrupt leaves it off.
+            storage.turn_off(None if model else "flush() was not told the model's weights")
+        self.drop_cached_kv()
+        if storage and model is not None:
+            storage.rename(model)
+
+    def flush_namespace(self, namespace: Namespace) -> None:
+        """Drop the KV that `namespace` covers from all three tiers."""
+        drop = partial(self.runtime.planner.flush, namespace)
+        if self.storage is None:
+            drop()
+        else:
+            self.storage.delete(tags_covered(namespace), drop)
+
     def release(self, request: LeasedRequest, preempted: bool = False) -> None:
         if not request.released and not self.closed:
             if request.batch is not None:  # Its forward may be queued.
@@ -119,7 +156,7 @@ class Context:
             raise CacheFullError(copies.reason)
         if copies:  # Like a step, they follow the earlier steps and any backup of their targets.
             executor.join_users()
-            executor.wait(0, self.requests.planner.ledger.fence)
+            executor.wait(*self.requests.copies_before(()))
             on_device(pools.device, partial(pools.copy_pages, copies))
             executor.mark()
 
@@ -190,13 +227,12 @@ class Context:
 
 def _keep_polling(reference: weakref.ref[Context]) -> None:
     """A lone rank need not poll, and its fetches and writes must go on while it makes no call."""
-    while (context := reference()) is not None and (memory := context._memory) is not None:
-        if memory[0].storage_busy:
-            try:
-                context.call(context.poll)
-            except Exception:
-                logger.exception("hiradix: a poll for storage has failed")
-        del context, memory
+    while (context := reference()) is not None and not context.closed:
+        try:
+            context.poll_for_storage()
+        except Exception:
+            logger.exception("hiradix: a poll for storage has failed")
+        del context  # A sleeping thread must not keep the cache alive.
         time.sleep(_POLL_SECONDS)
 
 

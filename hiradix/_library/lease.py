@@ -5,6 +5,7 @@ from __future__ import annotations
 import warnings
 from collections.abc import Callable
 from functools import partial
+from operator import attrgetter
 from typing import Self
 
 from hiradix._base.errors import HiradixError, InvalidArgumentError
@@ -82,8 +83,9 @@ class Lease:
     def _fork(self, made: list[Lease]) -> Lease:
         context = self._context
         refuse_capture(context.runtime.pools.device, "forking a lease")
-        made.append(lease := Lease(context.polled().new_fork(self._request), context))
-        context.fork(self._request, lease._request)
+        fork = context.polled().new_fork(self._request)
+        made.append(lease := Lease(fork, context))
+        context.fork(self._request, fork)
         return lease
 
     def __del__(self) -> None:
@@ -109,6 +111,11 @@ class Lease:
         return f"Lease(hit={self.hit}, host_hit={self.host_hit}, length={self.length}{state})"
 
 
+request_of: Callable[[Lease], LeasedRequest] = attrgetter("_request")
+"""Gives the request behind a lease to the rest of the package. It is not public."""
+_context_of: Callable[[Lease], Context] = attrgetter("_context")
+
+
 def hand_over(context: Context, make: Callable[[list[Lease]], Lease]) -> Lease:
     """Call `make`, which lists its lease before that holds anything."""
     made: list[Lease] = []
@@ -121,9 +128,10 @@ def hand_over(context: Context, make: Callable[[list[Lease]], Lease]) -> Lease:
 
 
 def preempted_request(lease: Lease, context: Context, key: Key) -> LeasedRequest:
-    """That of a lease which a request with this key may resume."""
-    if not (isinstance(lease, Lease) and lease._context is context and lease._request.preempted):
+    """The request behind `lease`, after checking that a request with this key may resume it."""
+    ours = isinstance(lease, Lease) and _context_of(lease) is context
+    if not (ours and (request := request_of(lease)).preempted):
         raise InvalidArgumentError("resume must be a lease of this cache that was preempted")
-    if key.root != lease._request.key.root or len(key.tokens) < lease._request.prompt_tokens:
+    if key.root != request.key.root or len(key.tokens) < request.prompt_tokens:
         raise InvalidArgumentError("a request resumes in its namespace, with all of its prompt")
-    return lease._request
+    return request

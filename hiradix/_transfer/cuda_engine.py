@@ -23,8 +23,8 @@ _PINNED_BYTES_PER_GPU_BYTE = 512  # The GPU maps each pinned page of 4 KiB with 
 class Tuning:
     stage_bytes: int = 136 << 20
     stages: int = 2
-    """The ring for restores. A stage's DMA must outlast the GEMM that a kernel waits behind.
-    Nothing waits for most backups, so their stages are half as large."""
+    """Restores pass through a ring of `stages` buffers on the GPU, each of `stage_bytes`. A stage's
+    DMA must outlast the GEMM that a kernel waits behind."""
     dma_bytes: int = 128 << 10
     """Runs shorter than this, in one plane, cost DMA too much host time."""
     wave_bytes: int = 32 << 20
@@ -33,11 +33,16 @@ class Tuning:
 
 def gpu_bytes(tuning: Tuning, host_bytes: int) -> int:
     """The most GPU memory that a host tier of this size takes, for a server to leave free."""
-    rings = tuning.stages * (tuning.stage_bytes + tuning.stage_bytes // 2)
+    rings = tuning.stages * sum(_stage_bytes(tuning.stage_bytes).values())
     return rings + _SCRATCH_BYTES + host_bytes // _PINNED_BYTES_PER_GPU_BYTE
 
 
-class _Job:
+def _stage_bytes(restore: int) -> dict[Direction, int]:
+    """Nothing waits for most backups, so their stages are half as large as those of restores."""
+    return {"backup": restore // 2, "restore": restore}
+
+
+class _NativeJob:
     def __init__(
         self,
         native: Any,
@@ -89,7 +94,7 @@ class CudaEngine:
         size = min(self._tuning.stage_bytes, host.shape.total_bytes)
         self._rings = {
             direction: torch.empty((stages, n // ALIGN * ALIGN), dtype=torch.uint8, device=device)
-            for direction, n in (("backup", size // 2), ("restore", size))
+            for direction, n in _stage_bytes(size).items()
         }
         # torch may have given the ring memory that queued work still uses.
         torch.cuda.current_stream(device).synchronize()
@@ -134,10 +139,10 @@ class CudaEngine:
             sizes.shape[1],
             self._waves(plan),
             [stream.cuda_stream for stream in streams],
-            after.native if isinstance(after, _Job) else None,
+            after.native if isinstance(after, _NativeJob) else None,
             resolve,
         )
-        return _Job(native, self._device, plan, sizes, tensors)
+        return _NativeJob(native, self._device, plan, sizes, tensors)
 
     def finish_queueing(self) -> None:
         for mover in self._movers.values():

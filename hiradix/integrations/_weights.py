@@ -95,7 +95,7 @@ def digest(facts: Iterable[object]) -> bytes:
 
 def _sparse_parts(tensor: torch.Tensor) -> list[torch.Tensor]:
     if tensor.is_sparse:
-        return [tensor._values(), tensor._indices()]
+        return [tensor._values(), tensor._indices()]  # noqa: SLF001
     if tensor.layout in (torch.sparse_csr, torch.sparse_bsr):
         return [tensor.values(), tensor.crow_indices(), tensor.col_indices()]
     return [tensor.values(), tensor.ccol_indices(), tensor.row_indices()]

@@ -20,9 +20,9 @@ from numpy.typing import NDArray
 from hiradix._base.keys import Key, Namespace
 from hiradix._base.plans.copies import ALIGN, PLANES, ArenaShape, Extent, Handles
 from hiradix._base.stats import Capacity, Stats
-from hiradix._library.cache import PrefixCache
-from hiradix._library.lease import Lease
-from hiradix._library.step.step import Step
+from hiradix._library.cache import PrefixCache, context_of
+from hiradix._library.lease import Lease, request_of
+from hiradix._library.step.step import Step, contents_of
 from hiradix._planner.invariants import check_planner
 from hiradix._planner.owners.owner import Owner
 from hiradix._planner.planner import Planner
@@ -146,11 +146,12 @@ class OwnInternals(Internals):
     """Those of a `PrefixCache`, until it restarts."""
 
     def __init__(self, cache: PrefixCache, bed: Testbed) -> None:
-        requests = cache._context.requests
+        context = context_of(cache)
+        requests = context.requests
         super().__init__(requests.planner, [bed])
-        self.in_call: Callable[[], bool] = cache._context._lock._is_owned
+        self.in_call = context.in_call
         self.leases = requests.live
-        self._runtime: Any = cache._context.runtime
+        self._runtime: Any = context.runtime
         self._owner, self._pages = requests.owner, requests.pages
         pages: Any = requests.pages
         free = pages.free
@@ -162,17 +163,22 @@ class OwnInternals(Internals):
         pages.free = note_and_free
 
     def is_released(self, lease: Lease) -> bool:
-        return lease._request.released
+        return request_of(lease).released
+
+    def order_of_lease(self, lease: Lease) -> int | None:
+        """The number that the lease's request has in the recorded trace."""
+        return self.order_of(request_of(lease).name or self)  # No request has `self` as its name.
 
     def targets(self, step: Step) -> list[NDArray[Any]]:
         """By component, the pages that the step writes, even if it is stale."""
-        size, states = self._planner.layout.page_size, [r.states for r in step._batch.requests]
-        pages = [slots[slots >= 0] // size for slots in step._host.slots]
+        batch, host = contents_of(step)
+        size, states = self._planner.layout.page_size, [r.states for r in batch.requests]
+        pages = [slots[slots >= 0] // size for slots in host.slots]
         return pages + [np.array([s.target for s in ours]) for ours in zip(*states, strict=True)]
 
     def tables(self, lease: Lease) -> list[list[int]]:
         """By component, its pages from position 0 to the last that it has reserved."""
-        request = lease._request
+        request = request_of(lease)
         ends = enumerate(request.ends if request in self._owner.running else ())
         return [self._pages.translate(c, request.pages[:end]).tolist() for c, end in ends]
 

@@ -213,7 +213,7 @@ class OwnDriver(Driver[LeaseClient, StepForward]):
         self._require_restored(restored, missing)
         if not again:
             self._count_request(prompt, match)
-        self.tape.note(self.internals.order_of(lease._request.name or self), client)
+        self.tape.note(self.internals.order_of_lease(lease), client)
         return client
 
     def prepare(

@@ -10,6 +10,7 @@ import torch
 from hiradix._base.errors import InvariantError
 from hiradix._base.layout import Layout
 from hiradix._cli.bench.link import settle
+from hiradix._cli.bench.runs import evict_device, prefill, warmed_up
 from hiradix._library.cache import PrefixCache
 
 _LAYOUT = Layout.for_attention([None] * 32, kv_heads=1, head_dim=512, dtype="bfloat16")
@@ -29,21 +30,17 @@ def measure_burst(size: int, device: torch.device, repeats: int) -> dict[str, fl
         pack=False,
     ) as cache:
         for prompt in prompts:
-            with cache.acquire(prompt) as lease:
-                step = cache.prepare([(lease, prompt)])
-                step.wait()
-                step.commit()
-        longest, in_flight = zip(*(_burst(cache, prompts) for _ in range(repeats + 1)), strict=True)
+            prefill(cache, prompt)
+        longest, in_flight = zip(*warmed_up(lambda: _burst(cache, prompts), repeats), strict=True)
     return {
         "requests": len(prompts),
-        "copies_in_flight": statistics.median_low(in_flight[1:]),
-        "longest_start_ms": statistics.median(longest[1:]) * 1e3,
+        "copies_in_flight": statistics.median_low(in_flight),
+        "longest_start_ms": statistics.median(longest) * 1e3,
     }
 
 
 def _burst(cache: PrefixCache, prompts: list[list[int]]) -> tuple[float, int]:
-    cache.evict_device()
-    cache.synchronize()
+    evict_device(cache)
     settle(cache.device)
     leases, waits = [], []
     for prompt in prompts:

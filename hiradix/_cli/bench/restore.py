@@ -5,8 +5,7 @@ from __future__ import annotations
 import math
 import statistics
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from itertools import count
 from typing import Any
@@ -17,16 +16,17 @@ import torch
 from hiradix._base.errors import InvariantError
 from hiradix._base.keys import Tokens
 from hiradix._base.layout import FULL, Layout
-from hiradix._base.plans.copies import ALIGN, PLANES, Extent
+from hiradix._base.plans.copies import PLANES
 from hiradix._cli.bench.kv import WHOLE_HEADS
 from hiradix._cli.bench.link import settle
+from hiradix._cli.bench.runs import CHUNK, evict_device, prefill, warmed_up
 from hiradix._library.cache import PrefixCache
+from hiradix._library.probe import CacheProbe
 from hiradix._library.step.step import Step
 from hiradix._runtime.runtime import Verify
 
 LAYERS = 32
 _WINDOW = 1024
-_CHUNK = 8192
 _SHORTEST_PROMPT = 64
 _TURNOVERS, _TOP_UPS = 3, 8
 _GEMM_SIDE = 8192
@@ -70,7 +70,7 @@ class RestoreBench:
         # A small restore still gets a cache of the usual size.
         self._longest = max(self._length_for(case.host_bytes // 16), 2 * _SHORTEST_PROMPT)
         most = max(self._length, 2 * self._longest)
-        tokens = {"full": 2 * most, "swa": 2 * (_WINDOW + min(_CHUNK, most))}
+        tokens = {"full": 2 * most, "swa": 2 * (_WINDOW + min(CHUNK, most))}
         self._pools = {
             (buffer.layer, buffer.name): torch.empty(
                 (layout.pages_for(tokens[component.name]) + 2, case.page_size, *buffer.shape),
@@ -88,8 +88,8 @@ class RestoreBench:
             pack=kv is not None,
             **options,
         )
-        for pages in self.cache._context.requests.pages.free_lists:
-            self._random.shuffle(pages.contents())
+        self.probe = CacheProbe(self.cache)
+        self.probe.shuffle_free_pages(self._random)
         self._scramble()
         self._recent: list[Tokens] = []
         # The torch path packs slowly, and is no faster for long runs.
@@ -98,41 +98,34 @@ class RestoreBench:
 
     @property
     def engine(self) -> str:
-        return self.cache._context.runtime.executor.engine.name
+        return self.probe.engine_name
 
     def median_run_bytes(self) -> float:
         """Of the arena's extents, in one plane: what one DMA descriptor can move."""
-        return statistics.median(extent.pages * extent.stride for _, extent in self._extents())
+        return statistics.median(
+            extent.pages * extent.stride for _, extent in self.probe.host_extents()
+        )
 
     def pack_ratio(self) -> float:
         """The bytes of KV on the host, over the bytes that they take there."""
-        extents = self._extents()
+        extents = self.probe.host_extents()
         held = sum(extent.pages * self._layout.page_bytes[c] for c, extent in extents)
         return held / sum(PLANES * e.pages * (e.stride + e.spill_stride) for _, e in extents)
 
     def measure(self, repeats: int, *, gemms: bool) -> dict[str, Any]:
         """Medians. Each repeat has a new prompt, and the first one only warms up."""
         run_bytes = self.median_run_bytes()
-        samples = [self._round(gemms) for _ in range(repeats + 1)][1:]
+        samples = warmed_up(lambda: self._round(gemms), repeats)
         medians = {key: statistics.median(s[key] for s in samples) for key in samples[0]}
         medians["median_run_bytes"] = run_bytes
         return {key: int(v) if key.endswith("bytes") else v for key, v in medians.items()}
 
-    def _extents(self) -> list[tuple[int, Extent]]:
-        return [
-            (part.component, extent)
-            for root in self.cache._context.runtime.planner.radix.roots.values()
-            for node in root.subtree()
-            for part in node.parts
-            for extent in part.host or ()
-        ]
-
     def _round(self, gemms: bool) -> dict[str, float]:
         cache = self.cache
-        with self._full_host():
+        with self._fill_host():
             self._scramble()
             prompt = self._prompt(self._length + 1)
-            self._prefill(prompt)
+            prefill(self.cache, prompt)
         cache.synchronize()
         settle(self._device)
         before, started = cache.stats(), time.perf_counter()
@@ -153,8 +146,7 @@ class RestoreBench:
         self, prompt: Tokens, expected: list[torch.Tensor], *, gemms: bool
     ) -> dict[str, float]:
         cache = self.cache
-        cache.evict_device()
-        cache.synchronize()
+        evict_device(cache)
         self._scramble()
         before = cache.stats()
         busy = self._queue_gemms() if gemms else None
@@ -238,29 +230,15 @@ class RestoreBench:
     def _prompt(self, length: int) -> Tokens:
         return np.arange(length) + next(self._tags)
 
-    def _prefill(self, prompt: Tokens) -> None:
-        """The pools' bytes stand in for the KV."""
-        with self.cache.acquire(prompt, chunk=_CHUNK) as lease:
-            while lease.length < len(prompt):
-                step = self.cache.prepare([(lease, prompt[lease.length :][:_CHUNK])])
-                step.wait()
-                step.commit()
-
-    @contextmanager
-    def _full_host(self) -> Iterator[None]:
+    def _fill_host(self) -> AbstractContextManager[None]:
         """With no room to spare on the host, nothing is backed up before the clock starts."""
-        planner = self.cache._context.runtime.planner
-        arena, filler = planner.residency.arena, None
         for size in (self.case.bytes, *[1] * _TOP_UPS):
             self._churn(size)
-            self.cache.evict_device()
-            self.cache.synchronize()
-            if arena.free + planner.radix.order.spare_host_bytes < arena.capacity // 20:
-                break
-        else:  # A small host never gets there, as each backup frees its spills.
-            filler = arena.allocate(arena.room(ALIGN), ALIGN, scraps=True)
-        yield
-        arena.release(filler or ())
+            evict_device(self.cache)
+            if self.probe.host_is_full():
+                return nullcontext()
+        # A small host tier never gets that full, as each backup frees its spills.
+        return self.probe.free_host_room_taken()
 
     def _churn(self, size: int) -> None:
         """Serve log-uniform lengths until `size` more bytes have gone to the host.
@@ -275,5 +253,5 @@ class RestoreBench:
                 exponent = self._random.uniform(*np.log([_SHORTEST_PROMPT, self._longest]))
                 prompt = self._prompt(int(np.exp(exponent)))
                 self._recent = [*self._recent[-63:], prompt]
-            self._prefill(prompt)
+            prefill(self.cache, prompt)
             self.cache.synchronize()

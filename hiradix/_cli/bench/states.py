@@ -11,6 +11,7 @@ from hiradix._base.errors import InvariantError
 from hiradix._base.layout import Buffer, Component, Layout
 from hiradix._base.sizing import MIN_STATES
 from hiradix._cli.bench.link import settle
+from hiradix._cli.bench.runs import evict_device, warmed_up
 from hiradix._library.cache import PrefixCache
 from hiradix._library.step.step import Step
 
@@ -38,8 +39,8 @@ def measure_states(size: int, device: torch.device, repeats: int) -> dict[str, f
         written = [_prefill(cache, prompt) for prompt in prompts]
 
         def seconds(count: int) -> float:
-            runs = [_restore(cache, prompts[:count], written) for _ in range(repeats + 1)]
-            return statistics.median(runs[1:])
+            runs = warmed_up(lambda: _restore(cache, prompts[:count], written), repeats)
+            return statistics.median(runs)
 
         return {
             "states": requests,
@@ -77,8 +78,7 @@ def _prefill(cache: PrefixCache, prompt: list[int]) -> list[torch.Tensor]:
 def _restore(
     cache: PrefixCache, prompts: list[list[int]], written: list[list[torch.Tensor]]
 ) -> float:
-    cache.evict_device()
-    cache.synchronize()
+    evict_device(cache)
     for pool in _words(step := cache.prepare([])):
         pool.zero_()
     step.cancel()

@@ -312,11 +312,11 @@ class _Footprint:
         return count
 
     def has_same_bytes(self, later: _Footprint) -> bool:
-        ours, theirs = (
-            [kv.view(torch.uint8) for part in f._kv for _, kv in part] for f in (self, later)
-        )
-        return all(map(torch.equal, ours, theirs))
+        return all(map(torch.equal, self._bytes(), later._bytes()))
 
     def moved(self, later: _Footprint) -> int:
         pairs = zip(self._tables, later._tables, strict=True)
         return sum(int((old != new).sum()) for old, new in pairs if old.shape == new.shape)
+
+    def _bytes(self) -> list[torch.Tensor]:
+        return [kv.view(torch.uint8) for component in self._kv for _, kv in component]

@@ -5,7 +5,8 @@ from __future__ import annotations
 import contextlib
 import mmap
 import sys
-from operator import add
+from collections.abc import Callable
+from operator import add, attrgetter
 from typing import Any
 
 import numpy as np
@@ -65,6 +66,17 @@ class _Places:
 class StepBuffers:
     """Step tensors at fixed addresses, for a CUDA graph. From `PrefixCache.step_buffers`."""
 
+    def __init__(self, memory: StepMemory) -> None:
+        self._memory = memory
+
+
+memory_of: Callable[[StepBuffers], StepMemory] = attrgetter("_memory")
+"""Gives the memory behind step buffers to the rest of the package. It is not public."""
+
+
+class StepMemory:
+    """The device tensors of a step, which `fill` sets to the values of a batch."""
+
     def __init__(
         self,
         layout: Layout,
@@ -73,27 +85,28 @@ class StepBuffers:
         requests: int,
         length: int,
         *,
-        _exact: bool = False,
+        single_use: bool = False,
     ) -> None:
-        """`_exact` says that they serve a single step, which has just these sizes."""
+        """Memory for `single_use` serves one step, which has exactly these sizes."""
         refuse_capture(device, "making a step's buffers")
         self._layout, self._geometry, self._device = layout, Geometry(layout), device
         self._limits = {"tokens": tokens, "requests": requests, "length": length}
         self._places = _Places(
             len(self._geometry.paged), tokens, requests, layout.pages_for(length)
         )
-        self._whole = _exact or self._places.size <= _WHOLE_BYTES
+        self.single_use = single_use
+        self._whole = single_use or self._places.size <= _WHOLE_BYTES
         self._mapping: mmap.mmap | None = None
         # Tensors made in inference mode could not be refilled outside it.
         inference = torch.is_inference_mode_enabled()
         with torch.inference_mode(False) if inference else contextlib.nullcontext():
             self._block = self._allocate(self._places.size)
-            self._fields = self._places.tensors(self._block)
-            self._state_slots: torch.Tensor | None = None
+            self.fields = self._places.tensors(self._block)
+            self.state_slots: torch.Tensor | None = None
             if self._geometry.states:
                 empty = state_slots(self._geometry, (), requests)
-                self._state_slots = upload(empty, device)
-        self._targets: Fields[Any] = self._fields
+                self.state_slots = upload(empty, device)
+        self._targets: Fields[Any] = self.fields
         if not self._whole and device.type == "cpu":  # numpy assigns in a tenth of torch's time.
             self._targets = self._places.arrays(self._block.numpy())
         self._batch: Batch | None = None
@@ -121,7 +134,7 @@ class StepBuffers:
             f"fit on {self._device}"
         )
 
-    def _require_room(self, layout: Layout, device: torch.device, **sizes: int) -> None:
+    def require_room(self, layout: Layout, device: torch.device, **sizes: int) -> None:
         if layout != self._layout or device != self._device:
             raise InvalidArgumentError("the step buffers were made for another layout or device")
         refuse_capture(device, "preparing a step")
@@ -131,7 +144,7 @@ class StepBuffers:
                     f"the step needs {name}={size}, but its buffers have {self._limits[name]}"
                 )
 
-    def _fill(self, batch: Batch, pages: OwnPages) -> Fields[NDArray[Any]]:
+    def fill(self, batch: Batch, pages: OwnPages) -> Fields[NDArray[Any]]:
         """Set every byte, padding included: a model may have changed any of them in place.
 
         Returns the same values on the host, where they may lack the padding.
@@ -139,9 +152,9 @@ class StepBuffers:
         if self._batch is not None and self._batch.stale is None:
             self._batch.stale = "its buffers hold a newer step"
         self._batch, geometry, places = batch, self._geometry, self._places
-        if self._state_slots is not None:
+        if self.state_slots is not None:
             slots = state_slots(geometry, batch.requests, self._limits["requests"])
-            upload_into(self._state_slots, slots)
+            upload_into(self.state_slots, slots)
         if not self._whole:
             width = geometry.pages_for(max(map(add, batch.starts, batch.counts), default=0))
             places = _Places(len(geometry.paged), len(batch.tokens), len(batch.requests), width)

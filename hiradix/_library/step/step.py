@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,6 +14,7 @@ from numpy.typing import NDArray
 
 from hiradix._base.errors import InvalidArgumentError
 from hiradix._library.context import Context
+from hiradix._library.step.buffers import StepMemory
 from hiradix._library.step.fields import Fields
 from hiradix._library.step.write import Writer
 from hiradix._planner.frontends.own.batch import Batch
@@ -78,22 +80,20 @@ class Step:
         self,
         context: Context,
         batch: Batch,
-        fields: Fields[torch.Tensor],
+        memory: StepMemory,
         host: Fields[NDArray[Any]],
-        state_slots: torch.Tensor | None,
         leases: Sequence[object],
         *,
-        fixed: bool,
+        layerwise: bool,
     ) -> None:
-        self._context, self._batch, self._fixed = context, batch, fixed
-        self._fields, self._host, self._state_slots = fields, host, state_slots
+        self._context, self._batch, self._fixed = context, batch, not memory.single_use
+        self._fields, self._host, self._state_slots = memory.fields, host, memory.state_slots
         self._leases = leases  # A lease that nobody refers to is released.
         self._executor = context.runtime.executor
-        ledger = context.requests.planner.ledger
-        self._fence, self._restore = ledger.fence, 0
-        if ledger.in_flight:
-            self._restore = max([request.hold.restore for request in batch.requests], default=0)
+        self._restore, self._fence = context.requests.copies_before(batch.requests)
         self._progress = _Progress()
+        if self._fixed and not layerwise:  # A captured graph cannot wait for the copies itself.
+            self._wait()
 
     @property
     def num_tokens(self) -> int:
@@ -183,7 +183,7 @@ class Step:
     def unpadded(self) -> Step:
         """The same step with every tensor narrowed to what is real. This one stays as it is."""
         fields, tokens, requests = self._fresh(), self.num_tokens, self.num_requests
-        view = copy.copy(self)
+        view: Step = copy.copy(self)
         view._fields = Fields(
             tokens=fields.tokens[:tokens],
             positions=fields.positions[:tokens],
@@ -343,3 +343,7 @@ class Step:
                 canary.check(c, spans, read, read_bytes=True)
         for request in batch.requests:
             request.checked = request.end
+
+
+contents_of: Callable[[Step], tuple[Batch, Fields[NDArray[Any]]]] = attrgetter("_batch", "_host")
+"""Gives the stress machine a step's batch, and its values on the host. It is not public."""

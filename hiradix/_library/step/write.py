@@ -15,7 +15,7 @@ from hiradix._transfer.device.native import extension
 from hiradix._transfer.device.pools import Pools, as_bytes
 
 
-class Target(NamedTuple):
+class Destination(NamedTuple):
     """A buffer. It stores the tokens whose `position % period == phase`."""
 
     component: int
@@ -36,7 +36,7 @@ class Writer:
         geometry = Geometry(layout)
         self._first = geometry.states.start if states else 0
         self._kind = "state" if states else "KV" if geometry.states else "buffers"
-        self._layers: dict[int, list[Target]] = {}
+        self._layers: dict[int, list[Destination]] = {}
         ranks, rank = (1, 0) if states else layout.context_parallel
         for c in geometry.states if states else geometry.paged:
             # The canary's tags come last in `raw`, and are no target.
@@ -44,11 +44,11 @@ class Writer:
                 period = buffer.tokens_per_row * ranks
                 tensor = pools.tensors[buffer.layer, buffer.name]
                 phase = rank if ranks > 1 else period - 1
-                target = Target(c, buffer, tensor, raw, period, phase)
+                target = Destination(c, buffer, tensor, raw, period, phase)
                 self._layers.setdefault(buffer.layer, []).append(target)
         self.layers = sorted(self._layers)
 
-    def targets(self, layer: int) -> list[Target]:
+    def targets(self, layer: int) -> list[Destination]:
         try:
             return self._layers[layer]
         except (KeyError, TypeError):
@@ -109,7 +109,11 @@ class Writer:
 
     @torch.inference_mode()
     def _write_by_torch(
-        self, target: Target, rows: torch.Tensor, slots: torch.Tensor, real_tokens: torch.Tensor
+        self,
+        target: Destination,
+        rows: torch.Tensor,
+        slots: torch.Tensor,
+        real_tokens: torch.Tensor,
     ) -> None:
         page, offset = slots // self._page_size, slots % self._page_size
         stored = torch.arange(len(slots), device=self._device) < real_tokens

@@ -46,7 +46,7 @@ def _check(status: int, what: str) -> None:
 
 def current_stream(device: torch.device) -> int:
     """The stream's handle. The public call makes an object, at twenty times the cost."""
-    return int(torch._C._cuda_getCurrentRawStream(device.index))
+    return int(torch._C._cuda_getCurrentRawStream(device.index))  # noqa: SLF001
 
 
 def is_captured(stream: int) -> bool:
@@ -92,7 +92,7 @@ def on_device(
             torch.cuda.set_stream(their_stream)
         if their_device != device.index:
             # Unlike `set_device`, this opens no context on a GPU that has none.
-            torch.cuda._maybe_exchange_device(their_device)
+            torch.cuda._maybe_exchange_device(their_device)  # noqa: SLF001
 
     try:
         if their_device != device.index:

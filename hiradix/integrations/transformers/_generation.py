@@ -24,7 +24,7 @@ from hiradix.integrations.transformers._kv import PagedCache
 from hiradix.integrations.transformers._models import base_model, require_inference
 from hiradix.integrations.transformers._options import read_call
 from hiradix.integrations.transformers._plain import plain_generate
-from hiradix.integrations.transformers._request import CACHE_ARGUMENT, Request, positions
+from hiradix.integrations.transformers._request import CACHE_ARGUMENT, Generation, positions
 from hiradix.integrations.transformers._turns import turns_of
 from hiradix.integrations.transformers._watch import witnessed
 
@@ -77,7 +77,7 @@ def generate(
         cache.prefetch(prompt, namespace).wait()  # A store that hangs is given up at its timeout.
         stack.enter_context(turns_of(cache).call())
         chunk = call.chunk or DEFAULT_CHUNK
-        request = Request(model, cache, prompt.tolist(), namespace, chunk, witness)
+        request = Generation(model, cache, prompt.tolist(), namespace, chunk, witness)
         stack.callback(request.close)
         if on_hit is not None:
             on_hit(Match(request.lease.hit, request.lease.device_hit))
@@ -114,7 +114,7 @@ def _require_sound(cache: PrefixCache, lease: Lease) -> None:
 class _Commit(LogitsProcessor):
     """Runs after each forward, before a token is chosen from it or streamed."""
 
-    def __init__(self, cache: PrefixCache, request: Request) -> None:
+    def __init__(self, cache: PrefixCache, request: Generation) -> None:
         self._cache, self._request = cache, request
 
     def __call__(self, input_ids: Any, scores: Any) -> Any:
@@ -126,7 +126,7 @@ class _Commit(LogitsProcessor):
 class _Announce(StoppingCriteria):
     """Runs once a token is chosen, where transformers waits for the GPU anyway. Never stops."""
 
-    def __init__(self, request: Request) -> None:
+    def __init__(self, request: Generation) -> None:
         self._request = request
 
     def __call__(self, input_ids: Any, scores: Any, **kwargs: Any) -> Any:

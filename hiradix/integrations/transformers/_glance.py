@@ -150,7 +150,7 @@ def code_ids(modules: list[Any]) -> list[object]:
     """A new hook may get the address of a removed one, but never its key."""
     if not (code := added_code(modules)):
         return []
-    keys = [key for m in modules for key in (*m._forward_pre_hooks, *m._forward_hooks)]
+    keys = [key for m in modules for key in chain(*_HOOKS(vars(m)))]
     return [*map(id, code), *keys]
 
 
@@ -179,9 +179,9 @@ def _numbers_of(modules: list[Any]) -> tuple[list[dict[str, Any]], list[str]]:
 
 def _versions(tensors: list[torch.Tensor]) -> list[int]:
     try:
-        return [tensor._version for tensor in tensors]
+        return [tensor._version for tensor in tensors]  # noqa: SLF001
     except RuntimeError:  # Those that were made in inference mode have none.
-        return [0 if tensor.is_inference() else tensor._version for tensor in tensors]
+        return [0 if tensor.is_inference() else tensor._version for tensor in tensors]  # noqa: SLF001
 
 
 def _frozen(settings: dict[str, object]) -> dict[str, object]:

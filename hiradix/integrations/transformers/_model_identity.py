@@ -34,7 +34,7 @@ def identity_of(base: Any, tag: str) -> Identity:
     tensors = {id(t): t for t in (*tensors_of(own), *others) if not t.is_meta}
     options = {
         "modules": settings_of(own),
-        "attention": [config._attn_implementation for config in configs_in(base.config)],
+        "attention": [config._attn_implementation for config in configs_in(base.config)],  # noqa: SLF001
         # Nothing tells what a hook computes, so its KV is shared with no other cache.
         "code": secrets.token_hex() if added_code(everything) else None,
     }

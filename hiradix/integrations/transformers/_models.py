@@ -53,7 +53,7 @@ def require_fit(base: Any, cache: PrefixCache) -> None:
 
 def _refuse_an_unapplied_window(text: Any, layout: Layout) -> None:
     """FlashAttention takes no mask, and these models do not hand it their window either."""
-    attention = str(text._attn_implementation)
+    attention = str(text._attn_implementation)  # noqa: SLF001
     if (
         text.model_type in ("phimoe", "qwen2_moe")
         and "flash" in attention
@@ -74,7 +74,7 @@ def served_layout(base: Any, page_size: int) -> Layout:
         problem = "its forward takes no KV cache"
     elif _has_its_own_loop(base):
         problem = "it has a generate of its own, for images or sound"
-    elif not base._supports_default_dynamic_cache():
+    elif not base._supports_default_dynamic_cache():  # noqa: SLF001
         problem = "it keeps state outside transformers' KV cache"
     elif any(getattr(module, "is_decoder", None) is False for module in _text_modules(base)):
         problem = "it has bidirectional attention"

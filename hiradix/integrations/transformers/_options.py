@@ -46,7 +46,7 @@ _REFUSED_IF_SET = {
 
 
 @dataclass(frozen=True)
-class Call:
+class GenerateArguments:
     """`options` go to `model.generate` with `input_ids`. `prompt` is the same on the host."""
 
     input_ids: torch.Tensor
@@ -55,7 +55,7 @@ class Call:
     options: dict[str, Any]
 
 
-def read_call(base: Any, inputs: Any, arguments: dict[str, Any]) -> Call:
+def read_call(base: Any, inputs: Any, arguments: dict[str, Any]) -> GenerateArguments:
     options = dict(arguments)
     given = options.get("generation_config")
     if not isinstance(given, GenerationConfig | None):
@@ -93,7 +93,7 @@ def read_call(base: Any, inputs: Any, arguments: dict[str, Any]) -> Call:
             options[name] = None
     if setting("use_cache") is False:
         options["use_cache"] = True
-    return Call(input_ids, prompt, chunk, options)
+    return GenerateArguments(input_ids, prompt, chunk, options)
 
 
 def _drop_text_markers(base: Any, options: dict[str, Any]) -> None:

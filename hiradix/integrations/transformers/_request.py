@@ -10,7 +10,7 @@ from transformers import GenerationMixin
 
 from hiradix._base.errors import CacheFullError, NeverFitsError
 from hiradix._base.keys import Namespace
-from hiradix._library.cache import PrefixCache
+from hiradix._library.cache import PrefixCache, context_of
 from hiradix._library.lease import Lease
 from hiradix.integrations.transformers._config import has_one_mask
 from hiradix.integrations.transformers._forwards import Forwards
@@ -27,7 +27,7 @@ CACHE_ARGUMENT = (
 )
 
 
-class Request:
+class Generation:
     """It waits for its first lease. `close` it."""
 
     def __init__(
@@ -113,7 +113,7 @@ class Request:
     def _acquire(self, resume: Lease | None) -> Lease:
         cache, tokens = self._cache, self._tokens
         whole_pages = len(tokens) - len(tokens) % cache.layout.page_size
-        self._stored_at = whole_pages if cache._context.runtime.storage else 0
+        self._stored_at = whole_pages if context_of(cache).storage else 0
         self._chunk = _fitting_chunk(cache, len(tokens), self._most)
 
         def attempt() -> Lease:

@@ -15,7 +15,7 @@ from typing import Any
 
 from hiradix._base.errors import InvalidArgumentError
 from hiradix._base.keys import Namespace, narrowed
-from hiradix._library.cache import PrefixCache
+from hiradix._library.cache import PrefixCache, context_of
 from hiradix.integrations._identity import Identity, announce
 from hiradix.integrations.transformers._glance import Glance, Scan, modules_in
 from hiradix.integrations.transformers._model_identity import glance_at_identity, identity_of
@@ -59,14 +59,14 @@ class Watch:
 
         While that is so, and only then, what is returned is `self.glance`.
         """
-        context = cache._context
+        context = context_of(cache)
         if not self._owner and self._flushes != context.flushes:
             # A flush is how the user tells of a change that no glance shows.
             self._flushes, self._identified, self.glance = context.flushes, None, None
         if self.glance is not None and self.glance == glance:
             return self.glance
         if self.running:  # Those calls go on with another model than they began with.
-            context.runtime.planner.flush()
+            context.drop_cached_kv()
         now = glance_at_identity(base)
         if now != self._identified or self.glance is None:
             require_fit(base, cache)
@@ -78,22 +78,23 @@ class Watch:
 
     def announce(self, cache: PrefixCache) -> None:
         """Log an identity that is new."""
-        storage = cache._context.runtime.storage
+        storage = context_of(cache).storage
         if storage and storage.is_on and self._identity and self._identity != self._announced:
             announce(self._identity, storage, logger)
             self._announced = self._identity
 
     def _start_anew(self, cache: PrefixCache, now: Glance) -> None:
-        runtime = cache._context.runtime
+        context = context_of(cache)
+        storage = context.storage
         if self._owner and self._identified is not None:
-            runtime.planner.flush()
-        if self._owner and runtime.storage and runtime.storage.is_on:
+            context.drop_cached_kv()
+        if self._owner and storage and storage.is_on:
             try:
-                runtime.storage.rename(self._tag)  # It calls `identify`.
+                storage.rename(self._tag)  # It calls `identify`.
             except BaseException:
                 self._identified = None  # An interrupt may have left storage with its old name.
                 raise
-        elif not self._owner and runtime.storage:
+        elif not self._owner and storage:
             self.mark = self.identify("")  # The storage's name has the user's tag.
         else:
             self.mark = None if self._owner else f"model {next(_serials)}"
@@ -119,21 +120,21 @@ class Witness:
 
     def confirm(self) -> None:
         """If the model has changed since the call began, its KV is neither hit nor stored."""
-        self._cache._context.call(self._confirm)
+        context_of(self._cache).call(self._confirm)
 
     def end(self) -> None:
         self._watch.running -= self._counted
         self._scan = None  # Cycles may keep a witness alive, which must not keep old weights.
 
     def _confirm(self) -> None:
-        context, unchanged = self._cache._context, False
+        context, unchanged = context_of(self._cache), False
         assert self._scan is not None
         try:
             # Another call may have seen a change that has been undone since.
             unchanged = self._watch.glance is self._glance and self._scan.holds()
         finally:
             if not unchanged and not context.closed:
-                context.runtime.planner.flush()
+                context.drop_cached_kv()
 
 
 _watches: weakref.WeakKeyDictionary[PrefixCache, weakref.WeakKeyDictionary[Any, Watch]]
@@ -146,7 +147,7 @@ def set_owner(cache: PrefixCache, watch: Watch) -> None:
 
 @contextmanager
 def witnessed(base: Any, cache: PrefixCache) -> Iterator[Witness]:
-    context = cache._context
+    context = context_of(cache)
     witness = Witness(context.call(_watch_of, base, cache), base, cache)
     try:
         context.call(witness.begin)
@@ -158,7 +159,7 @@ def witnessed(base: Any, cache: PrefixCache) -> Iterator[Witness]:
 def _watch_of(base: Any, cache: PrefixCache) -> Watch:
     """A cache that is not from `cache_for` belongs to its first model, unless it has storage,
     whose name then says nothing about any model."""
-    if cache not in _watches and cache._context.runtime.storage is None:
+    if cache not in _watches and context_of(cache).storage is None:
         set_owner(cache, Watch(base, owner=True))
     watches = _watches.setdefault(cache, weakref.WeakKeyDictionary())
     return watches.setdefault(base, Watch(base, owner=False))

@@ -93,6 +93,25 @@ class Requests:
         self.owner.backups.top_up_reserve()
         return None
 
+    def record_chunk(self, request: LeasedRequest) -> None:
+        """Give a recorded trace the chunk size of its first request, if this is that request."""
+        if (recorder := self.planner.recorder) and recorder.order == 1:
+            recorder.setting["chunk"] = request.chunk
+
+    def any_restoring(self, requests: Sequence[LeasedRequest]) -> bool:
+        """Whether the restore of any of these requests is still in flight."""
+        return any(request.hold.restore in self.planner.ledger.in_flight for request in requests)
+
+    def copies_before(self, requests: Sequence[LeasedRequest]) -> tuple[int, int]:
+        """The ids of the restore and the backup that must end before the requests' pages are used.
+
+        The id 0 stands for no copy.
+        """
+        ledger, restore = self.planner.ledger, 0
+        if ledger.in_flight:
+            restore = max([request.hold.restore for request in requests], default=0)
+        return restore, ledger.fence
+
     def new_fork(self, request: LeasedRequest) -> LeasedRequest:
         """A request for `fork`. Changes nothing."""
         self.require_usable(request)
