@@ -27,7 +27,7 @@ _PATHS = {
 
 
 @dataclass(frozen=True)
-class Finding:
+class Diagnosis:
     name: str
     found: str
     fix: str | None = None
@@ -52,7 +52,7 @@ def doctor(
         raise typer.Exit(1)
 
 
-def _show(path: str, findings: list[Finding]) -> None:
+def _show(path: str, findings: list[Diagnosis]) -> None:
     table = Table(show_header=False, box=None)
     for finding in findings:
         table.add_row(finding.name, Text(finding.found))
@@ -62,7 +62,7 @@ def _show(path: str, findings: list[Finding]) -> None:
     Console().print(table)
 
 
-def _examine() -> tuple[str, list[Finding]]:
+def _examine() -> tuple[str, list[Diagnosis]]:
     import torch
 
     from hiradix._transfer.device.native import extension_problem
@@ -75,21 +75,21 @@ def _examine() -> tuple[str, list[Finding]]:
     on_gpu = device.type == "cuda"
     if on_gpu:
         gpu = torch.cuda.get_device_properties(device)
-        first = Finding("GPU", f"{gpu.name}, {format_size(gpu.total_memory)}")
+        first = Diagnosis("GPU", f"{gpu.name}, {format_size(gpu.total_memory)}")
     elif torch.version.cuda is None:
-        first = Finding("GPU", "none", "to use one, install a CUDA build of torch")
+        first = Diagnosis("GPU", "none", "to use one, install a CUDA build of torch")
     else:
-        first = Finding("GPU", "none", "check nvidia-smi, and CUDA_VISIBLE_DEVICES")
+        first = Diagnosis("GPU", "none", "check nvidia-smi, and CUDA_VISIBLE_DEVICES")
     problem = extension_problem(device if on_gpu else None)
     cupy, no_cupy = load_cupy()
     memory = available_memory()
     probe = min(_PROBE_BYTES, memory.bytes // 4)
     findings = [
-        Finding("torch", torch.__version__),
+        Diagnosis("torch", torch.__version__),
         first,
-        Finding("Extension", "not usable" if problem else "built", problem),
-        Finding("CuPy", "not usable" if no_cupy else cupy.__version__, no_cupy),
-        Finding("Host memory", f"{format_size(memory.bytes)}, by {memory.limited_by}"),
+        Diagnosis("Extension", "not usable" if problem else "built", problem),
+        Diagnosis("CuPy", "not usable" if no_cupy else cupy.__version__, no_cupy),
+        Diagnosis("Host memory", f"{format_size(memory.bytes)}, by {memory.limited_by}"),
         _lockable(device, probe),
         _link(device, probe),
         *map(_server, SUPPORTED),
@@ -97,33 +97,35 @@ def _examine() -> tuple[str, list[Finding]]:
     return "cpu" if not on_gpu else "torch" if gpu_problems(device) else "cuda", findings
 
 
-def _storage(url: str) -> list[Finding]:
-    from hiradix._storage.config import Storage
+def _storage(url: str) -> list[Diagnosis]:
+    from hiradix._storage.backend import StorageBackend
     from hiradix._storage.round_trip import round_trip
 
-    storage = Storage(url, model="doctor")
+    storage = StorageBackend(url, model="doctor")
     try:
         (write, read), problems = round_trip(storage)
     except StorageError as error:
-        return [Finding("Storage", "does not work", str(error))]
-    found = (
-        f"{storage._place} works: one object went at {write:.2f} GB/s, and came back at {read:.2f}"
-    )
-    return [Finding("Storage", found), *(Finding("Storage", "has a problem", p) for p in problems)]
+        return [Diagnosis("Storage", "does not work", str(error))]
+    place = storage.address.place
+    found = f"{place} works: one object went at {write:.2f} GB/s, and came back at {read:.2f}"
+    return [
+        Diagnosis("Storage", found),
+        *(Diagnosis("Storage", "has a problem", p) for p in problems),
+    ]
 
 
-def _server(name: str) -> Finding:
+def _server(name: str) -> Diagnosis:
     try:
         installed = version(name)
     except PackageNotFoundError:
-        return Finding(name, "not installed")
+        return Diagnosis(name, "not installed")
     if is_supported(name, installed):
-        return Finding(name, f"{installed}, which is supported")
+        return Diagnosis(name, f"{installed}, which is supported")
     fix = f"to serve with it, install {name.lower()}=={SUPPORTED[name]}"
-    return Finding(name, f"{installed}, which is not supported", fix)
+    return Diagnosis(name, f"{installed}, which is not supported", fix)
 
 
-def _lockable(device: "torch.device", size: int) -> Finding:
+def _lockable(device: "torch.device", size: int) -> Diagnosis:
     """Whether the limit binds CUDA depends on the driver, so try."""
     from hiradix._base.plans.copies import ArenaShape
     from hiradix._transfer.host.memory import HostMemory, load_cupy
@@ -139,18 +141,18 @@ def _lockable(device: "torch.device", size: int) -> Finding:
             memory.unpin()
         except HostMemoryError as error:
             fix = "run `ulimit -l unlimited`, or start the container with --ulimit memlock=-1"
-            return Finding("Lockable memory", f"{found}; {error}", fix)
+            return Diagnosis("Lockable memory", f"{found}; {error}", fix)
         found += f"; pinning {format_size(size)} works"
-    return Finding("Lockable memory", found)
+    return Diagnosis("Lockable memory", found)
 
 
-def _link(device: "torch.device", size: int) -> Finding:
+def _link(device: "torch.device", size: int) -> Diagnosis:
     from hiradix._cli.bench.link import measure_link, random_host_bytes
 
     if device.type != "cuda":
-        return Finding("Link", "not measured without a GPU")
+        return Diagnosis("Link", "not measured without a GPU")
     try:
         up, down = measure_link(random_host_bytes(size, device), device)
     except RuntimeError as error:
-        return Finding("Link", f"not measured: {error}", "free some GPU or host memory")
-    return Finding("Link", f"{up:.1f} GB/s to the GPU, {down:.1f} GB/s to the host")
+        return Diagnosis("Link", f"not measured: {error}", "free some GPU or host memory")
+    return Diagnosis("Link", f"{up:.1f} GB/s to the GPU, {down:.1f} GB/s to the host")

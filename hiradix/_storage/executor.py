@@ -29,6 +29,7 @@ from hiradix._base.plans.storage import (
     Write,
     merge_storage_results,
 )
+from hiradix._storage.backend import StorageBackend
 from hiradix._storage.config import WHOLE, Storage
 from hiradix._storage.encoding import Shard, Slices, fingerprint
 from hiradix._storage.store import Bytes, Store, Unusable
@@ -44,14 +45,14 @@ _FAILURES_TO_PAUSE, _PAUSE_SECONDS = 3, 5.0
 _SHARE_OF_TIMEOUT_WHEN_BEHIND = 1 / 20
 
 
-class _Job(NamedTuple):
+class _Submitted(NamedTuple):
     tasks: Tasks
     futures: Sequence[Future[StorageResult]]
 
 
 @dataclass
 class _Lane:
-    jobs: deque[_Job] = field(default_factory=deque)
+    jobs: deque[_Submitted] = field(default_factory=deque)
     running: dict[object, float] = field(default_factory=dict)
     """When each of its running tasks started."""
     failures: int = 0
@@ -73,9 +74,10 @@ class StorageExecutor:
         *,
         pack: bool,
     ) -> None:
-        self.storage, self.workers = storage, storage._workers()
+        self.storage = StorageBackend.of(storage)
+        self.workers = self.storage.make_workers()
         weakref.finalize(self, self.workers.close)
-        self.store = storage._open_on(self.workers)
+        self.store = self.storage.open(self.workers)
         self._arena, self._plane_bytes, self._pack = arena, plane_bytes, pack
         self._formats, self._sharers = PageFormat.of(layout), sharers_of(layout)
         self._fingerprint_of = partial(fingerprint, layout=layout, shard=shard, pack=pack)
@@ -100,7 +102,7 @@ class StorageExecutor:
 
     def rename(self, model: str) -> None:
         """Later plans are for these weights."""
-        self._fingerprint = self.fingerprint_of(self.storage._full_name(model))
+        self._fingerprint = self.fingerprint_of(self.storage.full_name(model))
 
     def turn_off(self, reason: str | None) -> None:
         """Every later plan fails at once."""
@@ -110,7 +112,7 @@ class StorageExecutor:
 
     def call(self, function: Callable[[Store], T], seconds: float) -> T:
         """Wait for a call to the store. For start-up and administration."""
-        return self.storage._result(
+        return self.storage.result(
             self.workers.start("other", partial(function, self.store)), seconds
         )
 
@@ -126,7 +128,7 @@ class StorageExecutor:
         deadline = self.workers.now() + seconds
         while lane.running or not all(write.done() for write in writes):
             if self.workers.now() > deadline:
-                raise StorageError(f"a write to the store {self.storage._place!r} hangs")
+                raise StorageError(f"a write to the store {self.storage.address.place!r} hangs")
             self.workers.pause()
         self.call(lambda store: store.clear(tags), seconds)
         self._fingerprint = fingerprint
@@ -146,7 +148,7 @@ class StorageExecutor:
         ours = self._fingerprint or b"", self._sharers, self._slices, self._report
         tasks = Tasks(plan, self.store, *ours)
         futures: list[Future[StorageResult]] = []
-        lane.jobs.append(_Job(tasks, futures))  # First, so that `drain` finds it in any case.
+        lane.jobs.append(_Submitted(tasks, futures))  # First, so that `drain` finds it in any case.
         tasks.abandoned = not self.is_on or self._hangs(lane)  # Or its queue would only grow.
         run = partial(self._run, lane, tasks, self.workers.now())
         for stage in () if tasks.abandoned else (tasks.side_by_side(), tasks.afterwards()):
@@ -202,9 +204,11 @@ class StorageExecutor:
             raise
         except StorageError as error:
             return [f"{error}. Until it works, every prefetch is a miss."]
-        if self.storage._scheme and self.storage.size is not None:
+        if self.storage.address.scheme and self.storage.size is not None:
             problems.append("it keeps to its own memory limit, and not to the size that was given")
-        return [f"the store {self.storage._place!r} works, but {problem}" for problem in problems]
+        return [
+            f"the store {self.storage.address.place!r} works, but {problem}" for problem in problems
+        ]
 
     def _longest_wait(self, lane: _Lane) -> float:
         """How long a lookup may wait for a thread.
@@ -266,5 +270,5 @@ class StorageExecutor:
     def _report(self, error: Exception) -> None:
         if (now := self.workers.now()) >= self._quiet_until:
             self._quiet_until = now + _PAUSE_SECONDS
-            place, cause = self.storage._place, self.storage._describe(error)
+            place, cause = self.storage.address.place, self.storage.describe(error)
             logger.warning("hiradix: a miss in the store %r: %s", place, cause)

@@ -41,7 +41,7 @@ _retired: list[Bytes] = []
 """A peer that has hung may write to a buffer long after the call failed, so its address is kept."""
 
 
-class Mooncake(Store):
+class MooncakeStore(Store):
     """The URL's options are those of the client's `setup`."""
 
     def __init__(self, url: str, timeout: float) -> None:

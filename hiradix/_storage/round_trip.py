@@ -8,17 +8,17 @@ from contextlib import closing
 from functools import partial
 
 from hiradix._base.errors import StorageError
-from hiradix._storage.config import Storage
+from hiradix._storage.backend import StorageBackend
 from hiradix._storage.store import Store
 
 _BYTES = 4 << 20
 
 
-def round_trip(storage: Storage) -> tuple[tuple[float, float], list[str]]:
+def round_trip(storage: StorageBackend) -> tuple[tuple[float, float], list[str]]:
     """The GB/s of the write and of the read, and the store's `problems`. Raises `StorageError`."""
-    with closing(storage._workers()) as workers:
-        return storage._result(
-            workers.start("other", partial(_try, storage._open_on(workers))), storage.timeout
+    with closing(storage.make_workers()) as workers:
+        return storage.result(
+            workers.start("other", partial(_try, storage.open(workers))), storage.timeout
         )
 
 

@@ -93,7 +93,7 @@ class Valkey(Store):
         """The client would parse the replies under the GIL, and copy each value three times."""
         with self._connection() as connection:
             connection.send_packed_command(connection.pack_commands(commands))
-            with connection._sock.makefile("rb") as replies:
+            with connection._sock.makefile("rb") as replies:  # noqa: SLF001
                 yield replies
 
     @contextmanager

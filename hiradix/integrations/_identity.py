@@ -60,7 +60,7 @@ def identify(
     # A post-release and a local build compute what their release does. A pre-release may not.
     release = parsed.public if parsed.is_prerelease else parsed.base_version
     settings = [_without_incidentals(config.to_dict()) for config in configs]
-    if not set(_rope_types(settings)) <= _ROPES_FOR_ANY_LENGTH:
+    if not set(rope_types(settings)) <= _ROPES_FOR_ANY_LENGTH:
         options = {**options, "context length": context_length}
     return Identity(f"{program} {release}", *map(_hash, (list(weights), settings, options, tag)))
 
@@ -71,7 +71,7 @@ def announce(identity: Identity, storage: StorageExecutor, logger: logging.Logge
     del digests["program"]
     logger.info(
         "hiradix: storage is on, in %r, with the fingerprint %s (%s, %s)",
-        storage.storage._place,
+        storage.storage.address.place,
         storage.fingerprint_of(identity.name).hex()[:_SHOWN_DIGITS],
         identity.program,
         ", ".join(f"{part} {digest[:_SHOWN_DIGITS]}" for part, digest in digests.items()),
@@ -107,13 +107,14 @@ def plain(value: object) -> object:
     return repr(value)
 
 
-def _rope_types(settings: object, in_rope: bool = False) -> Iterator[object]:
+def rope_types(settings: object, in_rope: bool = False) -> Iterator[str]:
+    """The kinds of RoPE in nested settings. With `in_rope`, all of them are RoPE's parameters."""
     if isinstance(settings, list):
         settings = dict(enumerate(settings))
     for name, value in settings.items() if isinstance(settings, dict) else ():
         if in_rope and name in ("rope_type", "type"):
             yield str(value)
-        yield from _rope_types(value, in_rope or "rope" in str(name))
+        yield from rope_types(value, in_rope or "rope" in str(name))
 
 
 def _without_incidentals(settings: object) -> object:

@@ -14,7 +14,7 @@ from typing import Any, TypeVar
 from hiradix._base.keys import Namespace
 from hiradix._base.layout import Layout
 from hiradix._base.plans.storage import LANES
-from hiradix._storage.config import Storage
+from hiradix._storage.backend import StorageBackend
 from hiradix._storage.store import Bytes, Store
 from hiradix._storage.workers import Workers
 from hiradix.testing._prompts import pick
@@ -180,20 +180,20 @@ class HeldWorkers(Workers):
 
 
 @dataclass(frozen=True, repr=False, kw_only=True)
-class HeldStorage(Storage):
+class HeldStorage(StorageBackend):
     """Its spans have so few pages that the machine's prompts have several."""
 
     store: FaultyStore
     workers: HeldWorkers
     span: int
 
-    def _open(self) -> Store:
+    def make_store(self) -> Store:
         return self.store
 
-    def _workers(self) -> Workers:
+    def make_workers(self) -> Workers:
         return self.workers
 
-    def _span_pages(self, layout: Layout) -> int:
+    def span_pages(self, layout: Layout) -> int:
         return self.span
 
 

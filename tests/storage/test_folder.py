@@ -167,7 +167,7 @@ def test_a_forked_child_does_not_keep_the_lock(tmp_path):
 
 
 def test_a_folder_that_stays_locked_is_named(tmp_path, monkeypatch):
-    monkeypatch.setattr("hiradix._storage.config._SECONDS_TO_OPEN", 0)
+    monkeypatch.setattr("hiradix._storage.backend._SECONDS_TO_OPEN", 0)
     with (
         Folder(str(tmp_path), None, 0)._locked(),
         pytest.raises(StorageError, match="not answered"),

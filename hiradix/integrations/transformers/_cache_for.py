@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field
 from typing import Any
 
 from hiradix._library.cache import PrefixCache
+from hiradix._storage.backend import StorageBackend
 from hiradix._storage.config import WHOLE, Storage
 from hiradix.integrations.transformers._models import base_model, served_layout
 from hiradix.integrations.transformers._watch import Watch, set_owner
@@ -19,10 +20,8 @@ def cache_for(model: Any, *, page_size: int = 16, **options: Any) -> PrefixCache
     layout = served_layout(base := base_model(model), page_size)
     watch = Watch(base, owner=True)
     if isinstance(storage := options.get("storage"), Storage):
-        given = {option.name: getattr(storage, option.name) for option in fields(Storage)}
-        if storage.shard is None and _has_all_weights(base):
-            given["shard"] = WHOLE
-        options["storage"] = _ForModel(**given, watch=watch)
+        shard = storage.shard or (WHOLE if _has_all_weights(base) else None)
+        options["storage"] = _ForModel.of(storage, shard=shard, watch=watch)
     cache = PrefixCache(layout, **{"device": base.device, **options})
     set_owner(cache, watch)
     watch.announce(cache)
@@ -30,10 +29,12 @@ def cache_for(model: Any, *, page_size: int = 16, **options: Any) -> PrefixCache
 
 
 @dataclass(frozen=True, repr=False, kw_only=True)
-class _ForModel(Storage):
+class _ForModel(StorageBackend):
+    """Storage whose objects are named by the identity of the model, and not by its name alone."""
+
     watch: Watch = field(compare=False)
 
-    def _full_name(self, model: str) -> str:
+    def full_name(self, model: str) -> str:
         return self.watch.identify(model)
 
 

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from typing import Any
 
 from transformers import PreTrainedConfig
 
 from hiradix._base.errors import InvalidArgumentError, UnsupportedError
 from hiradix._base.layout import Buffer, Component, Layout, group_by_window
+from hiradix.integrations._identity import rope_types
 from hiradix.integrations.transformers._recurrent import (
     RECURRENT,
     has_unserved_state,
@@ -83,17 +84,9 @@ def _problems(config: Any, text: Any) -> Iterator[str]:
     ) in (True, "all"):
         yield "bidirectional attention"
     for layer in text.per_layer_config if text.is_heterogeneous else [text]:
-        for kind in _rope_types(getattr(layer, "rope_parameters", None)):
+        for kind in rope_types(getattr(layer, "rope_parameters", None), in_rope=True):
             if "dynamic" in kind or kind == "longrope":
                 yield f"{kind} RoPE, whose keys depend on the length of the whole sequence"
-
-
-def _rope_types(parameters: object) -> Iterator[str]:
-    """The parameters are one mapping, or one for each layer type."""
-    if isinstance(parameters, Mapping):
-        yield str(parameters.get("rope_type"))
-        for nested in parameters.values():
-            yield from _rope_types(nested)
 
 
 def _layer_types(text: Any) -> list[str]:

@@ -1,0 +1,92 @@
+"""Opens the store that a `Storage` describes, and waits for calls to it."""
+
+from __future__ import annotations
+
+from concurrent.futures import Future, wait
+from dataclasses import fields
+from functools import cached_property
+from typing import Any, Self, TypeVar
+
+from hiradix._base.errors import StorageError, UnsupportedError
+from hiradix._base.geometry import Geometry
+from hiradix._base.layout import Layout
+from hiradix._base.plans.objects import span_pages
+from hiradix._base.units import parse_size
+from hiradix._storage.config import Storage
+from hiradix._storage.store import Store, Unusable
+from hiradix._storage.url import StoreUrl
+from hiradix._storage.workers import Workers
+
+T = TypeVar("T")
+
+_SECONDS_TO_OPEN = 60  # Each rank compares a folder's files with its ledger, one after the other.
+
+
+class StorageBackend(Storage):
+    """A `Storage` together with the means to use it.
+
+    The stress machine and the transformers integration pass a subclass wherever a `Storage` goes.
+    """
+
+    @classmethod
+    def of(cls, storage: Storage, **changes: Any) -> Self:
+        """The backend for `storage`, which may be one already."""
+        if isinstance(storage, cls) and not changes:
+            return storage
+        return cls(**{f.name: getattr(storage, f.name) for f in fields(Storage)} | changes)
+
+    @cached_property
+    def address(self) -> StoreUrl:
+        return StoreUrl(self.url)
+
+    def full_name(self, model: str) -> str:
+        """The name under which objects are stored for the weights that the user calls `model`."""
+        return model
+
+    def span_pages(self, layout: Layout) -> int:
+        """The most pages that one object has."""
+        return span_pages(Geometry(layout))
+
+    def make_workers(self) -> Workers:
+        return Workers()
+
+    def make_store(self) -> Store:
+        """The store does not connect yet, so that a server can start while its store is down."""
+        url = self.address
+        if url.scheme == "mooncake":
+            from hiradix._storage.mooncake import MooncakeStore
+
+            return MooncakeStore(url.text, self.timeout)
+        if url.scheme:
+            from hiradix._storage.valkey import Valkey
+
+            return Valkey(url.text, self.timeout)
+        from hiradix._storage.folder import Folder
+
+        size = None if self.size is None else parse_size(self.size, "size")
+        return Folder(url.text, size, parse_size(self.min_free, "min_free"))
+
+    def open(self, workers: Workers) -> Store:
+        """Make the store on a worker's thread, because even that can hang."""
+        seconds = max(self.timeout, _SECONDS_TO_OPEN)
+        return self.result(workers.start("other", self.make_store), seconds)
+
+    def result(self, call: Future[T], seconds: float) -> T:
+        """The result of a call to the store. Raises `StorageError` if the call fails or hangs."""
+        if not wait([call], seconds).done:
+            call.cancel()  # If it is still queued, it must not run after it was reported as failed.
+            cause = f"it has not answered within {seconds:g} s"
+        elif isinstance(error := call.exception(), UnsupportedError):
+            raise error
+        elif isinstance(error, Unusable):
+            raise Unusable(f"the store {self.address.place!r} cannot be used: {error}")
+        elif error is not None:
+            cause = self.describe(error)
+        else:
+            return call.result()
+        raise StorageError(f"the store {self.address.place!r} has failed: {cause}")
+
+    def describe(self, error: BaseException) -> str:
+        """The text of a store's error, as a log may show it."""
+        text = str(error) if isinstance(error, StorageError) else f"{type(error).__name__}: {error}"
+        return self.address.without_password(text)
