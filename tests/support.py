@@ -2,6 +2,7 @@
 
 import struct
 import zlib
+from pathlib import Path
 
 import numpy as np
 import torch
@@ -199,3 +200,18 @@ def commit_unwritten(cache, lease, tokens):
     step = cache.prepare([(lease, tokens)])
     step.wait()
     step.commit()
+
+
+def assert_public_keys(command, report):
+    """The JSON report of a command has exactly the keys that `public_keys.txt` promises."""
+    lines = Path(__file__).with_name("public_keys.txt").read_text().splitlines()
+    pinned = [line for line in lines if line.startswith(f"{command}: ")]
+    assert sorted(_keys(report, f"{command}: ")) == pinned
+
+
+def _keys(value, path):
+    if isinstance(value, list):
+        return {key for item in value for key in _keys(item, f"{path}[]")}
+    if isinstance(value, dict):
+        return {key for name, item in value.items() for key in _keys(item, f"{path}.{name}")}
+    return {path}

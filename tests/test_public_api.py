@@ -1,6 +1,7 @@
-"""The public API is a promise: `public_api.txt` may gain lines and optional arguments, no more.
+"""What the manual shows is a promise: `public_api.txt` may gain lines and optional arguments only.
 
-`python tests/test_public_api.py` prints the file anew.
+`python tests/test_public_api.py` prints the file anew. The JSON keys of the commands are pinned in
+`public_keys.txt`, which each command's own test checks if running that command is slow.
 """
 
 import dataclasses
@@ -11,8 +12,9 @@ import pkgutil
 import re
 from pathlib import Path
 
+import pytest
 import typer
-from support import small_cache
+from support import assert_public_keys, small_cache
 from typer.testing import CliRunner
 
 import hiradix
@@ -29,16 +31,19 @@ MODULES = [
     "hiradix.testing",
 ]
 # Users get these from a call, and never make them.
-RETURNED = {"Lease", "Step", "StepBuffers"}
-TRACE = Path(__file__).parents[1] / "examples" / "sample_trace.jsonl"
-JSON_RUNS = [
-    "bench --size 4MiB --row-bytes 584 --page-size 16 --repeats 1 --kv normal --device cpu",
-    "demo --model random:tiny --tokens 16 --device cpu",
-    "doctor",
-    "replay TRACE --limit 5",
-    "stress --steps 10",
-]
-FOR_THE_CACHE = ("hiradix.testing.ManualCopies.name", "hiradix.testing.ManualCopies.submit")
+RETURNED = {"Failure", "Fetch", "Lease", "Report", "Step", "StepBuffers"}
+ROOT = Path(__file__).parents[1]
+TRACE = ROOT / "examples" / "sample_trace.jsonl"
+# The manual shows only these members and arguments of the stress machine, whose rules may change.
+PARTLY_SHOWN = {
+    "Machine": ("acquire", "come_back", "forward"),
+    "Setup": ("layout", "pages", "host_bytes", "owner", "ranks", "tuning"),
+    "Tuning": (),
+    "Failure": ("error", "script"),
+    "ManualCopies": ("advance", "complete", "complete_next", "fail", "pending", "reject_next"),
+}
+MANUAL = "".join(page.read_text() for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")])
+CODE_WORDS = set(re.findall(r"\w+", " ".join(re.findall(r"```.*?```|`.*?`", MANUAL, re.S))))
 
 
 def signature(function):
@@ -54,35 +59,25 @@ def describe(name, value):
     elif issubclass(value, Exception):
         yield f"{name}: {', '.join(base.__name__ for base in value.__bases__)}"
     else:
-        yield name + ("" if value.__name__ in RETURNED else signature(value))
-        fields = getattr(value, "_fields", ())
-        if dataclasses.is_dataclass(value):
-            fields = [field.name for field in dataclasses.fields(value)]
-        attributes = dict.fromkeys(inspect.get_annotations(value))
-        for member, item in sorted((attributes | dict(inspect.getmembers(value))).items()):
-            inherited = issubclass(value, tuple) and hasattr(tuple, member)
-            private = member.startswith("_") or f"{name}.{member}" in FOR_THE_CACHE
-            if not (private or member in fields or inherited):
-                yield f"{name}.{member}" + (signature(item) if callable(item) else "")
+        yield from describe_class(name, value)
 
 
-def keys(value, path=""):
-    if isinstance(value, list):
-        return {key for item in value for key in keys(item, f"{path}[]")}
-    if isinstance(value, dict):
-        return {key for name, item in value.items() for key in keys(item, f"{path}.{name}")}
-    return {path}
-
-
-def outputs():
-    for line in JSON_RUNS:
-        name, *arguments = line.split()
-        arguments = [word.replace("TRACE", str(TRACE)) for word in arguments]
-        result = CliRunner().invoke(app, [name, *arguments, "--json"], catch_exceptions=False)
-        yield from (f"$ hiradix {name}: {key}" for key in sorted(keys(json.loads(result.stdout))))
-    with small_cache() as cache:
-        samples = [sample for family in Collector(cache).collect() for sample in family.samples]
-    yield from (f"{sample.name} {sample.labels}" for sample in samples)
+def describe_class(name, kind):
+    shown = PARTLY_SHOWN.get(kind.__name__, CODE_WORDS)
+    fields = getattr(kind, "_fields", ())
+    if dataclasses.is_dataclass(kind):
+        fields = [field.name for field in dataclasses.fields(kind)]
+    if kind.__name__ in RETURNED or (fields and kind.__name__ in PARTLY_SHOWN):
+        yield name
+        fields = ()  # No signature lists them, so they are listed as members.
+    else:
+        yield name + signature(kind)
+    members = dict.fromkeys(inspect.get_annotations(kind)) | dict(inspect.getmembers(kind))
+    for member, item in sorted(members.items()):
+        inherited = issubclass(kind, tuple) and hasattr(tuple, member)
+        if member in shown and not (member.startswith("_") or member in fields or inherited):
+            pin_arguments = callable(item) and kind.__name__ != "Machine"
+            yield f"{name}.{member}" + (signature(item) if pin_arguments else "")
 
 
 def surface():
@@ -94,11 +89,23 @@ def surface():
     for name, command in sorted(typer.main.get_command(app).commands.items()):
         for parameter in command.params:
             yield f"$ hiradix {name} {parameter.opts[0]}"
-    yield from outputs()
+    with small_cache() as cache:
+        samples = [sample for family in Collector(cache).collect() for sample in family.samples]
+    yield from (f"{sample.name} {sample.labels}" for sample in samples)
 
 
-def test_names_signatures_flags_and_keys_are_the_pinned_ones():
+def test_names_signatures_flags_and_metrics_are_the_pinned_ones():
     assert list(surface()) == Path(__file__).with_name("public_api.txt").read_text().splitlines()
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [["doctor"], ["replay", str(TRACE), "--limit", "5"], ["stress", "--steps", "10"]],
+    ids=lambda arguments: arguments[0],
+)
+def test_the_json_keys_are_the_pinned_ones(arguments):
+    result = CliRunner().invoke(app, [*arguments, "--json"], catch_exceptions=False)
+    assert_public_keys(arguments[0], json.loads(result.stdout))
 
 
 def test_every_other_module_is_private():
@@ -108,7 +115,7 @@ def test_every_other_module_is_private():
 
 
 def test_the_docs_name_all_that_is_public():
-    text = (Path(__file__).parents[1] / "docs" / "library.md").read_text()
+    text = (ROOT / "docs" / "library.md").read_text()
     words = set(re.findall(r"`(\w+)", text))
     assert {n for m in MODULES for n in importlib.import_module(m).__all__} <= words
 

@@ -1,9 +1,11 @@
 import json
+import shlex
 import sys
 from importlib.metadata import version
 
 import pytest
 import torch
+from support import assert_public_keys
 from typer.testing import CliRunner
 
 from hiradix import InvariantError, Step
@@ -16,19 +18,9 @@ from hiradix._cli.bench.states import measure_states
 from hiradix._planner.device_pages import OwnPages
 from hiradix._transfer.codec import pack, unpack
 
-SMALL_BENCH = [
-    "bench",
-    "--size",
-    "4MiB",
-    "--row-bytes",
-    "584",
-    "--page-size",
-    "16",
-    "--repeats",
-    "1",
-    "--kv",
-    "normal",
-]
+SMALL_BENCH = shlex.split(
+    "bench --size 4MiB --row-bytes 584 --page-size 16 --repeats 1 --kv normal"
+)
 
 
 def run(*arguments):
@@ -37,14 +29,20 @@ def run(*arguments):
     return result.stdout
 
 
-@pytest.fixture
-def small_host(monkeypatch):
-    """Nearly all of a small run goes into filling the host tier."""
-    monkeypatch.setattr(suite, "_MIN_HOST_BYTES", 0)
+def small_bench(device):
+    """The report of a run with a small host tier, as nearly all the time goes into filling that."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(suite, "_MIN_HOST_BYTES", 0)
+        return json.loads(run(*SMALL_BENCH, "--device", device, "--json"))
 
 
-def test_bench_reports_each_case_beside_its_link_and_peers(small_host):
-    report = json.loads(run(*SMALL_BENCH, "--device", "cpu", "--json"))
+@pytest.fixture(scope="module")
+def report():
+    return small_bench("cpu")
+
+
+def test_bench_reports_each_case_beside_its_link_and_peers(report):
+    assert_public_keys("bench", report)
     large, small = report["cases"]
     assert (large["row_bytes"], large["page_size"], small["bytes"]) == (584, 16, 1 << 20)
     assert large["bytes"] >= 4 << 20
@@ -64,10 +62,10 @@ def test_bench_reports_each_case_beside_its_link_and_peers(small_host):
 
 @pytest.mark.gpu
 @pytest.mark.filterwarnings("ignore:hiradix uses its slow torch path")
-def test_bench_runs_on_the_torch_path(small_host, monkeypatch):
+def test_bench_runs_on_the_torch_path(monkeypatch):
     monkeypatch.setitem(sys.modules, "sglang", None)  # tests/sglang would pass for the package.
     monkeypatch.setattr("hiradix._transfer.executor.extension_problem", lambda _: "it is absent")
-    report = json.loads(run(*SMALL_BENCH, "--device", "cuda", "--json"))
+    report = small_bench("cuda")
     assert report["engine"] == "torch"
     assert report["cases"][0]["restore_gbps"] > 0
     assert "restore_beside_gemms_gbps" not in report["cases"][0]
@@ -87,7 +85,8 @@ def test_the_version():
     assert run("--version") == f"{version('hiradix')}\n"
 
 
-def test_bench_prints_a_table(small_host):
+def test_bench_prints_a_table(report, monkeypatch):
+    monkeypatch.setattr(suite, "run_suite", lambda *_: report)
     assert "The small restore took" in run(*SMALL_BENCH, "--device", "cpu")
 
 

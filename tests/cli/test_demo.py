@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 import torch
 import typer
+from support import assert_public_keys
 from transformers_support import tiny_config, tiny_model, tiny_tokenizer
 from typer.testing import CliRunner
 
@@ -35,6 +36,7 @@ def test_json(device, dtype):
     result = invoke(*TINY, "--dtype", dtype, "--new-tokens", 2, "--json", device=device)
     assert result.exit_code == 0, result.exception
     report = json.loads(result.stdout)
+    assert_public_keys("demo", report)
     assert [(r["tier"], r["prompt_tokens"], r["cached_tokens"]) for r in report["runs"]] == [
         ("cold", 168, 0),
         ("device", 168, 160),
