@@ -1,8 +1,11 @@
 """Each architecture gives plain `generate`'s log-probabilities, or is refused by name."""
 
+from contextlib import nullcontext
+
 import pytest
 import torch
 from architectures import CLASSES, small_model
+from refusals import REFUSED_BY_CONFIG, REFUSED_ONCE_BUILT, REFUSED_WITH_A_WINDOW
 from transformers import AutoConfig
 from transformers_support import (
     TOLERANCE,
@@ -19,8 +22,6 @@ from hiradix.integrations.transformers import cache_for, layout_from_config
 
 # Clear of the ids that mean padding or an image.
 PROMPT = [token % 90 + 5 for token in text(0, 27)]
-REFUSED_ONCE_BUILT = {"cpmant", "kosmos-2", "moshi", "openai-gpt", "xlm", "xlnet"}
-REFUSED_WITH_A_WINDOW = {"qwen3_omni_moe_thinker", "qwen3_vl_moe"}
 
 
 def assert_plain_answers(model, expected):
@@ -108,23 +109,31 @@ def test_a_subclass_that_hands_its_arguments_on_is_served():
     assert_plain_answers(model, plain_logprobs(model, PROMPT, 4))
 
 
+def refusal(cause):
+    """Expects a refusal with this cause, or else none."""
+    return pytest.raises(UnsupportedError, match=cause) if cause else nullcontext()
+
+
+def test_every_listed_refusal_is_of_an_architecture_that_exists():
+    assert {*REFUSED_BY_CONFIG, *REFUSED_ONCE_BUILT, *REFUSED_WITH_A_WINDOW} <= CLASSES.keys()
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("kind", CLASSES)
 def test_every_architecture(kind):
     try:
         config = AutoConfig.for_model(kind)
-        layout_from_config(config)
-    except UnsupportedError:
-        return
     except Exception as error:
         pytest.skip(f"it has no default config: {error!r:.80}")
+    with refusal(REFUSED_BY_CONFIG.get(kind)):
+        layout_from_config(config)
+    if kind in REFUSED_BY_CONFIG:
+        return
     for window in {False, hasattr(config.get_text_config(), "sliding_window")}:
         try:
             model = small_model(kind, window=window)
             expected = plain_logprobs(model, PROMPT, 4)
         except Exception as error:
             pytest.skip(f"transformers alone cannot run a small one: {error!r:.80}")
-        try:
+        with refusal(REFUSED_ONCE_BUILT.get(kind) or (window and REFUSED_WITH_A_WINDOW.get(kind))):
             assert_plain_answers(model, expected)
-        except UnsupportedError as error:
-            assert kind in REFUSED_ONCE_BUILT or (window and kind in REFUSED_WITH_A_WINDOW), error
