@@ -126,7 +126,7 @@ def _server(name: str) -> Diagnosis:
 
 
 def _lockable(device: "torch.device", size: int) -> Diagnosis:
-    """Whether the limit binds CUDA depends on the driver, so try."""
+    """Try to pin memory, since only some drivers are bound by the limit on locked memory."""
     from hiradix._base.plans.copies import ArenaShape
     from hiradix._transfer.host.memory import HostMemory, load_cupy
 

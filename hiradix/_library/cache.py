@@ -1,4 +1,4 @@
-"""The public face. It checks arguments and orders the work."""
+"""`PrefixCache`, the library's public class, which checks arguments and orders the work."""
 
 from __future__ import annotations
 
@@ -164,7 +164,7 @@ class PrefixCache:
     def match(
         self, prompt: TokensLike, namespace: Namespace | None = None, *, max_hit: int | None = None
     ) -> Match:
-        """What `acquire` would hit now. Changes nothing."""
+        """Say what `acquire` would hit now, without changing anything."""
         key = Key(as_unchecked_tokens(prompt), namespace)
         found = self._context.call(self._lookup, key, max_hit)
         return Match(found.hit * self.layout.page_size, found.device_hit * self.layout.page_size)
@@ -253,7 +253,7 @@ class PrefixCache:
         return self._context.call(self._prepare, *_unpack(batch), fixed, layerwise)
 
     def step_buffers(self, *, tokens: int, requests: int, length: int) -> StepBuffers:
-        """Room for steps of up to `tokens` in all, from `requests` of up to `length` tokens."""
+        """Make room for steps of up to `tokens`, from `requests` of up to `length` tokens each."""
         memory = StepMemory(
             self.layout,
             self._context.runtime.pools.device,
@@ -273,11 +273,11 @@ class PrefixCache:
         return self._context.call(lambda: self._context.runtime.poll())
 
     def verdict(self) -> list[Violation]:
-        """`poll`, after waiting for the canary to check every committed step."""
+        """Wait for the canary to check every committed step, and then `poll`."""
         return self._context.call(lambda: self._context.runtime.poll(checks=True))
 
     def synchronize(self) -> list[Violation]:
-        """`poll`, after waiting for every copy and check, and for storage up to its limit."""
+        """Wait for every copy and check, and for storage up to its limit, and then `poll`."""
         return self._context.call(self._synchronize)
 
     def backup(self) -> None:
@@ -324,7 +324,7 @@ class PrefixCache:
         return self._context.read(lambda: self._context.runtime.capacity())
 
     def stats(self) -> Stats:
-        """A snapshot. It stays available after `close`."""
+        """A copy of the cache's counts. They can still be read after `close`."""
         return self._context.read(lambda: replace(self._context.stats))
 
     def check(self) -> None:
@@ -332,7 +332,7 @@ class PrefixCache:
         self._context.call(lambda: check_own_pages(self._context.runtime.planner))
 
     def close(self) -> None:
-        """Release all leases, wait for all copies and writes, and unpin. A second does nothing."""
+        """Release all leases, wait for all copies and writes, and unpin. It can be repeated."""
         self._context.call_soon(self._context.close)
 
     def __enter__(self) -> Self:
@@ -346,7 +346,7 @@ class PrefixCache:
 
     def _fit(self, shortage: Callable[[Requests], NotYet | None]) -> Fit:
         context = self._context
-        if context.runtime.alone:  # As the call that is asked about would.
+        if context.runtime.alone:  # `acquire` and `prepare` would poll first too.
             context.poll()
         final: tuple[type[Exception], ...] = (NeverFitsError, *context.requests.fatal)
         try:
@@ -384,7 +384,8 @@ class PrefixCache:
             made.clear()
             if not refusal.copies:
                 raise CacheFullError(refusal.reason)
-            self._context.runtime.poll(copies=True)  # Rare: its pages left the device moments ago.
+            # The hit's pages are still on their way to the host, which is rare.
+            self._context.runtime.poll(copies=True)
 
     def _prepare(
         self,
@@ -409,7 +410,7 @@ class PrefixCache:
         if isinstance(batch, NotYet):
             raise CacheFullError(batch.reason)
         host = memory.fill(batch, requests.pages)
-        requests.end_aborted()  # Theirs may be the step that had these buffers.
+        requests.end_aborted()  # Filling the buffers may have ended an aborted request's step.
         return Step(context, batch, memory, host, leases, layerwise=layerwise)
 
     def _synchronize(self) -> list[Violation]:

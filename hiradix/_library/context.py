@@ -1,4 +1,4 @@
-"""What a cache shares with its leases and steps, and the one door through which calls enter."""
+"""What a cache shares with its leases and steps, and the lock through which every call enters."""
 
 from __future__ import annotations
 
@@ -39,7 +39,7 @@ _POLL_SECONDS = 0.01
 
 
 class Context:
-    """Calls run one at a time and whole, whatever threads, finalizers and signals do."""
+    """Runs a cache's calls one at a time and whole, whatever threads, finalizers and signals do."""
 
     def __init__(self, layout: Layout, runtime: Runtime[OwnOwner]) -> None:
         self.layout, self.stats, self.alone = layout, runtime.planner.stats, runtime.alone
@@ -90,20 +90,20 @@ class Context:
         with self._lock: return self._run(function, arguments)  # fmt: skip  # noqa: E701
 
     def call_soon(self, function: Callable[..., object], *arguments: Any) -> None:
-        """`call`, but in the middle of another call it runs right after that one."""
+        """Call `function` now, or right after the call that this thread is in the middle of."""
         if self.in_call():
             self.later.append(partial(function, *arguments))
         else:
             self.call(function, *arguments)
 
     def read(self, function: Callable[[], T]) -> T:
-        """`call` for counts, which can be read in the middle of another call too."""
+        """Call a `function` that only reads counts, which is safe inside another call too."""
         return function() if self.in_call() else self.call(function)
 
     def polled(self) -> Requests:
-        """A lone rank takes in what has ended before it decides anything.
+        """Return the requests, once a lone rank has taken in the copies that have ended.
 
-        A call that was put off does not, as it has no caller to hear the canary's verdict.
+        A call that was put off does not poll, as it has no caller to hear the canary's verdict.
         """
         runtime = self.runtime
         if self.alone and not self.later:
@@ -111,7 +111,7 @@ class Context:
         return self.requests
 
     def poll(self) -> None:
-        """For storage, which moves on with each poll. The canary's findings wait for a caller."""
+        """Poll so that storage moves on. The canary's findings are kept for a later caller."""
         if not self.closed:
             self.runtime.poll(report=False)
 
@@ -144,17 +144,17 @@ class Context:
 
     def release(self, request: LeasedRequest, preempted: bool = False) -> None:
         if not request.released and not self.closed:
-            if request.batch is not None:  # Its forward may be queued.
+            if request.batch is not None:  # The forward pass of its step may be queued.
                 self.runtime.executor.mark()
             self.requests.release(request, preempted)
-        elif request.preempted and not preempted:  # It was aborted while it waited.
+        elif request.preempted and not preempted:  # The request was aborted while it waited.
             self.requests.planner.forget(request.name)
 
     def fork(self, request: LeasedRequest, fork: LeasedRequest) -> None:
         pools, executor = self.runtime.pools, self.runtime.executor
         if isinstance(copies := self.requests.fork(request, fork), NotYet):
             raise CacheFullError(copies.reason)
-        if copies:  # Like a step, they follow the earlier steps and any backup of their targets.
+        if copies:  # Like a step, the copies follow earlier steps and any backup of their targets.
             executor.join_users()
             executor.wait(*self.requests.copies_before(()))
             on_device(pools.device, partial(pools.copy_pages, copies))
@@ -185,7 +185,8 @@ class Context:
         return self._memory
 
     def _run(self, function: Callable[..., T], arguments: tuple[Any, ...]) -> T:
-        # Before too, because what follows a call can itself be interrupted.
+        # Catch up before the call too, as the catching up after the last one may have been cut
+        # short.
         if self.later or self.requests.scope.open:
             self._catch_up()
         try:
@@ -207,7 +208,8 @@ class Context:
             self.later.popleft()
 
     def _restart(self) -> None:
-        """An operation was cut short. Until the last line has run, the next call does it again."""
+        """Start the cache empty, after an operation was cut short. If this is interrupted before
+        its last line, the next call starts it again."""
         runtime, old = self.runtime, self.requests
         if not runtime.can_restart:
             error = RestartError("this stage's cache has closed, because a call was cut short")
@@ -226,7 +228,7 @@ class Context:
 
 
 def _keep_polling(reference: weakref.ref[Context]) -> None:
-    """A lone rank need not poll, and its fetches and writes must go on while it makes no call."""
+    """Keep a lone rank's fetches and writes going while its user makes no call."""
     while (context := reference()) is not None and not context.closed:
         try:
             context.poll_for_storage()

@@ -10,18 +10,18 @@ from hiradix._planner.storage_tier.fetches import Fetch as Record
 
 
 class Fetch:
-    """From `PrefixCache.prefetch`. It goes on without its caller, and holds no pages."""
+    """What `PrefixCache.prefetch` returns. A fetch goes on by itself, and holds no pages."""
 
     def __init__(self, record: Record | None, context: Context) -> None:
         self._record, self._context = record, context
 
     @property
     def ready(self) -> bool:
-        """Whether all that will arrive has. With a `group` it changes only in collective calls."""
+        """Whether the fetch has ended. With a `group` this changes only in collective calls."""
         return self._record is None or self._record.ready or self._context.closed
 
     def wait(self, timeout: float | None = None) -> bool:
-        """Wait until it is `ready`, or for `timeout` seconds, and return `ready`.
+        """Wait until the fetch is `ready`, or for `timeout` seconds, and return `ready`.
 
         Other threads can use the cache meanwhile. With a `group` this is collective.
         """

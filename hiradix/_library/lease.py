@@ -16,7 +16,7 @@ from hiradix._transfer.device.gpu import refuse_capture
 
 
 class Lease:
-    """From `PrefixCache.acquire`. It keeps the request's pages on the device until released."""
+    """Keeps a request's pages on the device, from `PrefixCache.acquire` until its release."""
 
     __slots__ = ("_context", "_request")
 
@@ -25,7 +25,7 @@ class Lease:
 
     @property
     def hit(self) -> int:
-        """The prompt tokens that need no computing. Always fewer than the prompt has."""
+        """The prompt tokens that need no computing. They are fewer than the prompt has."""
         return self._request.found.hit * self._context.layout.page_size
 
     @property
@@ -50,12 +50,12 @@ class Lease:
 
     @property
     def next_snapshot(self) -> int | None:
-        """End a step at this `length`, and its recurrent state is cached. None without state."""
+        """The length at which a step should end to have its recurrent state cached, if any."""
         return self._request.next_snapshot(self._context.geometry) if self._request.states else None
 
     @property
     def error(self) -> HiradixError | None:
-        """A `CopyError`, `CorruptionError` or `RestartError` once its KV cannot be trusted."""
+        """A `CopyError`, `CorruptionError` or `RestartError` if the KV cannot be trusted."""
         return self._request.hold.tip.error
 
     def fork(self) -> Lease:
@@ -67,7 +67,7 @@ class Lease:
         return hand_over(self._context, self._fork)
 
     def preempt(self) -> None:
-        """`release`, for a request that will come again: what it resumes from is evicted last.
+        """Release a request that will come again. The KV that it resumes from is evicted last.
 
         Give this lease to the `acquire` of all its tokens as `resume`, or else `release` it.
         """
@@ -93,7 +93,7 @@ class Lease:
         if request is None or request.released or not request.holders:
             return
         if self._context.alone:
-            # Not now: the collector runs on any thread, at any point.
+            # The release is put off, as the collector runs on any thread, at any point.
             self._context.later.append(partial(self._context.release, request))
             warnings.warn(f"{self!r} was dropped without release", ResourceWarning, stacklevel=2)
         else:  # Ranks collect at different times, and must not release at different times.
@@ -117,12 +117,13 @@ _context_of: Callable[[Lease], Context] = attrgetter("_context")
 
 
 def hand_over(context: Context, make: Callable[[list[Lease]], Lease]) -> Lease:
-    """Call `make`, which lists its lease before that holds anything."""
+    """Return the lease that `make` makes, and release it if the call fails or is interrupted.
+    `make` must append the lease to its argument before the lease holds anything."""
     made: list[Lease] = []
     try:
         return context.call(make, made)
     except BaseException:
-        for lease in made:  # Its caller will never see it.
+        for lease in made:  # The caller will never get this lease.
             lease.release()
         raise
 

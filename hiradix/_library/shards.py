@@ -18,9 +18,10 @@ from hiradix._storage.config import WHOLE, Storage
 def require_known_shard(
     storage: Storage, layout: Layout, group: dist.ProcessGroup | None, pipeline_ranks: int | None
 ) -> None:
-    """A pipeline's `gather` has counted the ranks of its model. Others may have all of the job."""
+    """Raise unless every rank of the model gets its own names for objects. The model has
+    `pipeline_ranks` in a pipeline, and otherwise it may have all the ranks of the job."""
     ranks = pipeline_ranks or _ranks_of_the_job()
-    # Objects are named by both, but a group may or may not include the context-parallel ranks.
+    # Names have the group's rank and the context-parallel one, and the first may imply the second.
     told_apart = max(group.size() if group else 1, layout.context_parallel[0])
     if storage.shard is None and told_apart < ranks:
         why = f"its group has only {group.size()}" if group else "it has no group"

@@ -1,4 +1,4 @@
-"""Where a cache keeps its objects, as users say it."""
+"""`Storage`, the user's description of where a cache keeps its objects."""
 
 from __future__ import annotations
 

@@ -46,7 +46,7 @@ class Shard(NamedTuple):
 
 
 def fingerprint(model: str, layout: Layout, shard: Shard, *, pack: bool) -> bytes:
-    """All that an object's bytes depend on besides its tokens."""
+    """A digest of all that an object's bytes depend on besides its tokens."""
     sharers = sharers_of(layout).ranks
     differs = Geometry(layout).states or any(buffer.sharded for buffer in layout.buffers)
     run = sharers if differs else max(sharers, shard.identical)
@@ -63,7 +63,7 @@ def fingerprint(model: str, layout: Layout, shard: Shard, *, pack: bool) -> byte
 
 
 def name_of(fingerprint: bytes, item: Object) -> str:
-    """It ends in the tags, by which a store finds all objects of a tenant or an adapter."""
+    """An object's name. It ends in tags, by which a store finds a tenant's or adapter's objects."""
     digits = hashlib.sha256(fingerprint + item.digest + struct.pack("<3q", *item[:3])).hexdigest()
     return digits[: -len(item.tags)] + item.tags
 

@@ -46,15 +46,19 @@ _SHARE_OF_TIMEOUT_WHEN_BEHIND = 1 / 20
 
 
 class _Submitted(NamedTuple):
+    """A plan's tasks, and a future for each of them."""
+
     tasks: Tasks
     futures: Sequence[Future[StorageResult]]
 
 
 @dataclass
 class _Lane:
+    """The queue of one kind of plan, which is lookups, reads or writes, and its health."""
+
     jobs: deque[_Submitted] = field(default_factory=deque)
     running: dict[object, float] = field(default_factory=dict)
-    """When each of its running tasks started."""
+    """For each running task, the time at which it started."""
     failures: int = 0
     paused_until: float = 0.0
     caught_up: float = 0.0
@@ -62,7 +66,8 @@ class _Lane:
 
 
 class StorageExecutor:
-    """`arena` has the host tier's bytes, in planes of `plane_bytes`. `pack` is the planner's."""
+    """Carries out one rank's storage plans. `arena` has the host tier's bytes, in planes of
+    `plane_bytes`, and `pack` says whether the planner packs host pages."""
 
     def __init__(
         self,
@@ -101,17 +106,17 @@ class StorageExecutor:
         return self._fingerprint_of(name if shard in (None, WHOLE) else f"{name}\0{shard}")
 
     def rename(self, model: str) -> None:
-        """Later plans are for these weights."""
+        """Turn storage on, and name the objects of later plans after these weights."""
         self._fingerprint = self.fingerprint_of(self.storage.full_name(model))
 
     def turn_off(self, reason: str | None) -> None:
-        """Every later plan fails at once."""
+        """Make every later plan fail at once, and log the `reason` if there is one."""
         was_on, self._fingerprint = self.is_on, None
         if was_on and reason:
             logger.warning("hiradix: storage is off from now on, because %s", reason)
 
     def call(self, function: Callable[[Store], T], seconds: float) -> T:
-        """Wait for a call to the store. For start-up and administration."""
+        """Call the store and wait for it. Only start-up and administration may block like this."""
         return self.storage.result(
             self.workers.start("other", partial(function, self.store)), seconds
         )
@@ -148,12 +153,14 @@ class StorageExecutor:
         ours = self._fingerprint or b"", self._sharers, self._slices, self._report
         tasks = Tasks(plan, self.store, *ours)
         futures: list[Future[StorageResult]] = []
-        lane.jobs.append(_Submitted(tasks, futures))  # First, so that `drain` finds it in any case.
-        tasks.abandoned = not self.is_on or self._hangs(lane)  # Or its queue would only grow.
+        # This comes first, so that `drain` finds the plan even after an interrupt.
+        lane.jobs.append(_Submitted(tasks, futures))
+        # Behind a task that hangs, the queue would only grow.
+        tasks.abandoned = not self.is_on or self._hangs(lane)
         run = partial(self._run, lane, tasks, self.workers.now())
-        for stage in () if tasks.abandoned else (tasks.side_by_side(), tasks.afterwards()):
+        for group in () if tasks.abandoned else (tasks.side_by_side(), tasks.afterwards()):
             after = tuple(futures)
-            futures += [self.workers.start(plan.lane, partial(run, task, after)) for task in stage]
+            futures += [self.workers.start(plan.lane, partial(run, task, after)) for task in group]
 
     def finished(self, name: Lane) -> list[StorageResult]:
         """The results that have come in, in order. Each is returned once."""
@@ -197,7 +204,7 @@ class StorageExecutor:
         self.workers.close()
 
     def _examine(self) -> list[str]:
-        """The warnings about the store. A store that is down may come up, so that is only one."""
+        """The warnings about the store. Being down is only a warning, as a store may come up."""
         try:
             problems = self.call(lambda store: store.problems(), self.storage.timeout)
         except Unusable:

@@ -29,7 +29,9 @@ from hiradix._storage.store import BLOCK, Bytes, Store
 _VERSION = 1
 _FILE = re.compile(r"([0-9a-f]{64})(\.part)?")
 _LEDGER_ROOM = 1 << 20  # On a disk that is quite full, not even an eviction could be recorded.
-_READS = 4  # The other threads check and copy meanwhile. In step, all would leave the disk idle.
+# Only so many threads read at once, and the others check and copy meanwhile. If all moved in step,
+# the disk would be idle between their reads.
+_READS = 4
 _SCHEMA = (
     "CREATE TABLE objects (name TEXT PRIMARY KEY, bytes INTEGER, used INTEGER) WITHOUT ROWID",
     "CREATE INDEX by_use ON objects (used)",
@@ -118,20 +120,21 @@ class Folder(Store):
                 self._start_ledger()
             except sqlite3.OperationalError:
                 raise
-            except sqlite3.DatabaseError:  # A power cut can damage it. The files say all it needs.
+            # A power cut has damaged the ledger, which can be rebuilt from the files.
+            except sqlite3.DatabaseError:
                 for path in self._root.glob("ledger.sqlite*"):
                     path.unlink()
                 self._start_ledger()
 
     def _follow(self) -> None:
-        """Somebody may have deleted the folder, or another process have replaced the ledger."""
+        """Start anew if the folder has been deleted, or another process has replaced the ledger."""
         with suppress(FileNotFoundError):
             if os.stat(self._ledger_path).st_ino == self._inode and os.path.isdir(self._objects):
                 return
         self._start()
 
     def _files(self) -> dict[str, os.DirEntry[str]]:
-        """By the name of the object, whole or not."""
+        """The file of each object, by the object's name. Unfinished files count too."""
         with closing(os.scandir(self._objects)) as entries:
             return {m[1]: entry for entry in entries if (m := _FILE.fullmatch(entry.name))}
 
@@ -150,7 +153,8 @@ class Folder(Store):
             self._thread.ledger = sqlite3.connect(self._ledger_path, 60, 0, None)
             self._thread.inode = self._inode
             self._thread.ledger.execute("PRAGMA synchronous = OFF")
-            self._thread.ledger.execute("PRAGMA wal_autocheckpoint = 100")  # Within its room.
+            # So it fits _LEDGER_ROOM.
+            self._thread.ledger.execute("PRAGMA wal_autocheckpoint = 100")
         ledger: sqlite3.Connection = self._thread.ledger
         return ledger
 
@@ -197,7 +201,7 @@ class Folder(Store):
             ledger.execute("UPDATE totals SET budget = ?", (min(size, (1 << 63) - 1),))
 
     def _reconcile(self, ledger: sqlite3.Connection) -> None:
-        """After a power cut, or if somebody has deleted files or the ledger."""
+        """Make the ledger agree with the files, which a power cut or a deletion can undo."""
         rows, files = _rows(ledger), self._files()
         ledger.executemany("DELETE FROM objects WHERE name = ?", zip(rows - files.keys()))
         for name in files.keys() - rows:

@@ -42,7 +42,7 @@ _retired: list[Bytes] = []
 
 
 class MooncakeStore(Store):
-    """The URL's options are those of the client's `setup`."""
+    """A store in a Mooncake cluster. The URL's options go to the client's `setup`."""
 
     def __init__(self, url: str, timeout: float) -> None:
         super().__init__()
@@ -56,7 +56,8 @@ class MooncakeStore(Store):
         self._registered: dict[int, Bytes] = {}
         # A call spins while it waits, and so takes a core from the client's own threads.
         self._reading = threading.Semaphore(max(1, len(os.sched_getaffinity(0)) // 2))
-        os.environ.setdefault("MC_TCP_ENABLE_CONNECTION_POOL", "1")  # Or each transfer connects.
+        # Without the pool, each transfer opens a connection.
+        os.environ.setdefault("MC_TCP_ENABLE_CONNECTION_POOL", "1")
         # By default it tries 20 times. The second try is for a local port that was taken.
         os.environ.setdefault("MC_STORE_CLIENT_SETUP_RETRIES", "2")
 
@@ -91,9 +92,10 @@ class MooncakeStore(Store):
                 return
 
     def clear(self, ending: str = "") -> None:
-        """A master with a `root_fs_dir` has each put followed by a file. Until that is written it
-        skips the object without a word, and it never deletes the file. No client can list the
-        keys, so this looks for those that it has put lately and those that have a file."""
+        """Delete the objects and their files. A master with a `root_fs_dir` has each put followed
+        by a file. Until that is written it skips the object without a word, and it never deletes
+        the file. No client can list the keys, so this looks for those that it has put lately and
+        those that have a file."""
         pattern = f"^{_PREFIX}.*{ending.replace('?', '.')}$"
         # This comes first, so that most objects go even if the rest fails.
         _checked([self._client().remove_by_regex(pattern, force=True)])
@@ -144,7 +146,7 @@ class MooncakeStore(Store):
             raise StorageError(f"Mooncake's master does not answer: {error}") from None
 
     def _remove(self, keys: list[str]) -> bool:
-        """Whether all are gone. One that is still being written stays."""
+        """Remove the keys, and return whether all are gone. One that is being written stays."""
         codes = self._client().batch_remove(keys, force=True)
         return _INCOMPLETE not in _checked(codes, _MISSING, _INCOMPLETE)
 
@@ -181,7 +183,7 @@ class MooncakeStore(Store):
         return None
 
     def _tries(self, complaint: str) -> Iterator[None]:
-        """For a loop that ends by itself. It pauses between turns, and raises at the timeout."""
+        """Yield the turns of a retry loop, with pauses between them, and raise at the timeout."""
         deadline = time.monotonic() + self._timeout
         while True:
             yield
@@ -216,7 +218,7 @@ def _keys(names: Sequence[str]) -> list[str]:
 
 
 def _files(folder: Path) -> dict[str, Path]:
-    """By the object's name. Unlike `glob`, it raises if it may not look into a folder."""
+    """Each object's file, by its name. Unlike `glob`, this raises if a folder is unreadable."""
     leaves = (leaf for top in folder.iterdir() if top.is_dir() for leaf in top.iterdir())
     files = (file for leaf in leaves if leaf.is_dir() for file in leaf.iterdir())
     return {match[1]: file for file in files if (match := _FILE.fullmatch(file.name))}

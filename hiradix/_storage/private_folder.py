@@ -74,7 +74,7 @@ def _others_can_rename_in(folder: Path, found: os.stat_result, users: set[int]) 
 
 
 def _members(group: int) -> set[int]:
-    """Many systems give each user a group of their own, and a volume's group often has nobody."""
+    """The users in a group. A user's own group has only that user, and a volume's often none."""
     members = {user.pw_uid for user in pwd.getpwall() if user.pw_gid == group}
     names: list[str] = []
     with suppress(KeyError):

@@ -13,7 +13,8 @@ Exists = Callable[[Sequence[Object]], list[bool]]
 
 
 def last_end(plan: Search, exists: Exists) -> int:
-    """0 if there is none. An end needs all FULL before it, and its own windows and states."""
+    """The last page at which the store lets a request resume, or 0. Such an end needs all FULL
+    pages before it, and its own windows and states."""
     chain, limit = plan.chain, plan.limit
     if FULL in chain.ranges(limit):
         first = plan.stored - plan.stored % chain.span
@@ -27,7 +28,7 @@ def last_end(plan: Search, exists: Exists) -> int:
 
 
 def _candidates(plan: Search, limit: int, exists: Exists) -> Iterator[int]:
-    """The last first. It asks about a span's pages only when no later span has an end."""
+    """The possible ends, last first. A span's pages are asked about only when it is reached."""
     chain = plan.chain
     starts = range((plan.least - 1) // chain.span * chain.span, limit, chain.span)[::-1]
     for start, marked in zip(starts, exists([chain.mark(s + 1) for s in starts]), strict=True):

@@ -27,16 +27,16 @@ class Unusable(StorageError):
 
 
 class Store(ABC):
-    """Any thread may call it. A call may hang or raise. Names are 64 hexadecimal digits.
+    """Objects by name, for any thread. A call may hang or raise. Names are 64 hexadecimal digits.
 
-    It exchanges bytes only with its own `buffers`, so an answer that comes late harms nothing.
+    A store exchanges bytes only with its own `buffers`, so an answer that comes late harms nothing.
     """
 
     def __init__(self) -> None:
         self._thread = threading.local()
 
     def buffers(self, sizes: Sequence[int]) -> list[Bytes]:
-        """For this thread's next `get` or `put`. Each has whole blocks, and at least its size."""
+        """Buffers for this thread's next `get` or `put`, with sizes rounded up to whole blocks."""
         *starts, total = accumulate((round_up(size, BLOCK) for size in sizes), initial=0)
         if len(getattr(self._thread, "staging", ())) < total:
             self._thread.staging = self._new_staging(total)
@@ -47,11 +47,11 @@ class Store(ABC):
 
     @abstractmethod
     def touch(self, names: Sequence[str]) -> list[bool]:
-        """`exists`, which also counts each as used, after the one before it."""
+        """Like `exists`, but it also marks the objects as used, in this order."""
 
     @abstractmethod
     def get(self, names: Sequence[str], buffers: Sequence[Bytes]) -> list[int | None]:
-        """The bytes that came to each buffer, or None for an object that is missing."""
+        """Read objects into the buffers. Returns the size of each, or None if it is missing."""
 
     @abstractmethod
     def put(
@@ -61,7 +61,8 @@ class Store(ABC):
         sizes: Sequence[int],
         chain: Collection[str],
     ) -> bool:
-        """Whether there was room for all. They are of no use without those in their `chain`."""
+        """Write objects, and return whether all had room. They are of no use without the objects of
+        their `chain`, which should not be evicted for them."""
 
     @abstractmethod
     def delete(self, names: Sequence[str]) -> None: ...
@@ -75,10 +76,10 @@ class Store(ABC):
 
     @abstractmethod
     def problems(self) -> list[str]:
-        """What is wrong with its settings, each with its remedy. Raises if it does not answer."""
+        """The store's wrong settings, each with its remedy. Raises if the store does not answer."""
 
     def close(self) -> None:  # noqa: B027
-        """No call is running."""
+        """Close the connections. No other call may be running."""
 
     def _new_staging(self, size: int) -> Bytes:
         memory = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)

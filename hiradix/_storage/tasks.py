@@ -23,12 +23,13 @@ _TASK_BYTES = 4 << 20  # Smaller objects go to the store together.
 
 
 class Abandoned(Exception):
-    """The job was given up, and its host pages may be another's by now."""
+    """The job was given up, and its host pages may have been reused by now."""
 
 
 class Tasks:
-    """Ranks that share an arena take its objects in turn. Each object has whole pages, because
-    halves from two computations of a page, or a value and another's scale, are not its KV."""
+    """The tasks of one plan. Ranks that share an arena take its objects in turn. Each object has
+    whole pages, because halves from two computations of a page, or a value and another's scale, are
+    not its KV."""
 
     def __init__(
         self,
@@ -50,7 +51,7 @@ class Tasks:
 
     @property
     def touches_arena(self) -> bool:
-        """Once it is abandoned and this is False, it never will again."""
+        """Whether a task is copying. If none is once they are abandoned, none ever will be."""
         return any(lock.locked() for lock in list(self._copying))
 
     def side_by_side(self) -> list[Task]:
@@ -61,7 +62,8 @@ class Tasks:
         return [partial(move, indices) for indices in self._groups(plan.pages)]
 
     def afterwards(self) -> list[Task]:
-        """Every rank that has written touches the chain, so the last one leaves it in order."""
+        """The tasks that follow `side_by_side`. Every rank that has written touches the chain, so
+        the last one leaves it in order."""
         plan = self.plan
         ours = isinstance(plan, Write) and (plan.pages or not self._sharers.ours)
         return [self._touch] if ours else []
@@ -126,7 +128,7 @@ class Tasks:
                     sizes[firsts[index] :][: body.shape[1]] = encoding.scatter(slices[index], body)
                 missing.remove(index)
                 total += length
-        if damaged:  # Or no write would replace them.
+        if damaged:  # No write would replace an object that exists.
             self._store.delete(damaged)
         errors = len(missing) - lengths.count(None)
         return StorageResult(
@@ -141,7 +143,8 @@ class Tasks:
     def _write(self, plan: Write, indices: Sequence[int]) -> StorageResult:
         pages = [plan.pages[index] for index in indices]
         names = self._names([ours.item for ours in pages])
-        lacking = [not there for there in self._store.exists(names)]  # Others write them too.
+        # Another cache may have written them already.
+        lacking = [not there for there in self._store.exists(names)]
         if not any(lacking):
             return StorageResult(plan.id)
         names, slices = [*compress(names, lacking)], [*map(self._slices, compress(pages, lacking))]

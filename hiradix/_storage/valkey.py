@@ -90,7 +90,8 @@ class Valkey(Store):
 
     @contextmanager
     def _send(self, commands: Sequence[tuple[object, ...]]) -> Iterator[BinaryIO]:
-        """The client would parse the replies under the GIL, and copy each value three times."""
+        """Send commands, and yield the raw replies. The client would parse those under the GIL, and
+        copy each value three times."""
         with self._connection() as connection:
             connection.send_packed_command(connection.pack_commands(commands))
             with connection._sock.makefile("rb") as replies:  # noqa: SLF001
@@ -103,7 +104,7 @@ class Valkey(Store):
         try:
             yield connection
         except BaseException:
-            connection.disconnect()  # Or a late reply would answer the next command.
+            connection.disconnect()  # Otherwise a late reply would answer the next command.
             raise
         finally:
             pool.release(connection)

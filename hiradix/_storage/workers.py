@@ -17,7 +17,7 @@ _THREADS = {"lookup": 2, "read": 8, "write": 3}
 
 
 class Workers:
-    """They are daemons. At exit, a `ThreadPoolExecutor` would wait for a store that hangs."""
+    """Daemon threads, as at exit a `ThreadPoolExecutor` would wait for a store that hangs."""
 
     in_background = True
 
@@ -25,7 +25,7 @@ class Workers:
         self._queues: dict[str, _Tasks] = {}
 
     def start(self, lane: str, task: Callable[[], T]) -> Future[T]:
-        """The tasks of a lane start in order."""
+        """Queue a task. The tasks of one lane start in order."""
         if lane not in self._queues:
             tasks: _Tasks = SimpleQueue()
             for _ in range(_THREADS.get(lane, 1)):
@@ -39,7 +39,7 @@ class Workers:
         return time.monotonic()
 
     def pause(self) -> None:
-        """Between two looks at tasks that somebody waits for."""
+        """Sleep briefly between two looks at the tasks that a caller waits for."""
         time.sleep(0.0005)
 
     def close(self) -> None:
@@ -54,5 +54,5 @@ def _serve(tasks: _Tasks) -> None:
                 item[0].set_result(item[1]())
         except Exception as error:
             item[0].set_exception(error)
-        del item  # Or an idle thread would keep its cache's memory.
-    tasks.put(None)  # For the lane's next thread.
+        del item  # Otherwise an idle thread would keep its cache's memory.
+    tasks.put(None)  # This ends the lane's next thread too.

@@ -46,7 +46,7 @@ def pack(slices: Tensor, kinds: Sequence[Kind]) -> tuple[Tensor, Tensor]:
 
 
 def unpack(packed: Tensor, size: int, kinds: Sequence[Kind]) -> Tensor:
-    """Rows of `size` bytes. A row that is cut short or damaged gives wrong bytes, and no error."""
+    """Unpack to rows of `size` bytes. A short or damaged row gives wrong bytes, and no error."""
     return torch.cat([_unpack(rows, size, kinds) for rows in packed.split(_STEP_BYTES // size + 1)])
 
 
@@ -157,7 +157,7 @@ def _join(headers: Tensor, distances: Tensor, fields: Tensor, kind: Kind) -> Ten
 
 
 def _field_words(kind: Kind) -> int:
-    """Of a group's rests and sides."""
+    """The words that a group's rests and sides take."""
     return _GROUP_WORDS * (kind.mantissa_bits + 2) // kind.bits
 
 

@@ -21,6 +21,8 @@ _PINNED_BYTES_PER_GPU_BYTE = 512  # The GPU maps each pinned page of 4 KiB with 
 
 @dataclass(frozen=True)
 class Tuning:
+    """The sizes by which the CUDA engine cuts up a copy."""
+
     stage_bytes: int = 136 << 20
     stages: int = 2
     """Restores pass through a ring of `stages` buffers on the GPU, each of `stage_bytes`. A stage's
@@ -28,7 +30,8 @@ class Tuning:
     dma_bytes: int = 128 << 10
     """Runs shorter than this, in one plane, cost DMA too much host time."""
     wave_bytes: int = 32 << 20
-    """The first wave has about this much. The others double, until they fill a stage."""
+    """A copy moves in waves of planes. The first has about this many bytes, and the others double
+    until they fill a stage."""
 
 
 def gpu_bytes(tuning: Tuning, host_bytes: int) -> int:
@@ -52,7 +55,7 @@ class _NativeJob:
         tensors: list[torch.Tensor],
     ) -> None:
         self.native, self._device, self._plan, self._sizes = native, device, plan, sizes
-        self._tensors = tensors  # Kept, as the copy streams read them.
+        self._tensors = tensors  # They must stay alive while the copy streams read them.
 
     def wait(self, plane: int) -> None:
         self.native.wait(plane, current_stream(self._device))
@@ -101,7 +104,7 @@ class CudaEngine:
         self.streams: dict[str, list[torch.cuda.Stream]] = {}
         self._movers = {}
         self._latest: object = None
-        """The last copy's tensors. An interrupt may lose its job while it runs."""
+        """Keeps the last copy's tensors alive, as an interrupt may lose its job while it runs."""
         for direction, ring in self._rings.items():
             dma, kernels = (private_stream(device) for _ in range(2))
             self.streams[direction] = [dma, kernels]
@@ -153,7 +156,8 @@ class CudaEngine:
             mover.drain()
 
     def _waves(self, plan: CopyPlan) -> list[int]:
-        """The planes in each: few at first, for the first layer, and then many for each launch."""
+        """How many planes each wave has: few at first, so that the first layer comes early, and
+        then many, so that there are few launches."""
         pages = [(len(t.handles), self._memory.pools.formats[t.component]) for t in plan.transfers]
         size = sum(n * page.slice_bytes * len(page.planes(plan.direction)) for n, page in pages)
         plane = size // PLANES or 1

@@ -14,7 +14,7 @@ from hiradix._transfer.device.pools import Pools
 from hiradix._transfer.host.memory import HostMemory
 
 Resolve = Callable[[int, Handles], torch.Tensor]
-"""From a component and handles to a new device tensor of page numbers."""
+"""Maps a component's handles to a new device tensor of page numbers."""
 
 
 @dataclass(frozen=True)
@@ -33,7 +33,7 @@ class Job(Protocol):
         """Order the current stream after the copy's planes up to `plane`."""
 
     def done(self) -> bool:
-        """Whether it has stopped touching both ends. Never blocks."""
+        """Whether the copy has stopped touching both ends. This never blocks."""
 
     def synchronize(self) -> None: ...
 
@@ -65,7 +65,7 @@ MakeEngine = Callable[[Memory], Engine]
 
 
 def slice_sizes(plan: CopyPlan, device: torch.device) -> torch.Tensor:
-    """A zero for each plane and page, which a GPU can set. Empty unless the plan packs any."""
+    """Zeros for the packed size of each plane and page. It is empty unless the plan packs."""
     packs = plan.direction == "backup" and any(
         extent.format == PACKED for t in plan.transfers for extent in t.extents
     )
@@ -75,7 +75,7 @@ def slice_sizes(plan: CopyPlan, device: torch.device) -> torch.Tensor:
 
 
 def report_sizes(plan: CopyPlan, slices: torch.Tensor) -> bytes:
-    """From the `slice_sizes` of a finished copy."""
+    """Make a finished copy's `CopyResult.sizes` from its `slice_sizes`."""
     if not slices.shape[1]:
         return b""
     sizes, extents = slices.numpy().max(0), [e for t in plan.transfers for e in t.extents]

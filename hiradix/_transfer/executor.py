@@ -41,7 +41,7 @@ class _Resources:
         self.engine: Engine | None = None
         self.jobs: dict[Direction, dict[int, Job]] = {"backup": {}, "restore": {}}
         self.parents_jobs: list[dict[int, Job]] = []
-        """Those that a forked child has given up. Freeing them would call CUDA."""
+        """The jobs that a forked child has given up. Freeing them would call CUDA."""
         self._device = memory.pools.device
         if self._device.type == "cuda":
             leave_to_parent(self)
@@ -72,7 +72,7 @@ class _Resources:
 
 
 class Executor:
-    """After an exception from any method, call `drain` or `close` before any other."""
+    """Runs copy plans. After an exception from any method, call `drain` or `close` first."""
 
     def __init__(
         self,
@@ -143,7 +143,7 @@ class Executor:
                 raise RuntimeError(_FORKED)
             self._users.outside_capture(start)
         except RuntimeError as error:
-            if started:  # It is running, so it must not be reported as a copy that has failed.
+            if started:  # The copy is running, so it must not be reported as failed.
                 raise
             started.append(FinishedJob(error=error.with_traceback(None)))
         self._jobs[plan.direction][plan.id] = started[0]
@@ -177,7 +177,7 @@ class Executor:
         self._resources.synchronize()
 
     def synchronize_backup(self, id_: int) -> None:
-        """`synchronize`, for the backups up to this one."""
+        """Wait for the backups up to this one."""
         if (job := self._job_up_to("backup", id_)) and not is_inherited(self._resources):
             on_device(self.device, job.synchronize)
 
@@ -200,7 +200,7 @@ class Executor:
                 if not job.done():
                     break
             except RuntimeError as error:
-                # It may still be running, and the planner reuses both ends of a failed copy.
+                # The copy may still be running, and the planner reuses both ends of a failed copy.
                 with contextlib.suppress(RuntimeError):
                     self.synchronize()
                 results.append(CopyResult(id_, str(error)))

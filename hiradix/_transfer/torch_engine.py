@@ -118,7 +118,8 @@ class _StreamJob:
 
     def __init__(self, device: torch.device, plan: CopyPlan, pages: Sequence[torch.Tensor]) -> None:
         self._plan = plan
-        self._device, self._pages = device, pages  # Kept, as another stream reads them.
+        # The pages must stay alive while the side stream reads them.
+        self._device, self._pages = device, pages
         self.start = torch.cuda.Event(enable_timing=True)
         self.end = torch.cuda.Event(enable_timing=True)
 
@@ -139,7 +140,7 @@ class _StreamJob:
 
 
 class TorchEngine:
-    """One side stream for both directions, and no overlap between layers."""
+    """Copies on one side stream for both directions, without overlap between layers."""
 
     name = "torch"
 
@@ -147,7 +148,7 @@ class TorchEngine:
         self._memory = memory
         self.stream = private_stream(memory.pools.device)
         self._latest: _StreamJob | None = None
-        """An interrupt may lose a job while it runs."""
+        """Keeps the last job alive, as an interrupt may lose it while it runs."""
 
     def submit(
         self, plan: CopyPlan, after: Job | None, streams: Sequence[torch.cuda.Stream]

@@ -40,7 +40,7 @@ class Identity(NamedTuple):
 
     @property
     def name(self) -> str:
-        """For `Storage.model`."""
+        """The identity as one text, which serves as `Storage.model`."""
         return " ".join(self)
 
 
@@ -54,8 +54,9 @@ def identify(
     tag: str,
     context_length: int | None = None,
 ) -> Identity:
-    """`weights` has the digest of each rank, and `configs` transformers' configuration of each
-    model. `options` are all that may change the KV, and `tag` is the user's own name for it."""
+    """Make an identity. `weights` has the digest of each rank, and `configs` transformers'
+    configuration of each model. `options` are all that may change the KV, and `tag` is the user's
+    own name for it."""
     parsed = Version(version)
     # A post-release and a local build compute what their release does. A pre-release may not.
     release = parsed.public if parsed.is_prerelease else parsed.base_version

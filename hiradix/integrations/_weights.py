@@ -25,7 +25,8 @@ def weights_of(model: torch.nn.Module) -> list[torch.Tensor]:
 def require_visible_weights(
     server: str, models: Sequence[torch.nn.Module], elsewhere: Sequence[str]
 ) -> None:
-    """For storage. The options `elsewhere` are set, and keep some weights outside the `models`."""
+    """Refuse storage unless all weights can be hashed. `elsewhere` lists the server's options that
+    are set and keep some weights outside the `models`."""
     if elsewhere:
         cause = f"{elsewhere[0]} keeps some weights outside the model"
     elif not models or not weights_of(models[0]):
@@ -39,7 +40,7 @@ def require_visible_weights(
 
 
 def weights_digest(models: Iterable[torch.nn.Module]) -> str:
-    """Of a server's model and drafts on this rank, with the scales of their quantised KV."""
+    """A digest of a server's model and drafts on this rank, and of their KV's scales."""
     facts: list[object] = []
     for model in models:
         facts += unwrapped(weights_of(model))
@@ -51,7 +52,7 @@ def weights_digest(models: Iterable[torch.nn.Module]) -> str:
 
 
 def unwrapped(tensors: Iterable[Any]) -> list[torch.Tensor]:
-    """A quantised, sharded or sparse tensor has its values in ordinary ones."""
+    """The ordinary tensors that hold the values of these, which may be quantised or sparse."""
     found = []
     for tensor in tensors:
         if type(tensor) in _ORDINARY and tensor.layout is torch.strided:
@@ -67,7 +68,8 @@ def unwrapped(tensors: Iterable[Any]) -> list[torch.Tensor]:
 
 
 def digest(facts: Iterable[object]) -> bytes:
-    """Tensors are hashed where they are: copying them off a GPU would take far longer.
+    """A digest of tensors and plain values. Tensors are hashed on their device, as copying them off
+    a GPU would take far longer.
 
     Each block's 16-bit words are multiplied by random keys and summed modulo 2**64. Two different
     blocks then have the same sum with a chance of at most 2**-49.
@@ -103,6 +105,6 @@ def _sparse_parts(tensor: torch.Tensor) -> list[torch.Tensor]:
 
 @functools.cache
 def _keys(device: torch.device) -> torch.Tensor:
-    """Stored objects depend on them, so they come from no library's random generator."""
+    """The digest's keys. Stored objects depend on them, so no library's generator makes them."""
     keys = np.frombuffer(hashlib.shake_128(b"hiradix").digest(8 * _BLOCK), np.int64)
     return torch.tensor(keys, device=device)

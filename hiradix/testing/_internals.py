@@ -37,7 +37,8 @@ from hiradix.testing._testbed import Testbed
 
 
 class Internals:
-    """Its methods with the names of `PrefixCache`'s stand in for those under a server."""
+    """A planner's records. Under a server, methods stand in for `PrefixCache`'s of the same
+    name."""
 
     def __init__(self, planner: Planner[Owner], beds: Sequence[Testbed]) -> None:
         self._planner, self.live_stats = planner, planner.stats
@@ -57,7 +58,7 @@ class Internals:
         arena.release = poison_and_release
 
     def storage_executors(self) -> Sequence[StorageExecutor]:
-        """Those that a server turns off and on by itself."""
+        """The storage executors that a server turns off and on by itself."""
         return ()
 
     def flush_under_requests(self) -> None:
@@ -87,7 +88,7 @@ class Internals:
         return self._planner.recorder.order if self._planner.recorder else None
 
     def order_of(self, name: object = None) -> int | None:
-        """In the trace, that of the running request of this name, or else of the newest one."""
+        """The number in the trace of the running request of this name, or else of the newest."""
         running = self._planner.recorder._open if self._planner.recorder else {}
         ours = running.get(name) if name else next(reversed(running.values()), None)
         return None if ours is None else ours.order
@@ -96,7 +97,7 @@ class Internals:
         self._planner.expect(self._key(prompt, namespace))
 
     def prefetch(self, prompt: list[int], namespace: Namespace) -> None:
-        """As for a server's queue, from which the oldest requests leave."""
+        """Start a fetch as for a request in a server's queue, which the oldest requests leave."""
         key, storage = self._key(prompt, namespace), self._planner.storage
         assert storage is not None
         self.end_fetches(keep=2)
@@ -143,7 +144,7 @@ class Internals:
 
 
 class OwnInternals(Internals):
-    """Those of a `PrefixCache`, until it restarts."""
+    """The records of a `PrefixCache`, until it restarts."""
 
     def __init__(self, cache: PrefixCache, bed: Testbed) -> None:
         context = context_of(cache)
@@ -177,7 +178,7 @@ class OwnInternals(Internals):
         return pages + [np.array([s.target for s in ours]) for ours in zip(*states, strict=True)]
 
     def tables(self, lease: Lease) -> list[list[int]]:
-        """By component, its pages from position 0 to the last that it has reserved."""
+        """By component, the lease's pages from position 0 to the last that it has reserved."""
         request = request_of(lease)
         ends = enumerate(request.ends if request in self._owner.running else ())
         return [self._pages.translate(c, request.pages[:end]).tolist() for c, end in ends]
@@ -198,7 +199,7 @@ class OwnInternals(Internals):
 
     @contextmanager
     def after_waits(self, call: Callable[[], None]) -> Iterator[None]:
-        """Meanwhile, `call` runs whenever the cache has waited for its copies."""
+        """Within this block, `call` runs whenever the cache has waited for its copies."""
         poll = self._runtime.poll
 
         def watched(**waits: bool) -> object:
@@ -223,7 +224,7 @@ def _pages_of(holds: Iterable[Hold], component: int) -> Iterator[int]:
 
 @contextmanager
 def small_chunks(setup: Setup) -> Iterator[None]:
-    """Meanwhile, a new arena has the setup's chunks. By itself it would need gigabytes for two."""
+    """Within this block, a new arena has the setup's chunks. Otherwise two would take gigabytes."""
     # Chunks are pinned one by one, so they must not share a memory page.
     unit = ALIGN if setup.device == "cpu" else mmap.PAGESIZE // PLANES
     plane = -(-setup.host_bytes * (1 + setup.identical) // (setup.chunks * PLANES * unit)) * unit

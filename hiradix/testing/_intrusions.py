@@ -95,7 +95,7 @@ def at_line(
 
 
 def interrupt(driver: OwnDriver, target: Target, line: int, rank: int) -> None:
-    """The call takes effect whole or not at all, or else the cache restarts."""
+    """Interrupt a call. It must take effect whole or not at all, or else restart the cache."""
     if driver.setup.ranks > 1:
         _interrupt_a_rank(driver, target, line, rank)
         return
@@ -121,7 +121,7 @@ def interrupt(driver: OwnDriver, target: Target, line: int, rank: int) -> None:
 
 
 def interrupt_server(driver: Driver[Any, Any], move: Callable[[], None], line: int) -> None:
-    """A server's allocator cannot start empty, so after a broken operation none runs again."""
+    """Interrupt an operation. A server cannot start empty, so all later ones must be refused."""
     if at_line(line, _raise, Target(None, move), driver.internals.in_operation):
         driver.intrusions["interrupts"] += 1
         for call in (driver.cache.flush, partial(driver.cache.evict_host, 0)):
@@ -130,7 +130,8 @@ def interrupt_server(driver: Driver[Any, Any], move: Callable[[], None], line: i
 
 
 def reenter(driver: OwnDriver, target: Target, line: int, inner: int) -> None:
-    """Calls that return nothing are put off, counts are served, and the others are refused."""
+    """Make calls inside a call. Those that return nothing must be put off, counts must be served,
+    and the others must be refused."""
     cache = driver.cache
     put_off: list[tuple[str, Any, Callable[[], None]]] = [
         *(("release", client, client.lease.release) for client in driver.clients),
@@ -182,7 +183,7 @@ def close_inside_a_call(driver: OwnDriver, line: int) -> None:
 
 
 def drop_lease(driver: OwnDriver, client: Any) -> None:
-    """The lease comes back at the next call, with a warning."""
+    """Drop a lease without its release. The next call must release it, with a warning."""
     if client not in driver.clients:
         return
     driver.note_release(client)
@@ -199,7 +200,7 @@ def drop_lease(driver: OwnDriver, client: Any) -> None:
 
 
 def _interrupt_a_rank(driver: OwnDriver, target: Target, line: int, rank: int) -> None:
-    """In an operation, on one rank. Elsewhere it is for the caller to repeat the call."""
+    """Interrupt an operation on one rank. Outside operations the caller would repeat the call."""
     name, cache, setup = target.function.__name__, driver.cache, driver.setup
     # The other rank would wait in a collective, of the cache's or of the machine's.
     if {

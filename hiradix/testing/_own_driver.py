@@ -88,7 +88,7 @@ class OwnDriver(Driver[LeaseClient, StepForward]):
         """Steps from before a restart, which go on writing until their leases are released."""
 
     def tally(self) -> Tally:
-        """On a lone rank most calls poll first, so this does too."""
+        """The cache's capacity and counts, after the poll with which a lone rank's calls begin."""
         if self.setup.ranks == 1:
             for _ in range(8 if self.setup.span else 1):  # Storage moves on with each.
                 self.cache.poll()
@@ -102,11 +102,11 @@ class OwnDriver(Driver[LeaseClient, StepForward]):
         given = np.array(prompt, np.int64)
         order = self.internals.next_order  # A flush from inside the call follows it.
         self.last_fetch = self.cache.prefetch(given, namespace)
-        given[:] = 7  # It is the caller's again.
+        given[:] = 7  # The caller may reuse its array after the call.
         self.tape.note_wait(order, prompt, namespace)
 
     def flush(self) -> None:
-        """With storage, the weights are new."""
+        """Flush the cache, and give storage a new name for the weights."""
         shelf = self.bed.shelf
         shelf.weights += 1
         self.cache.flush(model=shelf.model)
@@ -189,7 +189,7 @@ class OwnDriver(Driver[LeaseClient, StepForward]):
         except (CacheFullError, NeverFitsError) as error:
             lease = error
         if isinstance(given, np.ndarray | torch.Tensor):
-            given[:] = 7  # It is the caller's again.
+            given[:] = 7  # The caller may reuse its array after the call.
         self._require_foreseen(fit, lease)
         starts = range(match.hit, len(prompt), step)
         fits = self._fit([(start, min(start + step, len(prompt))) for start in starts])
@@ -247,7 +247,7 @@ class OwnDriver(Driver[LeaseClient, StepForward]):
                 return self.prepare(clients, news, habits)
             return None
         self._require_sound(clients, "got a step")
-        if not before[0].copies_in_flight:  # Or it may have waited for them.
+        if not before[0].copies_in_flight:  # Otherwise `prepare` may have waited for the copies.
             self._require_foreseen(fit, step)
         for other in list(self.open):
             if (padded and other.graph is not None) or not set(clients).isdisjoint(other.clients):
@@ -326,20 +326,20 @@ class OwnDriver(Driver[LeaseClient, StepForward]):
         self.note_release(client)
 
     def note_release(self, client: LeaseClient) -> None:
-        """Its step goes on, and writes its pages, for as long as any other lease is in it."""
+        """Forget a client. Its step goes on, and writes its pages, while it has other leases."""
         self.clients.remove(client)
         for forward in [f for f in self.open if set(f.clients).isdisjoint(self.clients)]:
             self._end(forward)
 
     def note_lost_acquire(self) -> None:
-        """An interrupted acquire counts whole or not at all."""
+        """Check that an interrupted acquire was counted whole or not at all."""
         stats = self.cache.stats()
         if stats.requests == self._counts["requests"] + 1:
             self._recount()
         self.audit_counts()
 
     def note_restart(self) -> None:
-        """Every request has failed, and the copies in flight have ended uncounted."""
+        """Follow a restart, which fails every request and ends the copies in flight uncounted."""
         for client in (*self.clients, *self._aborted()):
             client.cut_short = True
         self.clients = [c for c in self.clients if not self.internals.is_released(c.lease)]

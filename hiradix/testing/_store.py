@@ -25,12 +25,12 @@ FAULTS = ("lose", "flip", "cut", "swap", "fail", "ghost")
 
 
 class FaultyStore(Store):
-    """All ranks share it, and it outlives their caches."""
+    """A store in memory, which all ranks share and which outlives their caches."""
 
     def __init__(self) -> None:
         super().__init__()
         self.objects: dict[str, bytes | None] = {}
-        """One that is None is said to exist, and cannot be read."""
+        """An object that is None is said to exist, and cannot be read."""
         self.failures = 0
         self.ambush: tuple[str, int] | None = None
         """A fault that strikes one of the objects of the next read."""
@@ -105,7 +105,7 @@ class FaultyStore(Store):
 
 
 class _Hanging(threading.Thread):
-    """Its task stops in its first call of the store, until it is woken."""
+    """A thread whose task stops in its first call of the store, until it is woken."""
 
     def __init__(self, task: Callable[[], None]) -> None:
         super().__init__(daemon=True)
@@ -127,7 +127,7 @@ class _Hanging(threading.Thread):
 
 
 class HeldWorkers(Workers):
-    """One rank's tasks run when a rule says so, or when the cache waits. So does its clock."""
+    """Runs one rank's tasks, and moves its clock, only when a rule says so or the cache waits."""
 
     in_background = False
 
@@ -181,7 +181,7 @@ class HeldWorkers(Workers):
 
 @dataclass(frozen=True, repr=False, kw_only=True)
 class HeldStorage(StorageBackend):
-    """Its spans have so few pages that the machine's prompts have several."""
+    """The machine's storage, whose spans are so short that its prompts have several."""
 
     store: FaultyStore
     workers: HeldWorkers

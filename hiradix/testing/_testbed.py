@@ -33,7 +33,7 @@ class _Backup(NamedTuple):
 
 
 class Testbed:
-    """On the CPU: copies are held, and every read is judged at once.
+    """A rank's memory and copies on the CPU, where copies are held and reads are judged at once.
 
     The ranks share `failed`, the ids of the copies that were made to fail on any of them.
     """
@@ -159,7 +159,7 @@ class Testbed:
         return Pools(stored, torch.device(setup.device), setup.pages, tensors)
 
     def pool(self, buffer: Buffer) -> torch.Tensor:
-        """As an engine that owns it has it: without a call that waits."""
+        """A buffer's pool, without the wait of `Step.pages`, as an engine that owns it has it."""
         return self._memory.pools.tensors[buffer.layer, buffer.name]
 
     def pools(self, layer: int, component: str) -> list[torch.Tensor]:
@@ -177,7 +177,7 @@ class Testbed:
         return self._memory.host.bytes.numpy().tobytes()
 
     def poison_host(self, extent: Extent) -> None:
-        """No copy may touch a free host page, so there is no waiting."""
+        """Poison host pages as soon as they are freed, since no copy may touch them any more."""
         for backup in self._backups:
             if any(_overlap(extent, target) for target in backup.targets):
                 require(backup.job.done(), "bytes", "host pages were freed under their backup")

@@ -19,7 +19,7 @@ _SIZES = 4
 
 
 def measure_burst(size: int, device: torch.device, repeats: int) -> dict[str, float]:
-    """Requests that restore four times `size` together acquire one after the other."""
+    """Time the acquires of requests in a row, which together restore four times `size`."""
     restore_bytes, tokens = _PAGES * _LAYOUT.page_bytes[0], _PAGES * _LAYOUT.page_size
     prompts = [[tag] * tokens for tag in range(max(1, _SIZES * size // restore_bytes))]
     with PrefixCache(

@@ -142,7 +142,7 @@ def _packed_table(report: dict[str, Any]) -> Table:
 
 
 def _table(title: str | Text, caption: str, headings: str) -> Table:
-    """Its first columns are for a case's `_shape`, and "|" separates the other `headings`."""
+    """A table that starts with the columns of a case's `_shape`. "|" separates `headings`."""
     columns = (Column(name, justify="right") for name in f"size|row|page|{headings}".split("|"))
     return Table(
         *columns, title=title, caption=caption, box=None, pad_edge=False, collapse_padding=True

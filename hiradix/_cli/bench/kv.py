@@ -19,7 +19,7 @@ WHOLE_HEADS = 256
 
 
 class Sample(NamedTuple):
-    """`values` has a row for each K and V buffer, token by token."""
+    """KV to pack. `values` has a row for each K and V buffer, token by token."""
 
     source: str
     values: torch.Tensor

@@ -36,13 +36,13 @@ def median_seconds(work: Callable[[], object], device: torch.device, repeats: in
 
 
 def random_host_bytes(size: int, device: torch.device) -> torch.Tensor:
-    """Pinned by cudaHostAlloc if `device` is a GPU."""
+    """Random bytes on the host, which cudaHostAlloc has pinned if `device` is a GPU."""
     host = torch.empty(size, dtype=torch.uint8, pin_memory=device.type == "cuda")
     return host.copy_(torch.empty_like(host, device=device).random_())
 
 
 def measure_link(host: torch.Tensor, device: torch.device) -> Link:
-    """One contiguous copy each way."""
+    """Time one contiguous copy in each direction."""
     there = torch.empty_like(host, device=device)
     up = median_seconds(lambda: there.copy_(host, non_blocking=True), device)
     down = median_seconds(lambda: host.copy_(there, non_blocking=True), device)
@@ -50,7 +50,7 @@ def measure_link(host: torch.Tensor, device: torch.device) -> Link:
 
 
 def measure_pinning(size: int, device: torch.device, repeats: int = 3) -> dict[str, float]:
-    """The arena's way and cudaHostAlloc, in turns."""
+    """Time the pinning of an arena and cudaHostAlloc, in turns."""
     cupy, ours, theirs = load_cupy()[0], [], []
     for _ in range(repeats):
         started = time.perf_counter()

@@ -30,7 +30,7 @@ class _Task(NamedTuple):
 
 
 class _Peer(NamedTuple):
-    """`source` and `pools` are views as (layer, K or V, page, token, byte)."""
+    """A peer's restore. `source` and `pools` are views as (layer, K or V, page, token, byte)."""
 
     work: Callable[[], None]
     source: torch.Tensor

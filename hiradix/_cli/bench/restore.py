@@ -101,7 +101,7 @@ class RestoreBench:
         return self.probe.engine_name
 
     def median_run_bytes(self) -> float:
-        """Of the arena's extents, in one plane: what one DMA descriptor can move."""
+        """The median bytes of a host extent in one plane, which one DMA descriptor can move."""
         return statistics.median(
             extent.pages * extent.stride for _, extent in self.probe.host_extents()
         )
@@ -113,7 +113,7 @@ class RestoreBench:
         return held / sum(PLANES * e.pages * (e.stride + e.spill_stride) for _, e in extents)
 
     def measure(self, repeats: int, *, gemms: bool) -> dict[str, Any]:
-        """Medians. Each repeat has a new prompt, and the first one only warms up."""
+        """The medians of so many rounds after a warm-up, each with a new prompt."""
         run_bytes = self.median_run_bytes()
         samples = warmed_up(lambda: self._round(gemms), repeats)
         medians = {key: statistics.median(s[key] for s in samples) for key in samples[0]}

@@ -47,7 +47,7 @@ _SHAPES: dict[str, dict[str, int]] = {
 
 @dataclass(frozen=True)
 class Subject:
-    """`prompt` is a document and a short question. Random weights have no tokenizer."""
+    """A model, and a prompt of a document and a question. Random weights have no tokenizer."""
 
     name: str
     model: Any

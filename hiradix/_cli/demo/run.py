@@ -35,7 +35,7 @@ _REPEATABLE_ATTENTION = [
 
 @dataclass(frozen=True)
 class DemoRun:
-    """An error is None if it is not finite, which JSON cannot express."""
+    """The answer from one tier. Its error is None if not finite, which JSON cannot express."""
 
     tier: str
     prompt_tokens: int

@@ -64,7 +64,7 @@ class _Places:
 
 
 class StepBuffers:
-    """Step tensors at fixed addresses, for a CUDA graph. From `PrefixCache.step_buffers`."""
+    """Step tensors at fixed addresses for a CUDA graph, made by `PrefixCache.step_buffers`."""
 
     def __init__(self, memory: StepMemory) -> None:
         self._memory = memory
@@ -123,7 +123,7 @@ class StepMemory:
             self._mapping = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
         except (OSError, torch.OutOfMemoryError) as error:
             raise self._too_large() from error
-        with contextlib.suppress(OSError):  # Or each step would fault in whole huge pages.
+        with contextlib.suppress(OSError):  # Otherwise each step would fault in whole huge pages.
             self._mapping.madvise(mmap.MADV_NOHUGEPAGE)
         return torch.frombuffer(self._mapping, dtype=torch.uint8)
 
@@ -195,7 +195,7 @@ class StepMemory:
     def _clear(self) -> None:
         if self._mapping is not None:
             # The kernel drops the pages that were touched, by whatever means, and skips the rest.
-            with contextlib.suppress(OSError):  # It refuses in a process that locks its memory.
+            with contextlib.suppress(OSError):  # This fails in a process that locks its memory.
                 self._mapping.madvise(mmap.MADV_DONTNEED)
                 return
         self._block.zero_()

@@ -31,7 +31,7 @@ class Fields(NamedTuple, Generic[T]):
 
 
 def describe(geometry: Geometry, batch: Batch, pages: OwnPages, out: Fields[NDArray[Any]]) -> None:
-    """Fill all of `out`.
+    """Write the batch's values, and the padding after them, to every array of `out`.
 
     In the tables, the pages behind a window are 0: they are not locked, so they may change.
     """
@@ -56,7 +56,7 @@ def describe(geometry: Geometry, batch: Batch, pages: OwnPages, out: Fields[NDAr
 def state_slots(
     geometry: Geometry, requests: Sequence[LeasedRequest], room: int
 ) -> NDArray[np.int64]:
-    """For each component of state, the sources of `room` requests and twice their targets.
+    """For each component of state, three rows of `room` slots: sources, targets, targets.
 
     The model never sees the last row, so nothing that it does to its padding misleads a write.
     """
@@ -71,7 +71,7 @@ def state_slots(
 def _describe_one(
     geometry: Geometry, batch: Batch, pages: OwnPages, out: Fields[NDArray[Any]]
 ) -> None:
-    """A prefill chunk is often alone in its step, and then slices do for gathers."""
+    """Describe a step of one request, such as a prefill chunk, by slices instead of gathers."""
     size = geometry.page_size
     (request,), (start,), (count,) = batch.requests, batch.starts, batch.counts
     out.lengths[0] = start + count

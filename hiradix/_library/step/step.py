@@ -61,17 +61,19 @@ class States(NamedTuple):
 
 @dataclass
 class _Progress:
+    """What the forward pass has done with a step so far. Its `unpadded` views share this."""
+
     waited: set[tuple[int | None, object]] = field(default_factory=set)
     streams: set[int] = field(default_factory=set)
     writes: bool = False
     written: set[int] = field(default_factory=set)
-    """The layers whose KV it has written, and in `written_states` those whose state it has."""
+    """The layers whose KV has been written. `written_states` has those whose state has been."""
     written_states: set[int] = field(default_factory=set)
     knows_targets: bool = False
 
 
 class Step:
-    """From `PrefixCache.prepare`. Its tokens are those of its leases, laid end to end.
+    """One forward pass, made by `PrefixCache.prepare`. Its leases' tokens lie end to end.
 
     In padding, tokens, positions, lengths, tables and sources are 0, and slots and targets are -1.
     """
@@ -97,12 +99,12 @@ class Step:
 
     @property
     def num_tokens(self) -> int:
-        """Without padding."""
+        """The step's tokens, without padding."""
         return len(self._batch.tokens)
 
     @property
     def num_requests(self) -> int:
-        """Without padding."""
+        """The step's requests, without padding."""
         return len(self._batch.requests)
 
     @property
@@ -124,7 +126,8 @@ class Step:
         return self._fields.slots[index]
 
     def pages(self, layer: int, component: str | None = None) -> Pages:
-        """Waits like `wait(layer)`. Name the component if the layer has buffers in several."""
+        """What attention reads in this layer. It waits like `wait(layer)`. Name the component if
+        the layer has buffers in several."""
         index = self._component(layer, component)
         self.wait(layer)
         targets, fields = self._context.writer.targets(layer), self._fields
@@ -137,7 +140,8 @@ class Step:
         )
 
     def states(self, layer: int, component: str | None = None) -> States:
-        """Waits like `wait(layer)`. Name the component if the layer has state in several."""
+        """What this recurrent layer reads and writes. It waits like `wait(layer)`. Name the
+        component if the layer has state in several."""
         self._fresh()
         writer = self._context.state_writer
         index = self._component(layer, component, writer)
@@ -271,7 +275,7 @@ class Step:
         context.requests.commit(self._batch, taken, tokens)
 
     def _require_written(self, keeps_tokens: bool) -> None:
-        """Otherwise its pages and slots still hold what whoever had them last has left."""
+        """Refuse a step that has skipped a layer, whose pages hold their last owner's bytes."""
         context, progress = self._context, self._progress
         if progress.writes:
             if missing := [n for n in context.writer.layers if n not in progress.written]:

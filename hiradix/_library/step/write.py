@@ -16,7 +16,7 @@ from hiradix._transfer.device.pools import Pools, as_bytes
 
 
 class Destination(NamedTuple):
-    """A buffer. It stores the tokens whose `position % period == phase`."""
+    """A buffer's pool, which stores the tokens whose `position % period == phase`."""
 
     component: int
     buffer: Buffer
@@ -27,7 +27,7 @@ class Destination(NamedTuple):
 
 
 class Writer:
-    """For the layout's KV, or else for its `states`, whose slots are pages of one row."""
+    """Writes the layout's KV, or with `states` its states, whose slots are pages of one row."""
 
     def __init__(self, layout: Layout, pools: Pools, *, states: bool = False) -> None:
         self._page_size, self._device = 1 if states else layout.page_size, pools.device
@@ -81,7 +81,7 @@ class Writer:
         slots: torch.Tensor,
         real_tokens: torch.Tensor,
     ) -> None:
-        """Safe to capture: which rows are real is decided on the device."""
+        """Write a layer's rows. A graph can capture this, as the device decides which are real."""
         for target, source in zip(self._layers[layer], sources, strict=True):
             if not len(source):
                 return

@@ -63,7 +63,7 @@ def checksums(pools: Pools, component: int, buffers: int, pages: torch.Tensor) -
 
 
 def reference_checksums(buffers: list[torch.Tensor], pages: torch.Tensor) -> torch.Tensor:
-    """What csrc/checksum.cu computes."""
+    """The checksums that csrc/checksum.cu computes, in plain torch."""
     columns = []
     for raw in buffers:
         size = raw.shape[1]

@@ -60,7 +60,7 @@ def upload(array: NDArray[Any], device: torch.device) -> torch.Tensor:
 
 
 def upload_into(tensor: torch.Tensor, array: NDArray[Any]) -> None:
-    """`tensor` is contiguous, with the array's shape and type. The array is free on return."""
+    """Copy `array` to a contiguous `tensor` of its shape and type. It can be reused at once."""
     device, array = tensor.device, np.ascontiguousarray(array)
     if (native := extension(device)) is not None:
         source = array.__array_interface__["data"][0]

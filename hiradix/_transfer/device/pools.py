@@ -35,7 +35,7 @@ def resolve_device(device: str | torch.device | None) -> torch.device:
 
 
 class Pools:
-    """`pages[component]` usable pages in each buffer, after the reserved page 0.
+    """The device pools. Each buffer has `pages[component]` pages after the reserved page 0.
 
     `tensors` are shaped (pages + 1, rows per page, *row shape); those not given are allocated.
     `raw[component][buffer]` is the same memory as (pages + 1, bytes).
@@ -94,7 +94,7 @@ class Pools:
         return cls(layout, device, pages, paged)
 
     def copy_pages(self, copies: Sequence[tuple[int, int, int]]) -> None:
-        """On the current stream. Each is a component, a source and a target."""
+        """Copy pages on the current stream. Each copy is a component, a source and a target."""
         with torch.inference_mode():  # An engine's tensors may have been made in that mode.
             for component, source, target in copies:
                 for raw in self.raw[component]:
@@ -155,7 +155,7 @@ def _paged(
 
 
 def _require_disjoint(paged: Tensors) -> None:
-    """Buffers may interleave page by page, as K and V often do, but share no byte."""
+    """Refuse buffers that share a byte. They may interleave page by page, as K and V often do."""
     spans = sorted(
         (raw.data_ptr(), raw.stride(0), raw.shape[1], len(raw), key)
         for key, tensor in paged.items()

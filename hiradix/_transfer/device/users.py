@@ -21,7 +21,7 @@ T = TypeVar("T")
 
 
 class PoolUsers:
-    """On the CPU there are none.
+    """The CUDA streams that use the pools. On the CPU there are none.
 
     Any of them may be capturing a graph. Waiting for such a stream would pull ours into the
     capture, so each has a mark: the last event that was recorded on it outside a capture.
@@ -39,7 +39,7 @@ class PoolUsers:
         return len(self._streams) > 1
 
     def add(self, stream: torch.cuda.Stream | None = None) -> None:
-        """By default, the current stream."""
+        """Count a stream among the users, by default the current one."""
         if stream is not None:
             self._streams[stream.cuda_stream] = stream
         elif self._on_gpu and current_stream(self._device) not in self._streams:
@@ -68,14 +68,14 @@ class PoolUsers:
         return on_device(self._device, work_and_wait, self._ours)
 
     def catch_up(self) -> None:
-        """Order the current stream after the others, and count it in. For `outside_capture`."""
+        """Order the current stream after the others, and add it. Call this in `outside_capture`."""
         self.add()
         if self.several:
             self._follow_others(torch.cuda.current_stream(self._device))
 
     def stand_ins(self) -> list[torch.cuda.Stream]:
         """Streams whose queued work ends after that of all users, and that no other thread can
-        begin to capture. For `outside_capture`."""
+        begin to capture. Call this in `outside_capture`."""
         if not self._on_gpu:
             return []
         self.add()
@@ -96,7 +96,7 @@ class PoolUsers:
                 follower.wait_event(mark)
 
     def _mark(self, handle: int) -> torch.cuda.Event | None:
-        # Asked twice, as another thread may begin a capture at any moment. Recording an event
+        # This asks twice, as another thread may begin a capture at any moment. Recording an event
         # does a capture no harm. Only waiting for that event would.
         if not is_captured(handle):
             event = self._streams[handle].record_event()

@@ -44,7 +44,7 @@ def shared_memory(root: Path = Path("/")) -> Headroom:
 
 
 def numa_binding(root: Path = Path("/")) -> Binding | None:
-    """By a cpuset or by a policy such as `numactl --membind`. A mere preference is none."""
+    """The binding that a cpuset or `numactl --membind` has set. A mere preference gives None."""
     folder, task = root / "sys/devices/system/node", root / "proc/thread-self"
     nodes = everywhere = _numbers(_read(folder / "has_memory"))
     for found in (
@@ -93,7 +93,7 @@ def cpus_near(device: torch.device, root: Path = Path("/")) -> set[int]:
 
 
 def _numbers(spans: str) -> set[int]:
-    """From the kernel's form, such as "0-3,8"."""
+    """The numbers in a list of the kernel's, such as "0-3,8"."""
     numbers: set[int] = set()
     for span in filter(None, spans.split(",")):
         first, _, last = span.partition("-")
@@ -102,7 +102,7 @@ def _numbers(spans: str) -> set[int]:
 
 
 def _first_mapping(numa_maps: Path) -> str:
-    """It shows the thread's policy. For each further line the kernel would walk its pages."""
+    """The first line, which shows the thread's policy. Each further one costs a walk of pages."""
     try:
         with numa_maps.open("rb", buffering=0) as file:
             return file.readline().decode(errors="replace")

@@ -33,7 +33,7 @@ def load_cupy() -> tuple[Any, str | None]:
 
 
 def require_memory(size: int, what: str = "host_memory", *, all_ranks: bool = False) -> None:
-    """A size for `all_ranks` of the machine is not held against this one's NUMA nodes."""
+    """Raise unless `size` bytes are available. For `all_ranks`, NUMA binding does not count."""
     headroom = shared_memory() if all_ranks else available_memory()
     if size > headroom.bytes:
         raise HostMemoryError(
@@ -43,7 +43,7 @@ def require_memory(size: int, what: str = "host_memory", *, all_ranks: bool = Fa
 
 
 class HostMemory:
-    """Exactly the arena's bytes. torch's and CuPy's own pinned allocators round sizes up."""
+    """Maps exactly the arena's bytes, as torch's and CuPy's pinned allocators round sizes up."""
 
     def __init__(
         self, shape: ArenaShape, file: str | None = None, planes: range = range(PLANES)

@@ -102,7 +102,7 @@ def _active(module: Any) -> list[str]:
 
 
 def _settings(layer: Any, names: list[str]) -> Iterator[object]:
-    """A layer keeps each adapter's scale, indices and so on in plain dicts, by its name."""
+    """The named adapters' scales, indices and so on, which a layer keeps in plain dicts."""
     for attribute, values in vars(layer).items():
         for name in names if isinstance(values, dict) else ():
             if name in values:

@@ -39,5 +39,5 @@ class _ForModel(StorageBackend):
 
 
 def _has_all_weights(base: Any) -> bool:
-    """A DTensor has a `device_mesh`, and a parameter that DeepSpeed has partitioned a `ds_id`."""
+    """Whether no parameter is sharded. A DTensor has a `device_mesh`, and DeepSpeed's a `ds_id`."""
     return not any(hasattr(p, "device_mesh") or hasattr(p, "ds_id") for p in base.parameters())

@@ -104,7 +104,7 @@ def _layer_types(text: Any) -> list[str]:
 
 
 def _windows(text: Any) -> dict[int, int | None]:
-    """By layer. KV-shared layers come last, own nothing, and read what an earlier layer read."""
+    """The window of each layer that owns KV. Layers that share another's KV come last."""
     types = _layer_types(text)
     owners = len(types) - (getattr(text, "num_kv_shared_layers", None) or 0)
     field = "window_size" if has_one_mask(text) else "sliding_window"

@@ -21,7 +21,7 @@ class Forwards:
         self._written: set[int] = set()
 
     def announce(self, tokens: TokensLike) -> None:
-        """The next forward's tokens. Pages are reserved by `begin`, or else as it comes."""
+        """Set the next forward's tokens. `begin` reserves their pages, or else the first layer."""
         self._tokens = tokens
 
     def exchange(self, layer: int, first: int, *new: torch.Tensor) -> list[torch.Tensor]:

@@ -37,7 +37,7 @@ _step_numbers = count()
 
 
 class Glance(NamedTuple):
-    """Two are equal unless the model has changed. It keeps neither tensors nor modules alive."""
+    """A cheap summary that changes when the model does. It keeps no tensor or module alive."""
 
     kinds: list[type]
     code: list[object]
@@ -104,7 +104,7 @@ class Scan:
 
 
 def modules_in(base: Any, unwrap: Callable[[Any], Any] | None = None) -> list[Any]:
-    """Several times faster than `base.modules()`. `unwrap` gives what stands for a module."""
+    """All modules, several times faster than `base.modules()`. `unwrap` may replace each one."""
     modules = [base]
     for module in modules:
         for child in module.__dict__["_modules"].values():
@@ -114,12 +114,12 @@ def modules_in(base: Any, unwrap: Callable[[Any], Any] | None = None) -> list[An
 
 
 def tensors_of(modules: list[Any]) -> list[torch.Tensor]:
-    """Their parameters and all their buffers, such as RoPE's frequencies."""
+    """The modules' parameters and all their buffers, such as RoPE's frequencies."""
     return unwrapped(_values_of(_filled(modules, _WEIGHTS)))
 
 
 def settings_of(modules: list[Any]) -> list[object]:
-    """Their classes, and the numbers that they keep, such as an attention's scale."""
+    """The modules' classes, and the numbers that they keep, such as an attention's scale."""
     owners, names = _numbers_of(modules)
     return [list(map(type, modules)), names, list(map(dict.get, owners, names))]
 
@@ -132,7 +132,8 @@ def configs_in(config: Any) -> Iterator[Any]:
 
 
 def added_code(modules: list[Any]) -> list[Any]:
-    """The hooks around their forwards, and the functions that have taken the place of one."""
+    """The hooks around the modules' forwards, and the functions that have taken the place of
+    one."""
     found = []
     for module in modules:
         own = module.__dict__
@@ -147,7 +148,7 @@ def added_code(modules: list[Any]) -> list[Any]:
 
 
 def code_ids(modules: list[Any]) -> list[object]:
-    """A new hook may get the address of a removed one, but never its key."""
+    """The addresses of the `added_code`, and the hooks' keys, which are never reused."""
     if not (code := added_code(modules)):
         return []
     keys = [key for m in modules for key in chain(*_HOOKS(vars(m)))]
@@ -164,7 +165,7 @@ def _values_of(slots: list[dict[Any, object]]) -> list[object]:
 
 
 def _numbers_of(modules: list[Any]) -> tuple[list[dict[str, Any]], list[str]]:
-    """Where they keep public numbers: the attributes of a module, and a name in them."""
+    """For each public number of the modules, the dict of attributes that has it, and its name."""
     # Half of all modules are plain linear ones, whose forward reads none.
     owners = [vars(module) for module in modules if type(module) is not torch.nn.Linear]
     names = ["training"] * len(owners)
@@ -194,7 +195,7 @@ def _frozen(settings: dict[str, object]) -> dict[str, object]:
 
 
 def _sample_views(tensors: list[torch.Tensor]) -> list[list[list[torch.Tensor]]]:
-    """By device and then by kind, as `torch.cat` takes many alike tensors in one launch."""
+    """Samples of the tensors by device and by kind, as `torch.cat` joins a kind in one launch."""
     alike: dict[tuple[torch.device, torch.dtype, bool], list[torch.Tensor]] = defaultdict(list)
     for tensor in tensors:
         size = tensor.numel()
@@ -224,7 +225,7 @@ def _spread(values: int) -> tuple[tuple[int], tuple[int]]:
 
 @functools.cache
 def _count_optimizer_steps() -> None:
-    """A fused step moves no version, and may change too few values to show in a sample."""
+    """Note every optimizer step. A fused one moves no version, and may not show in a sample."""
 
     def note(optimizer: torch.optim.Optimizer, *_: object) -> None:
         if not torch.compiler.is_compiling():

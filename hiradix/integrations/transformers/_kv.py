@@ -47,7 +47,8 @@ class PagedLayer(CacheLayerMixin):
 
 
 class PagedCache(Cache):
-    """With `one_mask`, SWA layers return keys from position 0: zeros behind the window."""
+    """The cache that a model is given. With `one_mask`, SWA layers return keys from position 0,
+    with zeros behind the window."""
 
     def __init__(self, cache: PrefixCache, forwards: Forwards, *, one_mask: bool) -> None:
         layout, self._forwards = cache.layout, forwards
@@ -63,7 +64,7 @@ class PagedCache(Cache):
         )
 
     def follow_new_lease(self) -> None:
-        """The copies of its states are from after more tokens than that has."""
+        """Drop the copies of the states, which are from further on than the new lease is."""
         self.layers = [
             StateLayer(self._forwards, layer.buffers) if isinstance(layer, StateLayer) else layer
             for layer in self.layers

@@ -52,7 +52,7 @@ def require_fit(base: Any, cache: PrefixCache) -> None:
 
 
 def _refuse_an_unapplied_window(text: Any, layout: Layout) -> None:
-    """FlashAttention takes no mask, and these models do not hand it their window either."""
+    """Refuse the models that do not tell FlashAttention, which takes no mask, of their window."""
     attention = str(text._attn_implementation)  # noqa: SLF001
     if (
         text.model_type in ("phimoe", "qwen2_moe")
@@ -99,7 +99,7 @@ def served_layout(base: Any, page_size: int) -> Layout:
 
 
 def _takes_a_cache(base: Any) -> bool:
-    """A subclass's forward may hand `**kwargs` on to its parent's."""
+    """Whether the model's forward takes a cache, or a parent's to which it hands `**kwargs`."""
     forwards = (vars(kind).get("forward") for kind in type(base).__mro__)
     return any(
         inspect.signature(forward).parameters.keys() & {"cache", "past_key_values"}
@@ -109,7 +109,7 @@ def _takes_a_cache(base: Any) -> bool:
 
 
 def _has_its_own_loop(base: Any) -> bool:
-    """Janus has one too, but hands text straight to the usual one."""
+    """Whether the model has its own `generate`. That of Janus hands text to the usual one."""
     return base.config.model_type != "janus" and any(
         getattr(vars(kind).get("generate"), "__module__", "").startswith("transformers.models.")
         for kind in type(base).__mro__
@@ -140,5 +140,5 @@ def _builds_a_window(code: CodeType) -> bool:
 
 
 def _text_modules(base: Any) -> Any:
-    """A vision tower may be bidirectional: it does not run on text."""
+    """The modules that run on text. A vision tower does not, so it may be bidirectional."""
     return base.get_decoder().modules() if base.config.sub_configs else base.modules()

@@ -47,7 +47,7 @@ _REFUSED_IF_SET = {
 
 @dataclass(frozen=True)
 class GenerateArguments:
-    """`options` go to `model.generate` with `input_ids`. `prompt` is the same on the host."""
+    """The checked arguments of a call. `prompt` has the tokens of `input_ids` on the host."""
 
     input_ids: torch.Tensor
     prompt: Tokens
@@ -97,7 +97,8 @@ def read_call(base: Any, inputs: Any, arguments: dict[str, Any]) -> GenerateArgu
 
 
 def _drop_text_markers(base: Any, options: dict[str, Any]) -> None:
-    """A multimodal processor marks text with zeros. Elsewhere, token types are embedded."""
+    """Drop token types that are all zeros, by which a multimodal processor marks text. Other models
+    embed their token types, so theirs stay."""
     for name in ("token_type_ids", "mm_token_type_ids"):
         types = options.get(name)
         if types is not None and base.config.model_type == "paligemma":

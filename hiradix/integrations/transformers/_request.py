@@ -28,7 +28,7 @@ CACHE_ARGUMENT = (
 
 
 class Generation:
-    """It waits for its first lease. `close` it."""
+    """One call of `generate`. Making it waits for a lease, which `close` releases."""
 
     def __init__(
         self,
@@ -80,14 +80,14 @@ class Generation:
                 self.commit()
 
     def go_on(self, input_ids: torch.Tensor) -> None:
-        """Their last token has been chosen."""
+        """Prepare the next forward pass, once the last token of `input_ids` has been chosen."""
         self._tokens += (token := input_ids[0, -1:].tolist())
         if not self._reserve(token, certain=False):
             self.prefill(input_ids, len(self._tokens) - 1)
 
     def _reserve(self, tokens: list[int], *, certain: bool = True) -> bool:
-        """Returns False if it was preempted instead, and has a new lease. Unless the forward is
-        `certain` to come, a refusal is left to it."""
+        """Reserve pages for the next forward. Returns False if the request was preempted instead,
+        and has a new lease. Unless the forward is `certain` to come, a refusal is left to it."""
         self._forwards.announce(tokens)
         self._forward_end = self.lease.length + len(tokens)
         try:
@@ -125,7 +125,7 @@ class Generation:
 
 
 def _fitting_chunk(cache: PrefixCache, tokens: int, chunk: int) -> int:
-    """An SWA pool holds a chunk and the window before it, which may start inside a page."""
+    """The largest chunk, up to `chunk`, that each SWA pool holds with the window before it."""
     pools, size = cache.capacity().device, cache.layout.page_size
     for component in cache.layout.components:
         if component.window is not None and (total := pools[component.name].total) < tokens:
@@ -134,7 +134,7 @@ def _fitting_chunk(cache: PrefixCache, tokens: int, chunk: int) -> int:
 
 
 def _chunk_end(cache: PrefixCache, lease: Lease, chunk: int, tokens: int) -> int:
-    """Recurrent state is cached only where a forward pass ends on a page boundary."""
+    """Where the next chunk ends. Recurrent state is cached only if that is a page boundary."""
     end, snapshot = lease.length + chunk, lease.next_snapshot
     if snapshot is None:
         return end
@@ -147,14 +147,15 @@ def _chunk_end(cache: PrefixCache, lease: Lease, chunk: int, tokens: int) -> int
 
 
 def positions(base: Any, input_ids: torch.Tensor) -> dict[str, torch.Tensor]:
-    """Left to itself, an M-RoPE model resumes at the offset that its last image left on it."""
+    """Explicit positions, or an M-RoPE model would resume at the offset of its last image."""
     if "position_ids" not in inspect.signature(base.forward).parameters:
         return {}
     return {"position_ids": torch.arange(input_ids.shape[1], device=input_ids.device)[None]}
 
 
 def _chunk_inputs(base: Any, input_ids: torch.Tensor, kv: PagedCache) -> Any:
-    """As `generate` makes them for the uncached end of `input_ids`: models shift positions here."""
+    """The inputs for the uncached end of `input_ids`, made as `generate` does, because some models
+    shift their positions here."""
     accepted = inspect.signature(base.forward).parameters
     return base.prepare_inputs_for_generation(
         input_ids,

@@ -34,7 +34,7 @@ class StateLayer(LinearAttentionLayer):
         return self._forwards.lease.length
 
     def save(self) -> None:
-        """After a forward pass. A layer that has left its state out is named by the commit."""
+        """Write the state back after a forward pass. If there is none, the commit raises."""
         if self.buffers:
             conv, recurrent = self.conv_states[0], self.recurrent_states[0]
             if conv is not None and recurrent is not None:

@@ -16,7 +16,8 @@ T = TypeVar("T")
 
 
 class Turns:
-    """A thread waits only while another one runs, so they never wait for each other in a circle."""
+    """Lets one cache's calls take turns. A thread waits only while another runs, so there is no
+    deadlock."""
 
     def __init__(self) -> None:
         self._ended = threading.Condition()

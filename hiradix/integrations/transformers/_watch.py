@@ -32,16 +32,16 @@ class Watch:
     def __init__(self, base: Any, *, owner: bool) -> None:
         self.base, self._owner = weakref.ref(base), owner
         self.glance: Glance | None = None
-        """Of the whole model. It is replaced only by one that differs."""
+        """The last glance at the whole model. It is replaced only by one that differs."""
         self.running = 0
-        """The calls of `generate` with this model."""
-        self.mark: str | None = None
-        """What sets its keys apart from the owner's."""
+        """How many calls of `generate` are running with this model."""
+        self.key_label: str | None = None
+        """The text that sets this model's keys apart from those of the cache's owner."""
         self._tag, self._flushes = "", 0
         self._identity: Identity | None = None
         self._announced: Identity | None = None
         self._identified: Glance | None = None
-        """The model, without its adapters, that the storage's name or the mark stands for."""
+        """The model, without its adapters, that the storage's name or the key label stands for."""
 
     def identify(self, tag: str) -> str:
         """Take the identity anew. Every `flush(model=tag)` asks the owner for that too."""
@@ -57,7 +57,7 @@ class Watch:
     def follow(self, base: Any, cache: PrefixCache, glance: Glance) -> Glance:
         """Bring the cache in line with the model, as `glance` shows it.
 
-        While that is so, and only then, what is returned is `self.glance`.
+        The returned object is `self.glance` for exactly as long as the cache stays in line.
         """
         context = context_of(cache)
         if not self._owner and self._flushes != context.flushes:
@@ -95,9 +95,9 @@ class Watch:
                 self._identified = None  # An interrupt may have left storage with its old name.
                 raise
         elif not self._owner and storage:
-            self.mark = self.identify("")  # The storage's name has the user's tag.
+            self.key_label = self.identify("")  # The storage's name has the user's tag.
         else:
-            self.mark = None if self._owner else f"model {next(_serials)}"
+            self.key_label = None if self._owner else f"model {next(_serials)}"
             self._identified = now
 
 
@@ -112,11 +112,14 @@ class Witness:
     def begin(self) -> None:
         base, watch = self._base, self._watch
         self._scan = Scan(base.config, modules_in(base))
-        self._glance, self._mark = watch.follow(base, self._cache, self._scan.glance), watch.mark
+        self._glance, self._key_label = (
+            watch.follow(base, self._cache, self._scan.glance),
+            watch.key_label,
+        )
         self._counted, watch.running = True, watch.running + 1
 
     def narrow(self, namespace: Namespace) -> Namespace:
-        return namespace if self._mark is None else narrowed(namespace, self._mark)
+        return namespace if self._key_label is None else narrowed(namespace, self._key_label)
 
     def confirm(self) -> None:
         """If the model has changed since the call began, its KV is neither hit nor stored."""
@@ -157,8 +160,8 @@ def witnessed(base: Any, cache: PrefixCache) -> Iterator[Witness]:
 
 
 def _watch_of(base: Any, cache: PrefixCache) -> Watch:
-    """A cache that is not from `cache_for` belongs to its first model, unless it has storage,
-    whose name then says nothing about any model."""
+    """The model's watch for this cache. A cache that is not from `cache_for` belongs to its first
+    model, unless it has storage, whose name then says nothing about any model."""
     if cache not in _watches and context_of(cache).storage is None:
         set_owner(cache, Watch(base, owner=True))
     watches = _watches.setdefault(cache, weakref.WeakKeyDictionary())

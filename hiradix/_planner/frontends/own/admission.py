@@ -21,6 +21,8 @@ Growth = Sequence[tuple[PagedRequest, int]]
 
 
 class Admission:
+    """Decides whether a request or a step gets device pages now."""
+
     def __init__(self, planner: Planner[OwnOwner]) -> None:
         self._owner, self._geometry = planner.owner, planner.geometry
         paged = len(self._geometry.paged)  # A request has all its slots for state from the start.
@@ -49,7 +51,7 @@ class Admission:
                 )
 
     def for_request(self, request: PagedRequest) -> NotYet | None:
-        """Why it could not finish its prompt beside those that were admitted before it."""
+        """Why the request could not finish its prompt beside those admitted before, or None."""
         promises = self._promises()
         if not promises and request.length + request.chunk >= request.prompt_tokens:
             return None
@@ -58,7 +60,7 @@ class Admission:
         return self._owner.lack(demand)
 
     def for_step(self, growing: Growth) -> NotYet | None:
-        """Why the requests cannot have pages up to their ends. Changes nothing."""
+        """Why the requests cannot have pages up to their ends, or None. It changes nothing."""
         return self._lack(self._demand(growing)[1])
 
     def grow(self, growing: Growth) -> NotYet | None:
@@ -108,7 +110,7 @@ class Admission:
         """The pages that each unfinished prompt may yet take from those that are available."""
         promises = {}
         for request in [r for r in self._owner.running if r.room < r.prompt_tokens]:
-            # What it alone holds comes back as its window moves on.
+            # What the request alone holds comes back as its window moves on.
             ours = [end - request.end for end in request.ends]
             for c, start in enumerate(request.hold.starts[1 : len(ours)], 1):
                 ours[c] += sum(
@@ -120,7 +122,8 @@ class Admission:
         return promises
 
     def _behind_windows(self, c: int) -> int:
-        """The pages that are locked only because answers move their windows on in strides."""
+        """The pages that are locked only because answers move their windows several pages at a
+        time."""
         behind: Counter[tuple[Part, int]] = Counter()
         for request in self._owner.running if c != FULL else ():
             first = self._geometry.first_page(c, request.length)

@@ -18,15 +18,17 @@ from hiradix._planner.tree.radix import Lookup
 
 
 class LeasedRequest(PagedRequest):
+    """The request behind a lease."""
+
     def __init__(self, key: Key, found: Lookup, hints: Hints, length: int, chunk: int) -> None:
         super().__init__(key, found, hints, length, chunk)
         self.generated: list[int] = []  # Committed tokens that `key` does not have yet.
         self.batch: Batch | None = None
         self.released = self.preempted = False
-        self.name: object = None  # For the recorder. It passes to the life after a preemption.
+        self.name: object = None  # The recorder's name for it, which outlasts a preemption.
 
     def next_snapshot(self, geometry: Geometry) -> int:
-        """The length at which its next step should end: a wanted one, or a page of its answer."""
+        """The length at which the next step should end: a wanted snapshot, or the end of a page."""
         size, length = geometry.page_size, self.length
         wanted = (s.page * size for s in self.snapshots if s.page * size > length)
         return next(wanted, geometry.pages_for(max(length + 1, self.prompt_tokens)) * size)
@@ -74,7 +76,7 @@ class Batch:
         return numbers
 
     def check_names(self, taken: Sequence[int], names: Names | None) -> Tokens:
-        """Its tokens, with the real ids of those that are taken."""
+        """The batch's tokens, with the real ids that `names` gives to those that are `taken`."""
         tokens, offset = named(self.tokens, self.counts, taken, names), 0
         if names is not None:
             for request, count, kept in zip(self.requests, self.counts, taken, strict=True):

@@ -1,4 +1,4 @@
-"""The library's requests and their batches. It drives the planner as a server would."""
+"""Drives the planner for the library's requests and their batches, as a server would."""
 
 from __future__ import annotations
 
@@ -29,32 +29,35 @@ from hiradix._planner.scope import operation
 from hiradix._planner.tree.node import NO_HINTS, NOWHERE, Hints, Hold
 from hiradix._planner.tree.radix import Lookup
 
-_MAX_STRIDE = 128
+_MOST_UNPUBLISHED = 128
 
 
 Seal = Callable[[int, Key, int, Handles], None]
-"""Is shown a component's pages of a key, from a position, before they enter the tree."""
+"""The canary's function, which is shown a component's pages of a key, from a position, before they
+enter the tree."""
 
 
 class Requests:
+    """The running requests of one cache, from their admission to their release."""
+
     def __init__(self, planner: Planner[OwnOwner]) -> None:
         self.planner, self.owner, self.pages = planner, planner.owner, planner.owner.pages
         self.geometry, self.scope = planner.geometry, planner.scope
         self._admission = Admission(planner)
         self.live: dict[LeasedRequest, None] = {}
         self._aborted: list[LeasedRequest] = []
-        """Released, but in a step that goes on for the others and may still write their pages."""
+        """Released requests whose step goes on for others, and may still write their pages."""
         self.seal: Seal | None = None
         self.fatal: tuple[type[HiradixError], ...] = (CopyError, RestartError)
         size = self.geometry.page_size
         windows = [c.window // 8 for c in self.geometry.components if c.window is not None]
-        self.stride = max(1, min([_MAX_STRIDE, *windows]) // size) * size
+        self.publish_every = max(1, min([_MOST_UNPUBLISHED, *windows]) // size) * size
         """Decoded tokens enter the tree this many at a time: a node for each would be slow."""
 
     def match(
         self, key: Key, chunk: int | None, hints: Hints = NO_HINTS, max_hit: int | None = None
     ) -> LeasedRequest:
-        """A request for `admit`. Changes nothing."""
+        """Look the key up, and make a request for `admit`. It changes nothing."""
         if not (tokens := len(key.tokens)):
             raise InvalidArgumentError("the prompt is empty")
         found = checked_match(self.planner, key, max_hit)
@@ -69,7 +72,7 @@ class Requests:
         return LeasedRequest(key, found, hints, hit, chunk)
 
     def shortage(self, request: LeasedRequest, answer: int) -> NotYet | None:
-        """Why `admit` would refuse it, apart from copies that it can wait for. Changes nothing."""
+        """Why `admit` would refuse the request, apart from copies, or None. It changes nothing."""
         if answer:
             self._admission.require_room_to_end(request.prompt_tokens + answer, request.chunk)
         extra = self._first_pages(request)[1]
@@ -113,7 +116,7 @@ class Requests:
         return restore, ledger.fence
 
     def new_fork(self, request: LeasedRequest) -> LeasedRequest:
-        """A request for `fork`. Changes nothing."""
+        """Make the second request that `fork` admits. It changes nothing."""
         self.require_usable(request)
         if request.batch is not None and request.batch.stale is None:
             raise InvalidArgumentError("the lease is in an open step: commit or cancel that first")
@@ -147,7 +150,7 @@ class Requests:
     def step_shortage(
         self, requests: Sequence[LeasedRequest], tokens: Tokens, counts: Sequence[int]
     ) -> NotYet | None:
-        """Why `prepare` would refuse. Changes nothing."""
+        """Why `prepare` would refuse the step, or None. It changes nothing."""
         return self._admission.for_step(self._growth(requests, tokens, counts))
 
     def _growth(
@@ -212,7 +215,7 @@ class Requests:
         request.released, request.preempted = True, preempted
         if (batch := request.batch) is not None and batch.deserted:
             batch.stale = batch.stale or "its leases were released"
-        # Not only its own: a step that was cut short is unknown to some of its requests.
+        # Look at every step, as one that was cut short is unknown to some of its requests.
         for step in [step for step in self.owner.withheld if step.deserted]:
             self.owner.stop_withholding(step)
         if request in self.live:
@@ -236,7 +239,7 @@ class Requests:
                 request.hold = Hold(replace(NOWHERE, error=error), (), NO_HINTS)
 
     def succeed(self, old: Requests, error: RestartError) -> None:
-        """Fail the requests of records that cannot be trusted, in the same pools as these.
+        """Take over the pools from `old`, whose records cannot be trusted, and fail its requests.
 
         A step that is open may yet write its new pages, so those are given to nobody else.
         """
@@ -290,8 +293,8 @@ class Requests:
                 slots.advance(0 if within else page)
 
     def _commit_one_each(self, batch: Batch) -> None:
-        """A plain decode step, which is most steps."""
-        stride = self.stride
+        """Commit one token for each request, as most steps do."""
+        publish_every = self.publish_every
         for request, token in zip(batch.requests, batch.tokens.tolist(), strict=True):
             request.length = end = request.length + 1
             request.batch = None
@@ -299,14 +302,14 @@ class Requests:
                 self._publish(request)
             else:
                 request.generated.append(token)
-                if not end % stride:
+                if not end % publish_every:
                     self._publish(request)
 
     def _commit_any(self, batch: Batch, accepted: Sequence[int]) -> None:
         # One conversion for a whole decode batch, and none for the long chunks of a prefill.
-        short = len(batch.tokens) <= _MAX_STRIDE * len(batch.requests)
+        short = len(batch.tokens) <= _MOST_UNPUBLISHED * len(batch.requests)
         tokens = batch.tokens.tolist() if short else batch.tokens
-        stride, offset = self.stride, 0
+        publish_every, offset = self.publish_every, 0
         for request, count, taken in zip(batch.requests, batch.counts, accepted, strict=True):
             start, prompt = request.length, request.prompt_tokens
             request.length = end = start + taken
@@ -315,12 +318,12 @@ class Requests:
                 self.owner.shrink(request, max(end, prompt), end)
             if end > prompt:
                 request.generated.extend(tokens[offset + max(0, prompt - start) : offset + taken])
-            if taken and (start < prompt or start // stride < end // stride):
+            if taken and (start < prompt or start // publish_every < end // publish_every):
                 self._publish(request)
             offset += count
 
     def _first_pages(self, request: LeasedRequest) -> tuple[list[int], list[int]]:
-        """Where the pages end with which it starts, and how many pages and slots are its own."""
+        """By component, where a new request's pages end, and how many it must allocate."""
         geometry, start = self.geometry, request.length
         tokens = max(start, request.prompt_tokens)
         ends = [geometry.pages_for(min(tokens, start + request.chunk))] * len(geometry.paged)
@@ -329,7 +332,7 @@ class Requests:
         return ends, [end - shared for end in ends] + [SLOTS] * len(geometry.states)
 
     def _publish(self, request: LeasedRequest, *, last: bool = False) -> None:
-        # First, so that the state which it came from can make room for the new one.
+        # Pages come first, so that the request's previous state can make room for the new one.
         self._publish_pages(request)
         for slots in request.states:
             # Of an answer's states, only the last is of use.
@@ -352,13 +355,13 @@ class Requests:
         self.planner.slide(request, request.length)
 
     def _snapshot(self, request: LeasedRequest, slots: StateSlots, *, replace_slot: bool) -> None:
-        """Give the tree the saved slot. Without another to take its place, it stays saved."""
+        """Give the tree the saved slot. It stays with the request if no other can replace it."""
         c, slot = slots.component, np.array([slots.saved], np.int32)
         if replace_slot and not self.owner.available(c):
             return
         if self.seal is not None:
             self.seal(c, request.key, slots.saved_page - 1, slot)
-        if replace_slot:  # First, or the tree might evict the state that it was just given.
+        if replace_slot:  # Evict first, or the tree might evict the state that it was just given.
             self.owner.evict(c, 1 - self.pages.free_pages(c))
         if self.planner.snapshot(request, slots.saved_page, c, slot):
             slots.own.remove(slots.saved)
@@ -370,6 +373,6 @@ def checked_match(planner: Planner[OwnOwner], key: Key, max_hit: int | None) -> 
     if max_hit is not None:
         max_hit = min(whole_number(max_hit, "max_hit"), max(len(key.tokens) - 1, 0))
     found = planner.match(key, max_hit)
-    # The others equal tokens that were checked.
+    # The matched tokens equal those in the tree, which were checked before.
     require_valid(key.tokens, found.seen * planner.geometry.page_size)
     return found
