@@ -10,6 +10,7 @@ from hiradix import Storage
 from hiradix._base.geometry import Geometry
 from hiradix._base.keys import Key, as_tokens
 from hiradix._base.plans.objects import Chain, span_pages
+from hiradix._storage.backend import StorageBackend
 from hiradix._storage.encoding import name_of
 
 A, B = prompt(1, 601), prompt(2, 601)
@@ -43,7 +44,7 @@ def hit_after_restart(url, tokens, namespace=None, **options):
 
 @contextlib.contextmanager
 def opened(url):
-    with contextlib.closing(Storage(url, model="m")._open()) as store:
+    with contextlib.closing(StorageBackend(url, model="m").make_store()) as store:
         yield store
 
 
