@@ -33,6 +33,7 @@ def small_bench(device):
     """The report of a run with a small host tier, as nearly all the time goes into filling that."""
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(suite, "_MIN_HOST_BYTES", 0)
+        patch.setattr("hiradix._cli.bench.restore._TOP_UPS", 0)
         return json.loads(run(*SMALL_BENCH, "--device", device, "--json"))
 
 

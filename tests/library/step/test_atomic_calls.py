@@ -125,21 +125,31 @@ def interrupt():
     raise KeyboardInterrupt
 
 
+@pytest.fixture(autouse=True, scope="module")
+def no_garbage_left():
+    yield
+    gc.collect()
+
+
 @pytest.fixture(autouse=True)
 def quiet(caplog):
     caplog.set_level(logging.CRITICAL, "hiradix")
-    gc.collect()
     gc.disable()  # Or the finalizers of earlier scenes would run under the trace.
     yield
     gc.enable()
 
 
-DEPTHS = [("off", False), pytest.param("raise", True, marks=pytest.mark.slow)]
+# Each line that is tried needs a new scene, so the quick run tries one line in a `stride`.
+DEPTHS = [
+    ("off", False, 7),
+    pytest.param("off", False, 1, marks=pytest.mark.slow),
+    pytest.param("raise", True, 1, marks=pytest.mark.slow),
+]
 
 
-@pytest.mark.parametrize(("verify", "every"), DEPTHS)
+@pytest.mark.parametrize(("verify", "every", "stride"), DEPTHS)
 @pytest.mark.parametrize("name", CALLS)
-def test_an_interrupt_at_any_line_leaves_right_bytes_and_nothing_held(name, verify, every):
+def test_an_interrupt_at_any_line_leaves_right_bytes_and_nothing_held(name, verify, every, stride):
     interrupted = restarts = 0
     while True:
         scene = Scene(verify)
@@ -149,7 +159,7 @@ def test_an_interrupt_at_any_line_leaves_right_bytes_and_nothing_held(name, veri
             at_line(interrupted + 1, interrupt, lambda scene=scene: scene.call(name), every)
             break
         except KeyboardInterrupt:
-            interrupted += 1
+            interrupted += stride
         scene.assert_sound()
         stats = scene.cache.stats()
         parts = [count for key, count in vars(stats).items() if key.startswith(("hit_", "miss_"))]
@@ -159,12 +169,12 @@ def test_an_interrupt_at_any_line_leaves_right_bytes_and_nothing_held(name, veri
     assert bool(restarts) == (name not in ("match", "write", "close"))
 
 
-@pytest.mark.parametrize(("verify", "every"), DEPTHS)
+@pytest.mark.parametrize(("verify", "every", "stride"), DEPTHS)
 @pytest.mark.parametrize("name", ["acquire", "commit", "evict_device"])
-def test_a_release_and_a_flush_from_a_finalizer_wait_for_the_call(name, verify, every):
+def test_a_release_and_a_flush_from_a_finalizer_wait_for_the_call(name, verify, every, stride):
     number = 0
     while True:
-        scene, number = Scene(verify), number + (1 if every else 3)
+        scene, number = Scene(verify), number + stride * (1 if every else 3)
 
         def finalizer(scene=scene):
             scene.release()
