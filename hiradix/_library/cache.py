@@ -256,6 +256,7 @@ class PrefixCache:
         """Make room for steps of up to `tokens`, from `requests` of up to `length` tokens each."""
         memory = StepMemory(
             self.layout,
+            self._context.geometry,
             self._context.runtime.pools.device,
             whole_number(tokens, "tokens", 1),
             whole_number(requests, "requests", 1),
@@ -401,7 +402,9 @@ class PrefixCache:
         sizes = {"tokens": len(tokens), "requests": len(members), "length": longest}
         if fixed is not None:
             fixed.require_room(self.layout, self.device, **sizes)
-        memory = fixed or StepMemory(self.layout, self.device, **sizes, single_use=True)
+        memory = fixed or StepMemory(
+            self.layout, context.geometry, self.device, **sizes, single_use=True
+        )
         batch = requests.prepare(members, tokens, counts)
         if isinstance(batch, NotYet) and context.alone and requests.any_restoring(members):
             # A lease's own restore holds the window that it has moved on from.

@@ -19,6 +19,7 @@ from hiradix._base.errors import (
     ReentryError,
     RestartError,
 )
+from hiradix._base.geometry import Geometry
 from hiradix._base.keys import Namespace
 from hiradix._base.layout import Layout
 from hiradix._base.plans.objects import tags_covered
@@ -43,7 +44,8 @@ class Context:
 
     def __init__(self, layout: Layout, runtime: Runtime[OwnOwner]) -> None:
         self.layout, self.stats, self.alone = layout, runtime.planner.stats, runtime.alone
-        self.geometry = runtime.planner.geometry
+        # With the canary on, the planner's geometry does not show context parallelism.
+        self.geometry = Geometry(layout)
         self.closed = False
         self.flushes = 0
         """How often the user has said that the weights may have changed."""

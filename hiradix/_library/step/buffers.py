@@ -80,6 +80,7 @@ class StepMemory:
     def __init__(
         self,
         layout: Layout,
+        geometry: Geometry,
         device: torch.device,
         tokens: int,
         requests: int,
@@ -89,11 +90,9 @@ class StepMemory:
     ) -> None:
         """Memory for `single_use` serves one step, which has exactly these sizes."""
         refuse_capture(device, "making a step's buffers")
-        self._layout, self._geometry, self._device = layout, Geometry(layout), device
+        self._layout, self._geometry, self._device = layout, geometry, device
         self._limits = {"tokens": tokens, "requests": requests, "length": length}
-        self._places = _Places(
-            len(self._geometry.paged), tokens, requests, layout.pages_for(length)
-        )
+        self._places = _Places(len(geometry.paged), tokens, requests, geometry.pages_for(length))
         self.single_use = single_use
         self._whole = single_use or self._places.size <= _WHOLE_BYTES
         self._mapping: mmap.mmap | None = None
@@ -103,8 +102,8 @@ class StepMemory:
             self._block = self._allocate(self._places.size)
             self.fields = self._places.tensors(self._block)
             self.state_slots: torch.Tensor | None = None
-            if self._geometry.states:
-                empty = state_slots(self._geometry, (), requests)
+            if geometry.states:
+                empty = state_slots(geometry, (), requests)
                 self.state_slots = upload(empty, device)
         self._targets: Fields[Any] = self.fields
         if not self._whole and device.type == "cpu":  # numpy assigns in a tenth of torch's time.
