@@ -27,6 +27,7 @@ import torch
 from prefill import prefill
 
 from hiradix import Layout, PrefixCache, Storage
+from hiradix._storage.backend import StorageBackend
 
 PAGE, REPEATS = 64, 5
 
@@ -233,7 +234,7 @@ def remote(kind, tokens):
     size = tokens // PAGE * (layout := llama()).page_bytes[0]
     with getattr(stores, kind)(memory=6 * size) as daemon:
         (prompt := Prompt(daemon.url, layout, tokens)).write()
-        store, runs = Storage(daemon.url, model="bench")._open(), {}
+        store, runs = StorageBackend(daemon.url, model="bench").make_store(), {}
         for object_bytes in (16 << 20, 4 << 20, 1 << 20):
             runs |= client_runs(store, size, object_bytes)
         runs["prefetch"] = lambda: prompt.read() * size / prompt.stored_bytes

@@ -243,7 +243,7 @@ class Runtime(Generic[AnyOwner]):
         self.canary = None if self.verify == "off" else Canary(self.pools, self.agreement.rank)
 
     def _attach_to_planner(self, executor: StorageExecutor) -> None:
-        span = executor.storage._span_pages(self.pools.layout)
+        span = executor.storage.span_pages(self.pools.layout)
         self.planner.attach_storage(executor.submit, span, self._least_tokens)
 
     def _compare(self, facts: dict[str, object]) -> None:

@@ -2,9 +2,10 @@
 
 import torch
 
-from hiradix import PrefixCache, StepBuffers
+from hiradix import PrefixCache
 from hiradix._base.keys import Key
 from hiradix._base.rules import Window
+from hiradix._library.step.buffers import StepMemory
 from hiradix._library.step.write import Writer
 from hiradix._planner.device_pages import OwnPages
 from hiradix._planner.frontends.own.batch import Batch
@@ -107,7 +108,7 @@ def no_wait_for_the_restore_of_another_lease(restore, planner, request, *args, *
 
 def _fill_all_but(padding, fill, buffers, batch, pages):
     used = buffers._batch is not None
-    stale = padding(buffers._fields)[..., len(batch.tokens) :]
+    stale = padding(buffers.fields)[..., len(batch.tokens) :]
     before = stale.clone()
     host = fill(buffers, batch, pages)
     if used:
@@ -115,12 +116,12 @@ def _fill_all_but(padding, fill, buffers, batch, pages):
     return host
 
 
-@plant(StepBuffers, "_fill", "padding")
+@plant(StepMemory, "fill", "padding")
 def padded_positions_not_reset(*args):
     return _fill_all_but(lambda fields: fields.positions, *args)
 
 
-@plant(StepBuffers, "_fill", "padding", "bytes")
+@plant(StepMemory, "fill", "padding", "bytes")
 def padded_slots_not_reset(*args):
     return _fill_all_but(lambda fields: fields.slots, *args)
 

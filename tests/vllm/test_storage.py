@@ -9,6 +9,7 @@ from scheduled import BLOCK, HYBRID, WINDOW, StoringEngine, recurrent, traffic
 from vllm.lora.request import LoRARequest
 
 from hiradix import InvalidArgumentError
+from hiradix._storage.url import StoreUrl
 from hiradix.integrations.vllm._options import parse_options
 
 A = list(range(10, 10 + 25 * BLOCK + 3))
@@ -117,4 +118,4 @@ def test_options(monkeypatch):
     monkeypatch.setenv("HIRADIX_STORAGE", "valkey://:secret@127.0.0.1")
     options = parse({"prefetch_threshold": 7})
     assert options.patience.prefetch_threshold == 7
-    assert options.where._password == "secret" and "secret" not in repr(options)
+    assert StoreUrl(options.where.url).password == "secret" and "secret" not in repr(options)

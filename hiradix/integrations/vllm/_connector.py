@@ -21,6 +21,7 @@ from hiradix._base.units import format_size
 from hiradix._planner.recording.file import TraceFile, for_replica
 from hiradix._planner.recording.recorder import Recorder
 from hiradix._storage.encoding import Shard
+from hiradix._storage.url import StoreUrl
 from hiradix._transfer.host.memory import require_memory
 from hiradix.integrations._identical import describe_room, gather_over
 from hiradix.integrations._weights import require_visible_weights
@@ -207,7 +208,7 @@ class HiradixConnector(base.KVConnectorBase_V1, base.SupportsHMA):  # type: igno
 
     def get_external_cache_hit_sources(self, request: Any, num_external_tokens: int) -> Any:
         fetched = num_external_tokens and self._scheduler.fetched(request, num_external_tokens)
-        remote = self._options.storage and self._options.storage.where._scheme
+        remote = self._options.storage and StoreUrl(self._options.storage.where.url).scheme
         store = CacheHitSource.EXTERNAL_UNSPECIFIED if remote else CacheHitSource.DISK
         sources = {CacheHitSource.HOST: num_external_tokens - fetched, store: fetched}
         return {source: tokens for source, tokens in sources.items() if tokens}

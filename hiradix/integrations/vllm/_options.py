@@ -15,6 +15,7 @@ from hiradix._planner.policy.eviction import Eviction, require_eviction
 from hiradix._planner.recording.file import as_path
 from hiradix._runtime.runtime import Verify, require_mode
 from hiradix._storage.config import Storage
+from hiradix._storage.url import StoreUrl
 from hiradix.integrations._storage_options import StorageOptions
 
 
@@ -64,7 +65,7 @@ def _storage(given: object) -> StorageOptions:
         )
     patience = Patience(**{name: options.pop(name) for name in waits if name in options})
     where = Storage(**{"url": os.environ.get("HIRADIX_STORAGE"), "model": "-", **options})
-    if "url" in options and where._password:
+    if "url" in options and StoreUrl(where.url).password:
         raise InvalidArgumentError(
             "the storage's URL in kv_connector_extra_config has a password, and vLLM logs its "
             'configuration. Change the password, leave "url" out, and set HIRADIX_STORAGE.'
