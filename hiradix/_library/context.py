@@ -1,4 +1,4 @@
-"""What a cache shares with its leases and steps, and the one door through which calls enter."""
+"""What a cache shares with its leases and steps, and the lock through which every call enters."""
 
 from __future__ import annotations
 
@@ -19,13 +19,17 @@ from hiradix._base.errors import (
     ReentryError,
     RestartError,
 )
+from hiradix._base.geometry import Geometry
+from hiradix._base.keys import Namespace
 from hiradix._base.layout import Layout
+from hiradix._base.plans.objects import tags_covered
 from hiradix._library.step.write import Writer
 from hiradix._planner.frontends.own.batch import LeasedRequest
 from hiradix._planner.frontends.own.requests import Requests
 from hiradix._planner.owners.own import OwnOwner
 from hiradix._planner.request import NotYet
 from hiradix._runtime.runtime import Runtime
+from hiradix._storage.executor import StorageExecutor
 from hiradix._transfer.device.gpu import on_device
 
 logger = logging.getLogger("hiradix")
@@ -36,11 +40,12 @@ _POLL_SECONDS = 0.01
 
 
 class Context:
-    """Calls run one at a time and whole, whatever threads, finalizers and signals do."""
+    """Runs a cache's calls one at a time and whole, whatever threads, finalizers and signals do."""
 
     def __init__(self, layout: Layout, runtime: Runtime[OwnOwner]) -> None:
         self.layout, self.stats, self.alone = layout, runtime.planner.stats, runtime.alone
-        self.geometry = runtime.planner.geometry
+        # With the canary on, the planner's geometry does not show context parallelism.
+        self.geometry = Geometry(layout)
         self.closed = False
         self.flushes = 0
         """How often the user has said that the weights may have changed."""
@@ -52,7 +57,10 @@ class Context:
         self.requests = _requests_of(runtime)
         self.later: deque[Callable[[], object]] = deque()
         """Calls to make as soon as none is running. Each may be repeated after an interrupt."""
-        self._lock: Any = threading.RLock()
+        lock: Any = threading.RLock()
+        self._lock = lock
+        self.in_call: Callable[[], bool] = lock._is_owned  # noqa: SLF001
+        """Whether the current thread is in the middle of a call of the cache."""
         if self.alone and runtime.storage and runtime.storage.workers.in_background:
             threading.Thread(
                 None, _keep_polling, "hiradix", (weakref.ref(self),), daemon=True
@@ -70,8 +78,12 @@ class Context:
     def state_writer(self) -> Writer:
         return self._open()[2]
 
+    @property
+    def storage(self) -> StorageExecutor | None:
+        return self.runtime.storage
+
     def call(self, function: Callable[..., T], *arguments: Any) -> T:
-        if self._lock._is_owned():
+        if self.in_call():
             raise ReentryError(
                 "a finalizer or a signal handler called the cache in the middle of another call, "
                 "where it can only release, cancel, evict, back up, flush, close or read counts"
@@ -80,20 +92,20 @@ class Context:
         with self._lock: return self._run(function, arguments)  # fmt: skip  # noqa: E701
 
     def call_soon(self, function: Callable[..., object], *arguments: Any) -> None:
-        """`call`, but in the middle of another call it runs right after that one."""
-        if self._lock._is_owned():
+        """Call `function` now, or right after the call that this thread is in the middle of."""
+        if self.in_call():
             self.later.append(partial(function, *arguments))
         else:
             self.call(function, *arguments)
 
     def read(self, function: Callable[[], T]) -> T:
-        """`call` for counts, which can be read in the middle of another call too."""
-        return function() if self._lock._is_owned() else self.call(function)
+        """Call a `function` that only reads counts, which is safe inside another call too."""
+        return function() if self.in_call() else self.call(function)
 
     def polled(self) -> Requests:
-        """A lone rank takes in what has ended before it decides anything.
+        """Return the requests, once a lone rank has taken in the copies that have ended.
 
-        A call that was put off does not, as it has no caller to hear the canary's verdict.
+        A call that was put off does not poll, as it has no caller to hear the canary's verdict.
         """
         runtime = self.runtime
         if self.alone and not self.later:
@@ -101,25 +113,52 @@ class Context:
         return self.requests
 
     def poll(self) -> None:
-        """For storage, which moves on with each poll. The canary's findings wait for a caller."""
+        """Poll so that storage moves on. The canary's findings are kept for a later caller."""
         if not self.closed:
             self.runtime.poll(report=False)
 
+    def poll_for_storage(self) -> None:
+        """Poll if storage has work in flight. This is for a thread outside any call."""
+        if (memory := self._memory) is not None and memory[0].storage_busy:
+            self.call(self.poll)
+
+    def drop_cached_kv(self) -> None:
+        """Empty the device and the host tier, and leave storage as it is."""
+        self.runtime.planner.flush()
+
+    def flush(self, model: str | None) -> None:
+        """Drop the KV of the old weights. Storage stays on only if `model` names the new ones."""
+        storage = self.storage
+        self.flushes += 1
+        if storage:  # Storage goes off first, so that an interrupt leaves it off.
+            storage.turn_off(None if model else "flush() was not told the model's weights")
+        self.drop_cached_kv()
+        if storage and model is not None:
+            storage.rename(model)
+
+    def flush_namespace(self, namespace: Namespace) -> None:
+        """Drop the KV that `namespace` covers from all three tiers."""
+        drop = partial(self.runtime.planner.flush, namespace)
+        if self.storage is None:
+            drop()
+        else:
+            self.storage.delete(tags_covered(namespace), drop)
+
     def release(self, request: LeasedRequest, preempted: bool = False) -> None:
         if not request.released and not self.closed:
-            if request.batch is not None:  # Its forward may be queued.
+            if request.batch is not None:  # The forward pass of its step may be queued.
                 self.runtime.executor.mark()
             self.requests.release(request, preempted)
-        elif request.preempted and not preempted:  # It was aborted while it waited.
+        elif request.preempted and not preempted:  # The request was aborted while it waited.
             self.requests.planner.forget(request.name)
 
     def fork(self, request: LeasedRequest, fork: LeasedRequest) -> None:
         pools, executor = self.runtime.pools, self.runtime.executor
         if isinstance(copies := self.requests.fork(request, fork), NotYet):
             raise CacheFullError(copies.reason)
-        if copies:  # Like a step, they follow the earlier steps and any backup of their targets.
+        if copies:  # Like a step, the copies follow earlier steps and any backup of their targets.
             executor.join_users()
-            executor.wait(0, self.requests.planner.ledger.fence)
+            executor.wait(*self.requests.copies_before(()))
             on_device(pools.device, partial(pools.copy_pages, copies))
             executor.mark()
 
@@ -148,7 +187,8 @@ class Context:
         return self._memory
 
     def _run(self, function: Callable[..., T], arguments: tuple[Any, ...]) -> T:
-        # Before too, because what follows a call can itself be interrupted.
+        # Catch up before the call too, as the catching up after the last one may have been cut
+        # short.
         if self.later or self.requests.scope.open:
             self._catch_up()
         try:
@@ -170,7 +210,8 @@ class Context:
             self.later.popleft()
 
     def _restart(self) -> None:
-        """An operation was cut short. Until the last line has run, the next call does it again."""
+        """Start the cache empty, after an operation was cut short. If this is interrupted before
+        its last line, the next call starts it again."""
         runtime, old = self.runtime, self.requests
         if not runtime.can_restart:
             error = RestartError("this stage's cache has closed, because a call was cut short")
@@ -189,14 +230,13 @@ class Context:
 
 
 def _keep_polling(reference: weakref.ref[Context]) -> None:
-    """A lone rank need not poll, and its fetches and writes must go on while it makes no call."""
-    while (context := reference()) is not None and (memory := context._memory) is not None:
-        if memory[0].storage_busy:
-            try:
-                context.call(context.poll)
-            except Exception:
-                logger.exception("hiradix: a poll for storage has failed")
-        del context, memory
+    """Keep a lone rank's fetches and writes going while its user makes no call."""
+    while (context := reference()) is not None and not context.closed:
+        try:
+            context.poll_for_storage()
+        except Exception:
+            logger.exception("hiradix: a poll for storage has failed")
+        del context  # A sleeping thread must not keep the cache alive.
         time.sleep(_POLL_SECONDS)
 
 

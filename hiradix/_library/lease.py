@@ -5,6 +5,7 @@ from __future__ import annotations
 import warnings
 from collections.abc import Callable
 from functools import partial
+from operator import attrgetter
 from typing import Self
 
 from hiradix._base.errors import HiradixError, InvalidArgumentError
@@ -15,7 +16,7 @@ from hiradix._transfer.device.gpu import refuse_capture
 
 
 class Lease:
-    """From `PrefixCache.acquire`. It keeps the request's pages on the device until released."""
+    """Keeps a request's pages on the device, from `PrefixCache.acquire` until its release."""
 
     __slots__ = ("_context", "_request")
 
@@ -24,7 +25,7 @@ class Lease:
 
     @property
     def hit(self) -> int:
-        """The prompt tokens that need no computing. Always fewer than the prompt has."""
+        """The prompt tokens that need no computing. They are fewer than the prompt has."""
         return self._request.found.hit * self._context.layout.page_size
 
     @property
@@ -49,12 +50,12 @@ class Lease:
 
     @property
     def next_snapshot(self) -> int | None:
-        """End a step at this `length`, and its recurrent state is cached. None without state."""
+        """The length at which a step should end to have its recurrent state cached, if any."""
         return self._request.next_snapshot(self._context.geometry) if self._request.states else None
 
     @property
     def error(self) -> HiradixError | None:
-        """A `CopyError`, `CorruptionError` or `RestartError` once its KV cannot be trusted."""
+        """A `CopyError`, `CorruptionError` or `RestartError` if the KV cannot be trusted."""
         return self._request.hold.tip.error
 
     def fork(self) -> Lease:
@@ -66,7 +67,7 @@ class Lease:
         return hand_over(self._context, self._fork)
 
     def preempt(self) -> None:
-        """`release`, for a request that will come again: what it resumes from is evicted last.
+        """Release a request that will come again. The KV that it resumes from is evicted last.
 
         Give this lease to the `acquire` of all its tokens as `resume`, or else `release` it.
         """
@@ -82,8 +83,9 @@ class Lease:
     def _fork(self, made: list[Lease]) -> Lease:
         context = self._context
         refuse_capture(context.runtime.pools.device, "forking a lease")
-        made.append(lease := Lease(context.polled().new_fork(self._request), context))
-        context.fork(self._request, lease._request)
+        fork = context.polled().new_fork(self._request)
+        made.append(lease := Lease(fork, context))
+        context.fork(self._request, fork)
         return lease
 
     def __del__(self) -> None:
@@ -91,7 +93,7 @@ class Lease:
         if request is None or request.released or not request.holders:
             return
         if self._context.alone:
-            # Not now: the collector runs on any thread, at any point.
+            # The release is put off, as the collector runs on any thread, at any point.
             self._context.later.append(partial(self._context.release, request))
             warnings.warn(f"{self!r} was dropped without release", ResourceWarning, stacklevel=2)
         else:  # Ranks collect at different times, and must not release at different times.
@@ -109,21 +111,28 @@ class Lease:
         return f"Lease(hit={self.hit}, host_hit={self.host_hit}, length={self.length}{state})"
 
 
+request_of: Callable[[Lease], LeasedRequest] = attrgetter("_request")
+"""Gives the request behind a lease to the rest of the package. It is not public."""
+_context_of: Callable[[Lease], Context] = attrgetter("_context")
+
+
 def hand_over(context: Context, make: Callable[[list[Lease]], Lease]) -> Lease:
-    """Call `make`, which lists its lease before that holds anything."""
+    """Return the lease that `make` makes, and release it if the call fails or is interrupted.
+    `make` must append the lease to its argument before the lease holds anything."""
     made: list[Lease] = []
     try:
         return context.call(make, made)
     except BaseException:
-        for lease in made:  # Its caller will never see it.
+        for lease in made:  # The caller will never get this lease.
             lease.release()
         raise
 
 
 def preempted_request(lease: Lease, context: Context, key: Key) -> LeasedRequest:
-    """That of a lease which a request with this key may resume."""
-    if not (isinstance(lease, Lease) and lease._context is context and lease._request.preempted):
+    """The request behind `lease`, after checking that a request with this key may resume it."""
+    ours = isinstance(lease, Lease) and _context_of(lease) is context
+    if not (ours and (request := request_of(lease)).preempted):
         raise InvalidArgumentError("resume must be a lease of this cache that was preempted")
-    if key.root != lease._request.key.root or len(key.tokens) < lease._request.prompt_tokens:
+    if key.root != request.key.root or len(key.tokens) < request.prompt_tokens:
         raise InvalidArgumentError("a request resumes in its namespace, with all of its prompt")
-    return lease._request
+    return request

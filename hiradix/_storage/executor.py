@@ -29,6 +29,7 @@ from hiradix._base.plans.storage import (
     Write,
     merge_storage_results,
 )
+from hiradix._storage.backend import StorageBackend
 from hiradix._storage.config import WHOLE, Storage
 from hiradix._storage.encoding import Shard, Slices, fingerprint
 from hiradix._storage.store import Bytes, Store, Unusable
@@ -44,16 +45,20 @@ _FAILURES_TO_PAUSE, _PAUSE_SECONDS = 3, 5.0
 _SHARE_OF_TIMEOUT_WHEN_BEHIND = 1 / 20
 
 
-class _Job(NamedTuple):
+class _Submitted(NamedTuple):
+    """A plan's tasks, and a future for each of them."""
+
     tasks: Tasks
     futures: Sequence[Future[StorageResult]]
 
 
 @dataclass
 class _Lane:
-    jobs: deque[_Job] = field(default_factory=deque)
+    """The queue of one kind of plan, which is lookups, reads or writes, and its health."""
+
+    jobs: deque[_Submitted] = field(default_factory=deque)
     running: dict[object, float] = field(default_factory=dict)
-    """When each of its running tasks started."""
+    """For each running task, the time at which it started."""
     failures: int = 0
     paused_until: float = 0.0
     caught_up: float = 0.0
@@ -61,7 +66,8 @@ class _Lane:
 
 
 class StorageExecutor:
-    """`arena` has the host tier's bytes, in planes of `plane_bytes`. `pack` is the planner's."""
+    """Carries out one rank's storage plans. `arena` has the host tier's bytes, in planes of
+    `plane_bytes`, and `pack` says whether the planner packs host pages."""
 
     def __init__(
         self,
@@ -73,9 +79,10 @@ class StorageExecutor:
         *,
         pack: bool,
     ) -> None:
-        self.storage, self.workers = storage, storage._workers()
+        self.storage = StorageBackend.of(storage)
+        self.workers = self.storage.make_workers()
         weakref.finalize(self, self.workers.close)
-        self.store = storage._open_on(self.workers)
+        self.store = self.storage.open(self.workers)
         self._arena, self._plane_bytes, self._pack = arena, plane_bytes, pack
         self._formats, self._sharers = PageFormat.of(layout), sharers_of(layout)
         self._fingerprint_of = partial(fingerprint, layout=layout, shard=shard, pack=pack)
@@ -99,18 +106,18 @@ class StorageExecutor:
         return self._fingerprint_of(name if shard in (None, WHOLE) else f"{name}\0{shard}")
 
     def rename(self, model: str) -> None:
-        """Later plans are for these weights."""
-        self._fingerprint = self.fingerprint_of(self.storage._full_name(model))
+        """Turn storage on, and name the objects of later plans after these weights."""
+        self._fingerprint = self.fingerprint_of(self.storage.full_name(model))
 
     def turn_off(self, reason: str | None) -> None:
-        """Every later plan fails at once."""
+        """Make every later plan fail at once, and log the `reason` if there is one."""
         was_on, self._fingerprint = self.is_on, None
         if was_on and reason:
             logger.warning("hiradix: storage is off from now on, because %s", reason)
 
     def call(self, function: Callable[[Store], T], seconds: float) -> T:
-        """Wait for a call to the store. For start-up and administration."""
-        return self.storage._result(
+        """Call the store and wait for it. Only start-up and administration may block like this."""
+        return self.storage.result(
             self.workers.start("other", partial(function, self.store)), seconds
         )
 
@@ -126,7 +133,7 @@ class StorageExecutor:
         deadline = self.workers.now() + seconds
         while lane.running or not all(write.done() for write in writes):
             if self.workers.now() > deadline:
-                raise StorageError(f"a write to the store {self.storage._place!r} hangs")
+                raise StorageError(f"a write to the store {self.storage.address.place!r} hangs")
             self.workers.pause()
         self.call(lambda store: store.clear(tags), seconds)
         self._fingerprint = fingerprint
@@ -146,12 +153,14 @@ class StorageExecutor:
         ours = self._fingerprint or b"", self._sharers, self._slices, self._report
         tasks = Tasks(plan, self.store, *ours)
         futures: list[Future[StorageResult]] = []
-        lane.jobs.append(_Job(tasks, futures))  # First, so that `drain` finds it in any case.
-        tasks.abandoned = not self.is_on or self._hangs(lane)  # Or its queue would only grow.
+        # This comes first, so that `drain` finds the plan even after an interrupt.
+        lane.jobs.append(_Submitted(tasks, futures))
+        # Behind a task that hangs, the queue would only grow.
+        tasks.abandoned = not self.is_on or self._hangs(lane)
         run = partial(self._run, lane, tasks, self.workers.now())
-        for stage in () if tasks.abandoned else (tasks.side_by_side(), tasks.afterwards()):
+        for group in () if tasks.abandoned else (tasks.side_by_side(), tasks.afterwards()):
             after = tuple(futures)
-            futures += [self.workers.start(plan.lane, partial(run, task, after)) for task in stage]
+            futures += [self.workers.start(plan.lane, partial(run, task, after)) for task in group]
 
     def finished(self, name: Lane) -> list[StorageResult]:
         """The results that have come in, in order. Each is returned once."""
@@ -195,16 +204,18 @@ class StorageExecutor:
         self.workers.close()
 
     def _examine(self) -> list[str]:
-        """The warnings about the store. A store that is down may come up, so that is only one."""
+        """The warnings about the store. Being down is only a warning, as a store may come up."""
         try:
             problems = self.call(lambda store: store.problems(), self.storage.timeout)
         except Unusable:
             raise
         except StorageError as error:
             return [f"{error}. Until it works, every prefetch is a miss."]
-        if self.storage._scheme and self.storage.size is not None:
+        if self.storage.address.scheme and self.storage.size is not None:
             problems.append("it keeps to its own memory limit, and not to the size that was given")
-        return [f"the store {self.storage._place!r} works, but {problem}" for problem in problems]
+        return [
+            f"the store {self.storage.address.place!r} works, but {problem}" for problem in problems
+        ]
 
     def _longest_wait(self, lane: _Lane) -> float:
         """How long a lookup may wait for a thread.
@@ -266,5 +277,5 @@ class StorageExecutor:
     def _report(self, error: Exception) -> None:
         if (now := self.workers.now()) >= self._quiet_until:
             self._quiet_until = now + _PAUSE_SECONDS
-            place, cause = self.storage._place, self.storage._describe(error)
+            place, cause = self.storage.address.place, self.storage.describe(error)
             logger.warning("hiradix: a miss in the store %r: %s", place, cause)

@@ -21,23 +21,31 @@ _PINNED_BYTES_PER_GPU_BYTE = 512  # The GPU maps each pinned page of 4 KiB with 
 
 @dataclass(frozen=True)
 class Tuning:
+    """The sizes by which the CUDA engine cuts up a copy."""
+
     stage_bytes: int = 136 << 20
     stages: int = 2
-    """The ring for restores. A stage's DMA must outlast the GEMM that a kernel waits behind.
-    Nothing waits for most backups, so their stages are half as large."""
+    """Restores pass through a ring of `stages` buffers on the GPU, each of `stage_bytes`. A stage's
+    DMA must outlast the GEMM that a kernel waits behind."""
     dma_bytes: int = 128 << 10
     """Runs shorter than this, in one plane, cost DMA too much host time."""
     wave_bytes: int = 32 << 20
-    """The first wave has about this much. The others double, until they fill a stage."""
+    """A copy moves in waves of planes. The first has about this many bytes, and the others double
+    until they fill a stage."""
 
 
 def gpu_bytes(tuning: Tuning, host_bytes: int) -> int:
     """The most GPU memory that a host tier of this size takes, for a server to leave free."""
-    rings = tuning.stages * (tuning.stage_bytes + tuning.stage_bytes // 2)
+    rings = tuning.stages * sum(_stage_bytes(tuning.stage_bytes).values())
     return rings + _SCRATCH_BYTES + host_bytes // _PINNED_BYTES_PER_GPU_BYTE
 
 
-class _Job:
+def _stage_bytes(restore: int) -> dict[Direction, int]:
+    """Nothing waits for most backups, so their stages are half as large as those of restores."""
+    return {"backup": restore // 2, "restore": restore}
+
+
+class _NativeJob:
     def __init__(
         self,
         native: Any,
@@ -47,7 +55,7 @@ class _Job:
         tensors: list[torch.Tensor],
     ) -> None:
         self.native, self._device, self._plan, self._sizes = native, device, plan, sizes
-        self._tensors = tensors  # Kept, as the copy streams read them.
+        self._tensors = tensors  # They must stay alive while the copy streams read them.
 
     def wait(self, plane: int) -> None:
         self.native.wait(plane, current_stream(self._device))
@@ -89,14 +97,14 @@ class CudaEngine:
         size = min(self._tuning.stage_bytes, host.shape.total_bytes)
         self._rings = {
             direction: torch.empty((stages, n // ALIGN * ALIGN), dtype=torch.uint8, device=device)
-            for direction, n in (("backup", size // 2), ("restore", size))
+            for direction, n in _stage_bytes(size).items()
         }
         # torch may have given the ring memory that queued work still uses.
         torch.cuda.current_stream(device).synchronize()
         self.streams: dict[str, list[torch.cuda.Stream]] = {}
         self._movers = {}
         self._latest: object = None
-        """The last copy's tensors. An interrupt may lose its job while it runs."""
+        """Keeps the last copy's tensors alive, as an interrupt may lose its job while it runs."""
         for direction, ring in self._rings.items():
             dma, kernels = (private_stream(device) for _ in range(2))
             self.streams[direction] = [dma, kernels]
@@ -134,10 +142,10 @@ class CudaEngine:
             sizes.shape[1],
             self._waves(plan),
             [stream.cuda_stream for stream in streams],
-            after.native if isinstance(after, _Job) else None,
+            after.native if isinstance(after, _NativeJob) else None,
             resolve,
         )
-        return _Job(native, self._device, plan, sizes, tensors)
+        return _NativeJob(native, self._device, plan, sizes, tensors)
 
     def finish_queueing(self) -> None:
         for mover in self._movers.values():
@@ -148,7 +156,8 @@ class CudaEngine:
             mover.drain()
 
     def _waves(self, plan: CopyPlan) -> list[int]:
-        """The planes in each: few at first, for the first layer, and then many for each launch."""
+        """How many planes each wave has: few at first, so that the first layer comes early, and
+        then many, so that there are few launches."""
         pages = [(len(t.handles), self._memory.pools.formats[t.component]) for t in plan.transfers]
         size = sum(n * page.slice_bytes * len(page.planes(plan.direction)) for n, page in pages)
         plane = size // PLANES or 1

@@ -14,7 +14,7 @@ from typing import Any, TypeVar
 from hiradix._base.keys import Namespace
 from hiradix._base.layout import Layout
 from hiradix._base.plans.storage import LANES
-from hiradix._storage.config import Storage
+from hiradix._storage.backend import StorageBackend
 from hiradix._storage.store import Bytes, Store
 from hiradix._storage.workers import Workers
 from hiradix.testing._prompts import pick
@@ -25,12 +25,12 @@ FAULTS = ("lose", "flip", "cut", "swap", "fail", "ghost")
 
 
 class FaultyStore(Store):
-    """All ranks share it, and it outlives their caches."""
+    """A store in memory, which all ranks share and which outlives their caches."""
 
     def __init__(self) -> None:
         super().__init__()
         self.objects: dict[str, bytes | None] = {}
-        """One that is None is said to exist, and cannot be read."""
+        """An object that is None is said to exist, and cannot be read."""
         self.failures = 0
         self.ambush: tuple[str, int] | None = None
         """A fault that strikes one of the objects of the next read."""
@@ -105,7 +105,7 @@ class FaultyStore(Store):
 
 
 class _Hanging(threading.Thread):
-    """Its task stops in its first call of the store, until it is woken."""
+    """A thread whose task stops in its first call of the store, until it is woken."""
 
     def __init__(self, task: Callable[[], None]) -> None:
         super().__init__(daemon=True)
@@ -127,7 +127,7 @@ class _Hanging(threading.Thread):
 
 
 class HeldWorkers(Workers):
-    """One rank's tasks run when a rule says so, or when the cache waits. So does its clock."""
+    """Runs one rank's tasks, and moves its clock, only when a rule says so or the cache waits."""
 
     in_background = False
 
@@ -180,20 +180,20 @@ class HeldWorkers(Workers):
 
 
 @dataclass(frozen=True, repr=False, kw_only=True)
-class HeldStorage(Storage):
-    """Its spans have so few pages that the machine's prompts have several."""
+class HeldStorage(StorageBackend):
+    """The machine's storage, whose spans are so short that its prompts have several."""
 
     store: FaultyStore
     workers: HeldWorkers
     span: int
 
-    def _open(self) -> Store:
+    def make_store(self) -> Store:
         return self.store
 
-    def _workers(self) -> Workers:
+    def make_workers(self) -> Workers:
         return self.workers
 
-    def _span_pages(self, layout: Layout) -> int:
+    def span_pages(self, layout: Layout) -> int:
         return self.span
 
 

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,6 +14,7 @@ from numpy.typing import NDArray
 
 from hiradix._base.errors import InvalidArgumentError
 from hiradix._library.context import Context
+from hiradix._library.step.buffers import StepMemory
 from hiradix._library.step.fields import Fields
 from hiradix._library.step.write import Writer
 from hiradix._planner.frontends.own.batch import Batch
@@ -59,17 +61,19 @@ class States(NamedTuple):
 
 @dataclass
 class _Progress:
+    """What the forward pass has done with a step so far. Its `unpadded` views share this."""
+
     waited: set[tuple[int | None, object]] = field(default_factory=set)
     streams: set[int] = field(default_factory=set)
     writes: bool = False
     written: set[int] = field(default_factory=set)
-    """The layers whose KV it has written, and in `written_states` those whose state it has."""
+    """The layers whose KV has been written. `written_states` has those whose state has been."""
     written_states: set[int] = field(default_factory=set)
     knows_targets: bool = False
 
 
 class Step:
-    """From `PrefixCache.prepare`. Its tokens are those of its leases, laid end to end.
+    """One forward pass, made by `PrefixCache.prepare`. Its leases' tokens lie end to end.
 
     In padding, tokens, positions, lengths, tables and sources are 0, and slots and targets are -1.
     """
@@ -78,31 +82,29 @@ class Step:
         self,
         context: Context,
         batch: Batch,
-        fields: Fields[torch.Tensor],
+        memory: StepMemory,
         host: Fields[NDArray[Any]],
-        state_slots: torch.Tensor | None,
         leases: Sequence[object],
         *,
-        fixed: bool,
+        layerwise: bool,
     ) -> None:
-        self._context, self._batch, self._fixed = context, batch, fixed
-        self._fields, self._host, self._state_slots = fields, host, state_slots
+        self._context, self._batch, self._fixed = context, batch, not memory.single_use
+        self._fields, self._host, self._state_slots = memory.fields, host, memory.state_slots
         self._leases = leases  # A lease that nobody refers to is released.
         self._executor = context.runtime.executor
-        ledger = context.requests.planner.ledger
-        self._fence, self._restore = ledger.fence, 0
-        if ledger.in_flight:
-            self._restore = max([request.hold.restore for request in batch.requests], default=0)
+        self._restore, self._fence = context.requests.copies_before(batch.requests)
         self._progress = _Progress()
+        if self._fixed and not layerwise:  # A captured graph cannot wait for the copies itself.
+            self._wait()
 
     @property
     def num_tokens(self) -> int:
-        """Without padding."""
+        """The step's tokens, without padding."""
         return len(self._batch.tokens)
 
     @property
     def num_requests(self) -> int:
-        """Without padding."""
+        """The step's requests, without padding."""
         return len(self._batch.requests)
 
     @property
@@ -124,7 +126,8 @@ class Step:
         return self._fields.slots[index]
 
     def pages(self, layer: int, component: str | None = None) -> Pages:
-        """Waits like `wait(layer)`. Name the component if the layer has buffers in several."""
+        """What attention reads in this layer. It waits like `wait(layer)`. Name the component if
+        the layer has buffers in several."""
         index = self._component(layer, component)
         self.wait(layer)
         targets, fields = self._context.writer.targets(layer), self._fields
@@ -137,7 +140,8 @@ class Step:
         )
 
     def states(self, layer: int, component: str | None = None) -> States:
-        """Waits like `wait(layer)`. Name the component if the layer has state in several."""
+        """What this recurrent layer reads and writes. It waits like `wait(layer)`. Name the
+        component if the layer has state in several."""
         self._fresh()
         writer = self._context.state_writer
         index = self._component(layer, component, writer)
@@ -183,7 +187,7 @@ class Step:
     def unpadded(self) -> Step:
         """The same step with every tensor narrowed to what is real. This one stays as it is."""
         fields, tokens, requests = self._fresh(), self.num_tokens, self.num_requests
-        view = copy.copy(self)
+        view: Step = copy.copy(self)
         view._fields = Fields(
             tokens=fields.tokens[:tokens],
             positions=fields.positions[:tokens],
@@ -271,7 +275,7 @@ class Step:
         context.requests.commit(self._batch, taken, tokens)
 
     def _require_written(self, keeps_tokens: bool) -> None:
-        """Otherwise its pages and slots still hold what whoever had them last has left."""
+        """Refuse a step that has skipped a layer, whose pages hold their last owner's bytes."""
         context, progress = self._context, self._progress
         if progress.writes:
             if missing := [n for n in context.writer.layers if n not in progress.written]:
@@ -343,3 +347,7 @@ class Step:
                 canary.check(c, spans, read, read_bytes=True)
         for request in batch.requests:
             request.checked = request.end
+
+
+contents_of: Callable[[Step], tuple[Batch, Fields[NDArray[Any]]]] = attrgetter("_batch", "_host")
+"""Gives the stress machine a step's batch, and its values on the host. It is not public."""

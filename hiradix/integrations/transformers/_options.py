@@ -46,8 +46,8 @@ _REFUSED_IF_SET = {
 
 
 @dataclass(frozen=True)
-class Call:
-    """`options` go to `model.generate` with `input_ids`. `prompt` is the same on the host."""
+class GenerateArguments:
+    """The checked arguments of a call. `prompt` has the tokens of `input_ids` on the host."""
 
     input_ids: torch.Tensor
     prompt: Tokens
@@ -55,7 +55,7 @@ class Call:
     options: dict[str, Any]
 
 
-def read_call(base: Any, inputs: Any, arguments: dict[str, Any]) -> Call:
+def read_call(base: Any, inputs: Any, arguments: dict[str, Any]) -> GenerateArguments:
     options = dict(arguments)
     given = options.get("generation_config")
     if not isinstance(given, GenerationConfig | None):
@@ -93,11 +93,12 @@ def read_call(base: Any, inputs: Any, arguments: dict[str, Any]) -> Call:
             options[name] = None
     if setting("use_cache") is False:
         options["use_cache"] = True
-    return Call(input_ids, prompt, chunk, options)
+    return GenerateArguments(input_ids, prompt, chunk, options)
 
 
 def _drop_text_markers(base: Any, options: dict[str, Any]) -> None:
-    """A multimodal processor marks text with zeros. Elsewhere, token types are embedded."""
+    """Drop token types that are all zeros, by which a multimodal processor marks text. Other models
+    embed their token types, so theirs stay."""
     for name in ("token_type_ids", "mm_token_type_ids"):
         types = options.get(name)
         if types is not None and base.config.model_type == "paligemma":
