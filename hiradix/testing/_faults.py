@@ -175,14 +175,18 @@ def damage(driver: Driver[Any, Any], forward: Forward[Any], where: int, *, remap
     if victim is None or driver.on_any_rank(driver.failure_unseen()):
         return
     table = forward.table(victim.component)
-    page = 0 if remap else int(table[row, victim.column])
-    if not remap:
-        _flip(driver, victim, page, where)
-    elif driver.beds_of(1 + where):
-        table[row, victim.column : victim.column + 1] *= 0
+    if remap:  # To the page with the same tokens in another namespace, or else to page 0.
+        other = forward.clients[0]
+        is_foreign = other.namespace != client.namespace and other.hit == client.hit
+        page = int(table[0, victim.column]) if is_foreign else 0
+        if driver.beds_of(1 + where):
+            table[row, victim.column : victim.column + 1] *= 0
+            table[row, victim.column : victim.column + 1] += page
+    else:
+        _flip(driver, victim, page := int(table[row, victim.column]), where)
     client.tainted = True
     reports = [*driver.commit(forward), *driver.findings(driver.cache.verdict)]
-    _require_reported(driver, client, reports, victim, page, where)
+    _require_reported(driver, client, reports, victim, page, where, remap=remap)
 
 
 def damage_load(driver: HostOnlyDriver, client: BlockClient, where: int) -> None:
@@ -223,15 +227,17 @@ def _require_reported(
     victim: _Victim,
     page: int,
     where: int,
+    *,
+    remap: bool = False,
 ) -> None:
-    """Page 0 stands for a wrong table entry, which concerns no buffer in particular."""
+    """A wrong table entry concerns no buffer in particular, and page 0 has no tag."""
     (component, buffer, column), size = victim, driver.size
     found = [
-        (v.kind, v.rank, v.component, v.slot, v.expected_position, page and (v.layer, v.buffer))
+        (v.kind, v.rank, v.component, v.slot, v.expected_position, remap or (v.layer, v.buffer))
         for v in reports
     ]
     place = (where % driver.setup.ranks, component.name, page * size, column * size)
-    expected = ("bytes" if page else "tag", *place, page and (buffer.layer, buffer.name))
+    expected = ("tag" if remap else "bytes", *place, remap or (buffer.layer, buffer.name))
     require_equal(found, [expected], "canary", "the report of the damage")
     tagged = column * size if page else None
     require_equal(reports[0].found_position, tagged, "canary", "the position in the page's tag")

@@ -16,12 +16,13 @@ from hiradix._base.layout import Layout, is_list_of
 from hiradix._base.units import whole_number
 from hiradix._transfer.device.pools import resolve_device
 from hiradix.testing._cuda_testbed import require_gpu
+from hiradix.testing._draws import draw_episode
 from hiradix.testing._machine import Machine
 from hiradix.testing._oracle import BrokenPromise
 from hiradix.testing._rules import RULES
-from hiradix.testing._setups import LAYOUTS, OWNERS, Owner, Setup
+from hiradix.testing._setups import OWNERS, Owner, Setup, fits_long_answers
 
-_EPISODE_STEPS = (100, 500)
+_EPISODE_STEPS = (100, 400)
 _MIXES = (0.1, 1, 1, 1, 2)
 
 
@@ -86,18 +87,19 @@ def stress(
     seed: int = 0,
     *,
     device: str = "cpu",
-    layouts: Sequence[Layout] = tuple(LAYOUTS.values()),
+    layouts: Sequence[Layout] | None = None,
     shrink_seconds: float = 20.0,
     progress: Callable[[int], None] | None = None,
     owners: Sequence[Owner] = OWNERS,
 ) -> Report:
     """Apply `steps` random rules, in episodes that each have a new cache on one of `layouts`.
 
-    The `owners` take turns. On the CPU a seed always gives the same run. `progress` is told each
-    episode's steps.
+    Those are by default `LAYOUTS` and drawn ones with odd sizes. The `owners` take turns.
+    On the CPU a seed always gives the same run. `progress` is told each episode's steps.
     """
     steps, seed = whole_number(steps, "steps", 1), whole_number(seed, "seed")
-    if not isinstance(layouts, Sequence) or not layouts or not is_list_of(layouts, Layout):
+    is_list = isinstance(layouts, Sequence) and layouts and is_list_of(layouts, Layout)
+    if layouts is not None and not is_list:
         raise InvalidArgumentError("layouts must be a list of at least one Layout")
     if not isinstance(owners, Sequence) or not owners or any(o not in OWNERS for o in owners):
         raise InvalidArgumentError(f"owners must be a list of at least one of {OWNERS}")
@@ -109,9 +111,10 @@ def stress(
     with quiet():
         while done < steps and failure is None:
             random = Random(f"{seed} {episodes}")
-            lap, place = divmod(episodes, len(layouts))  # A layout has the next owner each lap.
-            setup = Setup.draw(layouts[place], random, device, owners[(lap + place) % len(owners)])
-            calls = _draw_calls(setup, random, random.randint(*_EPISODE_STEPS))[: steps - done]
+            setup = draw_episode(episodes, layouts, random, device, owners[episodes % len(owners)])
+            # Each step on long sequences takes several times as long.
+            count = random.randint(*_EPISODE_STEPS) // (3 if fits_long_answers(setup) else 1)
+            calls = _draw_calls(setup, random, count)[: steps - done]
             failure = _run(setup, calls, totals)
             ran = len(failure.calls if failure else calls)
             done, episodes = done + ran, episodes + 1

@@ -23,7 +23,7 @@ from hiradix.testing._model import Style
 from hiradix.testing._oracle import require, require_equal
 from hiradix.testing._prompts import TOKENS, pick
 from hiradix.testing._rules import ANY, FLAG, PROMPT, RANK, RARELY, STEP, TOKEN, rule
-from hiradix.testing._setups import Setup
+from hiradix.testing._setups import LONG_ANSWER, Setup, fits_long_answers
 from hiradix.testing._storage_rules import StorageRules
 
 _DIRECTIONS: tuple[Direction, ...] = ("backup", "restore")
@@ -103,6 +103,14 @@ class Machine(StorageRules):
         client = self._acquire(0, base=base, cut=56, grow=2, token=options["token"], space=0)
         window = max(c.window or 0 for c in self.setup.layout.components) or 8
         self._serve(client, windows * window, draft + window // 16, **options)
+
+    @rule(3, fits_long_answers, draft=(24, 40), base=range(6), **STEP)
+    def long_answer(self, draft: int, base: int, token: int, **options: int) -> None:
+        """An answer that outgrows its request's page table, and then the next turn."""
+        tokens, namespace = self._history.make(base, 64, 2, token, 0)
+        self._release_all()
+        self._serve(self._admit(tokens, namespace, 0), LONG_ANSWER, draft, token=token, **options)
+        self._serve(self._next_turn(draft, 0, token, 15), 0, 0, token=token, **options)
 
     @rule(1.5, chunk=ANY, together=FLAG, **(PROMPT | STEP))
     def twins(self, chunk: int, together: int, **both: int) -> None:
@@ -322,18 +330,24 @@ class Machine(StorageRules):
         lambda s: s.faults and s.verify != "off",
         where=ANY,
         remap=FLAG,
-        twin=FLAG,
+        twin=range(3),
         **PROMPT,
     )
     def damage(self, where: int, remap: int, twin: int, **prompt: int) -> None:
-        """A flipped bit or a wrong table entry. The entry may be in the second row of a batch."""
-        driver, arrival = self._driver, self._history.make(**prompt)
-        if prompt["grow"] % 2:  # Or few requests would have a hit to damage.
-            self._serve(self._admit(*arrival, len(arrival[0])), 0, 0, token=0, style=Style.WRITE)
+        """A flipped bit, or a wrong table entry. With a `twin` in the first row of the batch, which
+        may be in another namespace, the entry then names that one's page."""
+        driver, (tokens, namespace) = self._driver, self._history.make(**prompt)
+        spaces = [namespace]
+        if twin and remap and _has_leases(self.setup):
+            spaces.insert(0, replace(namespace, salt="other") if twin == 2 else namespace)
+        if prompt["grow"] % 2 or twin == 2:  # Or few requests would have a hit to damage.
+            for space in dict.fromkeys(spaces):
+                self._serve(
+                    self._admit(tokens, space, len(tokens)), 0, 0, token=0, style=Style.WRITE
+                )
             if has_device_tier(self.setup) and where % 3 == 0:
                 self._evict_all()
-        count = 2 if twin and remap and _has_leases(self.setup) else 1
-        batch = [client for _ in range(count) if (client := self._admit(*arrival, 1))]
+        batch = [client for space in spaces if (client := self._admit(tokens, space, 1))]
         if isinstance(driver, HostOnlyDriver):
             for client in batch:
                 faults.damage_load(driver, cast(BlockClient, client), where)

@@ -9,6 +9,7 @@ from typing import Any
 
 from hiradix._base.errors import missing_extra
 from hiradix._base.layout import Layout
+from hiradix.testing._draws import draw_setup
 from hiradix.testing._loop import quiet
 from hiradix.testing._machine import Machine
 from hiradix.testing._rules import RULES
@@ -21,7 +22,7 @@ def state_machine(layout: Layout, device: str = "cpu") -> Any:
         from hypothesis import HealthCheck, settings, stateful, strategies
     except ImportError as error:
         raise missing_extra(error, "testing") from None
-    Setup._draw(layout, Random(0), device)  # Refuses a bad layout before the first example.
+    draw_setup(layout, Random(0), device)  # Refuses a bad layout before the first example.
 
     def values(pool: Sequence[int]) -> Any:
         if isinstance(pool, range):
@@ -37,7 +38,7 @@ def state_machine(layout: Layout, device: str = "cpu") -> Any:
         register: Any = stateful.rule(**drawn)
         return register(apply)
 
-    setups = strategies.integers(0, 1 << 16).map(lambda n: Setup._draw(layout, Random(n), device))
+    setups = strategies.integers(0, 1 << 16).map(lambda n: draw_setup(layout, Random(n), device))
 
     class Base(stateful.RuleBasedStateMachine):
         def __init__(self) -> None:

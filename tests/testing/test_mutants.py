@@ -20,7 +20,7 @@ SLOW = {
 
 
 def run(mutant, steps):
-    layouts = [LAYOUTS[mutant.layout]] if mutant.layout else list(LAYOUTS.values())
+    layouts = [LAYOUTS[mutant.layout]] if mutant.layout else None
     return stress(steps, shrink_seconds=0, owners=[mutant.owner], layouts=layouts)
 
 

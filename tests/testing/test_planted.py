@@ -10,7 +10,7 @@ from planted import PLANTS
 
 from hiradix._library import cache as _cache
 from hiradix.testing import LAYOUTS, BrokenPromise, _internals, state_machine, stress
-from hiradix.testing import _setups as setups
+from hiradix.testing import _draws as draws
 
 BUDGET = 10_000
 
@@ -20,7 +20,7 @@ def oracle_only(monkeypatch):
     """Neither the cache's invariant check nor its canary may take the credit."""
     monkeypatch.setattr(_cache, "check_own_pages", lambda planner: None)
     monkeypatch.setattr(_internals, "check_planner", lambda planner: [])
-    monkeypatch.setattr(setups, "_MODES", ("off",))
+    monkeypatch.setattr(draws, "_MODES", ("off",))
 
 
 def assert_caught(name, monkeypatch, **options):
@@ -33,13 +33,13 @@ def assert_caught(name, monkeypatch, **options):
 
 @pytest.mark.parametrize("name", [name for name in PLANTS if "canary" not in name])
 def test_the_oracle_alone_catches(name, monkeypatch, oracle_only):
-    layouts = [LAYOUTS["packed"]] if name.startswith("packed") else list(LAYOUTS.values())
+    layouts = [LAYOUTS["packed"]] if name.startswith("packed") else None
     assert_caught(name, monkeypatch, layouts=layouts, owners=["own"])
 
 
 @pytest.mark.parametrize("name", [name for name in PLANTS if "canary" in name])
 def test_a_faulty_canary_is_caught(name, monkeypatch):
-    monkeypatch.setattr(setups, "_MODES", ("log", "raise"))
+    monkeypatch.setattr(draws, "_MODES", ("log", "raise"))
     assert_caught(name, monkeypatch, owners=["own"])
 
 
@@ -60,12 +60,12 @@ def test_a_faulty_canary_is_caught(name, monkeypatch):
     ],
 )
 def test_the_oracle_alone_catches_under_a_server(owner, name, monkeypatch, oracle_only):
-    layouts = [LAYOUTS["packed"]] if name.startswith("packed") else list(LAYOUTS.values())
+    layouts = [LAYOUTS["packed"]] if name.startswith("packed") else None
     assert_caught(name, monkeypatch, layouts=layouts, owners=[owner])
 
 
 def test_the_oracle_alone_has_no_canary(oracle_only):
-    drawn = [setups.Setup._draw(LAYOUTS["hybrid"], Random(seed), "cpu") for seed in range(100)]
+    drawn = [draws.draw_setup(LAYOUTS["hybrid"], Random(seed), "cpu") for seed in range(100)]
     assert {setup.verify for setup in drawn} == {"off"}
 
 

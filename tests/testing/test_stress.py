@@ -4,7 +4,6 @@ import ast
 import json
 import subprocess
 import sys
-from dataclasses import replace
 from pathlib import Path
 from random import Random
 
@@ -17,6 +16,7 @@ from typer.testing import CliRunner
 from hiradix import InvalidArgumentError
 from hiradix._cli.stress import stress as stress_command
 from hiradix.testing import LAYOUTS, BrokenPromise, Machine, Setup, stress
+from hiradix.testing import _draws as draws
 from hiradix.testing import _oracle as oracle
 from hiradix.testing import _setups as setups
 from hiradix.testing._rules import RULES
@@ -81,7 +81,7 @@ def test_a_seed_repeats_its_run():
 def test_a_failure_exits_with_a_short_test_that_can_be_pasted(monkeypatch):
     with monkeypatch.context() as planted:
         PLANTS["missing_stream_wait"][0](planted)
-        planted.setattr(setups, "_MODES", ("off",))  # Or the canary may see it first.
+        planted.setattr(draws, "_MODES", ("off",))  # Or the canary may see it first.
         result = invoke("--json")
         report = json.loads(result.stdout)
         assert (result.exit_code, report["violations"]) == (1, 1)
@@ -160,11 +160,11 @@ def test_a_bad_setup_or_rule_argument_is_named():
         machine.release(leese=1)
 
 
-@pytest.mark.parametrize("change", [{"faults": True}, {"pack": True}, {"host_bytes": 0}])
-def test_a_setup_drawn_without_an_owner_is_the_librarys_and_can_be_varied(change):
-    for seed in range(100):
-        setup = replace(Setup.draw(LAYOUTS["hybrid"], Random(seed)), **change)
-        assert (setup.owner, setup.ranks) == ("own", 1)
+@pytest.mark.parametrize("seed", range(20))
+def test_the_first_episodes_have_storage_state_packing_and_identical_ranks(seed):
+    setups = [draws.draw_episode(n, None, Random(f"{seed} {n}"), "cpu", "own") for n in range(4)]
+    assert any(setup.span for setup in setups) and any(setup.geometry.states for setup in setups)
+    assert any(setup.pack for setup in setups) and any(setup.identical for setup in setups)
 
 
 def test_the_oracle_imports_nothing_from_the_cache():
@@ -185,7 +185,7 @@ def test_the_oracle_finds_a_hit_below_a_gap_in_the_window():
 
 @pytest.mark.parametrize("name", LAYOUTS)
 def test_every_bad_cache_is_refused_on_every_layout(name):
-    with Machine(Setup.draw(LAYOUTS[name], Random(0), owner="own")) as machine:
+    with Machine(draws.draw_setup(LAYOUTS[name], Random(0), owner="own")) as machine:
         for which in RULES["misuse"].arguments["which"]:
             machine.misuse(kind=3, which=which)
 

@@ -33,6 +33,9 @@ MUTANTS = {
         "second_span_misread": Mutant(
             f"{_CANARY}._findings", "first += len(rows)", "pass", layout="page-1"
         ),
+        "namespace_not_in_the_tag": Mutant(
+            "_transfer.device.checksum:page_hashes", "_digest(key.root)", "_digest(0)"
+        ),
         "position_off_by_one": Mutant(f"{_CANARY}._findings", "position - 1 if", "position if"),
         "bad_page_served_again": Mutant(
             "_planner.planner:Planner.condemn", "self.radix.cut(below, page + 1)", "below"

@@ -9,6 +9,11 @@ _REQUESTS = "_planner.frontends.own.requests:Requests"
 MUTANTS = {
     "engines": {
         "placeholders_published": Mutant(f"{_REQUESTS}.commit", "batch.tokens = tokens", "pass"),
+        "long_answer_loses_its_table": Mutant(
+            "_planner.owners.own:OwnOwner.grow",
+            "np.resize(request.pages,",
+            "np.resize(request.pages[1:],",
+        ),
         "fork_lacks_the_last_page": Mutant(
             "_planner.owners.own:OwnOwner.copies_for", "if request.length %", "if 0 %"
         ),
