@@ -10,13 +10,13 @@ from hiradix._base.keys import Namespace, Tokens
 class Entry(NamedTuple):
     prompt: Tokens
     answer: Tokens
-    """Cached as generated text. Empty if the record has none."""
+    """The answer is cached as generated text. It is empty if the record has none."""
     namespace: Namespace | None
     priority: int = 0
     keep: bool = True
     flush: bool = False
-    """The cache was flushed before this request."""
+    """Whether the cache was flushed before this request."""
     overlap: int = 0
-    """How many later requests were admitted while it ran."""
+    """How many later requests were admitted while this one ran."""
     waiting: bool = False
-    """It only begins to wait here, and comes again when it is admitted."""
+    """Whether the request only joins the queue here. It comes again when it is admitted."""

@@ -38,6 +38,6 @@ def _walk(folder: Path) -> Iterator[Path]:
 
 
 def _natural(path: Path) -> tuple[list[str | int], Path]:
-    """Puts part-2 before part-10."""
+    """Returns a key for sorting that puts part-2 before part-10."""
     pieces = re.split(r"([0-9]+)", str(path))
     return [int(piece) if index % 2 else piece for index, piece in enumerate(pieces)], path

@@ -18,16 +18,9 @@ from hiradix._base.errors import InvalidArgumentError
 STDIN = Path("-")
 MAX_LINE = 1 << 24
 MAX_BLANK_LINES = 100_000
-_BLANKS_PER_LINE = 10  # More blank lines that each filled one allows.
+_BLANKS_PER_LINE = 10  # Each line with a record allows so many more blank ones.
 MAX_EXPANSION = 1000
 _ANY_EXPANSION = 32 << 20  # Up to this much text is quick to read, however well it was packed.
-
-_OTHER_FORMATS = {
-    b"\x28\xb5\x2f\xfd": "zstd",
-    b"BZh": "bzip2",
-    b"PK\x03\x04": "zip",
-    b"PAR1": "Parquet",
-}
 
 
 class TraceError(InvalidArgumentError):
@@ -48,7 +41,7 @@ def place(path: Path, line: int | None = None) -> str:
 
 
 class _Counted(io.RawIOBase):
-    """Counts what is read, since a pipe has no `tell`."""
+    """Counts the bytes that are read from a file, since a pipe has no `tell`."""
 
     def __init__(self, source: Any) -> None:
         self._source, self.bytes = source, 0
@@ -62,58 +55,31 @@ class _Counted(io.RawIOBase):
         return size
 
 
-class _Xz(io.RawIOBase):
-    """`lzma.LZMAFile` stops without a word at padding, or at a damaged stream after the first."""
-
-    def __init__(self, source: io.BufferedReader[Any]) -> None:
-        self._source, self._stream = source, lzma.LZMADecompressor(lzma.FORMAT_XZ)
-
-    def readable(self) -> bool:
-        return True
-
-    def readinto(self, buffer: Any) -> int:
-        text = b""
-        while not text:
-            packed = b""
-            if self._stream.eof:
-                packed = self._stream.unused_data
-                while not (packed := packed.lstrip(b"\0")):
-                    if not (packed := self._source.read1()):
-                        return 0
-                self._stream = lzma.LZMADecompressor(lzma.FORMAT_XZ)
-            elif self._stream.needs_input and not (packed := self._source.read1()):
-                raise EOFError
-            text = self._stream.decompress(packed, len(buffer))
-        buffer[: len(text)] = text
-        return len(text)
-
-
-class Text:
-    """An open file. Its content tells how it is compressed, not its name."""
+class TextFile:
+    """An open trace file, which is unpacked and decoded as it is read."""
 
     def __init__(self, path: Path, file: Any) -> None:
         self.path = path
-        self.line = 0
-        """The line that is being read."""
+        self.line: int | None = None
+        """The line that is being read, or None if the file is not read by lines."""
         self._source = _Counted(file)
-        self._text = _as_text(path, io.BufferedReader(self._source))
+        self._text = _as_text(io.BufferedReader(self._source))
         self._characters = 0
 
-    def lines(self) -> Iterator[str]:
-        """Each line that is not blank. One that is `too_long` is cut off."""
-        blanks_left = MAX_BLANK_LINES
-        while True:
-            self.line += 1
-            if not (line := self._counted(self._text.readline(MAX_LINE + 1))):
-                return
+    def lines(self) -> Iterator[tuple[int, str]]:
+        """Yields each line that is not blank, with its number. One that is `too_long` is cut."""
+        blanks_left, self.line = MAX_BLANK_LINES, 1
+        while line := self._counted(self._text.readline(MAX_LINE + 1)):
             # Files that were joined with `cat` have byte-order marks in the middle.
             if too_long(line) or (line := line.removeprefix("\ufeff")).strip():
                 blanks_left += _BLANKS_PER_LINE
-                yield line
+                yield self.line, line
             elif (blanks_left := blanks_left - 1) < 0:
                 raise TraceError(self.path, self.line, f"over {MAX_BLANK_LINES:,} blank lines")
+            self.line += 1
 
     def read(self, characters: int) -> str:
+        self.line = None
         return self._counted(self._text.read(characters))
 
     def _counted(self, text: str) -> str:
@@ -129,17 +95,17 @@ def too_long(line: str) -> bool:
 
 
 @contextmanager
-def open_text(path: Path) -> Iterator[Text]:
-    """Turns whatever goes wrong with the file into a `TraceError`."""
+def open_text(path: Path) -> Iterator[TextFile]:
+    """Opens a file or standard input, and turns whatever goes wrong with it into a `TraceError`."""
     text = None
     try:
         with nullcontext(sys.stdin.buffer) if path == STDIN else path.open("rb") as file:
-            yield (text := Text(path, file))
+            yield (text := TextFile(path, file))
         return
     except EOFError:
         cause = "the compressed file is cut short"
     except (gzip.BadGzipFile, lzma.LZMAError, zlib.error) as error:
-        cause = f"the compressed file is damaged ({error})"
+        cause = f"the compressed file is damaged, or has other bytes after its end ({error})"
     except UnicodeDecodeError as error:
         cause = f"not valid {error.encoding} ({error.reason})"
     except OSError as error:
@@ -147,17 +113,14 @@ def open_text(path: Path) -> Iterator[Text]:
     raise TraceError(path, None if text is None else text.line, cause)
 
 
-def _as_text(path: Path, raw: io.BufferedReader[Any]) -> io.TextIOWrapper:
+def _as_text(raw: io.BufferedReader[Any]) -> io.TextIOWrapper:
+    """The first bytes choose the opener, since a pipe has no name to go by."""
     stream: Any = raw
     if raw.peek(6).startswith(b"\x1f\x8b"):
-        stream = gzip.GzipFile(fileobj=raw)
+        stream = gzip.open(raw)  # noqa: SIM115
     elif raw.peek(6).startswith(b"\xfd7zXZ\0"):
-        stream = io.BufferedReader(_Xz(raw))
-    head = stream.peek(6)
-    for magic, name in _OTHER_FORMATS.items():
-        if head.startswith(magic):
-            raise TraceError(
-                path, None, f"a {name} file; give JSON or JSON Lines: plain, .gz or .xz"
-            )
+        stream = lzma.open(raw)  # noqa: SIM115
+        # By default, lzma takes a damaged stream after the first for the end of the file.
+        stream._buffer.raw._trailing_error = ()  # noqa: SLF001
     # A stray byte is harmless in a key that is ignored. The tokenizer refuses it in a prompt.
-    return io.TextIOWrapper(stream, json.detect_encoding(head), errors="surrogateescape")
+    return io.TextIOWrapper(stream, json.detect_encoding(stream.peek(4)), errors="surrogateescape")

@@ -10,17 +10,17 @@ from collections.abc import Iterator
 from typing import Any
 
 from hiradix.replay._traces.json import unquoted
-from hiradix.replay._traces.records import Record, get, need, of_kind, optional, show
+from hiradix.replay._traces.records import Record, get, need, of_kind, optional, show, within
 
 _TEXT_PARTS = ("text", "input_text", "output_text")
-_MEDIA_TOKENS = 1 << 62  # Far above any vocabulary.
-_MARK = secrets.token_hex(16)  # Random, so that no text in a log passes for an image.
-_MEDIA = re.compile(f"{_MARK}([0-9a-f]{{15}})")
+_MEDIA_TOKENS = 1 << 62  # The tokens that stand for media start far above any vocabulary.
+_MARKER = secrets.token_hex(16)  # It is random, so that no text in a log passes for an image.
+_MEDIA = re.compile(f"{_MARKER}([0-9a-f]{{15}})")
 
 
 def as_message(value: Any, what: str) -> Record:
     given = of_kind(value, dict, what)
-    try:
+    with within(f"{what}: "):
         message = {key: field for key, field in given.items() if field is not None}
         message["role"] = of_kind(need(given, "role"), str, "role").lower()
         if message["role"] != "assistant" and "content" not in given:
@@ -31,13 +31,11 @@ def as_message(value: Any, what: str) -> Record:
         message.pop("tool_calls", None)
         if calls := optional(given, "tool_calls", list[Any]()):
             message["tool_calls"] = list(map(_tool_call, calls))
-    except ValueError as error:
-        raise ValueError(f"{what}: {error}") from None
     return message
 
 
 def as_text(content: Any) -> str:
-    """A part that is not text becomes a mark, which `split_media` finds again."""
+    """Joins a message's parts. One that is not text becomes a marker that `split_media` finds."""
     if content is None or isinstance(content, str):
         return content or ""
     if not isinstance(content, list):
@@ -46,11 +44,11 @@ def as_text(content: Any) -> str:
 
 
 def has_media(message: Record) -> bool:
-    return _MARK in message["content"]
+    return _MARKER in message["content"]
 
 
 def split_media(text: str) -> Iterator[str | int]:
-    """The pieces of text, and between them one token for each part that is not text."""
+    """Yields the pieces of text, and between them one token for each part that is not text."""
     for index, piece in enumerate(_MEDIA.split(text)):
         yield _MEDIA_TOKENS + int(piece, 16) if index % 2 else piece
 
@@ -66,11 +64,11 @@ def _part(part: Any) -> str:
     if kind in _TEXT_PARTS or (kind is None and "text" in part):
         return of_kind(need(part, "text"), str, "text")
     # Clients move `cache_control` from turn to turn, and it is no part of the prompt.
-    return _MARK + digest(part | {"cache_control": None})[:15]
+    return _MARKER + digest(part | {"cache_control": None})[:15]
 
 
 def _tool_call(value: Any) -> Record:
-    """The API has arguments as a string of JSON, and templates want them decoded."""
+    """Decodes a call's arguments, which the API has as a string and templates as an object."""
     call = of_kind(value, dict, "a tool call")
     if not (function := optional(call, "function", dict[str, Any]())):
         return call

@@ -6,7 +6,8 @@ import json
 import math
 import reprlib
 import sys
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from datetime import UTC, datetime
 from itertools import pairwise
 from typing import Any, TypeAlias, TypeVar
@@ -20,7 +21,7 @@ _KINDS = {dict: "an object", list: "a list", str: "text", bool: "true or false"}
 
 
 class _Repeating(Record):
-    """An object with keys that appear twice, which is a fault only if they are read."""
+    """An object in which keys appear twice. That is a fault only if such a key is read."""
 
     twice: set[str]
 
@@ -34,7 +35,7 @@ def from_pairs(pairs: list[tuple[str, Any]]) -> Record:
 
 
 def get(record: Record, *keys: str) -> Any:
-    """The first of these fields that is there and not null, or else None."""
+    """Returns the first of these fields that is there and not null, or else None."""
     for key in keys:
         if isinstance(record, _Repeating) and key in record.twice:
             raise ValueError(f"{key} appears twice")
@@ -50,6 +51,15 @@ def need(record: Record, *keys: str) -> Any:
     return value
 
 
+@contextmanager
+def within(prefix: str) -> Iterator[None]:
+    """Puts `prefix` before the cause of an error, to say where in the record the field is."""
+    try:
+        yield
+    except ValueError as error:
+        raise ValueError(f"{prefix}{error}") from None
+
+
 def of_kind(value: Any, kind: type[_T], what: str) -> _T:
     if not isinstance(value, kind):
         raise ValueError(f"{what} must be {_KINDS[kind]}, got {show(value)}")
@@ -57,7 +67,7 @@ def of_kind(value: Any, kind: type[_T], what: str) -> _T:
 
 
 def optional(record: Record, key: str, default: _T) -> _T:
-    """A field of the same kind as its default."""
+    """Returns a field, which must be of the same kind as its default."""
     return default if (value := get(record, key)) is None else of_kind(value, type(default), key)
 
 
@@ -77,7 +87,12 @@ def integers(value: Any, what: str) -> list[int]:
     return [integer(item, f"{what}[{index}]") for index, item in enumerate(items)]
 
 
-def bounded(record: Record, key: str, least: int, most: int = MAX_TOKENS) -> int:
+def bounded(
+    record: Record, key: str, least: int, most: int = MAX_TOKENS, *, default: int | None = None
+) -> int:
+    """Returns a field that is a whole number. Without a `default`, it must be there."""
+    if default is not None and get(record, key) is None:
+        return default
     if not least <= (value := integer(need(record, key), key)) <= most:
         raise ValueError(f"{key} must be from {least} to {most:,}, got {show(value)}")
     return value
@@ -90,7 +105,7 @@ def number(value: Any, what: str) -> float:
 
 
 def moment(value: Any, what: str) -> float:
-    """A number, in quotes or not, or an ISO 8601 time as seconds."""
+    """Reads a time: a number, in quotes or not, or an ISO 8601 time, which counts as seconds."""
     if not isinstance(value, str):
         return number(value, what)
     with suppress(ValueError):

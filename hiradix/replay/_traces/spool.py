@@ -16,23 +16,23 @@ from hiradix._base.keys import Namespace, Tokens
 from hiradix.replay._traces.entry import Entry
 
 
-class Request(NamedTuple):
-    """An entry as it is stored, with one id for each block of its prompt and answer."""
+class StoredRequest(NamedTuple):
+    """An `Entry` as the spool stores it, with one id for each block of its prompt and answer."""
 
     ids: Tokens
-    """If they are too few, the last goes on to the end."""
+    """If the ids cover too few tokens, the last one is repeated to the end."""
     prompt_length: int
     answer_length: int = 0
     block_size: int | None = 1
-    """None if it is known only when the whole trace has been read."""
+    """The tokens for each id, or None if that is known only at the end of the trace."""
     namespace: Namespace | None = None
     priority: int = 0
     keep: bool = True
     delay: float = 0
-    """Its time less that of its record."""
+    """How much later the request is than the time of its record."""
     overlap: int = 0
     waited: int = 0
-    """Its time less that of the first event after its arrival."""
+    """How many admissions and flushes took place while the request was queued."""
 
 
 class Spool:
@@ -51,7 +51,7 @@ class Spool:
     def wants(self, time: float) -> bool:
         return len(self._earliest) != self._limit or time < -self._earliest[0]
 
-    def add(self, time: float, request: Request) -> None:
+    def add(self, time: float, request: StoredRequest) -> None:
         if not self.wants(time):
             return
         if self._limit is not None:
@@ -67,13 +67,13 @@ class Spool:
         self._flushes.append(time)
 
     def entries(self, block_size: int, waiting: bool) -> Iterator[Entry]:
-        """All tokens of a block are its id, so different blocks differ from their first token."""
+        """Yields the requests in order. Every token of a block is the block's id."""
         for index, flush, waits in self._events(waiting):
             if self._file.closed:
                 raise ClosedError(f"the trace {self._name} is closed: open a new Trace")
             self._file.seek(self._offsets[index])
             ids, dtype, *rest = pickle.load(self._file)
-            request = Request(np.frombuffer(ids, dtype).astype(np.int64), *rest)
+            request = StoredRequest(np.frombuffer(ids, dtype).astype(np.int64), *rest)
             end = (split := request.prompt_length) + request.answer_length
             tokens = request.ids.repeat(min(request.block_size or block_size, end))
             if len(tokens) < end:
@@ -85,7 +85,7 @@ class Spool:
         self._file.close()
 
     def _events(self, waiting: bool) -> Iterator[tuple[int, int, bool]]:
-        """Each request's index, the flushes just before, and whether it only begins to wait."""
+        """Yields each request's index, the flushes just before it, and whether it only arrives."""
         served = np.argsort(self._times, kind="stable")[: self._limit]
         times, waits = np.take(self._times, served), np.take(self._waits, served)
         queued = np.flatnonzero(waits * waiting)

@@ -19,7 +19,7 @@ from hiradix.replay._traces.records import Record, show
 _STRAY_BYTE = re.compile("[\udc80-\udcff]")
 _ROLES = ("system", "user", "assistant", "tool")
 _NEAREST_ROLES = {"developer": "system", "function": "tool"}
-_CONTEXT = 256  # The characters of a prompt that may bear on how its answer is split.
+_CONTEXT = 256  # So many of a prompt's last characters may change how its answer is split.
 
 
 class TemplateRefusal(ValueError):
@@ -36,7 +36,7 @@ class Tokenizer:
     def chat(
         self, messages: list[Record], answer: Record | None, options: Record
     ) -> tuple[Tokens, Tokens]:
-        """`options` are those of `apply_chat_template`, such as `tools`."""
+        """Returns the prompt's and the answer's tokens. `options` go to `apply_chat_template`."""
         prompt = self._render(messages, {"add_generation_prompt": True} | options)
         generated = ""
         if answer is not None:
@@ -51,14 +51,14 @@ class Tokenizer:
         return self._encode(prompt), self._continue(prompt, generated)
 
     def variables(self, given: Record) -> Record:
-        """Those that only the template sees. A log must not choose the template, for one."""
+        """Keeps the template's variables, and drops what would let a log choose the template."""
         return {key: value for key, value in given.items() if key not in self._parameters}
 
     def mentions(self, word: str) -> bool:
         return word in str(self._loaded.chat_template)
 
     def _continue(self, prompt: str, answer: str) -> Tokens:
-        """On its own, an answer might get the leading space that some tokenizers add."""
+        """Tokenizes an answer after its prompt, since alone it might get a leading space."""
         if not answer:
             return np.empty(0, np.int64)
         before, both = self._encode(end := prompt[-_CONTEXT:]), self._encode(end + answer)
@@ -96,7 +96,7 @@ class Tokenizer:
             raise ValueError(f"the chat template fails on it: {_brief(error)}") from None
 
     def _with_known_role(self, message: Record) -> Record:
-        """A template may drop a message whose role it does not name."""
+        """Gives a message a role that the template names, since it might drop any other."""
         role = message["role"]
         if self.mentions(f"'{role}'") or self.mentions(f'"{role}"'):
             return message

@@ -24,6 +24,8 @@ from hiradix.replay._traces.spool import Spool
 from hiradix.replay._traces.tokenizer import Tokenizer
 from hiradix.replay._traces.warnings import Warnings
 
+_OTHER_FILES = "; a trace is JSON or JSON Lines, and plain, gzip or xz"
+
 
 class Trace:
     """The first `limit` requests of files, folders, or "-" for standard input.
@@ -67,7 +69,7 @@ class Trace:
         self.header: dict[str, Any] | None = reader.header
         self.warnings = reading.warnings.sentences()
         self.first_unordered = reading.first_unordered
-        """The first line whose timestamp is earlier than the one before it."""
+        """The number of the first line or record whose timestamp goes back."""
 
     def __len__(self) -> int:
         return len(self._spool)
@@ -76,7 +78,7 @@ class Trace:
         return (entry.prompt for entry in self.entries())
 
     def entries(self, *, waiting: bool = False) -> Iterator[Entry]:
-        """With `waiting`, a request that waited in a queue also comes where it arrived."""
+        """Yields the requests. With `waiting`, one that was queued also comes where it arrived."""
         return self._spool.entries(self.block_size, bool(waiting))
 
     def close(self) -> None:
@@ -95,7 +97,7 @@ def _label(paths: list[Path]) -> str:
 
 
 class _Reading:
-    """Takes records from the files to their reader, and its requests to the spool."""
+    """Passes the files' records to the reader of their format, and its requests to the spool."""
 
     def __init__(
         self,
@@ -132,12 +134,13 @@ class _Reading:
             kind = READERS[self._format] if self._format else recognise(_whole(first))
             return kind(self._block_size, self._tokenizer, self.warnings)
         except ValueError as error:
-            raise _error(file, first, str(error)) from None
+            hint = _OTHER_FILES if isinstance(first.record, BadLine) else ""
+            raise first.error(file, f"{error}{hint}") from None
 
     def _read_file(self, reader: Reader, file: Path, records: Iterator[Found]) -> None:
         reader.path, latest = file, -math.inf
         for found in reader.mend(records):
-            reader.line = found.line
+            reader.found = found
             try:
                 if (time := reader.time(record := _whole(found))) is not None:
                     if time < latest and reader.expects_order:
@@ -145,7 +148,7 @@ class _Reading:
                     self._time = latest = max(time, latest) if reader.keeps_order else time
                 self._add(reader, record)
             except ValueError as error:
-                raise _error(file, found, f"{error}{unlike(reader, found.record)}") from None
+                raise found.error(file, f"{error}{unlike(reader, found.record)}") from None
             # A later record may still be an earlier request, unless the times cannot go back.
             in_order = reader.keeps_order or self._time == -math.inf
             if in_order and not self._spool.wants(self._time) and reader.settled:
@@ -156,16 +159,16 @@ class _Reading:
             return  # This saves tokenizing what the limit leaves out.
         for request in reader.requests(record):
             if isinstance(request, Flush):
-                self._spool.add_flush(self._time + request.delay)
+                self._spool.add_flush(self._time)
                 continue
             self._spool.add(self._time + request.delay, request)
             if self._progress is not None:
                 self._progress()
 
     def _note_unordered(self, reader: Reader) -> None:
-        self.first_unordered = self.first_unordered or reader.line
+        self.first_unordered = self.first_unordered or reader.found.number
         order = "the file's order" if reader.keeps_order else "the order of their times"
-        cause = f"the timestamp of line {reader.line} goes back in time"
+        cause = f"the timestamp of {reader.found.place} goes back in time"
         self.warnings.add(f"{cause}; requests are replayed in {order}", reader.path, kind="order")
 
 
@@ -173,7 +176,3 @@ def _whole(found: Found) -> Record:
     if isinstance(found.record, BadLine):
         raise ValueError(found.record.cause)
     return found.record
-
-
-def _error(file: Path, found: Found, cause: str) -> TraceError:
-    return TraceError(file, found.line, f"record {found.item}: {cause}" if found.item else cause)

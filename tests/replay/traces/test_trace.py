@@ -1,3 +1,4 @@
+import bz2
 import gzip
 import json
 import lzma
@@ -50,7 +51,7 @@ SPELLINGS = {
     "gzip": gzip.compress(CLEAN.encode()),
     "xz": lzma.compress(CLEAN.encode()),
     "joined gzips": b"".join(gzip.compress(text_of([row]).encode("utf-8-sig")) for row in ROWS),
-    "joined, padded xzs": b"".join(lzma.compress(text_of([r]).encode()) + bytes(8) for r in ROWS),
+    "joined xzs": b"".join(lzma.compress(text_of([row]).encode()) for row in ROWS),
     "byte-order mark": CLEAN.encode("utf-8-sig"),
     "UTF-16 in xz": lzma.compress(CLEAN.encode("utf-16")),
     "UTF-16 without a mark": CLEAN.encode("utf-16-le"),
@@ -159,7 +160,12 @@ def test_what_is_no_trace_is_named(write, tmp_path):
     for path, cause in ((tmp_path / "absent", "No such file"), (tmp_path, "no files")):
         with pytest.raises(TraceError, match=cause):
             Trace(path)
-    for content, cause in ((b"", "no requests"), (b"\n\n", "no requests"), (b"BZh91", "bzip2")):
+    for content, cause in (
+        (b"", "no requests"),
+        (b"\n\n", "no requests"),
+        (bz2.compress(CLEAN.encode()), "starts with .BZh.* plain, gzip or xz"),
+        ((lzma.compress(CLEAN.encode()) + bytes(8)) * 2, "other bytes after its end"),
+    ):
         with pytest.raises(TraceError, match=cause):
             Trace(write(content))
 

@@ -12,6 +12,7 @@ from trace_files import prompts_of, write_lines
 
 from hiradix import InvalidArgumentError
 from hiradix.replay import Trace, TraceError
+from hiradix.replay._traces import document
 from hiradix.replay._traces import json as _json
 from hiradix.replay._traces.lines import MAX_LINE
 
@@ -114,39 +115,78 @@ DOCUMENTS = {
     "an array on one line": json.dumps(ROWS),
     "an indented array": "\n" + json.dumps(ROWS, indent=2).replace("\n", "\r\n"),
     "indented objects": "\n".join(json.dumps(row, indent=1) for row in ROWS),
-    "joined arrays": f"[]\n{json.dumps(ROWS[:1])}\ufeff{json.dumps(ROWS[1:])}\n",
 }
 
 
 @pytest.mark.parametrize("name", DOCUMENTS)
-def test_documents_are_read_wherever_the_buffer_ends(tmp_path, monkeypatch, name):
+def test_documents_are_read_wherever_a_piece_ends(tmp_path, monkeypatch, name):
     (path := tmp_path / "a").write_bytes(DOCUMENTS[name].encode())
-    monkeypatch.setattr(_json, "_PIECE", 1)
-    for head in range(len(DOCUMENTS[name])):
-        monkeypatch.setattr(_json, "_HEAD", head)
+    for size in range(1, len(DOCUMENTS[name])):
+        monkeypatch.setattr(document, "_PIECE", size)
         assert order_of(path) == [0, 1, 2]
 
 
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-32-be"])
+@pytest.mark.parametrize("piece", [3, 1 << 18])
+def test_a_document_has_the_values_of_json_lines(tmp_path, monkeypatch, encoding, piece):
+    row = (
+        '{"ids": [18446744073709551615, -1' + "0" * 4299 + ", 512.0, 1e400, [0.1]],"
+        ' "text": "é😀\\ud83d\\ude00\\\\", "brackets": "\\"' + "[" * 99 + "7" * 5000 + '",'
+        ' "deep": ' + "[" * 63 + "]" * 63 + "}"
+    )
+    monkeypatch.setattr(document, "_PIECE", piece)
+    for text in (row, f"[{row}]", row.replace("{", "{\n", 1)):
+        (path := tmp_path / "a").write_bytes(text.encode(encoding))
+        assert [repr(found.record) for found in _json.read_records(path)] == [repr(json.loads(row))]
+
+
+@pytest.mark.parametrize("piece", [7, 1 << 18])
 @pytest.mark.parametrize(
     ("rest", "cause"),
     [
-        ("", "line 2: after record 1: expected a comma or ], got the end"),
-        (",", "record 2: expected a JSON object, got the end"),
-        (",\n7]", "line 3: record 2: expected a JSON object, got '7]'"),
-        (',\n{"a":\n\n oops}]', r"line 5: record 2: not valid JSON \(Expecting value"),
-        (',\n{"a": "cut', "line 3: record 2: not valid JSON .Unterminated string"),
-        (',\n{\n"input_ids": [-1]}]', r"line 3: record 2: input_ids\[0\] must be from 0"),
-        (',{"a":' + "[" * 64 + "]" * 64 + "}]", "record 2: nested more than 64 deep"),
-        ("," + '{"a":' * 100_000, "record 2: nested more than 64 deep"),
-        (',{"a":' + "9" * 5000 + "}]", "too many digits"),
-        ("]\nThe end", "line 3: expected a JSON object, got 'The end'"),
+        ("", "not valid JSON .*premature EOF"),
+        (",", "not valid JSON .*premature EOF"),
+        (",\n7]", "expected a JSON object, got 7"),
+        (',\n{"a":\n\n oops}]', "not valid JSON .*invalid char"),
+        (',\n{"a": "cut', "not valid JSON .*premature EOF"),
+        (',\n{\n"input_ids": [-1]}]', r"input_ids\[0\] must be from 0"),
+        (',{"input_ids": [1], "input_ids": [2]}]', "input_ids appears twice"),
+        (',{"a":' + "[" * 64 + "]" * 64 + "}]", "nested more than 64 deep"),
+        ("," + '{"a":' * 100_000, "nested more than 64 deep"),
+        (',{"a":' + "9" * 4301 + "}]", "a number has too many digits"),
+        (',{"a":1e' + "9" * 30 + "}]", "a number has too many digits"),
+        (',{"a": NaN}]', "not valid JSON .*invalid char"),
+        (',{"a": "\\ude00"}]', "its text has half of a surrogate pair"),
+        (',{"a": "Zo\udceb"}]', "not valid JSON .*invalid bytes in UTF8"),
+        ("]\nThe end", "not valid JSON"),
+        (']\n[{"input_ids": [2]}]', "not valid JSON .*trailing garbage"),
     ],
-    ids=lambda value: value[:30],
+    ids=lambda value: ascii(value[:30]),
 )
-def test_a_bad_document_gets_its_line_and_cause(tmp_path, rest, cause):
-    (path := tmp_path / "a").write_text('[\n{"input_ids": [1]}' + rest)
-    with pytest.raises(TraceError, match=cause):
+def test_a_bad_document_gets_its_record_and_cause(tmp_path, monkeypatch, piece, rest, cause):
+    (path := tmp_path / "a").write_text('[\n{"input_ids": [1]}' + rest, errors="surrogateescape")
+    monkeypatch.setattr(document, "_PIECE", piece)
+    with pytest.raises(TraceError, match=f"a: record 2: {cause}") as caught:
         Trace(path)
+    assert caught.value.line is None
+    assert order_of(path, limit=1) == [1]
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [('[{"a": NaN}]', "invalid char .* near .*NaN"), ('{"input_ids": null}', "'input_ids' .null.")],
+)
+def test_an_error_shows_the_value_at_fault(tmp_path, text, cause):
+    with pytest.raises(TraceError, match=cause):
+        Trace(write_lines(tmp_path / "a", [text]))
+
+
+def test_a_warning_about_a_document_names_the_record(tmp_path):
+    (path := tmp_path / "a").write_text(json.dumps([*timed(2, 1), {"input_ids": []}]))
+    with Trace(path) as trace:
+        assert trace.first_unordered == 2
+        assert "record 2 goes back" in trace.warnings[0]
+        assert "a, record 3: a request with an empty prompt" in trace.warnings[1]
 
 
 @pytest.mark.parametrize("end", ["", '"}]'])

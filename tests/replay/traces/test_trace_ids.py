@@ -174,8 +174,9 @@ def test_the_last_line_of_a_run_may_be_cut_anywhere(write, between):
     ],
 )
 def test_a_bad_record_gets_its_line_and_cause(write, rows, cause):
+    unit = ": record" if "hash_id_scope" in rows[0] else ", line"
     for after in ([], [ended(5)]):
-        with pytest.raises(TraceError, match=f"trace, line {len(rows)}: .*{cause}"):
+        with pytest.raises(TraceError, match=f"trace{unit} {len(rows)}: .*{cause}"):
             Trace(write(*rows, *after))
 
 

@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+from array import array
+from contextlib import suppress
+
 import numpy as np
 
 from hiradix._base.keys import Tokens
@@ -10,18 +13,21 @@ _RENAMED = 1 << 62
 
 
 class Ids:
+    """Turns the ids of a trace's blocks into tokens, which are equal only for equal ids."""
+
     def __init__(self) -> None:
-        self._renamed: dict[bytes, int] = {}  # By bytes, as large ints can all have the same hash.
+        self._renamed: dict[bytes, int] = {}  # Large ints as keys could all have the same hash.
         self._next = _RENAMED
 
     def as_tokens(self, ids: list[int]) -> Tokens:
-        """Ids that are no valid tokens, such as 64-bit hashes, get unused ones."""
-        if ids and (min(ids) < 0 or max(ids) >= _RENAMED):
-            ids = [id_ if 0 <= id_ < _RENAMED else self._rename(id_) for id_ in ids]
-        return np.array(ids, np.int64)
+        """Returns a token for each id. An id out of range, such as a hash, gets an unused one."""
+        with suppress(OverflowError):
+            if (tokens := np.frombuffer(array("Q", ids), np.uint64)).max(initial=0) < _RENAMED:
+                return tokens.view(np.int64)
+        return np.array([i if 0 <= i < _RENAMED else self._rename(i) for i in ids], np.int64)
 
     def unused(self, count: int) -> int:
-        """The first of so many tokens that equal no others."""
+        """Reserves `count` tokens that equal no others, and returns the first."""
         self._next += count
         return self._next - count
 

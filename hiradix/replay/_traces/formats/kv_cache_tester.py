@@ -7,7 +7,6 @@ from typing import Any
 
 import numpy as np
 
-from hiradix.replay._traces.formats.ids import Ids
 from hiradix.replay._traces.formats.namespaces import namespace_of
 from hiradix.replay._traces.formats.reader import Reader
 from hiradix.replay._traces.records import (
@@ -20,21 +19,18 @@ from hiradix.replay._traces.records import (
     of_kind,
     optional,
     show,
+    within,
 )
-from hiradix.replay._traces.spool import Request
+from hiradix.replay._traces.spool import StoredRequest
 
 
-class KvCacheTester(Reader):
+class KvCacheTesterReader(Reader):
     name, keys = "kv-cache-tester", ("requests",)
-
-    def __init__(self, *arguments: Any) -> None:
-        super().__init__(*arguments)
-        self._ids = Ids()
 
     def time(self, record: Record) -> float:
         return 0  # Each conversation has a clock of its own, so all start together.
 
-    def requests(self, record: Record) -> Iterator[Request]:
+    def requests(self, record: Record) -> Iterator[StoredRequest]:
         entries = of_kind(need(record, "requests"), list, "requests")
         self._state_block_size(size := bounded(record, "block_size", 1))
         if (scope := optional(record, "hash_id_scope", "local")) not in ("local", "global"):
@@ -47,22 +43,22 @@ class KvCacheTester(Reader):
         for r in requests:
             yield r._replace(ids=self._ids.with_rest(r.ids))
 
-    def _flatten(self, entries: list[Any], size: int, start: float, what: str) -> Iterator[Request]:
+    def _flatten(
+        self, entries: list[Any], size: int, start: float, what: str
+    ) -> Iterator[StoredRequest]:
         origin = None
         for index, entry in enumerate(entries):
             of_kind(entry, dict, where := f"{what}[{index}]")
-            try:
+            with within(f"{where}: "):
                 time = number(need(entry, "t"), "t")
                 if origin is None:  # A subagent's clock is its parent's, or starts again from 0.
                     origin = start if time < start / 2 else 0
                 inner = optional(entry, "requests", list[Any]())
                 if not inner and get(entry, "type") != "subagent":
                     yield from self._request(entry, size, origin + time)
-            except ValueError as error:
-                raise ValueError(f"{where}: {error}") from None
             yield from self._flatten(inner, size, origin + time, f"{where}.requests")
 
-    def _request(self, entry: Record, size: int, time: float) -> Iterator[Request]:
+    def _request(self, entry: Record, size: int, time: float) -> Iterator[StoredRequest]:
         length = bounded(entry, "in", 0)
         ids = self._ids.as_tokens(integers(optional(entry, "hash_ids", list[Any]()), "hash_ids"))
         if len(ids) > -(-length // size):
@@ -70,6 +66,8 @@ class KvCacheTester(Reader):
         if len(ids) < length // size:
             self._warn("a request has fewer hash_ids than blocks, so the rest of it cannot hit")
         if length:
-            yield Request(ids, length, block_size=size, namespace=namespace_of(entry), delay=time)
+            yield StoredRequest(
+                ids, length, block_size=size, namespace=namespace_of(entry), delay=time
+            )
         else:
             self._skip_empty_prompt()

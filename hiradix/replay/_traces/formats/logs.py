@@ -1,4 +1,4 @@
-"""What the formats with real tokens have in common."""
+"""What the formats that have text or token ids share."""
 
 from __future__ import annotations
 
@@ -8,18 +8,20 @@ from typing import Any
 import numpy as np
 
 from hiradix._base.keys import Namespace, Tokens
-from hiradix.replay._traces.formats.namespaces import ADAPTERS, MEDIA, SALTS, namespace_of
+from hiradix.replay._traces.formats.namespaces import KEYS, namespace_of
 from hiradix.replay._traces.formats.reader import Reader
 from hiradix.replay._traces.json import unquoted
 from hiradix.replay._traces.messages import has_media
 from hiradix.replay._traces.records import MAX_TOKENS, Record, get, integers, moment, show
-from hiradix.replay._traces.spool import Request
+from hiradix.replay._traces.spool import StoredRequest
 
 _TIMES = ("timestamp", "created", "created_at")
 _WRAPPERS = ("request", "body", "extra_body")
 
 
 class Log(Reader):
+    """The base of the readers whose records are requests as a server or a gateway logs them."""
+
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
         self._state_block_size(1)
@@ -42,17 +44,19 @@ class Log(Reader):
 
     def _request(
         self, prompt: Tokens, answer: Tokens, namespace: Namespace | None
-    ) -> Iterator[Request]:
+    ) -> Iterator[StoredRequest]:
         if (length := len(prompt) + len(answer)) > MAX_TOKENS:
             raise ValueError(f"a request has at most {MAX_TOKENS:,} tokens, got {length:,}")
         if len(prompt):
-            yield Request(np.append(prompt, answer), len(prompt), len(answer), namespace=namespace)
+            yield StoredRequest(
+                np.append(prompt, answer), len(prompt), len(answer), namespace=namespace
+            )
         else:
             self._skip_empty_prompt()
 
     def _chat(
         self, messages: list[Record], answer: Record | None, options: Record, fields: Record
-    ) -> Iterator[Request]:
+    ) -> Iterator[StoredRequest]:
         if not messages:
             self._skip_empty_prompt()
             return
@@ -65,7 +69,7 @@ class Log(Reader):
 
 
 def unwrapped(record: Record) -> Record:
-    """The record's fields, and over them those of the request that it holds."""
+    """Returns the record's fields, overlaid with those of the request that it holds."""
     for key in _WRAPPERS:
         if isinstance(inner := unquoted(record.get(key)), dict):
             record = record | {key: get(inner, key) for key in inner}
@@ -73,7 +77,7 @@ def unwrapped(record: Record) -> Record:
 
 
 def response_of(fields: Record) -> Record:
-    """Empty if there is none, or if it is only the model's text, though that may be JSON too."""
+    """Returns the API's response, or {} if there is none or only the model's text, even as JSON."""
     given = get(fields, "response")
     if not isinstance(response := unquoted(given), dict):
         return {}
@@ -90,16 +94,16 @@ def token_ids(value: Any, what: str) -> Tokens:
 
 
 def is_batch(value: Any) -> bool:
-    """Several prompts or answers, as against the token ids of one."""
+    """Whether a value holds several prompts or answers, and not the token ids of one."""
     return isinstance(value, list) and bool(value) and isinstance(value[0], list | str)
 
 
 def namespaces(fields: Record, prompts: Any) -> Iterator[Namespace | None]:
-    """One for each prompt. In a batch, a field may be a list with a value for each."""
+    """Yields each prompt's namespace. In a batch, a field may list a value for each prompt."""
     if not is_batch(prompts):
         yield namespace_of(fields)
         return
-    given = {key: get(fields, key) for key in SALTS + ADAPTERS + MEDIA}
+    given = {key: get(fields, key) for key in KEYS}
     each = {k: v for k, v in given.items() if isinstance(v, list) and len(v) == len(prompts)}
     for index in range(len(prompts)):
         yield namespace_of(given | {k: v[index] for k, v in each.items()})

@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import Any
 
-from hiradix.replay._traces.formats.ids import Ids
 from hiradix.replay._traces.formats.namespaces import namespace_of
 from hiradix.replay._traces.formats.reader import Reader
 from hiradix.replay._traces.records import (
@@ -19,21 +18,20 @@ from hiradix.replay._traces.records import (
     number,
     show,
 )
-from hiradix.replay._traces.spool import Request
+from hiradix.replay._traces.spool import StoredRequest
 
 
-class Mooncake(Reader):
+class MooncakeReader(Reader):
     name, keys, keeps_order = "mooncake", ("hash_ids",), True
 
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
-        self._ids = Ids()
         self.block_sizes = range(self._given or 1, (self._given or MAX_TOKENS) + 1)
 
     def time(self, record: Record) -> float | None:
         return None if (time := get(record, "timestamp")) is None else number(time, "timestamp")
 
-    def requests(self, record: Record) -> Iterator[Request]:
+    def requests(self, record: Record) -> Iterator[StoredRequest]:
         length = bounded(record, "input_length", 1)
         ids = integers(need(record, "hash_ids"), "hash_ids")
         output = get(record, "output_length")
@@ -43,7 +41,7 @@ class Mooncake(Reader):
             raise ValueError(f"{len(ids):,} hash_ids cannot cover an input_length of {length:,}")
         self._narrow(length, len(ids))
         namespace = namespace_of(record)
-        yield Request(self._ids.as_tokens(ids), length, block_size=None, namespace=namespace)
+        yield StoredRequest(self._ids.as_tokens(ids), length, block_size=None, namespace=namespace)
 
     def finish(self) -> None:
         if not self.settled:
@@ -51,7 +49,7 @@ class Mooncake(Reader):
             raise ValueError(f"its lines fit {sizes}: choose with --block-size")
 
     def _narrow(self, length: int, ids: int) -> None:
-        """Keep the block sizes at which the ids cover the prompt, with no id to spare."""
+        """Keeps the block sizes at which the ids cover the prompt, with no id to spare."""
         least = -(-length // ids)
         fitting = range(least, (length - 1) // (ids - 1) + 1 if ids > 1 else MAX_TOKENS + 1)
         known = self.block_sizes

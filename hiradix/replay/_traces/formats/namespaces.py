@@ -8,15 +8,18 @@ from hiradix._base.keys import Namespace
 from hiradix.replay._traces.messages import digest
 from hiradix.replay._traces.records import Record, get
 
-SALTS = ("model", "cache_salt", "extra_key")
-ADAPTERS = ("lora_path", "lora_name", "lora_id", "lora_request")
-MEDIA = ("image_data", "audio_data", "video_data", "multi_modal_data")
+_SALTS = ("model", "cache_salt", "extra_key")
+_ADAPTERS = ("lora_path", "lora_name", "lora_id", "lora_request")
+_MEDIA = ("image_data", "audio_data", "video_data", "multi_modal_data")
+KEYS = _SALTS + _ADAPTERS + _MEDIA
 
 
 def namespace_of(fields: Record) -> Namespace | None:
-    """As JSON, no two sets of fields are spelled alike."""
-    salts, adapters, media = (_given(fields, keys) for keys in (SALTS, ADAPTERS, MEDIA))
-    if media:  # Nothing says which tokens stand for them.
+    """Returns a request's namespace. Its names are JSON, so different fields never share one."""
+    if fields.keys().isdisjoint(KEYS):  # Most records have none, and this is much quicker.
+        return None
+    salts, adapters, media = (_given(fields, keys) for keys in (_SALTS, _ADAPTERS, _MEDIA))
+    if media:  # The log does not say which tokens stand for the media.
         salts["media"] = digest(media)
     if not (salts or adapters):
         return None

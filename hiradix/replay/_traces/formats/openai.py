@@ -16,19 +16,19 @@ from hiradix.replay._traces.formats.logs import (
 from hiradix.replay._traces.json import unquoted
 from hiradix.replay._traces.messages import as_message
 from hiradix.replay._traces.records import Record, get, need, of_kind, optional, show
-from hiradix.replay._traces.spool import Request
+from hiradix.replay._traces.spool import StoredRequest
 
 _SWITCHES = ("add_generation_prompt", "continue_final_message")
 
 
-class OpenAI(Log):
+class OpenAIReader(Log):
     name, keys = "openai", ("messages", "prompt")
 
     @classmethod
     def matches(cls, record: Record) -> bool:
         return super().matches(record) or {"url", "body"} <= record.keys()
 
-    def requests(self, record: Record) -> Iterator[Request]:
+    def requests(self, record: Record) -> Iterator[StoredRequest]:
         fields = unwrapped(record)
         url = get(fields, "url")
         if get(fields, *self.keys) is None and isinstance(url, str) and "completions" not in url:
@@ -40,7 +40,7 @@ class OpenAI(Log):
             return
         messages = of_kind(unquoted(given), list, "messages")
         messages = [as_message(m, f"messages[{index}]") for index, m in enumerate(messages)]
-        if system := get(fields, "system"):  # As gateways log it.
+        if system := get(fields, "system"):  # Gateways log it beside the messages.
             messages.insert(0, as_message({"role": "system", "content": system}, "system"))
         options, answer = self._options(fields), None
         if answers:
@@ -50,7 +50,9 @@ class OpenAI(Log):
             answer = None if as_it_is else messages.pop()
         yield from self._chat(messages, answer, options, fields)
 
-    def _completions(self, given: Any, answers: list[Record], fields: Record) -> Iterator[Request]:
+    def _completions(
+        self, given: Any, answers: list[Record], fields: Record
+    ) -> Iterator[StoredRequest]:
         prompts = given if is_batch(given) else [given]
         each = len(answers) // len(prompts)  # With `n`, each prompt has several choices.
         for index, namespace in enumerate(namespaces(fields, given)):
@@ -80,7 +82,7 @@ class OpenAI(Log):
 
 
 def _answers(fields: Record) -> list[Record]:
-    """A message for each choice. A response that is an error has none."""
+    """Returns a message for each choice of the response, and none if it is an error."""
     if "content" in (response := response_of(fields)):
         return [response]
     if not response and isinstance(text := get(fields, "response", "completion", "output"), str):

@@ -6,37 +6,34 @@ from collections.abc import Iterator
 from typing import Any
 
 from hiradix._planner.recording.file import VERSION
-from hiradix.replay._traces.formats.ids import Ids
 from hiradix.replay._traces.formats.reader import Flush, Reader
 from hiradix.replay._traces.json import BadLine, Found, parse_line
 from hiradix.replay._traces.records import (
     Record,
     bounded,
-    get,
     integer,
     integers,
     need,
     optional,
     show,
 )
-from hiradix.replay._traces.spool import Request
+from hiradix.replay._traces.spool import StoredRequest
 
 _KEY = "hiradix_trace"
 _MAX_ORDER = 1 << 40  # Times are floats, and must stay exact over many runs.
 
 
-class Recorded(Reader):
-    """Lines are written as requests end. Their time is their `order`, after all earlier runs."""
+class RecordedReader(Reader):
+    """Reads a recording. A request's time is its `order`, counted on from all earlier runs."""
 
     name, keys, expects_order = "recorded", (_KEY,), False
 
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
-        self._ids = Ids()
         self._size = self._start = self._end = 0
 
     def mend(self, records: Iterator[Found]) -> Iterator[Found]:
-        """A run's last line may be cut short. The next run's header may be on the same line."""
+        """Leaves out a run's last line if it is cut short, but not a header that follows on it."""
         held = None
         for found in records:
             if held is not None:
@@ -66,7 +63,7 @@ class Recorded(Reader):
         self._end = max(self._end, time + 1)
         return time
 
-    def requests(self, record: Record) -> Iterator[Request | Flush]:
+    def requests(self, record: Record) -> Iterator[StoredRequest | Flush]:
         if _KEY in record or optional(record, "flush", False):
             yield Flush()
             return
@@ -77,15 +74,14 @@ class Recorded(Reader):
                 f"{prompt + answer:,} tokens have {blocks:,} whole blocks of {self._size}, "
                 f"but there are {len(ids):,} hash_ids"
             )
-        priority, overlap = (
-            0 if get(record, key) is None else bounded(record, key, 0, 2**63)
-            for key in ("priority", "overlap")
-        )
-        order = bounded(record, "order", 0, _MAX_ORDER)
-        waited = 0 if get(record, "waited") is None else bounded(record, "waited", 0, order)
+        priority = bounded(record, "priority", 0, 2**63, default=0)
+        overlap = bounded(record, "overlap", 0, 2**63, default=0)
+        waited = bounded(record, "waited", 0, bounded(record, "order", 0, _MAX_ORDER), default=0)
         tokens = self._ids.with_rest(self._ids.as_tokens(ids))
         keep = optional(record, "keep", True)
-        yield Request(tokens, prompt, answer, self._size, None, priority, keep, 0, overlap, waited)
+        yield StoredRequest(
+            tokens, prompt, answer, self._size, None, priority, keep, 0, overlap, waited
+        )
 
     def _start_run(self, header: Record) -> None:
         if integer(version := header[_KEY], _KEY) != VERSION:
@@ -101,4 +97,4 @@ class Recorded(Reader):
         self._start = self._end = self._end + 1
 
     def _skip(self, cut: Found) -> None:
-        self._warnings.add("the last line of a run is cut short and left out", self.path, cut.line)
+        self._warnings.add("the last line of a run is cut short and left out", self.path, cut)

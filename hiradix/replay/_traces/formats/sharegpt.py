@@ -9,13 +9,13 @@ from typing import Any
 from hiradix.replay._traces.formats.logs import Log, unwrapped
 from hiradix.replay._traces.json import unquoted
 from hiradix.replay._traces.messages import as_message
-from hiradix.replay._traces.records import Record, get, need, of_kind, optional, show
-from hiradix.replay._traces.spool import Request
+from hiradix.replay._traces.records import Record, get, need, of_kind, optional, show, within
+from hiradix.replay._traces.spool import StoredRequest
 from hiradix.replay._traces.tokenizer import TemplateRefusal
 
 MAX_PROMPTS = 1 << 30
-"""The characters in all prompts of a conversation, which grow with the square of its turns."""
-_MESSAGE = 100  # As many characters take about as long as an empty message.
+"""The most characters in all prompts of a conversation, which grow with the square of its turns."""
+_MESSAGE = 100  # An empty message takes about as long to tokenize as so many characters.
 
 _ROLES = {
     **dict.fromkeys(("human", "user"), "user"),
@@ -26,7 +26,7 @@ _ROLES = {
 }
 
 
-class ShareGPT(Log):
+class ShareGPTReader(Log):
     name, keys = "sharegpt", ("conversations",)
 
     def __init__(self, *arguments: Any) -> None:
@@ -38,7 +38,7 @@ class ShareGPT(Log):
             cause = "each conversation is replayed whole before the next, so memory matters less"
             self._warnings.add(f"{cause} than on a server", self.path)
 
-    def requests(self, record: Record) -> Iterator[Request]:
+    def requests(self, record: Record) -> Iterator[StoredRequest]:
         record = unwrapped(record)
         turns = of_kind(need(record, "conversations"), list, "conversations")
         messages = [_message(turn, f"conversations[{index}]") for index, turn in enumerate(turns)]
@@ -68,13 +68,11 @@ class ShareGPT(Log):
 
 def _message(turn: Any, what: str) -> Record:
     of_kind(turn, dict, what)
-    try:
+    with within(f"{what}: "):
         speaker = of_kind(need(turn, "from", "role"), str, "from")
         if (role := _ROLES.get(speaker.lower())) is None:
             raise ValueError(f"from must be human, gpt, system or tool, got {show(speaker)}")
         if not turn.keys() & {"value", "content"}:
             raise ValueError("value is missing")
         content = get(turn, "value", "content")
-    except ValueError as error:
-        raise ValueError(f"{what}: {error}") from None
     return as_message(turn | {"role": role, "content": content}, what)

@@ -14,15 +14,15 @@ from hiradix.replay._traces.formats.logs import (
     unwrapped,
 )
 from hiradix.replay._traces.records import Record, get, need, of_kind, optional
-from hiradix.replay._traces.spool import Request
+from hiradix.replay._traces.spool import StoredRequest
 
 _ANSWERS = ("output_ids", "output_token_ids", "completion_token_ids")
 
 
-class TokenIds(Log):
+class TokenIdsReader(Log):
     name, keys = "tokens", ("input_ids", "prompt_token_ids")
 
-    def requests(self, record: Record) -> Iterator[Request]:
+    def requests(self, record: Record) -> Iterator[StoredRequest]:
         given = need(fields := unwrapped(record), *self.keys)
         what = next(key for key in self.keys if fields.get(key) is given)
         prompts, answers = [given], [_answer(fields) or _answer(response_of(fields))]
@@ -41,7 +41,7 @@ class TokenIds(Log):
 def _answer(fields: Record) -> Any:
     if (answer := get(fields, *_ANSWERS)) is not None:
         return answer
-    for outputs in (get(fields, "outputs"), get(fields, "choices")):  # As vLLM returns them.
+    for outputs in (get(fields, "outputs"), get(fields, "choices")):  # vLLM returns these.
         if isinstance(outputs, list) and outputs and isinstance(outputs[0], dict):
             return optional(outputs[0], "token_ids", list[Any]())
     return []
