@@ -32,7 +32,7 @@ _TURN = 50
 
 
 def as_list(tokens: np.ndarray) -> list[int]:
-    """Varied ids of a real vocabulary's size, as the cost of a Python int depends on its value."""
+    """Maps tokens to ids of a real vocabulary, as a Python int's cost depends on its value."""
     ids: list[int] = as_ids(tokens, VOCABULARY).tolist()
     return ids
 
@@ -42,13 +42,13 @@ def opened(names: Sequence[str], case: Case) -> Iterator[dict[str, Cache]]:
     with ExitStack() as stack:
         caches = {name: stack.enter_context(open_cache(name, case)) for name in names}
         gc.collect()
-        gc.freeze()  # As the servers do after start-up.
+        gc.freeze()  # The servers do the same after start-up.
         stack.callback(gc.unfreeze)
         yield caches
 
 
 def serve(cache: Cache, prompts: Sequence[list[int]]) -> float:
-    """The milliseconds that the prompts take together."""
+    """Returns the milliseconds that the prompts take together."""
     start = time.process_time_ns() - cache.untimed_ns
     for prompt in prompts:
         cache.serve(prompt)
@@ -56,7 +56,7 @@ def serve(cache: Cache, prompts: Sequence[list[int]]) -> float:
 
 
 def samples(calls: Mapping[str, Callable[[], object]], turns: int) -> dict[str, list[float]]:
-    """The milliseconds of each call, made 16 times a turn."""
+    """Makes each call 16 times a turn, and returns the milliseconds of every one."""
     times: dict[str, list[float]] = {name: [] for name in calls}
     for _ in range(turns):
         for name, call in calls.items():
@@ -90,7 +90,7 @@ def long_match(names: Sequence[str], length: int = 131_072) -> dict[str, float]:
 
 
 def decode_step(names: Sequence[str], requests: int = 256) -> dict[str, float]:
-    """A mean, with staggered lengths, so that the steps which start a page count too."""
+    """Returns a step's mean time. Lengths are staggered, so steps that start a page count too."""
     prompts = [as_list(np.full(2048 + i, i)) for i in range(requests)]
     base = Case(running=requests, longest=4096)
     case = replace(base, full_tokens=2 * base.full_tokens, swa_tokens=2 * base.swa_tokens)
@@ -107,7 +107,7 @@ def scaling(trace: Trace, factor: int = 10, warm: int = 400, timed: int = 400) -
     head = list(islice(trace, warm + timed))
     caches, memory, totals = {}, {}, {1: 0.0, factor: 0.0}
     with ExitStack() as stack:
-        stack.enter_context(open_cache("hiradix", Case()))  # So that no import counts as memory.
+        stack.enter_context(open_cache("hiradix", Case()))  # Imports must not count as memory.
         for scale in totals:
             case = Case(full_tokens=scale * Case.full_tokens, swa_tokens=scale * Case.swa_tokens)
             tracemalloc.start()

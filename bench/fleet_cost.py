@@ -29,7 +29,7 @@ def prompts(count: int) -> Iterator[Tokens]:
 
 
 def cost(replicas: int, requests: int) -> tuple[float, float]:
-    """Seconds of CPU time, and the MiB that it adds to the peak of resident memory."""
+    """Returns a replay's CPU seconds, and the MiB that it adds to the peak of resident memory."""
     memory, start = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss, time.process_time()
     fleet = Fleet(SETTING, replicas=replicas, route="prefix", storage="8GiB")
     for prompt in prompts(requests):
@@ -48,7 +48,7 @@ def main() -> None:
     runs: dict[tuple[int, int], list[tuple[float, float]]] = {
         case: [] for case in ((4, count), (40, count), (400, count), (4, 10 * count))
     }
-    for _ in range(options.repeats):  # In turn, so that noise hits all.
+    for _ in range(options.repeats):  # The cases take turns, so that noise hits all.
         for case, costs in runs.items():
             with ProcessPoolExecutor(1) as fresh:
                 costs.append(fresh.submit(cost, *case).result())

@@ -7,6 +7,8 @@ import numpy as np
 
 from hiradix import Buffer, CacheFullError, Component, Namespace, NeverFitsError, PrefixCache
 from hiradix.replay import Setting, uniform_layout
+from hiradix.replay._setting import VllmSetting
+from hiradix.replay._vllm_pool import Vllm
 
 
 def pools(layout, full, swa):
@@ -16,6 +18,19 @@ def pools(layout, full, swa):
 def small(full=64, swa=32, *, layers=(1, 1), window=8, page=4, **more):
     layout = uniform_layout(*layers, window=window, page_size=page, layer_bytes=64)
     return Setting(layout, device_tokens=pools(layout, full, swa), **more)
+
+
+def behind_vllm(setting, retention_interval=0):
+    return VllmSetting(**vars(setting), vllm=Vllm(retention_interval=retention_interval))
+
+
+def driver_of(replayer):
+    """Returns the only replica, which this makes if it has had no request yet."""
+    return replayer._replicas[replayer._choose(None, None)]
+
+
+def planner_of(replayer):
+    return driver_of(replayer).planner
 
 
 def tokens(start, length):
@@ -90,7 +105,7 @@ KINDS = {
 
 
 def header(swa=(), **changes):
-    """That of a recorded trace."""
+    """Returns the header of a recorded trace."""
     full = {"name": "full", "window": None, "chunked": False, "state": False, "dtype": "bfloat16"}
     full |= {"page_bytes": 16 << 10, "device_pages": 512, "blocks": 1}
     window = {"name": "swa", "window": 64, "page_bytes": 64 << 10, "device_pages": 128, "blocks": 4}

@@ -15,7 +15,7 @@ from typing import Protocol
 from hiradix._base.keys import Tokens
 from hiradix._base.layout import Layout
 from hiradix.replay import _layouts as layouts
-from hiradix.replay._run import CHUNK
+from hiradix.replay._setting import CHUNK
 
 # Before torch and the peers load: one thread, and no usage reports.
 os.environ.update(OMP_NUM_THREADS="1", DO_NOT_TRACK="1", VLLM_LOGGING_LEVEL="ERROR")
@@ -26,12 +26,12 @@ Prompt = list[int] | Tokens
 
 NAMES = ("hiradix", "sglang", "vllm")
 NEXT_TOKEN = 11
-"""What the absent model generates."""
+"""The token that stands in for a model's output."""
 
 
 @dataclass(frozen=True)
 class Case:
-    """The defaults are the reference setting without its host. There is one FULL layer."""
+    """A cache with one FULL layer. The defaults are the reference setting without its host."""
 
     swa_layers: int = 5
     window: int = layouts.WINDOW
@@ -41,7 +41,7 @@ class Case:
     chunk: int = CHUNK
     host_ratio: float = 0
     write_policy: str | None = None
-    """SGLang's."""
+    """The write policy of SGLang's host tier."""
     running: int = 4
     longest: int = 1 << 18
     """SGLang's request table has `running` rows of `longest` tokens."""
@@ -62,12 +62,12 @@ class Case:
 
 class Cache(Protocol):
     untimed_ns: int
-    """CPU time so far in code that only stands in for a GPU kernel."""
+    """The CPU time so far in code that only stands in for a GPU kernel."""
     copied: dict[str, int]
-    """Bytes "to_host" and "to_device", at `layouts.LAYER_BYTES` for a token in a layer."""
+    """The bytes "to_host" and "to_device", at `layouts.LAYER_BYTES` for a token in a layer."""
 
     def serve(self, prompt: Prompt) -> int:
-        """Match, prefill in chunks and release. Returns the hit."""
+        """Matches a prompt, prefills it in chunks, releases it, and returns its hit."""
 
     def matcher(self, prompt: list[int]) -> Callable[[], int]:
         """Puts the prompt in the cache's own form, and returns a call that only matches it."""
@@ -77,12 +77,12 @@ class Cache(Protocol):
 
 
 def open_cache(name: str, case: Case) -> AbstractContextManager[Cache]:
-    """Only the cache that is asked for needs to be installed."""
+    """Opens a cache by its name. Only that cache needs to be installed."""
     opened: AbstractContextManager[Cache]
     opened = importlib.import_module(f"{__name__}.on_{name}").opened(case)
     return opened
 
 
 def version_of(name: str) -> str | None:
-    """A peer's. hiradix's is that of the checkout."""
+    """Returns a peer's version, or None for hiradix, whose version is that of the checkout."""
     return None if name == "hiradix" else version(name)

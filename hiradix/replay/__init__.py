@@ -1,8 +1,8 @@
 """Runs request traces through the real planner. It moves no bytes and needs no torch."""
 
-from hiradix.replay._fleet import Fleet
+from hiradix.replay._fleet import Fleet, Replayer
 from hiradix.replay._layouts import uniform_layout
-from hiradix.replay._run import Replayer, Setting
+from hiradix.replay._setting import Setting
 from hiradix.replay._traces.entry import Entry
 from hiradix.replay._traces.formats import FORMATS
 from hiradix.replay._traces.lines import TraceError

@@ -2,31 +2,37 @@
 
 from __future__ import annotations
 
+import time
 from collections import deque
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable
 from typing import Any
 
-from hiradix._base.errors import InvalidArgumentError
+from hiradix._base.errors import InvalidArgumentError, NeverFitsError
+from hiradix._base.geometry import Geometry
 from hiradix._base.keys import Key, Namespace, Tokens, TokensLike, as_tokens
+from hiradix._base.layout import Layout
 from hiradix._base.units import format_size, parse_size, whole_number
+from hiradix._planner.owners.owner import Owner
 from hiradix._planner.recording.recorder import prompt_identity
+from hiradix._planner.tree.node import Hints
 from hiradix._storage.store import BLOCK
+from hiradix.replay._driver import Driver, Host
 from hiradix.replay._overlaps import Overlaps
+from hiradix.replay._own_driver import OwnDriver
 from hiradix.replay._routing import ROUTES, make_router
-from hiradix.replay._run import MAX_PAGES, Replayer, Setting, checked_key, checked_request
+from hiradix.replay._setting import MAX_PAGES, Setting, Sizes, VllmSetting, require_bool, sizes_of
 from hiradix.replay._storage import SizeStore, StorageLink
+from hiradix.replay._vllm_driver import VllmDriver
+from hiradix.replay._vllm_pool import VllmPool
 
 MAX_REPLICAS = 4096
 MAX_BYTES = 1 << 52
-"""Of all hosts together, whose arenas' records are real, and of the storage."""
-PREFETCH_THRESHOLD = 256  # The default of both servers.
-
-_SUMS = ("requests", "prompt_tokens", "never_fit_requests", "waits_for_copies")
-_GROUPS_OF_SUMS = ("hits", "misses", "bytes_copied")
+"""The limit of the storage, and of all hosts together, whose arenas' records take real memory."""
+PREFETCH_THRESHOLD = 256  # It is the default of both servers.
 
 
 class Fleet:
-    """So many `replicas` of a setting, which share `storage` bytes.
+    """Empty caches that move no bytes: `replicas` of one setting, which share `storage` bytes.
 
     Storage takes no time: a fetch ends before its request runs, and a write before the next one.
     """
@@ -40,24 +46,28 @@ class Fleet:
         storage: int | str = 0,
         prefetch_threshold: int = PREFETCH_THRESHOLD,
     ) -> None:
+        if not isinstance(setting, Setting):
+            raise InvalidArgumentError(f"setting must be a Setting, got {type(setting).__name__}")
         replicas, budget = whole_number(replicas, "replicas", 1), parse_size(storage, "storage")
-        check_fleet(setting, replicas, budget)
-        self._setting, self._route, self._store = setting, route, SizeStore(budget)
+        self._setting, self._sizes = setting, sizes_of(setting)
+        _check_limits(setting.layout, self._sizes, replicas, budget)
         self._threshold = whole_number(prefetch_threshold, "prefetch_threshold")
-        self._router, self._requests = make_router(route, replicas, setting), [0] * replicas
-        self._overlaps = Overlaps()
-        self._replicas = {0: self._new_replica()}  # The others are made for their first request.
-        self._unflushed: dict[Replayer, None] = {}
+        self._route, self._router = route, make_router(route, replicas, setting)
+        self._store, self._overlaps = SizeStore(budget), Overlaps()
+        self._replicas: dict[int, Driver[Owner]] = {}  # Each is made for its first request.
+        self._unflushed: dict[Driver[Owner], None] = {}
         self._waiting: dict[Hashable, deque[int]] = {}
-        """By `prompt_identity`, the replicas at which requests wait."""
+        """For each `prompt_identity`, the replicas at which such requests wait."""
+        self._requests = [0] * replicas
+        self._never_fit = self._never_fit_tokens = self._nanoseconds = 0
 
     def expect(
         self, prompt: TokensLike, namespace: Namespace | None = None, *, answer: TokensLike = ()
     ) -> None:
-        """`Replayer.expect`. The request is routed now, and later served where it has waited."""
-        index = self._choose(key := checked_key(prompt, namespace), as_tokens(answer))
+        """Queues a request, so that its prefix is evicted last. It is served where it waits."""
+        index = self._choose(key := _checked_key(prompt, namespace), as_tokens(answer))
         self._waiting.setdefault(prompt_identity(key), deque()).append(index)
-        self._replicas[index]._planner.expect(key)
+        self._replicas[index].planner.expect(key)
 
     def serve(
         self,
@@ -69,83 +79,154 @@ class Fleet:
         keep: bool = True,
         overlap: int = 0,
     ) -> int:
-        """`Replayer.serve`, on the replica that the router chooses."""
-        request = checked_request(prompt, namespace, answer, priority, keep, overlap)
-        if self._waiting and (queue := self._waiting.get(name := prompt_identity(request[0]))):
+        """Prefills a prompt, generates its `answer`, and returns its hit in tokens.
+
+        The request keeps its pages while `overlap` later ones are served, unless they need them.
+        """
+        require_bool(keep, "keep")
+        key, answer = _checked_key(prompt, namespace), as_tokens(answer)
+        hints = Hints(whole_number(priority, "priority"), keep)
+        overlap = whole_number(overlap, "overlap")
+        if self._waiting and (queue := self._waiting.get(name := prompt_identity(key))):
             index = queue.popleft()
             if not queue:
                 del self._waiting[name]
         else:
-            index = self._choose(*request[:2])
+            index = self._choose(key, answer)
         self._requests[index] += 1
         self._unflushed[replica := self._replicas[index]] = None
-        return replica._serve(*request)
+        start = time.thread_time_ns()
+        try:
+            hit = replica.serve(key, answer, hints, overlap)
+        except NeverFitsError:
+            hit = 0
+            self._never_fit += 1
+            self._never_fit_tokens += len(key.tokens)
+        self._nanoseconds += time.thread_time_ns() - start
+        return hit
 
     def flush(self) -> None:
-        """Empty every device and host. Storage keeps what it has."""
+        """Empties every device and host. Storage keeps what it has."""
         for replica in self._unflushed:
             replica.flush()
         self._unflushed.clear()
 
     def finish(self) -> dict[str, Any]:
-        """`Replayer.finish` for all replicas together. The sizes are those of one."""
+        """Ends the running requests and the copies in flight, and reports on all that was served.
+
+        Counts are those of all replicas together, and sizes are those of one.
+        """
+        for replica in self._replicas.values():
+            replica.finish()
+        return (
+            self._counts()
+            | _describe(self._setting, self._sizes)
+            | {
+                "replicas": len(self._requests),
+                "route": self._route,
+                "requests_by_replica": list(self._requests),
+                "storage_bytes": self._store.budget,
+                "storage_used_bytes": self._store.used,
+            }
+        )
+
+    def _counts(self) -> dict[str, Any]:
         replicas = self._replicas.values()
-        report = _add_up([replica.finish() for replica in replicas])
-        stats = [replica._planner.stats for replica in replicas]
-        report["hits"]["storage"] = sum(ours.hit_storage for ours in stats)
-        report["bytes_copied"] |= {
-            "to_storage": sum(ours.storage_write_bytes for ours in stats),
-            "from_storage": sum(ours.storage_read_bytes for ours in stats),
-        }
-        nanoseconds = sum(replica._nanoseconds for replica in replicas)
-        return report | {
-            "hit_rate": sum(report["hits"].values()) / max(report["prompt_tokens"], 1),
-            "us_per_request": round(nanoseconds / 1000 / max(report["requests"], 1), 1),
-            "replicas": len(self._requests),
-            "route": self._route,
-            "requests_by_replica": list(self._requests),
-            "storage_bytes": self._store.budget,
-            "storage_used_bytes": self._store.used,
+
+        def total(name: str) -> int:
+            return sum(getattr(replica.planner.stats, name) for replica in replicas)
+
+        requests = total("requests") + self._never_fit
+        tokens = total("prompt_tokens") + self._never_fit_tokens
+        hits = {tier: total(f"hit_{tier}") for tier in ("device", "host", "storage")}
+        misses = {why: total(f"miss_{why}") for why in ("unseen", "evicted", "window", "state")}
+        return {
+            "requests": requests,
+            "prompt_tokens": tokens,
+            "hit_rate": sum(hits.values()) / max(tokens, 1),
+            "hits": hits,
+            "misses": misses | {"never_fit": self._never_fit_tokens},
+            "bytes_copied": {
+                "to_host": total("backup_bytes"),
+                "to_device": total("restore_bytes"),
+                "to_storage": total("storage_write_bytes"),
+                "from_storage": total("storage_read_bytes"),
+            },
+            "never_fit_requests": self._never_fit,
+            "waits_for_copies": sum(replica.waits for replica in replicas),
+            "us_per_request": round(self._nanoseconds / 1000 / max(requests, 1), 1),
         }
 
     def _choose(self, key: Key, answer: Tokens) -> int:
         if (index := self._router(key, answer)) not in self._replicas:
-            self._replicas[index] = self._new_replica()
+            replica = self._replicas[index] = _make_driver(self._setting, self._sizes)
+            replica.overlaps = self._overlaps
+            if self._store.budget:
+                replica.storage = StorageLink(replica.planner, self._store, self._threshold)
         return index
 
-    def _new_replica(self) -> Replayer:
-        replica = Replayer(self._setting)
-        replica._driver.overlaps = self._overlaps
-        if self._store.budget:
-            replica._driver.storage = StorageLink(replica._planner, self._store, self._threshold)
-        return replica
+
+class Replayer(Fleet):
+    """One empty cache: a fleet of one without storage, whose result leaves both out."""
+
+    def __init__(self, setting: Setting) -> None:
+        super().__init__(setting)
+
+    def finish(self) -> dict[str, Any]:
+        report = super().finish()
+        del report["replicas"], report["route"], report["requests_by_replica"]
+        del report["storage_bytes"], report["storage_used_bytes"], report["hits"]["storage"]
+        del report["bytes_copied"]["to_storage"], report["bytes_copied"]["from_storage"]
+        return report
 
 
-def check_fleet(setting: Setting, replicas: int, storage: int) -> None:
-    if not isinstance(setting, Setting):
-        raise InvalidArgumentError(f"setting must be a Setting, got {type(setting).__name__}")
+def _check_limits(layout: Layout, sizes: Sizes, replicas: int, storage: int) -> None:
     if replicas > MAX_REPLICAS:
         raise InvalidArgumentError(f"replicas must be at most {MAX_REPLICAS:,}, got {replicas:,}")
-    if replicas * max(setting._pages) > MAX_PAGES or replicas * setting._host_bytes > MAX_BYTES:
+    if replicas * max(sizes.pages) > MAX_PAGES or replicas * sizes.host_bytes > MAX_BYTES:
         raise InvalidArgumentError(
             f"replicas is too large for caches of this size: all together have at most "
             f"{MAX_PAGES:,} pages in a device pool and {format_size(MAX_BYTES)} of host memory"
         )
     if storage > MAX_BYTES:
         raise InvalidArgumentError(f"storage is too large: the most is {format_size(MAX_BYTES)}")
-    if 0 < storage < (page := max(BLOCK, sum(setting.layout.page_bytes))):
+    if 0 < storage < (page := max(BLOCK, sum(layout.page_bytes))):
         raise InvalidArgumentError(
             f"storage is {format_size(storage)}, but one page takes {format_size(page)}. Give a "
             'size such as "2TiB", or 0 for none.'
         )
-    if storage and not setting._host_bytes:
+    if storage and not sizes.host_bytes:
         raise InvalidArgumentError("storage fills the host tier, so it needs host memory")
 
 
-def _add_up(reports: Sequence[dict[str, Any]]) -> dict[str, Any]:
-    total = dict(reports[0])
-    for name in _SUMS:
-        total[name] = sum(report[name] for report in reports)
-    for group in _GROUPS_OF_SUMS:
-        total[group] = {name: sum(r[group][name] for r in reports) for name in total[group]}
-    return total
+def _checked_key(prompt: TokensLike, namespace: Namespace | None) -> Key:
+    if not len(tokens := as_tokens(prompt)):
+        raise InvalidArgumentError("the prompt is empty")
+    return Key(tokens, namespace)
+
+
+def _make_driver(setting: Setting, sizes: Sizes) -> Driver[Owner]:
+    layout, host = setting.layout, Host(sizes.host_bytes, setting.pack, setting.eviction)
+    if isinstance(setting, VllmSetting):
+        device = VllmPool(layout, sizes.pages, sizes.chunk, setting.vllm)
+        return VllmDriver(layout, device, host, sizes.chunk)
+    return OwnDriver(layout, sizes.pages, host, sizes.chunk)
+
+
+def _describe(setting: Setting, sizes: Sizes) -> dict[str, Any]:
+    """Returns the keys of a result that give the setting of one replica."""
+    layout = setting.layout
+    return {
+        "page_size": layout.page_size,
+        "chunk": sizes.chunk,
+        "device_tokens": {
+            component.name: pages * layout.page_size
+            for component, pages in zip(layout.components, sizes.pages, strict=True)
+            if component.buffers and not component.state
+        },
+        "device_states": sizes.pages[-1] if Geometry(layout).states else 0,
+        "device_bytes": setting.device_bytes,
+        "host_bytes": sizes.host_bytes,
+        "packed": setting.pack,
+        "eviction": setting.eviction,
+    }

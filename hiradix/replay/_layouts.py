@@ -11,7 +11,7 @@ from hiradix._base.units import whole_number
 
 WINDOW = 1024
 PAGE_SIZE = 64
-LAYER_BYTES = 4096  # K and V of 8 heads of 128 in bfloat16.
+LAYER_BYTES = 4096  # That is K and V of 8 heads of 128 in bfloat16.
 FULL_TOKENS = 1 << 20
 V4_PAGE_SIZE = 256
 _FLASH_MLA_ALIGN = 576
@@ -25,7 +25,7 @@ def uniform_layout(
     page_size: int = PAGE_SIZE,
     layer_bytes: int = LAYER_BYTES,
 ) -> Layout:
-    """`full` FULL layers and `swa` SWA layers, each of which keeps `layer_bytes` for a token."""
+    """Returns a layout of so many FULL and SWA layers, each with `layer_bytes` for a token."""
     full, swa = whole_number(full, "full"), whole_number(swa, "swa")
     if not full + swa:
         raise InvalidArgumentError("full and swa are both 0, but a layout needs a layer")
@@ -37,10 +37,10 @@ def uniform_layout(
 
 
 def deepseek_v4_layout(config: Any) -> Layout:
-    """The pages of SGLang's pool without a draft, from transformers' configuration."""
+    """Returns the layout of SGLang's pool without a draft, from transformers' configuration."""
     size, window, index = V4_PAGE_SIZE, config.sliding_window, config.index_head_dim
     rotated, rest = config.qk_rope_head_dim, config.head_dim - config.qk_rope_head_dim
-    row = 2 * rotated + rest + 8  # bf16, FP8, and the scales of the FP8.
+    row = 2 * rotated + rest + 8  # A row has bf16 values, FP8 values and the FP8 scales.
     buffers = []
     for layer, kind in enumerate(config.layer_types):
         if (ratio := config.compress_rates.get(kind)) not in (None, 4, 128):

@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 
 class Overlaps:
-    """The replicas of a fleet share one."""
+    """Ends each request after so many others have arrived, at any replica of the fleet."""
 
     def __init__(self) -> None:
         self._arrivals = 0

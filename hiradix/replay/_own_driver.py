@@ -1,4 +1,4 @@
-"""A cache that has both tiers, as in the library and under SGLang."""
+"""Replays requests on a cache that owns its device pages, as in the library and under SGLang."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from hiradix._planner.request import NotYet
 from hiradix._planner.tree.node import Hints
 from hiradix.replay._driver import Driver, End, Host
 
-_LEAST_STEP = 16  # Of an answer, in tokens.
+_LEAST_STEP = 16  # A step of an answer has at least so many tokens.
 
 
 class OwnDriver(Driver[OwnOwner]):
@@ -42,7 +42,7 @@ class OwnDriver(Driver[OwnOwner]):
             self._step(request, prompt[start:end])
 
     def _generate(self, request: LeasedRequest, answer: Tokens) -> None:
-        """A page at a time evicts just as a token at a time does. Tiny pages go several at once."""
+        """Generates the answer in steps of whole pages, which evict just as single tokens would."""
         size, first, last = self._layout.page_size, request.length, request.length + len(answer)
         step = self._layout.pages_for(_LEAST_STEP) * size
         while (start := request.length) < last:

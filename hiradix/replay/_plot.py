@@ -19,7 +19,7 @@ _LINES = ("-", "--", ":", "-.")
 
 
 def require_plottable(path: Path) -> None:
-    """Fail before the sweep, not after it."""
+    """Refuses a plot that cannot be written, so that it fails before the sweep and not after."""
     try:
         import matplotlib  # noqa: F401
     except ImportError as error:
@@ -31,7 +31,7 @@ def require_plottable(path: Path) -> None:
 
 
 def curves(reports: Sequence[Report]) -> list[list[Report]]:
-    """The runs of reports that differ only in their host."""
+    """Groups the reports that follow one another and differ only in their host."""
     return [list(run) for _, run in groupby(reports, itemgetter("route", "storage_bytes"))]
 
 
@@ -69,7 +69,7 @@ def _draw_one(axes: Any, reports: Sequence[Report]) -> None:
 
 
 def _draw_several(axes: Any, reports: Sequence[Report]) -> None:
-    """The colour is the router, and the kind of line the storage."""
+    """Draws each curve, with a colour for its router and a kind of line for its storage."""
     storages = sorted({report["storage_bytes"] for report in reports})
     for curve in curves(reports):
         route, storage = ROUTES.index(curve[0]["route"]), storages.index(curve[0]["storage_bytes"])
@@ -86,7 +86,7 @@ def _draw_several(axes: Any, reports: Sequence[Report]) -> None:
 
 
 def _draw_bars(axes: Any, reports: Sequence[Report]) -> None:
-    """One host size has no curve."""
+    """Draws a bar for each report, since one host size makes no curve."""
     labels = [_label(report, reports).replace(", ", "\n") for report in reports]
     colours = [f"C{ROUTES.index(report['route'])}" for report in reports]
     bars = axes.bar(range(len(reports)), _points(reports)[1], color=colours, tick_label=labels)
@@ -96,7 +96,7 @@ def _draw_bars(axes: Any, reports: Sequence[Report]) -> None:
 
 def _host_axis(axes: Any, reports: Sequence[Report]) -> None:
     sizes = sorted({report["host_bytes"] for report in reports})
-    # Logarithmic, with room for a host of nothing.
+    # The axis is logarithmic, but has room for a host of 0.
     axes.set_xscale("symlog", base=2, linthresh=min(filter(None, sizes)), linscale=0.5)
     axes.set_xticks(sizes, [format_size(size) for size in sizes], rotation=30)
     axes.minorticks_off()

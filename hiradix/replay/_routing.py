@@ -1,4 +1,4 @@
-"""Which replica gets a request. No router looks into a cache, or at every replica."""
+"""Routers choose the replica for a request. No router looks into a cache, or at every replica."""
 
 from __future__ import annotations
 
@@ -13,32 +13,29 @@ from sortedcontainers import SortedList
 
 from hiradix._base.errors import InvalidArgumentError
 from hiradix._base.keys import Key, Tokens
+from hiradix._base.layout import FULL
 from hiradix.replay._hashes import block_hashes
-from hiradix.replay._run import Setting
+from hiradix.replay._setting import Setting, sizes_of
 
 ROUTES = ("round-robin", "random", "prefix")
 
 Router: TypeAlias = Callable[[Key, Tokens], int]
-"""Takes a request's key and its answer, and returns its replica."""
+"""A router takes a request's key and its answer, and returns its replica."""
 
-_LEAST_BLOCK = 16  # In tokens. Each block costs a hash and an entry.
+_LEAST_BLOCK = 16  # A block has at least so many tokens, as each costs a hash and an entry.
 _RECENT = 64  # Load is counted over so many requests for each replica.
-_LEAD = 32  # How many more of them than the idlest a replica may have, for a whole prompt's match.
+_LEAD = 32  # A replica that has the whole prompt may be so many requests ahead of the idlest.
 _LEAST_COMMON = 8  # Fewer requests are too few to tell that a prefix is common.
 
 
-def require_route(route: str) -> None:
+def make_router(route: str, replicas: int, setting: Setting) -> Router:
     if route not in ROUTES:
         raise InvalidArgumentError(f"route must be one of {', '.join(ROUTES)}, got {route!r}")
-
-
-def make_router(route: str, replicas: int, setting: Setting) -> Router:
-    require_route(route)
     if route == "round-robin" or replicas == 1:
         turns = cycle(range(replicas))
         return lambda key, answer: next(turns)
     if route == "random":
-        random = Random(0).random  # The one method whose results Python keeps stable.
+        random = Random(0).random  # Python keeps the results of only this method stable.
         return lambda key, answer: int(random() * replicas)
     return PrefixRouter(replicas, setting)
 
@@ -53,11 +50,11 @@ class PrefixRouter:
     def __init__(self, replicas: int, setting: Setting) -> None:
         layout = setting.layout
         self._replicas, self._block = replicas, layout.pages_for(_LEAST_BLOCK) * layout.page_size
-        self._sent = _Sent(replicas * setting._most_tokens // self._block)
+        self._sent = _Sent(replicas * _most_tokens(setting) // self._block)
         self._loads = [0] * replicas
         self._by_load = SortedList((0, replica) for replica in range(replicas))
         self._recent: deque[tuple[int, int | None]] = deque()
-        """Each request's replica, and the last block of its match."""
+        """For each recent request, its replica and the last block of its match."""
         self._matches: Counter[int | None] = Counter()
 
     def __call__(self, key: Key, answer: Tokens) -> int:
@@ -91,8 +88,16 @@ class PrefixRouter:
             del self._matches[block]
 
 
+def _most_tokens(setting: Setting) -> int:
+    """Returns a bound on the tokens that one replica's device and host hold together."""
+    sizes, page_bytes = sizes_of(setting), setting.layout.page_bytes
+    # Packing never halves a page.
+    on_host = 2 * sizes.host_bytes // (page_bytes[FULL] or sum(page_bytes))
+    return (sizes.pages[FULL] + on_host) * setting.layout.page_size
+
+
 class _Sent:
-    """The last replica of each block, for at least the `most` blocks that were sent last.
+    """Remembers which replica was last sent each block, for at least the `most` latest blocks.
 
     It forgets a whole generation at a time, so it knows a block only with all those before it.
     """

@@ -16,11 +16,11 @@ from hiradix._storage.store import BLOCK
 
 
 class SizeStore:
-    """Each object's size. It charges and evicts as a folder does."""
+    """A store that keeps only each object's size, and charges and evicts as a folder does."""
 
     def __init__(self, budget: int) -> None:
         self.budget, self.used = budget, 0
-        self._sizes: OrderedDict[Object, int] = OrderedDict()  # The least recently used first.
+        self._sizes: OrderedDict[Object, int] = OrderedDict()  # The oldest use comes first.
 
     def exists(self, objects: Sequence[Object]) -> list[bool]:
         return [item in self._sizes for item in objects]
@@ -31,7 +31,7 @@ class SizeStore:
                 self._sizes.move_to_end(item)
 
     def put(self, item: Object, size: int, chain: Collection[Object]) -> bool:
-        """Whether there was room without evicting what the object needs."""
+        """Stores an object and returns True, unless that would evict one of its `chain`."""
         if (size := round_up(size, BLOCK)) > self.budget:
             return False
         while self.used + size > self.budget:

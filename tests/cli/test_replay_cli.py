@@ -210,7 +210,8 @@ def test_bad_options_are_refused_before_the_trace_is_read(tmp_path):
     (trace := tmp_path / "t").write_text(SAMPLE.read_text()[:5000])
     with pytest.raises(InvalidArgumentError, match="--host is too large"):
         run("--host", "999TiB", "--limit", 1000, trace=trace)
-    assert CliRunner().invoke(app, ["replay", str(SAMPLE), "--replicas", "4097"]).exit_code == 2
+    with pytest.raises(InvalidArgumentError, match="--replicas must be at most 4,096"):
+        run("--replicas", 4097, "--limit", 1000, trace=trace)
 
 
 def test_a_fleet_with_storage_gives_one_result():

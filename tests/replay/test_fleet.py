@@ -39,6 +39,10 @@ def test_a_fleet_of_one_is_a_replayer():
     assert [fleet.serve(**r) for r in chats(60)] == [replayer.serve(**r) for r in chats(60)]
     ours, theirs = fleet.finish(), replayer.finish()
     assert ours["hits"] == theirs["hits"] | {"storage": 0}
+    assert ours["bytes_copied"] == theirs["bytes_copied"] | {"to_storage": 0, "from_storage": 0}
+    assert ours.keys() - theirs.keys() == {
+        *("replicas", "route", "requests_by_replica", "storage_bytes", "storage_used_bytes")
+    }
     for name in theirs.keys() - {"hits", "bytes_copied", "us_per_request"}:
         assert ours[name] == theirs[name]
 

@@ -1,12 +1,11 @@
 from dataclasses import replace
 
 import pytest
-from replaying import KINDS, chats, header, tokens
+from replaying import KINDS, behind_vllm, chats, header, tokens
 
-from hiradix import InvalidArgumentError
 from hiradix.replay import Fleet, Replayer
 from hiradix.replay._recorded_setting import recorded_setting
-from hiradix.replay._vllm_pool import Vllm
+from hiradix.replay._setting import VllmSetting, sizes_of
 
 STATE = {"name": "state", "window": None, "state": True, "device_pages": 9}
 FULL, SWA = header({"device_pages": 1 << 27})["setting"]["components"]
@@ -18,7 +17,7 @@ HUGE = [FULL, SWA, SWA | {"name": "more"}]
 def test_each_kind_of_component_is_replayed(server, swa):
     setting = recorded_setting(header(swa, server=server)).setting
     assert setting.layout.page_bytes == (16 << 10, 64 << 10)
-    assert bool(setting._vllm) == (server == "vllm")
+    assert isinstance(setting, VllmSetting) == (server == "vllm")
     replayer = Replayer(replace(setting, host_memory="40MiB"))
     assert [replayer.serve(tokens(0, 1001)) for _ in range(2)] == [0, 992]
     report = replayer.finish()
@@ -27,14 +26,14 @@ def test_each_kind_of_component_is_replayed(server, swa):
 
 def test_another_page_size_leaves_states_as_they_are():
     setting = recorded_setting(header(STATE), 64).setting
-    assert (setting.layout.page_bytes, setting._pages) == ((64 << 10, 64 << 10), [128, 9])
+    assert (setting.layout.page_bytes, sizes_of(setting).pages) == ((64 << 10, 64 << 10), [128, 9])
 
 
 @pytest.mark.parametrize(
     ("given", "cause"),
     [
         ({}, "setting must be an object"),
-        (header(page_size=0), r"setting.page_size must be a whole number from 1"),
+        (header(page_size=0), r"setting.page_size must be from 1"),
         (header(page_size=True), "page_size must be"),
         (header(chunk=float("nan")), "chunk must be"),
         (header(host_bytes=1 << 60), "host_bytes must be"),
@@ -56,20 +55,21 @@ def test_another_page_size_leaves_states_as_they_are():
     ],
 )
 def test_a_bad_header_is_refused(given, cause):
-    with pytest.raises(InvalidArgumentError, match=cause):
+    with pytest.raises(ValueError, match=cause):
         recorded_setting(given)
 
 
 def test_behind_a_servers_cache_the_host_takes_what_the_device_still_has_room_for():
-    for vllm in (None, Vllm()):
-        replayer = Replayer(replace(KINDS["full"], host_memory="16KiB", _vllm=vllm))
+    own = replace(KINDS["full"], host_memory="16KiB")
+    for setting in (own, behind_vllm(own)):
+        replayer = Replayer(setting)
         for n in range(10):
             replayer.serve(tokens(1000 * n, 65))
-        assert (replayer.finish()["bytes_copied"]["to_host"] > 16 << 10) == bool(vllm)
+        assert (replayer.finish()["bytes_copied"]["to_host"] > 16 << 10) == (setting is not own)
 
 
 def under_vllm(kind, interval=0, **changes):
-    return replace(KINDS[kind], _vllm=Vllm(retention_interval=interval), **changes)
+    return behind_vllm(replace(KINDS[kind], **changes), interval)
 
 
 @pytest.mark.parametrize(
@@ -108,7 +108,7 @@ def test_vllms_pool_is_shared_and_evicts_the_oldest_end_first():
 def test_a_roomy_host_behind_vllms_pool_hits_as_any_roomy_cache(kind):
     theirs = under_vllm(kind, host_memory="4MiB")
     fleets = (
-        Fleet(replace(theirs, _vllm=None)),
+        Fleet(replace(KINDS[kind], host_memory="4MiB")),
         Fleet(theirs),
         Fleet(theirs, replicas=2, storage="1GiB", prefetch_threshold=0),
     )

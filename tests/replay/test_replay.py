@@ -6,7 +6,18 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from replaying import KINDS, chats, pools, real_cache, run_for_real, small, tokens, with_state
+from replaying import (
+    KINDS,
+    chats,
+    driver_of,
+    planner_of,
+    pools,
+    real_cache,
+    run_for_real,
+    small,
+    tokens,
+    with_state,
+)
 
 from hiradix import (
     InvalidArgumentError,
@@ -15,6 +26,7 @@ from hiradix import (
 )
 from hiradix._planner.invariants import check_own_pages
 from hiradix.replay import Replayer, Setting, Trace, uniform_layout
+from hiradix.replay._setting import sizes_of
 from hiradix.testing._engine import ManualCopies
 
 ROOT = Path(__file__).parents[2]
@@ -31,7 +43,7 @@ def serve_for_real(setting, requests):
                 cache.flush()
                 continue
             overdue = {plan.id for plan in copies.pending}
-            hits.append(run_for_real(cache, setting._fitting_chunk, **request))
+            hits.append(run_for_real(cache, sizes_of(setting).chunk, **request))
             while copies.pending and copies.pending[0].id in overdue:
                 copies.complete_next()
             cache.poll()
@@ -81,8 +93,8 @@ def test_answers_namespaces_hints_and_flushes_equal_a_real_caches(kind):
 
 def test_an_answer_takes_few_steps(monkeypatch):
     replayer, steps = Replayer(small(4096, layers=(1, 0))), []
-    step = replayer._driver._step
-    monkeypatch.setattr(replayer._driver, "_step", lambda *given: steps.append(step(*given)))
+    step = driver_of(replayer)._step
+    monkeypatch.setattr(driver_of(replayer), "_step", lambda *given: steps.append(step(*given)))
     replayer.serve(tokens(0, 10), answer=tokens(10, 2000))
     assert len(steps) < 2000 / 15
     assert replayer.serve(tokens(0, 2020)) == 2008
@@ -94,7 +106,7 @@ def test_an_answer_that_outgrows_the_pool_ends_there(host):
     replayer.serve(tokens(0, 10), answer=tokens(10, 500))
     assert replayer.serve(tokens(0, 200)) == 196
     assert replayer.finish()["never_fit_requests"] == 0
-    check_own_pages(replayer._planner)
+    check_own_pages(planner_of(replayer))
 
 
 @pytest.mark.parametrize(
@@ -115,7 +127,7 @@ def test_a_bad_request_is_refused_and_not_counted(given, cause):
 
 def test_copies_end_one_request_late():
     replayer = Replayer(small(256, 256, host_memory=1 << 20))
-    planner = replayer._planner
+    planner = planner_of(replayer)
     replayer.serve(tokens(0, 17))
     first = set(planner.ledger.in_flight)
     assert first and planner.stats.backups == 0
@@ -131,7 +143,7 @@ def test_a_request_waits_for_the_copy_that_holds_its_pages():
     a, b = tokens(0, 61), tokens(100, 61)
     assert list(map(replayer.serve, [a, b, a, b])) == [0, 0, 60, 60]
     assert replayer.finish()["waits_for_copies"] > 0
-    check_own_pages(replayer._planner)
+    check_own_pages(planner_of(replayer))
 
 
 def test_a_request_that_never_fits_is_counted_as_a_miss():
@@ -153,8 +165,8 @@ def test_the_chunk_shrinks_until_the_swa_pool_holds_it(page, window, chunk):
     for start, length in ((0, 50), (500, 127), (0, 128), (500, 90)):
         replayer.serve(tokens(start, length))
     assert replayer.finish()["never_fit_requests"] == 0
-    assert setting._fitting_chunk <= chunk
-    assert replace(setting, device_tokens=36_000)._fitting_chunk == chunk
+    assert sizes_of(setting).chunk <= chunk
+    assert sizes_of(replace(setting, device_tokens=36_000)).chunk == chunk
 
 
 @pytest.mark.parametrize("layers", [(2, 0), (0, 2)])
@@ -169,7 +181,7 @@ def test_one_kind_of_layer_is_enough(layers):
 def test_a_prompt_may_come_in_any_form_that_a_cache_takes(given):
     replayer = Replayer(small())
     assert list(map(replayer.serve, [given, tokens(0, 21), given])) == [0, 20, 20]
-    check_own_pages(replayer._planner)
+    check_own_pages(planner_of(replayer))
 
 
 @pytest.mark.parametrize("given", [[], [1, -1], np.arange(21) / 2, "text"])

@@ -1,4 +1,4 @@
-"""`hiradix replay`."""
+"""The command `hiradix replay`: its flags, and the loop over a trace."""
 
 import json
 import os
@@ -14,17 +14,17 @@ from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress
 
 from hiradix._base.errors import InvalidArgumentError
+from hiradix._base.units import parse_size
 from hiradix._cli.replay.report import show, title
 from hiradix._cli.replay.setting import CacheFlags
-from hiradix._cli.replay.sweep import HOST_RATIO, Point, SweepFlags
+from hiradix._cli.replay.sweep import HOST_RATIO, SweepFlags
 from hiradix._planner.policy.eviction import Eviction
-from hiradix.replay import FORMATS, Trace, TraceError
+from hiradix.replay import FORMATS, Fleet, Setting, Trace, TraceError
 from hiradix.replay import _layouts as layouts
-from hiradix.replay._fleet import MAX_REPLICAS, Fleet
 from hiradix.replay._plot import plot_sweep, require_plottable
 from hiradix.replay._recorded_setting import RecordedSetting, recorded_setting
 from hiradix.replay._routing import ROUTES
-from hiradix.replay._run import CHUNK
+from hiradix.replay._setting import CHUNK
 
 _JSON_HELP = 'Print JSON: one result, or {"sweep": results} with --sweep or a repeated flag.'
 
@@ -33,8 +33,8 @@ def _option(panel: str, text: str, **more: Any) -> Any:
     return typer.Option(help=text, rich_help_panel=panel, **more)
 
 
-def _count(panel: str, text: str, most: int = 1 << 31) -> Any:
-    return _option(panel, text, min=1, max=most, metavar="N")
+def _count(panel: str, text: str) -> Any:
+    return _option(panel, text, min=1, max=1 << 31, metavar="N")
 
 
 def replay(
@@ -98,7 +98,7 @@ def replay(
     eviction: Annotated[
         Eviction | None, _option("Cache", "The order of eviction. Default: learned.")
     ] = None,
-    replicas: Annotated[int, _count("Fleet", "So many equal caches.", MAX_REPLICAS)] = 1,
+    replicas: Annotated[int, _count("Fleet", "So many equal caches.")] = 1,
     route: Annotated[
         list[str] | None,
         _option(
@@ -142,27 +142,28 @@ def replay(
         eviction=eviction,
     )
     varied = SweepFlags(
-        hosts=host or [],
+        hosts=[parse_size(size, "--host") for size in host or []],
         ratios=host_ratio or [],
         replicas=replicas,
         routes=route or [],
-        storages=storage or [],
+        storages=[parse_size(size, "--storage") for size in storage or []],
         sweep=sweep,
     )
     tokenizer = model if tokenizer is None else tokenizer
     read = partial(Trace, traces, block_size=block_size, format=format, tokenizer=tokenizer)
 
-    def plan(recorded: RecordedSetting | None) -> list[Point]:
-        points = varied.points(cache.setting(recorded), recorded)
-        if plot is not None and len(points) < 2:
+    def plan(recorded: RecordedSetting | None) -> tuple[Setting, list[Fleet]]:
+        fleets = varied.fleets(setting := cache.setting(recorded), recorded)
+        if plot is not None and len(fleets) < 2:
             raise InvalidArgumentError(
                 "--plot needs --sweep, or more than one host size, route or storage size"
             )
-        return points
+        return setting, fleets
 
     if plot is not None:
         require_plottable(plot)
-    try:  # Before a long read. But flags that do not suit the defaults may suit a recording.
+    # Bad flags are refused before a long read, unless a recording might make them good.
+    try:
         plan(None)
     except InvalidArgumentError:
         if not _may_be_recorded(traces, read):
@@ -172,13 +173,15 @@ def replay(
     with Progress(*columns, console=Console(stderr=True), refresh_per_second=2) as bar:
         advance = partial(bar.advance, task := bar.add_task("reading", total=None))
         with read(limit=limit, progress=advance) as trace:
-            points = plan(recorded := _recorded(trace, page_size))
-            bar.reset(task, total=len(trace) * len(points), description="replaying")
-            reports = [_run(trace, point, replicas, advance) for point in points]
+            setting, fleets = plan(recorded := _recorded(trace, page_size))
+            bar.reset(task, total=len(trace) * len(fleets), description="replaying")
+            reports = []
+            while fleets:  # A fleet's memory is freed as soon as it has been replayed.
+                reports.append(_run(trace, fleets.pop(0), advance))
     for warning in trace.warnings:
         print(f"hiradix: {warning}", file=sys.stderr)
     server = recorded.server if recorded and not cache.names_a_model else None
-    heading = title(trace.name, model, server, points[0].setting, replicas)
+    heading = title(trace.name, model, server, setting, replicas)
     if as_json:
         print(json.dumps({"sweep": reports} if varied.several else reports[0], indent=2))
     else:
@@ -201,12 +204,11 @@ def _may_be_recorded(paths: Sequence[str], read: Callable[..., Trace]) -> bool:
 def _recorded(trace: Trace, page_size: int | None) -> RecordedSetting | None:
     try:
         return None if trace.header is None else recorded_setting(trace.header, page_size)
-    except InvalidArgumentError as error:
+    except ValueError as error:
         raise TraceError(trace.path, None, f"its header cannot be used: {error}") from None
 
 
-def _run(trace: Trace, point: Point, replicas: int, progress: Callable[[], None]) -> dict[str, Any]:
-    fleet = Fleet(point.setting, replicas=replicas, route=point.route, storage=point.storage)
+def _run(trace: Trace, fleet: Fleet, progress: Callable[[], None]) -> dict[str, Any]:
     for entry in trace.entries(waiting=True):
         if entry.flush:
             fleet.flush()

@@ -14,7 +14,7 @@ from hiradix.replay._plot import Report, curves
 def title(
     trace: str, model: str | None, server: str | None, setting: Setting, replicas: int
 ) -> str:
-    """Two lines: what was replayed, and on which devices. A `server` recorded the model."""
+    """Returns two lines on the trace and the device. `server` recorded the model, if any did."""
     layout = setting.layout
     layers = " + ".join(
         _kind(c) if server else f"{len({buffer.layer for buffer in c.buffers})} {_kind(c)}"
@@ -65,7 +65,7 @@ def _table(rows: Sequence[Mapping[str, str]]) -> Table:
 
 
 def _curve(report: Report, reports: Sequence[Report]) -> dict[str, str]:
-    """Its router and its storage, where they matter."""
+    """Returns the cells that name a report's router and storage, where they matter."""
     row = {"route": report["route"]} if report["replicas"] > 1 else {}
     if any(other["storage_bytes"] for other in reports):
         row["storage"] = format_size(size) if (size := report["storage_bytes"]) else "none"
@@ -92,7 +92,7 @@ def _details(report: Report, reports: Sequence[Report]) -> dict[str, str]:
 
 
 def _comparison(reports: Sequence[Report]) -> list[dict[str, str]]:
-    """What the plot shows: a row for each of its curves."""
+    """Returns a row of hit rates for each curve of the plot."""
     return [
         _curve(curve[0], reports)
         | {format_size(report["host_bytes"]): f"{report['hit_rate']:.1%}" for report in curve}

@@ -2,9 +2,10 @@
 
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 from hiradix._base.errors import InvalidArgumentError
@@ -12,12 +13,12 @@ from hiradix._base.layout import Layout
 from hiradix._planner.policy.eviction import Eviction
 from hiradix.replay import _layouts as layouts
 from hiradix.replay._recorded_setting import RecordedSetting
-from hiradix.replay._run import CHUNK, Setting, can_pack
+from hiradix.replay._setting import CHUNK, Setting, VllmSetting, can_pack
 
 
 @dataclass(kw_only=True)
 class CacheFlags:
-    """None is a flag that was not given."""
+    """The flags that describe one replica. A flag that was not given is None."""
 
     model: str | None
     kv_dtype: str | None
@@ -46,25 +47,25 @@ class CacheFlags:
         return self.model is not None or self.layers is not None
 
     def setting(self, recorded: RecordedSetting | None) -> Setting:
-        """It has no host. What no flag gives comes from the recording, or is the default."""
+        """Returns a setting without a host. What no flag gives is as recorded, or the default."""
         theirs = recorded.setting if recorded else None
         layout = self._layout(theirs)
         packs = bool(recorded and recorded.pack and can_pack(layout))
-        vllm = theirs._vllm if theirs else None
-        if vllm and self.names_a_model:
-            vllm = vllm._replace(blocks=None)
+        make: Callable[..., Setting] = Setting
+        if isinstance(theirs, VllmSetting):
+            blocks = None if self.names_a_model else theirs.vllm.blocks
+            make = partial(VllmSetting, vllm=theirs.vllm._replace(blocks=blocks))
         with as_flags(
             device_memory="--device-memory",
             device_tokens="--device-full or --device-swa",
             device_states="--device-states",
         ):
-            return Setting(
+            return make(
                 layout,
                 **self._device(layout, theirs),
                 chunk=self.chunk or (theirs.chunk if theirs else CHUNK),
                 pack=packs if self.pack is None else self.pack,
                 eviction=self.eviction or (theirs.eviction if theirs else "learned"),
-                _vllm=vllm,
             )
 
     def _exclusive(self, flag: str, *others: str) -> None:
@@ -111,7 +112,7 @@ class CacheFlags:
             tokens = dict(recorded.device_tokens)
             states = states or (recorded.device_states if memory is None else None)
         elif recorded and memory is None and not (self.device_full or self.device_swa):
-            memory = recorded.device_bytes  # Another model, on the same GPUs.
+            memory = recorded.device_bytes  # Another model gets the same GPUs.
         if memory is not None:
             return {"device_memory": memory, "device_states": states}
         full = self.device_full or layouts.FULL_TOKENS
@@ -125,7 +126,7 @@ class CacheFlags:
 
 @contextmanager
 def as_flags(**flags: str) -> Iterator[None]:
-    """An error that starts with an argument's name gets the flag's name in its place."""
+    """Rewords an error that starts with an argument's name, so that it names the flag."""
     try:
         yield
     except InvalidArgumentError as error:
@@ -157,7 +158,7 @@ def _read_config(model: str) -> Any:
     import hiradix.integrations.transformers  # noqa: F401
 
     # isort: split
-    from transformers import AutoConfig  # Second, as the import above explains a missing extra.
+    from transformers import AutoConfig  # It comes second, as the first names a missing extra.
 
     try:
         return AutoConfig.from_pretrained(model, trust_remote_code=False)
