@@ -2,14 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import chain, count
 
 import numpy as np
 
 from hiradix._base.errors import InvalidArgumentError
 from hiradix._base.geometry import Geometry
-from hiradix._base.plans.copies import PACKED, PLANES, CopyPlan, CopyResult, Handles, Transfer
+from hiradix._base.plans.copies import (
+    PACKED,
+    PLANES,
+    CopyPlan,
+    CopyResult,
+    Extent,
+    Handles,
+    Transfer,
+)
 from hiradix._base.stats import Stats, add_at_once
 from hiradix._planner.tree.node import Backup, Copy, Part
 
@@ -30,16 +38,17 @@ class Ledger:
         self._staged: Backup | None = None
         self._staged_bytes = 0
 
-    def stage(self, part: Part, pages: Handles, *, survey: bool) -> Backup:
+    def stage(
+        self, part: Part, pages: Handles, extents: Sequence[Extent], *, survey: bool
+    ) -> Backup:
         """Add a part, which has its host pages, to the next backup."""
-        assert part.host
         backup = self._staged = self._staged or Backup(self.new_id())
         backup.parts.append(part)
-        backup.pieces.append((part.component, pages, part.host))
-        if part.host[0].format == PACKED:
+        backup.pieces.append((part.component, pages, extents))
+        if extents[0].format == PACKED:
             backup.packed_pages += len(pages)
             backup.survey |= survey
-        self._staged_bytes += len(pages) * part.host[0].stride * PLANES
+        self._staged_bytes += len(pages) * extents[0].stride * PLANES
         if self._staged_bytes >= BATCH_BYTES:
             self.start_backup()
         return backup

@@ -13,6 +13,7 @@ from hiradix._planner.tree.node import (
     EXPECTED,
     KEPT,
     NO_HINTS,
+    SPARE,
     Hints,
     Hold,
     Node,
@@ -28,7 +29,7 @@ class Holds:
         self.clock = 0
         """Ticks as a hold is taken or released, and for each page that one grows by."""
         self._residency, self._radix = residency, residency.radix
-        self._geometry, self._requeue = self._radix.geometry, self._radix.order.requeue
+        self._geometry, self._writer = self._radix.geometry, self._radix.writer
 
     def frame(self, tip: Node, hints: Hints, starts: Sequence[int] = ()) -> Hold:
         """A hold, not yet taken, from `starts` or else on what resuming after `tip` needs."""
@@ -92,30 +93,22 @@ class Holds:
                         part = node.parts[c]
                         # A locked part is stamped when its last holder lets go.
                         if part.worth < resume.worth or not part.locks or hold.hints.priority:
-                            part.worth = max(part.worth, resume.worth)
-                            self._stamp(hold, part)
+                            self._writer.use(part, self._now(hold), resume.worth)
             if resume.is_end and end and end == resume.last and len(hold.starts) > 1:
                 cut(hold.tip, end).open_end = True
 
     def keep_states(self, hold: Hold, worths: Iterable[tuple[Part, int]]) -> None:
         """Give states on the hold's path their worth. Only the first counts as used."""
         for index, (part, worth) in enumerate(worths if hold.hints.keep else ()):
+            self._writer.set_worth(part, worth)
             if not index:
-                part.worth = worth
-                self._stamp(hold, part)
-            elif part.worth != worth:
-                part.worth = worth
-                self._requeue(part)
+                self._writer.use(part, self._now(hold), worth)
 
     def expect(self, tip: Node) -> None:
         """Put what a request needs to resume at the end of `tip` last in line."""
         self.clock += 1
         for part in self.frame(tip, NO_HINTS).parts():
-            if part.used <= self.clock:  # Or it has a priority.
-                part.own_point = part.own_point or part.point
-                part.point, part.used = self._radix.order.scores.expected, self.clock
-            part.worth, part.cold = KEPT, 0
-            self._requeue(part)
+            self._writer.expect(part, self.clock)
 
     def assign(self, request: Request, slack: int) -> None:
         """Give each part that the request has used to the next of its points, unless the part
@@ -139,8 +132,7 @@ class Holds:
                 if c in unserved and part.resident:
                     # Later points without a state of their own resume from this one.
                     if unserved[c] > index:
-                        part.own_point, part.point = part.point, points[unserved[c]]
-                        self._requeue(part)
+                        self._writer.set_points(part, points[unserved[c]], part.point, part.used)
                     unserved[c] = index - 1
 
     def _assign(self, part: Part, new: Point, since: int) -> None:
@@ -149,37 +141,30 @@ class Holds:
         score, c = self._radix.order.scores.score, part.component
         void = old.lane == EXPECTED or (old.spent and old.time <= new.time)
         if void or ((part.locks or part.used >= since) and score(new, c) >= score(old, c)):
-            part.point = new
-            if part.device_entry or part.host_entry:
-                self._requeue(part)
+            self._writer.set_points(part, new, part.own_point, part.used)
 
-    def _stamp(self, hold: Hold, part: Part) -> None:
-        point = part.own_point or part.point or self._radix.order.scores.expected
-        part.point, part.own_point = point, None
-        if (now := self.clock + hold.hints.priority * self._residency.turnover) > part.used:
-            part.used = now
-        if part.host is not None or part.device_entry or part.host_entry or not part.locks:
-            self._requeue(part)
+    def _now(self, hold: Hold) -> int:
+        """Return the time of a use by this hold, which its priority moves into the future."""
+        return self.clock + hold.hints.priority * self._residency.turnover
 
     def _lock(self, hold: Hold, parts: Sequence[Part]) -> None:
+        now = self._now(hold)
         for part in parts:
             part.locks += 1
             if part.restore is not None:
                 hold.restore = max(hold.restore, part.restore.id)
             promoted = part.worth != KEPT and part.component == FULL and hold.hints.keep
-            if promoted:
-                part.worth = KEPT
             if part.locks == 1 or promoted:
-                part.cold = 0
-                self._stamp(hold, part)
+                self._writer.use(part, now, KEPT if promoted else SPARE, cancel_turn=True)
 
     def _unlock(self, hold: Hold, parts: Sequence[Part]) -> None:
+        now = self._now(hold)
         for part in parts:
             part.locks -= 1
             if not part.locks and part.node.dead:
                 self._residency.drop(part)
             elif not part.locks or hold.hints.priority:
-                self._stamp(hold, part)
+                self._writer.use(part, now, SPARE)
 
 
 def _root(hold: Hold, parts: Sequence[Part]) -> Node:

@@ -139,11 +139,9 @@ def _check_order(planner: Planner[Owner], nodes: list[Node]) -> None:
     def state() -> list[object]:
         return [order.spare_host_bytes, *((q.weight, q.entries()) for q in queues)]
 
-    before, queued = state(), 0
-    for node in nodes:
-        for part in node.parts:
-            order.requeue(part)  # Changes nothing unless the part changed without it.
-            queued += bool(part.device_entry) + bool(part.host_entry)
+    before, parts = state(), [part for node in nodes for part in node.parts]
+    order.recompute(parts)
+    queued = sum(bool(part.device_entry) + bool(part.host_entry) for part in parts)
     _require(state() == before, "the eviction order is out of date")
     _require(queued == sum(len(q.entries()) for q in queues), "the eviction order has stray parts")
 

@@ -222,8 +222,8 @@ class Planner(Generic[AnyOwner]):
         node = self.radix.cut(request.hold.tip, page)
         self.radix.cut(node, page - 1)
         part = node.parts[component]
-        if not part.resident:
-            part.worth = SPARE  # Whatever it was worth when it was last here.
+        if not part.resident:  # The part still has the worth of the state that it last held.
+            self.radix.writer.set_worth(part, SPARE)
         taken = self.owner.take_state(request, part, slot)
         if part.resident:
             self._review(request, part)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from bisect import bisect_right
 from collections.abc import Iterable, Mapping, Sequence
-from itertools import count
 
 from hiradix._base.errors import HiradixError
 from hiradix._base.layout import FULL
@@ -41,7 +40,7 @@ class Residency:
         strides = packing.strides
         self.turnover = pools[FULL] + self.arena.capacity // (strides[FULL] or sum(strides))
         """The most FULL pages that both tiers could hold. Ghosts may cover as many."""
-        self.scope, self._turns = Scope(), count(1).__next__
+        self.scope, self._writer = Scope(), radix.writer
         self.vacated: list[tuple[int, Handles, Handles]] = []
         """For the owner to free after `settle`: a component's pages, and their FULL pages."""
         self._to_prune: list[Node] = []
@@ -50,11 +49,7 @@ class Residency:
     def place(self, part: Part, pages: Handles, restore: Restore | None = None) -> None:
         """The part is in these device pages, or will be after `restore`."""
         self._count_if_new(part)
-        part.device, part.restore = pages, restore
-        if restore is not None:
-            restore.parts.append(part)
-        if part.locks:  # A part that is about to be locked is queued then.
-            self._order.requeue(part)
+        self._writer.set_device(part, pages, restore)
 
     def start_restore(
         self, hold: Hold, parts: Sequence[Part], pages: Mapping[int, Handles]
@@ -71,8 +66,7 @@ class Residency:
 
     def restore_ended(self, restore: Restore) -> None:
         for part in restore.parts:
-            part.restore = None
-            self._order.requeue(part)
+            self._writer.set_device(part, part.device)
 
     def evict_device(self, component: int, pages: int) -> None:
         queue = self._order.device[component]
@@ -112,8 +106,7 @@ class Residency:
                 if member.kept and member.device is not None:
                     wanted.append(member)
                     if not member.cold:
-                        member.cold = self._turns()
-                        self._order.requeue(member)
+                        self._writer.give_turn(member)
         # Hottest first: if the host is too small, prefixes get the room before their suffixes.
         self.back_up(reversed(wanted))
 
@@ -136,13 +129,14 @@ class Residency:
         for part in copy.parts:
             if part.backup is not copy:
                 continue
-            part.backup = None
+            extents = part.host
+            if error is None and copy.packed_pages:
+                # A running restore has been told of a spill, but reads it only if it is kept.
+                extents = self.free_spills(extents or (), overflowed)
+            self._writer.set_host(part, extents)
             if error is None:
-                if copy.packed_pages:
-                    # A running restore has been told of a spill, but reads it only if it is kept.
-                    part.host = self.free_spills(part.host or (), overflowed)
-                self._order.requeue(part)
-            elif part.restore is not None or (part.locks and part.device is None):
+                continue
+            if part.restore is not None or (part.locks and part.device is None):
                 self.discard(part.node, error)  # Somebody may have read the bad copy.
             else:
                 self._drop_host(part)
@@ -224,8 +218,7 @@ class Residency:
             self.arena.release(extents)
         else:
             self._count_if_new(part)
-            part.host = extents
-            self._order.requeue(part)
+            self._writer.set_host(part, extents)
 
     def pin(self, parts: Sequence[Part]) -> Pin | None:
         """Keep the parts on the host, after a backup if need be. None if any cannot be there."""
@@ -236,16 +229,13 @@ class Residency:
             if part.host is None or part.node.pages < pages:
                 self.unpin(pin)
                 return None
-            part.pin = pin
-            pin.parts.append(part)
-            self._order.requeue(part)
+            self._writer.set_pin(part, pin)
         return pin
 
     def unpin(self, pin: Pin) -> None:
         for part in pin.parts:
             if part.pin is pin:
-                part.pin = None
-                self._order.requeue(part)
+                self._writer.set_pin(part, None)
         self.arena.release(pin.abandoned)
 
     def _trim(self, part: Part, pages: int) -> Part:
@@ -291,16 +281,15 @@ class Residency:
         if extents is None:
             return
         self._count_if_new(part)
-        part.host = extents
-        if extents:
-            part.backup = self._ledger.stage(part, pages, survey=self.packing.surveying)
-        self._order.requeue(part)
+        survey = self.packing.surveying
+        backup = self._ledger.stage(part, pages, extents, survey=survey) if extents else None
+        self._writer.set_host(part, extents, backup)
 
     def _count_if_new(self, part: Part) -> None:
         if part.component == FULL and not part.resident and (parent := part.node.parent):
             parent.live_children += 1
             if parent.end:  # It may have been lent while this was a ghost.
-                part.worth = min(part.worth, parent.parts[FULL].worth)
+                self._writer.set_worth(part, min(part.worth, parent.parts[FULL].worth))
 
     def _evict_from_host(self, part: Part) -> None:
         if part.host_entry[1][0] != DUPLICATE:
@@ -313,8 +302,7 @@ class Residency:
         self.vacated.append((part.component, part.device, part.node.full_pages))
         if part.backup is not None:
             self._ledger.fence = max(self._ledger.fence, part.backup.id)
-        part.device = None
-        self._order.requeue(part)
+        self._writer.set_device(part, None)
 
     def _drop_host(self, part: Part) -> None:
         assert part.host is not None
@@ -323,13 +311,12 @@ class Residency:
             user.abandoned.extend(part.host)
         else:
             self.arena.release(part.host)
-        part.host = part.backup = part.pin = None
-        self._order.requeue(part)
+        self._writer.set_host(part, None)
 
     def _after_loss(self, part: Part) -> None:
         if part.resident or part.node.dead:
             return
-        part.point = part.own_point = None
+        self._writer.clear_points(part)
         if part.component == FULL:
             self._make_ghost(part.node)
         else:
@@ -347,4 +334,4 @@ class Residency:
             node.live_children, node.fetched = 0, False
             for part in reversed(node.parts):
                 self.drop(part)
-                part.point = part.own_point = None
+                self._writer.clear_points(part)

@@ -245,7 +245,7 @@ def test_a_prompt_that_hundreds_of_running_requests_share_is_never_lost():
 
 
 def test_of_parts_that_were_used_together_the_one_with_the_low_score_goes():
-    queue, parts, scores = Queue(lambda part: None), [], {1: 5.0, 2: 9.0, 3: 1.0}
+    queue, parts, scores = Queue(lambda *_: None), [], {1: 5.0, 2: 9.0, 3: 1.0}
     queue.scores.score = lambda point, *_: scores[point.time]
     for end, (used, time) in enumerate([(10, 1), (20, 2), (20, 3)]):
         node = SimpleNamespace(end=end, serial=end, live_children=0)

@@ -102,7 +102,6 @@ class DeviceOwner(Owner):
     def take_state(self, request: Request, part: Part, slot: Handles) -> bool:
         if taken := part.device is None:
             self.residency.place(part, slot.copy())
-            self.residency.radix.order.requeue(part)
             self.backups.offer_state(request, part)
         return taken
 

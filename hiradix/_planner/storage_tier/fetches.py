@@ -249,7 +249,7 @@ class Fetches:
                 if node.start >= run.start:
                     ours, extents = split_extents(extents, node.pages)
                     self._residency.fill_host(part := node.parts[run.component], ours)
-                    part.worth = KEPT
+                    self._radix.writer.set_worth(part, KEPT)
             if not fetch.ready and fetch.start < run.end:
                 self._radix.cut(hold.tip, fetch.start)
                 for node in hold.tip.ancestry(fetch.start):

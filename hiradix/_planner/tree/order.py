@@ -2,19 +2,21 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
+
 from hiradix._base.layout import FULL
 from hiradix._planner.tree.node import DUPLICATE, SPARE, Node, Part
-from hiradix._planner.tree.queue import Queue, Scores, entry_of
+from hiradix._planner.tree.queue import Queue, Scores, SetPoints, entry_of
 
 
 class EvictionOrder:
     """By worth, then by score, then by the last use. Call `requeue` after each change."""
 
-    def __init__(self, components: int) -> None:
+    def __init__(self, components: int, set_points: SetPoints) -> None:
         self.scores = Scores()
-        self.device = [Queue(self.requeue) for _ in range(components)]  # in pages
-        self.host = Queue(self.requeue, on_host=True)  # in bytes of one plane
-        self.ghosts = Queue(self.requeue)  # in pages
+        self.device = [Queue(set_points) for _ in range(components)]  # in pages
+        self.host = Queue(set_points, on_host=True)  # in bytes of one plane
+        self.ghosts = Queue(set_points)  # in pages
         self.spare_host_bytes = 0
         self.touched: dict[Node, None] | None = None
         """If set, it gathers every node whose FULL part may have entered or left a tier."""
@@ -55,6 +57,11 @@ class EvictionOrder:
             if queue is self.host and place[0] < DUPLICATE:
                 self.spare_host_bytes -= weight
             part.host_entry = None
+
+    def recompute(self, parts: Iterable[Part]) -> None:
+        """Queue the parts anew. The invariant check makes sure that this changes nothing."""
+        for part in parts:
+            self.requeue(part)
 
     def _queue_on_host(self, part: Part) -> None:
         place, size = entry_of(part), part.host_bytes

@@ -13,6 +13,8 @@ from hiradix._planner.tree.node import EXPECTED, KEPT, Node, Part, Point
 Entry: TypeAlias = tuple[int, int, int, int, int, Part]
 Lane: TypeAlias = tuple[int, int]
 """A point's lane, and a component."""
+SetPoints: TypeAlias = Callable[[Part, Point | None, Point | None, int], None]
+"""`PartWriter.set_points`, through which a queue moves one of its parts."""
 
 
 class Scores:
@@ -40,9 +42,9 @@ class Queue:
     a `SortedList` up to tens of thousands of entries.
     """
 
-    def __init__(self, requeue: Callable[[Part], None], *, on_host: bool = False) -> None:
+    def __init__(self, set_points: SetPoints, *, on_host: bool = False) -> None:
         self.weight, self.scores = 0, Scores()
-        self._requeue, self._on_host, self._epoch = requeue, on_host, 0
+        self._set_points, self._on_host, self._epoch = set_points, on_host, 0
         self._unscored: list[Entry] = []
         self._lanes: dict[Lane, list[Entry]] = {}
         self._lowest: dict[Lane, tuple[float, Entry]] = {}
@@ -77,15 +79,13 @@ class Queue:
             self._score_ends()
             part = min(self._lowest.values())[1][-1]
             if later := self._dependant(part):
-                part.own_point = part.own_point or part.point
-                part.point, part.used = later.point, later.used
+                self._set_points(part, later.point, part.own_point or part.point, later.used)
             elif part.own_point and self._beats(part.own_point, part):
-                part.point, part.own_point = part.own_point, None
+                self._set_points(part, part.own_point, None, part.used)
             elif (newer := self.scores.renewed(part)) and self._beats(newer, part):
-                part.point = newer
+                self._set_points(part, newer, part.own_point, part.used)
             else:
                 return part
-            self._requeue(part)
         return None
 
     def yields_to(self, place: Entry) -> bool:

@@ -11,9 +11,8 @@ import numpy as np
 from hiradix._base.geometry import Geometry
 from hiradix._base.keys import TOKEN_BYTES, Key, Media
 from hiradix._base.layout import FULL
-from hiradix._base.plans.copies import join_extents, split_extents
 from hiradix._planner.tree.node import Node, Part
-from hiradix._planner.tree.order import EvictionOrder
+from hiradix._planner.tree.writer import PartWriter
 
 
 class Lookup(NamedTuple):
@@ -40,7 +39,8 @@ class Lookup(NamedTuple):
 class Radix:
     def __init__(self, geometry: Geometry) -> None:
         self.geometry = geometry
-        self.order = EvictionOrder(len(geometry.components))
+        self.writer = PartWriter(len(geometry.components))
+        self.order = self.writer.order
         self.roots: dict[Any, Node] = {}
         self._serials = count()
         self._page_bytes = geometry.page_size * TOKEN_BYTES
@@ -154,14 +154,7 @@ class Radix:
         lower.notes = upper.notes and lower.notes and upper.notes + lower.notes
         upper.parent.children[upper.label] = lower
         for top, bottom, used in zip(upper.parts, lower.parts, stamps, strict=True):
-            bottom.used, bottom.worth = used, min(top.worth, bottom.worth)
-            if top.device is not None and bottom.device is not None:
-                bottom.device = np.concatenate([top.device, bottom.device])
-            if top.host and bottom.host:
-                seam = join_extents((top.host[-1], bottom.host[0]))
-                bottom.host = top.host[:-1] + seam + bottom.host[1:]
-            self.order.dequeue(top)
-            self.order.requeue(bottom)
+            self.writer.join(top, bottom, used)
         upper.parent, upper.start, upper.end, upper.dead = lower, lower.end, lower.end, True
         upper.parts, upper.children, upper.tokens, upper.notes = [], {}, b"", None
 
@@ -235,7 +228,8 @@ class Radix:
         size, pages = self.geometry.page_size, page - lower.start
         tokens, at = lower.tokens, pages * self._page_bytes
         media = lower.media and tuple(m for m in lower.media if m.position < page * size)
-        upper = self._node(lower.parent, lower.label, lower.start, page, tokens[:at], media)
+        serial = next(self._serials)
+        upper = Node(serial, lower.parent, lower.label, lower.start, page, tokens[:at], media)
         upper.dead, upper.error, upper.fetched = lower.dead, lower.error, lower.fetched
         upper.live_children = int(lower.parts[FULL].resident)
         if lower.parent.children.get(lower.label) is lower:  # Not so for a detached node.
@@ -249,25 +243,9 @@ class Radix:
         lower.label = _label(lower.tokens[: self._page_bytes], first)
         upper.children[lower.label] = lower
 
-        for top, bottom in zip(upper.parts, lower.parts, strict=True):
-            _split_part(top, bottom, pages)
-            self.order.requeue(top)
-            self.order.requeue(bottom)
+        upper.parts = [self.writer.split(part, upper) for part in lower.parts]
         return upper
 
 
 def _label(tokens: bytes, media: tuple[Media, ...]) -> Hashable:
     return (tokens, media) if media else tokens
-
-
-def _split_part(top: Part, bottom: Part, pages: int) -> None:
-    top.locks, top.used, top.worth, top.cold = bottom.locks, bottom.used, bottom.worth, bottom.cold
-    top.backup, top.restore, top.pin = bottom.backup, bottom.restore, bottom.pin
-    top.point, top.own_point = bottom.point, bottom.own_point
-    for user in (top.backup, top.restore, top.pin):
-        if user is not None:
-            user.parts.append(top)
-    if bottom.device is not None:
-        top.device, bottom.device = bottom.device[:pages].copy(), bottom.device[pages:].copy()
-    if bottom.host is not None:
-        top.host, bottom.host = split_extents(bottom.host, pages)

@@ -3,6 +3,7 @@
 from mutants.mutant import Mutant
 
 _RADIX = "_planner.tree.radix:Radix"
+_WRITER = "_planner.tree.writer:PartWriter"
 _RESIDENCY = "_planner.residency:Residency"
 _DEVICE = "_planner.owners.device:DeviceOwner"
 _HOST_ONLY = "_planner.owners.host_only:HostOnlyOwner"
@@ -11,7 +12,7 @@ _ARENA = "_planner.host_allocator:Arena"
 MUTANTS = {
     "tree": {
         "split_hides_a_part_from_its_copy": Mutant(
-            "_planner.tree.radix:_split_part", "user.parts.append(top)", "pass"
+            f"{_WRITER}.split", "user.parts.append(top)", "pass"
         ),
         "split_repeats_host_pages": Mutant(
             "_base.plans.copies:split_extents", "extent.piece(taken, ", "extent.piece(0, "
@@ -29,7 +30,7 @@ MUTANTS = {
     },
     "joins": {
         "host_pages_swapped": Mutant(
-            f"{_RADIX}.join", "top.host[:-1] + seam + bottom.host[1:]", "bottom.host + top.host"
+            f"{_WRITER}.join", "top.host[:-1] + seam + bottom.host[1:]", "bottom.host + top.host"
         ),
         "event_hashes_swapped": Mutant(
             f"{_RADIX}.join", "upper.notes + lower.notes", "lower.notes + upper.notes"
