@@ -14,8 +14,8 @@ always give the same state. `storage_tier/tier.py` has the operations of the sto
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Iterable, Sequence
-from typing import Generic, TypeVar
+from collections.abc import Callable, Collection, Hashable, Iterable, Sequence
+from typing import Any, Generic, TypeVar
 
 from hiradix._base.errors import CopyError, HiradixError
 from hiradix._base.geometry import Geometry
@@ -23,9 +23,10 @@ from hiradix._base.keys import Key, Namespace, covers
 from hiradix._base.layout import Layout
 from hiradix._base.plans.copies import PLANES, ArenaShape, CopyPlan, CopyResult, Handles
 from hiradix._base.plans.host_pages import ALONE, sharers_of
-from hiradix._base.plans.storage import StoragePlan
-from hiradix._base.stats import Capacity, Stats, Usage, add_at_once
+from hiradix._base.plans.storage import StoragePlan, StorageResult
+from hiradix._base.stats import Capacity, Stats, Usage
 from hiradix._planner.copies import Ledger
+from hiradix._planner.counting import claim_fetched, count_request
 from hiradix._planner.holds import Holds
 from hiradix._planner.owners.owner import Owner
 from hiradix._planner.packing import Packing
@@ -37,11 +38,13 @@ from hiradix._planner.recording.recorder import Recorder
 from hiradix._planner.request import NotYet, PageTables, Request
 from hiradix._planner.residency import Residency
 from hiradix._planner.scope import operation
+from hiradix._planner.storage_tier.fetches import Fetch
 from hiradix._planner.storage_tier.tier import StorageTier
 from hiradix._planner.tree.node import CHECKPOINT, SPARE, Backup, Hold, Node, Part, Restore, Resume
 from hiradix._planner.tree.radix import Lookup, Radix
 
 AnyOwner = TypeVar("AnyOwner", bound=Owner, covariant=True)
+T = TypeVar("T")
 
 
 class Planner(Generic[AnyOwner]):
@@ -76,12 +79,7 @@ class Planner(Generic[AnyOwner]):
         self.storage: StorageTier | None = None
         self.recorder: Recorder | None = None
 
-    def attach_storage(
-        self, submit: Callable[[StoragePlan], None], span: int, least_tokens: int
-    ) -> None:
-        """It has none. To detach it, set `storage` to None while nothing is pending."""
-        parts = self.residency, self.holds, self.ledger, self.stats
-        self.storage = StorageTier(*parts, submit, span, least_tokens)
+    # The life of a request
 
     def longest_hit(self, key: Key) -> int:
         """It stops short of the last token, which must be computed to give logits. A key that
@@ -167,7 +165,9 @@ class Planner(Generic[AnyOwner]):
         resumes, request.since = [Resume(found.hit, found.hit)], self.holds.clock
         met = self.policy.admitted(request, again, self.holds.clock, self.retention.slack)
         if not again:
-            self._count(request, served or found)
+            served = served or found
+            request.fetched = claim_fetched(request, served) if self.storage else 0
+            count_request(self.stats, self.radix, request, served)
             request.snapshots = self.retention.snapshots(tokens, found)
             resumes = self.retention.for_prompt(tokens, found)
         if met > found.seen:
@@ -276,9 +276,78 @@ class Planner(Generic[AnyOwner]):
         for hold in list(self.holds.taken):
             self.holds.release(hold)
 
+    # Copies
+
+    @property
+    def copies_in_flight(self) -> Collection[int]:
+        """The ids of the copies that have been submitted and not retired, as a live view."""
+        return self.ledger.in_flight.keys()
+
+    def backups_in_flight(self) -> list[int]:
+        """Return the ids of the backups among the `copies_in_flight`, oldest first."""
+        return [id_ for id_, copy in self.ledger.in_flight.items() if isinstance(copy, Backup)]
+
+    @property
+    def fence(self) -> int:
+        """The last backup whose source was freed. Every writer of device pages waits for it."""
+        return self.ledger.fence
+
     def retire(self, results: Iterable[CopyResult]) -> None:
         """The one way in which copies end. Each result is that of a copy in flight."""
         self._retire(self.ledger.by_id(results))
+
+    # Storage
+
+    def attach_storage(
+        self, submit: Callable[[StoragePlan], None], span: int, least_tokens: int
+    ) -> None:
+        """Start to fetch and save prefixes of `least_tokens` or more, through plans for `submit`.
+
+        The planner must have no storage yet. Objects are cut at the multiples of `span` pages.
+        """
+        parts = self.residency, self.holds, self.ledger, self.stats
+        self.storage = StorageTier(*parts, submit, span, least_tokens)
+
+    def detach_storage(self) -> None:
+        """Stop using storage. Nothing may be pending, unless the planner is never used again."""
+        self.storage = None
+
+    @property
+    def storage_pending(self) -> int:
+        """The unfinished fetches, saves and plans. Only `advance_storage` brings them to an end."""
+        return self.storage.pending if self.storage else 0
+
+    def prefetch(self, key: Key, *, awaited: bool) -> Fetch | None:
+        """Start to bring the key's longest stored prefix to the host, if there is storage.
+
+        The key's tokens must not change meanwhile. An `awaited` fetch must get an `end_fetch`.
+        """
+        return self.storage.prefetch(key, self.longest_hit(key), awaited) if self.storage else None
+
+    def end_fetch(self, fetch: Fetch) -> None:
+        """End a fetch once its request has been admitted or aborted."""
+        if self.storage:
+            self.storage.end_fetch(fetch)
+
+    def end_fetches(self) -> None:
+        """End every fetch that is still running."""
+        if self.storage:
+            self.storage.end_fetches()
+
+    def abandon_fetches(self) -> None:
+        """Make every fetch `ready`, because this planner is being dropped."""
+        if self.storage:
+            self.storage.abandon()
+
+    def advance_storage(self, results: Iterable[StorageResult], checks: range = range(0)) -> None:
+        """Take in the results of storage plans, and start the plans that can follow.
+
+        Retire the copies that have ended first. `checks` are the canary's unfinished checks.
+        """
+        if self.storage:
+            self.storage.advance(results, checks)
+
+    # The cache as a whole
 
     @operation
     def condemn(self, below: Node, page: int, error: HiradixError) -> None:
@@ -311,8 +380,43 @@ class Planner(Generic[AnyOwner]):
         arena, evictable = self.residency.arena, self.radix.order.host.weight
         host = Usage(arena.capacity * PLANES, arena.free * PLANES, evictable * PLANES)
         paged, states = map(self.owner.usage, (self.geometry.paged, self.geometry.states))
-        pending = self.storage.pending if self.storage else 0
-        return Capacity(paged, host, len(self.ledger.in_flight), states, pending)
+        return Capacity(paged, host, len(self.copies_in_flight), states, self.storage_pending)
+
+    @property
+    def packs(self) -> bool:
+        """Whether the pages of any component are packed on the host."""
+        return self.packing.enabled
+
+    def host_page_bytes(self) -> list[int]:
+        """Return the bytes that a new page of each component would now take on the host."""
+        return [PLANES * stride for stride in self.packing.strides]
+
+    def most_host_pages(self) -> int:
+        """Return the most FULL pages that the host could hold at today's page sizes."""
+        return self.residency.most_host_pages()
+
+    @property
+    def clock(self) -> int:
+        """The logical time, which is the same on ranks that have made the same calls."""
+        return self.holds.clock
+
+    def record_to(self, recorder: Recorder | None) -> None:
+        """Report every request from now on to the recorder, or with None to nobody."""
+        self.recorder = recorder
+
+    @property
+    def in_operation(self) -> bool:
+        """Whether an operation is running, or was cut short by an exception."""
+        return self.scope.open
+
+    @operation
+    def as_one_operation(self, function: Callable[..., T], *arguments: Any) -> T:
+        """Call the function inside one scope, which all the operations that it makes share."""
+        return function(*arguments)
+
+    def settle(self) -> None:
+        """Inside an operation, carry out now the work that it would leave for its end."""
+        self.owner.settle()
 
     def _review(self, request: Request, newest: Part) -> None:
         prompt = request.prompt_tokens // self.geometry.page_size
@@ -350,27 +454,3 @@ class Planner(Generic[AnyOwner]):
                 if error is not None:  # What follows may have been computed from unwritten pages.
                     self.condemn(copy.hold.tip, copy.start, error)
                 self.holds.release(copy.hold)
-
-    def _count(self, request: Request, found: Lookup) -> None:
-        size, windows, fetched = self.geometry.page_size, found.hit, 0
-        tokens = request.prompt_tokens + request.key.lookahead
-        for node in request.hold.tip.ancestry() if self.storage else ():
-            if node.fetched:
-                node.fetched = False
-                fetched += max(0, min(node.end, found.hit) - max(node.start, found.device_hit))
-        request.fetched = fetched
-        if self.geometry.states and found.path:  # How far it would have come without them.
-            path, end = found.path[-1].ancestry(), min(found.stored, found.path[-1].end)
-            windows = max(windows, self.radix.resumable(path, end, states=False))
-        add_at_once(
-            self.stats,
-            requests=1,
-            prompt_tokens=tokens,
-            hit_device=found.device_hit * size,
-            hit_host=(found.hit - found.device_hit - fetched) * size,
-            hit_storage=fetched * size,
-            miss_state=(windows - found.hit) * size,
-            miss_window=(found.stored - windows) * size,
-            miss_evicted=(found.seen - found.stored) * size,
-            miss_unseen=tokens - found.seen * size,
-        )

@@ -37,8 +37,7 @@ class Residency:
         self.radix, self.pools, self.packing, self.arena = radix, pools, packing, Arena(shape)
         self._order, self._ledger, self._stats = radix.order, ledger, stats
         self.grains = [max(1, pages // _GRAIN) for pages in pools]
-        strides = packing.strides
-        self.turnover = pools[FULL] + self.arena.capacity // (strides[FULL] or sum(strides))
+        self.turnover = pools[FULL] + self.most_host_pages()
         """The most FULL pages that both tiers could hold. Ghosts may cover as many."""
         self.scope, self._writer = Scope(), radix.writer
         self.vacated: list[tuple[int, Handles, Handles]] = []
@@ -200,6 +199,11 @@ class Residency:
         tokens = pages * geometry.page_size
         rules = zip(geometry.rules, self.packing.strides, strict=True)
         return sum(rule.step_pages(tokens, tokens) * stride for rule, stride in rules)
+
+    def most_host_pages(self) -> int:
+        """Return the FULL pages that would fill the host. If those are empty, the others count."""
+        strides = self.packing.strides
+        return self.arena.capacity // (strides[FULL] or sum(strides))
 
     def longest_on_host(self) -> int:
         """A longer prefix does not fit the host with its windows, and would only flush it."""

@@ -32,7 +32,6 @@ from hiradix._planner.policy.eviction import Eviction
 from hiradix._planner.recording.file import TraceFile
 from hiradix._planner.recording.recorder import Recorder
 from hiradix._planner.recording.setting import describe
-from hiradix._planner.scope import operation
 from hiradix._runtime.canary import Canary, Span, with_tags
 from hiradix._runtime.ranks import Agreement, Outcome, barrier, gather, together
 from hiradix._runtime.shared_arena import start_executor
@@ -94,9 +93,9 @@ class Runtime(Generic[AnyOwner]):
     def restart(self, owner: AnyOwner) -> None:
         """Drain the copies, and start empty with a new owner of the same pools."""
         self.executor.drain()
-        if self.storage and self.planner.storage:
+        if self.storage:
             self.storage.drain()
-            self.planner.storage.abandon()
+            self.planner.abandon_fetches()
         self.agreement.restart(only_together=sharers_of(self.pools.layout) != ALONE)
         if self.recorder:
             self.recorder.end_all()
@@ -112,11 +111,11 @@ class Runtime(Generic[AnyOwner]):
     @property
     def busy(self) -> bool:
         """Whether copies or storage have work that only a poll can end. All ranks agree."""
-        return bool(self.planner.ledger.in_flight) or self.storage_busy
+        return bool(self.planner.copies_in_flight) or self.storage_busy
 
     @property
     def storage_busy(self) -> bool:
-        return self.planner.storage is not None and self.planner.storage.pending > 0
+        return self.storage is not None and self.planner.storage_pending > 0
 
     def capacity(self) -> Capacity:
         is_on = self.storage is not None and self.storage.is_on
@@ -150,7 +149,8 @@ class Runtime(Generic[AnyOwner]):
         """Nothing is pending, or else the planner is not used again."""
         if self.storage is not None:
             self.storage.close()
-        self.storage = self.planner.storage = None
+        self.planner.detach_storage()
+        self.storage = None
 
     def start_recording(self, path: Path | None, server: str, chunk: int) -> None:
         """A collective call, which fails on all ranks or none. The first with a `path` writes."""
@@ -164,17 +164,19 @@ class Runtime(Generic[AnyOwner]):
 
         if file := together(group, start, InvalidArgumentError, "start"):
             sizes = pools.layout, pools.pages, self._shape
-            pack = self.planner.packing.enabled
+            pack = self.planner.packs
             setting = describe(
                 server, *sizes, ranks=len(asked), chunk=chunk, pack=pack, eviction=self._eviction
             )
-            self.recorder = self.planner.recorder = Recorder(file, pools.layout.page_size, setting)
+            self.recorder = Recorder(file, pools.layout.page_size, setting)
+            self.planner.record_to(self.recorder)
 
     def stop_recording(self) -> None:
         """Requests that still run are recorded as far as they have come."""
         if self.recorder:
             self.recorder.close()
-        self.recorder = self.planner.recorder = None
+        self.planner.record_to(None)
+        self.recorder = None
 
     def finish_storage(self) -> None:
         """A collective call. Wait for the fetches and the writes, up to the `close_timeout`."""
@@ -212,7 +214,7 @@ class Runtime(Generic[AnyOwner]):
             # Outside the scope, so that an interrupt of a long wait loses nothing.
             with contextlib.suppress(RuntimeError):  # Each copy will report it.
                 self.executor.synchronize()
-        for violation in self._take_in(copies, checks):
+        for violation in self.planner.as_one_operation(self._take_in, copies, checks):
             logger.error("%s", violation)
             self._unreported.append(violation)
         if not report:
@@ -224,11 +226,10 @@ class Runtime(Generic[AnyOwner]):
 
     def retire_backups_in_turn(self) -> None:
         """Freeing a backup's spills takes a while, which the later backups can hide."""
-        copies = self.planner.ledger.in_flight.values() if self.alone else ()
-        for id_ in [copy.id for copy in copies if copy.direction == "backup"][:-1]:
+        for id_ in self.planner.backups_in_flight()[:-1] if self.alone else ():
             with contextlib.suppress(RuntimeError):  # The copy will report it.
                 self.executor.synchronize_backup(id_)
-            self._take_in_backups()
+            self.planner.as_one_operation(self._take_in_backups)
 
     def _start(self, owner: AnyOwner, stats: Stats) -> None:
         layout, submit = self.pools.layout, self.executor.submit
@@ -237,7 +238,7 @@ class Runtime(Generic[AnyOwner]):
         self.planner = Planner(
             layout, owner, shape, submit, pack=self._pack, stats=stats, eviction=self._eviction
         )
-        self.scope, self.planner.recorder = self.planner.scope, self.recorder
+        self.planner.record_to(self.recorder)
         if self.storage is not None:
             self._attach_to_planner(self.storage)
         self.canary = None if self.verify == "off" else Canary(self.pools, self.agreement.rank)
@@ -269,7 +270,6 @@ class Runtime(Generic[AnyOwner]):
             ],
         }
 
-    @operation
     def _take_in(self, copies: bool, checks: bool) -> list[Violation]:
         now = self.storage.workers.now() if self.storage else 0.0
         self._own_seconds += max(0.0, now - self._busy_since)
@@ -282,26 +282,25 @@ class Runtime(Generic[AnyOwner]):
         self._retire(*backups, *restores)
         violations = list(dict.fromkeys(v for verdict in verdicts for v in self._judge(verdict)))
         self.planner.stats.violations += len(violations)
-        if self.storage and self.planner.storage:
+        if self.storage:
             if violations:
                 self.storage.turn_off(FOUND_DAMAGE)
             results = (merge_storage_results(ended.problems) for lane in stored for ended in lane)
-            self.planner.storage.advance(results, self._unretired_checks())
+            self.planner.advance_storage(results, self._unretired_checks())
         self._busy_since = now if self.storage_busy else math.inf
         return violations
 
-    @operation
     def _take_in_backups(self) -> None:
         self._retire(*self._finished("backup", False))
 
     def _retire(self, *ended: Outcome) -> None:
         if ended:
             self.planner.retire(map(_result, ended))
-            self.planner.owner.settle()
+            self.planner.settle()
 
     def _agree(self, *ended: Sequence[Outcome]) -> Sequence[Sequence[Outcome]]:
         try:
-            agreed = self.agreement.agree(ended, self.planner.holds.clock, self._own_seconds)
+            agreed = self.agreement.agree(ended, self.planner.clock, self._own_seconds)
         except RestartError:
             if self.storage and self._group and sharers_of(self.pools.layout) != ALONE:
                 self.storage.drain()  # It touches all planes, so no rank may use its own before.

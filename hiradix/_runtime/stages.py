@@ -17,7 +17,7 @@ from typing import Any
 
 import torch.distributed as dist
 
-from hiradix._base.errors import CopyError, CorruptionError, UnsupportedError
+from hiradix._base.errors import CopyError, CorruptionError, UnsupportedError, Violation
 from hiradix._base.layout import Layout
 from hiradix._base.plans.copies import PLANES, Direction
 from hiradix._base.plans.host_pages import ALONE, PageFormat, SharedLayout, sharers_of
@@ -97,8 +97,8 @@ class StageRuntime(Runtime[AnyOwner]):
         else:
             require_equal_facts(self._gather(facts | {"lag": self._lag}))
 
-    def _take_in(self, copies: bool, checks: bool) -> Any:
-        self._newest.append(max(self.planner.ledger.in_flight, default=0))
+    def _take_in(self, copies: bool, checks: bool) -> list[Violation]:
+        self._newest.append(max(self.planner.copies_in_flight, default=0))
         return super()._take_in(copies, checks)
 
     def _agree(self, *ended: Sequence[Outcome]) -> Sequence[Sequence[Outcome]]:

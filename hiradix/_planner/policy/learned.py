@@ -132,6 +132,10 @@ class Learned(Policy):
         shared = part.node.start < old.page - old.page % self._stride
         return newer if shared and newer and newer.marks[0] == mark else None
 
+    def skip_lru(self) -> None:
+        """Use the scores from the next lesson on, as if LRU had already lost enough points."""
+        self._losses = _LOSSES
+
     def _tick(self, clock: int, slack: int) -> None:
         """Each step costs time for every lane or point, so with many they are rarer."""
         now = self._now = self._now + 1

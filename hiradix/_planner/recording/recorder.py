@@ -96,6 +96,11 @@ class Recorder:
         }
         self._write(line)
 
+    def order_of(self, name: Hashable = None) -> int | None:
+        """Return the `order` of the running request of this name, or else of the newest one."""
+        ours = self._open.get(name) if name else next(reversed(self._open.values()), None)
+        return None if ours is None else ours.order
+
     def end_all(self) -> None:
         for name in list(self._open):
             self.end(name)
