@@ -43,3 +43,8 @@ class Geometry:
     def first_pages(self, position: int) -> list[int]:
         """`first_page` for each component."""
         return [rule.first_page(position) for rule in self.rules]
+
+    def first_pages_to_resume(self, page: int) -> list[int]:
+        """Return the first page of each component that resuming after `page` pages needs."""
+        position = page * self.page_size
+        return [rule.first_page(position) for rule in self.rules]

@@ -72,9 +72,11 @@ class Namespace:
         object.__setattr__(self, "media", tuple(sorted(self.media, key=lambda m: m.position)))
 
 
-def covers(namespace: Namespace, root: tuple[Any, ...]) -> bool:
+def covers(namespace: Namespace | None, root: tuple[Any, ...]) -> bool:
     """Whether a flush of the namespace reaches the keys with this root. A salt or an adapter of
     None stands for any, unless both are None."""
+    if namespace is None:
+        return True
     names = namespace.salt, namespace.adapter
     if names == (None, None):
         return root[:2] == names
@@ -181,7 +183,7 @@ class Key:
         self.digests: Sequence[bytes] = ()  # And storage's, by span.
 
     def copy(self) -> Key:
-        other = copy.copy(self)
+        other: Key = copy.copy(self)
         other.tokens = other._buffer = self.tokens.copy()
         return other
 

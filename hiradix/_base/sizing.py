@@ -42,7 +42,7 @@ def pages_for_tokens(
         most = max(most, count)
     if missing := [name for name in sized if name not in by_name]:
         raise InvalidArgumentError(f"device_tokens has no count for the components {missing}")
-    pages += _states(layout, most, states)
+    pages += _states(geometry, most, states)
     if max(pages) > _MAX_PAGES:
         raise InvalidArgumentError(f"a pool cannot have more than {_MAX_PAGES} pages")
     return pages
@@ -50,37 +50,34 @@ def pages_for_tokens(
 
 def pages_for_memory(layout: Layout, memory: int | str, states: int | None = None) -> list[int]:
     """The largest pools that fit in `memory`, their reserved pages included."""
+    geometry = Geometry(layout)
 
     def split(full: int) -> list[int]:
         pages = [full]
-        for c in Geometry(layout).windows:
+        for c in geometry.windows:
             floor = layout.pages_for((layout.components[c].window or 0) + _SWA_FLOOR)
             pages.append(min(full, max(full // _SWA_SHARE, floor)))
-        return pages + _states(layout, full * layout.page_size, states)
+        return pages + _states(geometry, full * layout.page_size, states)
 
     def cost(full: int) -> int:
         return sum((n + 1) * size for n, size in zip(split(full), layout.page_bytes, strict=True))
 
     budget = parse_size(memory, "device_memory")
     if budget < cost(1):
-        least = (
-            f"one page and {split(1)[-1]} states take"
-            if Geometry(layout).states
-            else "one page takes"
-        )
+        least = f"one page and {split(1)[-1]} states take" if geometry.states else "one page takes"
         raise InvalidArgumentError(
             f"device_memory is {format_size(budget)}, but {least} {format_size(cost(1))}"
         )
     pages = split(bisect_right(range(1, _MAX_PAGES), budget, key=cost))
     if not layout.components[FULL].buffers:
         # Beside states alone, any number of these would fit.
-        pages[FULL] = max(pages[FULL] if Geometry(layout).windows else 0, virtual_pages(layout))
+        pages[FULL] = max(pages[FULL] if geometry.windows else 0, virtual_pages(layout))
     return pages
 
 
-def _states(layout: Layout, tokens: int, states: int | None) -> list[int]:
+def _states(geometry: Geometry, tokens: int, states: int | None) -> list[int]:
     if states is None:
         states = max(_STATE_FLOOR, tokens // _TOKENS_OF_A_STATE)
-    elif not Geometry(layout).states:
+    elif not geometry.states:
         raise InvalidArgumentError("device_states was given, but the layout has no recurrent state")
-    return [whole_number(states, "device_states", MIN_STATES)] * len(Geometry(layout).states)
+    return [whole_number(states, "device_states", MIN_STATES)] * len(geometry.states)

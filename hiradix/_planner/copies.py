@@ -24,7 +24,7 @@ from hiradix._planner.tree.node import Backup, Copy, Part
 BATCH_BYTES = 64 << 20  # A backup starts at this size, so the link works while we plan on.
 
 
-class Ledger:
+class CopyTracker:
     def __init__(
         self, geometry: Geometry, stats: Stats, submit: Callable[[CopyPlan], None]
     ) -> None:
@@ -35,27 +35,27 @@ class Ledger:
         self.on_end: list[Callable[[Copy, CopyResult], None]] = []
         self._page_bytes, self._stats, self._submit = geometry.page_bytes, stats, submit
         self._early: dict[int, CopyResult] = {}
-        self._staged: Backup | None = None
-        self._staged_bytes = 0
+        self._next_backup: Backup | None = None
+        self._next_backup_bytes = 0
 
-    def stage(
+    def add_to_backup(
         self, part: Part, pages: Handles, extents: Sequence[Extent], *, survey: bool
     ) -> Backup:
         """Add a part, which has its host pages, to the next backup."""
-        backup = self._staged = self._staged or Backup(self.new_id())
+        backup = self._next_backup = self._next_backup or Backup(self.new_id())
         backup.parts.append(part)
         backup.pieces.append((part.component, pages, extents))
         if extents[0].format == PACKED:
             backup.packed_pages += len(pages)
             backup.survey |= survey
-        self._staged_bytes += len(pages) * extents[0].stride * PLANES
-        if self._staged_bytes >= BATCH_BYTES:
+        self._next_backup_bytes += len(pages) * extents[0].stride * PLANES
+        if self._next_backup_bytes >= BATCH_BYTES:
             self.start_backup()
         return backup
 
     def start_backup(self) -> None:
-        if (backup := self._staged) is not None:
-            self._staged, self._staged_bytes = None, 0
+        if (backup := self._next_backup) is not None:
+            self._next_backup, self._next_backup_bytes = None, 0
             self.start(backup)
 
     def start(self, copy: Copy) -> None:

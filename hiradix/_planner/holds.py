@@ -33,7 +33,7 @@ class Holds:
 
     def frame(self, tip: Node, hints: Hints, starts: Sequence[int] = ()) -> Hold:
         """A hold, not yet taken, from `starts` or else on what resuming after `tip` needs."""
-        starts = starts or self._geometry.first_pages(tip.end * self._geometry.page_size)
+        starts = starts or self._geometry.first_pages_to_resume(tip.end)
         for start in starts[1:]:
             self._radix.cut(tip, start)
         return Hold(tip, starts, hints)
@@ -116,7 +116,7 @@ class Holds:
         hold, points, geometry = request.hold, request.points, self._geometry
         for point in points:
             if geometry.windows:  # They have cut the path at each point.
-                firsts = geometry.first_pages(max(0, point.page - slack) * geometry.page_size)
+                firsts = geometry.first_pages_to_resume(max(0, point.page - slack))
                 point.reach = min(firsts[c] for c in geometry.windows)
             elif 0 < point.page < hold.tip.end:
                 self._radix.cut(hold.tip, point.page)
@@ -139,7 +139,7 @@ class Holds:
         if (old := part.point) is None or old is new:
             return
         score, c = self._radix.order.scores.score, part.component
-        void = old.lane == EXPECTED or (old.spent and old.time <= new.time)
+        void = old.cohort == EXPECTED or (old.spent and old.time <= new.time)
         if void or ((part.locks or part.used >= since) and score(new, c) >= score(old, c)):
             self._writer.set_points(part, new, part.own_point, part.used)
 

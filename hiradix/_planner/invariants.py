@@ -103,9 +103,9 @@ def _check_node(planner: Planner[Owner], node: Node) -> None:
             if copy is not None:
                 _require(planner.ledger.in_flight.get(copy.id) is copy, "a lost copy at", node)
                 _require(part in copy.parts and part.host is not None, "a stray copy at", node)
-        if part.pin is not None:
-            pinned = planner.storage and part.pin in planner.storage.saves.pins
-            _require(pinned and part in part.pin.parts and part.host, "a stray pin at", node)
+        if part.guard is not None:
+            guarded = planner.storage and part.guard in planner.storage.saves.pins
+            _require(guarded and part in part.guard.parts and part.host, "a stray guard at", node)
         _require(part.restore is None or part.locks, "a restore's target is unlocked at", node)
     for c in planner.geometry.states:
         _require(pages == 1 or not node.parts[c].resident, "a state spans pages at", node)
@@ -152,7 +152,7 @@ def _check_arena(planner: Planner[Owner], nodes: list[Node]) -> None:
     backups = [copy for copy in planner.ledger.in_flight.values() if isinstance(copy, Backup)]
     extents += [extent for backup in backups for extent in backup.abandoned]
     if (storage := planner.storage) is not None:
-        extents += [extent for pin in storage.saves.pins for extent in pin.abandoned]
+        extents += [extent for guard in storage.saves.pins for extent in guard.abandoned]
         extents += [extent for ours in storage.fetches.reading.values() for extent in ours]
     ranges = sorted([(span.offset, span.end) for e in extents for span in e.spans] + arena.holes())
     _require(all(a[1] <= b[0] for a, b in pairwise(ranges)), "host extents overlap")

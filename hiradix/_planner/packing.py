@@ -31,7 +31,7 @@ _OUTLIER = 25  # A page that needs this fraction more than nine in ten do is lef
 _MARGIN, _LEAST_GAIN = 500, 200  # Fractions of a stride.
 
 
-class Room(NamedTuple):
+class Footprint(NamedTuple):
     """What a page takes of each plane."""
 
     stride: int
@@ -97,21 +97,25 @@ class Packing:
     def surveying(self) -> bool:
         return self._backups < _FIRST_SURVEYS or self._backups % _SURVEY_EVERY == 0
 
-    def raw(self, component: int) -> Room:
-        return Room(self._rates[component].raw)
+    def raw(self, component: int) -> Footprint:
+        return Footprint(self._rates[component].raw)
 
-    def choose(self, component: int) -> Room:
+    def choose(self, component: int) -> Footprint:
         rate = self._rates[component]
         if rate.stride < rate.raw:
-            return Room(rate.stride, PACKED, rate.longest - rate.stride)
+            return Footprint(rate.stride, PACKED, rate.longest - rate.stride)
         # Only a page that is packed shows whether packing pays again.
-        return Room(rate.longest, PACKED) if rate.packs and self.surveying else Room(rate.raw)
+        return (
+            Footprint(rate.longest, PACKED)
+            if rate.packs and self.surveying
+            else Footprint(rate.raw)
+        )
 
-    def for_read(self, component: int) -> Room:
+    def for_read(self, component: int) -> Footprint:
         """Storage has every page packed that can be."""
         rate = self._rates[component]
         return (
-            Room(rate.longest, PACKED)
+            Footprint(rate.longest, PACKED)
             if rate.packs and rate.stride == rate.raw
             else self.choose(component)
         )

@@ -25,7 +25,7 @@ from hiradix._base.plans.copies import PLANES, ArenaShape, CopyPlan, CopyResult,
 from hiradix._base.plans.host_pages import ALONE, sharers_of
 from hiradix._base.plans.storage import StoragePlan, StorageResult
 from hiradix._base.stats import Capacity, Stats, Usage
-from hiradix._planner.copies import Ledger
+from hiradix._planner.copies import CopyTracker
 from hiradix._planner.counting import claim_fetched, count_request
 from hiradix._planner.holds import Holds
 from hiradix._planner.owners.owner import Owner
@@ -67,7 +67,7 @@ class Planner(Generic[AnyOwner]):
         # No stream orders a restore after another rank's backup.
         self._confirms_backups = owner.confirms_backups or sharers_of(layout) != ALONE
         self.radix = Radix(geometry)
-        self.ledger = Ledger(geometry, self.stats, submit)
+        self.ledger = CopyTracker(geometry, self.stats, submit)
         self.packing = Packing(layout, self.stats, members, enabled=pack)
         pools = [owner.capacity(c) for c in self.components]
         self.residency = Residency(self.radix, pools, shape, self.ledger, self.packing, self.stats)
@@ -104,7 +104,7 @@ class Planner(Generic[AnyOwner]):
         found = request.found
         if not (self._confirms_backups and found.hit > request.end and self.ledger.in_flight):
             return False
-        firsts = self.geometry.first_pages(found.hit * self.geometry.page_size)
+        firsts = self.geometry.first_pages_to_resume(found.hit)
         return any(
             part.device is None
             for node in found.path
@@ -205,9 +205,9 @@ class Planner(Generic[AnyOwner]):
         self.owner.take(hold, request.key, pages)
         request.end = end = hold.tip.end
         self.holds.keep(hold, [r for r in request.resumes if r.last > pages.start])
-        if end < request.prompt_tokens // self.geometry.page_size:
+        if end < (prompt := request.prompt_tokens // self.geometry.page_size):
             self.holds.keep(hold, [Resume(end, end, worth=CHECKPOINT)])
-        elif self.storage and pages.start < request.prompt_tokens // self.geometry.page_size:
+        elif self.storage and pages.start < prompt:
             self.storage.saves.offer(request, request.resumes)
         self.owner.published(request, pages)
 
@@ -373,7 +373,7 @@ class Planner(Generic[AnyOwner]):
         if self.storage:
             self.storage.flush(namespace)
         for label, root in list(self.radix.roots.items()):
-            if not namespace or covers(namespace, label):
+            if covers(namespace, label):
                 self.residency.discard(root)
 
     def capacity(self) -> Capacity:

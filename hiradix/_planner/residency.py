@@ -9,12 +9,21 @@ from hiradix._base.errors import HiradixError
 from hiradix._base.layout import FULL
 from hiradix._base.plans.copies import PLANES, ArenaShape, Extent, Handles, join_extents
 from hiradix._base.stats import Stats
-from hiradix._planner.copies import Ledger
+from hiradix._planner.copies import CopyTracker
 from hiradix._planner.host_allocator import Arena
 from hiradix._planner.packing import Packing, by_overflow
 from hiradix._planner.scope import Scope
 from hiradix._planner.tree.joining import join_path
-from hiradix._planner.tree.node import DUPLICATE, KEPT, Backup, Hold, Node, Part, Pin, Restore
+from hiradix._planner.tree.node import (
+    DUPLICATE,
+    KEPT,
+    Backup,
+    Hold,
+    Node,
+    Part,
+    Restore,
+    WriteGuard,
+)
 from hiradix._planner.tree.queue import entry_of
 from hiradix._planner.tree.radix import Radix
 
@@ -30,12 +39,12 @@ class Residency:
         radix: Radix,
         pools: Sequence[int],
         shape: ArenaShape,
-        ledger: Ledger,
+        copies: CopyTracker,
         packing: Packing,
         stats: Stats,
     ) -> None:
         self.radix, self.pools, self.packing, self.arena = radix, pools, packing, Arena(shape)
-        self._order, self._ledger, self._stats = radix.order, ledger, stats
+        self._order, self._copies, self._stats = radix.order, copies, stats
         self.grains = [max(1, pages // _GRAIN) for pages in pools]
         self.turnover = pools[FULL] + self.most_host_pages()
         """The most FULL pages that both tiers could hold. Ghosts may cover as many."""
@@ -55,12 +64,12 @@ class Residency:
     ) -> Restore:
         """Copy `parts` of the hold, which are in order, to each component's `pages`."""
         start = min(part.node.start for part in parts)
-        restore = Restore(self._ledger.new_id(), Hold(hold.tip, hold.starts, hold.hints), start)
-        restore.after = max([self._ledger.fence, *(p.backup.id for p in parts if p.backup)])
+        restore = Restore(self._copies.new_id(), Hold(hold.tip, hold.starts, hold.hints), start)
+        restore.after = max([self._copies.fence, *(p.backup.id for p in parts if p.backup)])
         for c, handles in pages.items():
             if extents := [e for part in parts if part.component == c for e in part.host or ()]:
                 restore.pieces.append((c, handles, extents))
-        self._ledger.start(restore)
+        self._copies.start(restore)
         return restore
 
     def restore_ended(self, restore: Restore) -> None:
@@ -76,8 +85,7 @@ class Residency:
             part = queue.first()
             if not self.arena.capacity:
                 part = self._trim(part, queue.weight - goal)
-            leaving = part.node.parts[::-1] if component == FULL else [part]
-            for member in leaving:
+            for member in _leaving_with(part):
                 if member.device is not None:
                     self._stats.device_evicted_pages += len(member.device)
                     self._drop_device(member)
@@ -92,16 +100,16 @@ class Residency:
         """Back up these parts, evicting colder ones from the host."""
         for part in parts:
             if part.device is not None and part.host is None:
-                self._stage(part, part.device, self._host_room(part, part.worth))
+                self._add_to_backup(part, part.device, self._host_room(part, part.worth))
 
     def back_up_coldest(self, component: int, pages: int) -> None:
         """Give the coldest `pages` of a device pool, and what leaves with them, a host copy."""
         queue, wanted = self._order.device[component], []
         ahead = iter(queue.unscored_head(pages))
         while pages > 0 and (part := next(ahead, None) or queue.lowest()) is not None:
-            node = (part := self._trim(part, pages)).node
-            pages -= node.pages
-            for member in node.parts[::-1] if component == FULL else [part]:
+            part = self._trim(part, pages)
+            pages -= part.node.pages
+            for member in _leaving_with(part):
                 if member.kept and member.device is not None:
                     wanted.append(member)
                     if not member.cold:
@@ -121,7 +129,7 @@ class Residency:
         """
         fits = self._raw_size(part) <= self.arena.free + self._order.host.weight
         if pages is not None and (fits if needed else self.leaves_headroom(part)):
-            self._stage(part, pages, self._host_room(part, KEPT if needed else part.worth))
+            self._add_to_backup(part, pages, self._host_room(part, KEPT if needed else part.worth))
 
     def backup_ended(self, copy: Backup, error: HiradixError | None, sizes: bytes) -> None:
         overflowed = self.packing.record(copy, sizes) if error is None else []
@@ -183,7 +191,7 @@ class Residency:
                 self.radix.forget(node)
         while self._to_join:
             join_path(self.radix, *self._to_join.pop())
-        self._ledger.start_backup()
+        self._copies.start_backup()
 
     def free_spills(
         self, extents: Iterable[Extent], overflowed: Sequence[int]
@@ -224,23 +232,23 @@ class Residency:
             self._count_if_new(part)
             self._writer.set_host(part, extents)
 
-    def pin(self, parts: Sequence[Part]) -> Pin | None:
+    def guard(self, parts: Sequence[Part]) -> WriteGuard | None:
         """Keep the parts on the host, after a backup if need be. None if any cannot be there."""
-        pin = Pin()
+        guard = WriteGuard()
         for part in sorted(parts, key=lambda part: part.host is None):  # Or a backup may evict it.
             pages = part.node.pages
             self.back_up([part])
             if part.host is None or part.node.pages < pages:
-                self.unpin(pin)
+                self.release_guard(guard)
                 return None
-            self._writer.set_pin(part, pin)
-        return pin
+            self._writer.set_guard(part, guard)
+        return guard
 
-    def unpin(self, pin: Pin) -> None:
-        for part in pin.parts:
-            if part.pin is pin:
-                self._writer.set_pin(part, None)
-        self.arena.release(pin.abandoned)
+    def release_guard(self, guard: WriteGuard) -> None:
+        for part in guard.parts:
+            if part.guard is guard:
+                self._writer.set_guard(part, None)
+        self.arena.release(guard.abandoned)
 
     def _trim(self, part: Part, pages: int) -> Part:
         """The part, or if it has grains more than `pages`, the end of it that should go first."""
@@ -281,12 +289,16 @@ class Residency:
         if part.component == FULL and part.device is not None and pages:
             self.back_up([self.radix.cut(part.node, part.node.start + pages).parts[FULL]])
 
-    def _stage(self, part: Part, pages: Handles, extents: tuple[Extent, ...] | None) -> None:
+    def _add_to_backup(
+        self, part: Part, pages: Handles, extents: tuple[Extent, ...] | None
+    ) -> None:
         if extents is None:
             return
         self._count_if_new(part)
         survey = self.packing.surveying
-        backup = self._ledger.stage(part, pages, extents, survey=survey) if extents else None
+        backup = (
+            self._copies.add_to_backup(part, pages, extents, survey=survey) if extents else None
+        )
         self._writer.set_host(part, extents, backup)
 
     def _count_if_new(self, part: Part) -> None:
@@ -305,13 +317,13 @@ class Residency:
         assert part.device is not None
         self.vacated.append((part.component, part.device, part.node.full_pages))
         if part.backup is not None:
-            self._ledger.fence = max(self._ledger.fence, part.backup.id)
+            self._copies.fence = max(self._copies.fence, part.backup.id)
         self._writer.set_device(part, None)
 
     def _drop_host(self, part: Part) -> None:
         assert part.host is not None
         # A write starts only after its backup has ended.
-        if (user := part.backup or part.pin) is not None:
+        if (user := part.backup or part.guard) is not None:
             user.abandoned.extend(part.host)
         else:
             self.arena.release(part.host)
@@ -339,3 +351,8 @@ class Residency:
             for part in reversed(node.parts):
                 self.drop(part)
                 self._writer.clear_points(part)
+
+
+def _leaving_with(part: Part) -> list[Part]:
+    """Return the parts that leave the device when this one does. FULL takes its node along."""
+    return part.node.parts[::-1] if part.component == FULL else [part]

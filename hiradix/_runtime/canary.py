@@ -63,7 +63,7 @@ class Span(NamedTuple):
     end: int
 
 
-class Finding(NamedTuple):
+class BadPage(NamedTuple):
     """A violation, and which of its check's spans has it. The same spans exist on every rank."""
 
     span: int
@@ -167,7 +167,7 @@ class Canary:
         return check.id
 
     def finished(self, *, wait: bool = False) -> list[Outcome]:
-        """The checks that have ended, in order, with a `Finding` for each bad page."""
+        """The checks that have ended, in order, with a `BadPage` for each bad page."""
         if not self._running or is_inherited(self):
             return []
         return self._pools.users.outside_capture(lambda: self._take_finished(wait))
@@ -196,7 +196,7 @@ class Canary:
     def _checksums(self, component: int, pages: torch.Tensor) -> torch.Tensor:
         return checksums(self._pools, component, self._tags[component].shape[1] - _HEAD, pages)
 
-    def _findings(self, check: _Check) -> tuple[Finding, ...]:
+    def _findings(self, check: _Check) -> tuple[BadPage, ...]:
         component, size = self._layout.components[check.component], self._layout.page_size
         pages, found, wrong = (t.cpu().numpy() for t in (check.pages, check.found, check.wrong))
         findings, first = [], 0
@@ -216,6 +216,6 @@ class Canary:
                     expected_position=int(heads[row, 0]) - 1,
                     rank=self._rank,
                 )
-                findings.append(Finding(index, violation))
+                findings.append(BadPage(index, violation))
             first += len(rows)
         return tuple(findings)

@@ -42,7 +42,7 @@ from hiradix._transfer.device.pools import Pools
 from hiradix._transfer.engine import MakeEngine, Resolve
 
 Verify = Literal["off", "log", "raise"]
-AnyOwner = TypeVar("AnyOwner", bound=DeviceOwner)
+AnyDeviceOwner = TypeVar("AnyDeviceOwner", bound=DeviceOwner)
 
 logger = logging.getLogger("hiradix")
 
@@ -58,7 +58,7 @@ def stored_layout(layout: Layout, verify: Verify) -> Layout:
     return layout if verify == "off" else with_tags(layout)
 
 
-class Runtime(Generic[AnyOwner]):
+class Runtime(Generic[AnyDeviceOwner]):
     """`pools` have the `stored_layout`."""
 
     can_restart = True
@@ -66,7 +66,7 @@ class Runtime(Generic[AnyOwner]):
     def __init__(
         self,
         pools: Pools,
-        owner: AnyOwner,
+        owner: AnyDeviceOwner,
         host_bytes: int,
         *,
         verify: Verify = "off",
@@ -90,7 +90,7 @@ class Runtime(Generic[AnyOwner]):
         self.executor = start_executor(pools, self._shape, group, resolve, engine)
         self._start(owner, Stats())
 
-    def restart(self, owner: AnyOwner) -> None:
+    def restart(self, owner: AnyDeviceOwner) -> None:
         """Drain the copies, and start empty with a new owner of the same pools."""
         self.executor.drain()
         if self.storage:
@@ -231,7 +231,7 @@ class Runtime(Generic[AnyOwner]):
                 self.executor.synchronize_backup(id_)
             self.planner.as_one_operation(self._take_in_backups)
 
-    def _start(self, owner: AnyOwner, stats: Stats) -> None:
+    def _start(self, owner: AnyDeviceOwner, stats: Stats) -> None:
         layout, submit = self.pools.layout, self.executor.submit
         # Until they hear of this rank's restart, the others read its planes of a shared arena.
         shape = ArenaShape(0, 0) if self.agreement.withdrawn else self._shape
@@ -265,7 +265,7 @@ class Runtime(Generic[AnyOwner]):
             "the ranks that share it": sharers_of(layout).ranks,
             "pack": self._pack,
             "the bytes of a page on the host, raw and packed": [
-                (PLANES * page.slice_bytes, self._pack and PLANES * page.usual_bytes)
+                (page.raw_bytes, self._pack and PLANES * page.usual_bytes)
                 for page in self.pools.formats
             ],
         }

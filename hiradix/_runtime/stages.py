@@ -11,7 +11,7 @@ from __future__ import annotations
 from collections import deque
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -19,12 +19,12 @@ import torch.distributed as dist
 
 from hiradix._base.errors import CopyError, CorruptionError, UnsupportedError, Violation
 from hiradix._base.layout import Layout
-from hiradix._base.plans.copies import PLANES, Direction
-from hiradix._base.plans.host_pages import ALONE, PageFormat, SharedLayout, sharers_of
+from hiradix._base.plans.copies import Direction
+from hiradix._base.plans.host_pages import ALONE, PageFormat, SharedLayout, fields_of, sharers_of
 from hiradix._runtime.canary import Span
 from hiradix._runtime.exchange import failing_together
 from hiradix._runtime.ranks import Outcome, barrier, require_equal_facts
-from hiradix._runtime.runtime import AnyOwner, Runtime
+from hiradix._runtime.runtime import AnyDeviceOwner, Runtime
 from hiradix._transfer.device.pools import Pools
 
 
@@ -40,7 +40,7 @@ class PaddedLayout(SharedLayout):
 
 
 def host_page_bytes(layout: Layout) -> list[int]:
-    return [PLANES * page.slice_bytes for page in PageFormat.of(layout)]
+    return [page.raw_bytes for page in PageFormat.of(layout)]
 
 
 def padded(layout: Layout, stages: Sequence[Sequence[int]]) -> Layout:
@@ -51,11 +51,10 @@ def padded(layout: Layout, stages: Sequence[Sequence[int]]) -> Layout:
             "layer, or no layer with some window or state: share the layers out in another way"
         )
     sizes = tuple(map(max, zip(*stages, strict=True)))
-    same = {field.name: getattr(layout, field.name) for field in fields(Layout)}
-    return PaddedLayout(**same, sharers=sharers_of(layout), padded_bytes=sizes)
+    return PaddedLayout(**fields_of(layout), sharers=sharers_of(layout), padded_bytes=sizes)
 
 
-class StageRuntime(Runtime[AnyOwner]):
+class StageRuntime(Runtime[AnyDeviceOwner]):
     """A copy ends `lag` polls after the first that saw it, which waits for it if need be.
 
     It does not pack, because each stage's pages would need another stride. A shared arena needs the
@@ -68,7 +67,7 @@ class StageRuntime(Runtime[AnyOwner]):
     def __init__(
         self,
         pools: Pools,
-        owner: AnyOwner,
+        owner: AnyDeviceOwner,
         host_bytes: int,
         *,
         lag: int,

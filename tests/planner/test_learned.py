@@ -148,7 +148,9 @@ def test_it_follows_traffic_that_changes():
 def test_its_memory_is_bounded():
     def records():
         gc.collect()
-        return len(policy._marks), sum(issubclass(type(o), Point) for o in gc.get_objects())
+        return len(policy._by_fingerprint), sum(
+            issubclass(type(o), Point) for o in gc.get_objects()
+        )
 
     replayer, texts = Replayer(small(256, 128, window=32, page=16, chunk=64)), Texts()
     policy, sizes = replayer._planner.policy, []

@@ -17,7 +17,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, fields
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from hiradix._base.errors import InvalidArgumentError
 from hiradix._base.layout import Component, Layout
@@ -51,9 +51,13 @@ class SharedLayout(Layout):
     sharers: Sharers = ALONE
 
 
+def fields_of(layout: Layout) -> dict[str, Any]:
+    """Return the arguments with which a subclass of `Layout` describes the same model."""
+    return {field.name: getattr(layout, field.name) for field in fields(Layout)}
+
+
 def shared(layout: Layout, sharers: Sharers) -> Layout:
-    same = {field.name: getattr(layout, field.name) for field in fields(Layout)}
-    return layout if sharers == ALONE else SharedLayout(**same, sharers=sharers)
+    return layout if sharers == ALONE else SharedLayout(**fields_of(layout), sharers=sharers)
 
 
 def sharers_of(layout: Layout) -> Sharers:
@@ -86,6 +90,11 @@ class PageFormat:
     written: range
     read: range
 
+    @property
+    def raw_bytes(self) -> int:
+        """The bytes of a page that is not packed, in all planes together."""
+        return PLANES * self.slice_bytes
+
     def planes(self, direction: Direction) -> range:
         """Those that this rank copies."""
         return self.written if direction == "backup" else self.read
@@ -115,7 +124,7 @@ class PageFormat:
 
 def require_host_page(layout: Layout, budget: int) -> None:
     """A budget that holds nothing is most likely a size without its unit."""
-    page = PLANES * sum(page.slice_bytes for page in PageFormat.of(layout))
+    page = sum(page.raw_bytes for page in PageFormat.of(layout))
     if arena_shape(layout, budget).total_bytes < page:
         share = page // sharers_of(layout).ranks
         raise InvalidArgumentError(

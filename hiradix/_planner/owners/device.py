@@ -64,7 +64,7 @@ class DeviceOwner(Owner):
         return None
 
     def shortage(self, found: Lookup, extra: Sequence[int]) -> NotYet | None:
-        firsts = self.geometry.first_pages(found.hit * self.geometry.page_size)
+        firsts = self.geometry.first_pages_to_resume(found.hit)
         demand = [found.hit - first + (extra[c] if extra else 0) for c, first in enumerate(firsts)]
         if self.lack(demand) is None:
             return None

@@ -9,7 +9,7 @@ from hiradix._planner.residency import Residency
 from hiradix._planner.tree.node import Node, Part
 
 _RESERVE_TOKENS = 16384  # Two usual prefill chunks.
-_TOKENS_OF_A_STATE = 4096  # A prefill leaves about one state for so many.
+_TOKENS_BETWEEN_STATES = 4096  # A prefill leaves about one state for so many.
 
 
 class Backups:
@@ -59,7 +59,7 @@ class Backups:
 
     def _fitting_reserves(self, tokens: int, pool_share: int) -> list[int]:
         residency, geometry = self._residency, self._residency.radix.geometry
-        host, states = residency.arena.capacity // 4, -(-tokens // _TOKENS_OF_A_STATE)
+        host, states = residency.arena.capacity // 4, -(-tokens // _TOKENS_BETWEEN_STATES)
         wanted = [states if c.state else geometry.pages_for(tokens) for c in geometry.components]
         return [
             min(pages, pool // pool_share, host // stride) if stride else 0

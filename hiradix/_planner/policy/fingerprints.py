@@ -15,7 +15,7 @@ _ODD = np.int64(0x5851F42D4C957F2D)
 
 
 class Fingerprints:
-    """Those of a key, after each `stride` tokens. Only whether two are equal means anything."""
+    """Those of a key, after each `interval` tokens. Only whether two are equal means anything."""
 
     def __init__(self, key: Key, weights: Tokens) -> None:
         self._key, self._weights = key, weights
@@ -25,28 +25,28 @@ class Fingerprints:
 
     def for_copy(self, key: Key) -> Fingerprints:
         """The same, to go on with a copy of the key."""
-        other = copy.copy(self)
+        other: Fingerprints = copy.copy(self)
         other._key, other.values = key, self.values.copy()
         return other
 
     def catch_up(self, end: int) -> None:
         """Up to token `end`. It reads no token twice, as a key may give up those of its hit."""
-        stride, done = len(self._weights), len(self.values) - 1
+        interval, done = len(self._weights), len(self.values) - 1
         tokens = self._key.tokens[self._read : end]
         self._read += len(tokens)
         if len(self._rest):
             tokens = np.concatenate([self._rest, tokens])
-        whole = len(tokens) // stride
-        self._rest = tokens[whole * stride :].copy()
-        sums = np.einsum("ij,j", tokens[: whole * stride].reshape(whole, stride), self._weights)
-        for media in self._key.media_in(done * stride, (done + whole) * stride):
-            sums[media.position // stride - done] ^= hash(media)
+        whole = len(tokens) // interval
+        self._rest = tokens[whole * interval :].copy()
+        sums = np.einsum("ij,j", tokens[: whole * interval].reshape(whole, interval), self._weights)
+        for media in self._key.media_in(done * interval, (done + whole) * interval):
+            sums[media.position // interval - done] ^= hash(media)
         sums += np.arange(done, done + whole)
-        sums ^= sums >> 29  # Or the order of the strides would not matter.
+        sums ^= sums >> 29  # Or the order of the intervals would not matter.
         sums *= _ODD
         sums ^= sums >> 32
         self.values += (sums.cumsum() + self.values[-1]).tolist()
 
 
-def weights_for(stride: int) -> Tokens:
-    return np.full(stride, _ODD).cumprod()
+def weights_for(interval: int) -> Tokens:
+    return np.full(interval, _ODD).cumprod()

@@ -60,12 +60,12 @@ class Hazards:
         hazards, widths = self._hazards(bins), _WIDTHS[:bins]
         stays = 1 / (1 + hazards * widths)
         uses, waits = 1 - stays, stays * widths
-        best, span = hazards, 1
-        while span < bins:  # Each round looks twice as far ahead.
+        best, ahead = hazards, 1
+        while ahead < bins:  # Each round looks twice as far ahead.
             for sums in (uses, waits):
-                sums[:, :-span] += stays[:, :-span] * sums[:, span:]
-            stays[:, :-span] *= stays[:, span:].copy()
-            best, span = np.maximum(best, uses / waits), 2 * span
+                sums[:, :-ahead] += stays[:, :-ahead] * sums[:, ahead:]
+            stays[:, :-ahead] *= stays[:, ahead:].copy()
+            best, ahead = np.maximum(best, uses / waits), 2 * ahead
         rates: list[list[float]] = best.tolist()
         return rates
 

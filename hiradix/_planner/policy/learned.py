@@ -29,8 +29,8 @@ from hiradix._planner.tree.node import EXPECTED, Part, Point
 # A point's kind is its family, a count in powers of two and a length in powers of four.
 _BRANCH, _COMMON, _PROMPT, _ANSWER = range(4)
 _COUNTS, _LENGTHS = 5, 7
-_SIZES = 32  # A lane has the points of one kind that add about as many pages.
-_STRIDE_TOKENS = 64
+_SIZES = 32  # A cohort has the points of one kind that add about as many pages.
+_INTERVAL_TOKENS = 64
 _MOST_POINTS = 1 << 16
 _COMMON_USES = 3  # A prefix from which so many requests go on belongs to none of them.
 _LOSSES = 4  # The order is LRU until that has lost so many points that were then wanted.
@@ -53,7 +53,7 @@ class _Lineage(NamedTuple):
 class _Watched(Point):
     number: int
     lineage: _Lineage
-    marks: Sequence[int]
+    fingerprints: Sequence[int]
     """The fingerprints by which a later request finds it."""
 
 
@@ -62,11 +62,11 @@ class Learned(Policy):
 
     def __init__(self, geometry: Geometry, turnover: int) -> None:
         self._geometry, self._turnover = geometry, turnover
-        self._stride = max(1, min(geometry.pages_for(_STRIDE_TOKENS), turnover // 1024))
-        self._weights = weights_for(self._stride * geometry.page_size)
-        self._room = min(_MOST_POINTS, max(256, turnover // self._stride))
+        self._interval = max(1, min(geometry.pages_for(_INTERVAL_TOKENS), turnover // 1024))
+        self._weights = weights_for(self._interval * geometry.page_size)
+        self._room = min(_MOST_POINTS, max(256, turnover // self._interval))
         self._hazards = Hazards((4, _COUNTS, _LENGTHS), self._room)
-        self._marks: dict[int, _Watched] = {}
+        self._by_fingerprint: dict[int, _Watched] = {}
         self._watched: deque[_Watched] = deque()
         self._now = self._next_lesson = self._numbers = self._losses = 0
         self._lifetime = 1
@@ -110,11 +110,11 @@ class Learned(Policy):
         if point is None or not self._rates:
             return 0.0
         age = self.epoch - point.time
-        if point.lane == EXPECTED:  # Those who have waited longest run first.
+        if point.cohort == EXPECTED:  # Those who have waited longest run first.
             return _CERTAIN * (2 + age / self._lifetime) if age <= self._lifetime else 0.0
         if point.time > self._now:  # It has a priority.
             return _CERTAIN
-        kind, size = divmod(point.lane, _SIZES)
+        kind, size = divmod(point.cohort, _SIZES)
         rates = self._rates[kind]
         rate = rates[bisect_right(EDGES, age, 1, len(rates)) - 1]
         if component == FULL and not on_host:  # Its windows take nothing from the FULL pool.
@@ -125,19 +125,19 @@ class Learned(Policy):
         """Parts get their points as requests end. Where many run on one prefix, a point has by
         then long been replaced, and its age would say that nobody wants the prefix."""
         old = part.point
-        if not (isinstance(old, _Watched) and old.marks):
+        if not (isinstance(old, _Watched) and old.fingerprints):
             return None
-        newer = self._marks.get(mark := old.marks[0])
-        # Beyond the mark, the two requests may have different tokens.
-        shared = part.node.start < old.page - old.page % self._stride
-        return newer if shared and newer and newer.marks[0] == mark else None
+        newer = self._by_fingerprint.get(fingerprint := old.fingerprints[0])
+        # Beyond the fingerprint, the two requests may have different tokens.
+        shared = part.node.start < old.page - old.page % self._interval
+        return newer if shared and newer and newer.fingerprints[0] == fingerprint else None
 
     def skip_lru(self) -> None:
         """Use the scores from the next lesson on, as if LRU had already lost enough points."""
         self._losses = _LOSSES
 
     def _tick(self, clock: int, slack: int) -> None:
-        """Each step costs time for every lane or point, so with many they are rarer."""
+        """Each step costs time for every cohort or point, so with many they are rarer."""
         now = self._now = self._now + 1
         if now >= self._next_lesson:
             self._next_lesson = now + min(now // _STEPS, max(_LESSON, self._lifetime // _STEPS))
@@ -153,39 +153,42 @@ class Learned(Policy):
         self, request: Request, prints: Fingerprints, *, counts: bool
     ) -> tuple[int, _Lineage, int]:
         """Where the prompt leaves all earlier ones, and the lineage and age of the point there."""
-        mark = next(filter(self._marks.__contains__, reversed(prints.values)), None)
-        if mark is None:
+        fingerprint = next(filter(self._by_fingerprint.__contains__, reversed(prints.values)), None)
+        if fingerprint is None:
             return request.found.seen, _Lineage(), 0
-        used, reached = self._marks[mark], prints.values.index(mark) * self._stride
+        used, reached = (
+            self._by_fingerprint[fingerprint],
+            prints.values.index(fingerprint) * self._interval,
+        )
         if counts and not used.spent:
             self._hazards.used(used.number, self._now)
             self._losses += request.found.stored < reached - 1
         used.spent = True
         start, (base, turn, uses) = max(request.found.seen, reached), used.lineage
-        if uses and start > used.page + self._stride:  # It has more in common with another.
+        if uses and start > used.page + self._interval:  # It has more in common with another.
             return start, _Lineage(used.page), 0
         return start, _Lineage(base, turn + counts, uses + counts), max(0, self._now - used.time)
 
     def _leave(self, request: Request, kind: int, new: int, page: int, lineage: _Lineage) -> None:
         """A next turn often leaves a little early, so a request uses the point if it comes at
         least halfway through its `new` pages."""
-        last, strides = page // self._stride, new // self._stride // 2
-        places = [last, *(last - (1 << shift) for shift in range(strides.bit_length()))]
+        last, intervals = page // self._interval, new // self._interval // 2
+        places = [last, *(last - (1 << shift) for shift in range(intervals.bit_length()))]
         point = _Watched(
             kind * _SIZES + max(1, page - lineage.base).bit_length(),
             self._now + request.hold.hints.priority * self._lifetime,
             page,
             number=self._numbers,
             lineage=lineage,
-            marks=[request.fingerprints.values[place] for place in places if place],
+            fingerprints=[request.fingerprints.values[place] for place in places if place],
         )
         if len(self._watched) == self._room:
-            for mark in (oldest := self._watched.popleft()).marks:
-                if self._marks.get(mark) is oldest:
-                    del self._marks[mark]
+            for fingerprint in (oldest := self._watched.popleft()).fingerprints:
+                if self._by_fingerprint.get(fingerprint) is oldest:
+                    del self._by_fingerprint[fingerprint]
         self._numbers += 1
         self._watched.append(point)
-        self._marks.update(dict.fromkeys(point.marks, point))
+        self._by_fingerprint.update(dict.fromkeys(point.fingerprints, point))
         self._hazards.watch(point.number, kind, self._now)
         request.points.append(point)
 

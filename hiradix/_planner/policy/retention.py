@@ -41,10 +41,8 @@ class Retention:
 
     def __init__(self, geometry: Geometry, swa_pools: Sequence[int], grid: int = 0) -> None:
         self.slack = self.lead = 0
-        self._geometry, self._grid = (
-            geometry,
-            math.lcm(grid or 1, geometry.page_size) // geometry.page_size,
-        )
+        self._geometry = geometry
+        self._grid = math.lcm(grid or 1, geometry.page_size) // geometry.page_size
         shares = [pages // _POOL_SHARE for pages in swa_pools if pages]
         self._farthest = min([geometry.pages_for(_FARTHEST_TOKENS), *shares])
         self._samples: deque[_Sample] = deque(maxlen=_MEMORY)

@@ -18,7 +18,7 @@ def pages_of_a_block(page_size: int) -> int:
     return -(-_LEAST_TOKENS // page_size)
 
 
-class Blocks:
+class BlockIds:
     """Ids are equal where sequences are, up to the block's end. The secret never leaves this."""
 
     def __init__(self, page_size: int) -> None:

@@ -14,7 +14,7 @@ from typing import Any
 from xxhash import xxh3_128_intdigest
 
 from hiradix._base.keys import Key
-from hiradix._planner.recording.blocks import Blocks
+from hiradix._planner.recording.blocks import BlockIds
 from hiradix._planner.recording.file import VERSION, TraceFile
 from hiradix._planner.request import Request
 
@@ -30,7 +30,7 @@ def prompt_identity(key: Key) -> Hashable:
 
 
 @dataclass(slots=True)
-class _Open:
+class _Unfinished:
     """`life` is the request's latest, and the earlier ones have cached `pages`."""
 
     order: int
@@ -50,8 +50,8 @@ class Recorder:
 
     def __init__(self, file: TraceFile, page_size: int, setting: dict[str, Any]) -> None:
         self.setting, self._file, self._headed = setting, file, False
-        self._size, self._blocks = page_size, Blocks(page_size)
-        self._open: dict[Hashable, _Open] = {}
+        self._size, self._blocks = page_size, BlockIds(page_size)
+        self._open: dict[Hashable, _Unfinished] = {}
         self._waiting: dict[Hashable, int] = {}
         """By `prompt_identity`, the `order` at which each began to wait."""
         self.order = 0
@@ -72,7 +72,7 @@ class Recorder:
             now = int((self._epoch + time.monotonic()) * 1000)
             prompt = request.prompt_tokens + request.key.lookahead
             waited = 0 if arrival is None else self.order - arrival
-            self._open[name] = _Open(self._next_order(), now, waited, prompt, request)
+            self._open[name] = _Unfinished(self._next_order(), now, waited, prompt, request)
         elif ours := self._open.get(name):
             ours.pages, ours.life = ours.cached_pages, request
 

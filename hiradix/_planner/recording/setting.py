@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from hiradix._base.layout import Component, Layout
-from hiradix._base.plans.copies import PLANES, ArenaShape
+from hiradix._base.plans.copies import ArenaShape
 from hiradix._base.plans.host_pages import PageFormat, sharers_of
 from hiradix._planner.recording.blocks import pages_of_a_block
 
@@ -48,7 +48,7 @@ def describe(
                 "window": component.window,
                 "chunked": component.chunked,
                 "state": component.state,
-                "page_bytes": arenas * scale * PLANES * page.slice_bytes,
+                "page_bytes": arenas * scale * page.raw_bytes,
                 "dtype": _main_dtype(layout, component),
                 "device_pages": -(-int(count) // scale),
             }

@@ -20,7 +20,7 @@ from hiradix._base.plans.storage import HostPages, Read, Search, StorageResult
 from hiradix._base.stats import Stats
 from hiradix._planner.holds import Holds
 from hiradix._planner.residency import Residency
-from hiradix._planner.storage_tier.jobs import BATCH_BYTES, Jobs, most_in_flight
+from hiradix._planner.storage_tier.jobs import PLAN_BYTES, Jobs, most_in_flight
 from hiradix._planner.tree.node import KEPT, NO_HINTS, Hold
 from hiradix._planner.tree.radix import Lookup
 
@@ -55,12 +55,8 @@ class Fetches:
         self, residency: Residency, holds: Holds, jobs: Jobs, stats: Stats, span: int, least: int
     ) -> None:
         self._residency, self._radix, self._holds = residency, residency.radix, holds
-        self._geometry, self._jobs, self._span, self._least = (
-            self._radix.geometry,
-            jobs,
-            span,
-            least,
-        )
+        self._geometry, self._jobs = self._radix.geometry, jobs
+        self._span, self._least = span, least
         self._longest, self._stats = residency.longest_on_host(), stats
         self.running: dict[Fetch, Chain] = {}
         self._unawaited: dict[Fetch, None] = {}
@@ -168,7 +164,7 @@ class Fetches:
             fetch.wanted.popleft()
         if not fetch.wanted or fetch.wanted[0] in self.reading or not self._fits(fetch, found):
             return
-        firsts = self._geometry.first_pages(fetch.end * self._geometry.page_size)
+        firsts = self._geometry.first_pages_to_resume(fetch.end)
         with self._holding(fetch.key, found, found.stored, firsts):  # No read may evict these.
             while self._may_read() and (batch := self._allocate(fetch, found)):
                 plan = Read(self._jobs.new_id(), batch)
@@ -195,7 +191,7 @@ class Fetches:
 
     def _allocate(self, fetch: Fetch, found: Lookup) -> list[HostPages]:
         batch: list[HostPages] = []
-        goal = self._reading_bytes + max(1, min(self._most_bytes, BATCH_BYTES))
+        goal = self._reading_bytes + max(1, min(self._most_bytes, PLAN_BYTES))
         while fetch.wanted and self._reading_bytes < goal and fetch.wanted[0] not in self.reading:
             if not _has(found, item := fetch.wanted[0]):
                 if (extents := self._residency.room_to_read(item.component, item.pages)) is None:

@@ -10,7 +10,7 @@ from hiradix._base.plans.copies import PLANES
 from hiradix._base.plans.storage import Read, Search, StoragePlan, StorageResult, Write
 from hiradix._base.stats import Stats, add_at_once
 
-BATCH_BYTES = (128 << 20) // PLANES
+PLAN_BYTES = (128 << 20) // PLANES
 """Of one plane. A plan ends as a whole, so a long prefix goes in several."""
 
 

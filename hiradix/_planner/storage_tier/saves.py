@@ -13,11 +13,11 @@ from hiradix._base.plans.copies import Extent, split_extents
 from hiradix._base.plans.objects import MARK, Chain, Object
 from hiradix._base.plans.storage import HostPages, StorageResult, Write
 from hiradix._base.stats import Stats
-from hiradix._planner.copies import Ledger
+from hiradix._planner.copies import CopyTracker
 from hiradix._planner.request import Request
 from hiradix._planner.residency import Residency
-from hiradix._planner.storage_tier.jobs import BATCH_BYTES, Jobs, most_in_flight
-from hiradix._planner.tree.node import Part, Pin, Resume
+from hiradix._planner.storage_tier.jobs import PLAN_BYTES, Jobs, most_in_flight
+from hiradix._planner.tree.node import Part, Resume, WriteGuard
 from hiradix._planner.tree.radix import Lookup
 
 _MOST_SAVES = 256  # Each keeps its tokens.
@@ -39,7 +39,7 @@ class _Batch:
 
     save: _Save
     objects: Sequence[Object]
-    pin: Pin
+    guard: WriteGuard
     copy: int
     check: int
 
@@ -53,20 +53,20 @@ class Saves:
     def __init__(
         self,
         residency: Residency,
-        ledger: Ledger,
+        copies: CopyTracker,
         jobs: Jobs,
         stats: Stats,
         span: int,
         least: int,
         computed: Callable[[Key], None],
     ) -> None:
-        self._residency, self._radix, self._ledger = residency, residency.radix, ledger
+        self._residency, self._radix, self._copies = residency, residency.radix, copies
         self._geometry, self._jobs, self._stats = self._radix.geometry, jobs, stats
         self._span, self._least, self._computed = span, least, computed
         self._offers: dict[Request, tuple[int, Sequence[Resume]]] = {}
         self._saves: dict[_Save, None] = {}
         self._waiting: deque[_Batch] = deque()
-        self.pins: dict[Pin, int] = {}
+        self.pins: dict[WriteGuard, int] = {}
         """Each with its bytes of one plane."""
 
     @property
@@ -95,7 +95,7 @@ class Saves:
                 self._drop(save)
         for batch in [batch for batch in self._waiting if dropped(batch.save.key)]:
             self._waiting.remove(batch)
-            self._unpin(batch)
+            self._release_guard(batch)
 
     def advance(self, checks: range) -> None:
         """`checks` are those of the canary that have not ended."""
@@ -110,7 +110,7 @@ class Saves:
 
         for save in [save for save in self._saves if save.missing] if has_room() else ():
             while save.missing and has_room():
-                if not self._pin_batch(save, min(most, BATCH_BYTES), checks):
+                if not self._guard_batch(save, min(most, PLAN_BYTES), checks):
                     break
             if not save.missing:
                 self._saves.pop(save, None)
@@ -158,7 +158,7 @@ class Saves:
         else:
             del self._saves[save]
 
-    def _pin_batch(self, save: _Save, most: int, checks: range) -> bool:
+    def _guard_batch(self, save: _Save, most: int, checks: range) -> bool:
         """Returns False if another write has to end first, or the save has lost its pages."""
         found = self._radix.lookup(save.key, save.ends[-1])
         strides = self._residency.packing.strides
@@ -173,36 +173,36 @@ class Saves:
         if not whole or max(item.end for item in objects) > found.stored:
             self._drop(save)
             return False
-        if any(part.pin for part in self._parts(found, objects)):
+        if any(part.guard for part in self._parts(found, objects)):
             return False
         for component in {item.component for item in objects} - {MARK}:
             ours = [item for item in objects if item.component == component]
             self._radix.cut(found.path[-1], ours[0].start)
             self._radix.cut(found.path[-1], max(item.end for item in ours))
-        if (pin := self._residency.pin(self._parts(found, objects))) is None:
+        if (guard := self._residency.guard(self._parts(found, objects))) is None:
             self._drop(save)
             return False
-        self._ledger.start_backup()
-        self.pins[pin] = size
-        last_copy = max(self._ledger.in_flight, default=0)
-        self._waiting.append(_Batch(save, objects, pin, last_copy, checks.stop))
+        self._copies.start_backup()
+        self.pins[guard] = size
+        last_copy = max(self._copies.in_flight, default=0)
+        self._waiting.append(_Batch(save, objects, guard, last_copy, checks.stop))
         for _ in objects:
             save.missing.popleft()
         return True
 
     def _write_what_is_right(self, checks: range) -> None:
         """Pages may have been computed from a restore that fails, or from a damaged page."""
-        oldest = min(self._ledger.in_flight, default=None)
+        oldest = min(self._copies.in_flight, default=None)
         while self._waiting:
             batch = self._waiting[0]
             if (oldest is not None and oldest <= batch.copy) or checks.start < batch.check:
                 return
             self._waiting.popleft()
             found = self._radix.lookup(batch.save.key, max(item.end for item in batch.objects))
-            pages = [self._host_pages(found, item, batch.pin) for item in batch.objects]
+            pages = [self._host_pages(found, item, batch.guard) for item in batch.objects]
             if batch.save.dropped or None in pages:
                 self._drop(batch.save)
-                self._unpin(batch)
+                self._release_guard(batch)
             else:
                 plan = Write(self._jobs.new_id(), [*filter(None, pages)], batch.save.chain)
                 self._jobs.start(plan, partial(self._written, batch))
@@ -210,11 +210,11 @@ class Saves:
     def _written(self, batch: _Batch, result: StorageResult) -> None:
         if result.failed:
             self._drop(batch.save)
-        self._unpin(batch)
+        self._release_guard(batch)
 
-    def _unpin(self, batch: _Batch) -> None:
-        del self.pins[batch.pin]
-        self._residency.unpin(batch.pin)
+    def _release_guard(self, batch: _Batch) -> None:
+        del self.pins[batch.guard]
+        self._residency.release_guard(batch.guard)
 
     def _drop(self, save: _Save) -> None:
         self._stats.storage_drops += not save.dropped
@@ -226,12 +226,12 @@ class Saves:
         parts = (n.parts[o.component] for o in objects for n in found.nodes_in(o.start, o.end))
         return list(dict.fromkeys(parts))
 
-    def _host_pages(self, found: Lookup, item: Object, pin: Pin) -> HostPages | None:
+    def _host_pages(self, found: Lookup, item: Object, guard: WriteGuard) -> HostPages | None:
         if found.stored < item.end:
             return None
         extents: tuple[Extent, ...] = ()
         for node in (nodes := found.nodes_in(item.start, item.end)):
-            if (part := node.parts[item.component]).pin is not pin or part.host is None:
+            if (part := node.parts[item.component]).guard is not guard or part.host is None:
                 return None
             extents += part.host
         extents = split_extents(extents, item.start - nodes[0].start)[1] if nodes else ()

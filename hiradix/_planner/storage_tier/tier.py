@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable
 from hiradix._base.keys import Key, Namespace, covers
 from hiradix._base.plans.storage import StoragePlan, StorageResult
 from hiradix._base.stats import Stats
-from hiradix._planner.copies import Ledger
+from hiradix._planner.copies import CopyTracker
 from hiradix._planner.holds import Holds
 from hiradix._planner.residency import Residency
 from hiradix._planner.scope import operation
@@ -23,21 +23,17 @@ class StorageTier:
         self,
         residency: Residency,
         holds: Holds,
-        ledger: Ledger,
+        copies: CopyTracker,
         stats: Stats,
         submit: Callable[[StoragePlan], None],
         span: int,
         least_tokens: int,
     ) -> None:
-        geometry, self.scope, self.jobs = (
-            residency.radix.geometry,
-            residency.scope,
-            Jobs(stats, submit),
-        )
-        least = max(1, geometry.pages_for(least_tokens))
+        self.scope, self.jobs = residency.scope, Jobs(stats, submit)
+        least = max(1, residency.radix.geometry.pages_for(least_tokens))
         self.fetches = Fetches(residency, holds, self.jobs, stats, span, least)
         self.saves = Saves(
-            residency, ledger, self.jobs, stats, span, least, self.fetches.end_computed
+            residency, copies, self.jobs, stats, span, least, self.fetches.end_computed
         )
 
     @property
@@ -84,7 +80,7 @@ class StorageTier:
         """Nothing that is being read enters the tree, and no more of the tree is written."""
 
         def dropped(key: Key) -> bool:
-            return not namespace or covers(namespace, key.root)
+            return covers(namespace, key.root)
 
         self.fetches.flush(dropped)
         self.saves.flush(dropped)

@@ -41,7 +41,7 @@ def join_path(radix: Radix, tip: Node, slack: int) -> None:
         if upper.open_end or len(upper.children) > 1:
             resume = upper.end
         elif lower.end - upper.start <= longest and _alike(upper, lower, geometry.states):
-            firsts = geometry.first_pages(max(0, resume - slack) * geometry.page_size)
+            firsts = geometry.first_pages_to_resume(max(0, resume - slack))
             stamps = list(map(_stamp, upper.parts, lower.parts, firsts))
             if None not in stamps:
                 radix.join(upper, lower, [stamp or 0 for stamp in stamps])
@@ -70,7 +70,12 @@ def _same_state(top: Part, bottom: Part) -> bool:
         and (top.device is None) == (bottom.device is None)
         and (top.host is None) == (bottom.host is None)
         and not (
-            top.backup or top.restore or top.pin or bottom.backup or bottom.restore or bottom.pin
+            top.backup
+            or top.restore
+            or top.guard
+            or bottom.backup
+            or bottom.restore
+            or bottom.guard
         )
         and (_standing(top) == _standing(bottom) or not top.resident)
     )

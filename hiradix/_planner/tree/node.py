@@ -19,15 +19,15 @@ CHECKPOINT = 1  # the window at the end of a prefill chunk, and a state that a l
 DUPLICATE = 2  # the host copy of a KEPT part that the device will hold for a while yet
 KEPT = 3  # FULL, and the windows and states where a request is likely to resume
 
-EXPECTED = -1  # The lane of what a waiting or running request needs.
+EXPECTED = -1  # The cohort of what a waiting or running request needs.
 
 
 @dataclass(eq=False, slots=True)
 class Point:
     """A place where a later request may resume, as the policy sees it. The parts that it needs
-    have its score, and those of one `lane` differ in score only by its `time`."""
+    have its score, and those of one `cohort` differ in score only by its `time`."""
 
-    lane: int
+    cohort: int
     time: int
     page: int = 0
     reach: int = 1 << 62
@@ -78,7 +78,7 @@ class Part:
     locks: int = 0
     backup: Backup | None = None
     restore: Restore | None = None
-    pin: Pin | None = None
+    guard: WriteGuard | None = None
     used: int = 0
     """The logical time of the last use."""
     worth: int = SPARE
@@ -203,7 +203,7 @@ class Hold:
 
 
 @dataclass(eq=False, slots=True)
-class Pin:
+class WriteGuard:
     """Keeps host pages in place for a write to storage. A split adds the upper part to `parts`."""
 
     parts: list[Part] = field(default_factory=list, repr=False)

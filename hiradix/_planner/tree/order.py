@@ -38,7 +38,7 @@ class EvictionOrder:
             part.device_entry = self.device[part.component].add(place, node.pages)
         if part.host:
             needed = part.locks and part.device is None
-            if not needed and part.backup is None and part.restore is None and part.pin is None:
+            if not needed and part.backup is None and part.restore is None and part.guard is None:
                 self._queue_on_host(part)
         elif part.component == FULL and not part.resident and not part.locks and node.end:
             place = (SPARE, part.used, -node.end, node.serial, FULL, part)
@@ -48,12 +48,12 @@ class EvictionOrder:
         if self.touched is not None and part.component == FULL:
             self.touched[part.node] = None
         if part.device_entry:
-            queue, place, weight, lane = part.device_entry
-            queue.remove(place, weight, lane)
+            queue, place, weight, cohort = part.device_entry
+            queue.remove(place, weight, cohort)
             part.device_entry = None
         if part.host_entry:
-            queue, place, weight, lane = part.host_entry
-            queue.remove(place, weight, lane)
+            queue, place, weight, cohort = part.host_entry
+            queue.remove(place, weight, cohort)
             if queue is self.host and place[0] < DUPLICATE:
                 self.spare_host_bytes -= weight
             part.host_entry = None

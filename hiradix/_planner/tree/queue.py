@@ -11,8 +11,8 @@ from hiradix._base.layout import FULL
 from hiradix._planner.tree.node import EXPECTED, KEPT, Node, Part, Point
 
 Entry: TypeAlias = tuple[int, int, int, int, int, Part]
-Lane: TypeAlias = tuple[int, int]
-"""A point's lane, and a component."""
+Cohort: TypeAlias = tuple[int, int]
+"""A point's cohort, and a component."""
 SetPoints: TypeAlias = Callable[[Part, Point | None, Point | None, int], None]
 """`PartWriter.set_points`, through which a queue moves one of its parts."""
 
@@ -26,7 +26,7 @@ class Scores:
     """The point of parts that a request is about to use, or is still using."""
 
     def score(self, point: Point | None, component: int, on_host: bool = True) -> float:
-        """The lowest goes first. Along a lane it should be lowest at one end."""
+        """The lowest goes first. Along a cohort it should be lowest at one end."""
         return 0.0
 
     def renewed(self, part: Part) -> Point | None:
@@ -37,8 +37,8 @@ class Scores:
 class Queue:
     """`weight` is the total of its parts, in the queue's unit.
 
-    Unscored parts go first, in the order of their entries. The others wait in lanes, by their
-    last use, so that only the two ends of each lane need a score. Plain lists are quicker than
+    Unscored parts go first, in the order of their entries. The others wait in cohorts, by their
+    last use, so that only the two ends of each cohort need a score. Plain lists are quicker than
     a `SortedList` up to tens of thousands of entries.
     """
 
@@ -46,16 +46,16 @@ class Queue:
         self.weight, self.scores = 0, Scores()
         self._set_points, self._on_host, self._epoch = set_points, on_host, 0
         self._unscored: list[Entry] = []
-        self._lanes: dict[Lane, list[Entry]] = {}
-        self._lowest: dict[Lane, tuple[float, Entry]] = {}
-        self._changed: set[Lane] = set()
+        self._cohorts: dict[Cohort, list[Entry]] = {}
+        self._lowest: dict[Cohort, tuple[float, Entry]] = {}
+        self._changed: set[Cohort] = set()
 
     def __bool__(self) -> bool:
-        return bool(self._unscored or self._lanes)
+        return bool(self._unscored or self._cohorts)
 
     def entries(self) -> list[Entry]:
         """In the order that they would have without scores."""
-        return [*self._unscored, *sorted(chain.from_iterable(self._lanes.values()))]
+        return [*self._unscored, *sorted(chain.from_iterable(self._cohorts.values()))]
 
     def first(self) -> Part:
         part = self._unscored[0][-1] if self._unscored else self.lowest()
@@ -75,7 +75,7 @@ class Queue:
     def lowest(self) -> Part | None:
         """The first scored part. One that a later part depends on moves to that part's place,
         whatever the scores say, so a FULL part never goes before its children."""
-        while self._lanes:
+        while self._cohorts:
             self._score_ends()
             part = min(self._lowest.values())[1][-1]
             if later := self._dependant(part):
@@ -109,37 +109,37 @@ class Queue:
             insort(self._unscored, place)
             return self, place, weight, None
         point = place[-1].point
-        lane = (EXPECTED, FULL) if point is None else (point.lane, place[4])
-        insort(self._lanes.setdefault(lane, []), place)
-        self._changed.add(lane)
-        return self, place, weight, lane
+        cohort = (EXPECTED, FULL) if point is None else (point.cohort, place[4])
+        insort(self._cohorts.setdefault(cohort, []), place)
+        self._changed.add(cohort)
+        return self, place, weight, cohort
 
-    def remove(self, place: Entry, weight: int, lane: Lane | None) -> None:
+    def remove(self, place: Entry, weight: int, cohort: Cohort | None) -> None:
         self.weight -= weight
-        if lane is None:
+        if cohort is None:
             del self._unscored[bisect_left(self._unscored, place)]
-        elif len(entries := self._lanes[lane]) > 1:
+        elif len(entries := self._cohorts[cohort]) > 1:
             del entries[bisect_left(entries, place)]
-            self._changed.add(lane)
+            self._changed.add(cohort)
         else:
-            del self._lanes[lane]
-            self._lowest.pop(lane, None)
-            self._changed.discard(lane)
+            del self._cohorts[cohort]
+            self._lowest.pop(cohort, None)
+            self._changed.discard(cohort)
 
     def _score_ends(self) -> None:
         score, on_host = self.scores.score, self._on_host
-        for lane in self._changed if self._epoch == self.scores.epoch else self._lanes:
-            entries = self._lanes[lane]
+        for cohort in self._changed if self._epoch == self.scores.epoch else self._cohorts:
+            entries = self._cohorts[cohort]
             oldest, newest = entries[0], entries[-1]
-            lowest = score(oldest[-1].point, lane[1], on_host), oldest
+            lowest = score(oldest[-1].point, cohort[1], on_host), oldest
             if newest[-1].point is not oldest[-1].point:
-                young = score(newest[-1].point, lane[1], on_host)
+                young = score(newest[-1].point, cohort[1], on_host)
                 if young < lowest[0]:
                     tied = entries[bisect_left(entries, newest[:2]) :]
-                    if lane[1] != FULL:  # FULL parts go deepest first, whatever their points.
+                    if cohort[1] != FULL:  # FULL parts go deepest first, whatever their points.
                         tied = [entry for entry in tied if entry[-1].point is newest[-1].point]
                     lowest = young, tied[0]
-            self._lowest[lane] = lowest
+            self._lowest[cohort] = lowest
         self._epoch = self.scores.epoch
         self._changed.clear()
 
@@ -148,7 +148,7 @@ class Queue:
         return score(point, *where) > score(part.point, *where)
 
     def _dependant(self, part: Part) -> Part | None:
-        """A part below that needs this one, and is better or, for FULL, still in a lane here."""
+        """A part below that needs this one, and is better or, for FULL, still in a cohort here."""
         nodes, c = [part.node], part.component
         for child in chain.from_iterable(map(_children, nodes)):
             below = child.parts[c]
@@ -163,7 +163,7 @@ class Queue:
         return None
 
 
-Queued: TypeAlias = tuple[Queue, Entry, int, Lane | None]
+Queued: TypeAlias = tuple[Queue, Entry, int, Cohort | None]
 
 
 def entry_of(part: Part) -> Entry:

@@ -90,11 +90,8 @@ class Radix:
         A gap in one component moves the boundary up, where another component may have a gap, so
         this is no minimum over components. The search gives up below `floor`.
         """
-        size, others = (
-            self.geometry.page_size,
-            slice(1, None if states else len(self.geometry.paged)),
-        )
-        firsts = self.geometry.first_pages(end * size)[others]
+        others = slice(1, None if states else len(self.geometry.paged))
+        firsts = self.geometry.first_pages_to_resume(end)[others]
         for node in upward:
             if end < floor or not firsts or node.end <= min(firsts):
                 break
@@ -104,7 +101,7 @@ class Radix:
                     missing = part.device is None and (device_only or part.host is None)
                     if missing and first < min(node.end, end):
                         end = max(node.start, self.geometry.rules[c].fresh_start(end))
-                        firsts = self.geometry.first_pages(end * size)[others]
+                        firsts = self.geometry.first_pages_to_resume(end)[others]
                         break
                 else:
                     break

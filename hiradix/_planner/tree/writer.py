@@ -12,7 +12,7 @@ from itertools import count
 import numpy as np
 
 from hiradix._base.plans.copies import Extent, Handles, join_extents, split_extents
-from hiradix._planner.tree.node import KEPT, Backup, Node, Part, Pin, Point, Restore
+from hiradix._planner.tree.node import KEPT, Backup, Node, Part, Point, Restore, WriteGuard
 from hiradix._planner.tree.order import EvictionOrder
 
 
@@ -87,14 +87,14 @@ class PartWriter:
         """Put the part in these host pages, which `backup` may still have to fill."""
         part.host, part.backup = extents, backup
         if extents is None:
-            part.pin = None
+            part.guard = None
         self.order.requeue(part)
 
-    def set_pin(self, part: Part, pin: Pin | None) -> None:
+    def set_guard(self, part: Part, guard: WriteGuard | None) -> None:
         """Keep the part on the host for a write to storage, or with None let it leave again."""
-        part.pin = pin
-        if pin is not None:
-            pin.parts.append(part)
+        part.guard = guard
+        if guard is not None:
+            guard.parts.append(part)
         self.order.requeue(part)
 
     # Splits and joins
@@ -107,11 +107,11 @@ class PartWriter:
             locks=bottom.locks,
             backup=bottom.backup,
             restore=bottom.restore,
-            pin=bottom.pin,
+            guard=bottom.guard,
         )
         top.used, top.worth, top.cold = bottom.used, bottom.worth, bottom.cold
         top.point, top.own_point = bottom.point, bottom.own_point
-        for user in (top.backup, top.restore, top.pin):
+        for user in (top.backup, top.restore, top.guard):
             if user is not None:
                 user.parts.append(top)
         pages = upper.end - upper.start

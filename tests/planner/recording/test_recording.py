@@ -11,7 +11,7 @@ from support import commit_unwritten, packable_layout, prompt, serve, small_cach
 from hiradix import Media, Namespace, NeverFitsError
 from hiradix._base.keys import Key
 from hiradix._base.plans.host_pages import Sharers, arena_shape, shared
-from hiradix._planner.recording.blocks import Blocks
+from hiradix._planner.recording.blocks import BlockIds
 from hiradix._planner.recording.setting import describe
 
 VERSION_1 = Path(__file__).with_name("version_1.jsonl")
@@ -75,7 +75,7 @@ def test_ids_cover_the_namespace_and_media_from_their_block_on(path):
 
 
 def test_a_key_that_looks_ahead_has_the_ids_of_its_sequence():
-    blocks, namespace = Blocks(4), Namespace(media=[Media(0, "cat"), Media(8, "dog")])
+    blocks, namespace = BlockIds(4), Namespace(media=[Media(0, "cat"), Media(8, "dog")])
     plain, ahead = (Key(np.array(A), namespace, lookahead) for lookahead in range(2))
     assert blocks.ids(ahead, 16) == blocks.ids(plain, 16)
 

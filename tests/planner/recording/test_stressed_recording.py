@@ -3,12 +3,12 @@
 import pytest
 
 from hiradix._planner.recording import blocks
-from hiradix._planner.recording.recorder import Recorder, _Open
+from hiradix._planner.recording.recorder import Recorder, _Unfinished
 from hiradix.testing import stress
 
 BUGS = {
     "no namespace": ("own", blocks, "_spell", lambda _: b""),
-    "no answer": ("engine", _Open, "cached_pages", 0),
+    "no answer": ("engine", _Unfinished, "cached_pages", 0),
     "no wait": ("engine", Recorder, "expect", lambda *_: None),
     "no flush": ("host_only", Recorder, "flush", lambda _: None),
 }

@@ -79,7 +79,7 @@ MUTANTS = {
             "key = key.copy(); key.root = 0, 0; self.span,",
         ),
         "pages_freed_under_their_write": Mutant(
-            f"{_RESIDENCY}._drop_host", "part.backup or part.pin", "part.backup", "host_only"
+            f"{_RESIDENCY}._drop_host", "part.backup or part.guard", "part.backup", "host_only"
         ),
         "write_overtakes_its_backup": Mutant(
             "_planner.storage_tier.saves:Saves._write_what_is_right",

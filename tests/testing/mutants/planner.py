@@ -102,14 +102,14 @@ MUTANTS = {
     "fences": {
         "fence_goes_back": Mutant(
             f"{_RESIDENCY}._drop_device",
-            "max(self._ledger.fence, part.backup.id)",
+            "max(self._copies.fence, part.backup.id)",
             "part.backup.id",
         ),
         "restore_ignores_the_fence": Mutant(
-            f"{_RESIDENCY}.start_restore", "[self._ledger.fence, ", "[0, "
+            f"{_RESIDENCY}.start_restore", "[self._copies.fence, ", "[0, "
         ),
         "restore_ends_before_its_backup": Mutant(
-            "_planner.copies:Ledger.finish", "if copy.after and any(", "if False and any("
+            "_planner.copies:CopyTracker.finish", "if copy.after and any(", "if False and any("
         ),
         "hold_waits_for_an_earlier_restore": Mutant(
             "_planner.holds:Holds._lock", "max(hold.restore, part.restore.id)", "part.restore.id"
