@@ -33,15 +33,15 @@ class Geometry:
         return -(-tokens // self.page_size)
 
     def pages_in(self, component: int, count: int) -> int:
-        """The pages for `count` tokens of a component, or for `count` states of a recurrent one."""
+        """Return the pages for `count` tokens of a component, or `count` recurrent states."""
         return count if component in self.states else self.pages_for(count)
 
     def first_page(self, component: int, position: int) -> int:
-        """The first page that the query at `position` reads. A window counts the query."""
+        """Return the first page that the query at `position` reads. A window counts the query."""
         return self.rules[component].first_page(position)
 
     def first_pages(self, position: int) -> list[int]:
-        """`first_page` for each component."""
+        """Return the `first_page` of each component."""
         return [rule.first_page(position) for rule in self.rules]
 
     def first_pages_to_resume(self, page: int) -> list[int]:

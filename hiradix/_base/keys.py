@@ -21,11 +21,11 @@ TokensLike: TypeAlias = Any
 
 TOKEN_BYTES = 8
 PLACEHOLDER = -1
-"""Stands in a step for a generated token whose id comes with the commit."""
+"""Stands in a step for a generated token whose id is given only when the step is committed."""
 
 
 def _plain(name: str | bytes) -> str | bytes:
-    """A subclass, such as an enum, may compare, hash and print in ways that do not agree."""
+    """Return a plain str or bytes, as a subclass may compare, hash and print inconsistently."""
     return str.__str__(name) if isinstance(name, str) else bytes.__bytes__(name)
 
 
@@ -73,8 +73,11 @@ class Namespace:
 
 
 def covers(namespace: Namespace | None, root: tuple[Any, ...]) -> bool:
-    """Whether a flush of the namespace reaches the keys with this root. A salt or an adapter of
-    None stands for any, unless both are None."""
+    """Whether a flush of the namespace reaches the keys with this root.
+
+    A flush of None reaches all keys. A salt or an adapter of None stands for any, unless both are
+    None.
+    """
     if namespace is None:
         return True
     names = namespace.salt, namespace.adapter
@@ -84,9 +87,10 @@ def covers(namespace: Namespace | None, root: tuple[Any, ...]) -> bool:
 
 
 def narrowed(namespace: Namespace, identity: str | bytes) -> Namespace:
-    """For KV that also depends on `identity` from its first token on, as it would on media there.
+    """Return the namespace for KV that also depends on `identity` from its first token on.
 
-    Unlike another salt or adapter, that leaves it within reach of a flush of the namespace.
+    The identity counts as media at position 0. Unlike another salt or adapter, that leaves the KV
+    within reach of a flush of the given namespace.
     """
     return replace(namespace, media=(Media(0, identity), *namespace.media))
 
@@ -96,14 +100,14 @@ _NO_HASHES: NDArray[np.int64] = np.empty(0, np.int64)
 
 
 def as_tokens(tokens: TokensLike, least: int = 0) -> Tokens:
-    """Token ids as a contiguous int64 array, which may share the argument's memory."""
+    """Return token ids as a contiguous int64 array, which may share the argument's memory."""
     if (array := _from_small_ints(tokens)) is None:
         require_valid(array := as_unchecked_tokens(tokens), 0, least)
     return array
 
 
 def as_unchecked_tokens(tokens: TokensLike) -> Tokens:
-    """`as_tokens` without the pass over the values, for a prompt that `lookup` will check."""
+    """Do as `as_tokens` does but leave the values unchecked, for the caller to check later."""
     if not isinstance(tokens, list | tuple | range):
         return _from_array(tokens)
     if (array := _from_small_ints(tokens)) is not None:
@@ -124,7 +128,7 @@ def require_valid(tokens: Tokens, start: int = 0, least: int = 0) -> None:
 
 
 def _from_small_ints(tokens: TokensLike) -> Tokens | None:
-    """The usual case: a list of valid ids. No conversion in Python or numpy is faster."""
+    """Convert the usual input, a list of valid 32-bit ids, or return None for any other."""
     if type(tokens) is not list:
         return None
     try:
@@ -179,8 +183,8 @@ class Key:
             tokens = tokens[lookahead:]
         self.tokens = self._buffer = tokens
         self.borrowed = True  # Whether the caller may have this memory too.
-        self.hashes = _NO_HASHES  # The canary's, by page, as far as it has needed them.
-        self.digests: Sequence[bytes] = ()  # And storage's, by span.
+        self.hashes = _NO_HASHES  # The canary's hash of each page, as far as it has needed them.
+        self.digests: Sequence[bytes] = ()  # Storage's digest of each span, likewise.
 
     def copy(self) -> Key:
         other: Key = copy.copy(self)

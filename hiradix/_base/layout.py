@@ -234,7 +234,7 @@ class Layout:
 
 
 def with_buffers(layout: Layout, extra: Sequence[Sequence[Buffer]]) -> Layout:
-    """The same bytes as this rank stores them, with `extra[i]` added to component i."""
+    """Return the layout as this rank stores it, with `extra[i]` added to component i."""
     components = []
     for component, more in zip(layout.components, extra, strict=True):
         size = 1 if component.state else layout.context_parallel[0]
@@ -258,7 +258,7 @@ def group_by_window(buffers: Iterable[tuple[int | None, Buffer]]) -> list[Compon
 
 
 def is_list_of(items: object, kind: type) -> bool:
-    """An iterator is not: checking it would use it up."""
+    """Whether `items` is a collection of `kind`. An iterator is not, as a check would use it up."""
     return isinstance(items, Collection) and all(isinstance(item, kind) for item in items)
 
 

@@ -11,31 +11,31 @@ from numpy.typing import NDArray
 
 @dataclass(frozen=True, slots=True)
 class Full:
-    """A query reads every earlier token."""
+    """The rule of FULL attention, where a query reads every earlier token."""
 
     page_size: int
 
     def first_page(self, position: int) -> int:
-        """The first page that the query at `position` reads, and so that resuming there needs."""
+        """Return the first page that the query at `position` reads, and so resuming there needs."""
         return 0
 
     def fresh_start(self, page: int) -> int:
-        """A page boundary up to `page` at which resuming needs nothing: the last, or else 0."""
+        """Return the last page boundary up to `page` at which resuming needs no page, or else 0."""
         return 0
 
     def first_page_of_each(self, positions: NDArray[np.int64]) -> NDArray[np.int64]:
         return np.zeros_like(positions)
 
     def step_pages(self, start: int, end: int) -> int:
-        """The pages that a step over the tokens [start, end) reads or writes."""
+        """Return the number of pages that a step over the tokens [start, end) reads or writes."""
         return -(-end // self.page_size) - self.first_page(start)
 
     def peak_pages(self, start: int, end: int, chunk: int) -> int:
-        """The most `step_pages` on the way from token `start` to `end`, `chunk` at a time."""
+        """Return the most `step_pages` from token `start` to `end`, `chunk` at a time."""
         return self.step_pages(start, end)
 
     def most_pages(self, start: int, end: int, chunk: int) -> int:
-        """A bound on `peak_pages` that holds however the way is cut, in steps up to `chunk`."""
+        """Return a bound on `peak_pages` that holds for steps of any lengths up to `chunk`."""
         return self.step_pages(start, end)
 
 

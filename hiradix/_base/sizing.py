@@ -11,23 +11,23 @@ from hiradix._base.layout import FULL, Layout
 from hiradix._base.units import format_size, parse_size, whole_number
 
 _SWA_SHARE = 4  # An SWA pool has a quarter of FULL's tokens,
-_SWA_FLOOR = 16384  # but where FULL has as many, a window and two usual prefill chunks.
+_SWA_FLOOR = 16384  # but at least a window and two usual prefill chunks, if FULL has as many.
 _MAX_PAGES = 2**31 - 2
 _TOKENS_OF_A_STATE = 4096  # In today's models a state has about the bytes of so many tokens,
 _STATE_FLOOR = 8  # and this many leave room for two requests and their hits.
 MIN_STATES = 4
-"""The slots of one request, and the state that it hits."""
+"""The fewest states in a pool: the three slots of one request, and the state that it hits."""
 
 
 def virtual_pages(layout: Layout) -> int:
-    """FULL pages for a model without FULL layers: they cost four bytes a window, so be ample."""
+    """Return ample FULL pages for a model without FULL layers. Each costs four bytes a window."""
     return layout.pages_for(1 << 22)
 
 
 def pages_for_tokens(
     layout: Layout, tokens: int | Mapping[str, int], states: int | None = None
 ) -> list[int]:
-    """Every component of KV gets `tokens`, or the count under its name, rounded up to pages."""
+    """Return each pool's pages, for `tokens` in every component of KV or a count for each name."""
     sized = [c.name for c in layout.components if c.buffers and not c.state]
     if isinstance(tokens, Mapping):
         by_name, most = tokens, 0
@@ -49,7 +49,7 @@ def pages_for_tokens(
 
 
 def pages_for_memory(layout: Layout, memory: int | str, states: int | None = None) -> list[int]:
-    """The largest pools that fit in `memory`, their reserved pages included."""
+    """Return the pages of the largest pools that fit in `memory`, reserved pages included."""
     geometry = Geometry(layout)
 
     def split(full: int) -> list[int]:
@@ -70,7 +70,7 @@ def pages_for_memory(layout: Layout, memory: int | str, states: int | None = Non
         )
     pages = split(bisect_right(range(1, _MAX_PAGES), budget, key=cost))
     if not layout.components[FULL].buffers:
-        # Beside states alone, any number of these would fit.
+        # FULL pages take no memory here, so without windows any number of them would fit.
         pages[FULL] = max(pages[FULL] if geometry.windows else 0, virtual_pages(layout))
     return pages
 

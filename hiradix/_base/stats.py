@@ -52,14 +52,14 @@ class Stats:
 
 
 def add_at_once(stats: Stats, **amounts: float) -> None:
-    """For counts that belong together. They outlive a restart, so no interrupt may part them."""
+    """Add to several counts in one step, so that an interrupt cannot leave them inconsistent."""
     counts = vars(stats)
     counts.update({name: counts[name] + amount for name, amount in amounts.items()})
 
 
 @dataclass(frozen=True)
 class Usage:
-    """One pool: `free` is unused, `evictable` is cached, and the rest is held."""
+    """The occupancy of one pool: `free` is unused, `evictable` is cached, and the rest is held."""
 
     total: int
     free: int
@@ -76,21 +76,22 @@ class Usage:
 
 @dataclass(frozen=True)
 class Capacity:
-    """`device` is in tokens and `states` in states, by component name. `host` is in bytes."""
+    """The occupancy of a cache. `device` is in tokens and `states` in states, both by component
+    name, and `host` is in bytes."""
 
     device: dict[str, Usage]
     host: Usage
     copies_in_flight: int
     states: dict[str, Usage] = field(default_factory=dict)
     storage_pending: int = 0
-    """It is 0 once every prefetch and every write has ended."""
+    """The unfinished work in storage, which is 0 once every prefetch and every write has ended."""
     storage_on: bool = False
     """Whether the cache has storage, and knows for which weights to read and write it."""
 
 
 @dataclass(frozen=True)
 class Fit:
-    """Whether there is room `now`, which is also its truth value, and whether there `ever` is."""
+    """Whether a request or a step fits `now`, which is also the truth value, or `ever` could."""
 
     now: bool
     ever: bool = True

@@ -15,7 +15,7 @@ _SIZE = re.compile(r"\s*(\d{1,20}(?:\.\d{1,20})?)\s*(?:([kmgt])(i?))?b?\s*", re.
 def whole_number(
     value: Any, what: str, minimum: int = 0, error: type[Exception] = InvalidArgumentError
 ) -> int:
-    """`value` as an int, or an error that names `what`."""
+    """Return `value` as an int of at least `minimum`, or raise an error that names `what`."""
     try:
         number = operator.index(value)
     except TypeError:

@@ -1,4 +1,4 @@
-"""The ledger of copies in flight."""
+"""Gathers parts into copies, submits their plans, and tracks them until they end."""
 
 from __future__ import annotations
 
@@ -21,10 +21,13 @@ from hiradix._base.plans.copies import (
 from hiradix._base.stats import Stats, add_at_once
 from hiradix._planner.tree.node import Backup, Copy, Part
 
-BATCH_BYTES = 64 << 20  # A backup starts at this size, so the link works while we plan on.
+# A backup starts once it has this size, so that the link works while planning goes on.
+BATCH_BYTES = 64 << 20
 
 
 class CopyTracker:
+    """Has the copies in flight by their ids, and the next backup while it is being gathered."""
+
     def __init__(
         self, geometry: Geometry, stats: Stats, submit: Callable[[CopyPlan], None]
     ) -> None:
@@ -41,7 +44,7 @@ class CopyTracker:
     def add_to_backup(
         self, part: Part, pages: Handles, extents: Sequence[Extent], *, survey: bool
     ) -> Backup:
-        """Add a part, which has its host pages, to the next backup."""
+        """Add a copy from the part's device `pages` to its host `extents` to the next backup."""
         backup = self._next_backup = self._next_backup or Backup(self.new_id())
         backup.parts.append(part)
         backup.pieces.append((part.component, pages, extents))
@@ -54,11 +57,13 @@ class CopyTracker:
         return backup
 
     def start_backup(self) -> None:
+        """Start the backup that has been gathered, if there is one."""
         if (backup := self._next_backup) is not None:
             self._next_backup, self._next_backup_bytes = None, 0
             self.start(backup)
 
     def start(self, copy: Copy) -> None:
+        """Submit the copy's plan, which has one transfer for each component."""
         transfers = []
         for component, page_bytes in enumerate(self._page_bytes):
             if ours := [piece for piece in copy.pieces if piece[0] == component]:
@@ -72,6 +77,7 @@ class CopyTracker:
         self._submit(CopyPlan(copy.id, copy.direction, tuple(transfers), copy.after, copy.survey))
 
     def by_id(self, results: Iterable[CopyResult]) -> dict[int, CopyResult]:
+        """Index the results by their ids, and refuse any that is not of a copy in flight."""
         checked: dict[int, CopyResult] = {}
         for result in results:
             if result.id not in self.in_flight or result.id in self._early or result.id in checked:
@@ -80,7 +86,7 @@ class CopyTracker:
         return checked
 
     def finish(self, results: dict[int, CopyResult]) -> Iterator[tuple[Copy, CopyResult]]:
-        """The copies that `results` end, each with its result.
+        """Yield the copies that `results` end, each with its result.
 
         A restore may have read what an earlier backup wrote, so it ends only after that backup
         has, and never succeeds before the backup is known to have failed.

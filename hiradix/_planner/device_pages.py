@@ -18,22 +18,23 @@ class Backend(Protocol):
     def free_pages(self, component: int) -> int: ...
 
     def allocate(self, component: int, pages: int) -> Handles:
-        """The caller has checked `free_pages`."""
+        """Take so many pages. The caller has made sure with `free_pages` that they are there."""
 
     def free(self, component: int, handles: Handles) -> None:
-        """The caller has cleared every translation from or to these pages."""
+        """Give pages back. The caller has cleared every translation from or to them."""
 
     def link(self, component: int, full: Handles, swa: Handles) -> None:
         """Translate `full` to the pages `swa` of an SWA component."""
 
-    def unlink(self, component: int, full: Handles) -> None: ...
+    def unlink(self, component: int, full: Handles) -> None:
+        """Clear the translation of these FULL pages to an SWA component."""
 
     def flush(self) -> None:
         """Carry out the frees and unlinks that were put off."""
 
 
 class FreeList:
-    """The numbers 1 to `capacity`, as a stack whose top is first: reversed copies are slow."""
+    """A stack of the numbers 1 to `capacity`. It grows downwards, as reversed copies are slow."""
 
     def __init__(self, capacity: int) -> None:
         self.capacity = self.count = capacity
@@ -87,5 +88,5 @@ class OwnPages:
         pass
 
     def translate(self, component: int, full: Handles) -> Handles:
-        """A new array of the component's pages for these FULL pages."""
+        """Return a new array of the component's pages for these FULL pages."""
         return self._to_swa[component - 1].take(full) if component else full.copy()

@@ -1,4 +1,4 @@
-"""What requests do to the parts that they use: lock them, stamp them and raise their worth."""
+"""Locks the parts that requests use, and decides their worth, time of use and resume point."""
 
 from __future__ import annotations
 
@@ -24,21 +24,24 @@ from hiradix._planner.tree.node import (
 
 
 class Holds:
+    """The only writer of parts' locks. Call it only inside an operation."""
+
     def __init__(self, residency: Residency) -> None:
         self.taken: dict[Hold, None] = {}
         self.clock = 0
-        """Ticks as a hold is taken or released, and for each page that one grows by."""
+        """The logical time. It ticks as a hold is taken or released, and for each new held page."""
         self._residency, self._radix = residency, residency.radix
         self._geometry, self._writer = self._radix.geometry, self._radix.writer
 
     def frame(self, tip: Node, hints: Hints, starts: Sequence[int] = ()) -> Hold:
-        """A hold, not yet taken, from `starts` or else on what resuming after `tip` needs."""
+        """Make a hold, not yet taken, from `starts` or else on what resuming after `tip` needs."""
         starts = starts or self._geometry.first_pages_to_resume(tip.end)
         for start in starts[1:]:
             self._radix.cut(tip, start)
         return Hold(tip, starts, hints)
 
     def take(self, hold: Hold) -> Hold:
+        """Lock the hold's parts and its root, unless the hold is taken already."""
         if hold not in self.taken:
             self.taken[hold] = None
             self.clock += 1
@@ -47,6 +50,7 @@ class Holds:
         return hold
 
     def release(self, hold: Hold, *, prune: bool = True) -> None:
+        """Unlock a taken hold. With `prune`, free its tip if nothing resumes there."""
         if hold in self.taken:
             del self.taken[hold]
             self.clock += 1
@@ -57,7 +61,10 @@ class Holds:
                 self._residency.prune_later(hold.tip)
 
     def grow(self, hold: Hold, key: Key, edges: Collection[int]) -> Iterator[Node]:
-        """Extend the hold along `key` to the last of `edges`, in nodes that span none of them."""
+        """Extend the hold along `key` to the last of `edges`, and yield each node that it gains.
+
+        No node crosses any of the `edges`.
+        """
         end = max(edges)
         self.clock += end - hold.tip.end
         while (top := hold.tip.end) < end:
@@ -73,7 +80,10 @@ class Holds:
         self._unlock(hold, node.parts[::-1])
 
     def slide(self, hold: Hold, starts: Sequence[int], *, exactly: bool = False) -> None:
-        """Unlock each component's pages before `starts`, or in a crowd nearly all of them."""
+        """Unlock each component's pages before `starts`.
+
+        Unless it is told to do so `exactly`, it stops a little early where many holds share a node.
+        """
         radix, tip, hold.starts = self._radix, hold.tip, (moved := list(hold.starts))
         for c, start in enumerate(starts):
             start = min(start if exactly else shared_start(radix, tip, c, start), tip.end)
@@ -91,14 +101,14 @@ class Holds:
                     cut(hold.tip, start := shared_start(self._radix, hold.tip, c, start))
                     for node in cut(hold.tip, end).ancestry(start):
                         part = node.parts[c]
-                        # A locked part is stamped when its last holder lets go.
+                        # A locked part counts as used when its last holder lets go.
                         if part.worth < resume.worth or not part.locks or hold.hints.priority:
                             self._writer.use(part, self._now(hold), resume.worth)
             if resume.is_end and end and end == resume.last and len(hold.starts) > 1:
                 cut(hold.tip, end).open_end = True
 
     def keep_states(self, hold: Hold, worths: Iterable[tuple[Part, int]]) -> None:
-        """Give states on the hold's path their worth. Only the first counts as used."""
+        """Give states on the hold's path their `worths`. Only the first state counts as used."""
         for index, (part, worth) in enumerate(worths if hold.hints.keep else ()):
             self._writer.set_worth(part, worth)
             if not index:
@@ -111,11 +121,13 @@ class Holds:
             self._writer.expect(part, self.clock)
 
     def assign(self, request: Request, slack: int) -> None:
-        """Give each part that the request has used to the next of its points, unless the part
-        serves a better one."""
+        """Give each part that the request has used the request's next resume point at or after it.
+
+        A part that already serves a point with a better score keeps that one.
+        """
         hold, points, geometry = request.hold, request.points, self._geometry
         for point in points:
-            if geometry.windows:  # They have cut the path at each point.
+            if geometry.windows:  # The windows have already cut the path at each point.
                 firsts = geometry.first_pages_to_resume(max(0, point.page - slack))
                 point.reach = min(firsts[c] for c in geometry.windows)
             elif 0 < point.page < hold.tip.end:
@@ -136,6 +148,7 @@ class Holds:
                     unserved[c] = index - 1
 
     def _assign(self, part: Part, new: Point, since: int) -> None:
+        """Replace the part's point if it is obsolete, or if the part was used `since` and gains."""
         if (old := part.point) is None or old is new:
             return
         score, c = self._radix.order.scores.score, part.component

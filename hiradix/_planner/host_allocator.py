@@ -13,7 +13,8 @@ _SLACK = 40  # Up to this fraction of the arena stays free, so that holes can me
 
 
 class Arena:
-    """Sizes are bytes of one plane: an extent takes as much in each of the others."""
+    """Allocates offsets in the host arena. Sizes are in bytes of one plane, as an extent takes the
+    same range of every plane."""
 
     def __init__(self, shape: ArenaShape) -> None:
         self.capacity = shape.chunks * shape.plane_bytes
@@ -21,15 +22,16 @@ class Arena:
         self._by_size: SortedList[tuple[int, int]] = SortedList()
         self._end_of: dict[int, int] = {}
         self._start_of: dict[int, int] = {}
-        # The other planes lie between two first planes, so no hole spans two chunks.
+        # A chunk's other planes lie between its first plane and the next chunk's, so holes of two
+        # chunks never merge.
         for chunk in range(shape.chunks):
             self._add(chunk * shape.chunk_bytes, shape.plane_bytes)
 
     def allocate(
         self, pages: int, stride: int, format_: int = RAW, spill: int = 0, *, scraps: bool
     ) -> tuple[Extent, ...] | None:
-        """Room for `pages`, or None: right after the last allocation, or else in the smallest
-        hole that takes them all, or else in several holes, the largest first.
+        """Take room for `pages`, or return None. They go right after the last allocation, or else
+        in the smallest hole that takes them all, or else in several holes, the largest first.
 
         Pages that come together tend to leave together, so the first choice leaves far longer holes
         than best fit alone. Without `scraps`, short runs are refused while the arena is nearly
@@ -61,7 +63,7 @@ class Arena:
         return self._with_spills(extents, spill) if spill else tuple(extents)
 
     def room(self, stride: int) -> int:
-        """How many pages would fit, scraps included."""
+        """Return how many pages of this stride would fit, even in the smallest holes."""
         return sum(size // stride for size, _ in self._by_size.irange((stride, 0)))
 
     def release(self, extents: Iterable[Extent]) -> None:
@@ -75,11 +77,14 @@ class Arena:
             self._add(start, end - start)
 
     def holes(self) -> list[tuple[int, int]]:
-        """The free ranges, as (start, end) in order."""
+        """Return the free ranges in order, each as a start and an end."""
         return sorted(self._end_of.items())
 
     def _with_spills(self, extents: list[Extent], spill: int) -> tuple[Extent, ...] | None:
-        """Spills are soon free again. At the ends of holes they shorten no run meanwhile."""
+        """Give each page a spill, or free the extents and return None if there is no room.
+
+        Spills are soon free again. They go at the ends of holes, where they shorten no run.
+        """
         done: list[Extent] = []
         left = extents[::-1]
         while left:

@@ -38,7 +38,7 @@ def check_planner(planner: Planner[Owner]) -> list[Node]:
 
 
 def check_own_pages(planner: Planner[OwnOwner]) -> None:
-    """`check_planner`, and that every device page has one owner and the right translation."""
+    """Run `check_planner`, and check that each device page has one owner and its translation."""
     running, backend = planner.owner.running, planner.owner.pages
     nodes = check_planner(planner)
     for request in running:
@@ -108,7 +108,7 @@ def _check_node(planner: Planner[Owner], node: Node) -> None:
             _require(guarded and part in part.guard.parts and part.host, "a stray guard at", node)
         _require(part.restore is None or part.locks, "a restore's target is unlocked at", node)
     for c in planner.geometry.states:
-        _require(pages == 1 or not node.parts[c].resident, "a state spans pages at", node)
+        _require(pages == 1 or not node.parts[c].resident, "a state has several pages at", node)
     if node.dead:
         return
     _require(parent.children.get(node.label) is node, "a broken link to", node)

@@ -24,15 +24,18 @@ from hiradix._planner.tree.node import Backup
 
 logger = logging.getLogger("hiradix")
 
-_FIRST_SURVEYS, _SURVEY_EVERY = 32, 16  # In backups. Ranks pay for a survey with a gather.
+# A survey is a backup that reports the packed size of each page. It costs the ranks a collective
+# call, so after the first backups only some are surveys.
+_FIRST_SURVEYS, _SURVEY_EVERY = 32, 16
 _SAMPLES_OF_A_BACKUP, _SAMPLES = 64, 2048
 _SAMPLES_TO_RAISE, _SAMPLES_TO_LOWER = 16, 256
 _OUTLIER = 25  # A page that needs this fraction more than nine in ten do is left to overflow.
-_MARGIN, _LEAST_GAIN = 500, 200  # Fractions of a stride.
+# A stride has 1/500 to spare, and shrinks only to gain at least 1/200.
+_MARGIN, _LEAST_GAIN = 500, 200
 
 
 class Footprint(NamedTuple):
-    """What a page takes of each plane."""
+    """The bytes that one host page takes of each plane, and the page's format."""
 
     stride: int
     format: int = RAW
@@ -40,7 +43,7 @@ class Footprint(NamedTuple):
 
 
 class _Rate:
-    """One component's stride. The engine packs each of its pages as `members` equal ones."""
+    """The stride of one component, whose pages are each packed as `members` equal blocks."""
 
     def __init__(self, name: str, page: PageFormat, members: int, *, enabled: bool) -> None:
         self.members, self.packs, self.raw = members, enabled and bool(page.kinds), page.slice_bytes
@@ -49,6 +52,7 @@ class _Rate:
         self._name, self._recent = name, np.zeros(0, np.int64)
 
     def observe(self, sizes: NDArray[np.int64]) -> None:
+        """Learn from the packed sizes of one copy's pages, and change the stride if need be."""
         step = -(-len(sizes) // _SAMPLES_OF_A_BACKUP)
         self._recent = np.concatenate([self._recent, np.sort(sizes)[::-step]])[-_SAMPLES:]
         recent = np.sort(self._recent)
@@ -73,7 +77,7 @@ class _Rate:
 
 
 class Packing:
-    """While it is `surveying`, backups report their pages' sizes even if none overflows."""
+    """Chooses the format and the stride of each component's new host pages."""
 
     def __init__(
         self, layout: Layout, stats: Stats, members: Sequence[int] | None, *, enabled: bool
@@ -90,17 +94,19 @@ class Packing:
 
     @property
     def strides(self) -> list[int]:
-        """By component, what a new page keeps of each plane."""
+        """By component, the bytes of a plane that a new page keeps after its backup."""
         return [rate.stride for rate in self._rates]
 
     @property
     def surveying(self) -> bool:
+        """Whether the next backup reports its pages' sizes even if none overflows."""
         return self._backups < _FIRST_SURVEYS or self._backups % _SURVEY_EVERY == 0
 
     def raw(self, component: int) -> Footprint:
         return Footprint(self._rates[component].raw)
 
     def choose(self, component: int) -> Footprint:
+        """Return the footprint of the component's pages in the next backup."""
         rate = self._rates[component]
         if rate.stride < rate.raw:
             return Footprint(rate.stride, PACKED, rate.longest - rate.stride)
@@ -112,7 +118,7 @@ class Packing:
         )
 
     def for_read(self, component: int) -> Footprint:
-        """Storage has every page packed that can be."""
+        """Return the footprint of pages from storage, which packs all that can be packed."""
         rate = self._rates[component]
         return (
             Footprint(rate.longest, PACKED)
@@ -121,7 +127,7 @@ class Packing:
         )
 
     def record(self, backup: Backup, reported: bytes) -> list[int]:
-        """The backup has succeeded. Returns the sorted offsets of its pages that overflowed."""
+        """Count a backup that has succeeded, and return the sorted offsets of overflowed pages."""
         self._backups += 1
         overflowed = self.overflowed([(c, extents) for c, _, extents in backup.pieces], reported)
         fit = backup.packed_pages - len(overflowed)
@@ -131,7 +137,10 @@ class Packing:
     def overflowed(
         self, pieces: Sequence[tuple[int, Sequence[Extent]]], reported: bytes
     ) -> list[int]:
-        """Learn from the sizes of each component's extents, and give the offsets of `record`."""
+        """Learn from the `reported` sizes of the pages in `pieces`, each a component and extents.
+
+        Returns the sorted offsets of the pages that are longer than their stride.
+        """
         overflowed, sizes = [], np.frombuffer(reported, np.int32).astype(np.int64)
         for c, rate in enumerate(self._rates if reported else ()):
             extents = [extent for piece in pieces if piece[0] == c for extent in piece[1]]
@@ -147,7 +156,7 @@ class Packing:
 
 
 def by_overflow(extent: Extent, overflowed: Sequence[int]) -> Iterator[tuple[Extent, bool]]:
-    """The extent in pieces, each with whether its pages are among the sorted `overflowed`."""
+    """Cut the extent into runs of pages, and say of each whether it is among the `overflowed`."""
     ours = set(
         overflowed[bisect_left(overflowed, extent.offset) : bisect_left(overflowed, extent.end)]
     )

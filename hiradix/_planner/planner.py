@@ -5,11 +5,15 @@ A request has one life, whoever owns the device pages:
     (expect) ─▶ match ─▶ (hold) ─▶ restore ─▶ admit ─▶ publish, snapshot, slide ... ─▶ finish
     ─▶ release ─▶ (expect_again)
 
-A `fork` begins a life in the middle, where another request is.
+A `fork` begins a life in the middle, at the position of another request. An engine is the
+inference server that runs the model, such as SGLang or vLLM.
 
 Positions are in pages, and lists by component, unless a name says tokens. Each copy plan goes to
 `submit` as it is made, and its result comes back through `retire`. The same calls and results
-always give the same state. `storage_tier/tier.py` has the operations of the storage tier.
+always give the same state.
+
+The attributes that hold the planner's parts, such as `radix` and `residency`, are for this package
+alone. Other packages use the methods, and read only `layout`, `geometry` and `stats`.
 """
 
 from __future__ import annotations
@@ -48,6 +52,8 @@ T = TypeVar("T")
 
 
 class Planner(Generic[AnyOwner]):
+    """Decides which pages are on the device, on the host and in storage, and plans the copies."""
+
     def __init__(
         self,
         layout: Layout,
@@ -60,11 +66,15 @@ class Planner(Generic[AnyOwner]):
         members: Sequence[int] | None = None,
         eviction: Eviction = "learned",
     ) -> None:
-        """By component, the engine may copy each page as so many equal `members`."""
+        """Start empty, with a host arena of this `shape`.
+
+        If an engine keeps a page of component c in several equal blocks, which are copied and
+        packed one by one, `members[c]` is their number.
+        """
         self.layout, self.owner, self.stats = layout, owner, stats or Stats()
         self.geometry = geometry = Geometry(layout)
         self.components = range(len(geometry.components))
-        # No stream orders a restore after another rank's backup.
+        # Ranks that share an arena have no stream that orders a restore after another's backup.
         self._confirms_backups = owner.confirms_backups or sharers_of(layout) != ALONE
         self.radix = Radix(geometry)
         self.ledger = CopyTracker(geometry, self.stats, submit)
@@ -82,25 +92,31 @@ class Planner(Generic[AnyOwner]):
     # The life of a request
 
     def longest_hit(self, key: Key) -> int:
-        """It stops short of the last token, which must be computed to give logits. A key that
-        looks ahead has no position for that token."""
+        """Return the most pages of the key that a hit may cover.
+
+        A hit stops short of the last token, which must be computed to give logits. A key that looks
+        ahead has no position for that token anyway.
+        """
         return max(len(key.tokens) - (not key.lookahead), 0) // self.geometry.page_size
 
     def match(self, key: Key, tokens: int | None = None) -> Lookup:
-        """The hit within `tokens`, for a new `Request`. It lasts until something is evicted."""
+        """Find the key's hit within `tokens`, for a new `Request`. This changes nothing.
+
+        The result is valid until something is evicted.
+        """
         limit = self.longest_hit(key) if tokens is None else tokens // self.geometry.page_size
         return self.radix.lookup(key, limit)
 
     @operation
     def expect(self, key: Key) -> None:
-        """A request has begun to wait for its turn, so others should evict something else."""
+        """Make the hit of a request that waits in a queue the last to be evicted."""
         if self.recorder:
             self.recorder.expect(key)
         if (found := self.match(key)).hit:
             self.holds.expect(self.radix.cut(found.path[-1], found.hit))
 
     def must_wait(self, request: Request) -> bool:
-        """Whether its restore would read a backup whose result has to be known first."""
+        """Whether the request's restore would read a backup that is not yet known to be good."""
         found = request.found
         if not (self._confirms_backups and found.hit > request.end and self.ledger.in_flight):
             return False
@@ -114,11 +130,11 @@ class Planner(Generic[AnyOwner]):
 
     @operation
     def hold(self, request: Request) -> None:
-        """Keep what the request has on the device there, until as many calls of `release`."""
+        """Lock the part of the request's hit that is on the device. Each call needs a `release`."""
         if not request.holders:
             self._move(request, self._frame(request, request.hold.tip, request.end))
             if request.found.hit > request.end:
-                # It will not resume here, and a small pool has no room for two windows.
+                # The request will resume further on, and a small pool has no room for two windows.
                 self.slide(request, request.found.hit * self.geometry.page_size)
         else:
             request.holders += 1
@@ -128,8 +144,9 @@ class Planner(Generic[AnyOwner]):
     ) -> NotYet | None:
         """Hold the whole hit, start to copy what the device lacks, and leave `extra` pages free.
 
-        All or nothing. A request without a holder gets one. Only an owner that does not allocate
-        needs `targets`. Work that reads the pages must follow the copy `request.hold.restore`.
+        A refusal changes nothing. A request that was not held is held afterwards, and needs a
+        `release`. `targets` are the pages to fill, if the engine runs its own device cache. Work
+        that reads the pages must wait for the copy `request.hold.restore`.
         """
         if request.holders:  # The hold may have split the path.
             found = self.radix.lookup(request.key, request.found.seen)
@@ -150,11 +167,12 @@ class Planner(Generic[AnyOwner]):
         served: Lookup | None = None,
         name: Hashable = None,
     ) -> None:
-        """The held request is about to run: count it, and choose the windows and states it leaves.
+        """Count a held request that is about to run, and choose the windows and states it leaves.
 
-        Only the first call counts. One that comes `again` says nothing about where others resume.
-        An engine whose device cache the tree does not know says what was `served`, for the counts.
-        One that preempts gives all lives of a request one `name`, and later calls `forget`.
+        Only the first call for a request has an effect. A request that comes `again` after a
+        preemption is not counted or learned from. An engine that runs its own device cache gives
+        the hit that was `served` by both caches. An engine that preempts gives all lives of a
+        request one `name`, and later calls `forget`.
         """
         if request.admitted:
             return
@@ -183,7 +201,10 @@ class Planner(Generic[AnyOwner]):
 
     @operation
     def fork(self, request: Request, fork: Request) -> None:
-        """Admit `fork`, a new record of the same prompt, with the request's hold and no count."""
+        """Admit `fork`, a new record of the same prompt, with a copy of the request's hold.
+
+        A fork is not counted as a request.
+        """
         hold, fork.key = request.hold, request.key.copy()
         self._move(fork, Hold(hold.tip, hold.starts, hold.hints))
         fork.admitted, fork.since = True, request.since
@@ -195,8 +216,9 @@ class Planner(Generic[AnyOwner]):
     def publish(self, request: Request, pages: PageTables) -> None:
         """Give the tree the pages that the admitted request has computed, and hold them too.
 
-        They follow its hold, or a hit of its key, and their forward is queued. Those that the tree
-        has on the device already are freed: go on with `request.hold.full_pages`.
+        The pages must start at the end of the request's hold or of a hit of its key, and the
+        forward pass that writes them must be queued. Pages that the tree already has on the device
+        are freed, so the request must go on with `request.hold.full_pages`.
         """
         if pages.start != request.end:
             path = self.radix.lookup(request.key, pages.start).path or [request.hold.tip]
@@ -215,7 +237,7 @@ class Planner(Generic[AnyOwner]):
     def snapshot(self, request: Request, page: int, component: int, slot: Handles) -> bool:
         """Offer the tree the admitted request's state after `page` pages, which it has published.
 
-        The forward that writes `slot` is queued. Returns whether the owner has taken it.
+        The forward pass that writes `slot` must be queued. Returns whether the slot was taken.
         """
         if not 0 < page <= request.end or request.hold.tip.dead:
             return False
@@ -231,15 +253,15 @@ class Planner(Generic[AnyOwner]):
 
     @operation
     def slide(self, request: Request, position: int) -> None:
-        """Let go of the held SWA pages and state that the query at token `position` does not read.
+        """Unlock the held SWA pages and state that the query at token `position` does not read.
 
-        The forward that reads them last is queued.
+        The last forward pass that reads them must be queued.
         """
         self.holds.slide(request.hold, self.geometry.first_pages(position))
 
     @operation
     def finish(self, request: Request) -> None:
-        """The held request has published all that it will. Its next turn may resume there."""
+        """Keep the last window of a held request that has published all that it will."""
         self.holds.keep(request.hold, [end := self.retention.for_end(request.end)])
         if self.storage:
             self.storage.saves.offer(request, [*request.resumes, end])
@@ -247,7 +269,7 @@ class Planner(Generic[AnyOwner]):
 
     @operation
     def release(self, request: Request) -> None:
-        """Undo one `hold`, at any point of the life. Without a holder it changes nothing."""
+        """Undo one `hold`, at any point of the life. A request that is not held stays as it is."""
         if request.holders:
             request.holders -= 1
             if not request.holders:
@@ -260,19 +282,19 @@ class Planner(Generic[AnyOwner]):
 
     @operation
     def expect_again(self, request: Request) -> None:
-        """`expect`, for a preempted request, in the operation that has released it."""
+        """Do as `expect` does for a preempted request, in the operation that has released it."""
         tip = request.hold.tip
         if not tip.dead and (end := self.radix.resumable(tip.ancestry(), tip.end)):
             self.holds.expect(self.radix.cut(tip, end))
 
     def forget(self, name: Hashable) -> None:
-        """The request of this name, if one was admitted, will not come again."""
+        """Tell the recorder that the request of this name, if there is one, will not come again."""
         if self.recorder:
             self.recorder.end(name)
 
     @operation
     def release_all(self) -> None:
-        """For an engine that drops all its requests at once. No copy is in flight."""
+        """Release every hold, as an engine drops all its requests. No copy may be in flight."""
         for hold in list(self.holds.taken):
             self.holds.release(hold)
 
@@ -293,7 +315,7 @@ class Planner(Generic[AnyOwner]):
         return self.ledger.fence
 
     def retire(self, results: Iterable[CopyResult]) -> None:
-        """The one way in which copies end. Each result is that of a copy in flight."""
+        """End copies, which nothing else does. Each result must be that of a copy in flight."""
         self._retire(self.ledger.by_id(results))
 
     # Storage
@@ -359,14 +381,15 @@ class Planner(Generic[AnyOwner]):
 
     @operation
     def evict_host(self, size: int) -> None:
-        """Free at least `size` bytes, or all that no request or copy needs."""
+        """Free at least `size` bytes of the host, or all that no request or copy needs."""
         self.residency.evict_host(size)
 
     @operation
     def flush(self, namespace: Namespace | None = None) -> None:
-        """Empty both tiers, or drop what the namespace covers.
+        """Empty both tiers, or drop only what the namespace covers.
 
-        Its requests keep their pages, but what they publish is never matched.
+        Running requests whose prefix is dropped keep their pages, but what they publish is never
+        matched.
         """
         if self.recorder and not namespace:
             self.recorder.flush()
@@ -377,6 +400,7 @@ class Planner(Generic[AnyOwner]):
                 self.residency.discard(root)
 
     def capacity(self) -> Capacity:
+        """Return how much of each device pool and of the host is free, evictable and held."""
         arena, evictable = self.residency.arena, self.radix.order.host.weight
         host = Usage(arena.capacity * PLANES, arena.free * PLANES, evictable * PLANES)
         paged, states = map(self.owner.usage, (self.geometry.paged, self.geometry.states))
@@ -419,14 +443,17 @@ class Planner(Generic[AnyOwner]):
         self.owner.settle()
 
     def _review(self, request: Request, newest: Part) -> None:
+        """Reconsider the worth of the states on the request's path, up to the `newest`."""
         prompt = request.prompt_tokens // self.geometry.page_size
         self.holds.keep_states(request.hold, review(newest, request.snapshots, prompt))
 
     def _frame(self, request: Request, below: Node, end: int) -> Hold:
+        """Make a hold, not yet taken, for resuming at page `end` of the path to `below`."""
         tip = self.radix.cut(below, end) if end else self.radix.root(request.key)
         return self.holds.frame(tip, request.hold.hints)
 
     def _move(self, request: Request, hold: Hold) -> None:
+        """Replace the request's hold. The new one is taken first, so shared parts stay locked."""
         old, request.hold, request.end = request.hold, self.holds.take(hold), hold.tip.end
         request.holders = max(request.holders, 1)
         self.holds.release(old)
@@ -451,6 +478,6 @@ class Planner(Generic[AnyOwner]):
                 self.residency.backup_ended(copy, error, result.sizes)
             elif isinstance(copy, Restore):
                 self.residency.restore_ended(copy)
-                if error is not None:  # What follows may have been computed from unwritten pages.
+                if error is not None:  # Later pages may have been computed from unwritten ones.
                     self.condemn(copy.hold.tip, copy.start, error)
                 self.holds.release(copy.hold)

@@ -13,13 +13,13 @@ from hiradix._planner.tree.radix import Lookup
 
 
 class Request:
-    """From its match until it ends, is aborted or is preempted.
+    """One life of a request, from its match until it ends, is aborted or is preempted.
 
     0 ........... end ........... found.hit
     | on the device, | on the host, until
     | or on the way  | it is restored
 
-    While it has holders, `hold.tip` ends at `end`. Otherwise it is at or below that page.
+    While the request is held, `hold.tip` ends at page `end`. Otherwise it ends there or later.
     """
 
     fingerprints: Fingerprints
@@ -27,7 +27,7 @@ class Request:
     def __init__(
         self, key: Key, found: Lookup, hints: Hints = NO_HINTS, end: int | None = None
     ) -> None:
-        """`end` is for an engine whose device cache the tree does not know."""
+        """An engine that runs its own device cache gives the pages that it has as `end`."""
         self.key, self.found = key, found
         self.end = found.device_hit if end is None else min(end, found.hit)
         self.prompt_tokens = len(key.tokens)
@@ -35,30 +35,35 @@ class Request:
         self.holders = 0
         self.admitted = False
         self.saved: Sequence[int] = ()  # The ends that storage has been offered.
-        self.fetched = 0  # The pages of its hit that were counted as storage's.
+        self.fetched = 0  # The pages of its hit that were counted as hits in storage.
         self.resumes: Sequence[Resume] = ()
         self.snapshots: Sequence[Snapshot] = ()
-        self.since = 0  # The clock at its admission.
+        self.since = 0  # The planner's clock at the request's admission.
         self.points: list[Point] = []
-        self.offered = found.hit  # The pages before this one have been offered to the host,
-        self.checked = 0  # and the canary has read the bytes of those before this one.
+        self.offered = found.hit  # The pages before this one have been offered to the host.
+        self.checked = 0  # The canary has checked the bytes of the pages before this one.
 
 
 class NotYet(NamedTuple):
-    """A refusal that changed nothing. Try again once `copies`, or else requests, have ended."""
+    """A refusal that changed nothing. Try again once other requests have ended, or with `copies`
+    once the copies in flight have."""
 
     reason: str
     copies: bool = False
 
 
 class PageTables(NamedTuple):
-    """A request's device pages from `start` to `end`, by component. Each list covers the end."""
+    """A request's device pages from page `start` to `end`, with a table for each component.
+
+    Every table ends at `end`, but one of a window may start later than `start`.
+    """
 
     start: int
     end: int
     tables: Sequence[Handles]
 
     def of(self, part: Part) -> Handles | None:
+        """Return the request's pages for the part, or None if its table starts later."""
         node, table = part.node, self.tables[part.component]
         first = self.end - len(table)
         return table[node.start - first : node.end - first] if first <= node.start else None

@@ -1,4 +1,4 @@
-"""The only writer of where a part is: device to host, host to ghost, ghost to nothing."""
+"""Decides where each part is, as it moves from the device to the host and out of the cache."""
 
 from __future__ import annotations
 
@@ -32,7 +32,10 @@ _HEADROOM = 16  # Early backups leave this fraction of the host free.
 
 
 class Residency:
-    """`pools` are the device pages that the tree may keep. Call it only inside its `scope`."""
+    """Places, backs up and evicts parts. Call it only inside its `scope`.
+
+    `pools` has the number of device pages that the tree may keep of each component.
+    """
 
     def __init__(
         self,
@@ -47,22 +50,23 @@ class Residency:
         self._order, self._copies, self._stats = radix.order, copies, stats
         self.grains = [max(1, pages // _GRAIN) for pages in pools]
         self.turnover = pools[FULL] + self.most_host_pages()
-        """The most FULL pages that both tiers could hold. Ghosts may cover as many."""
+        """The most FULL pages that both tiers could hold. Ghosts may cover as many pages again."""
         self.scope, self._writer = Scope(), radix.writer
         self.vacated: list[tuple[int, Handles, Handles]] = []
-        """For the owner to free after `settle`: a component's pages, and their FULL pages."""
+        """Device pages for the owner to free after `settle`: each entry has a component, its pages,
+        and the FULL pages that translate to them."""
         self._to_prune: list[Node] = []
         self._to_join: list[tuple[Node, int]] = []
 
     def place(self, part: Part, pages: Handles, restore: Restore | None = None) -> None:
-        """The part is in these device pages, or will be after `restore`."""
+        """Record that the part is in these device pages, or will be once `restore` has ended."""
         self._count_if_new(part)
         self._writer.set_device(part, pages, restore)
 
     def start_restore(
         self, hold: Hold, parts: Sequence[Part], pages: Mapping[int, Handles]
     ) -> Restore:
-        """Copy `parts` of the hold, which are in order, to each component's `pages`."""
+        """Start to copy `parts` of the hold, given in page order, to each component's `pages`."""
         start = min(part.node.start for part in parts)
         restore = Restore(self._copies.new_id(), Hold(hold.tip, hold.starts, hold.hints), start)
         restore.after = max([self._copies.fence, *(p.backup.id for p in parts if p.backup)])
@@ -77,6 +81,7 @@ class Residency:
             self._writer.set_device(part, part.device)
 
     def evict_device(self, component: int, pages: int) -> None:
+        """Evict at least `pages` of a device pool, or all that is unlocked, after a backup."""
         queue = self._order.device[component]
         goal = queue.weight - pages
         if self.arena.capacity:
@@ -92,6 +97,7 @@ class Residency:
             self._after_loss(part)
 
     def evict_host(self, size: int) -> None:
+        """Free at least `size` bytes of the host, or all that is evictable."""
         goal = self.arena.free + -(-size // PLANES)
         while self._order.host and self.arena.free < goal:
             self._evict_from_host(self._order.host.first())
@@ -103,7 +109,7 @@ class Residency:
                 self._add_to_backup(part, part.device, self._host_room(part, part.worth))
 
     def back_up_coldest(self, component: int, pages: int) -> None:
-        """Give the coldest `pages` of a device pool, and what leaves with them, a host copy."""
+        """Back up the coldest `pages` of a device pool, and the parts that will leave with them."""
         queue, wanted = self._order.device[component], []
         ahead = iter(queue.unscored_head(pages))
         while pages > 0 and (part := next(ahead, None) or queue.lowest()) is not None:
@@ -125,20 +131,22 @@ class Residency:
     def save(self, part: Part, pages: Handles | None, *, needed: bool) -> None:
         """Back up the part from device pages that the tree does not own.
 
-        A `needed` part displaces older ones whatever its worth, but only if that can be enough.
+        A `needed` part displaces older ones whatever its worth, but only if evicting all of them
+        would make enough room.
         """
         fits = self._raw_size(part) <= self.arena.free + self._order.host.weight
         if pages is not None and (fits if needed else self.leaves_headroom(part)):
             self._add_to_backup(part, pages, self._host_room(part, KEPT if needed else part.worth))
 
     def backup_ended(self, copy: Backup, error: HiradixError | None, sizes: bytes) -> None:
+        """Make a backup's parts evictable from the host, or drop their host copies if it failed."""
         overflowed = self.packing.record(copy, sizes) if error is None else []
         for part in copy.parts:
             if part.backup is not copy:
                 continue
             extents = part.host
             if error is None and copy.packed_pages:
-                # A running restore has been told of a spill, but reads it only if it is kept.
+                # A running restore knows of every spill, but reads only those that are kept.
                 extents = self.free_spills(extents or (), overflowed)
             self._writer.set_host(part, extents)
             if error is None:
@@ -148,10 +156,11 @@ class Residency:
             else:
                 self._drop_host(part)
                 self._after_loss(part)
-        self.arena.release(copy.abandoned)  # Last, as each loss may abandon more of this copy.
+        # This comes last, as each loss above may abandon more of the copy's pages.
+        self.arena.release(copy.abandoned)
 
     def discard(self, node: Node, error: HiradixError | None = None) -> None:
-        """Cut off a subtree. With `error`, whoever holds any of it has wrong KV."""
+        """Cut off a subtree. An `error` tells the requests that hold it that their KV is bad."""
         members = list(node.subtree())
         if node.parent is not None:
             self.prune_later(node.parent)
@@ -176,10 +185,11 @@ class Residency:
         self._to_prune.append(node)
 
     def join_later(self, tip: Node, slack: int) -> None:
+        """At the end of the operation, join the nodes on the path to `tip` that are alike."""
         self._to_join.append((tip, slack))
 
     def settle(self) -> None:
-        """Prune, join, and start the backup, which takes its slots before they are recycled."""
+        """Prune and join nodes, and start the gathered backup before its source is reused."""
         while self._to_prune:
             node = self._to_prune.pop()
             if node.dead or node.live_children or not node.end or node.parts[FULL].locks:
@@ -196,13 +206,13 @@ class Residency:
     def free_spills(
         self, extents: Iterable[Extent], overflowed: Sequence[int]
     ) -> tuple[Extent, ...]:
-        """The same pages, of which only those at the `overflowed` offsets keep their spill."""
+        """Free the spills of pages not at `overflowed` offsets, and return the new extents."""
         pieces = [piece for extent in extents for piece in by_overflow(extent, overflowed)]
         self.arena.release(span for piece, over in pieces if not over for span in piece.spans[1:])
         return join_extents(piece if over else piece.spans[0] for piece, over in pieces)
 
     def size_to_resume(self, pages: int) -> int:
-        """What a prefix with its last windows and states takes of a plane."""
+        """Return the bytes of a plane that a prefix takes with its last windows and states."""
         geometry = self.radix.geometry
         tokens = pages * geometry.page_size
         rules = zip(geometry.rules, self.packing.strides, strict=True)
@@ -214,18 +224,18 @@ class Residency:
         return self.arena.capacity // (strides[FULL] or sum(strides))
 
     def longest_on_host(self) -> int:
-        """A longer prefix does not fit the host with its windows, and would only flush it."""
+        """Return the most pages of a prefix that fit on the host with their windows and states."""
         return bisect_right(range(1, 1 << 31), self.arena.capacity, key=self.size_to_resume)
 
     def room_to_read(self, component: int, pages: int) -> tuple[Extent, ...] | None:
-        """Host pages that the tree does not know of, until `fill_host`."""
+        """Allocate host pages for a read from storage. They enter the tree with `fill_host`."""
         room, queue = self.packing.for_read(component), self._order.host
         while (extents := self.arena.allocate(pages, *room, scraps=not queue)) is None and queue:
             self._evict_from_host(queue.first())
         return extents
 
     def fill_host(self, part: Part, extents: tuple[Extent, ...]) -> None:
-        """Give a locked part these pages, which have its bytes, or free them if it needs none."""
+        """Give a locked part host pages that have its bytes, or free them if it is resident."""
         if part.resident:
             self.arena.release(extents)
         else:
@@ -233,9 +243,13 @@ class Residency:
             self._writer.set_host(part, extents)
 
     def guard(self, parts: Sequence[Part]) -> WriteGuard | None:
-        """Keep the parts on the host, after a backup if need be. None if any cannot be there."""
+        """Keep the parts on the host for a write to storage, and back them up if need be.
+
+        Returns None if the host has no room for one of them.
+        """
         guard = WriteGuard()
-        for part in sorted(parts, key=lambda part: part.host is None):  # Or a backup may evict it.
+        # Guard what is on the host first, or the backups of the others might evict it.
+        for part in sorted(parts, key=lambda part: part.host is None):
             pages = part.node.pages
             self.back_up([part])
             if part.host is None or part.node.pages < pages:
@@ -245,13 +259,14 @@ class Residency:
         return guard
 
     def release_guard(self, guard: WriteGuard) -> None:
+        """Let the guarded parts leave the host again, and free the pages dropped meanwhile."""
         for part in guard.parts:
             if part.guard is guard:
                 self._writer.set_guard(part, None)
         self.arena.release(guard.abandoned)
 
     def _trim(self, part: Part, pages: int) -> Part:
-        """The part, or if it has grains more than `pages`, the end of it that should go first."""
+        """Return the part, or the piece of it to evict first if it is far longer than `pages`."""
         node, grain = part.node, self.grains[part.component]
         if (excess := (node.pages - pages) // grain * grain) <= 0:
             return part
@@ -261,11 +276,11 @@ class Residency:
         return part
 
     def _raw_size(self, part: Part) -> int:
-        """The least with which a backup of the part can start."""
+        """Return the bytes of a plane that the part takes unpacked. A backup needs no less."""
         return part.node.pages * self.packing.raw(part.component).stride
 
     def _host_room(self, part: Part, worth: int) -> tuple[Extent, ...] | None:
-        """Host pages for the part, taken from whatever is worth less."""
+        """Allocate host pages for the part, evicting what ranks below a part of this `worth`."""
         pages, room = part.node.pages, self.packing.choose(part.component)
         if not room.stride:
             return ()
@@ -284,7 +299,7 @@ class Residency:
         return extents
 
     def _save_head(self, part: Part) -> None:
-        """The host cannot take a whole FULL part, but a prefix of it is still of use."""
+        """Back up as long a prefix as fits of a FULL part that the host cannot take whole."""
         pages = self.arena.room(self.packing.raw(part.component).stride)
         if part.component == FULL and part.device is not None and pages:
             self.back_up([self.radix.cut(part.node, part.node.start + pages).parts[FULL]])
@@ -302,9 +317,10 @@ class Residency:
         self._writer.set_host(part, extents, backup)
 
     def _count_if_new(self, part: Part) -> None:
+        """Update the parent of a ghost that is about to get its FULL pages."""
         if part.component == FULL and not part.resident and (parent := part.node.parent):
             parent.live_children += 1
-            if parent.end:  # It may have been lent while this was a ghost.
+            if parent.end:  # The parent may have lost worth to a loan while this node was a ghost.
                 self._writer.set_worth(part, min(part.worth, parent.parts[FULL].worth))
 
     def _evict_from_host(self, part: Part) -> None:
@@ -330,6 +346,7 @@ class Residency:
         self._writer.set_host(part, None)
 
     def _after_loss(self, part: Part) -> None:
+        """Clean up after a part that has left one tier, if it is not in the other either."""
         if part.resident or part.node.dead:
             return
         self._writer.clear_points(part)
@@ -339,7 +356,7 @@ class Residency:
             self.prune_later(part.node)
 
     def _make_ghost(self, top: Node) -> None:
-        """`top` has lost its FULL pages, so nothing at or below it can be hit."""
+        """Drop all pages at and below `top`, since no hit can pass a node without FULL pages."""
         assert top.parent is not None
         top.parent.live_children -= 1
         self.prune_later(top.parent)

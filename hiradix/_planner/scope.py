@@ -12,10 +12,10 @@ Method = TypeVar("Method", bound=Callable[..., Any])
 
 
 class Scope:
-    """`on_exit` carries out, in order, what the outermost operation has gathered.
+    """The state of the running operation. When the outermost one ends, `on_exit` runs in order.
 
-    An operation refuses before it opens the scope. So after any exception inside it the records
-    may be half changed: the scope stays `open`, and no operation runs again.
+    An operation refuses bad input before it opens the scope. So after any exception inside the
+    scope the records may be half changed: it stays `open`, and no operation runs again.
     """
 
     def __init__(self) -> None:

@@ -28,8 +28,9 @@ from hiradix._transfer.device.gpu import is_inherited, leave_to_parent, on_devic
 from hiradix._transfer.device.native import upload
 from hiradix._transfer.device.pools import Pools
 
-_HEAD = 2  # Columns before the checksums.
-_MAX_REPORTS = 8  # For one span. A wrong mapping can spoil every page of it.
+_HEAD = 2  # A tag has so many columns before its checksums.
+# A check reports so many pages of one `Span`, as a wrong mapping can spoil them all.
+_MAX_REPORTS = 8
 
 Heads: TypeAlias = NDArray[np.int64]
 """The first two columns of pages' tags. They can be made where there are no pools."""
@@ -41,7 +42,7 @@ def page_heads(key: Key, page_size: int, start: int, end: int) -> Heads:
 
 
 def with_tags(layout: Layout) -> Layout:
-    """The tags lie in a layer after the last, so that no real layer waits for them.
+    """Add the tags to a layout, in a layer after the last so that no real layer waits for them.
 
     Each rank keeps its own checksums, which is what shows that ranks are not identical.
     """
@@ -64,7 +65,7 @@ class Span(NamedTuple):
 
 
 class BadPage(NamedTuple):
-    """A violation, and which of its check's spans has it. The same spans exist on every rank."""
+    """A violation, with the index of the check's `Span` that has it, which all ranks share."""
 
     span: int
     violation: Violation
@@ -79,15 +80,16 @@ class _Check:
     found: torch.Tensor
     wrong: torch.Tensor
     any_wrong: torch.Tensor
-    """On the host, once `ready` has passed."""
+    """Whether any page is wrong. The value is on the host once the event `ready` has passed."""
     ready: torch.cuda.Event | None
 
 
 class Canary:
-    """All work is queued on the current stream, which must follow the pages' restores.
+    """Seals pages with tags, and checks them. All its work is queued on the current stream.
 
-    That stream first waits for the pools' other users: a page may be written on one stream, sealed
-    on a second as its lease is released, and checked on a third.
+    That stream must follow the pages' restores. It first waits for the pools' other users: a page
+    may be written on one stream, sealed on a second as its lease is released, and checked on a
+    third.
     """
 
     def __init__(self, pools: Pools, rank: int) -> None:
@@ -116,6 +118,8 @@ class Canary:
             self.seal_as(component, heads, pages)
 
     def seal_as(self, component: int, heads: Heads, pages: torch.Tensor | Handles) -> None:
+        """Do as `seal` does, with heads that were made elsewhere."""
+
         def queue() -> None:
             self._pools.users.catch_up()
             index = pages if isinstance(pages, torch.Tensor) else upload(pages, self._device)
@@ -138,7 +142,7 @@ class Canary:
     def check_as(
         self, component: int, heads: Sequence[Heads], pages: torch.Tensor, *, read_bytes: bool
     ) -> int:
-        """`check`, with the heads of each span. Returns the check's id, which needs no `retire`."""
+        """Do as `check` does, given each span's heads. The id that it returns needs no `retire`."""
         return self._pools.users.outside_capture(
             lambda: self._queue_check(component, heads, pages, read_bytes)
         )
@@ -167,7 +171,7 @@ class Canary:
         return check.id
 
     def finished(self, *, wait: bool = False) -> list[Outcome]:
-        """The checks that have ended, in order, with a `BadPage` for each bad page."""
+        """Return the checks that have ended, in order, with a `BadPage` for each wrong page."""
         if not self._running or is_inherited(self):
             return []
         return self._pools.users.outside_capture(lambda: self._take_finished(wait))
@@ -191,6 +195,7 @@ class Canary:
         return range(next(iter(self._spans), self._next_id), self._next_id)
 
     def retire(self, check: int) -> Sequence[Span]:
+        """Forget a check that has ended, and return its spans."""
         return self._spans.pop(check)
 
     def _checksums(self, component: int, pages: torch.Tensor) -> torch.Tensor:

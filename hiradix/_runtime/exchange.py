@@ -22,11 +22,11 @@ import torch.distributed as dist
 from hiradix._base.errors import RankError
 
 _PATIENCE = timedelta(seconds=0.5)
-_UNUSED_TAG = 0x68697278  # Nobody sends with it, so a receive never ends well.
+_UNUSED_TAG = 0x68697278  # Nobody sends with this tag, so a receive with it can only fail.
 
 
 def exchange(group: dist.ProcessGroup, rows: torch.Tensor) -> torch.Tensor:
-    """A collective call. Each rank is sent its one of the `rows`, and gets a row from each."""
+    """Send row r to rank r, and return a row from each rank. This is a collective call."""
     theirs, work = torch.empty_like(rows), None
     try:
         work = dist.all_to_all_single(theirs, rows, group=group, async_op=True)
@@ -42,7 +42,7 @@ def exchange(group: dist.ProcessGroup, rows: torch.Tensor) -> torch.Tensor:
 
 @contextmanager
 def failing_together(*groups: dist.ProcessGroup | None) -> Iterator[None]:
-    """For calls in several groups: a rank that fails in one is not waited for in the others."""
+    """On a `RankError` inside the block, disconnect these groups so that nobody waits in them."""
     try:
         yield
     except RankError:
@@ -52,6 +52,7 @@ def failing_together(*groups: dist.ProcessGroup | None) -> Iterator[None]:
 
 
 def _wait(group: dist.ProcessGroup, work: dist.Work) -> None:
+    """Wait for the work, and raise if a peer's connection closes before it has ended."""
     while not _ends_soon(work):
         try:
             for peer in _peers(group):
@@ -62,7 +63,7 @@ def _wait(group: dist.ProcessGroup, work: dist.Work) -> None:
 
 
 def _ends_soon(work: dist.Work) -> bool:
-    """Raises the error of work that has failed. Work that is only slow goes on."""
+    """Whether the work ends within a short wait. If it has failed, raise its error."""
     try:
         return work.wait(_PATIENCE)
     except RuntimeError:
@@ -70,7 +71,7 @@ def _ends_soon(work: dist.Work) -> bool:
 
 
 def _disconnect(group: dist.ProcessGroup) -> None:
-    """gloo has no call for this, but it closes all connections when a receive times out."""
+    """Close the group's connections. gloo does that only when a receive times out."""
     for peer in _peers(group):
         with suppress(RuntimeError):
             _listen(group, peer).wait(timedelta(milliseconds=1))

@@ -18,7 +18,7 @@ _LONGEST_LAG = 1 << 16
 
 @dataclass(frozen=True)
 class Pipeline:
-    """For caches that make the same calls at different times, each for its own layers.
+    """The options of one stage of a pipeline, whose caches make the same calls at different times.
 
     Args:
         gather: takes a picklable value, and returns that of every rank of every stage, in one
@@ -48,7 +48,7 @@ def check_pipeline(
     group: dist.ProcessGroup | None,
     identical_ranks: int,
 ) -> None:
-    """Against the other options of its cache."""
+    """Refuse a pipeline that does not go with the other options of its cache."""
     if not isinstance(pipeline, Pipeline):
         raise InvalidArgumentError(f"pipeline must be a Pipeline, got {type(pipeline).__name__}")
     if pack:

@@ -35,7 +35,7 @@ def require_gloo(group: object) -> None:
 
 
 def least(group: dist.ProcessGroup, votes: Sequence[int]) -> list[int]:
-    """A collective call: the least of each vote over all ranks."""
+    """Return the least of each vote over all ranks. This is a collective call."""
     ours = torch.tensor([votes] * group.size(), device="cpu")
     return exchange(group, ours).amin(0).tolist()
 
@@ -45,7 +45,7 @@ def barrier(group: dist.ProcessGroup) -> None:
 
 
 def gather(group: dist.ProcessGroup, ours: object) -> list[Any]:
-    """A collective call: each rank's value."""
+    """Return each rank's value. This is a collective call."""
     data = pickle.dumps(ours)
     longest = -least(group, [-len(data)])[0]
     # `loads` stops at the end of the value, and so ignores the padding.
@@ -55,7 +55,7 @@ def gather(group: dist.ProcessGroup, ours: object) -> list[Any]:
 
 
 def require_same(group: dist.ProcessGroup, facts: Mapping[str, object]) -> None:
-    """A collective call. Every rank raises the same error, which names the first difference."""
+    """Raise on every rank if the ranks' facts differ, and name the first difference."""
     require_equal_facts(gather(group, facts))
 
 
@@ -72,7 +72,7 @@ def require_equal_facts(ranks: Sequence[Mapping[str, object]]) -> None:
 def together(
     group: dist.ProcessGroup | None, step: Callable[[], T], error: type[HiradixError], what: str
 ) -> T:
-    """A collective call. Take the step on every rank, and raise the first rank's error on all."""
+    """Take the step on every rank, and raise the first rank's error on all. This is collective."""
     if group is None:
         return step()
     try:
@@ -86,7 +86,10 @@ def together(
 
 
 class Agreement:
-    """Every rank queues the same work in each lane, and each lane ends in order."""
+    """Finds the work that has ended on every rank.
+
+    A lane is a sequence of work that ends in order. Every rank queues the same work in each lane.
+    """
 
     def __init__(self, group: dist.ProcessGroup | None, lanes: int) -> None:
         require_gloo(group)
@@ -109,9 +112,10 @@ class Agreement:
             require_same(self._group, facts)
 
     def restart(self, *, only_together: bool) -> None:
-        """This rank has started empty. Unless all have, the next `agree` makes them.
+        """Note that this rank has started empty. Unless all have, the next `agree` makes them.
 
-        With `only_together` it does so even if all have, unless an `agree` had told them to.
+        With `only_together`, that `agree` makes them restart even if all have, unless this restart
+        was itself ordered by an `agree`.
         """
         self.withdrawn, self._all_restart = only_together and not self._all_restart, False
         self._restarts += 1
@@ -121,7 +125,7 @@ class Agreement:
     def agree(
         self, ended: Sequence[Sequence[Outcome]], clock: int, seconds: float = 0.0
     ) -> Sequence[Sequence[Outcome]]:
-        """Of what has ended here, that which has ended everywhere, with every rank's problems.
+        """Return by lane the work that has now ended everywhere, with every rank's problems.
 
         A collective call, also for a rank with nothing to report. Ranks that have made the same
         calls have the same `clock`. If they have not, all of them raise.
@@ -133,7 +137,8 @@ class Agreement:
             lane.extend(outcomes)
         clean = not any(outcome.problems for lane in self._pending for outcome in lane)
         restarts = -1 if self.withdrawn else self._restarts
-        state = [restarts, -self._restarts, clock, -clock]  # The least, and the most.
+        # The least of a negated vote gives the most.
+        state = [restarts, -self._restarts, clock, -clock]
         votes = [*state, int(seconds * 1e6), int(clean), *map(len, self._pending)]
         fewest, most, earliest, latest, micros, all_clean, *counts = least(self._group, votes)
         self.seconds = micros / 1e6

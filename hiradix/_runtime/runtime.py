@@ -53,13 +53,16 @@ def require_mode(verify: object) -> None:
 
 
 def stored_layout(layout: Layout, verify: Verify) -> Layout:
-    """The layout with whatever else travels with its pages."""
+    """Return the layout with the canary's tags, if `verify` makes them travel with the pages."""
     require_mode(verify)
     return layout if verify == "off" else with_tags(layout)
 
 
 class Runtime(Generic[AnyDeviceOwner]):
-    """`pools` have the `stored_layout`."""
+    """Carries out a planner's plans, and brings their results back once all ranks have them.
+
+    `pools` must have the `stored_layout`.
+    """
 
     can_restart = True
 
@@ -83,7 +86,7 @@ class Runtime(Generic[AnyDeviceOwner]):
         self.storage: StorageExecutor | None = None
         self.recorder: Recorder | None = None
         self.seconds = 0.0
-        """How long storage has had work, as all ranks agree. Deadlines go by it."""
+        """How long storage has had work, as all ranks agree. Deadlines count in this time."""
         self._own_seconds, self._busy_since, self._least_tokens = 0.0, math.inf, 0
         self._unreported: list[Violation] = []
         self._compare(self._facts())
@@ -128,9 +131,9 @@ class Runtime(Generic[AnyDeviceOwner]):
         least_tokens: int = 0,
         tokens: tuple[int, int] = (1, 0),
     ) -> StorageExecutor:
-        """A collective call, which fails on all ranks or on none. It has no storage.
+        """Open the storage. This is a collective call, which fails on all ranks or on none.
 
-        `identical` and `tokens` are those of its `Shard`.
+        The runtime must have no storage yet. `identical` and `tokens` are those of its `Shard`.
         """
         group, host = self._group, self.executor.memory.host
         shard = Shard(self.agreement.rank, group.size() if group else 1, identical, tokens)
@@ -146,14 +149,17 @@ class Runtime(Generic[AnyDeviceOwner]):
         return executor
 
     def detach_storage(self) -> None:
-        """Nothing is pending, or else the planner is not used again."""
+        """Close the storage. Nothing may be pending, unless the planner is never used again."""
         if self.storage is not None:
             self.storage.close()
         self.planner.detach_storage()
         self.storage = None
 
     def start_recording(self, path: Path | None, server: str, chunk: int) -> None:
-        """A collective call, which fails on all ranks or none. The first with a `path` writes."""
+        """Record a trace on the first rank that gives a `path`.
+
+        This is a collective call, which fails on all ranks or on none.
+        """
         group, pools = self._group, self.pools
         asked = gather(group, path is not None) if group else [path is not None]
         if not any(asked):
@@ -172,14 +178,14 @@ class Runtime(Generic[AnyDeviceOwner]):
             self.planner.record_to(self.recorder)
 
     def stop_recording(self) -> None:
-        """Requests that still run are recorded as far as they have come."""
+        """Close the trace. Requests that still run are recorded as far as they have come."""
         if self.recorder:
             self.recorder.close()
         self.planner.record_to(None)
         self.recorder = None
 
     def finish_storage(self) -> None:
-        """A collective call. Wait for the fetches and the writes, up to the `close_timeout`."""
+        """Wait for the fetches and writes, up to the `close_timeout`. This is a collective call."""
         if self.storage is not None:
             seconds = self.storage.storage.close_timeout
             # A write may need a backup, or follow a check.
@@ -189,12 +195,12 @@ class Runtime(Generic[AnyDeviceOwner]):
     def poll_until(
         self, done: Callable[[], bool], timeout: float | None, poll: Callable[[], object]
     ) -> None:
-        """For something that is `done` at the latest when storage has no work."""
+        """Call `poll` until `done` or the timeout. `done` must be true once storage has no work."""
         assert self.storage is not None
         pause, deadline = self.storage.workers.pause, None
         while not done():
             poll()
-            if deadline is None:  # Only now is the time a fresh one.
+            if deadline is None:  # `seconds` is up to date only after a poll.
                 deadline = self.seconds + (math.inf if timeout is None else timeout)
             if done() or self.seconds >= deadline:
                 return
@@ -205,14 +211,14 @@ class Runtime(Generic[AnyDeviceOwner]):
     ) -> list[Violation]:
         """Retire what has ended on every rank, after waiting for all `copies` or `checks`.
 
-        Returns the canary's new findings, or raises them if it is told to. Without `report` they
-        are left to the next poll.
+        Returns the canary's new findings, or raises them under `verify="raise"`. Without `report`
+        they are left to the next poll.
         """
         if self.agreement.alone and self.canary is None and not self.busy:
             return []
         if copies:
-            # Outside the scope, so that an interrupt of a long wait loses nothing.
-            with contextlib.suppress(RuntimeError):  # Each copy will report it.
+            # This waits outside the scope, so that an interrupt of a long wait loses nothing.
+            with contextlib.suppress(RuntimeError):  # Each copy reports the error in its result.
                 self.executor.synchronize()
         for violation in self.planner.as_one_operation(self._take_in, copies, checks):
             logger.error("%s", violation)
@@ -225,9 +231,12 @@ class Runtime(Generic[AnyDeviceOwner]):
         return violations
 
     def retire_backups_in_turn(self) -> None:
-        """Freeing a backup's spills takes a while, which the later backups can hide."""
+        """Wait for each backup but the last, and retire it at once, unless there are other ranks.
+
+        Freeing a backup's spills takes a while, which can pass while the later backups run.
+        """
         for id_ in self.planner.backups_in_flight()[:-1] if self.alone else ():
-            with contextlib.suppress(RuntimeError):  # The copy will report it.
+            with contextlib.suppress(RuntimeError):  # The copy reports the error in its result.
                 self.executor.synchronize_backup(id_)
             self.planner.as_one_operation(self._take_in_backups)
 
@@ -251,7 +260,7 @@ class Runtime(Generic[AnyDeviceOwner]):
         self.agreement.require_same(facts)
 
     def _facts(self) -> dict[str, object]:
-        """All that steers a decision of the planner."""
+        """Return all that steers the planner's decisions, in which the ranks must not differ."""
         layout = self.pools.layout
         return {
             "verify": self.verify,
@@ -271,6 +280,7 @@ class Runtime(Generic[AnyDeviceOwner]):
         }
 
     def _take_in(self, copies: bool, checks: bool) -> list[Violation]:
+        """Give the planner what has ended on every rank, and return the canary's new violations."""
         now = self.storage.workers.now() if self.storage else 0.0
         self._own_seconds += max(0.0, now - self._busy_since)
         backups, restores, verdicts, *stored = self._agree(
@@ -303,7 +313,9 @@ class Runtime(Generic[AnyDeviceOwner]):
             agreed = self.agreement.agree(ended, self.planner.clock, self._own_seconds)
         except RestartError:
             if self.storage and self._group and sharers_of(self.pools.layout) != ALONE:
-                self.storage.drain()  # It touches all planes, so no rank may use its own before.
+                # Storage touches all planes, so no rank may reuse its own until every rank has
+                # drained.
+                self.storage.drain()
                 barrier(self._group)
             raise
         self.seconds = self.agreement.seconds
@@ -324,6 +336,7 @@ class Runtime(Generic[AnyDeviceOwner]):
         return outcomes
 
     def _judge(self, verdict: Outcome) -> list[Violation]:
+        """Condemn the pages that a canary's check has found wrong, and return its violations."""
         assert self.canary is not None
         spans, violations = self.canary.retire(verdict.id), []
         for index in sorted({finding.span for finding in verdict.problems}):
@@ -338,7 +351,7 @@ class Runtime(Generic[AnyDeviceOwner]):
 
 
 def _result(outcome: Outcome) -> CopyResult:
-    """A copy's problems are the results of the ranks that have an error or sizes to report."""
+    """Merge a copy's `problems`, which are the results of the ranks with an error or sizes."""
     result = merge_results(outcome.problems) if outcome.problems else CopyResult(outcome.id)
     if result.error is not None:
         logger.error("copy %d failed: %r", result.id, result.error)

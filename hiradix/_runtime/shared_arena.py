@@ -29,13 +29,13 @@ T = TypeVar("T")
 
 
 class MemoryFile(NamedTuple):
-    """Other processes find it at `path`, which links to its random `name`."""
+    """A file in memory. Other processes find it at `path`, which links to its random `name`."""
 
     path: str
     name: str
 
     def is_reachable(self) -> bool:
-        """On another machine the path is missing, or is some other process's file."""
+        """Whether this process can open the file. On another machine, `path` is some other file."""
         with suppress(OSError):
             return self.name in os.readlink(self.path)
         return False
@@ -51,10 +51,11 @@ def memory_file(size: int = 0) -> Iterator[MemoryFile]:
 
 
 def find_sharers(group: dist.ProcessGroup | None, identical: int, shard: int = 0) -> Sharers:
-    """A collective call. Each run of `identical` ranks is cut into the longest equal runs that
-    can share memory: equal, because all ranks must plan alike.
+    """Find the ranks with which this one shares an arena. This is a collective call.
 
-    `shard` is this rank's under context parallelism.
+    Each run of `identical` ranks is cut into the longest runs that can share memory. These are of
+    equal length, because all ranks must plan alike. `shard` is this rank's index under context
+    parallelism.
     """
     require_gloo(group)
     size, rank = (1, 0) if group is None else (group.size(), group.rank())
@@ -85,7 +86,10 @@ def start_executor(
     resolve: Resolve | None = None,
     engine: MakeEngine | None = None,
 ) -> Executor:
-    """With a shared layout this is a collective call, which fails on all ranks or on none."""
+    """Allocate the host arena, and return an executor for it.
+
+    With a shared layout this is a collective call, which fails on all ranks or on none.
+    """
     sharers = sharers_of(pools.layout)
     if sharers == ALONE or not shape.chunks:
         return Executor(pools, shape, resolve, engine)
@@ -94,7 +98,7 @@ def start_executor(
     with ExitStack() as files:
 
         def make_file() -> MemoryFile | None:
-            # Every rank looks before any takes its share.
+            # Every rank checks the free memory before any takes its share.
             require_memory(shape.total_bytes, "the shared host tier", all_ranks=True)
             require_memory(shape.total_bytes // sharers.ranks)
             return None if sharers.ours else files.enter_context(memory_file(shape.total_bytes))

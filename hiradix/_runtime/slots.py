@@ -47,13 +47,13 @@ class EnginePages:
         self._frees: list[list[Handles]] = [[] for _ in self._pages]
 
     def adopt(self, component: int, pages: torch.Tensor) -> Handles:
-        """Handles for pages that the engine allocated. It must not change `pages` afterwards."""
+        """Return handles for pages that the engine allocated. `pages` must not change later."""
         handles = self.free_lists[component].take(len(pages))
         self._unwritten[component].append((handles.copy(), pages))
         return handles
 
     def resolve(self, component: int, handles: Handles) -> torch.Tensor:
-        """The pages that `handles` stand for now, in stream order."""
+        """Return the pages that `handles` stand for now, in stream order."""
         table = self._pages[component]
         if unwritten := self._unwritten[component]:
             index = np.concatenate([new for new, _ in unwritten], dtype=np.int64)
@@ -63,7 +63,7 @@ class EnginePages:
         return table.index_select(0, upload(handles, self._device))
 
     def owned(self, component: int) -> int:
-        """How many pages have a handle."""
+        """Return the number of the component's pages that have a handle."""
         return self.capacity(component) - self.free_lists[component].count
 
     def capacity(self, component: int) -> int:

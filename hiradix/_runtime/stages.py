@@ -30,7 +30,7 @@ from hiradix._transfer.device.pools import Pools
 
 @dataclass(frozen=True, kw_only=True)
 class PaddedLayout(SharedLayout):
-    """Its pages take `padded_bytes` on the host and on the link."""
+    """A layout whose pages take `padded_bytes` on the host and on the link."""
 
     padded_bytes: tuple[int, ...]
 
@@ -44,7 +44,7 @@ def host_page_bytes(layout: Layout) -> list[int]:
 
 
 def padded(layout: Layout, stages: Sequence[Sequence[int]]) -> Layout:
-    """The layout with pages as large as the largest of all the stages' `host_page_bytes`."""
+    """Pad the layout's pages to the largest of all the stages' `host_page_bytes`."""
     if len({tuple(map(bool, sizes)) for sizes in stages}) > 1:
         raise UnsupportedError(
             "the stages of the pipeline must have the same kinds of layers, but one has no FULL "
@@ -55,14 +55,15 @@ def padded(layout: Layout, stages: Sequence[Sequence[int]]) -> Layout:
 
 
 class StageRuntime(Runtime[AnyDeviceOwner]):
-    """A copy ends `lag` polls after the first that saw it, which waits for it if need be.
+    """The runtime of one pipeline stage. A copy ends `lag` polls after the first poll that saw it,
+    and that later poll waits for it if need be.
 
     It does not pack, because each stage's pages would need another stride. A shared arena needs the
     group of this `stage`, whose ranks do run in step. An engine may `gather` what the stages
     compare by its own means, and then only storage needs a `group` of all.
     """
 
-    can_restart = False  # The other stages would not hear of it.
+    can_restart = False  # The other stages would not hear of a restart.
 
     def __init__(
         self,
@@ -79,7 +80,7 @@ class StageRuntime(Runtime[AnyDeviceOwner]):
         super().__init__(pools, owner, host_bytes, pack=False, **options)
         self._sharing = None if sharers_of(pools.layout) == ALONE else stage
         self._newest = deque([0] * (lag + 1), lag + 1)
-        """The newest copy at each of the last polls."""
+        """The id of the newest copy at each of the last polls."""
         self._votes: deque[Future[tuple[Sequence[Sequence[Outcome]], float]]] = deque()
 
     @property
@@ -101,7 +102,8 @@ class StageRuntime(Runtime[AnyDeviceOwner]):
         return super()._take_in(copies, checks)
 
     def _agree(self, *ended: Sequence[Outcome]) -> Sequence[Sequence[Outcome]]:
-        # Each has waited for the same copies. Verdicts come at other times, and steer nothing.
+        # Every rank has waited for the same copies. The canary's verdicts come at different times,
+        # but they steer nothing.
         if self._sharing is not None and any(ended[:2]):
             barrier(self._sharing)
         if self.storage is None:
@@ -133,4 +135,4 @@ class StageRuntime(Runtime[AnyDeviceOwner]):
         return [Outcome(result.id, (), result.seconds) for result in results]
 
     def _condemn(self, span: Span, page: int, error: CorruptionError) -> None:
-        """The page stays, as the other stages would keep it."""
+        """Keep the bad page, because the other stages do not know of it and would keep theirs."""

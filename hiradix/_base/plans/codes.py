@@ -1,4 +1,4 @@
-"""What the planner and the engines share of packing. `_transfer/codec.py` has the format."""
+"""The constants of packing that both planning and copying need. `_transfer/codec.py` has more."""
 
 from __future__ import annotations
 
@@ -11,7 +11,8 @@ BLOCK_BYTES = GROUP_BYTES * BLOCK_GROUPS
 
 
 class Kind(NamedTuple):
-    """A float type. Its headers count from `first_header`, and stand for the `bases` in turn."""
+    """A float type that packs. A group's header is `first_header` plus the index of its exponent
+    base among the `bases`."""
 
     bits: int
     mantissa_bits: int
@@ -25,14 +26,14 @@ KINDS = BF16, FP16, E4M3, E5M2 = (
     Kind(8, 3, 1, range(16)),
     Kind(8, 2, 17, range(32)),
 )
-"""In the extension's order."""
+"""The float types that pack, in the same order as in the CUDA extension."""
 
 AS_IT_IS, ZEROS = 0, 255
-"""The headers of the groups that are of no kind."""
+"""The headers of a group that is stored unpacked, and of one that has only zeros."""
 
 
 class Content(NamedTuple):
-    """The `kinds` that a dtype may hold, and how much real KV of it shrinks, in thousandths."""
+    """The `kinds` that a dtype may hold, and real KV's raw size over its packed, in thousandths."""
 
     kinds: tuple[Kind, ...] = ()
     ratio: int = 1000
@@ -49,6 +50,9 @@ CONTENTS = {
 
 
 def longest_packed(size: int) -> int:
-    """What a slice takes if nothing in it shrinks: each block has an end, a mask and headers."""
+    """Return the packed size of a slice in which nothing shrinks.
+
+    Each block adds its end, a mask and a header for each group.
+    """
     blocks = -(-size // BLOCK_BYTES)
     return round_up(round_up(size, GROUP_BYTES) + blocks * (4 + 4 + BLOCK_GROUPS), ALIGN)

@@ -34,7 +34,7 @@ Direction: TypeAlias = Literal["backup", "restore"]
 
 
 RAW, PACKED = 0, 1
-"""How an extent's pages are stored. The extension has the same numbers."""
+"""The formats of an extent's pages. The CUDA extension uses the same numbers."""
 
 
 class Extent(NamedTuple):
@@ -56,20 +56,21 @@ class Extent(NamedTuple):
 
     @property
     def spans(self) -> tuple[Extent, ...]:
-        """Without its spill, and then that spill if it has one."""
+        """The ranges that the extent takes: its pages without their spills, and then any spills."""
         offset, pages, stride, format_, spill_offset, spill_stride = self
         if not spill_stride:
             return (self,)
         return Extent(offset, pages, stride, format_), Extent(spill_offset, pages, spill_stride)
 
     def piece(self, first: int, pages: int) -> Extent:
+        """Return the extent of so many `pages` of this one, from its page `first`."""
         offset, _, stride, format_, spill_offset, spill_stride = self
         spill_offset += first * spill_stride
         return Extent(offset + first * stride, pages, stride, format_, spill_offset, spill_stride)
 
 
 def join_extents(extents: Iterable[Extent]) -> tuple[Extent, ...]:
-    """The same pages in fewer extents."""
+    """Return the same pages in as few extents as their order allows."""
     joined: list[Extent] = []
     for extent in extents:
         if joined and (last := joined[-1]).piece(last.pages, extent.pages) == extent:
@@ -82,7 +83,7 @@ def join_extents(extents: Iterable[Extent]) -> tuple[Extent, ...]:
 def split_extents(
     extents: Iterable[Extent], pages: int
 ) -> tuple[tuple[Extent, ...], tuple[Extent, ...]]:
-    """Their first `pages`, and the rest."""
+    """Return the extents' first `pages`, and the rest."""
     head, tail = [], []
     for extent in extents:
         taken = min(extent.pages, pages)
@@ -95,7 +96,7 @@ def split_extents(
 
 
 def plane_bytes(extents: Iterable[Extent]) -> int:
-    """What they take of one plane."""
+    """Return the bytes that the extents take of one plane, with their spills."""
     return sum(extent.pages * (extent.stride + extent.spill_stride) for extent in extents)
 
 
@@ -108,7 +109,7 @@ class Transfer(NamedTuple):
 
 
 class CopyPlan(NamedTuple):
-    """A copy. Plans of one direction run in the order of their ids, which start at 1.
+    """The plan of one copy. Plans of one direction run in the order of their ids, which start at 1.
 
     A restore runs after the backup whose id is `after`, unless that is 0. A backup that is a
     `survey` reports its pages' sizes even if none overflows.
@@ -122,7 +123,7 @@ class CopyPlan(NamedTuple):
 
 
 class CopyResult(NamedTuple):
-    """A copy that no longer touches either end. `error` says why it failed.
+    """The result of a copy that no longer touches either end. `error` says why it failed.
 
     If a backup reports `sizes`, they have an int32 for each of its pages: the bytes of its longest
     packed slice, or 0 if it is raw.
@@ -135,7 +136,7 @@ class CopyResult(NamedTuple):
 
 
 def merge_results(results: Sequence[CopyResult]) -> CopyResult:
-    """One copy's result, from those of all its ranks."""
+    """Merge the results that all ranks have for one copy."""
     errors = (result.error for result in results if result.error is not None)
     largest = largest_sizes([result.sizes for result in results])
     seconds = max(result.seconds for result in results)
@@ -143,6 +144,7 @@ def merge_results(results: Sequence[CopyResult]) -> CopyResult:
 
 
 def largest_sizes(reported: Sequence[bytes]) -> bytes:
+    """Return the largest size that any rank has reported for each page."""
     sizes = [np.frombuffer(ours, np.int32) for ours in reported if ours]
     return np.maximum.reduce(sizes).tobytes() if sizes else b""
 
@@ -153,6 +155,8 @@ def round_up(value: int, unit: int) -> int:
 
 @dataclass(frozen=True)
 class ArenaShape:
+    """The size of a host arena: so many chunks, each with `PLANES` planes of `plane_bytes`."""
+
     chunks: int
     plane_bytes: int
 

@@ -25,19 +25,20 @@ from hiradix._base.plans.codes import CONTENTS, KINDS, Content, Kind
 from hiradix._base.plans.copies import ALIGN, PLANES, ArenaShape, Direction, round_up
 from hiradix._base.units import format_size
 
-_SHORTEST_PACKED = 512  # A shorter slice has too little for a warp to do.
-_ALLOWANCE = 32  # A short slice needs more than its share, for its fields and for chance.
+# A slice of fewer bytes is not packed, as it has too little for a warp to do.
+_SHORTEST_PACKED = 512
+_ALLOWANCE = 32  # A packed slice gets so many bytes more, for its fields and for chance.
 
 
 class Sharers(NamedTuple):
-    """How many ranks share an arena, and which of them this is."""
+    """How many `ranks` share an arena, and the index of this one among them."""
 
     ranks: int = 1
     ours: int = 0
 
     @property
     def planes(self) -> range:
-        """Those that this rank writes."""
+        """The planes that this rank writes."""
         return range(self.ours, PLANES, self.ranks)
 
 
@@ -46,7 +47,7 @@ ALONE = Sharers()
 
 @dataclass(frozen=True, kw_only=True)
 class SharedLayout(Layout):
-    """Its host pages lie in an arena of several ranks."""
+    """A layout whose host pages lie in an arena that several ranks share."""
 
     sharers: Sharers = ALONE
 
@@ -69,7 +70,7 @@ def is_worth_packing(packed: int, raw: int) -> bool:
 
 
 class Piece(NamedTuple):
-    """`size` bytes at `start` of a host page, which a buffer's page has from `offset`."""
+    """`size` bytes at `start` of a host page, which come from `offset` in a buffer's page."""
 
     start: int
     size: int
@@ -86,7 +87,7 @@ class PageFormat:
     kinds: tuple[Kind, ...]
     """The floats that packing looks for. There are none in a page that is not worth packing."""
     usual_bytes: int
-    """What a slice of real KV needs when it is packed."""
+    """The bytes that a slice of real KV needs when it is packed."""
     written: range
     read: range
 
@@ -96,7 +97,7 @@ class PageFormat:
         return PLANES * self.slice_bytes
 
     def planes(self, direction: Direction) -> range:
-        """Those that this rank copies."""
+        """Return the planes that this rank copies in this direction."""
         return self.written if direction == "backup" else self.read
 
     @classmethod
@@ -123,7 +124,7 @@ class PageFormat:
 
 
 def require_host_page(layout: Layout, budget: int) -> None:
-    """A budget that holds nothing is most likely a size without its unit."""
+    """Refuse a budget that holds no page, as that is most likely a size without its unit."""
     page = sum(page.raw_bytes for page in PageFormat.of(layout))
     if arena_shape(layout, budget).total_bytes < page:
         share = page // sharers_of(layout).ranks
@@ -134,12 +135,12 @@ def require_host_page(layout: Layout, budget: int) -> None:
 
 
 def arena_shape(layout: Layout, budget: int) -> ArenaShape:
-    """`budget` is one rank's."""
+    """Return the shape of the arena to which each of its ranks gives `budget` bytes."""
     return ArenaShape.for_budget(budget * sharers_of(layout).ranks)
 
 
 def last_planes(layout: Layout) -> dict[int, int]:
-    """For each layer, the plane that completes it."""
+    """Return for each layer the last plane that has any of its bytes."""
     planes: dict[int, int] = {}
     for component, page in zip(layout.components, PageFormat.of(layout), strict=True):
         for start, size, buffer, _ in page.pieces:
@@ -155,7 +156,10 @@ class _Item(NamedTuple):
 
 
 def _usual_bytes(items: Sequence[_Item], contents: Sequence[Content], size: int, ranks: int) -> int:
-    """The plane that shrinks least sets the stride. All ranks reckon as the first one does."""
+    """Estimate the packed bytes of the slice that shrinks least, which sets the stride.
+
+    All ranks use the first rank's pieces, so that they reach the same number.
+    """
     planes = [0] * PLANES
     for start, length, buffer, _ in _lay_out(items, size, Sharers(ranks)):
         for plane in range(start // size, (start + length - 1) // size + 1):
@@ -165,7 +169,7 @@ def _usual_bytes(items: Sequence[_Item], contents: Sequence[Content], size: int,
 
 
 def _share(items: Sequence[_Item], planes: int, *, sharded: bool) -> int:
-    """What the sharded items, or the others, take in each of so many planes."""
+    """Return the bytes that the sharded items, or the others, take in each of so many planes."""
     total = sum(round_up(item.size, ALIGN) for item in items if item.sharded == sharded)
     return round_up(total, ALIGN * planes) // planes
 
@@ -179,7 +183,7 @@ def _width(items: Sequence[_Item], sharers: Sharers) -> int:
 
 
 def _lay_out(items: Sequence[_Item], width: int, sharers: Sharers) -> Iterator[Piece]:
-    """The items' pieces in `PLANES` slices of `width`, which lie end to end."""
+    """Yield the items' pieces in `PLANES` slices of `width`, which lie end to end."""
     own = _own_width(items, sharers)
     common = [(plane * width, width - own) for plane in range(PLANES)]
     ours = [((plane + 1) * width - own, own) for plane in sharers.planes]
@@ -188,7 +192,7 @@ def _lay_out(items: Sequence[_Item], width: int, sharers: Sharers) -> Iterator[P
 
 
 def _fill(items: Sequence[_Item], places: Sequence[tuple[int, int]]) -> Iterator[Piece]:
-    """Each of the `places` has a start and a size."""
+    """Yield the pieces of the items as they fill the `places`, each a start and a size, in turn."""
     free, at, room = iter(places), 0, 0
     for buffer, size, _ in items:
         offset = 0

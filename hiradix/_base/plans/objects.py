@@ -21,15 +21,16 @@ from hiradix._base.keys import TOKEN_BYTES, Key, Media, Namespace
 
 TAG_DIGITS = 8
 MARK = -1
-"""The component of an object without pages. It tells a search which spans have an end."""
+"""The component of a mark: an object without pages that tells a search that a span has an end."""
 
-# Each object costs a few calls that take the GIL, and each end writes half a span once more.
+# A span weighs two costs: each object takes a few calls that need the GIL, and each end writes half
+# a span once more.
 _SPAN_BYTES, _LONGEST_SPAN_TOKENS = 16 << 20, 256
 
 
 class Object(NamedTuple):
-    """A component's pages [start, end). `digest` stands for the whole prefix to `end`, and
-    `tags` for its salt and its adapter."""
+    """A component's pages [start, end) in storage. `digest` stands for the whole prefix to `end`,
+    and `tags` for its salt and its adapter."""
 
     component: int
     start: int
@@ -47,13 +48,14 @@ def tag(name: str | bytes | None) -> str:
 
 
 def tags_covered(namespace: Namespace) -> str:
-    """Those of all keys that it covers, with `?` for any digit."""
+    """Return a pattern for the tags of all keys that the namespace covers, with `?` for a digit."""
     names = namespace.salt, namespace.adapter
     some = names != (None, None)
     return "".join("?" * TAG_DIGITS if name is None and some else tag(name) for name in names)
 
 
 def span_pages(geometry: Geometry) -> int:
+    """Return the pages of a span, at whose multiples objects are cut."""
     widest, pages = max(geometry.page_bytes[c] for c in geometry.paged), 1
     while pages * widest < _SPAN_BYTES and 2 * pages * geometry.page_size <= _LONGEST_SPAN_TOKENS:
         pages *= 2
@@ -61,7 +63,7 @@ def span_pages(geometry: Geometry) -> int:
 
 
 class Chain:
-    """The objects of a key's first `pages`. It never changes, and can go to another process."""
+    """Names the objects of a key's first `pages`. A chain never changes, and can be pickled."""
 
     def __init__(self, key: Key, geometry: Geometry, span: int, pages: int) -> None:
         self.span, self._size = span, geometry.page_size
@@ -69,17 +71,17 @@ class Chain:
         self._tokens, self._media = key.tokens[: pages * self._size].tobytes(), key.media
         self._tags = tag(key.root[0]) + tag(key.root[1])
         self._digests = [*key.digests] or [hashlib.sha256(_spell(key.root)).digest()]
-        """At each multiple of the span."""
+        """The digest of the prefix at each multiple of the span."""
         for page in range(len(self._digests) * span, pages + 1, span):
             self._digests.append(self._link(page - span, page))
         key.digests = self._digests
 
     def ranges(self, end: int) -> dict[int, range]:
-        """The pages that resuming at `end` needs, of each component that has bytes."""
+        """Return the pages that resuming at `end` needs, of each component that has bytes."""
         return {c: range(rule.first_page(end * self._size), end) for c, rule in self._rules.items()}
 
     def objects(self, end: int) -> list[Object]:
-        """All that resuming at `end` needs, by component and then by page."""
+        """Return all objects that resuming at `end` needs, by component and then by page."""
         return [item for c, pages in self.ranges(end).items() for item in self.cut(c, pages)]
 
     def cut(self, component: int, pages: range) -> list[Object]:
@@ -90,6 +92,7 @@ class Chain:
         ]
 
     def mark(self, end: int) -> Object:
+        """Return the mark of the span in which this `end` lies."""
         start = (end - 1) // self.span * self.span
         return Object(MARK, start, start, self._digest(start), self._tags)
 
@@ -106,7 +109,7 @@ class Chain:
 
 
 def _spell(value: object) -> bytes:
-    """Different values never have the same spelling, and none is the start of another."""
+    """Return bytes for the value that no other value's bytes equal or start with."""
     if isinstance(value, Media):
         value = (value.position, value.identity)
     if isinstance(value, tuple):

@@ -11,7 +11,7 @@ from hiradix._base.plans.objects import Chain, Object
 
 Lane: TypeAlias = Literal["lookup", "read", "write"]
 LANES: tuple[Lane, ...] = get_args(Lane)
-"""The plans of one lane end in the order of their ids."""
+"""The kinds of storage work. The plans of one lane end in the order of their ids."""
 
 
 class HostPages(NamedTuple):
@@ -41,6 +41,8 @@ class Search:
 
 @dataclass(frozen=True)
 class Read:
+    """Read these objects into their host pages."""
+
     lane: ClassVar[Lane] = "read"
     id: int
     pages: Sequence[HostPages]
@@ -63,7 +65,8 @@ of it is then skipped. It still has exactly one result, which fails if anything 
 
 
 class StorageResult(NamedTuple):
-    """A plan that no longer touches the arena. If it has `failed`, nothing else in it is known.
+    """The result of a plan that no longer touches the arena. If it has `failed`, nothing else in it
+    is known.
 
     A search has an end from each rank that searched. `missing` are indices of a read's pages or of
     a write's chain. A read has `sizes` as a backup does.
@@ -80,7 +83,7 @@ class StorageResult(NamedTuple):
 
 
 def merge_storage_results(results: Sequence[StorageResult]) -> StorageResult:
-    """One plan's result, from those of its ranks or of its tasks."""
+    """Merge the results that all ranks, or all tasks, have for one plan."""
     return StorageResult(
         results[0].id,
         any(result.failed for result in results),
@@ -94,14 +97,14 @@ def merge_storage_results(results: Sequence[StorageResult]) -> StorageResult:
 
 
 class Reports:
-    """For a planner in another process than its `ranks`, which each report on their own."""
+    """Gathers storage results for a planner in another process, whose `ranks` report one by one."""
 
     def __init__(self, ranks: int) -> None:
         self._ranks = ranks
         self._early: dict[int, list[StorageResult]] = {}
 
     def complete(self, reported: Iterable[StorageResult]) -> list[StorageResult]:
-        """The results of the plans that every rank has now reported."""
+        """Take in results, and return those of the plans that every rank has now reported."""
         results = []
         for result in reported:
             self._early.setdefault(result.id, []).append(result)

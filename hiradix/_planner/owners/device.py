@@ -1,4 +1,4 @@
-"""What the two owners share whose device pages the tree keeps."""
+"""The base of the two owners whose device pages stay in the tree: hiradix itself, and SGLang."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ from hiradix._planner.tree.radix import Lookup
 
 
 class DeviceOwner(Owner):
-    """It is the only caller of its backend, and so the only writer of the translation."""
+    """Moves pages between its backend and the tree, and keeps the translation right."""
 
     def __init__(self, pages: Backend) -> None:
         self.pages = pages
@@ -42,6 +42,7 @@ class DeviceOwner(Owner):
         return self.pages.capacity(component)
 
     def available(self, component: int) -> int:
+        """Return the number of the component's pages that are free or evictable."""
         return self.pages.free_pages(component) + self._evictable[component].weight
 
     def usage(self, components: range) -> dict[str, Usage]:
@@ -54,7 +55,7 @@ class DeviceOwner(Owner):
         return usage
 
     def lack(self, demand: Sequence[int]) -> NotYet | None:
-        """Why so many pages cannot be freed."""
+        """Say why `demand[c]` pages of each component cannot be freed, if that is so."""
         for c, pages in enumerate(demand):
             if pages > 0 and pages > (available := self.available(c)):
                 return NotYet(
@@ -68,7 +69,7 @@ class DeviceOwner(Owner):
         demand = [found.hit - first + (extra[c] if extra else 0) for c, first in enumerate(firsts)]
         if self.lack(demand) is None:
             return None
-        for node in found.path:  # What others hold takes nothing from what is available.
+        for node in found.path:  # Pages that other requests hold already need no more room.
             for c, part in enumerate(node.parts):
                 if part.locks and part.device is not None:
                     demand[c] -= max(0, min(node.end, found.hit) - max(node.start, firsts[c]))
@@ -93,7 +94,8 @@ class DeviceOwner(Owner):
         ]
 
     def take(self, hold: Hold, key: Key, pages: PageTables) -> None:
-        if self.residency.vacated:  # Or their unlinks would come after our links, and undo them.
+        # Vacated pages are unlinked first, or that would undo the links that are made below.
+        if self.residency.vacated:
             self._free_vacated()
         edges = {pages.end, *(pages.end - len(table) for table in pages.tables)}
         for node in self.holds.grow(hold, key, edges):
@@ -107,7 +109,8 @@ class DeviceOwner(Owner):
 
     def published(self, request: Request, pages: PageTables) -> None:
         if pages.start < request.prompt_tokens // self.geometry.page_size:
-            self.backups.offer(request)  # An answer waits for its end: it comes in small pieces.
+            # An answer is offered only at its end, as it comes in small pieces.
+            self.backups.offer(request)
 
     def finished(self, request: Request) -> None:
         self.backups.offer(request)
@@ -159,6 +162,7 @@ class DeviceOwner(Owner):
         return (part for part in held + cached if part.kept and not part.node.dead)
 
     def _free_vacated(self) -> None:
+        """Give the backend the pages that have left the tree, once their backup has started."""
         self.residency.settle()
         for component, handles, full in self.residency.vacated:
             if component in self.geometry.windows:

@@ -1,4 +1,4 @@
-"""hiradix allocates every page, and keeps each request's page table."""
+"""The owner for the library: hiradix allocates every page, and keeps each request's page table."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ from hiradix._planner.tree.radix import Lookup
 
 
 class PagedRequest(Request):
-    """`pages` are FULL pages. Its SWA pages are found through the translation.
+    """A request with a table of its FULL `pages`. The translation gives its SWA pages.
 
     0 ............. end ................ length ............ ends[component]
     | the tree's, locked | its own, computed | its own, reserved
@@ -27,9 +27,10 @@ class PagedRequest(Request):
 
     def __init__(self, key: Key, found: Lookup, hints: Hints, length: int, chunk: int) -> None:
         super().__init__(key, found, hints)
-        self.length, self.chunk = length, chunk  # In tokens.
+        self.length, self.chunk = length, chunk  # Both are in tokens.
         self.pages = np.empty(0, np.int32)
-        # The reserved part of `pages`. Joining these is the fastest way to a table.
+        # `row` views the reserved part of `pages`. Joining such views is the fastest way to a
+        # batch's table.
         self.row = self.pages.data
         self.ends: list[int] = []
         self.room = 0  # The tokens for which every component has a page.
@@ -37,12 +38,16 @@ class PagedRequest(Request):
 
 
 class PageCopy(NamedTuple):
+    """A copy of one page within a device pool, which a fork needs."""
+
     component: int
     source: int
     target: int
 
 
 class OwnOwner(DeviceOwner):
+    """Allocates the pages and state slots of the `running` requests."""
+
     pages: OwnPages
 
     def __init__(self, pages: Sequence[int]) -> None:
@@ -52,13 +57,14 @@ class OwnOwner(DeviceOwner):
         """Pages that belong to nobody, but that a step from before a restart may still write."""
 
     def withhold(self, withheld: dict[Any, list[PageTables]]) -> None:
-        """For a new owner, all of whose pages are free."""
+        """Take the `withheld` pages out of the free lists of an owner that is still unused."""
         self.withheld = withheld
         for pages in chain.from_iterable(withheld.values()):
             for free_list, handles in zip(self.pages.free_lists, pages.tables, strict=True):
                 free_list.remove(handles)
 
     def stop_withholding(self, step: object) -> None:
+        """Free the pages that were withheld for this step."""
         for pages in self.withheld.pop(step, ()):
             for component, handles in enumerate(pages.tables):
                 self.pages.free(component, handles)
@@ -78,7 +84,7 @@ class OwnOwner(DeviceOwner):
         self.grow(request, ends)
 
     def copies_for(self, request: PagedRequest, fork: PagedRequest) -> list[PageCopy]:
-        """A fork that has begun needs the request's unfinished page, and a state that it owns."""
+        """Return the copies that a new fork needs: the request's unfinished page and own state."""
         copies, page = [], request.end
         if request.length % self.geometry.page_size:
             pairs = zip(
@@ -101,7 +107,7 @@ class OwnOwner(DeviceOwner):
         del self.running[request]
 
     def grow(self, request: PagedRequest, ends: Sequence[int]) -> None:
-        """The pages are free."""
+        """Give the request pages up to `ends`. The caller has made sure that enough are free."""
         if ends[FULL] > len(request.pages):
             request.pages = np.resize(request.pages, 2 * ends[FULL])
         for c, end in enumerate(ends):
@@ -115,6 +121,7 @@ class OwnOwner(DeviceOwner):
         self._resized(request)
 
     def shrink(self, request: PagedRequest, full_tokens: int, swa_tokens: int) -> None:
+        """Free the request's FULL pages beyond `full_tokens`, and SWA pages beyond `swa_tokens`."""
         for c in reversed(range(len(request.ends))):
             end = self.geometry.pages_for(full_tokens if c == FULL else swa_tokens)
             if end < request.ends[c]:

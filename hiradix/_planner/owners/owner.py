@@ -17,16 +17,17 @@ from hiradix._planner.tree.radix import Lookup
 
 
 class Owner(ABC):
-    """The defaults are those of an owner that leaves the tree no device pages."""
+    """Whoever allocates device pages. The defaults suit an owner that leaves the tree none."""
 
     longest = 1 << 62
     """The most pages of one request that are worth caching."""
     grid = 0
-    """The engine can leave a state only at multiples of so many tokens, or else of a page."""
+    """The engine can leave a state only at multiples of so many tokens. With 0, at any page."""
     confirms_backups = False
-    """Whether no restore may follow a backup that can still fail. Packed ones never may."""
+    """Whether a restore must wait until the backups that it reads are known to have succeeded."""
 
     def attach(self, residency: Residency, holds: Holds, retention: Retention) -> None:
+        """Join a new planner, which calls this once."""
         self.residency, self.holds, self.retention = residency, holds, retention
         self.geometry, self.scope = residency.radix.geometry, residency.scope
         self.scope.on_exit.append(self.settle)
@@ -36,21 +37,22 @@ class Owner(ABC):
         self.residency.settle()
 
     def capacity(self, component: int) -> int:
-        """The device pages that the tree may keep."""
+        """Return the number of the component's device pages that the tree may keep."""
         return 0
 
     def usage(self, components: range) -> dict[str, Usage]:
+        """Return the occupancy of these components' device pools, by name."""
         return {}
 
     def shortage(self, found: Lookup, extra: Sequence[int]) -> NotYet | None:
-        """Why the hit cannot be on the device beside `extra` free pages. Changes nothing."""
+        """Say why the hit cannot be on the device beside `extra` free pages, if it cannot."""
         return None
 
     @abstractmethod
     def fill(
         self, hold: Hold, start: int, extra: Sequence[int], targets: PageTables | None
     ) -> list[Restore]:
-        """Start to copy what the device lacks of the hold. It has the pages before `start`."""
+        """Start to restore what the device lacks of the hold, from page `start` on."""
 
     @abstractmethod
     def take(self, hold: Hold, key: Key, pages: PageTables) -> None:
@@ -62,10 +64,10 @@ class Owner(ABC):
 
     @abstractmethod
     def published(self, request: Request, pages: PageTables) -> None:
-        """The worth of the pages that it has taken is now known."""
+        """React to pages that `take` was given, now that their worth is known."""
 
     def admitted(self, request: Request) -> None:  # noqa: B027
-        """The request is about to run."""
+        """Note that the request is about to run."""
 
     def finished(self, request: Request) -> None:  # noqa: B027
-        """The request will publish no more."""
+        """Note that the request will publish no more."""

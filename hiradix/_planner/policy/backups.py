@@ -8,20 +8,24 @@ from hiradix._planner.request import Request
 from hiradix._planner.residency import Residency
 from hiradix._planner.tree.node import Node, Part
 
-_RESERVE_TOKENS = 16384  # Two usual prefill chunks.
-_TOKENS_BETWEEN_STATES = 4096  # A prefill leaves about one state for so many.
+_RESERVE_TOKENS = 16384  # The reserve is two usual prefill chunks.
+_TOKENS_BETWEEN_STATES = 4096  # A prefill leaves about one state for so many tokens.
 
 
 class Backups:
-    """New pages go to the host while it has room to spare. The coldest always do: the reserve."""
+    """Backs up new pages while the host has room to spare, and the reserve in any case.
+
+    The reserve is the coldest pages of each device pool, which can then be evicted without a wait.
+    """
 
     def __init__(self, residency: Residency, free_pages: Callable[[int], int]) -> None:
         self._residency, self._free_pages = residency, free_pages
         self._reserves = self._fitting_reserves(_RESERVE_TOKENS, pool_share=4)
         self.offers: list[tuple[Node, int]] = []
-        """Paths that were published from a page on."""
+        """The published pages that await `back_up_offers`, each run as a tip and a first page."""
 
     def offer(self, request: Request) -> None:
+        """Note the pages that the request has published since its last offer."""
         if (
             self._residency.arena.capacity
             and request.hold.hints.keep
@@ -31,11 +35,12 @@ class Backups:
         request.offered = request.end
 
     def offer_state(self, request: Request, part: Part) -> None:
-        """For a state that comes after its page was offered."""
+        """Note a state that has come after its page was offered."""
         if request.hold.hints.keep and part.node.end <= request.offered:
             self.offers.append((part.node, part.node.start))
 
     def back_up_offers(self) -> None:
+        """Back up the offered parts for which the host has room to spare."""
         residency, order = self._residency, self._residency.radix.order
         nodes = [node for tip, start in self.offers for node in reversed([*tip.ancestry(start)])]
         self.offers = []
@@ -53,7 +58,7 @@ class Backups:
                 self._residency.back_up_coldest(component, short)
 
     def widen_reserve(self, tokens: int) -> None:
-        """For an engine that is known to need this many, even from a small pool."""
+        """Raise the reserve to `tokens` that an engine is known to need, up to half of a pool."""
         wanted = self._fitting_reserves(tokens, pool_share=2)
         self._reserves = list(map(max, self._reserves, wanted))
 

@@ -1,4 +1,4 @@
-"""What the planner asks of an order of eviction, and the plainest answer."""
+"""The interface of an eviction policy, whose defaults are LRU."""
 
 from __future__ import annotations
 
@@ -17,17 +17,18 @@ def require_eviction(eviction: object, name: str = "eviction") -> None:
 
 
 class Policy(Scores):
-    """It scores all parts alike, so the least recently used go first."""
+    """Scores all parts alike, so that the least recently used go first."""
 
     def admitted(self, request: Request, again: bool, clock: int, slack: int) -> int:
-        """Give the request, which is about to run, its `points`. `clock` is that of the holds.
+        """Give a request that is about to run its resume `points`, at the planner's `clock`.
 
-        Returns a page to which an earlier request came with it, though the tree may not know.
+        Returns the pages that the request has in common with an earlier one, which the tree may
+        have forgotten.
         """
         return 0
 
     def forked(self, request: Request, fork: Request) -> None:
-        """The `fork` goes on from where the admitted request is."""
+        """Note that `fork` goes on from where the admitted request is."""
 
     def ended(self, request: Request) -> None:
-        """The admitted request has published all that it will."""
+        """Note that the admitted request has published all that it will."""

@@ -15,7 +15,7 @@ _ODD = np.int64(0x5851F42D4C957F2D)
 
 
 class Fingerprints:
-    """Those of a key, after each `interval` tokens. Only whether two are equal means anything."""
+    """A hash of a key's prefix after each interval of `len(weights)` tokens, in `values`."""
 
     def __init__(self, key: Key, weights: Tokens) -> None:
         self._key, self._weights = key, weights
@@ -24,13 +24,13 @@ class Fingerprints:
         self.catch_up(len(key.tokens))
 
     def for_copy(self, key: Key) -> Fingerprints:
-        """The same, to go on with a copy of the key."""
+        """Return the same fingerprints, to be continued with this copy of the key."""
         other: Fingerprints = copy.copy(self)
         other._key, other.values = key, self.values.copy()
         return other
 
     def catch_up(self, end: int) -> None:
-        """Up to token `end`. It reads no token twice, as a key may give up those of its hit."""
+        """Hash the key up to token `end`. Each token is read once, as a key may give some up."""
         interval, done = len(self._weights), len(self.values) - 1
         tokens = self._key.tokens[self._read : end]
         self._read += len(tokens)
@@ -42,7 +42,7 @@ class Fingerprints:
         for media in self._key.media_in(done * interval, (done + whole) * interval):
             sums[media.position // interval - done] ^= hash(media)
         sums += np.arange(done, done + whole)
-        sums ^= sums >> 29  # Or the order of the intervals would not matter.
+        sums ^= sums >> 29  # Without this mixing, the order of the intervals would not matter.
         sums *= _ODD
         sums ^= sums >> 32
         self.values += (sums.cumsum() + self.values[-1]).tolist()

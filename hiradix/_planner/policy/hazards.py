@@ -23,8 +23,11 @@ _EVIDENCE = 16  # After so many uses in a bin, a kind's own record counts as muc
 
 
 class Hazards:
-    """A kind is an index into `shape`: a family, and two features. The last `room` points are
-    watched, each in the slot that its number gives."""
+    """Estimates the chance that a point is used, by its kind and its age.
+
+    A kind is an index into `shape`, which has a family and two features. The last `room` points are
+    watched, each in the slot that its number gives.
+    """
 
     def __init__(self, shape: tuple[int, int, int], room: int) -> None:
         self._shape, self._room = shape, room
@@ -44,7 +47,10 @@ class Hazards:
         self._uses[self._kinds[slot], bisect_right(EDGES, age, 1, len(_WIDTHS)) - 1] += 1
 
     def count_waiting(self, now: int, memory: int) -> None:
-        """Add the time since the last call, and let what is `memory` requests old fade."""
+        """Count the time that points have waited since the last call, and let old counts fade.
+
+        Counts fade over about `memory` requests.
+        """
         elapsed, self._counted = now - self._counted, now
         ages = np.minimum(now - 1 - self._times[self._waiting], EDGES[-1] - 1)
         cells = self._kinds[self._waiting] * len(_WIDTHS) + np.searchsorted(EDGES, ages, "right")
@@ -54,8 +60,10 @@ class Hazards:
         self._uses *= kept
 
     def rates(self) -> list[list[float]]:
-        """By kind and bin: the most uses for each request of waiting that a point can expect, if
-        it is given up at the best age. The last bin stands for all later ones."""
+        """Return, by kind and age bin, the uses that a point can expect for each request it waits.
+
+        The point is taken to be evicted at the best age. The last bin stands for all later ones.
+        """
         bins = min(int(np.flatnonzero(self._waited.any(0)).max(initial=0)) + 2, len(_WIDTHS))
         hazards, widths = self._hazards(bins), _WIDTHS[:bins]
         stays = 1 / (1 + hazards * widths)
@@ -70,7 +78,10 @@ class Hazards:
         return rates
 
     def _hazards(self, bins: int) -> Floats:
-        """Most kinds are rare, so each starts from its family's curve, scaled by its features."""
+        """Return the rate of use by kind and age bin.
+
+        Most kinds are rare, so each starts from its family's curve, scaled by its features.
+        """
         uses, waited = (a[:, :bins].reshape(*self._shape, bins) for a in (self._uses, self._waited))
         all_uses, all_waited = _sum(uses, 1, 2), _sum(self._scales * waited, 1, 2)
         smooth = (_nearby(all_uses) + _UNTRIED) / (_nearby(all_waited) + _WIDTHS[:bins])
@@ -84,7 +95,7 @@ class Hazards:
 
 
 def _nearby(values: Floats) -> Floats:
-    """The sum over the ages from half to twice each bin's."""
+    """Return for each bin the sum of the values at the ages from half to twice its own."""
     sums = values.copy()
     for distance in range(1, _NEARBY + 1):
         sums[..., distance:] += values[..., :-distance]

@@ -33,10 +33,11 @@ _SIZES = 32  # A cohort has the points of one kind that add about as many pages.
 _INTERVAL_TOKENS = 64
 _MOST_POINTS = 1 << 16
 _COMMON_USES = 3  # A prefix from which so many requests go on belongs to none of them.
-_LOSSES = 4  # The order is LRU until that has lost so many points that were then wanted.
+_LOSSES = 4  # The order is LRU until LRU has evicted so many points that were later wanted.
 _STEPS = 16  # Scores are refreshed so many times in a turnover,
 _LESSON = 64  # and learned anew as often, but after no fewer requests than this.
-_MEMORY, _TURNOVERS = 1024, 8  # What it has learned fades over the longer of these.
+# What was learned fades over so many requests or turnovers, whichever is longer.
+_MEMORY, _TURNOVERS = 1024, 8
 _CERTAIN = 1e30
 
 
@@ -51,14 +52,16 @@ class _Lineage(NamedTuple):
 
 @dataclass(eq=False, slots=True, kw_only=True)
 class _Watched(Point):
+    """A resume point whose use the policy waits for."""
+
     number: int
     lineage: _Lineage
     fingerprints: Sequence[int]
-    """The fingerprints by which a later request finds it."""
+    """The fingerprints by which a later request finds the point."""
 
 
 class Learned(Policy):
-    """`turnover` is the most FULL pages that the cache could hold."""
+    """Scores points by their learned rate of use. The cache has room for `turnover` FULL pages."""
 
     def __init__(self, geometry: Geometry, turnover: int) -> None:
         self._geometry, self._turnover = geometry, turnover
@@ -70,7 +73,7 @@ class Learned(Policy):
         self._watched: deque[_Watched] = deque()
         self._now = self._next_lesson = self._numbers = self._losses = 0
         self._lifetime = 1
-        """The requests in which the cache turns over."""
+        """The number of requests in which the cache turns over once."""
         self._rates: list[list[float]] = []
         self._yields = self._yields_by_size(0)
 
@@ -112,18 +115,22 @@ class Learned(Policy):
         age = self.epoch - point.time
         if point.cohort == EXPECTED:  # Those who have waited longest run first.
             return _CERTAIN * (2 + age / self._lifetime) if age <= self._lifetime else 0.0
-        if point.time > self._now:  # It has a priority.
+        if point.time > self._now:  # A priority has put the point in the future.
             return _CERTAIN
         kind, size = divmod(point.cohort, _SIZES)
         rates = self._rates[kind]
         rate = rates[bisect_right(EDGES, age, 1, len(rates)) - 1]
-        if component == FULL and not on_host:  # Its windows take nothing from the FULL pool.
+        # The point's windows take nothing from the FULL pool.
+        if component == FULL and not on_host:
             return rate
         return rate * self._yields[size][component != FULL]
 
     def renewed(self, part: Part) -> Point | None:
-        """Parts get their points as requests end. Where many run on one prefix, a point has by
-        then long been replaced, and its age would say that nobody wants the prefix."""
+        """Return the newest point on the same prefix as the part's own, if there is one.
+
+        Parts get their points as requests end. Where many run on one prefix, a point has by then
+        long been replaced, and its age would say that nobody wants the prefix.
+        """
         old = part.point
         if not (isinstance(old, _Watched) and old.fingerprints):
             return None
@@ -137,7 +144,10 @@ class Learned(Policy):
         self._losses = _LOSSES
 
     def _tick(self, clock: int, slack: int) -> None:
-        """Each step costs time for every cohort or point, so with many they are rarer."""
+        """Count a request, and now and then learn the rates anew or refresh the scores.
+
+        Both take time for every cohort or point, so they are rarer in a large cache.
+        """
         now = self._now = self._now + 1
         if now >= self._next_lesson:
             self._next_lesson = now + min(now // _STEPS, max(_LESSON, self._lifetime // _STEPS))
@@ -152,7 +162,8 @@ class Learned(Policy):
     def _follow(
         self, request: Request, prints: Fingerprints, *, counts: bool
     ) -> tuple[int, _Lineage, int]:
-        """Where the prompt leaves all earlier ones, and the lineage and age of the point there."""
+        """Return the page where the prompt leaves all earlier ones, and the lineage and age of the
+        point that it uses there."""
         fingerprint = next(filter(self._by_fingerprint.__contains__, reversed(prints.values)), None)
         if fingerprint is None:
             return request.found.seen, _Lineage(), 0
@@ -165,13 +176,17 @@ class Learned(Policy):
             self._losses += request.found.stored < reached - 1
         used.spent = True
         start, (base, turn, uses) = max(request.found.seen, reached), used.lineage
-        if uses and start > used.page + self._interval:  # It has more in common with another.
+        # The prompt has more in common with another request than with this point.
+        if uses and start > used.page + self._interval:
             return start, _Lineage(used.page), 0
         return start, _Lineage(base, turn + counts, uses + counts), max(0, self._now - used.time)
 
     def _leave(self, request: Request, kind: int, new: int, page: int, lineage: _Lineage) -> None:
-        """A next turn often leaves a little early, so a request uses the point if it comes at
-        least halfway through its `new` pages."""
+        """Give the request a point of this kind at `page`, and watch it.
+
+        A next turn often leaves a little early, so a later request counts as using the point if it
+        comes at least halfway through the `new` pages before it.
+        """
         last, intervals = page // self._interval, new // self._interval // 2
         places = [last, *(last - (1 << shift) for shift in range(intervals.bit_length()))]
         point = _Watched(
@@ -193,7 +208,8 @@ class Learned(Policy):
         request.points.append(point)
 
     def _yields_by_size(self, slack: int) -> list[tuple[float, float]]:
-        """A point's hit pages for each byte: of all that it takes, and of its windows and state."""
+        """Return for each size of point its hit pages for each byte that it takes in all, and for
+        each byte of its windows and state."""
         geometry, yields = self._geometry, []
         windows = sum(
             (geometry.pages_for(c.window) + slack if c.window else c.state) * size

@@ -14,16 +14,16 @@ from hiradix._base.layout import FULL
 from hiradix._planner.tree.node import CHECKPOINT, KEPT, Node, Resume, Snapshot
 from hiradix._planner.tree.radix import Lookup
 
-_MEMORY = 1024  # The requests that the slack is learned from,
-_RELEARN = 64  # and how often.
+_MEMORY = 1024  # The slack is learned from so many of the latest requests,
+_RELEARN = 64  # and anew after every so many.
 _FARTHEST_TOKENS = 8192  # A request that leaves a path earlier than this is no next turn.
 _POOL_SHARE = 8  # One end's slack takes at most this fraction of an SWA pool.
 _SLACK = attrgetter("slack")
 
 
 class _Sample(NamedTuple):
-    """A request's pages: those that an earlier end gives it, those that `slack` more would add,
-    and those that are new."""
+    """What one prompt shows, in pages. An earlier request's end gave it `resumed`, a slack of
+    `slack` would have added `gain`, and `new` were never seen before."""
 
     resumed: int
     slack: int
@@ -32,7 +32,7 @@ class _Sample(NamedTuple):
 
 
 class Retention:
-    """Windows are kept at the ends of prompts and of generated text, and where paths branch.
+    """Chooses the windows to keep: at the ends of prompts and answers, and where paths branch.
 
     The next turn often leaves the last one a little before its end, so an end also keeps `slack`
     pages before its window, and a prompt leaves its state `lead` pages early. The engine can
@@ -54,17 +54,18 @@ class Retention:
         size = self._geometry.page_size
         return [
             Resume(found.hit, found.hit),
-            # An earlier request came this far with it, so a third may too.
+            # An earlier request shares the prompt this far, so a third may too.
             Resume(found.seen, found.seen),
             # A repeat resumes before the last token, and the next turn after it.
             Resume(max(0, (tokens - 1) // size - self.slack), tokens // size, is_end=True),
         ]
 
     def for_end(self, page: int) -> Resume:
+        """Return what a request that ends at `page` should leave resumable."""
         return Resume(max(0, page - self.slack), page, is_end=True)
 
     def snapshots(self, tokens: int, found: Lookup) -> list[Snapshot]:
-        """Where a prompt should leave its state, in order. Changes nothing."""
+        """Return in order where a prompt should leave its state. This changes nothing."""
         if not self._geometry.states:
             return []
         last = max(0, tokens - 1) // self._geometry.page_size
@@ -82,7 +83,7 @@ class Retention:
         return sorted(snapshot for snapshot in wanted.values() if snapshot.page)
 
     def _follow(self, tokens: int, found: Lookup) -> tuple[_Sample, list[Node]]:
-        """What a prompt gains from the open ends that it passes or nearly reaches, and those."""
+        """Return the prompt's sample, and the open ends that it passes or nearly reaches."""
         ends = [node for node in found.path if node.open_end and node.end <= found.seen]
         resumed = ends[-1].end if ends else 0
         slack = gain = 0
@@ -102,7 +103,7 @@ class Retention:
             self.lead = self._best_lead() if self._geometry.states else 0
 
     def _end_after(self, found: Lookup) -> Node | None:
-        """The end of the only path that the prompt has left, if that end is near."""
+        """Return the end of the path that the prompt has left, if it is near and has no branch."""
         node = found.path[-1]
         while node.end - found.seen <= self._farthest:
             if node.open_end:
@@ -113,7 +114,10 @@ class Retention:
         return None
 
     def _best_slack(self) -> int:
-        """Slack wins resumes and costs capacity, with which hits grow about as a square root."""
+        """Return the slack that would have given the samples the most hits.
+
+        Slack wins resumes but costs capacity, and hits grow about as the square root of capacity.
+        """
         geometry, samples = self._geometry, self._samples
         gains = Counter({0: sum(sample.resumed for sample in samples)})
         for sample in samples:
@@ -131,7 +135,10 @@ class Retention:
         return slacks[worth.index(max(worth))]
 
     def _best_lead(self) -> int:
-        """A lead wins the turns that leave no earlier than that, and each computes it again."""
+        """Return the lead that would have saved the samples the most pages.
+
+        A lead wins the turns that leave no earlier than that, but each must compute it again.
+        """
         best = most = won = turns = 0
         for sample in sorted((s for s in self._samples if s.resumed or s.gain), key=_SLACK):
             won, turns = won + sample.gain + sample.slack, turns + 1

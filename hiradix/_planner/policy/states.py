@@ -11,10 +11,10 @@ from hiradix._planner.tree.node import CHECKPOINT, KEPT, Part, Snapshot
 
 
 def review(newest: Part, snapshots: Sequence[Snapshot], prompt: int) -> Iterator[tuple[Part, int]]:
-    """The worth of the states up to `newest`, for a request whose prompt has `prompt` pages.
+    """Yield the states on the path up to `newest` whose worth is to be set, each with that worth.
 
-    It supersedes those before it, but for the last one up to each of the request's `snapshots`,
-    and those from which several paths go on.
+    The newest state supersedes those before it, except the last one up to each of the request's
+    `snapshots` and those from which several paths go on. The request's prompt has `prompt` pages.
     """
     wanted = [snapshot for snapshot in snapshots if snapshot.worth == KEPT]
     parts = (node.parts[newest.component] for node in newest.node.ancestry())

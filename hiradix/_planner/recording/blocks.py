@@ -10,7 +10,9 @@ import numpy as np
 
 from hiradix._base.keys import TOKEN_BYTES, Key, Media
 
-_LEAST_TOKENS = 4  # A block costs a call, and on average half of one is lost from a replayed hit.
+# A block has at least so many tokens. Each block costs a call to the hash, and a replayed hit loses
+# half a block on average.
+_LEAST_TOKENS = 4
 _NO_TOKEN = b"\xff" * TOKEN_BYTES
 
 
@@ -19,14 +21,17 @@ def pages_of_a_block(page_size: int) -> int:
 
 
 class BlockIds:
-    """Ids are equal where sequences are, up to the block's end. The secret never leaves this."""
+    """Gives two blocks the same id if their sequences are equal up to the blocks' end.
+
+    The ids are keyed with a secret that never leaves this object.
+    """
 
     def __init__(self, page_size: int) -> None:
         self.size = pages_of_a_block(page_size) * page_size
         self._keyed = hashlib.blake2b(key=secrets.token_bytes(32), digest_size=8)
 
     def ids(self, key: Key, tokens: int) -> list[int]:
-        """For the whole blocks among the first `tokens` of the key's sequence."""
+        """Return the ids of the whole blocks among the first `tokens` of the key's sequence."""
         data, media = _sequence(key)
         step, chain, digests = self.size * TOKEN_BYTES, self._keyed.copy(), []
         before = defaultdict[int, bytes](bytes, {0: _spell(key.root[:2])})
@@ -42,7 +47,7 @@ class BlockIds:
 
 
 def _sequence(key: Key) -> tuple[bytes, tuple[Media, ...]]:
-    """The tokens and the media where the request has them, which a key that looks ahead shifts."""
+    """Return the tokens and media at the request's own positions, undoing any lookahead."""
     if not key.lookahead:
         return key.tokens.tobytes(), key.media
     first, early = key.root[2:]
@@ -51,5 +56,5 @@ def _sequence(key: Key) -> tuple[bytes, tuple[Media, ...]]:
 
 
 def _spell(value: object) -> bytes:
-    """No tokens, and no other value, start in the same way."""
+    """Return bytes for the value that no tokens and no other value start with."""
     return _NO_TOKEN + ascii(value).encode() + _NO_TOKEN

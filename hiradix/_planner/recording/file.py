@@ -18,7 +18,9 @@ from hiradix._base.errors import InvalidArgumentError
 logger = logging.getLogger("hiradix")
 
 VERSION = 1
-_PAUSE_SECONDS = 0.2  # What a kill can lose. Waking for each line would cost the scheduler the GIL.
+# Lines are written this often, which is also what a kill can lose. Waking for each line would cost
+# the scheduler the GIL.
+_PAUSE_SECONDS = 0.2
 _CLOSE_SECONDS = 5
 _BACKLOG_BYTES = 64 << 20
 _LONGEST_HEADER = _PIECE = 1 << 20
@@ -33,12 +35,12 @@ def as_path(given: object, name: str) -> Path:
 
 
 def for_replica(path: Path, replica: int) -> Path:
-    """Data-parallel replicas are given one path, and each has its own cache."""
+    """Return a data-parallel replica's own file, as all replicas are given the same path."""
     return path.parent / f"{path.stem}.dp{replica}{path.suffix}" if replica else path
 
 
 class TraceFile:
-    """It is locked until it is closed or dropped. Once it is open, nothing raises."""
+    """A trace's file, locked until it is closed or collected. Only opening it can raise."""
 
     def __init__(self, path: Path) -> None:
         try:
@@ -46,7 +48,8 @@ class TraceFile:
         except OSError as error:
             raise InvalidArgumentError(f"cannot record to {path}: {error.strerror}") from None
         self._queued, self._warned = 0, False
-        self.close = weakref.finalize(self, self._writer.close)  # Also as the interpreter exits.
+        # A finalizer also runs as the interpreter exits.
+        self.close = weakref.finalize(self, self._writer.close)
 
     @property
     def stopped(self) -> bool:
@@ -63,7 +66,7 @@ class TraceFile:
 
 
 class _Writer:
-    """Only its thread touches the descriptor, so a forked child never writes."""
+    """Appends lines on a thread. Only it uses the descriptor, so no forked child writes."""
 
     def __init__(self, path: Path, descriptor: int) -> None:
         self.path, self._descriptor = path, descriptor
@@ -86,7 +89,7 @@ class _Writer:
                 self._append(b"".join([self.lines.popleft() for _ in range(len(self.lines))]))
         except OSError as error:
             logger.warning("hiradix: recording to %s has stopped: %s", self.path, error.strerror)
-            with contextlib.suppress(OSError):  # Or the next run does it.
+            with contextlib.suppress(OSError):  # If this fails, the next run mends the last line.
                 os.ftruncate(self._descriptor, _whole_lines(self._descriptor))
         finally:
             self.stopped = True
@@ -103,7 +106,10 @@ class _Writer:
 
 
 def _open(path: Path) -> int:
-    """A new trace is private, as it shows which requests began alike. An old one keeps its mode."""
+    """Open and lock a trace for appending, and return its descriptor.
+
+    A new trace is private, as it shows which requests began alike. An old one keeps its mode.
+    """
     descriptor = os.open(path, os.O_RDWR | os.O_APPEND | os.O_CREAT | os.O_NONBLOCK, 0o600)
     try:
         if not stat.S_ISREG(os.fstat(descriptor).st_mode):
@@ -122,7 +128,7 @@ def _open(path: Path) -> int:
 
 
 def _make_ready(descriptor: int) -> None:
-    """Refuse what is no trace, and mend the last line of a run that was killed as it wrote."""
+    """Refuse a file that is no trace, and mend a last line that a kill has cut short."""
     size, whole = os.fstat(descriptor).st_size, _whole_lines(descriptor)
     first = _parse(os.pread(descriptor, _LONGEST_HEADER, 0).partition(b"\n")[0])
     tail = os.pread(descriptor, min(size - whole, _BACKLOG_BYTES), whole)
@@ -138,7 +144,7 @@ def _make_ready(descriptor: int) -> None:
 
 
 def _whole_lines(descriptor: int) -> int:
-    """The bytes up to the last line feed."""
+    """Return the number of bytes up to and including the file's last line feed."""
     for start in reversed(range(0, os.fstat(descriptor).st_size, _PIECE)):
         if (at := os.pread(descriptor, _PIECE, start).rfind(b"\n")) >= 0:
             return start + at + 1

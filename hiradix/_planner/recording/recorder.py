@@ -18,11 +18,12 @@ from hiradix._planner.recording.blocks import BlockIds
 from hiradix._planner.recording.file import VERSION, TraceFile
 from hiradix._planner.request import Request
 
-_MOST_OPEN = 1 << 14  # In case an engine fails to say that some requests have ended.
+# Records are bounded, in case an engine fails to say that some requests have ended.
+_MOST_OPEN = 1 << 14
 
 
 def prompt_identity(key: Key) -> Hashable:
-    """Finds a waiting request again, since a server makes a new key each time that it asks.
+    """Return a value that finds a waiting request again, as an engine makes a new key each time.
 
     It holds the names themselves, because Python's `hash` is the same for "x" and b"x".
     """
@@ -31,7 +32,8 @@ def prompt_identity(key: Key) -> Hashable:
 
 @dataclass(slots=True)
 class _Unfinished:
-    """`life` is the request's latest, and the earlier ones have cached `pages`."""
+    """A request whose line is not written yet. `life` is its latest admission, and earlier ones
+    have cached `pages`."""
 
     order: int
     timestamp: int
@@ -46,16 +48,16 @@ class _Unfinished:
 
 
 class Recorder:
-    """The header waits for the first line. Until then, `setting` may be changed."""
+    """Writes a trace. The header waits for the first line, and until then `setting` may change."""
 
     def __init__(self, file: TraceFile, page_size: int, setting: dict[str, Any]) -> None:
         self.setting, self._file, self._headed = setting, file, False
         self._size, self._blocks = page_size, BlockIds(page_size)
         self._open: dict[Hashable, _Unfinished] = {}
         self._waiting: dict[Hashable, int] = {}
-        """By `prompt_identity`, the `order` at which each began to wait."""
+        """For each waiting request, by `prompt_identity`, the `order` at which it began to wait."""
         self.order = 0
-        """That of the next request."""
+        """The number that the next request or flush will have in the trace."""
         self._epoch = time.time() - time.monotonic()  # The wall clock may be set back.
 
     def expect(self, key: Key) -> None:
@@ -119,8 +121,10 @@ class Recorder:
         return self.order - 1
 
     def _write_header(self) -> None:
-        """The header has a write of its own. An interrupt may then cause a second header, but
-        never one after a request's line."""
+        """Write the header once, by itself.
+
+        An interrupt may then cause a second header, but never one after a request's line.
+        """
         if not self._headed:
             header = {"hiradix_trace": VERSION, "block_size": self._blocks.size}
             self._append({**header, "setting": self.setting})

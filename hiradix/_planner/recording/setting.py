@@ -12,7 +12,7 @@ from hiradix._base.plans.host_pages import PageFormat, sharers_of
 from hiradix._planner.recording.blocks import pages_of_a_block
 
 USUAL_CHUNK = 8192
-"""For a cache that does not know how long its prefill steps are."""
+"""The tokens of a prefill step, for a cache that does not know how long its own are."""
 
 
 def describe(
@@ -26,10 +26,11 @@ def describe(
     pack: bool,
     eviction: str,
 ) -> dict[str, Any]:
-    """`layout` and `shape` are one rank's, and `pages` are those of each device pool.
+    """Return the `setting` of a trace's header.
 
-    Tiny pages are described a block at a time. Or a replay would cache what follows a request's
-    last whole block, and keep a window there, where no next turn can be seen to resume.
+    `layout` and `shape` are one rank's, and `pages` has the size of each device pool. Tiny pages
+    are described a block at a time. Otherwise a replay would cache what follows a request's last
+    whole block, and keep a window where no next turn can be seen to resume.
     """
     merged = pages_of_a_block(layout.page_size)
     scales = [1 if component.state else merged for component in layout.components]

@@ -32,24 +32,27 @@ tokens. The server's own queue bounds the other fetches."""
 
 @dataclass(eq=False)
 class Fetch:
-    """The cache had a hit of `start` pages. Storage was last seen to have one of `end`."""
+    """The fetch of one key's prefix, up to `limit` pages.
+
+    The cache had a hit of `start` pages when it began, and storage was last seen to have `end`.
+    """
 
     key: Key
     start: int
     limit: int
     awaited: bool
-    """Whether a queued request will end it, so that its pages count against the quota till then."""
+    """Whether a queued request will end the fetch. Until then its pages count against the quota."""
     ready: bool = False
     flushed: bool = False
     end: int = 0
     searches: int = 0
     jobs: list[int] = field(default_factory=list)
-    """The ids of its plans in flight."""
+    """The ids of the fetch's plans in flight."""
     wanted: deque[Object] = field(default_factory=deque)
 
 
 class Fetches:
-    """None starts for fewer than `least` pages."""
+    """Runs the fetches. None starts unless it could add `least` pages to the hit."""
 
     def __init__(
         self, residency: Residency, holds: Holds, jobs: Jobs, stats: Stats, span: int, least: int
@@ -61,13 +64,15 @@ class Fetches:
         self.running: dict[Fetch, Chain] = {}
         self._unawaited: dict[Fetch, None] = {}
         self.reading: dict[Object, tuple[Extent, ...]] = {}
-        """Host pages that the tree does not have yet."""
+        """For each object that is being read, its host pages, which the tree does not have yet."""
         self._readers: dict[int, Fetch] = {}
         self._reading_bytes, self._most_bytes = 0, most_in_flight(residency.arena.capacity)
         self._quota: dict[Fetch, int] = {}
-        """Or a long queue's fetches would evict each other before their requests run."""
+        """The bytes of one plane that each fetch may fill. Together they get half of the host, or a
+        long queue's fetches would evict each other before their requests run."""
 
     def begin(self, key: Key, limit: int, *, awaited: bool) -> Fetch:
+        """Start a fetch, or return one that is `ready` at once if it is not worth starting."""
         limit = min(limit, self._longest)
         fetch = Fetch(key, self._radix.lookup(key, limit).hit, limit, awaited)
         if limit - fetch.start < self._least:
@@ -83,14 +88,14 @@ class Fetches:
         return fetch
 
     def end(self, fetch: Fetch) -> None:
-        """Start no more for the fetch. A read that is too far on to skip still enters the tree."""
+        """Start no more plans for the fetch. A read that is too far on still enters the tree."""
         fetch.awaited = False
         for id_ in fetch.jobs:
             self._jobs.cancel(id_)
         self._finish(fetch)
 
     def end_computed(self, key: Key) -> None:
-        """End the fetches that no queue will end, if a request has just computed all they want."""
+        """End the fetches that nobody awaits, if this key's request has computed their pages."""
         for fetch in list(self._unawaited):
             last = fetch.limit * self._geometry.page_size - 1
             # Comparing one token spares nearly all of them a lookup.
@@ -99,7 +104,7 @@ class Fetches:
                 self.end(fetch)
 
     def key_read_by(self, plan: int) -> Key | None:
-        """The key of the pages that this plan in flight brings, if it is a read."""
+        """Return the key whose pages this plan in flight brings, if the plan is a read."""
         return self._readers[plan].key if plan in self._readers else None
 
     def flush(self, dropped: Callable[[Key], bool]) -> None:
@@ -109,7 +114,8 @@ class Fetches:
                 self.end(fetch)
 
     def advance(self) -> None:
-        next_in_line = True  # They get their share of the quota in the order of their arrival.
+        """Start the reads that fit, and end or repeat the fetches that have no reads left."""
+        next_in_line = True  # Fetches get their share of the quota in the order of their arrival.
         for fetch in list(self.running):
             if fetch.wanted and (next_in_line or fetch in self._quota):
                 self._read_more(fetch)
@@ -130,7 +136,7 @@ class Fetches:
         self._unawaited.pop(fetch, None)
         if not fetch.awaited:
             self._quota.pop(fetch, None)
-        # Until now, FULL pages whose window had yet to come were spared.
+        # While the fetch ran, FULL pages whose window had yet to come were not pruned.
         if fetch.end and not fetch.jobs:
             for node in self._radix.lookup(fetch.key, fetch.end).path:
                 if not node.live_children:
@@ -165,7 +171,8 @@ class Fetches:
         if not fetch.wanted or fetch.wanted[0] in self.reading or not self._fits(fetch, found):
             return
         firsts = self._geometry.first_pages_to_resume(fetch.end)
-        with self._holding(fetch.key, found, found.stored, firsts):  # No read may evict these.
+        # Room for the reads must not be made by evicting the prefix that they extend.
+        with self._holding(fetch.key, found, found.stored, firsts):
             while self._may_read() and (batch := self._allocate(fetch, found)):
                 plan = Read(self._jobs.new_id(), batch)
                 self._readers[plan.id] = fetch
@@ -178,6 +185,7 @@ class Fetches:
         return not self._readers or self._reading_bytes < self._most_bytes
 
     def _fits(self, fetch: Fetch, found: Lookup) -> bool:
+        """Whether the fetch has its share of the quota, which it takes if there is enough."""
         if fetch not in self._quota:
             local = found.stored * self._residency.packing.strides[FULL]
             size = self._residency.size_to_resume(fetch.end) - local
@@ -190,6 +198,7 @@ class Fetches:
         return True
 
     def _allocate(self, fetch: Fetch, found: Lookup) -> list[HostPages]:
+        """Take the fetch's next objects for one read, each with host pages."""
         batch: list[HostPages] = []
         goal = self._reading_bytes + max(1, min(self._most_bytes, PLAN_BYTES))
         while fetch.wanted and self._reading_bytes < goal and fetch.wanted[0] not in self.reading:
@@ -203,6 +212,7 @@ class Fetches:
         return batch
 
     def _arrived(self, batch: Sequence[HostPages], result: StorageResult) -> None:
+        """Put the objects of a read that has ended in the tree, and free those that failed."""
         fetch, residency = self._readers.pop(result.id), self._residency
         fetch.jobs.remove(result.id)
         pieces = [(pages.item.component, pages.extents) for pages in batch]

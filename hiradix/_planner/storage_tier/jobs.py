@@ -11,15 +11,20 @@ from hiradix._base.plans.storage import Read, Search, StoragePlan, StorageResult
 from hiradix._base.stats import Stats, add_at_once
 
 PLAN_BYTES = (128 << 20) // PLANES
-"""Of one plane. A plan ends as a whole, so a long prefix goes in several."""
+"""The most bytes of one plane in a plan. A plan ends as a whole, so a long prefix takes several."""
 
 
 def most_in_flight(capacity: int) -> int:
-    """What reads may take of a plane, and writes too: enough to last from one step to the next."""
+    """Return the bytes of a plane that running reads may take, and running writes too.
+
+    That is enough to keep storage busy from one step to the next.
+    """
     return min(capacity // 4, (2 << 30) // PLANES)
 
 
 class Jobs:
+    """Submits storage plans, counts their results, and hands each to whoever started the plan."""
+
     def __init__(self, stats: Stats, submit: Callable[[StoragePlan], None]) -> None:
         self.new_id = count(1).__next__
         self.in_flight: dict[int, tuple[StoragePlan, Callable[[StorageResult], None]]] = {}

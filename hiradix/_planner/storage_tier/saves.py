@@ -1,4 +1,4 @@
-"""Writes behind the requests: ask what the store lacks, back that up, and write it in batches."""
+"""Saves requests' prefixes: asks what the store lacks, backs that up, and writes it in batches."""
 
 from __future__ import annotations
 
@@ -20,22 +20,25 @@ from hiradix._planner.storage_tier.jobs import PLAN_BYTES, Jobs, most_in_flight
 from hiradix._planner.tree.node import Part, Resume, WriteGuard
 from hiradix._planner.tree.radix import Lookup
 
-_MOST_SAVES = 256  # Each keeps its tokens.
+_MOST_SAVES = 256  # Saves are bounded, because each keeps its request's tokens.
 
 
 @dataclass(eq=False)
 class _Save:
+    """The save of what resuming at each of a key's `ends` needs."""
+
     key: Key
     ends: Sequence[int]
     chain: Sequence[Object]
-    """All that its ends need, with what the store should evict first at the front."""
+    """All objects that the ends need. Those that the store should evict first come first."""
     missing: deque[Object] = field(default_factory=deque)
     dropped: bool = False
 
 
 @dataclass(eq=False)
 class _Batch:
-    """Its pages are right once the copies up to `copy` and the checks before `check` have ended."""
+    """The objects of one write. Their pages can be trusted once the copies up to the id `copy` and
+    the canary's checks before the id `check` have ended."""
 
     save: _Save
     objects: Sequence[Object]
@@ -45,9 +48,9 @@ class _Batch:
 
 
 class Saves:
-    """A request's end is saved only if it adds `least` pages to the one before it.
+    """Runs the saves. A request's end is saved only if it adds `least` pages to the one before.
 
-    `computed` hears of each key whose prompt a request has computed, whether it is saved or not.
+    `computed` is called with each key whose prompt a request has computed, saved or not.
     """
 
     def __init__(
@@ -67,14 +70,14 @@ class Saves:
         self._saves: dict[_Save, None] = {}
         self._waiting: deque[_Batch] = deque()
         self.pins: dict[WriteGuard, int] = {}
-        """Each with its bytes of one plane."""
+        """For each write, the bytes that its guard keeps in one plane."""
 
     @property
     def pending(self) -> int:
         return len(self._offers) + len(self._saves) + len(self._waiting)
 
     def offer(self, request: Request, resumes: Iterable[Resume]) -> None:
-        """Its state may follow in the same step, so the ends are chosen by the next `advance`."""
+        """Note a request to save. `advance` chooses its ends, as its state may yet come."""
         self._computed(request.key)
         hold = request.hold
         if (
@@ -98,7 +101,7 @@ class Saves:
             self._release_guard(batch)
 
     def advance(self, checks: range) -> None:
-        """`checks` are those of the canary that have not ended."""
+        """Start what can start. `checks` are the ids of the canary's checks that have not ended."""
         offers, self._offers = self._offers, {}
         for request, (end, resumes) in offers.items():
             self._begin(request, end, resumes)
@@ -117,6 +120,7 @@ class Saves:
         self._write_what_is_right(checks)
 
     def _begin(self, request: Request, end: int, resumes: Sequence[Resume]) -> None:
+        """Choose the ends to save, and ask the store which of their objects it lacks."""
         ends: list[int] = []
         for page in sorted(self._worth_storing(request, end, resumes)):
             if page >= self._least + (ends[-1] if ends else 0):
@@ -132,6 +136,7 @@ class Saves:
     def _worth_storing(
         self, request: Request, end: int, resumes: Sequence[Resume]
     ) -> Iterator[int]:
+        """Yield the pages up to `end` at which the store should let a later request resume."""
         found, states = self._radix.lookup(request.key, end), self._geometry.states
         if states:
             nodes = [n for n in found.path if request.found.hit <= n.end <= end]
@@ -140,7 +145,7 @@ class Saves:
             branches = {node.end for node in found.path if len(node.children) > 1}
             resumes = [r for r in resumes if r.is_end or r.last in branches]
         for first, last, *_ in resumes:
-            # The first serves more next turns. Each further end costs about a span of writes.
+            # The first page serves more next turns. A further end costs about a span of writes.
             pages = [page for page in (first, last) if self._can_resume(found, page)]
             yield from pages[: 1 + (last - first > self._span)]
 
@@ -159,7 +164,10 @@ class Saves:
             del self._saves[save]
 
     def _guard_batch(self, save: _Save, most: int, checks: range) -> bool:
-        """Returns False if another write has to end first, or the save has lost its pages."""
+        """Keep the save's next missing objects on the host, and queue their write.
+
+        Returns False if another write has to end first, or if the save has lost its pages.
+        """
         found = self._radix.lookup(save.key, save.ends[-1])
         strides = self._residency.packing.strides
         objects: list[Object] = []
@@ -191,7 +199,10 @@ class Saves:
         return True
 
     def _write_what_is_right(self, checks: range) -> None:
-        """Pages may have been computed from a restore that fails, or from a damaged page."""
+        """Start the queued writes whose pages can be trusted.
+
+        Until then, they may have been computed from a restore that fails or from a damaged page.
+        """
         oldest = min(self._copies.in_flight, default=None)
         while self._waiting:
             batch = self._waiting[0]
@@ -227,6 +238,7 @@ class Saves:
         return list(dict.fromkeys(parts))
 
     def _host_pages(self, found: Lookup, item: Object, guard: WriteGuard) -> HostPages | None:
+        """Return where the object lies on the host, or None if the guard has lost any of it."""
         if found.stored < item.end:
             return None
         extents: tuple[Extent, ...] = ()

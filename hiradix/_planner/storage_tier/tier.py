@@ -1,4 +1,4 @@
-"""The planner's operations on storage. It only fills host pages, and nothing waits for it."""
+"""The planner's operations on storage. Storage only fills host pages, and nothing waits for it."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ from hiradix._planner.storage_tier.saves import Saves
 
 
 class StorageTier:
-    """Each plan goes to `submit`. Fewer than `least_tokens` are neither read nor written."""
+    """Sends plans for fetches and saves to `submit`. Neither is of fewer than `least_tokens`."""
 
     def __init__(
         self,
@@ -38,14 +38,14 @@ class StorageTier:
 
     @property
     def pending(self) -> int:
-        """Fetches, saves and plans. While there are any, `advance` must be called now and then."""
+        """The unfinished fetches, saves and plans. Only `advance` brings them to an end."""
         return len(self.fetches.running) + self.saves.pending + len(self.jobs.in_flight)
 
     @operation
     def prefetch(self, key: Key, limit: int, awaited: bool) -> Fetch:
-        """Start to bring the longest prefix within `limit` pages to the host. Evicts nothing yet.
+        """Start to bring the longest stored prefix within `limit` pages to the host.
 
-        The key's tokens do not change meanwhile. An `awaited` fetch must get an `end_fetch`.
+        This evicts nothing yet. `Planner.prefetch` has the preconditions.
         """
         return self.fetches.begin(key, limit, awaited=awaited)
 
@@ -61,9 +61,9 @@ class StorageTier:
 
     @operation
     def advance(self, results: Iterable[StorageResult], checks: range = range(0)) -> None:
-        """Take in results, and start what can follow. It may evict from the host.
+        """Take in results, and start the plans that can follow. This may evict from the host.
 
-        The copies and checks that have ended are retired, and `checks` are the canary's others.
+        The copies and checks that have ended must be retired. `checks` are the unfinished ones.
         """
         for result in results:
             self.jobs.retire(result)
@@ -77,7 +77,7 @@ class StorageTier:
 
     @operation
     def flush(self, namespace: Namespace | None = None) -> None:
-        """Nothing that is being read enters the tree, and no more of the tree is written."""
+        """Keep the namespace's running reads out of the tree, and start no more of its writes."""
 
         def dropped(key: Key) -> bool:
             return covers(namespace, key.root)

@@ -10,14 +10,15 @@ from hiradix._base.layout import FULL
 from hiradix._planner.tree.node import Node, Part
 from hiradix._planner.tree.radix import Radix
 
-# A usual prefill chunk. A join copies both nodes, and the host evicts a node as a whole.
+# A joined node is at most a usual prefill chunk, because a join copies both nodes and the host
+# evicts a node as a whole.
 _LONGEST_TOKENS = 8192
-_CROWD = 4  # More holds than a lone request and its restores have.
+_CROWD = 4  # So many holds on one node are a crowd: more than one request and its restores have.
 _STEPS = 8  # A crowd's cuts are this fraction of a window apart.
 
 
 def shared_start(radix: Radix, tip: Node, component: int, page: int) -> int:
-    """Where to cut for a window from `page`: there, or a little earlier where a crowd runs.
+    """Return where to cut for a window from `page`: there, or a little earlier in a crowd.
 
     Nodes cannot be joined while holds start between them, so those that run together share cuts.
     """
@@ -34,7 +35,10 @@ def shared_start(radix: Radix, tip: Node, component: int, page: int) -> int:
 
 
 def join_path(radix: Radix, tip: Node, slack: int) -> None:
-    """Join what nothing tells apart on the path to `tip`. `slack` pages count as a window's."""
+    """Join neighbours that nothing tells apart on the path to `tip`.
+
+    The `slack` pages before a window count as a part of it.
+    """
     geometry, lower, resume = radix.geometry, tip, tip.end
     longest = _LONGEST_TOKENS // geometry.page_size
     while not lower.dead and (upper := lower.parent) is not None and upper.parent is not None:
@@ -50,7 +54,8 @@ def join_path(radix: Radix, tip: Node, slack: int) -> None:
 
 
 def _alike(upper: Node, lower: Node, states: range) -> bool:
-    if states and any(upper.parts[c].resident for c in states):  # Each has a worth of its own.
+    # Each state has a worth of its own.
+    if states and any(upper.parts[c].resident for c in states):
         return False
     if not lower.parts[FULL].resident or _reported(upper) != _reported(lower):
         return False
@@ -64,7 +69,10 @@ def _reported(node: Node) -> object:
 
 
 def _same_state(top: Part, bottom: Part) -> bool:
-    """With equal locks in every component, no hold starts or ends between the two."""
+    """Whether two neighbours are idle, in the same tiers, and of the same standing.
+
+    With equal locks in every component, no hold starts or ends between the two.
+    """
     return (
         top.locks == bottom.locks
         and (top.device is None) == (bottom.device is None)
@@ -86,7 +94,10 @@ def _standing(part: Part) -> object:
 
 
 def _stamp(top: Part, bottom: Part, first: int) -> int | None:
-    """When the two count as used, if one time is fair to both. The next window is from `first`."""
+    """Return the time of use for the joined part, or None if no one time is fair to both.
+
+    `first` is the first page of the window that the next resume point below them needs.
+    """
     if top.used == bottom.used or top.locks or not top.resident:
         return max(top.used, bottom.used)
     if top.component == FULL:

@@ -13,31 +13,35 @@ from hiradix._base.keys import Media
 from hiradix._base.layout import FULL
 from hiradix._base.plans.copies import Direction, Extent, Handles, plane_bytes
 
-# What a part is worth. Less is evicted first, and only KEPT displaces its like.
+# A part's worth is its class in the eviction order, and the lowest is evicted first. Only a KEPT
+# part may displace another of the same worth.
 SPARE = 0  # SWA in mid-prompt, and whatever a request asked not to keep
 CHECKPOINT = 1  # the window at the end of a prefill chunk, and a state that a later one supersedes
 DUPLICATE = 2  # the host copy of a KEPT part that the device will hold for a while yet
 KEPT = 3  # FULL, and the windows and states where a request is likely to resume
 
-EXPECTED = -1  # The cohort of what a waiting or running request needs.
+EXPECTED = -1  # The cohort of the parts that a waiting or running request needs.
 
 
 @dataclass(eq=False, slots=True)
 class Point:
-    """A place where a later request may resume, as the policy sees it. The parts that it needs
-    have its score, and those of one `cohort` differ in score only by its `time`."""
+    """A resume point: a place where a later request may resume, as the policy sees it.
+
+    The parts that it needs share its score. The points of one `cohort` differ in score only through
+    their `time`.
+    """
 
     cohort: int
     time: int
     page: int = 0
     reach: int = 1 << 62
-    """The first page of its windows, with their slack."""
+    """The first page of the windows that resuming here needs, with their slack."""
     spent: bool = False
-    """A request has used it, and left points of its own."""
+    """Whether a request has resumed here, and has left points of its own."""
 
 
 class Resume(NamedTuple):
-    """A later request may resume at any page boundary from `first` to `last`."""
+    """A range of page boundaries, from `first` to `last`, at which a later request may resume."""
 
     first: int
     last: int
@@ -46,7 +50,7 @@ class Resume(NamedTuple):
 
 
 class Snapshot(NamedTuple):
-    """A request should leave its state after `page` pages. Several go on from a `branch`."""
+    """A wish that a request leave its state after `page` pages. Paths part at a `branch`."""
 
     page: int
     worth: int = KEPT
@@ -54,9 +58,11 @@ class Snapshot(NamedTuple):
 
 
 class Hints(NamedTuple):
-    """Each step of `priority` keeps pages for one more turnover of the cache.
+    """How a request wants its pages to be cached.
 
-    Without `store`, the namespace means nothing outside this process, so storage is left alone.
+    Each step of `priority` keeps them for one more turnover of the cache, and without `keep` they
+    are evicted first. Without `store` they never go to storage, because their namespace means
+    nothing outside this process.
     """
 
     priority: int = 0
@@ -69,7 +75,10 @@ NO_HINTS = Hints()
 
 @dataclass(eq=False, slots=True)
 class Part:
-    """One component's pages of one node. In each tier they are all there or all absent."""
+    """One component's pages of one node. In each tier they are all there or all absent.
+
+    Only `PartWriter` changes a part's place and standing, and only `Holds` its locks.
+    """
 
     node: Node = field(repr=False)
     component: int
@@ -84,18 +93,19 @@ class Part:
     worth: int = SPARE
     point: Point | None = None
     own_point: Point | None = None
-    """Its point before it took that of a part which depends on it, or was expected."""
+    """The part's earlier `point`, while it has that of a dependent part or of a waiting request."""
     cold: int = 0
-    """Its turn to leave the device, once it has one. Its host copy is then no mere duplicate."""
+    """The part's turn to leave the device, or 0 if it has none yet. Once it has a turn, its host
+    copy no longer counts as a duplicate."""
     branch: bool = False
-    """Several paths go on from this state, so no later one supersedes it."""
+    """Whether several paths go on from this state, so that no later state supersedes it."""
     device_entry: Any = field(default=None, repr=False)
     host_entry: Any = field(default=None, repr=False)
     _measured: tuple[object, int] = field(default=(None, 0), init=False, repr=False)
 
     @property
     def host_bytes(self) -> int:
-        """Of one plane. Every hit asks, and a long conversation has an extent for each turn."""
+        """The bytes that the part takes of one plane. The sum is cached, as every hit needs it."""
         if self._measured[0] is not self.host:
             self._measured = self.host, plane_bytes(self.host or ())
         return self._measured[1]
@@ -119,26 +129,26 @@ class Node:
     serial: int
     parent: Node | None = field(repr=False)
     label: Hashable = field(repr=False)
-    """The key under which the parent, or for a root the tree, holds it."""
+    """The node's key in its parent's `children`, or a root's key in `Radix.roots`."""
     start: int
     end: int
     tokens: bytes = field(repr=False)
     media: tuple[Media, ...]
     parts: list[Part] = field(default_factory=list)
-    """By component. Empty once the node is forgotten, when only its place is still right."""
+    """One part for each component. A forgotten node has none, and keeps only its position."""
     children: dict[Hashable, Node] = field(default_factory=dict, repr=False)
     live_children: int = 0
-    """The children that are not ghosts."""
+    """The number of children that are not ghosts."""
     open_end: bool = False
-    """A prompt or a request ended here, and none has gone on from it yet."""
+    """Whether a prompt or a request ended here, and no other has gone on from here yet."""
     fetched: bool = False
-    """A hit reaches it thanks to storage, and none has been counted yet."""
+    """Whether a hit reaches this node thanks to storage, and no such hit has been counted yet."""
     dead: bool = False
-    """Cut from the tree. Its pages are freed as soon as they are unlocked."""
+    """Whether the node is cut from the tree. Its pages are then freed once they are unlocked."""
     error: HiradixError | None = None
-    """Why its KV cannot be trusted."""
+    """The reason why the node's KV cannot be trusted, if there is one."""
     notes: list[Any] | None = field(default=None, repr=False)
-    """A value for each page, kept for whoever reads `EvictionOrder.touched`."""
+    """What `Placement` has last reported of each page, if events are on."""
 
     @property
     def pages(self) -> int:
@@ -146,13 +156,13 @@ class Node:
 
     @property
     def full_pages(self) -> Handles:
-        """It must be on the device."""
+        """The node's FULL pages, which must be on the device."""
         pages = self.parts[FULL].device
         assert pages is not None
         return pages
 
     def ancestry(self, above: int = 0) -> Iterator[Node]:
-        """This node and its ancestors, while they end after page `above`."""
+        """Yield this node and its ancestors, while they end after page `above`."""
         node = self
         while node.end > above:
             yield node
@@ -160,7 +170,7 @@ class Node:
             node = node.parent
 
     def subtree(self) -> Iterator[Node]:
-        """This node and its descendants, parents first."""
+        """Yield this node and its descendants, parents first."""
         stack = [self]
         while stack:
             node = stack.pop()
@@ -184,10 +194,10 @@ class Hold:
     starts: Sequence[int]
     hints: Hints
     restore: int = 0
-    """The id of the last restore that fills any of its pages."""
+    """The id of the last restore that fills any of the held pages."""
 
     def parts(self) -> list[Part]:
-        """From the tip up, the last component first."""
+        """Return the held parts: the last component first, and each component from the tip up."""
         parts = []
         for component in range(len(self.starts) - 1, -1, -1):
             node, start = self.tip, self.starts[component]
@@ -197,14 +207,14 @@ class Hold:
         return parts
 
     def full_pages(self, start: int = 0, out: Handles | None = None) -> Handles:
-        """The FULL pages on the path to the tip, from the node boundary `start`."""
+        """Return the FULL pages on the path to the tip, from the node boundary `start`."""
         pages = [node.full_pages for node in self.tip.ancestry(start)]
         return np.concatenate([np.empty(0, np.int32), *reversed(pages)], out=out)
 
 
 @dataclass(eq=False, slots=True)
 class WriteGuard:
-    """Keeps host pages in place for a write to storage. A split adds the upper part to `parts`."""
+    """Keeps host pages in place for a write to storage. A split adds its new part to `parts`."""
 
     parts: list[Part] = field(default_factory=list, repr=False)
     abandoned: list[Extent] = field(default_factory=list)
@@ -219,7 +229,7 @@ class Copy:
     id: int
     parts: list[Part] = field(default_factory=list, init=False, repr=False)
     pieces: list[tuple[int, Handles, Sequence[Extent]]] = field(default_factory=list, init=False)
-    """A component, device pages, and the host pages that they pair with."""
+    """What is copied. Each entry has a component, device pages, and the matching host pages."""
     bytes: int = field(default=0, init=False)
     after: int = field(default=0, init=False)
     survey: bool = field(default=False, init=False)
@@ -230,13 +240,13 @@ class Backup(Copy):
     direction = "backup"
     packed_pages: int = 0
     abandoned: list[Extent] = field(default_factory=list)
-    """Host pages that nobody wants any more, but that it may still write."""
+    """Host pages that nobody wants any more, but that this backup may still write."""
 
 
 @dataclass(eq=False, slots=True)
 class Restore(Copy):
     direction = "restore"
     hold: Hold = field(repr=False)
-    """Keeps both ends in place."""
+    """The restore's own locks, which keep its source and its target in place."""
     start: int
-    """The first page that it fills."""
+    """The first page that the restore fills."""

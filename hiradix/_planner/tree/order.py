@@ -10,16 +10,21 @@ from hiradix._planner.tree.queue import Queue, Scores, SetPoints, entry_of
 
 
 class EvictionOrder:
-    """By worth, then by score, then by the last use. Call `requeue` after each change."""
+    """Queues each evictable part by its worth, then its score, and then its last use.
+
+    Each device pool has a queue, and so have the host and the ghosts. `PartWriter` keeps them up to
+    date.
+    """
 
     def __init__(self, components: int, set_points: SetPoints) -> None:
         self.scores = Scores()
-        self.device = [Queue(set_points) for _ in range(components)]  # in pages
-        self.host = Queue(set_points, on_host=True)  # in bytes of one plane
-        self.ghosts = Queue(set_points)  # in pages
+        self.device = [Queue(set_points) for _ in range(components)]  # Weighed in pages.
+        self.host = Queue(set_points, on_host=True)  # Weighed in bytes of one plane.
+        self.ghosts = Queue(set_points)  # Weighed in pages.
         self.spare_host_bytes = 0
+        """The bytes of one plane that parts worth less than DUPLICATE take on the host."""
         self.touched: dict[Node, None] | None = None
-        """If set, it gathers every node whose FULL part may have entered or left a tier."""
+        """If this is set, it gathers each node whose FULL part may have entered or left a tier."""
 
     def score_by(self, scores: Scores) -> None:
         self.scores = scores
@@ -27,13 +32,14 @@ class EvictionOrder:
             queue.scores = scores
 
     def requeue(self, part: Part) -> None:
+        """Put the part where it now belongs in each queue, which may be nowhere."""
         if part.device_entry or part.host_entry or self.touched is not None:
             self.dequeue(part)
         if (node := part.node).dead or (part.locks and not part.host):
             return
         if part.device is not None and not part.locks:
             place = entry_of(part)
-            if part.cold and part.kept:  # It keeps the turn for which it was backed up.
+            if part.cold and part.kept:  # The part keeps the turn for which it was backed up.
                 place = (DUPLICATE, part.cold, *place[2:])
             part.device_entry = self.device[part.component].add(place, node.pages)
         if part.host:
@@ -45,6 +51,7 @@ class EvictionOrder:
             part.host_entry = self.ghosts.add(place, node.pages)
 
     def dequeue(self, part: Part) -> None:
+        """Take the part out of every queue."""
         if self.touched is not None and part.component == FULL:
             self.touched[part.node] = None
         if part.device_entry:

@@ -12,14 +12,14 @@ from hiradix._planner.tree.radix import Radix
 Tier: TypeAlias = Literal["device", "host"]
 
 PageHash: TypeAlias = Any
-"""In the server's own form."""
+"""The hash of a page, in whatever form the engine's events use."""
 
 HashPages = Callable[[Hashable, Node, PageHash | None], Sequence[PageHash]]
-"""From a namespace's root label, a live node and the hash before it, to a hash per page."""
+"""Takes a root's label, a live node and the hash before it, and returns each page's hash."""
 
 
 class Change(NamedTuple):
-    """A node's FULL pages are now `present` in a tier, or no longer."""
+    """Says that a node's FULL pages have entered a tier, or have left it if not `present`."""
 
     present: bool
     tier: Tier
@@ -33,7 +33,7 @@ class _Note(NamedTuple):
     hash: PageHash
     root: Hashable
     tiers: tuple[Tier, ...]
-    """Where the page was last reported to be."""
+    """The tiers in which the page was last reported to be."""
 
 
 class Placement:
@@ -45,7 +45,7 @@ class Placement:
         radix.order.touched = self._touched
 
     def drain(self) -> list[Change]:
-        """Removals from the leaves up, then arrivals from the root down.
+        """Return the changes since the last call: removals from the leaves up, then arrivals.
 
         Removals go first because the same tokens may have come back in a new node.
         """
@@ -66,10 +66,11 @@ class Placement:
         return gone[::-1] + come
 
     def forget(self) -> None:
-        """After a flush that was reported as a whole."""
+        """Drop the unreported changes, after a flush that was reported as a whole."""
         self._touched.clear()
 
     def _notes(self, node: Node) -> list[_Note]:
+        """Return the node's notes, after hashing it and any ancestors that have none."""
         unhashed, above = [], node
         while above.notes is None and above.parent is not None:
             unhashed.append(above)

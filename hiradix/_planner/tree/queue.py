@@ -11,35 +11,39 @@ from hiradix._base.layout import FULL
 from hiradix._planner.tree.node import EXPECTED, KEPT, Node, Part, Point
 
 Entry: TypeAlias = tuple[int, int, int, int, int, Part]
+"""A part's sort key, which ends in the part itself. See `entry_of`."""
 Cohort: TypeAlias = tuple[int, int]
-"""A point's cohort, and a component."""
+"""The parts of one component whose points have one `Point.cohort`, as those two numbers."""
 SetPoints: TypeAlias = Callable[[Part, Point | None, Point | None, int], None]
 """`PartWriter.set_points`, through which a queue moves one of its parts."""
 
 
 class Scores:
-    """What a queue needs of a policy."""
+    """What a queue needs of an eviction policy. These defaults score all parts alike."""
 
     epoch = 0
-    """Scores change only when this does."""
+    """A number that changes whenever the scores may have changed."""
     expected: Point | None = None
     """The point of parts that a request is about to use, or is still using."""
 
     def score(self, point: Point | None, component: int, on_host: bool = True) -> float:
-        """The lowest goes first. Along a cohort it should be lowest at one end."""
+        """Return the score of a part with this point. The lowest score is evicted first.
+
+        Among the points of one cohort, the oldest or the newest should have the lowest.
+        """
         return 0.0
 
     def renewed(self, part: Part) -> Point | None:
-        """The point that a later request has left in the place of the part's own."""
+        """Return the point that a later request has left in the place of the part's own, if any."""
         return None
 
 
 class Queue:
-    """`weight` is the total of its parts, in the queue's unit.
+    """The evictable parts of one pool or tier. `weight` is their total size, in pages or bytes.
 
-    Unscored parts go first, in the order of their entries. The others wait in cohorts, by their
-    last use, so that only the two ends of each cohort need a score. Plain lists are quicker than
-    a `SortedList` up to tens of thousands of entries.
+    Only KEPT parts are scored. The others go first, in the order of their entries. Scored parts
+    wait in cohorts, by their last use, so that only the two ends of each cohort need a score. Plain
+    lists are quicker than a `SortedList` up to tens of thousands of entries.
     """
 
     def __init__(self, set_points: SetPoints, *, on_host: bool = False) -> None:
@@ -54,16 +58,17 @@ class Queue:
         return bool(self._unscored or self._cohorts)
 
     def entries(self) -> list[Entry]:
-        """In the order that they would have without scores."""
+        """Return all entries, in the order that they would have without scores."""
         return [*self._unscored, *sorted(chain.from_iterable(self._cohorts.values()))]
 
     def first(self) -> Part:
+        """Return the part to evict next. The queue must not be empty."""
         part = self._unscored[0][-1] if self._unscored else self.lowest()
         assert part is not None
         return part
 
     def unscored_head(self, pages: int) -> list[Part]:
-        """The first unscored parts, until they have so many pages."""
+        """Return the first unscored parts, until they have so many pages together."""
         parts = []
         for entry in self._unscored:
             if pages <= 0:
@@ -73,8 +78,11 @@ class Queue:
         return parts
 
     def lowest(self) -> Part | None:
-        """The first scored part. One that a later part depends on moves to that part's place,
-        whatever the scores say, so a FULL part never goes before its children."""
+        """Return the scored part to evict next, if there is one.
+
+        A part that a deeper one depends on first takes that part's point, whatever the scores say,
+        so a FULL part never goes before its children.
+        """
         while self._cohorts:
             self._score_ends()
             part = min(self._lowest.values())[1][-1]
@@ -96,7 +104,7 @@ class Queue:
             return False
         part, first = place[-1], self.first()
         theirs = self.scores.score(first.point, first.component)
-        # One that is not leaving the device is wanted on the host for a reason of its own.
+        # A new part that is not leaving the device is wanted on the host for a reason of its own.
         if theirs and not part.cold:
             return True
         best = (part.component != FULL and self._dependant(part)) or part
@@ -127,6 +135,7 @@ class Queue:
             self._changed.discard(cohort)
 
     def _score_ends(self) -> None:
+        """Find the lowest entry of each cohort whose entries or scores have changed."""
         score, on_host = self.scores.score, self._on_host
         for cohort in self._changed if self._epoch == self.scores.epoch else self._cohorts:
             entries = self._cohorts[cohort]
@@ -144,11 +153,12 @@ class Queue:
         self._changed.clear()
 
     def _beats(self, point: Point, part: Part) -> bool:
+        """Whether the part would score higher with this point than with the one that it has."""
         score, where = self.scores.score, (part.component, self._on_host)
         return score(point, *where) > score(part.point, *where)
 
     def _dependant(self, part: Part) -> Part | None:
-        """A part below that needs this one, and is better or, for FULL, still in a cohort here."""
+        """Find a deeper part that needs this one and scores higher, or is FULL and scored here."""
         nodes, c = [part.node], part.component
         for child in chain.from_iterable(map(_children, nodes)):
             below = child.parts[c]
@@ -164,17 +174,20 @@ class Queue:
 
 
 Queued: TypeAlias = tuple[Queue, Entry, int, Cohort | None]
+"""A part's record of where it waits: the queue, its entry, its weight and its cohort."""
 
 
 def entry_of(part: Part) -> Entry:
-    """The part's place in line once it is in one tier only. A use stamps a whole path, and deeper
-    FULL parts go first among equals. SWA parts go from the top, which shortens the slack before a
-    window rather than the window itself."""
+    """Return the part's sort key for a tier in which it has its only copy.
+
+    A use gives a whole path one time, and among equals the deeper FULL parts go first. SWA parts go
+    from the top, which shortens the slack before a window rather than the window itself.
+    """
     node = part.node
     depth = -node.end if part.component == FULL else node.end
     return (part.worth, part.used, depth, node.serial, part.component, part)
 
 
 def _children(node: Node) -> Iterator[Node]:
-    """The newest first, as those are most often still there."""
+    """Yield the node's children, the newest first, as those are most often still cached."""
     return reversed(node.children.values()) if node.live_children else iter(())

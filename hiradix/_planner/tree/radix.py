@@ -31,12 +31,14 @@ class Lookup(NamedTuple):
     seen: int
 
     def nodes_in(self, start: int, end: int) -> list[Node]:
-        """Those that have any of the pages [start, end), in order, also after a split."""
+        """Return in order the nodes with any of the pages [start, end), even after a split."""
         nodes = self.path[-1].ancestry(start) if start < end else ()
         return [node for node in nodes if node.start < end][::-1]
 
 
 class Radix:
+    """A radix tree of tokens for each namespace, with the eviction order of their parts."""
+
     def __init__(self, geometry: Geometry) -> None:
         self.geometry = geometry
         self.writer = PartWriter(len(geometry.components))
@@ -46,14 +48,15 @@ class Radix:
         self._page_bytes = geometry.page_size * TOKEN_BYTES
 
     def lookup(self, key: Key, limit: int) -> Lookup:
-        """Match up to `limit` pages. Changes nothing."""
+        """Match up to `limit` pages of the key. This changes nothing."""
         path: list[Node] = []
         seen = stored = on_device = 0
         view = key.tokens.data.cast("B")
         node = self.roots.get(key.root)
         size, plain = self._page_bytes, not key.media
         while node is not None and seen < limit:
-            if len(node.children) == 1:  # Most nodes: the comparison below makes a label needless.
+            # Most nodes have one child, and comparing its tokens below makes a label needless.
+            if len(node.children) == 1:
                 (node,) = node.children.values()
             elif (node := node.children.get(self._label(key, view, seen))) is None:
                 break
@@ -85,7 +88,8 @@ class Radix:
         floor: int = 0,
         states: bool = True,
     ) -> int:
-        """The last page boundary up to `end` with every window whole, and the `states` there.
+        """Return the last page boundary up to `end` at which the path `upward` has every window
+        whole, and its `states` too.
 
         A gap in one component moves the boundary up, where another component may have a gap, so
         this is no minimum over components. The search gives up below `floor`.
@@ -114,13 +118,16 @@ class Radix:
         return self.resumable(node.ancestry(), end, floor=end, states=states) == end
 
     def root(self, key: Key) -> Node:
-        """The namespace's root. The caller locks it, or else `drop_if_empty` would not run."""
+        """Return the root of the key's namespace, and make it if need be.
+
+        The caller must lock it, because an empty root is dropped only when a hold is released.
+        """
         if key.root not in self.roots:
             self.roots[key.root] = self._node(None, key.root, 0, 0, b"", ())
         return self.roots[key.root]
 
     def descend(self, node: Node, key: Key, limit: int) -> Node:
-        """The child that follows `key` and ends by `limit`: found, split off, or a new ghost."""
+        """Find, split off or create the child that follows `key` and ends by `limit`."""
         view = key.tokens.data.cast("B")
         label = self._label(key, view, node.end)
         child = node.children.get(label)
@@ -134,14 +141,14 @@ class Radix:
         return child
 
     def cut(self, below: Node, page: int) -> Node:
-        """The node that ends at `page` on the path to `below`, split off if need be."""
+        """Return the node that ends at `page` on the path to `below`, splitting one if need be."""
         node = below
         while node.parent is not None and node.start >= page:
             node = node.parent
         return node if node.end == page else self._split(node, page)
 
     def join(self, upper: Node, lower: Node, stamps: Sequence[int]) -> None:
-        """Give `lower` the pages of its parent, which is in the same state but for `stamps`.
+        """Give `lower` the pages of its parent `upper`, with `stamps` as its parts' times of use.
 
         Whoever still refers to `upper` finds its pages by going up from there.
         """
@@ -156,7 +163,7 @@ class Radix:
         upper.parts, upper.children, upper.tokens, upper.notes = [], {}, b"", None
 
     def detach(self, node: Node) -> list[Node]:
-        """Take a subtree out of reach, and return it. It keeps its links, for the holds in it."""
+        """Make a subtree unmatchable and return its nodes. They keep their links, for holds."""
         if node.dead:
             self._unlink(node)  # Requests that outlived a flush still descend among the dead.
             return []
@@ -175,13 +182,13 @@ class Radix:
         return members
 
     def forget(self, node: Node) -> None:
-        """Undo the cycles of a dead node that nobody holds, so that its tokens are freed now."""
+        """Break the reference cycles of a dead node that nobody holds, to free it at once."""
         if node.parent is not None:
             node.parts = []
             self._unlink(node)
 
     def drop_if_empty(self, node: Node) -> None:
-        """Forget an unused namespace: there may be one for every user."""
+        """Forget the root of an unused namespace, since there may be one for every user."""
         if not (node.parent or node.dead or node.children or node.parts[FULL].locks):
             self.detach(node)
 
@@ -208,7 +215,7 @@ class Radix:
         return _label(tokens, key.media_in(page * size, (page + 1) * size))
 
     def _common(self, node: Node, key: Key, view: memoryview, limit: int) -> int:
-        """The page at which `key` leaves `node`."""
+        """Return the page at which `key` leaves `node`."""
         size, end = self.geometry.page_size, min(node.end, limit)
         if not node.tokens.startswith(view[node.start * self._page_bytes : end * self._page_bytes]):
             theirs = key.tokens[node.start * size : end * size]
@@ -221,6 +228,7 @@ class Radix:
         return end
 
     def _split(self, lower: Node, page: int) -> Node:
+        """Cut the node at `page`, and return the upper half, which is a new node."""
         assert lower.parent is not None
         size, pages = self.geometry.page_size, page - lower.start
         tokens, at = lower.tokens, pages * self._page_bytes
@@ -229,7 +237,8 @@ class Radix:
         upper = Node(serial, lower.parent, lower.label, lower.start, page, tokens[:at], media)
         upper.dead, upper.error, upper.fetched = lower.dead, lower.error, lower.fetched
         upper.live_children = int(lower.parts[FULL].resident)
-        if lower.parent.children.get(lower.label) is lower:  # Not so for a detached node.
+        # A detached node is no longer its parent's child.
+        if lower.parent.children.get(lower.label) is lower:
             lower.parent.children[lower.label] = upper
 
         if lower.notes is not None:
