@@ -72,14 +72,11 @@ class Namespace:
         object.__setattr__(self, "media", tuple(sorted(self.media, key=lambda m: m.position)))
 
 
-def covers(namespace: Namespace | None, root: tuple[Any, ...]) -> bool:
+def covers(namespace: Namespace, root: tuple[Any, ...]) -> bool:
     """Whether a flush of the namespace reaches the keys with this root.
 
-    A flush of None reaches all keys. A salt or an adapter of None stands for any, unless both are
-    None.
+    A salt or an adapter of None stands for any, unless both are None.
     """
-    if namespace is None:
-        return True
     names = namespace.salt, namespace.adapter
     if names == (None, None):
         return root[:2] == names

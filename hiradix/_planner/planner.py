@@ -396,7 +396,7 @@ class Planner(Generic[AnyOwner]):
         if self.storage:
             self.storage.flush(namespace)
         for label, root in list(self.radix.roots.items()):
-            if covers(namespace, label):
+            if not namespace or covers(namespace, label):
                 self.residency.discard(root)
 
     def capacity(self) -> Capacity:

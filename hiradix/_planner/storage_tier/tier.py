@@ -80,7 +80,7 @@ class StorageTier:
         """Keep the namespace's running reads out of the tree, and start no more of its writes."""
 
         def dropped(key: Key) -> bool:
-            return covers(namespace, key.root)
+            return not namespace or covers(namespace, key.root)
 
         self.fetches.flush(dropped)
         self.saves.flush(dropped)

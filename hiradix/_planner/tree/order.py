@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 
 from hiradix._base.layout import FULL
-from hiradix._planner.tree.node import DUPLICATE, SPARE, Node, Part
+from hiradix._planner.tree.node import DUPLICATE, KEPT, SPARE, Node, Part
 from hiradix._planner.tree.queue import Queue, Scores, SetPoints, entry_of
 
 
@@ -37,18 +37,19 @@ class EvictionOrder:
             self.dequeue(part)
         if (node := part.node).dead or (part.locks and not part.host):
             return
+        pages = node.end - node.start  # This is the hottest function, so it calls no property.
         if part.device is not None and not part.locks:
             place = entry_of(part)
-            if part.cold and part.kept:  # The part keeps the turn for which it was backed up.
+            if part.cold and part.worth == KEPT:  # It keeps the turn for which it was backed up.
                 place = (DUPLICATE, part.cold, *place[2:])
-            part.device_entry = self.device[part.component].add(place, node.pages)
+            part.device_entry = self.device[part.component].add(place, pages)
         if part.host:
             needed = part.locks and part.device is None
             if not needed and part.backup is None and part.restore is None and part.guard is None:
                 self._queue_on_host(part)
-        elif part.component == FULL and not part.resident and not part.locks and node.end:
+        elif part.component == FULL and part.device is None and part.host is None and node.end:
             place = (SPARE, part.used, -node.end, node.serial, FULL, part)
-            part.host_entry = self.ghosts.add(place, node.pages)
+            part.host_entry = self.ghosts.add(place, pages)
 
     def dequeue(self, part: Part) -> None:
         """Take the part out of every queue."""

@@ -101,14 +101,8 @@ class PartWriter:
 
     def split(self, bottom: Part, upper: Node) -> Part:
         """Return a part for `upper`, which has just been split off the top of `bottom`'s node."""
-        top = Part(
-            upper,
-            bottom.component,
-            locks=bottom.locks,
-            backup=bottom.backup,
-            restore=bottom.restore,
-            guard=bottom.guard,
-        )
+        top = Part(upper, bottom.component, locks=bottom.locks)
+        top.backup, top.restore, top.guard = bottom.backup, bottom.restore, bottom.guard
         top.used, top.worth, top.cold = bottom.used, bottom.worth, bottom.cold
         top.point, top.own_point = bottom.point, bottom.own_point
         for user in (top.backup, top.restore, top.guard):
