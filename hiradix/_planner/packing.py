@@ -89,8 +89,7 @@ class Packing:
                 layout.components, PageFormat.of(layout), counts, strict=True
             )
         ]
-        self.raw = [Footprint(rate.raw) for rate in self._rates]
-        """By component, the footprint of a page that is not packed."""
+        self._raw = [Footprint(rate.raw) for rate in self._rates]
         self.enabled = any(rate.packs for rate in self._rates)
         self._stats, self._backups = stats, 0
 
@@ -104,6 +103,10 @@ class Packing:
         """Whether the next backup reports its pages' sizes even if none overflows."""
         return self._backups < _FIRST_SURVEYS or self._backups % _SURVEY_EVERY == 0
 
+    def raw(self, component: int) -> Footprint:
+        """Return the footprint of the component's pages if they are not packed."""
+        return self._raw[component]
+
     def choose(self, component: int) -> Footprint:
         """Return the footprint of the component's pages in the next backup."""
         rate = self._rates[component]
@@ -113,7 +116,7 @@ class Packing:
         return (
             Footprint(rate.longest, PACKED)
             if rate.packs and self.surveying
-            else self.raw[component]
+            else self._raw[component]
         )
 
     def for_read(self, component: int) -> Footprint:

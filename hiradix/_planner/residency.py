@@ -277,7 +277,7 @@ class Residency:
 
     def _raw_size(self, part: Part) -> int:
         """Return the bytes of a plane that the part takes unpacked. A backup needs no less."""
-        return part.node.pages * self.packing.raw[part.component].stride
+        return part.node.pages * self.packing.raw(part.component).stride
 
     def _host_room(self, part: Part, worth: int) -> tuple[Extent, ...] | None:
         """Allocate host pages for the part, evicting what ranks below a part of this `worth`."""
@@ -290,7 +290,7 @@ class Residency:
         while (extents := self.arena.allocate(pages, *room, scraps=False)) is None:
             if not queue or not queue.yields_to(place):
                 # Raw pages need no spill, so they may fit where packed ones do not.
-                for last in dict.fromkeys((room, self.packing.raw[part.component])):
+                for last in dict.fromkeys((room, self.packing.raw(part.component))):
                     if (extents := self.arena.allocate(pages, *last, scraps=True)) is not None:
                         return extents
                 self._save_head(part)
@@ -300,7 +300,7 @@ class Residency:
 
     def _save_head(self, part: Part) -> None:
         """Back up as long a prefix as fits of a FULL part that the host cannot take whole."""
-        pages = self.arena.room(self.packing.raw[part.component].stride)
+        pages = self.arena.room(self.packing.raw(part.component).stride)
         if part.component == FULL and part.device is not None and pages:
             self.back_up([self.radix.cut(part.node, part.node.start + pages).parts[FULL]])
 
