@@ -1,22 +1,33 @@
-"""The ledger of copies in flight."""
+"""Gathers parts into copies, submits their plans, and tracks them until they end."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import chain, count
 
 import numpy as np
 
 from hiradix._base.errors import InvalidArgumentError
 from hiradix._base.geometry import Geometry
-from hiradix._base.plans.copies import PACKED, PLANES, CopyPlan, CopyResult, Handles, Transfer
+from hiradix._base.plans.copies import (
+    PACKED,
+    PLANES,
+    CopyPlan,
+    CopyResult,
+    Extent,
+    Handles,
+    Transfer,
+)
 from hiradix._base.stats import Stats, add_at_once
 from hiradix._planner.tree.node import Backup, Copy, Part
 
-BATCH_BYTES = 64 << 20  # A backup starts at this size, so the link works while we plan on.
+# A backup starts once it has this size, so that the link works while planning goes on.
+BATCH_BYTES = 64 << 20
 
 
-class Ledger:
+class CopyTracker:
+    """Has the copies in flight by their ids, and the next backup while it is being gathered."""
+
     def __init__(
         self, geometry: Geometry, stats: Stats, submit: Callable[[CopyPlan], None]
     ) -> None:
@@ -27,29 +38,32 @@ class Ledger:
         self.on_end: list[Callable[[Copy, CopyResult], None]] = []
         self._page_bytes, self._stats, self._submit = geometry.page_bytes, stats, submit
         self._early: dict[int, CopyResult] = {}
-        self._staged: Backup | None = None
-        self._staged_bytes = 0
+        self._next_backup: Backup | None = None
+        self._next_backup_bytes = 0
 
-    def stage(self, part: Part, pages: Handles, *, survey: bool) -> Backup:
-        """Add a part, which has its host pages, to the next backup."""
-        assert part.host
-        backup = self._staged = self._staged or Backup(self.new_id())
+    def add_to_backup(
+        self, part: Part, pages: Handles, extents: Sequence[Extent], *, survey: bool
+    ) -> Backup:
+        """Add a copy from the part's device `pages` to its host `extents` to the next backup."""
+        backup = self._next_backup = self._next_backup or Backup(self.new_id())
         backup.parts.append(part)
-        backup.pieces.append((part.component, pages, part.host))
-        if part.host[0].format == PACKED:
+        backup.pieces.append((part.component, pages, extents))
+        if extents[0].format == PACKED:
             backup.packed_pages += len(pages)
             backup.survey |= survey
-        self._staged_bytes += len(pages) * part.host[0].stride * PLANES
-        if self._staged_bytes >= BATCH_BYTES:
+        self._next_backup_bytes += len(pages) * extents[0].stride * PLANES
+        if self._next_backup_bytes >= BATCH_BYTES:
             self.start_backup()
         return backup
 
     def start_backup(self) -> None:
-        if (backup := self._staged) is not None:
-            self._staged, self._staged_bytes = None, 0
+        """Start the backup that has been gathered, if there is one."""
+        if (backup := self._next_backup) is not None:
+            self._next_backup, self._next_backup_bytes = None, 0
             self.start(backup)
 
     def start(self, copy: Copy) -> None:
+        """Submit the copy's plan, which has one transfer for each component."""
         transfers = []
         for component, page_bytes in enumerate(self._page_bytes):
             if ours := [piece for piece in copy.pieces if piece[0] == component]:
@@ -63,6 +77,7 @@ class Ledger:
         self._submit(CopyPlan(copy.id, copy.direction, tuple(transfers), copy.after, copy.survey))
 
     def by_id(self, results: Iterable[CopyResult]) -> dict[int, CopyResult]:
+        """Index the results by their ids, and refuse any that is not of a copy in flight."""
         checked: dict[int, CopyResult] = {}
         for result in results:
             if result.id not in self.in_flight or result.id in self._early or result.id in checked:
@@ -71,7 +86,7 @@ class Ledger:
         return checked
 
     def finish(self, results: dict[int, CopyResult]) -> Iterator[tuple[Copy, CopyResult]]:
-        """The copies that `results` end, each with its result.
+        """Yield the copies that `results` end, each with its result.
 
         A restore may have read what an earlier backup wrote, so it ends only after that backup
         has, and never succeeds before the backup is known to have failed.

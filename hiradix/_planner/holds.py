@@ -1,4 +1,4 @@
-"""What requests do to the parts that they use: lock them, stamp them and raise their worth."""
+"""Locks the parts that requests use, and decides their worth, time of use and resume point."""
 
 from __future__ import annotations
 
@@ -13,6 +13,7 @@ from hiradix._planner.tree.node import (
     EXPECTED,
     KEPT,
     NO_HINTS,
+    SPARE,
     Hints,
     Hold,
     Node,
@@ -23,21 +24,24 @@ from hiradix._planner.tree.node import (
 
 
 class Holds:
+    """The only writer of parts' locks. Call it only inside an operation."""
+
     def __init__(self, residency: Residency) -> None:
         self.taken: dict[Hold, None] = {}
         self.clock = 0
-        """Ticks as a hold is taken or released, and for each page that one grows by."""
+        """The logical time. It ticks as a hold is taken or released, and for each new held page."""
         self._residency, self._radix = residency, residency.radix
-        self._geometry, self._requeue = self._radix.geometry, self._radix.order.requeue
+        self._geometry, self._writer = self._radix.geometry, self._radix.writer
 
     def frame(self, tip: Node, hints: Hints, starts: Sequence[int] = ()) -> Hold:
-        """A hold, not yet taken, from `starts` or else on what resuming after `tip` needs."""
-        starts = starts or self._geometry.first_pages(tip.end * self._geometry.page_size)
+        """Make a hold, not yet taken, from `starts` or else on what resuming after `tip` needs."""
+        starts = starts or self._geometry.first_pages_to_resume(tip.end)
         for start in starts[1:]:
             self._radix.cut(tip, start)
         return Hold(tip, starts, hints)
 
     def take(self, hold: Hold) -> Hold:
+        """Lock the hold's parts and its root, unless the hold is taken already."""
         if hold not in self.taken:
             self.taken[hold] = None
             self.clock += 1
@@ -46,6 +50,7 @@ class Holds:
         return hold
 
     def release(self, hold: Hold, *, prune: bool = True) -> None:
+        """Unlock a taken hold. With `prune`, free its tip if nothing resumes there."""
         if hold in self.taken:
             del self.taken[hold]
             self.clock += 1
@@ -56,7 +61,10 @@ class Holds:
                 self._residency.prune_later(hold.tip)
 
     def grow(self, hold: Hold, key: Key, edges: Collection[int]) -> Iterator[Node]:
-        """Extend the hold along `key` to the last of `edges`, in nodes that span none of them."""
+        """Extend the hold along `key` to the last of `edges`, and yield each node that it gains.
+
+        No node crosses any of the `edges`.
+        """
         end = max(edges)
         self.clock += end - hold.tip.end
         while (top := hold.tip.end) < end:
@@ -72,7 +80,10 @@ class Holds:
         self._unlock(hold, node.parts[::-1])
 
     def slide(self, hold: Hold, starts: Sequence[int], *, exactly: bool = False) -> None:
-        """Unlock each component's pages before `starts`, or in a crowd nearly all of them."""
+        """Unlock each component's pages before `starts`.
+
+        Unless it is told to do so `exactly`, it stops a little early where many holds share a node.
+        """
         radix, tip, hold.starts = self._radix, hold.tip, (moved := list(hold.starts))
         for c, start in enumerate(starts):
             start = min(start if exactly else shared_start(radix, tip, c, start), tip.end)
@@ -90,40 +101,34 @@ class Holds:
                     cut(hold.tip, start := shared_start(self._radix, hold.tip, c, start))
                     for node in cut(hold.tip, end).ancestry(start):
                         part = node.parts[c]
-                        # A locked part is stamped when its last holder lets go.
+                        # A locked part counts as used when its last holder lets go.
                         if part.worth < resume.worth or not part.locks or hold.hints.priority:
-                            part.worth = max(part.worth, resume.worth)
-                            self._stamp(hold, part)
+                            self._writer.use(part, self._now(hold), resume.worth)
             if resume.is_end and end and end == resume.last and len(hold.starts) > 1:
                 cut(hold.tip, end).open_end = True
 
     def keep_states(self, hold: Hold, worths: Iterable[tuple[Part, int]]) -> None:
-        """Give states on the hold's path their worth. Only the first counts as used."""
+        """Give states on the hold's path their `worths`. Only the first state counts as used."""
         for index, (part, worth) in enumerate(worths if hold.hints.keep else ()):
+            self._writer.set_worth(part, worth)
             if not index:
-                part.worth = worth
-                self._stamp(hold, part)
-            elif part.worth != worth:
-                part.worth = worth
-                self._requeue(part)
+                self._writer.use(part, self._now(hold), worth)
 
     def expect(self, tip: Node) -> None:
         """Put what a request needs to resume at the end of `tip` last in line."""
         self.clock += 1
         for part in self.frame(tip, NO_HINTS).parts():
-            if part.used <= self.clock:  # Or it has a priority.
-                part.own_point = part.own_point or part.point
-                part.point, part.used = self._radix.order.scores.expected, self.clock
-            part.worth, part.cold = KEPT, 0
-            self._requeue(part)
+            self._writer.expect(part, self.clock)
 
     def assign(self, request: Request, slack: int) -> None:
-        """Give each part that the request has used to the next of its points, unless the part
-        serves a better one."""
+        """Give each part that the request has used the request's next resume point at or after it.
+
+        A part that already serves a point with a better score keeps that one.
+        """
         hold, points, geometry = request.hold, request.points, self._geometry
         for point in points:
-            if geometry.windows:  # They have cut the path at each point.
-                firsts = geometry.first_pages(max(0, point.page - slack) * geometry.page_size)
+            if geometry.windows:  # The windows have already cut the path at each point.
+                firsts = geometry.first_pages_to_resume(max(0, point.page - slack))
                 point.reach = min(firsts[c] for c in geometry.windows)
             elif 0 < point.page < hold.tip.end:
                 self._radix.cut(hold.tip, point.page)
@@ -139,47 +144,40 @@ class Holds:
                 if c in unserved and part.resident:
                     # Later points without a state of their own resume from this one.
                     if unserved[c] > index:
-                        part.own_point, part.point = part.point, points[unserved[c]]
-                        self._requeue(part)
+                        self._writer.set_points(part, points[unserved[c]], part.point, part.used)
                     unserved[c] = index - 1
 
     def _assign(self, part: Part, new: Point, since: int) -> None:
+        """Replace the part's point if it is obsolete, or if the part was used `since` and gains."""
         if (old := part.point) is None or old is new:
             return
         score, c = self._radix.order.scores.score, part.component
-        void = old.lane == EXPECTED or (old.spent and old.time <= new.time)
+        void = old.cohort == EXPECTED or (old.spent and old.time <= new.time)
         if void or ((part.locks or part.used >= since) and score(new, c) >= score(old, c)):
-            part.point = new
-            if part.device_entry or part.host_entry:
-                self._requeue(part)
+            self._writer.set_points(part, new, part.own_point, part.used)
 
-    def _stamp(self, hold: Hold, part: Part) -> None:
-        point = part.own_point or part.point or self._radix.order.scores.expected
-        part.point, part.own_point = point, None
-        if (now := self.clock + hold.hints.priority * self._residency.turnover) > part.used:
-            part.used = now
-        if part.host is not None or part.device_entry or part.host_entry or not part.locks:
-            self._requeue(part)
+    def _now(self, hold: Hold) -> int:
+        """Return the time of a use by this hold, which its priority moves into the future."""
+        return self.clock + hold.hints.priority * self._residency.turnover
 
     def _lock(self, hold: Hold, parts: Sequence[Part]) -> None:
+        now = self._now(hold)
         for part in parts:
             part.locks += 1
             if part.restore is not None:
                 hold.restore = max(hold.restore, part.restore.id)
             promoted = part.worth != KEPT and part.component == FULL and hold.hints.keep
-            if promoted:
-                part.worth = KEPT
             if part.locks == 1 or promoted:
-                part.cold = 0
-                self._stamp(hold, part)
+                self._writer.use(part, now, KEPT if promoted else SPARE, cancel_turn=True)
 
     def _unlock(self, hold: Hold, parts: Sequence[Part]) -> None:
+        now = self._now(hold)
         for part in parts:
             part.locks -= 1
             if not part.locks and part.node.dead:
                 self._residency.drop(part)
             elif not part.locks or hold.hints.priority:
-                self._stamp(hold, part)
+                self._writer.use(part, now, SPARE)
 
 
 def _root(hold: Hold, parts: Sequence[Part]) -> Node:

@@ -1,21 +1,29 @@
-"""The only writer of where a part is: device to host, host to ghost, ghost to nothing."""
+"""Decides where each part is, as it moves from the device to the host and out of the cache."""
 
 from __future__ import annotations
 
 from bisect import bisect_right
 from collections.abc import Iterable, Mapping, Sequence
-from itertools import count
 
 from hiradix._base.errors import HiradixError
 from hiradix._base.layout import FULL
 from hiradix._base.plans.copies import PLANES, ArenaShape, Extent, Handles, join_extents
 from hiradix._base.stats import Stats
-from hiradix._planner.copies import Ledger
+from hiradix._planner.copies import CopyTracker
 from hiradix._planner.host_allocator import Arena
 from hiradix._planner.packing import Packing, by_overflow
 from hiradix._planner.scope import Scope
 from hiradix._planner.tree.joining import join_path
-from hiradix._planner.tree.node import DUPLICATE, KEPT, Backup, Hold, Node, Part, Pin, Restore
+from hiradix._planner.tree.node import (
+    DUPLICATE,
+    KEPT,
+    Backup,
+    Hold,
+    Node,
+    Part,
+    Restore,
+    WriteGuard,
+)
 from hiradix._planner.tree.queue import entry_of
 from hiradix._planner.tree.radix import Radix
 
@@ -24,57 +32,56 @@ _HEADROOM = 16  # Early backups leave this fraction of the host free.
 
 
 class Residency:
-    """`pools` are the device pages that the tree may keep. Call it only inside its `scope`."""
+    """Places, backs up and evicts parts. Call it only inside its `scope`.
+
+    `pools` has the number of device pages that the tree may keep of each component.
+    """
 
     def __init__(
         self,
         radix: Radix,
         pools: Sequence[int],
         shape: ArenaShape,
-        ledger: Ledger,
+        copies: CopyTracker,
         packing: Packing,
         stats: Stats,
     ) -> None:
         self.radix, self.pools, self.packing, self.arena = radix, pools, packing, Arena(shape)
-        self._order, self._ledger, self._stats = radix.order, ledger, stats
+        self._order, self._copies, self._stats = radix.order, copies, stats
         self.grains = [max(1, pages // _GRAIN) for pages in pools]
-        strides = packing.strides
-        self.turnover = pools[FULL] + self.arena.capacity // (strides[FULL] or sum(strides))
-        """The most FULL pages that both tiers could hold. Ghosts may cover as many."""
-        self.scope, self._turns = Scope(), count(1).__next__
+        self.turnover = pools[FULL] + self.most_host_pages()
+        """The most FULL pages that both tiers could hold. Ghosts may cover as many pages again."""
+        self.scope, self._writer = Scope(), radix.writer
         self.vacated: list[tuple[int, Handles, Handles]] = []
-        """For the owner to free after `settle`: a component's pages, and their FULL pages."""
+        """Device pages for the owner to free after `settle`: each entry has a component, its pages,
+        and the FULL pages that translate to them."""
         self._to_prune: list[Node] = []
         self._to_join: list[tuple[Node, int]] = []
 
     def place(self, part: Part, pages: Handles, restore: Restore | None = None) -> None:
-        """The part is in these device pages, or will be after `restore`."""
+        """Record that the part is in these device pages, or will be once `restore` has ended."""
         self._count_if_new(part)
-        part.device, part.restore = pages, restore
-        if restore is not None:
-            restore.parts.append(part)
-        if part.locks:  # A part that is about to be locked is queued then.
-            self._order.requeue(part)
+        self._writer.set_device(part, pages, restore)
 
     def start_restore(
         self, hold: Hold, parts: Sequence[Part], pages: Mapping[int, Handles]
     ) -> Restore:
-        """Copy `parts` of the hold, which are in order, to each component's `pages`."""
+        """Start to copy `parts` of the hold, given in page order, to each component's `pages`."""
         start = min(part.node.start for part in parts)
-        restore = Restore(self._ledger.new_id(), Hold(hold.tip, hold.starts, hold.hints), start)
-        restore.after = max([self._ledger.fence, *(p.backup.id for p in parts if p.backup)])
+        restore = Restore(self._copies.new_id(), Hold(hold.tip, hold.starts, hold.hints), start)
+        restore.after = max([self._copies.fence, *(p.backup.id for p in parts if p.backup)])
         for c, handles in pages.items():
             if extents := [e for part in parts if part.component == c for e in part.host or ()]:
                 restore.pieces.append((c, handles, extents))
-        self._ledger.start(restore)
+        self._copies.start(restore)
         return restore
 
     def restore_ended(self, restore: Restore) -> None:
         for part in restore.parts:
-            part.restore = None
-            self._order.requeue(part)
+            self._writer.set_device(part, part.device)
 
     def evict_device(self, component: int, pages: int) -> None:
+        """Evict at least `pages` of a device pool, or all that is unlocked, after a backup."""
         queue = self._order.device[component]
         goal = queue.weight - pages
         if self.arena.capacity:
@@ -83,14 +90,14 @@ class Residency:
             part = queue.first()
             if not self.arena.capacity:
                 part = self._trim(part, queue.weight - goal)
-            leaving = part.node.parts[::-1] if component == FULL else [part]
-            for member in leaving:
+            for member in _leaving_with(part):
                 if member.device is not None:
                     self._stats.device_evicted_pages += len(member.device)
                     self._drop_device(member)
             self._after_loss(part)
 
     def evict_host(self, size: int) -> None:
+        """Free at least `size` bytes of the host, or all that is evictable."""
         goal = self.arena.free + -(-size // PLANES)
         while self._order.host and self.arena.free < goal:
             self._evict_from_host(self._order.host.first())
@@ -99,21 +106,20 @@ class Residency:
         """Back up these parts, evicting colder ones from the host."""
         for part in parts:
             if part.device is not None and part.host is None:
-                self._stage(part, part.device, self._host_room(part, part.worth))
+                self._add_to_backup(part, part.device, self._host_room(part, part.worth))
 
     def back_up_coldest(self, component: int, pages: int) -> None:
-        """Give the coldest `pages` of a device pool, and what leaves with them, a host copy."""
+        """Back up the coldest `pages` of a device pool, and the parts that will leave with them."""
         queue, wanted = self._order.device[component], []
         ahead = iter(queue.unscored_head(pages))
         while pages > 0 and (part := next(ahead, None) or queue.lowest()) is not None:
-            node = (part := self._trim(part, pages)).node
-            pages -= node.pages
-            for member in node.parts[::-1] if component == FULL else [part]:
-                if member.kept and member.device is not None:
+            part = self._trim(part, pages)
+            pages -= part.node.pages
+            for member in _leaving_with(part):
+                if member.worth == KEPT and member.device is not None:
                     wanted.append(member)
                     if not member.cold:
-                        member.cold = self._turns()
-                        self._order.requeue(member)
+                        self._writer.give_turn(member)
         # Hottest first: if the host is too small, prefixes get the room before their suffixes.
         self.back_up(reversed(wanted))
 
@@ -125,32 +131,36 @@ class Residency:
     def save(self, part: Part, pages: Handles | None, *, needed: bool) -> None:
         """Back up the part from device pages that the tree does not own.
 
-        A `needed` part displaces older ones whatever its worth, but only if that can be enough.
+        A `needed` part displaces older ones whatever its worth, but only if evicting all of them
+        would make enough room.
         """
         fits = self._raw_size(part) <= self.arena.free + self._order.host.weight
         if pages is not None and (fits if needed else self.leaves_headroom(part)):
-            self._stage(part, pages, self._host_room(part, KEPT if needed else part.worth))
+            self._add_to_backup(part, pages, self._host_room(part, KEPT if needed else part.worth))
 
     def backup_ended(self, copy: Backup, error: HiradixError | None, sizes: bytes) -> None:
+        """Make a backup's parts evictable from the host, or drop their host copies if it failed."""
         overflowed = self.packing.record(copy, sizes) if error is None else []
         for part in copy.parts:
             if part.backup is not copy:
                 continue
-            part.backup = None
+            extents = part.host
+            if error is None and copy.packed_pages:
+                # A running restore knows of every spill, but reads only those that are kept.
+                extents = self.free_spills(extents or (), overflowed)
+            self._writer.set_host(part, extents)
             if error is None:
-                if copy.packed_pages:
-                    # A running restore has been told of a spill, but reads it only if it is kept.
-                    part.host = self.free_spills(part.host or (), overflowed)
-                self._order.requeue(part)
-            elif part.restore is not None or (part.locks and part.device is None):
+                continue
+            if part.restore is not None or (part.locks and part.device is None):
                 self.discard(part.node, error)  # Somebody may have read the bad copy.
             else:
                 self._drop_host(part)
                 self._after_loss(part)
-        self.arena.release(copy.abandoned)  # Last, as each loss may abandon more of this copy.
+        # This comes last, as each loss above may abandon more of the copy's pages.
+        self.arena.release(copy.abandoned)
 
     def discard(self, node: Node, error: HiradixError | None = None) -> None:
-        """Cut off a subtree. With `error`, whoever holds any of it has wrong KV."""
+        """Cut off a subtree. An `error` tells the requests that hold it that their KV is bad."""
         members = list(node.subtree())
         if node.parent is not None:
             self.prune_later(node.parent)
@@ -175,10 +185,11 @@ class Residency:
         self._to_prune.append(node)
 
     def join_later(self, tip: Node, slack: int) -> None:
+        """At the end of the operation, join the nodes on the path to `tip` that are alike."""
         self._to_join.append((tip, slack))
 
     def settle(self) -> None:
-        """Prune, join, and start the backup, which takes its slots before they are recycled."""
+        """Prune and join nodes, and start the gathered backup before its source is reused."""
         while self._to_prune:
             node = self._to_prune.pop()
             if node.dead or node.live_children or not node.end or node.parts[FULL].locks:
@@ -190,66 +201,72 @@ class Residency:
                 self.radix.forget(node)
         while self._to_join:
             join_path(self.radix, *self._to_join.pop())
-        self._ledger.start_backup()
+        self._copies.start_backup()
 
     def free_spills(
         self, extents: Iterable[Extent], overflowed: Sequence[int]
     ) -> tuple[Extent, ...]:
-        """The same pages, of which only those at the `overflowed` offsets keep their spill."""
+        """Free the spills of pages not at `overflowed` offsets, and return the new extents."""
         pieces = [piece for extent in extents for piece in by_overflow(extent, overflowed)]
         self.arena.release(span for piece, over in pieces if not over for span in piece.spans[1:])
         return join_extents(piece if over else piece.spans[0] for piece, over in pieces)
 
     def size_to_resume(self, pages: int) -> int:
-        """What a prefix with its last windows and states takes of a plane."""
+        """Return the bytes of a plane that a prefix takes with its last windows and states."""
         geometry = self.radix.geometry
         tokens = pages * geometry.page_size
         rules = zip(geometry.rules, self.packing.strides, strict=True)
         return sum(rule.step_pages(tokens, tokens) * stride for rule, stride in rules)
 
+    def most_host_pages(self) -> int:
+        """Return the FULL pages that would fill the host. If those are empty, the others count."""
+        strides = self.packing.strides
+        return self.arena.capacity // (strides[FULL] or sum(strides))
+
     def longest_on_host(self) -> int:
-        """A longer prefix does not fit the host with its windows, and would only flush it."""
+        """Return the most pages of a prefix that fit on the host with their windows and states."""
         return bisect_right(range(1, 1 << 31), self.arena.capacity, key=self.size_to_resume)
 
     def room_to_read(self, component: int, pages: int) -> tuple[Extent, ...] | None:
-        """Host pages that the tree does not know of, until `fill_host`."""
+        """Allocate host pages for a read from storage. They enter the tree with `fill_host`."""
         room, queue = self.packing.for_read(component), self._order.host
         while (extents := self.arena.allocate(pages, *room, scraps=not queue)) is None and queue:
             self._evict_from_host(queue.first())
         return extents
 
     def fill_host(self, part: Part, extents: tuple[Extent, ...]) -> None:
-        """Give a locked part these pages, which have its bytes, or free them if it needs none."""
+        """Give a locked part host pages that have its bytes, or free them if it is resident."""
         if part.resident:
             self.arena.release(extents)
         else:
             self._count_if_new(part)
-            part.host = extents
-            self._order.requeue(part)
+            self._writer.set_host(part, extents)
 
-    def pin(self, parts: Sequence[Part]) -> Pin | None:
-        """Keep the parts on the host, after a backup if need be. None if any cannot be there."""
-        pin = Pin()
-        for part in sorted(parts, key=lambda part: part.host is None):  # Or a backup may evict it.
+    def guard(self, parts: Sequence[Part]) -> WriteGuard | None:
+        """Keep the parts on the host for a write to storage, and back them up if need be.
+
+        Returns None if the host has no room for one of them.
+        """
+        guard = WriteGuard()
+        # Guard what is on the host first, or the backups of the others might evict it.
+        for part in sorted(parts, key=lambda part: part.host is None):
             pages = part.node.pages
             self.back_up([part])
             if part.host is None or part.node.pages < pages:
-                self.unpin(pin)
+                self.release_guard(guard)
                 return None
-            part.pin = pin
-            pin.parts.append(part)
-            self._order.requeue(part)
-        return pin
+            self._writer.set_guard(part, guard)
+        return guard
 
-    def unpin(self, pin: Pin) -> None:
-        for part in pin.parts:
-            if part.pin is pin:
-                part.pin = None
-                self._order.requeue(part)
-        self.arena.release(pin.abandoned)
+    def release_guard(self, guard: WriteGuard) -> None:
+        """Let the guarded parts leave the host again, and free the pages dropped meanwhile."""
+        for part in guard.parts:
+            if part.guard is guard:
+                self._writer.set_guard(part, None)
+        self.arena.release(guard.abandoned)
 
     def _trim(self, part: Part, pages: int) -> Part:
-        """The part, or if it has grains more than `pages`, the end of it that should go first."""
+        """Return the part, or the piece of it to evict first if it is far longer than `pages`."""
         node, grain = part.node, self.grains[part.component]
         if (excess := (node.pages - pages) // grain * grain) <= 0:
             return part
@@ -259,11 +276,11 @@ class Residency:
         return part
 
     def _raw_size(self, part: Part) -> int:
-        """The least with which a backup of the part can start."""
+        """Return the bytes of a plane that the part takes unpacked. A backup needs no less."""
         return part.node.pages * self.packing.raw(part.component).stride
 
     def _host_room(self, part: Part, worth: int) -> tuple[Extent, ...] | None:
-        """Host pages for the part, taken from whatever is worth less."""
+        """Allocate host pages for the part, evicting what ranks below a part of this `worth`."""
         pages, room = part.node.pages, self.packing.choose(part.component)
         if not room.stride:
             return ()
@@ -282,25 +299,29 @@ class Residency:
         return extents
 
     def _save_head(self, part: Part) -> None:
-        """The host cannot take a whole FULL part, but a prefix of it is still of use."""
+        """Back up as long a prefix as fits of a FULL part that the host cannot take whole."""
         pages = self.arena.room(self.packing.raw(part.component).stride)
         if part.component == FULL and part.device is not None and pages:
             self.back_up([self.radix.cut(part.node, part.node.start + pages).parts[FULL]])
 
-    def _stage(self, part: Part, pages: Handles, extents: tuple[Extent, ...] | None) -> None:
+    def _add_to_backup(
+        self, part: Part, pages: Handles, extents: tuple[Extent, ...] | None
+    ) -> None:
         if extents is None:
             return
         self._count_if_new(part)
-        part.host = extents
-        if extents:
-            part.backup = self._ledger.stage(part, pages, survey=self.packing.surveying)
-        self._order.requeue(part)
+        survey = self.packing.surveying
+        backup = (
+            self._copies.add_to_backup(part, pages, extents, survey=survey) if extents else None
+        )
+        self._writer.set_host(part, extents, backup)
 
     def _count_if_new(self, part: Part) -> None:
+        """Update the parent of a ghost that is about to get its FULL pages."""
         if part.component == FULL and not part.resident and (parent := part.node.parent):
             parent.live_children += 1
-            if parent.end:  # It may have been lent while this was a ghost.
-                part.worth = min(part.worth, parent.parts[FULL].worth)
+            if parent.end:  # The parent may have lost worth to a loan while this node was a ghost.
+                self._writer.set_worth(part, min(part.worth, parent.parts[FULL].worth))
 
     def _evict_from_host(self, part: Part) -> None:
         if part.host_entry[1][0] != DUPLICATE:
@@ -312,31 +333,30 @@ class Residency:
         assert part.device is not None
         self.vacated.append((part.component, part.device, part.node.full_pages))
         if part.backup is not None:
-            self._ledger.fence = max(self._ledger.fence, part.backup.id)
-        part.device = None
-        self._order.requeue(part)
+            self._copies.fence = max(self._copies.fence, part.backup.id)
+        self._writer.set_device(part, None)
 
     def _drop_host(self, part: Part) -> None:
         assert part.host is not None
         # A write starts only after its backup has ended.
-        if (user := part.backup or part.pin) is not None:
+        if (user := part.backup or part.guard) is not None:
             user.abandoned.extend(part.host)
         else:
             self.arena.release(part.host)
-        part.host = part.backup = part.pin = None
-        self._order.requeue(part)
+        self._writer.set_host(part, None)
 
     def _after_loss(self, part: Part) -> None:
+        """Clean up after a part that has left one tier, if it is not in the other either."""
         if part.resident or part.node.dead:
             return
-        part.point = part.own_point = None
+        self._writer.clear_points(part)
         if part.component == FULL:
             self._make_ghost(part.node)
         else:
             self.prune_later(part.node)
 
     def _make_ghost(self, top: Node) -> None:
-        """`top` has lost its FULL pages, so nothing at or below it can be hit."""
+        """Drop all pages at and below `top`, since no hit can pass a node without FULL pages."""
         assert top.parent is not None
         top.parent.live_children -= 1
         self.prune_later(top.parent)
@@ -347,4 +367,9 @@ class Residency:
             node.live_children, node.fetched = 0, False
             for part in reversed(node.parts):
                 self.drop(part)
-                part.point = part.own_point = None
+                self._writer.clear_points(part)
+
+
+def _leaving_with(part: Part) -> list[Part]:
+    """Return the parts that leave the device when this one does. FULL takes its node along."""
+    return part.node.parts[::-1] if part.component == FULL else [part]

@@ -32,7 +32,6 @@ from hiradix._planner.policy.eviction import Eviction
 from hiradix._planner.recording.file import TraceFile
 from hiradix._planner.recording.recorder import Recorder
 from hiradix._planner.recording.setting import describe
-from hiradix._planner.scope import operation
 from hiradix._runtime.canary import Canary, Span, with_tags
 from hiradix._runtime.ranks import Agreement, Outcome, barrier, gather, together
 from hiradix._runtime.shared_arena import start_executor
@@ -43,7 +42,7 @@ from hiradix._transfer.device.pools import Pools
 from hiradix._transfer.engine import MakeEngine, Resolve
 
 Verify = Literal["off", "log", "raise"]
-AnyOwner = TypeVar("AnyOwner", bound=DeviceOwner)
+AnyDeviceOwner = TypeVar("AnyDeviceOwner", bound=DeviceOwner)
 
 logger = logging.getLogger("hiradix")
 
@@ -54,20 +53,23 @@ def require_mode(verify: object) -> None:
 
 
 def stored_layout(layout: Layout, verify: Verify) -> Layout:
-    """The layout with whatever else travels with its pages."""
+    """Return the layout with the canary's tags, if `verify` makes them travel with the pages."""
     require_mode(verify)
     return layout if verify == "off" else with_tags(layout)
 
 
-class Runtime(Generic[AnyOwner]):
-    """`pools` have the `stored_layout`."""
+class Runtime(Generic[AnyDeviceOwner]):
+    """Carries out a planner's plans, and brings their results back once all ranks have them.
+
+    `pools` must have the `stored_layout`.
+    """
 
     can_restart = True
 
     def __init__(
         self,
         pools: Pools,
-        owner: AnyOwner,
+        owner: AnyDeviceOwner,
         host_bytes: int,
         *,
         verify: Verify = "off",
@@ -84,19 +86,19 @@ class Runtime(Generic[AnyOwner]):
         self.storage: StorageExecutor | None = None
         self.recorder: Recorder | None = None
         self.seconds = 0.0
-        """How long storage has had work, as all ranks agree. Deadlines go by it."""
+        """How long storage has had work, as all ranks agree. Deadlines count in this time."""
         self._own_seconds, self._busy_since, self._least_tokens = 0.0, math.inf, 0
         self._unreported: list[Violation] = []
         self._compare(self._facts())
         self.executor = start_executor(pools, self._shape, group, resolve, engine)
         self._start(owner, Stats())
 
-    def restart(self, owner: AnyOwner) -> None:
+    def restart(self, owner: AnyDeviceOwner) -> None:
         """Drain the copies, and start empty with a new owner of the same pools."""
         self.executor.drain()
-        if self.storage and self.planner.storage:
+        if self.storage:
             self.storage.drain()
-            self.planner.storage.abandon()
+            self.planner.abandon_fetches()
         self.agreement.restart(only_together=sharers_of(self.pools.layout) != ALONE)
         if self.recorder:
             self.recorder.end_all()
@@ -112,11 +114,11 @@ class Runtime(Generic[AnyOwner]):
     @property
     def busy(self) -> bool:
         """Whether copies or storage have work that only a poll can end. All ranks agree."""
-        return bool(self.planner.ledger.in_flight) or self.storage_busy
+        return bool(self.planner.copies_in_flight) or self.storage_busy
 
     @property
     def storage_busy(self) -> bool:
-        return self.planner.storage is not None and self.planner.storage.pending > 0
+        return self.storage is not None and self.planner.storage_pending > 0
 
     def capacity(self) -> Capacity:
         is_on = self.storage is not None and self.storage.is_on
@@ -129,9 +131,9 @@ class Runtime(Generic[AnyOwner]):
         least_tokens: int = 0,
         tokens: tuple[int, int] = (1, 0),
     ) -> StorageExecutor:
-        """A collective call, which fails on all ranks or on none. It has no storage.
+        """Open the storage. This is a collective call, which fails on all ranks or on none.
 
-        `identical` and `tokens` are those of its `Shard`.
+        The runtime must have no storage yet. `identical` and `tokens` are those of its `Shard`.
         """
         group, host = self._group, self.executor.memory.host
         shard = Shard(self.agreement.rank, group.size() if group else 1, identical, tokens)
@@ -147,13 +149,17 @@ class Runtime(Generic[AnyOwner]):
         return executor
 
     def detach_storage(self) -> None:
-        """Nothing is pending, or else the planner is not used again."""
+        """Close the storage. Nothing may be pending, unless the planner is never used again."""
         if self.storage is not None:
             self.storage.close()
-        self.storage = self.planner.storage = None
+        self.planner.detach_storage()
+        self.storage = None
 
     def start_recording(self, path: Path | None, server: str, chunk: int) -> None:
-        """A collective call, which fails on all ranks or none. The first with a `path` writes."""
+        """Record a trace on the first rank that gives a `path`.
+
+        This is a collective call, which fails on all ranks or on none.
+        """
         group, pools = self._group, self.pools
         asked = gather(group, path is not None) if group else [path is not None]
         if not any(asked):
@@ -164,20 +170,22 @@ class Runtime(Generic[AnyOwner]):
 
         if file := together(group, start, InvalidArgumentError, "start"):
             sizes = pools.layout, pools.pages, self._shape
-            pack = self.planner.packing.enabled
+            pack = self.planner.packs
             setting = describe(
                 server, *sizes, ranks=len(asked), chunk=chunk, pack=pack, eviction=self._eviction
             )
-            self.recorder = self.planner.recorder = Recorder(file, pools.layout.page_size, setting)
+            self.recorder = Recorder(file, pools.layout.page_size, setting)
+            self.planner.record_to(self.recorder)
 
     def stop_recording(self) -> None:
-        """Requests that still run are recorded as far as they have come."""
+        """Close the trace. Requests that still run are recorded as far as they have come."""
         if self.recorder:
             self.recorder.close()
-        self.recorder = self.planner.recorder = None
+        self.planner.record_to(None)
+        self.recorder = None
 
     def finish_storage(self) -> None:
-        """A collective call. Wait for the fetches and the writes, up to the `close_timeout`."""
+        """Wait for the fetches and writes, up to the `close_timeout`. This is a collective call."""
         if self.storage is not None:
             seconds = self.storage.storage.close_timeout
             # A write may need a backup, or follow a check.
@@ -187,12 +195,12 @@ class Runtime(Generic[AnyOwner]):
     def poll_until(
         self, done: Callable[[], bool], timeout: float | None, poll: Callable[[], object]
     ) -> None:
-        """For something that is `done` at the latest when storage has no work."""
+        """Call `poll` until `done` or the timeout. `done` must be true once storage has no work."""
         assert self.storage is not None
         pause, deadline = self.storage.workers.pause, None
         while not done():
             poll()
-            if deadline is None:  # Only now is the time a fresh one.
+            if deadline is None:  # `seconds` is up to date only after a poll.
                 deadline = self.seconds + (math.inf if timeout is None else timeout)
             if done() or self.seconds >= deadline:
                 return
@@ -203,16 +211,16 @@ class Runtime(Generic[AnyOwner]):
     ) -> list[Violation]:
         """Retire what has ended on every rank, after waiting for all `copies` or `checks`.
 
-        Returns the canary's new findings, or raises them if it is told to. Without `report` they
-        are left to the next poll.
+        Returns the canary's new findings, or raises them under `verify="raise"`. Without `report`
+        they are left to the next poll.
         """
         if self.agreement.alone and self.canary is None and not self.busy:
             return []
         if copies:
-            # Outside the scope, so that an interrupt of a long wait loses nothing.
-            with contextlib.suppress(RuntimeError):  # Each copy will report it.
+            # This waits outside the scope, so that an interrupt of a long wait loses nothing.
+            with contextlib.suppress(RuntimeError):  # Each copy reports the error in its result.
                 self.executor.synchronize()
-        for violation in self._take_in(copies, checks):
+        for violation in self.planner.as_one_operation(self._take_in, copies, checks):
             logger.error("%s", violation)
             self._unreported.append(violation)
         if not report:
@@ -223,21 +231,23 @@ class Runtime(Generic[AnyOwner]):
         return violations
 
     def retire_backups_in_turn(self) -> None:
-        """Freeing a backup's spills takes a while, which the later backups can hide."""
-        copies = self.planner.ledger.in_flight.values() if self.alone else ()
-        for id_ in [copy.id for copy in copies if copy.direction == "backup"][:-1]:
-            with contextlib.suppress(RuntimeError):  # The copy will report it.
-                self.executor.synchronize_backup(id_)
-            self._take_in_backups()
+        """Wait for each backup but the last, and retire it at once, unless there are other ranks.
 
-    def _start(self, owner: AnyOwner, stats: Stats) -> None:
+        Freeing a backup's spills takes a while, which can pass while the later backups run.
+        """
+        for id_ in self.planner.backups_in_flight()[:-1] if self.alone else ():
+            with contextlib.suppress(RuntimeError):  # The copy reports the error in its result.
+                self.executor.synchronize_backup(id_)
+            self.planner.as_one_operation(self._take_in_backups)
+
+    def _start(self, owner: AnyDeviceOwner, stats: Stats) -> None:
         layout, submit = self.pools.layout, self.executor.submit
         # Until they hear of this rank's restart, the others read its planes of a shared arena.
         shape = ArenaShape(0, 0) if self.agreement.withdrawn else self._shape
         self.planner = Planner(
             layout, owner, shape, submit, pack=self._pack, stats=stats, eviction=self._eviction
         )
-        self.scope, self.planner.recorder = self.planner.scope, self.recorder
+        self.planner.record_to(self.recorder)
         if self.storage is not None:
             self._attach_to_planner(self.storage)
         self.canary = None if self.verify == "off" else Canary(self.pools, self.agreement.rank)
@@ -250,7 +260,7 @@ class Runtime(Generic[AnyOwner]):
         self.agreement.require_same(facts)
 
     def _facts(self) -> dict[str, object]:
-        """All that steers a decision of the planner."""
+        """Return all that steers the planner's decisions, in which the ranks must not differ."""
         layout = self.pools.layout
         return {
             "verify": self.verify,
@@ -264,13 +274,13 @@ class Runtime(Generic[AnyOwner]):
             "the ranks that share it": sharers_of(layout).ranks,
             "pack": self._pack,
             "the bytes of a page on the host, raw and packed": [
-                (PLANES * page.slice_bytes, self._pack and PLANES * page.usual_bytes)
+                (page.raw_bytes, self._pack and PLANES * page.usual_bytes)
                 for page in self.pools.formats
             ],
         }
 
-    @operation
     def _take_in(self, copies: bool, checks: bool) -> list[Violation]:
+        """Give the planner what has ended on every rank, and return the canary's new violations."""
         now = self.storage.workers.now() if self.storage else 0.0
         self._own_seconds += max(0.0, now - self._busy_since)
         backups, restores, verdicts, *stored = self._agree(
@@ -282,29 +292,30 @@ class Runtime(Generic[AnyOwner]):
         self._retire(*backups, *restores)
         violations = list(dict.fromkeys(v for verdict in verdicts for v in self._judge(verdict)))
         self.planner.stats.violations += len(violations)
-        if self.storage and self.planner.storage:
+        if self.storage:
             if violations:
                 self.storage.turn_off(FOUND_DAMAGE)
             results = (merge_storage_results(ended.problems) for lane in stored for ended in lane)
-            self.planner.storage.advance(results, self._unretired_checks())
+            self.planner.advance_storage(results, self._unretired_checks())
         self._busy_since = now if self.storage_busy else math.inf
         return violations
 
-    @operation
     def _take_in_backups(self) -> None:
         self._retire(*self._finished("backup", False))
 
     def _retire(self, *ended: Outcome) -> None:
         if ended:
             self.planner.retire(map(_result, ended))
-            self.planner.owner.settle()
+            self.planner.settle()
 
     def _agree(self, *ended: Sequence[Outcome]) -> Sequence[Sequence[Outcome]]:
         try:
-            agreed = self.agreement.agree(ended, self.planner.holds.clock, self._own_seconds)
+            agreed = self.agreement.agree(ended, self.planner.clock, self._own_seconds)
         except RestartError:
             if self.storage and self._group and sharers_of(self.pools.layout) != ALONE:
-                self.storage.drain()  # It touches all planes, so no rank may use its own before.
+                # Storage touches all planes, so no rank may reuse its own until every rank has
+                # drained.
+                self.storage.drain()
                 barrier(self._group)
             raise
         self.seconds = self.agreement.seconds
@@ -325,6 +336,7 @@ class Runtime(Generic[AnyOwner]):
         return outcomes
 
     def _judge(self, verdict: Outcome) -> list[Violation]:
+        """Condemn the pages that a canary's check has found wrong, and return its violations."""
         assert self.canary is not None
         spans, violations = self.canary.retire(verdict.id), []
         for index in sorted({finding.span for finding in verdict.problems}):
@@ -339,7 +351,7 @@ class Runtime(Generic[AnyOwner]):
 
 
 def _result(outcome: Outcome) -> CopyResult:
-    """A copy's problems are the results of the ranks that have an error or sizes to report."""
+    """Merge a copy's `problems`, which are the results of the ranks with an error or sizes."""
     result = merge_results(outcome.problems) if outcome.problems else CopyResult(outcome.id)
     if result.error is not None:
         logger.error("copy %d failed: %r", result.id, result.error)

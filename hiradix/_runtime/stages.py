@@ -11,26 +11,26 @@ from __future__ import annotations
 from collections import deque
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 import torch.distributed as dist
 
-from hiradix._base.errors import CopyError, CorruptionError, UnsupportedError
+from hiradix._base.errors import CopyError, CorruptionError, UnsupportedError, Violation
 from hiradix._base.layout import Layout
-from hiradix._base.plans.copies import PLANES, Direction
-from hiradix._base.plans.host_pages import ALONE, PageFormat, SharedLayout, sharers_of
+from hiradix._base.plans.copies import Direction
+from hiradix._base.plans.host_pages import ALONE, PageFormat, SharedLayout, fields_of, sharers_of
 from hiradix._runtime.canary import Span
 from hiradix._runtime.exchange import failing_together
 from hiradix._runtime.ranks import Outcome, barrier, require_equal_facts
-from hiradix._runtime.runtime import AnyOwner, Runtime
+from hiradix._runtime.runtime import AnyDeviceOwner, Runtime
 from hiradix._transfer.device.pools import Pools
 
 
 @dataclass(frozen=True, kw_only=True)
 class PaddedLayout(SharedLayout):
-    """Its pages take `padded_bytes` on the host and on the link."""
+    """A layout whose pages take `padded_bytes` on the host and on the link."""
 
     padded_bytes: tuple[int, ...]
 
@@ -40,35 +40,35 @@ class PaddedLayout(SharedLayout):
 
 
 def host_page_bytes(layout: Layout) -> list[int]:
-    return [PLANES * page.slice_bytes for page in PageFormat.of(layout)]
+    return [page.raw_bytes for page in PageFormat.of(layout)]
 
 
 def padded(layout: Layout, stages: Sequence[Sequence[int]]) -> Layout:
-    """The layout with pages as large as the largest of all the stages' `host_page_bytes`."""
+    """Pad the layout's pages to the largest of all the stages' `host_page_bytes`."""
     if len({tuple(map(bool, sizes)) for sizes in stages}) > 1:
         raise UnsupportedError(
             "the stages of the pipeline must have the same kinds of layers, but one has no FULL "
             "layer, or no layer with some window or state: share the layers out in another way"
         )
     sizes = tuple(map(max, zip(*stages, strict=True)))
-    same = {field.name: getattr(layout, field.name) for field in fields(Layout)}
-    return PaddedLayout(**same, sharers=sharers_of(layout), padded_bytes=sizes)
+    return PaddedLayout(**fields_of(layout), sharers=sharers_of(layout), padded_bytes=sizes)
 
 
-class StageRuntime(Runtime[AnyOwner]):
-    """A copy ends `lag` polls after the first that saw it, which waits for it if need be.
+class StageRuntime(Runtime[AnyDeviceOwner]):
+    """The runtime of one pipeline stage. A copy ends `lag` polls after the first poll that saw it,
+    and that later poll waits for it if need be.
 
     It does not pack, because each stage's pages would need another stride. A shared arena needs the
     group of this `stage`, whose ranks do run in step. An engine may `gather` what the stages
     compare by its own means, and then only storage needs a `group` of all.
     """
 
-    can_restart = False  # The other stages would not hear of it.
+    can_restart = False  # The other stages would not hear of a restart.
 
     def __init__(
         self,
         pools: Pools,
-        owner: AnyOwner,
+        owner: AnyDeviceOwner,
         host_bytes: int,
         *,
         lag: int,
@@ -80,7 +80,7 @@ class StageRuntime(Runtime[AnyOwner]):
         super().__init__(pools, owner, host_bytes, pack=False, **options)
         self._sharing = None if sharers_of(pools.layout) == ALONE else stage
         self._newest = deque([0] * (lag + 1), lag + 1)
-        """The newest copy at each of the last polls."""
+        """The id of the newest copy at each of the last polls."""
         self._votes: deque[Future[tuple[Sequence[Sequence[Outcome]], float]]] = deque()
 
     @property
@@ -97,12 +97,13 @@ class StageRuntime(Runtime[AnyOwner]):
         else:
             require_equal_facts(self._gather(facts | {"lag": self._lag}))
 
-    def _take_in(self, copies: bool, checks: bool) -> Any:
-        self._newest.append(max(self.planner.ledger.in_flight, default=0))
+    def _take_in(self, copies: bool, checks: bool) -> list[Violation]:
+        self._newest.append(max(self.planner.copies_in_flight, default=0))
         return super()._take_in(copies, checks)
 
     def _agree(self, *ended: Sequence[Outcome]) -> Sequence[Sequence[Outcome]]:
-        # Each has waited for the same copies. Verdicts come at other times, and steer nothing.
+        # Every rank has waited for the same copies. The canary's verdicts come at different times,
+        # but they steer nothing.
         if self._sharing is not None and any(ended[:2]):
             barrier(self._sharing)
         if self.storage is None:
@@ -134,4 +135,4 @@ class StageRuntime(Runtime[AnyOwner]):
         return [Outcome(result.id, (), result.seconds) for result in results]
 
     def _condemn(self, span: Span, page: int, error: CorruptionError) -> None:
-        """The page stays, as the other stages would keep it."""
+        """Keep the bad page, because the other stages do not know of it and would keep theirs."""

@@ -148,7 +148,9 @@ def test_it_follows_traffic_that_changes():
 def test_its_memory_is_bounded():
     def records():
         gc.collect()
-        return len(policy._marks), sum(issubclass(type(o), Point) for o in gc.get_objects())
+        return len(policy._by_fingerprint), sum(
+            issubclass(type(o), Point) for o in gc.get_objects()
+        )
 
     replayer, texts = Replayer(small(256, 128, window=32, page=16, chunk=64)), Texts()
     policy, sizes = replayer._planner.policy, []
@@ -245,7 +247,7 @@ def test_a_prompt_that_hundreds_of_running_requests_share_is_never_lost():
 
 
 def test_of_parts_that_were_used_together_the_one_with_the_low_score_goes():
-    queue, parts, scores = Queue(lambda part: None), [], {1: 5.0, 2: 9.0, 3: 1.0}
+    queue, parts, scores = Queue(lambda *_: None), [], {1: 5.0, 2: 9.0, 3: 1.0}
     queue.scores.score = lambda point, *_: scores[point.time]
     for end, (used, time) in enumerate([(10, 1), (20, 2), (20, 3)]):
         node = SimpleNamespace(end=end, serial=end, live_children=0)

@@ -2,22 +2,29 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
+
 from hiradix._base.layout import FULL
-from hiradix._planner.tree.node import DUPLICATE, SPARE, Node, Part
-from hiradix._planner.tree.queue import Queue, Scores, entry_of
+from hiradix._planner.tree.node import DUPLICATE, KEPT, SPARE, Node, Part
+from hiradix._planner.tree.queue import Queue, Scores, SetPoints, entry_of
 
 
 class EvictionOrder:
-    """By worth, then by score, then by the last use. Call `requeue` after each change."""
+    """Queues each evictable part by its worth, then its score, and then its last use.
 
-    def __init__(self, components: int) -> None:
+    Each device pool has a queue, and so have the host and the ghosts. `PartWriter` keeps them up to
+    date.
+    """
+
+    def __init__(self, components: int, set_points: SetPoints) -> None:
         self.scores = Scores()
-        self.device = [Queue(self.requeue) for _ in range(components)]  # in pages
-        self.host = Queue(self.requeue, on_host=True)  # in bytes of one plane
-        self.ghosts = Queue(self.requeue)  # in pages
+        self.device = [Queue(set_points) for _ in range(components)]  # Weighed in pages.
+        self.host = Queue(set_points, on_host=True)  # Weighed in bytes of one plane.
+        self.ghosts = Queue(set_points)  # Weighed in pages.
         self.spare_host_bytes = 0
+        """The bytes of one plane that parts worth less than DUPLICATE take on the host."""
         self.touched: dict[Node, None] | None = None
-        """If set, it gathers every node whose FULL part may have entered or left a tier."""
+        """If this is set, it gathers each node whose FULL part may have entered or left a tier."""
 
     def score_by(self, scores: Scores) -> None:
         self.scores = scores
@@ -25,36 +32,44 @@ class EvictionOrder:
             queue.scores = scores
 
     def requeue(self, part: Part) -> None:
+        """Put the part where it now belongs in each queue, which may be nowhere."""
         if part.device_entry or part.host_entry or self.touched is not None:
             self.dequeue(part)
         if (node := part.node).dead or (part.locks and not part.host):
             return
+        pages = node.end - node.start  # This is the hottest function, so it calls no property.
         if part.device is not None and not part.locks:
             place = entry_of(part)
-            if part.cold and part.kept:  # It keeps the turn for which it was backed up.
+            if part.cold and part.worth == KEPT:  # It keeps the turn for which it was backed up.
                 place = (DUPLICATE, part.cold, *place[2:])
-            part.device_entry = self.device[part.component].add(place, node.pages)
+            part.device_entry = self.device[part.component].add(place, pages)
         if part.host:
             needed = part.locks and part.device is None
-            if not needed and part.backup is None and part.restore is None and part.pin is None:
+            if not needed and part.backup is None and part.restore is None and part.guard is None:
                 self._queue_on_host(part)
-        elif part.component == FULL and not part.resident and not part.locks and node.end:
+        elif part.component == FULL and part.device is None and part.host is None and node.end:
             place = (SPARE, part.used, -node.end, node.serial, FULL, part)
-            part.host_entry = self.ghosts.add(place, node.pages)
+            part.host_entry = self.ghosts.add(place, pages)
 
     def dequeue(self, part: Part) -> None:
+        """Take the part out of every queue."""
         if self.touched is not None and part.component == FULL:
             self.touched[part.node] = None
         if part.device_entry:
-            queue, place, weight, lane = part.device_entry
-            queue.remove(place, weight, lane)
+            queue, place, weight, cohort = part.device_entry
+            queue.remove(place, weight, cohort)
             part.device_entry = None
         if part.host_entry:
-            queue, place, weight, lane = part.host_entry
-            queue.remove(place, weight, lane)
+            queue, place, weight, cohort = part.host_entry
+            queue.remove(place, weight, cohort)
             if queue is self.host and place[0] < DUPLICATE:
                 self.spare_host_bytes -= weight
             part.host_entry = None
+
+    def recompute(self, parts: Iterable[Part]) -> None:
+        """Queue the parts anew. The invariant check makes sure that this changes nothing."""
+        for part in parts:
+            self.requeue(part)
 
     def _queue_on_host(self, part: Part) -> None:
         place, size = entry_of(part), part.host_bytes

@@ -11,57 +11,64 @@ from hiradix._base.layout import FULL
 from hiradix._planner.tree.node import EXPECTED, KEPT, Node, Part, Point
 
 Entry: TypeAlias = tuple[int, int, int, int, int, Part]
-Lane: TypeAlias = tuple[int, int]
-"""A point's lane, and a component."""
+"""A part's sort key, which ends in the part itself. See `entry_of`."""
+Cohort: TypeAlias = tuple[int, int]
+"""The parts of one component whose points have one `Point.cohort`, as those two numbers."""
+SetPoints: TypeAlias = Callable[[Part, Point | None, Point | None, int], None]
+"""`PartWriter.set_points`, through which a queue moves one of its parts."""
 
 
 class Scores:
-    """What a queue needs of a policy."""
+    """What a queue needs of an eviction policy. These defaults score all parts alike."""
 
     epoch = 0
-    """Scores change only when this does."""
+    """A number that changes whenever the scores may have changed."""
     expected: Point | None = None
     """The point of parts that a request is about to use, or is still using."""
 
     def score(self, point: Point | None, component: int, on_host: bool = True) -> float:
-        """The lowest goes first. Along a lane it should be lowest at one end."""
+        """Return the score of a part with this point. The lowest score is evicted first.
+
+        Among the points of one cohort, the oldest or the newest should have the lowest.
+        """
         return 0.0
 
     def renewed(self, part: Part) -> Point | None:
-        """The point that a later request has left in the place of the part's own."""
+        """Return the point that a later request has left in the place of the part's own, if any."""
         return None
 
 
 class Queue:
-    """`weight` is the total of its parts, in the queue's unit.
+    """The evictable parts of one pool or tier. `weight` is their total size, in pages or bytes.
 
-    Unscored parts go first, in the order of their entries. The others wait in lanes, by their
-    last use, so that only the two ends of each lane need a score. Plain lists are quicker than
-    a `SortedList` up to tens of thousands of entries.
+    Only KEPT parts are scored. The others go first, in the order of their entries. Scored parts
+    wait in cohorts, by their last use, so that only the two ends of each cohort need a score. Plain
+    lists are quicker than a `SortedList` up to tens of thousands of entries.
     """
 
-    def __init__(self, requeue: Callable[[Part], None], *, on_host: bool = False) -> None:
+    def __init__(self, set_points: SetPoints, *, on_host: bool = False) -> None:
         self.weight, self.scores = 0, Scores()
-        self._requeue, self._on_host, self._epoch = requeue, on_host, 0
+        self._set_points, self._on_host, self._epoch = set_points, on_host, 0
         self._unscored: list[Entry] = []
-        self._lanes: dict[Lane, list[Entry]] = {}
-        self._lowest: dict[Lane, tuple[float, Entry]] = {}
-        self._changed: set[Lane] = set()
+        self._cohorts: dict[Cohort, list[Entry]] = {}
+        self._lowest: dict[Cohort, tuple[float, Entry]] = {}
+        self._changed: set[Cohort] = set()
 
     def __bool__(self) -> bool:
-        return bool(self._unscored or self._lanes)
+        return bool(self._unscored or self._cohorts)
 
     def entries(self) -> list[Entry]:
-        """In the order that they would have without scores."""
-        return [*self._unscored, *sorted(chain.from_iterable(self._lanes.values()))]
+        """Return all entries, in the order that they would have without scores."""
+        return [*self._unscored, *sorted(chain.from_iterable(self._cohorts.values()))]
 
     def first(self) -> Part:
+        """Return the part to evict next. The queue must not be empty."""
         part = self._unscored[0][-1] if self._unscored else self.lowest()
         assert part is not None
         return part
 
     def unscored_head(self, pages: int) -> list[Part]:
-        """The first unscored parts, until they have so many pages."""
+        """Return the first unscored parts, until they have so many pages together."""
         parts = []
         for entry in self._unscored:
             if pages <= 0:
@@ -71,21 +78,22 @@ class Queue:
         return parts
 
     def lowest(self) -> Part | None:
-        """The first scored part. One that a later part depends on moves to that part's place,
-        whatever the scores say, so a FULL part never goes before its children."""
-        while self._lanes:
+        """Return the scored part to evict next, if there is one.
+
+        A part that a deeper one depends on first takes that part's point, whatever the scores say,
+        so a FULL part never goes before its children.
+        """
+        while self._cohorts:
             self._score_ends()
             part = min(self._lowest.values())[1][-1]
             if later := self._dependant(part):
-                part.own_point = part.own_point or part.point
-                part.point, part.used = later.point, later.used
+                self._set_points(part, later.point, part.own_point or part.point, later.used)
             elif part.own_point and self._beats(part.own_point, part):
-                part.point, part.own_point = part.own_point, None
+                self._set_points(part, part.own_point, None, part.used)
             elif (newer := self.scores.renewed(part)) and self._beats(newer, part):
-                part.point = newer
+                self._set_points(part, newer, part.own_point, part.used)
             else:
                 return part
-            self._requeue(part)
         return None
 
     def yields_to(self, place: Entry) -> bool:
@@ -96,7 +104,7 @@ class Queue:
             return False
         part, first = place[-1], self.first()
         theirs = self.scores.score(first.point, first.component)
-        # One that is not leaving the device is wanted on the host for a reason of its own.
+        # A new part that is not leaving the device is wanted on the host for a reason of its own.
         if theirs and not part.cold:
             return True
         best = (part.component != FULL and self._dependant(part)) or part
@@ -109,46 +117,48 @@ class Queue:
             insort(self._unscored, place)
             return self, place, weight, None
         point = place[-1].point
-        lane = (EXPECTED, FULL) if point is None else (point.lane, place[4])
-        insort(self._lanes.setdefault(lane, []), place)
-        self._changed.add(lane)
-        return self, place, weight, lane
+        cohort = (EXPECTED, FULL) if point is None else (point.cohort, place[4])
+        insort(self._cohorts.setdefault(cohort, []), place)
+        self._changed.add(cohort)
+        return self, place, weight, cohort
 
-    def remove(self, place: Entry, weight: int, lane: Lane | None) -> None:
+    def remove(self, place: Entry, weight: int, cohort: Cohort | None) -> None:
         self.weight -= weight
-        if lane is None:
+        if cohort is None:
             del self._unscored[bisect_left(self._unscored, place)]
-        elif len(entries := self._lanes[lane]) > 1:
+        elif len(entries := self._cohorts[cohort]) > 1:
             del entries[bisect_left(entries, place)]
-            self._changed.add(lane)
+            self._changed.add(cohort)
         else:
-            del self._lanes[lane]
-            self._lowest.pop(lane, None)
-            self._changed.discard(lane)
+            del self._cohorts[cohort]
+            self._lowest.pop(cohort, None)
+            self._changed.discard(cohort)
 
     def _score_ends(self) -> None:
+        """Find the lowest entry of each cohort whose entries or scores have changed."""
         score, on_host = self.scores.score, self._on_host
-        for lane in self._changed if self._epoch == self.scores.epoch else self._lanes:
-            entries = self._lanes[lane]
+        for cohort in self._changed if self._epoch == self.scores.epoch else self._cohorts:
+            entries = self._cohorts[cohort]
             oldest, newest = entries[0], entries[-1]
-            lowest = score(oldest[-1].point, lane[1], on_host), oldest
+            lowest = score(oldest[-1].point, cohort[1], on_host), oldest
             if newest[-1].point is not oldest[-1].point:
-                young = score(newest[-1].point, lane[1], on_host)
+                young = score(newest[-1].point, cohort[1], on_host)
                 if young < lowest[0]:
                     tied = entries[bisect_left(entries, newest[:2]) :]
-                    if lane[1] != FULL:  # FULL parts go deepest first, whatever their points.
+                    if cohort[1] != FULL:  # FULL parts go deepest first, whatever their points.
                         tied = [entry for entry in tied if entry[-1].point is newest[-1].point]
                     lowest = young, tied[0]
-            self._lowest[lane] = lowest
+            self._lowest[cohort] = lowest
         self._epoch = self.scores.epoch
         self._changed.clear()
 
     def _beats(self, point: Point, part: Part) -> bool:
+        """Whether the part would score higher with this point than with the one that it has."""
         score, where = self.scores.score, (part.component, self._on_host)
         return score(point, *where) > score(part.point, *where)
 
     def _dependant(self, part: Part) -> Part | None:
-        """A part below that needs this one, and is better or, for FULL, still in a lane here."""
+        """Find a deeper part that needs this one and scores higher, or is FULL and scored here."""
         nodes, c = [part.node], part.component
         for child in chain.from_iterable(map(_children, nodes)):
             below = child.parts[c]
@@ -163,18 +173,21 @@ class Queue:
         return None
 
 
-Queued: TypeAlias = tuple[Queue, Entry, int, Lane | None]
+Queued: TypeAlias = tuple[Queue, Entry, int, Cohort | None]
+"""A part's record of where it waits: the queue, its entry, its weight and its cohort."""
 
 
 def entry_of(part: Part) -> Entry:
-    """The part's place in line once it is in one tier only. A use stamps a whole path, and deeper
-    FULL parts go first among equals. SWA parts go from the top, which shortens the slack before a
-    window rather than the window itself."""
+    """Return the part's sort key for a tier in which it has its only copy.
+
+    A use gives a whole path one time, and among equals the deeper FULL parts go first. SWA parts go
+    from the top, which shortens the slack before a window rather than the window itself.
+    """
     node = part.node
     depth = -node.end if part.component == FULL else node.end
     return (part.worth, part.used, depth, node.serial, part.component, part)
 
 
 def _children(node: Node) -> Iterator[Node]:
-    """The newest first, as those are most often still there."""
+    """Yield the node's children, the newest first, as those are most often still cached."""
     return reversed(node.children.values()) if node.live_children else iter(())
