@@ -11,7 +11,7 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
-from replaying import small, with_state
+from replaying import behind_vllm, planner_of, small, with_state
 from support import assert_idle, prompt, serve, small_cache
 
 from hiradix import InvalidArgumentError, Media, Namespace
@@ -20,7 +20,6 @@ from hiradix._planner.invariants import check_planner
 from hiradix._planner.tree.node import KEPT, Part, Point
 from hiradix._planner.tree.queue import Queue, entry_of
 from hiradix.replay import Replayer, Setting, uniform_layout
-from hiradix.replay._vllm_pool import Vllm
 
 # Each has room for about 8,000 tokens.
 FULL = small(2048, layers=(1, 0), page=16, chunk=256, host_memory=6000 * 64)
@@ -35,7 +34,7 @@ SETTINGS = {
         device_states=16,
         host_memory=7000 * 64,
     ),
-    "host-only": replace(SWA, host_memory=9000 * 64, _vllm=Vllm()),
+    "host-only": behind_vllm(replace(SWA, host_memory=9000 * 64)),
 }
 every_setting = pytest.mark.parametrize("setting", SETTINGS.values(), ids=SETTINGS)
 
@@ -90,7 +89,7 @@ def share_of_hits(replayer, traffic):
     for tokens, answer, reusable in traffic:
         hits += min(replayer.serve(tokens, answer=answer), reusable)
         possible += reusable
-    check_planner(replayer._planner)
+    check_planner(planner_of(replayer))
     return hits / possible
 
 
@@ -120,7 +119,7 @@ def test_it_starts_as_lru(setting):
             replayer.serve(tokens)
             if number % 3:  # A use that any order would have hit says nothing against LRU.
                 replayer.serve(tokens + texts.new(30))
-        planner = replayer._planner
+        planner = planner_of(replayer)
         return [planner.match(Key(np.array(tokens))).hit for tokens in prompts]
 
     hits = survivors("learned")
@@ -153,7 +152,7 @@ def test_its_memory_is_bounded():
         )
 
     replayer, texts = Replayer(small(256, 128, window=32, page=16, chunk=64)), Texts()
-    policy, sizes = replayer._planner.policy, []
+    policy, sizes = planner_of(replayer).policy, []
     for _ in range(2):
         for number in range(600):
             replayer.serve(texts.new(100), Namespace(f"{number}"), answer=texts.new(40))
@@ -168,7 +167,7 @@ def test_other_namespaces_and_images_are_no_use_of_a_point():
     spaces = [Namespace("a"), Namespace("b"), *(Namespace(media=[Media(5, n)]) for n in "xy")]
     for namespace in spaces:
         replayer.serve(tokens, namespace)
-    hazards = replayer._planner.policy._hazards
+    hazards = planner_of(replayer).policy._hazards
     assert hazards._uses.sum() == 0
     replayer.serve(tokens, spaces[-1])
     assert hazards._uses.sum() == 1
@@ -243,7 +242,7 @@ def test_a_prompt_that_hundreds_of_running_requests_share_is_never_lost():
         overlap = draw.randint(50, 450) if number > 3 else 0
         tokens = np.concatenate([shared, question])
         hits.append(replayer.serve(tokens, answer=answer, overlap=overlap))
-    assert replayer._planner.policy._rates and min(hits[2:]) >= len(shared)
+    assert planner_of(replayer).policy._rates and min(hits[2:]) >= len(shared)
 
 
 def test_of_parts_that_were_used_together_the_one_with_the_low_score_goes():
