@@ -3,47 +3,23 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
 from operator import mul
 
 import numpy as np
 
-from hiradix._base.errors import HiradixError, Violation
+from hiradix._base.errors import CopyError, Violation
 from hiradix._base.keys import Namespace
 from hiradix._base.layout import FULL
+from hiradix._base.stats import Match
+from hiradix._planner.request import Request
 from hiradix.testing._allocator import ServerPages
 from hiradix.testing._driver import Driver, device_pools
-from hiradix.testing._engine_cache import EngineCache, Place
-from hiradix.testing._model import Array, Arrival, Client, Habits, Style, TableForward
+from hiradix.testing._engine_cache import EngineCache, attempt_of
+from hiradix.testing._engine_tables import RowClient
+from hiradix.testing._model import Array, Arrival, Habits, Style, TableForward
 from hiradix.testing._oracle import first_read, require, require_equal
 from hiradix.testing._ranks import Ranks
 from hiradix.testing._testbed import Testbed
-
-
-@dataclass(eq=False)
-class RowClient(Client):
-    """`row` has its FULL pages. Its SWA pages are found through the translation.
-
-    It has three slots of each state component. Its first forward copies the tree's `sources`.
-    Each forward updates its `working` slots, and may leave a snapshot in its `tracking` slots.
-    """
-
-    place: Place
-    row: list[int]
-    admitted: bool = False
-    sources: list[int] = field(default_factory=list)
-    working: list[int] = field(default_factory=list)
-    tracking: list[int] = field(default_factory=list)
-    tracked: int = 0
-    """The tokens whose state is in the tracking slots, if any."""
-
-    @property
-    def resuming(self) -> bool:
-        return 0 < len(self.tokens) == self.hit
-
-    @property
-    def error(self) -> HiradixError | None:
-        return self.place.error
 
 
 class EngineDriver(Driver[RowClient, TableForward[RowClient]]):
@@ -58,31 +34,43 @@ class EngineDriver(Driver[RowClient, TableForward[RowClient]]):
         self._swa, self._states = self.geometry.windows, self.geometry.states
         self._units = [1 if component.state else self.size for component in self.components]
         """What a page counts for in a capacity or an eviction."""
+        self._requests, self._grid = self.cache.requests, self.cache.tables.answer_grid
+        self._retracted: list[object] = []
+        """The names of the requests that have run, and are back in the queue."""
 
     def match(self, prompt: list[int], namespace: Namespace) -> None:
         found = self.cache.match(prompt, namespace)
         require_equal(found, self.expect(prompt, namespace)[0], "hit", "the match")
 
     def acquire(self, arrival: Arrival) -> RowClient | None:
-        match, missing = self.expect(arrival.prompt, arrival.namespace)
-        place = self.cache.find(arrival.prompt, arrival.namespace)
-        require_equal(place.match, match, "hit", "the request's hit")
-        with self.cache.considering(place):
-            if match.host_hit and not self._restore(arrival, place, missing):
-                return None
-            client = RowClient(arrival, place, self.cache.lock(place))
-            client.sources = self.cache.sources(place)
-            if not self._make_room(states=2):
-                self.cache.release(place, finished=False)
-                return None
-            client.working, client.tracking = self._take_slots(), self._take_slots()
-            return self._join(client, match.hit)
+        prompt, namespace, requests = arrival.prompt, arrival.namespace, self._requests
+        arrival = arrival._replace(again=arrival.name in self._retracted)
+        while self._retracted:  # One that does not come again at once is aborted.
+            if (name := self._retracted.pop()) is not arrival.name:
+                requests.abort(name, None)
+        match, missing = self.expect(prompt, namespace)
+        if requests.storage.must_wait(attempt := attempt_of(prompt, namespace)):
+            require(self.cache.capacity().storage_pending, "wait", "a request waits for no fetch")
+            return None
+        fetched = requests.storage.fetched(attempt)
+        require(fetched.stop <= match.hit, "hit", "storage is credited with more than the hit")
+        request = self.cache.find(prompt, namespace, arrival.hints.get("priority", 0))
+        require_equal(self.cache.hit_of(request), match, "hit", "the request's hit")
+        considered = requests.lock(request)  # The scheduler locks a hit while it decides on it.
+        client = None
+        if not match.host_hit or self._restore(arrival, request, missing):
+            client = self._start(arrival, request)
+        if considered:
+            requests.unlock(request)
+        return client and self._join(client, match.hit)
 
     def prepare(
         self, clients: Sequence[RowClient], news: Sequence[list[int]], habits: Habits
     ) -> TableForward[RowClient] | None:
-        self.cache.backup()
-        self.poll(0)
+        self._requests.back_up()
+        self.cache.turn_storage_on()
+        if self.cache.runtime.busy:
+            self.poll(0)
         if self._drop_failed(clients):
             return None
         for other in [other for other in self.open if not set(clients).isdisjoint(other.clients)]:
@@ -93,26 +81,19 @@ class EngineDriver(Driver[RowClient, TableForward[RowClient]]):
             if not client.prefilling:
                 self._free_behind_windows(client)
             growth.append(self.layout.pages_for(len(client.tokens) + len(new)) - len(client.row))
-        if not self._make_room(pages=sum(growth)):
+        if not self._make_room(sum(growth)):
             self.release(clients[-1], preempted=True)
             return None
-        for client, count in zip(clients, growth, strict=True):
+        for client, new, count in zip(clients, news, growth, strict=True):
+            client.reached = len(client.tokens) + len(new)
             client.row += (full := self._pages.take(FULL, count))
             for c in self._swa:
                 self._pages.translation[c, full] = self._pages.take(c, count)
             if client.prefilling:
-                self.cache.admit(client.place)
-            if not client.admitted:
-                client.admitted = True
-                self._count_request(client.prompt, client.place.match)
-                self.tape.note(self.cache.order_of(), client)
+                self._admit(client)
         tables = list(map(self._tables, clients))
         forward = TableForward(self.beds, self.failure_unseen, clients, news, habits, tables)
-        wait, last = self.cache.restore_waiter(), self.layout.layers[-1]
-        # A graph's replay calls nothing between layers. The last layer stands for the tags too.
-        whole = habits.style == Style.REPLAY
-        forward.wait = lambda layer: wait(None if whole or layer == last else layer)
-        forward.wait_for_states = self.cache.state_waiter([c.place for c in clients if c.resuming])
+        self._order_after_restores(forward)
         self.open.append(forward)
         return forward
 
@@ -120,15 +101,18 @@ class EngineDriver(Driver[RowClient, TableForward[RowClient]]):
         self, forward: TableForward[RowClient], accepted: list[int] | None = None
     ) -> Sequence[Violation]:
         prefills = [client for client in forward.clients if client.prefilling]
-        for i, client in enumerate(forward.clients):
-            if client.prefilling:
-                self.cache.verify(client.place, [*forward.tables[:, i]], resuming=client.resuming)
+        for client in prefills:  # SGLang verifies as it admits, but damage comes after that.
+            client.as_read = forward.tables[:, forward.clients.index(client)]
+            last = client.hit // self.size - 1
+            states = self._states if client.resuming else ()
+            sources = [self.cache.tables.pages_as_read(client, c, last, last + 1) for c in states]
+            self._requests.verify(client.request, client, sources)
         forward.run()
         found: Sequence[Violation] = ()
         if prefills and self.on_any_rank(self.failure_unseen() or prefills[0].tainted):
             found = self.findings(self.cache.verdict)
         elif prefills:
-            self.poll(0)
+            self._requests.after_prefill()
         if self._drop_failed(forward.clients):
             return found
         self._keep(forward, accepted)
@@ -136,39 +120,63 @@ class EngineDriver(Driver[RowClient, TableForward[RowClient]]):
             if self._states and len(client.tokens) > start:
                 self._leave_states(forward, client, start)
         for client in prefills:
-            self._publish(client)
-            if client.tracked and self._make_room(states=1):  # Or it skips the checkpoint.
-                self._donate(client, self._take_slots())
-            self.cache.slide(client.place, len(client.tokens))
+            self._checkpoint(client)
         if not self._states:
             self._require_shared(forward, self.cache.match)
-        self.cache.backup()
+        self._requests.back_up()
         return found
 
     def release(self, client: RowClient, *, preempted: bool = False) -> None:
         """A retracted request's own pages are freed. Any other hands them to the tree."""
-        client.cut_short = preempted
-        if not preempted:
-            self._publish(client)
-            if client.tracked:
-                self._donate(client, [])
-        self._free_from(client, client.place.published)
-        self.cache.release(client.place, finished=client.admitted and not preempted)
+        client.cut_short, name = preempted, client.arrival.name
+        client.finished = client.request.admitted and not preempted
+        if client.finished:
+            for forward in self.open:
+                if self._states and client in forward.clients:
+                    self._track_answer(forward, client)  # The server will never hear of it.
+            self._checkpoint(client)
+        self._free_from(client, client.protected)
+        if client.locked:
+            self._requests.unlock(client.request)
+        if client.request.admitted:
+            self._requests.end(name, client.finished)
+        if preempted and (client.request.admitted or client.arrival.again):
+            self._retracted.append(name)
+        elif not client.finished:
+            self._requests.abort(name, None)
         self._leave(client)
 
     def flush(self) -> None:
-        """SGLang's reset waits for the copies, and no request outlives it."""
-        self.poll(2)
+        """No request outlives SGLang's reset, and the server frees their own pages."""
         for client in list(self.clients):
             client.cut_short = True
-            self._free_from(client, client.place.published)
+            self._free_from(client, client.protected)
             self._leave(client)
         super().flush()
+        require_equal(self.cache.capacity().copies_in_flight, 0, "leak", "copies after a reset")
 
     def update_weights(self, changed: bool, polls: int) -> None:
-        super().update_weights(changed, polls)
+        """An update of several calls empties both tiers at each, and requests may run between."""
+        storage = self._requests.storage
+        for call in range(polls + 1):
+            if call:
+                self.poll(0)
+                self._serve_during_update()
+            storage.begin_weight_update()
+            self.note_flush()
         for client in self.clients:  # A miss is held from its first forward, and has no KV before.
-            client.flushed &= client.place.held
+            client.flushed &= client.locked
+        if changed:
+            self._committed.clear()
+            for bed in self.beds:
+                bed.shelf.weights += 1
+        storage.end_weight_update()
+        self.cache.turn_storage_on()
+
+    def drain(self) -> None:
+        self.calm_storage()
+        self._requests.storage.finish()
+        super().drain()
 
     def audit_counts(self, unsent: int = 0) -> None:
         super().audit_counts(unsent)
@@ -193,82 +201,153 @@ class EngineDriver(Driver[RowClient, TableForward[RowClient]]):
             tables[self._states, (len(client.tokens) - 1) // self.size] = slots
         return tables
 
-    def _take_slots(self) -> list[int]:
-        return [self._pages.take(c, 1)[0] for c in self._states]
+    def _start(self, arrival: Arrival, request: Request) -> RowClient | None:
+        """Lock the hit, and allocate the request's state slots if there is room for them."""
+        locked = self._requests.lock(request)
+        row = self.cache.row_of(request) if locked else []
+        client = RowClient(arrival, request, row, locked, len(row), [0] * len(self._swa))
+        if self._states:
+            missing = [self._requests.missing_slots(c, 2) for c in self._states]
+            needed = [0] * len(self.geometry.paged) + [2] * len(missing)
+            if not self._evict(needed, [0] * len(self.geometry.paged) + missing):
+                if locked:
+                    self._requests.unlock(request)
+                return None
+        client.working, client.tracking = (self.cache.tables.take_slots() for _ in range(2))
+        return client
+
+    def _admit(self, client: RowClient) -> None:
+        request, arrival = client.request, client.arrival
+        client.locked = client.locked or self._requests.lock(request, runs=True)
+        first, attempt = not request.admitted, attempt_of(client.prompt, client.namespace)
+        if sources := self._requests.admit(request, arrival.name, attempt, arrival.again):
+            client.sources = [int(slot) for slot in sources]
+        if first:
+            if not arrival.again:
+                self._count_request(client.prompt, self.cache.hit_of(request))
+            self.tape.note(self.cache.order_of(arrival.name), client)
+
+    def _order_after_restores(self, forward: TableForward[RowClient]) -> None:
+        """An unpadded forward stands for an embedding model's, which calls no layer counter."""
+        streams, style, started = self.cache.streams, forward.habits.style, False
+        index = streams.announce(self._requests.last_restore, style != Style.UNPADDED)
+
+        def start() -> None:
+            nonlocal started
+            if not started:
+                started = True
+                streams.set_consumer(-1 if style == Style.REPLAY else index)
+
+        def wait(layer: int) -> None:
+            start()
+            if style != Style.REPLAY:  # A graph's replay calls nothing between layers.
+                streams.wait_until(layer)
+
+        if style != Style.UNPADDED:
+            forward.wait_for_states, forward.wait = start, wait
 
     def _leave_states(
         self, forward: TableForward[RowClient], client: RowClient, start: int
     ) -> None:
         """A forward takes one snapshot: a wanted one, or else the last on the grid."""
-        end, grid = len(client.tokens), self.cache.grid
+        end, states = len(client.tokens), self._requests.states
+        assert states is not None
         forward.leave_state(client, end, client.working)
-        wanted = self.cache.wanted_snapshots(client.place)
-        require(not any(tokens % grid for tokens in wanted), "step", "a snapshot is off the grid")
-        choices = [end // grid * grid, *(wanted if client.leaves_snapshots else ())]
+        wanted = [snapshot.page * self.size for snapshot in client.request.snapshots]
+        require(not any(t % self._grid for t in wanted), "step", "a snapshot is off the grid")
+        choices = [end // self._grid * self._grid]
+        if client.leaves_snapshots:
+            choices.append(states.next_wanted(client.request, start) or 0)
         if passed := [tokens for tokens in choices if start < tokens <= end]:
             client.tracked = passed[-1]
             forward.leave_state(client, client.tracked, client.tracking)
+        if not client.prefilling and client.reached // self._grid > end // self._grid:
+            client.tracked = self._track_answer(forward, client)  # It is of rejected drafts.
 
-    def _donate(self, client: RowClient, fresh: list[int]) -> None:
-        self.cache.snapshot(client.place, client.tracked, client.tracking)
-        if not self._swa:  # Or the request may have let go of the window there.
-            self._require_hit(client, client.tracked, self.cache.match)
-        client.tracking, client.tracked = fresh, 0
+    def _track_answer(self, forward: TableForward[RowClient], client: RowClient) -> int:
+        """Write the forward's last snapshot of an answer, if any, and return its tokens."""
+        tokens = client.reached // self._grid * self._grid
+        if tokens > max(len(client.tokens), len(client.prompt)):
+            forward.leave_state(client, tokens, client.tracking)
+        return tokens
 
-    def _restore(self, arrival: Arrival, place: Place, missing: list[int]) -> bool:
-        before, restored, match = self.tally(), self.bed.restored.copy(), place.match
-        most = self.cache.restore_pages(place)
+    def _checkpoint(self, client: RowClient) -> None:
+        """A sound snapshot must be hit afterwards, unless it had to make room for the next."""
+        tracked, unused = client.tracked, self._pages.unused
+        sound = 0 < tracked <= len(client.tokens) and not tracked % self.size
+        if client.finished:
+            kept = client.reached // self._grid == tracked // self._grid
+        else:
+            kept = all(unused[c] for c in self._states)
+        self.cache.checkpoint(client)
+        if sound and kept and not self._swa:  # Or the request may have let go of the window there.
+            self._require_hit(client, tracked, self.cache.match)
 
-        def wait() -> None:
+    def _serve_during_update(self) -> None:
+        """What a request computes from weights that are half written must never be hit."""
+        prompt, namespace = [0] * (self.size + 1), Namespace()
+        if client := self.acquire(Arrival(prompt, namespace, None, {}, name=object())):
+            client.flushed = True
+            if forward := self.prepare([client], [prompt], Habits()):
+                self.commit(forward)
+            if client in self.clients:
+                self.release(client)
+        require_equal(self.cache.match(prompt, namespace), Match(0, 0), "hit", "a hit in an update")
+        require(not self.cache.runtime.capacity().storage_on, "hit", "storage is on in an update")
+
+    def _restore(self, arrival: Arrival, request: Request, missing: list[int]) -> bool:
+        before, restored = self.tally(), self.bed.restored.copy()
+        match = matched = self.cache.hit_of(request)
+        most = [self._requests.restore_pages(request, c) for c in range(len(self.components))]
+
+        def after_wait() -> None:
             nonlocal before, match, missing
             require(self.setup.identical, "wait", "a restore waited for nothing")
-            self.poll(2)
             before = self.tally()
             match, _ = self.expect(arrival.prompt, arrival.namespace)
             # A fetch may have ended too, but the scheduler has counted on the hit that it matched.
-            _, missing = self.expect(arrival.prompt, arrival.namespace, most=place.match.hit)
+            _, missing = self.expect(arrival.prompt, arrival.namespace, most=matched.hit)
 
-        if self.cache.restore(place, wait):
+        if self.cache.restore(request, after_wait):
             self._require_restored(restored, missing)
             return True
         pools = zip(most, self._units, device_pools(before[0]).values(), strict=True)
         short = any(pages * unit > usage.available for pages, unit, usage in pools)
-        require(short or match != place.match, "refusal", "a restore with room was refused")
+        require(short or match != matched, "refusal", "a restore with room was refused")
         self.require_unchanged(before, "a refused restore")
         return False
 
-    def _make_room(self, *, pages: int = 0, states: int = 0) -> bool:
-        needed = [states if component.state else pages for component in self.components]
+    def _make_room(self, pages: int) -> bool:
+        needed = [0 if component.state else pages for component in self.components]
+        missing = [max(0, count - self._pages.free_pages(c)) for c, count in enumerate(needed)]
+        return self._evict(needed, missing)
+
+    def _evict(self, needed: list[int], missing: list[int]) -> bool:
+        """Ask for the `missing` pages, and return whether the `needed` ones are then free."""
         if self._pages.has_room(needed):
             return True
-        amounts = map(mul, needed, self._units)
-        pools = list(zip(amounts, device_pools(self.cache.capacity()).values(), strict=True))
-        self.cache.evict([max(0, amount - usage.free) for amount, usage in pools])
-        possible = all(amount <= usage.available for amount, usage in pools)
+        pools = zip(needed, self._units, device_pools(self.cache.capacity()).values(), strict=True)
+        possible = all(pages * unit <= usage.available for pages, unit, usage in pools)
+        self._requests.evict(list(map(mul, missing, self._units)))
         require_equal(self._pages.has_room(needed), possible, "eviction", "whether there is room")
         return possible
 
     def _drop_failed(self, clients: Sequence[RowClient]) -> bool:
         """SGLang would stop here. The machine drops the requests, and goes on."""
         for client in (failed := list(filter(self._failed, clients))):
+            if isinstance(client.error, CopyError) and not self._alarms:  # An alarm comes first.
+                require(client.error in self.cache.stops, "failure", "the server was not stopped")
             self.release(client, preempted=True)
         return bool(failed)
-
-    def _publish(self, client: RowClient) -> None:
-        start, end = client.place.published, len(client.tokens) // self.size
-        if end > start:
-            tables = self._pages.translation[: len(self.geometry.paged), client.row[start:end]]
-            own = [pages[pages > 0] for pages in tables]
-            if (shared := self.cache.publish(client.place, client.tokens, own)) is not None:
-                client.row[start:end] = shared
 
     def _free_behind_windows(self, client: RowClient) -> None:
         """A decoding request frees its own old SWA pages, and unlocks the tree's."""
         whole = len(client.tokens) // self.size * self.size
-        for c in self._swa:
+        for window, c in enumerate(self._swa):
             first = first_read(self.components[c], whole) // self.size
-            self._free_swa(c, client.row[client.place.published : first])
-        self.cache.slide(client.place, len(client.tokens))
+            self._free_swa(c, client.row[client.protected : first])
+            client.freed[window] = first * self.size
+        self._requests.slide(client.request, len(client.tokens))
 
     def _free_from(self, client: RowClient, page: int) -> None:
         if full := client.row[page:]:

@@ -141,7 +141,7 @@ class StateScheduler(Scheduler):
         return hit
 
     def require_no_leak(self):
-        self.cache._poll(wait=True)
+        self.cache.requests.poll(wait=True)
         assert self.cache.mamba_protected_size() == 0
         slots = torch.cat([self.slots.free_slots, self.cache.all_mamba_values_flatten()])
         assert sorted(slots.tolist()) == list(range(1, self.slots.size + 1))

@@ -95,7 +95,7 @@ def test_the_eviction_policy(policy, kept):
 def test_the_environment_chooses_the_order(given, learns, monkeypatch):
     monkeypatch.setenv("HIRADIX_EVICTION", given)
     with configured():
-        assert isinstance(Scheduler(mha("cpu")).cache.planner.policy, Learned) == learns
+        assert isinstance(Scheduler(mha("cpu")).cache.runtime.planner.policy, Learned) == learns
 
 
 def test_an_update_drops_what_the_former_encoder_made_of_images(monkeypatch):

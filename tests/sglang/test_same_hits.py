@@ -54,7 +54,7 @@ def hits(traffic, page, full, swa, host_ratio, seed=0):
             scheduler.cache.check_hicache_events()
             served.append(scheduler.run(prompt, CHUNK))
         scheduler.cache.sanity_check()
-    layout = scheduler.cache.planner.layout
+    layout = scheduler.cache.runtime.planner.layout
     assert layout.components[1].window == WINDOW
     tokens = dict(zip((c.name for c in layout.components), (full, swa), strict=True))
     host = int(host_ratio * Setting(layout, device_tokens=tokens).device_bytes)
@@ -110,6 +110,9 @@ def test_a_prefix_that_several_requests_want_is_loaded_once():
         rows = [scheduler.admit(scheduler.match(shared + text(rng, 20, 20))) for _ in range(3)]
         cache.check_hicache_events()
     assert all(torch.equal(row[:512], rows[0][:512]) for row in rows)
-    stats, (full_page, swa_page) = cache.planner.stats, cache.planner.layout.page_bytes
+    stats, (full_page, swa_page) = (
+        cache.runtime.planner.stats,
+        cache.runtime.planner.layout.page_bytes,
+    )
     assert (stats.hit_host, stats.hit_device) == (512, 2 * 512)
     assert stats.restore_bytes == (512 * full_page + WINDOW * swa_page) // 16

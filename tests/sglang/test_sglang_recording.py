@@ -97,7 +97,7 @@ def test_a_retracted_request_is_one_record_and_counts_once(recording):
     scheduler.cache.release_host_resources()
     ended = [(line["order"], line.get("input_length")) for line in lines(recording)[1:]]
     assert ended == [(1, 50), (2, 60), (0, 40), (3, 70), (4, None)]
-    assert scheduler.cache.planner.stats.requests == 4
+    assert scheduler.cache.runtime.planner.stats.requests == 4
 
 
 def test_each_replica_has_its_own_file(recording):

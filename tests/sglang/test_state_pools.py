@@ -11,7 +11,7 @@ from sglang.srt.mem_cache.common import release_kv_cache
 from test_pools import LATE, read, rows_of, scribble
 
 from hiradix import CorruptionError, UnsupportedError
-from hiradix.integrations.sglang._states import States
+from hiradix._planner.frontends.engine.states import EngineStates
 
 SIDES = {"short_conv_layer_ids": [0, 2], "short_conv_state_shape": (8, 3), "ngram_context_len": 4}
 POOLS = {
@@ -160,10 +160,10 @@ def test_a_snapshot_past_the_answers_end_gives_way_to_the_one_before(monkeypatch
     assert resumed_after_a_cut_answer(77) == (64, True)
     assert resumed_after_a_cut_answer(77, overlap=False) == (0, True)  # It had only one slot.
 
-    def too_far(_, req, request, limit):
+    def too_far(_, request, req, limit, finished):
         return min(req.kv.mamba_last_track_seqlen or 0, limit) // PAGE
 
-    monkeypatch.setattr(States, "last_snapshot", too_far)
+    monkeypatch.setattr(EngineStates, "last_snapshot", too_far)
     assert resumed_after_a_cut_answer(77) == (112, False)
 
 

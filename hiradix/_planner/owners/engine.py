@@ -14,7 +14,7 @@ from hiradix._planner.scope import operation
 
 
 class EngineOwner(DeviceOwner):
-    """`chunk` is the most tokens that the engine prefills in one forward, if it has a limit."""
+    """`chunk` is the most tokens that the engine prefills in one forward, or 0 for no limit."""
 
     def __init__(self, pages: Backend, chunk: int = 0, grid: int = 0) -> None:
         super().__init__(pages)
@@ -30,19 +30,12 @@ class EngineOwner(DeviceOwner):
         self.backups.widen_reserve(3 * self._chunk)
         self._top_up_at = max(1, self.geometry.pages_for(self._chunk // 2))
 
-    def restore_pages(self, request: Request, component: int) -> int:
-        """The most pages that a restore takes from what is available while the request is held."""
-        hit = request.found.hit
-        return hit - max(
-            self.geometry.first_page(component, hit * self.geometry.page_size), request.end
-        )
-
     def admitted(self, request: Request) -> None:
         self._turned_over += self.geometry.pages_for(request.prompt_tokens)
 
     def finished(self, request: Request) -> None:
         super().finished(request)
-        self._turned_over += request.end  # Where running requests fill a pool, these leave soon.
+        self._turned_over += request.end  # In a pool full of requests, these pages leave soon.
 
     @operation
     def evict_tokens(self, tokens: Sequence[int]) -> None:

@@ -22,7 +22,8 @@ class SglangAllocator:
         if allocator.has_window_pool:
             self._sides = [allocator.full_attn_allocator, allocator.swa_attn_allocator]
         self._sizes, self._states = [self._size] * len(self._sides), allocator.state_slots
-        if self._states is not None:
+        self.has_states = self._states is not None
+        if self.has_states:
             self._sides.append(self._states)
             self._sizes.append(1)
         self.components = len(self._sides)
@@ -64,7 +65,7 @@ class SglangAllocator:
         return self._translate(component, full_slots[:: self._size]) // self._size
 
     def pages_as_read(self, component: int, full_slots: torch.Tensor) -> torch.Tensor:
-        """`pages`, but 0 unless every slot of the page is in its place: attention reads each."""
+        """Like `pages`, with 0 for a page of which any slot is out of place."""
         slots = self._translate(component, full_slots).view(-1, self._size)
         pages = slots[:, 0] // self._size
         return pages * (slots == self.slots(pages).view_as(slots)).all(1)

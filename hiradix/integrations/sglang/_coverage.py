@@ -23,7 +23,7 @@ _SKIPPED_PREFIXES = ("__", "intermediate_", "_intermediate_")  # A draft's state
 
 
 def require_covered(pool: Any, copied: Iterable[torch.Tensor], pages: int) -> None:
-    """Any tensor with an element for each of `pages` counts, however deep it lies."""
+    """Refuse a pool that has, at any depth, an uncopied tensor of at least `pages` elements."""
     known = {tensor.untyped_storage().data_ptr() for tensor in copied}
     for path, tensor in _tensors(pool, "", set()):
         if tensor.numel() >= pages and tensor.untyped_storage().data_ptr() not in known:

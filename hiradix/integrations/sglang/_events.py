@@ -13,26 +13,27 @@ from sglang.srt.mem_cache.utils import get_event_hash_str
 from sglang.srt.multimodal.cache.prefix_identity import MediaPrefixIdentity
 
 from hiradix._base.keys import TOKEN_BYTES
+from hiradix._planner.frontends.engine.view import EngineView
 from hiradix._planner.tree.node import Node
-from hiradix._planner.tree.placement import Change, Placement
-from hiradix._planner.tree.radix import Radix
+from hiradix._planner.tree.placement import Change
 from hiradix.integrations.sglang._keys import lookahead_of
 
 _MEDIA = {"device": StorageMedium.GPU, "host": StorageMedium.CPU}
 
 
-class Events:
-    def __init__(self, radix: Radix, params: Any) -> None:
+class KVEvents:
+    def __init__(self, view: EngineView, params: Any) -> None:
         self._page_size, self._lookahead = params.page_size, lookahead_of(params)
         # Beside recurrent state, SGLang's own keys are single tokens even with a draft.
-        self._bigrams: bool = params.is_eagle and not radix.geometry.states
+        has_states = params.token_to_kv_pool_allocator.state_slots is not None
+        self._bigrams: bool = params.is_eagle and not has_states
         self._recorder = KVCacheEventRecorder(
             enabled=True,
             page_size=params.page_size,
             dynamo_format=params.dynamo_kv_event_format,
             lora_names=params.kv_event_lora_names,
         )
-        self._placement = Placement(radix, self._hash)
+        self._placement = view.watch_placement(self._hash)
         # SGLang compiles its hash on first use: at start-up, not under the first request.
         get_event_hash_str(RadixKey(array("q", [0])), None, 1)
         self.cleared()
@@ -66,7 +67,7 @@ class Events:
         return RadixKey(tokens, extra_key=root[1], cache_salt=root[0], is_bigram=self._bigrams)
 
     def _as_node(self, change: Change) -> SimpleNamespace:
-        """What the recorder reads of a node. It takes a parent without a parent for the root."""
+        """A node as SGLang's recorder reads it, to which a node without a parent is the root."""
         parent = None
         if change.parent is not None:
             last = [change.parent]

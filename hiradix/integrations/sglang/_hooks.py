@@ -115,7 +115,7 @@ def _follow_weights() -> None:
 
     def start(method: Callable[..., None], scheduler: Any) -> None:
         method(scheduler)
-        selected = scheduler.weight_updater._select_runners
+        selected = scheduler.weight_updater._select_runners  # noqa: SLF001
         scheduler.tree_cache.start_storage(lambda: [runner for _, runner in selected()])
 
     def update(writes: _Test, method: Callable[..., Any], manager: Any, request: Any) -> Any:
@@ -123,7 +123,7 @@ def _follow_weights() -> None:
             return method(manager, request)
         (cache := manager.scheduler.tree_cache).begin_weight_update()
         reply = method(manager, request)
-        if manager._session is None and "weights" not in manager.offload_tags:
+        if manager._session is None and "weights" not in manager.offload_tags:  # noqa: SLF001
             cache.end_weight_update()
         control_request_barrier()  # So that storage is on again when the caller has the reply.
         cache.turn_storage_on()

@@ -44,7 +44,6 @@ class Weights:
         self._board = Board(dist.group.WORLD)
         self._updates, self._posted = 0, -1
         """Every rank gets the same calls, and so has the same count for the same weights."""
-        self.are_changing = False
         logger.debug("hiradix: the options in the identity of KV are %s", self._options)
 
     def require_visible(self) -> None:
@@ -56,16 +55,16 @@ class Weights:
         require_visible_weights("SGLang", [runner.model for runner in self._runners()], flags)
 
     def begin_update(self) -> None:
-        self._updates, self.are_changing = self._updates + 1, True
+        self._updates += 1
 
     def post(self) -> None:
         """Tell the other ranks this one's digest, once for each update."""
-        if not self.are_changing and self._posted != self._updates:
+        if self._posted != self._updates:
             self._board.post(self._updates, weights_digest(r.model for r in self._runners()))
             self._posted = self._updates
 
     def identity(self, tag: str) -> Identity | None:
-        """None until every rank has posted its digest since the last update."""
+        """The identity is None until every rank has posted its digest since the last update."""
         posted = self._board.read() if self._posted == self._updates else []
         if {one.number for one in posted} != {self._updates}:
             return None
@@ -82,7 +81,7 @@ class Weights:
 
 
 def _as_loaded(config: Any) -> Any:
-    """SGLang adds the server's context length to it, which counts only where RoPE depends on it."""
+    """Drop the context length that SGLang adds, which counts only where RoPE depends on it."""
     config = copy.copy(config)
     vars(config).pop("context_len", None)
     return config

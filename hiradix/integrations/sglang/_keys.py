@@ -1,4 +1,4 @@
-"""SGLang's keys as hiradix's."""
+"""Translates SGLang's keys to hiradix's."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ def lookahead_of(params: Any) -> int:
 
 
 def key_for(theirs: Any, lookahead: int, last_match: object = None) -> Key:
-    """The whole sequence, whatever the limit of the match.
+    """The key of the whole sequence, whatever the limit of the match.
 
     A waiting request is matched on every step, so the key of its `last_match` is used again.
     """

@@ -39,7 +39,7 @@ def share_mode() -> bool:
 
 
 def _choice(variable: str, *choices: str) -> str:
-    """The first is the default."""
+    """The variable's value, which must be one of `choices` and is by default the first."""
     if (given := os.environ.get(variable) or choices[0]) not in choices:
         raise InvalidArgumentError(
             f"{variable} must be {', '.join(choices[:-1])} or {choices[-1]}, got {given!r}"

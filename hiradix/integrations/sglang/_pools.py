@@ -13,7 +13,7 @@ from hiradix._transfer.device.pools import Pools, as_bytes
 from hiradix.integrations._identical import best_run
 from hiradix.integrations.sglang._coverage import require_covered
 
-SWA = STATE = 1  # No model has both.
+SWA = STATE = 1  # No supported model has both SWA layers and recurrent state.
 
 # By exact class: a subclass may keep state that its parent has not.
 _BUFFERS = {
@@ -31,7 +31,7 @@ class _Found(NamedTuple):
     tensor: torch.Tensor
     rows_per_page: int
     latent: bool = False
-    """It has no heads to share out, so every tensor-parallel rank has all of it."""
+    """A latent buffer has no heads to share out, so every tensor-parallel rank has all of it."""
     replicas: int = 1
 
 
@@ -43,12 +43,12 @@ class Replicas(NamedTuple):
 
 
 def draft_pools(params: Any) -> tuple[Any, ...]:
-    """SGLang names them only if there is a host tier."""
+    """The drafts' pools, which SGLang names only if there is a host tier."""
     return (*params.mtp_draft_device_pools, *params.sidecar_draft_device_pools)
 
 
 def layer_count(pool: Any) -> int:
-    """Up to the last layer that has KV."""
+    """The number of layers up to the last one that has KV."""
     if type(pool).__name__ == _WITH_STATE:
         return int(max(pool.full_attention_layer_id_mapping) + 1 - pool.start_layer)
     return int(pool.layer_num)
@@ -105,7 +105,7 @@ def adopt(params: Any, pages: Sequence[int], replicas: Replicas) -> tuple[Pools,
 
 
 def _find(pool: Any, rows: int, pages: Sequence[int]) -> list[_Found]:
-    """`rows` of the pool's make a page."""
+    """All buffers of a pool, in which so many `rows` make a page."""
     kind = type(pool).__name__
     if kind == "DeepSeekV4TokenToKVPool":
         found = list(_deepseek_v4(pool))
@@ -175,7 +175,7 @@ def _plain(pool: Any, component: int, layers: Sequence[int], rows: int) -> Itera
 
 
 def _deepseek_v4(pool: Any) -> Iterator[_Found]:
-    """Its buffers are paged already. Compressor state lives and leaves with the SWA pages."""
+    """V4's buffers are paged already. Compressor state lives and leaves with the SWA pages."""
     if set(pool.sources_by_ratio) - {4, 128}:
         raise UnsupportedError("hiradix supports DeepSeek-V4's compression ratios 4 and 128 only")
     for region in pool.get_device_pool_infos():

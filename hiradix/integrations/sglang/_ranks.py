@@ -23,7 +23,7 @@ from hiradix.integrations.sglang._pools import Replicas
 
 
 def server_groups(context: Any) -> list[Any]:
-    """For `gather_over`, to reach all tensor-parallel ranks of all stages."""
+    """The groups through which `gather_over` reaches all tensor-parallel ranks of all stages."""
     params = context.params
     return [context.tp_group.cpu_group, *[params.pp_cache_group] * (params.pp_size > 1)]
 

@@ -13,14 +13,14 @@ from sglang.srt.mem_cache.unified_cache.component_type import ComponentType
 
 from hiradix._base.layout import FULL
 from hiradix._base.stats import Capacity, Stats
-from hiradix._planner.invariants import check_planner
+from hiradix._planner.frontends.engine.requests import EngineRequests
+from hiradix._planner.frontends.engine.view import EngineView
 from hiradix._planner.owners.engine import EngineOwner
-from hiradix._planner.planner import Planner
 from hiradix._planner.request import Request
 from hiradix._planner.tree.node import Node
 from hiradix._runtime.runtime import Runtime
 from hiradix._runtime.slots import EnginePages
-from hiradix.integrations.sglang._events import Events
+from hiradix.integrations.sglang._events import KVEvents
 from hiradix.integrations.sglang._pools import STATE, SWA
 
 if TYPE_CHECKING:
@@ -37,22 +37,28 @@ class _Top:
 
 
 class _HostPool:
-    """For SGLang's own gauges: the one host budget, as the FULL tokens that it could hold."""
+    """Gives SGLang's own gauges the host tier's size, as the FULL tokens that it could hold."""
 
-    def __init__(self, planner: Planner[EngineOwner]) -> None:
-        self._arena, self._size = planner.residency.arena, planner.layout.page_size
-        self._stride = next(filter(None, planner.packing.strides))
-        self.logical_size = self._arena.capacity // self._stride * self._size
+    def __init__(self, view: EngineView, page_size: int) -> None:
+        self._view, self._size = view, page_size
+        self.logical_size = view.host_pages()[0] * page_size
 
     def available_size(self) -> int:
-        return self._arena.free // self._stride * self._size
+        return self._view.host_pages()[1] * self._size
 
 
-class Reports(base.BasePrefixCache):  # type: ignore[misc]
+class ReadingCalls(base.BasePrefixCache):  # type: ignore[misc]
     request_mamba_only = False
 
-    def __init__(self, params: Any, runtime: Runtime[EngineOwner], pages: EnginePages) -> None:
-        self.runtime, self.planner, self.pages = runtime, runtime.planner, pages
+    def __init__(
+        self,
+        params: Any,
+        runtime: Runtime[EngineOwner],
+        pages: EnginePages,
+        requests: EngineRequests,
+    ) -> None:
+        self.runtime, self.pages, self.requests = runtime, pages, requests
+        self.view = EngineView(runtime.planner)
         self.req_to_token_pool = params.req_to_token_pool
         self.token_to_kv_pool_allocator = params.token_to_kv_pool_allocator
         self.page_size: int = params.page_size
@@ -61,14 +67,13 @@ class Reports(base.BasePrefixCache):  # type: ignore[misc]
         self.supports_media_prefix = params.enable_media_prefix
         self.window: str | None = self.token_to_kv_pool_allocator.target_window_pool()
         """SGLang's name for the SWA pool."""
-        self.root_node = _Top(self.planner.radix.roots)
-        self.full_kv_pool_host = _HostPool(self.planner)
-        self.events = Events(self.planner.radix, params) if params.enable_kv_cache_events else None
+        self.root_node = _Top(self.view.roots)
+        self.full_kv_pool_host = _HostPool(self.view, self.page_size)
+        self.events = KVEvents(self.view, params) if params.enable_kv_cache_events else None
         self._retained = params.swa_retain_window
         self._windows = ((self.window, self._retained),) if self.window else ()
-        self._evictable = self.planner.radix.order.device
+        self._evictable = self.view.evictable_pages
         self.publisher: Publisher | None = None
-        self._changed = False
 
     def supports_swa(self) -> bool:
         return self.window is not None
@@ -86,7 +91,7 @@ class Reports(base.BasePrefixCache):  # type: ignore[misc]
     window_lengths = window_sub_pools
 
     def full_evictable_size(self) -> int:
-        return self._evictable[FULL].weight * self.page_size
+        return self._evictable(FULL) * self.page_size
 
     def full_protected_size(self) -> int:
         return self.total_size() - self.full_evictable_size()
@@ -94,22 +99,22 @@ class Reports(base.BasePrefixCache):  # type: ignore[misc]
     evictable_size, protected_size = full_evictable_size, full_protected_size
 
     def window_evictable_size(self, sub_pool: str) -> int:
-        return self._evictable[SWA].weight * self.page_size
+        return self._evictable(SWA) * self.page_size
 
     def window_protected_size(self, sub_pool: str) -> int:
         return self.pages.owned(SWA) * self.page_size - self.window_evictable_size(sub_pool)
 
     def supports_mamba(self) -> bool:
-        return bool(self.planner.geometry.states)
+        return self.requests.states is not None
 
     def mamba_evictable_size(self, include_pinned: bool = True) -> int:
-        return self._evictable[STATE].weight
+        return self._evictable(STATE)
 
     def mamba_protected_size(self) -> int:
         return self.pages.owned(STATE) - self.mamba_evictable_size()
 
     def all_values_flatten(self) -> torch.Tensor:
-        """This and the next are for SGLang's report of a leak."""
+        """This method and the next serve only SGLang's report of a leak."""
         slots = torch.arange(self.page_size) + self._owned(FULL).cpu()[:, None] * self.page_size
         return slots.flatten()
 
@@ -136,18 +141,18 @@ class Reports(base.BasePrefixCache):  # type: ignore[misc]
         return [] if self.events is None else self.events.take()
 
     def stats(self) -> Stats:
-        return self.planner.stats
+        return self.view.stats
 
     def capacity(self) -> Capacity:
         return self.runtime.capacity()
 
     def publish_metrics(self) -> None:
-        self._changed = False
+        self.requests.changed = False
         if self.publisher is not None:
             self.publisher.update()
 
     def sanity_check(self) -> None:
-        check_planner(self.planner)
+        self.view.check()
 
     def pretty_print(self) -> None:
         logger.info("%s, %s", self.capacity(), self.stats())

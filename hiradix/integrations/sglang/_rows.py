@@ -1,67 +1,34 @@
-"""Moves pages between a request's row in SGLang's table and the tree, past the canary."""
+"""SGLang's table of requests, in pages. A request's row has a FULL slot for each token."""
 
 from __future__ import annotations
 
+from typing import Any
+
 import torch
 
-from hiradix._base.geometry import Geometry
-from hiradix._base.keys import Key
-from hiradix._base.layout import FULL
-from hiradix._base.plans.copies import Handles
-from hiradix._planner.owners.engine import EngineOwner
-from hiradix._planner.request import PageTables, Request
-from hiradix._runtime.canary import Span
-from hiradix._runtime.runtime import Runtime
-from hiradix._runtime.slots import EnginePages
 from hiradix.integrations.sglang._allocator import SglangAllocator
-from hiradix.integrations.sglang._streams import Streams
 
 
-class Rows:
-    """A row has a FULL slot for each token. Positions are in pages."""
+class SglangRows:
+    """The `RequestRows` of an `EngineDevice`."""
 
-    def __init__(
-        self,
-        runtime: Runtime[EngineOwner],
-        allocator: SglangAllocator,
-        pages: EnginePages,
-        streams: Streams,
-    ) -> None:
-        self._canary, self._size = runtime.canary, runtime.pools.layout.page_size
-        self._allocator, self._pages, self._streams = allocator, pages, streams
-        self._paged = Geometry(runtime.pools.layout).paged
+    def __init__(self, params: Any, allocator: SglangAllocator) -> None:
+        self._table, self._allocator = params.req_to_token_pool, allocator
+        self._size: int = params.page_size
 
-    def slots(self, full: Handles) -> torch.Tensor:
-        return self._allocator.slots(self._pages.resolve(FULL, full))
+    def pages(self, req: Any, component: int, start: int, end: int) -> torch.Tensor:
+        return self._allocator.pages(component, self._slots(req, start, end))
 
-    def take(self, row: torch.Tensor, key: Key, starts: list[int], end: int) -> PageTables:
-        """Handles for each component's pages from `starts[component]` to `end`."""
-        if self._canary is not None:
-            self._streams.after_forward()  # With overlap, these pages may still be being written.
-        handles = []
-        for c, start in enumerate(starts):
-            pages = self._allocator.pages(c, row[start * self._size : end * self._size])
-            if self._canary is not None:
-                self._canary.seal(c, key, start, pages)
-            handles.append(self._pages.adopt(c, pages))
-        return PageTables(starts[FULL], end, handles)
+    def pages_as_read(self, req: Any, component: int, start: int, end: int) -> torch.Tensor:
+        return self._allocator.pages_as_read(component, self._slots(req, start, end))
 
-    def check(self, row: torch.Tensor, request: Request, restore: int) -> None:
-        """Check the held pages where attention will find them: all tags, and unread bytes."""
-        key, hold = request.key, request.hold
-        if self._canary is None or hold.tip.error is not None:
-            return
-        self._streams.after_restore(restore)
-        end = hold.tip.end
-        for c in self._paged:
-            middle = max(first := hold.starts[c], request.checked)
-            for read_bytes, start, stop in ((False, first, middle), (True, middle, end)):
-                if start < stop:
-                    slots = row[start * self._size : stop * self._size]
-                    self._canary.check(
-                        c,
-                        [Span(key, hold.tip, start, stop)],
-                        self._allocator.pages_as_read(c, slots),
-                        read_bytes=read_bytes,
-                    )
-        request.checked = end
+    def replace(self, req: Any, start: int, end: int, full: torch.Tensor) -> None:
+        self._slots(req, start, end).copy_(self._allocator.slots(full))
+
+    def protect(self, req: Any, end: int) -> None:
+        req.kv.protect_prefix(end * self._size)
+        req.kv.record_insert(end * self._size)
+
+    def _slots(self, req: Any, start: int, end: int) -> torch.Tensor:
+        table: torch.Tensor = self._table.req_to_token
+        return table[req.kv.req_pool_idx, start * self._size : end * self._size]

@@ -13,6 +13,7 @@ from hiradix._base.errors import InvalidArgumentError
 from hiradix._base.geometry import Geometry
 from hiradix._base.layout import Layout
 from hiradix._base.plans.host_pages import shared
+from hiradix._planner.frontends.engine.view import EngineView
 from hiradix._planner.owners.engine import EngineOwner
 from hiradix._planner.recording.file import for_replica
 from hiradix._planner.recording.setting import USUAL_CHUNK
@@ -37,7 +38,7 @@ from hiradix.integrations.sglang._support import require_supported
 logger = logging.getLogger("hiradix")
 
 _POLLS_OF_A_STEP = 2
-_LAPS = 2  # Of a pipeline, for a copy to end in: one for the forwards ahead of it, and one more.
+_LAPS = 2  # A copy gets one lap of a pipeline for the forwards ahead of it, and one to end in.
 
 
 def create(context: Any) -> HiradixCache:
@@ -79,7 +80,7 @@ def create(context: Any) -> HiradixCache:
         "hiradix: ready in %.2f s, with the %s copy engine, packing %s and the canary set to %r",
         time.perf_counter() - started,
         runtime.executor.engine.name,
-        "on" if runtime.planner.packing.enabled else "off",
+        "on" if EngineView(runtime.planner).packs else "off",
         verify,
     )
     if host_bytes:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import logging
-import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -11,8 +10,9 @@ from sglang.srt import runtime_context as config
 from sglang.srt.distributed.communication_op import control_request_all_gather_object
 from sglang.srt.managers.mm_schedule import clear_mm_embedding_cache
 
-from hiradix._base.errors import HiradixError, StorageError
-from hiradix._planner.frontends.waiting import Patience, WaitingFetches
+from hiradix._base.errors import HiradixError
+from hiradix._planner.frontends.engine.requests import EngineRequests
+from hiradix._planner.frontends.engine.storage import PREFETCH_POLICIES
 from hiradix._planner.owners.engine import EngineOwner
 from hiradix._planner.request import Request
 from hiradix._runtime.runtime import Runtime
@@ -21,42 +21,34 @@ from hiradix.integrations._identical import gather_over
 from hiradix.integrations._identity import announce
 from hiradix.integrations.sglang._identity import Weights
 from hiradix.integrations.sglang._ranks import server_groups
-from hiradix.integrations.sglang._reports import Reports
+from hiradix.integrations.sglang._reports import ReadingCalls
 from hiradix.integrations.sglang._storage_options import read_options
 
 logger = logging.getLogger("hiradix")
 
-_POLICIES = ("best_effort", "wait_complete", "timeout")
 
-
-class StorageCalls(Reports):
-    """Each run of `identical` ranks has the same KV."""
+class StorageCalls(ReadingCalls):
+    """`identical` is the length of each run of ranks that have the same KV."""
 
     hicache_storage_pass_prefix_keys = False
 
     def __init__(
-        self, context: Any, runtime: Runtime[EngineOwner], pages: EnginePages, identical: int
+        self,
+        context: Any,
+        runtime: Runtime[EngineOwner],
+        pages: EnginePages,
+        requests: EngineRequests,
+        identical: int,
     ) -> None:
-        super().__init__(context.params, runtime, pages)
-        self._context, self._identical = context, identical
-        self._queue, self._backend, self._policy = (
-            WaitingFetches(self.planner, Patience()),
-            "",
-            "timeout",
-        )
+        super().__init__(context.params, runtime, pages, requests)
+        self._context, self._identical, self._backend = context, identical, ""
+        self._storage = requests.storage
         self._weights: Weights | None = None
-        self._trusted_at: int | None = 0
-        """The canary's findings when the store was last attached or cleared, or None after a clear
-        that failed. With any more of them, it may have wrong KV."""
-
-    @property
-    def weights_are_changing(self) -> bool:
-        return self._weights is not None and self._weights.are_changing
 
     def start_storage(self, runners: Callable[[], Sequence[Any]]) -> None:
         """A collective call of all the server's ranks, as it starts."""
         memory, self._weights = config.get_memory(), Weights(self._context.server_args, runners)
-        self._policy = memory.hicache_storage_prefetch_policy
+        self._storage.policy = memory.hicache_storage_prefetch_policy
         if memory.hicache_storage_backend is not None:
             self._attach(
                 memory.hicache_storage_backend, memory.hicache_storage_backend_extra_config
@@ -65,14 +57,8 @@ class StorageCalls(Reports):
             self.turn_storage_on()
 
     def turn_storage_on(self) -> None:
-        """Turn this rank's storage on once all ranks have posted digests of their weights. A plan
-        fails while storage is off on any of its ranks."""
-        storage, weights = self.runtime.storage, self._weights
-        if storage is None or storage.is_on or self._trusted_at != self.planner.stats.violations:
-            return
-        if identity := weights and weights.identity(storage.storage.model):
-            storage.rename(identity.name)
-            announce(identity, storage, logger)
+        """Each rank does so by itself, and a plan fails while storage is off on any of them."""
+        if self._storage.turn_on(self._identify_weights):
             self.publish_metrics()
 
     def is_backuped(self, node: Any) -> bool:
@@ -95,45 +81,35 @@ class StorageCalls(Reports):
         **__: Any,
     ) -> None:
         self.turn_storage_on()
-        tokens = len(matched_prefix_tokens) + len(new_tokens) - request.key.lookahead
-        self._queue.arrive(
-            handle, request.key, max(0, tokens) // self.page_size, self.runtime.seconds
-        )
+        self._storage.arrive(handle, request.key, len(matched_prefix_tokens) + len(new_tokens))
 
     def check_prefetch_progress(self, handle: Any) -> bool:
-        """Ranks may ask about different requests, so this only reads what they have agreed on."""
-        now = {"best_effort": math.inf, "wait_complete": -math.inf}.get(self._policy)
-        return not self._queue.must_wait(handle, now or self.runtime.seconds)
+        return not self._storage.must_wait(handle)
 
     def pop_prefetch_loaded_span(self, handle: Any) -> tuple[int, int]:
-        tokens = self._queue.fetched(handle)
+        tokens = self._storage.fetched(handle)
         return len(tokens), tokens.start
 
     def _abandon_attempt(self, handle: Any) -> None:
-        self._queue.leave(handle)
-        self.planner.forget(handle.rid)  # It may have been waiting since a retraction.
+        self.requests.abort(handle.rid, handle)
 
     def transfers_in_flight(self) -> bool:
-        """SGLang does not sleep meanwhile. Nor does it flush, which a weight update must."""
-        return self.runtime.storage_busy and not self.weights_are_changing
+        """While this is true SGLang neither sleeps nor flushes, and a weight update must flush."""
+        return self.runtime.storage_busy and not self._storage.weights_are_changing
 
     def storage_kv_hint_sources(self) -> list[Any]:
         return []
 
     def begin_weight_update(self) -> None:
-        """Before each call that may write weights. Even one that fails may have written some."""
         assert self._weights is not None
         self._weights.begin_update()
-        if self.runtime.storage is not None:
-            self.runtime.storage.turn_off(None)
-        self.planner.flush()
+        self._storage.begin_weight_update()
         clear_mm_embedding_cache()  # Or new KV would rest on the former encoder's outputs.
         self.publish_metrics()
 
     def end_weight_update(self) -> None:
-        """After the last such call, when the weights are whole again."""
         assert self._weights is not None
-        self._weights.are_changing = False
+        self._storage.end_weight_update()
         if self.runtime.storage is not None:
             self._weights.post()
 
@@ -144,14 +120,14 @@ class StorageCalls(Reports):
         hicache_storage_prefetch_policy: str | None = None,
         **_: Any,
     ) -> tuple[bool, str]:
-        """The server is idle."""
-        policy = hicache_storage_prefetch_policy or self._policy
-        if policy not in _POLICIES:
-            return False, f"The prefetch policy must be one of {_POLICIES}, got {policy!r}."
+        """SGLang calls it only while the server is idle."""
+        policy = hicache_storage_prefetch_policy or self._storage.policy
+        if policy not in (known := tuple(PREFETCH_POLICIES)):
+            return False, f"The prefetch policy must be one of {known}, got {policy!r}."
         if self.runtime.storage is not None:
             if storage_backend != self._backend:
                 return False, f"The backend {self._backend!r} is attached: detach it first."
-            self._policy = policy
+            self._storage.policy = policy
             return True, "The backend is attached already, and now has this prefetch policy."
         # The stages do not get the call at the same time, so they cannot open a store together.
         if self._context.params.pp_size > 1:
@@ -160,7 +136,7 @@ class StorageCalls(Reports):
             self._attach(storage_backend, storage_backend_extra_config_json)
         except HiradixError as error:
             return False, str(error)
-        self._policy = policy
+        self._storage.policy = policy
         self.turn_storage_on()
         return True, "The backend is attached."
 
@@ -174,19 +150,10 @@ class StorageCalls(Reports):
 
     def clear_store(self) -> bool:
         """A collective call of the ranks that take a control request in the same step."""
-        executor, tier, cause = self.runtime.storage, self.planner.storage, None
-        try:
-            if executor is None or tier is None:
-                raise StorageError("no backend is attached")
-            executor.delete("", tier.flush)
-        except StorageError as error:
-            cause = str(error)
-        if cause := next(filter(None, control_request_all_gather_object(cause)), None):
+        if cause := self._storage.clear(_first_failure):
             logger.error("hiradix: storage was not cleared, as %s", cause)
-            if executor is not None:
-                executor.turn_off(None)
+            if self.runtime.storage is not None:
                 logger.warning("hiradix: storage is off until a clear succeeds")
-        self._trusted_at = None if cause else self.planner.stats.violations
         self.turn_storage_on()
         self.publish_metrics()
         return cause is None
@@ -198,11 +165,23 @@ class StorageCalls(Reports):
         folder = context.server_args.file_storage_path
         ranks = context.params.pp_size * context.tp_size
         storage, patience = read_options(backend, extra_config, folder, context.tp_rank, ranks)
-        weights.post()
+        if not self._storage.weights_are_changing:
+            weights.post()
         executor = self.runtime.attach_storage(
             storage, self._identical, patience.prefetch_threshold
         )
-        executor.turn_off(None)  # Until all ranks' weights are known.
-        self._trusted_at = self.planner.stats.violations
-        self._queue, self._backend = WaitingFetches(self.planner, patience), backend
+        self._storage.attached(patience)
+        self._backend = backend
         self.cache_controller.storage_backend = executor.store  # SGLang reports its class's name.
+
+    def _identify_weights(self) -> str | None:
+        executor = self.runtime.storage
+        assert executor is not None and self._weights is not None
+        if (identity := self._weights.identity(executor.storage.model)) is None:
+            return None
+        announce(identity, executor, logger)
+        return identity.name
+
+
+def _first_failure(cause: str | None) -> str | None:
+    return next(filter(None, control_request_all_gather_object(cause)), None)

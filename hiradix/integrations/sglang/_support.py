@@ -42,7 +42,7 @@ _BY_SLOT = ("enable_return_routed_experts", "enable_return_indexer_topk")
 
 
 def check_arguments(arguments: Any) -> None:
-    """All that the options and the model's configuration settle, before the weights load."""
+    """Refuse what the options and the model's configuration rule out, before weights load."""
     verify_mode(arguments.kv_canary)
     share_mode()
     options, model = resolving_view(arguments), model_config_of(arguments)
@@ -65,7 +65,7 @@ def check_arguments(arguments: Any) -> None:
 
 
 def require_supported(context: Any) -> None:
-    """With the pools made. A program may have resolved its options before the plug-ins loaded."""
+    """Check the pools, and the options again: they may have been resolved without plug-ins."""
     _refuse([*_options(resolving_view(context.server_args)), *_model(context)])
 
 

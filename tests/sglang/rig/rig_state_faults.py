@@ -10,19 +10,16 @@ trusting    a snapshot is published although a forward in flight may have overwr
 too_far     a snapshot beyond the answer's end is published as that of the last whole page
 """
 
-from unittest import mock
-
 from rig_switches import is_on
 
-_INTEGRATION = "hiradix.integrations.sglang"
+_STATES = "hiradix._planner.frontends.engine.states.EngineStates"
 
 
 def install(hook):
-    hook(f"{_INTEGRATION}._cache.HiradixCache.maybe_hand_to_session", _admit)
-    hook(f"{_INTEGRATION}._streams.Streams.before_next_forward", _unless("no_wait"))
-    hook(f"{_INTEGRATION}._states.States._may_be_overwritten", _unless("trusting"))
-    hook(f"{_INTEGRATION}._states.States.last_snapshot", _last_snapshot)
-    hook(f"{_INTEGRATION}._states.States.resume", _resume)
+    hook("hiradix.integrations.sglang._cache.HiradixCache.maybe_hand_to_session", _admit)
+    hook("hiradix._runtime.streams.Streams.before_next_forward", _unless("no_wait"))
+    hook(f"{_STATES}._may_be_overwritten", _unless("trusting"))
+    hook(f"{_STATES}.last_snapshot", _last_snapshot)
 
 
 def _unless(name):
@@ -32,20 +29,15 @@ def _unless(name):
 def _admit(admit, cache, req):
     admit(cache, req)
     if is_on("unlocked"):
-        cache.planner.slide(req.last_node, req.extend_end)
+        cache.requests.slide(req.last_node, req.extend_end)
     if is_on("evict"):
         state = cache.token_to_kv_pool_allocator.state
-        cache.owner.evict_tokens([0, state.slots.size])
+        cache.requests.evict([0, state.slots.size])
         for slot in state.slots.free_slots:
             state.pool.mamba_cache.temporal[:, slot].normal_()
 
 
-def _last_snapshot(find, states, req, request, limit):
+def _last_snapshot(find, states, request, req, limit, finished):
     if is_on("too_far"):
         return min(req.kv.mamba_last_track_seqlen or 0, limit) // states._size
-    return find(states, req, request, limit)
-
-
-def _resume(resume, states, *arguments):
-    with mock.patch.object(states, "_canary", None if is_on("race") else states._canary):
-        resume(states, *arguments)
+    return find(states, request, req, limit, finished)

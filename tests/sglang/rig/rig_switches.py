@@ -21,8 +21,7 @@ _DELAY_CYCLES = 400_000_000
 def install(hook):
     hook("sglang.srt.model_executor.model_runner.ModelRunner.forward", _record)
     hook(f"{_INTEGRATION}._cache.HiradixCache.init_load_back", _restore)
-    hook(f"{_INTEGRATION}._rows.Rows.check", _check)
-    hook(f"{_INTEGRATION}._states.States.resume", _resume)
+    hook("hiradix._runtime.engine_device.EngineDevice.check", _check)
     hook("hiradix._transfer.torch_engine.CpuEngine.submit", _submit)
 
 
@@ -68,12 +67,6 @@ def _restore(restore, cache, params):
 def _check(check, *arguments):
     if not is_on("race"):
         check(*arguments)
-
-
-def _resume(resume, states, *arguments):
-    canary, states._canary = states._canary, None if is_on("race") else states._canary
-    resume(states, *arguments)
-    states._canary = canary
 
 
 def _submit(submit, engine, plan, *arguments):

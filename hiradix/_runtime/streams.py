@@ -1,4 +1,4 @@
-"""Orders SGLang's streams against hiradix's copies.
+"""Orders the streams of a server like SGLang against the copies.
 
 The scheduler's stream writes the tables. Each forward waits for that stream, and with overlap
 scheduling runs on a stream of its own.
@@ -10,41 +10,25 @@ from typing import Any
 
 import torch
 
-from hiradix._planner.owners.engine import EngineOwner
 from hiradix._runtime.runtime import Runtime
 
 
-class Controller:
-    """What SGLang reads from a `cache_controller`.
-
-    Having one tells it that copies wait for the forward stream themselves, which lets the
-    scheduler's stream run ahead of a prefill.
-    """
-
-    storage_backend: object = None
-    storage_backend_type = pp_prefetch_command_group = None
-
-
 class Streams:
-    """Also the layer counter, which SGLang calls on the forward's stream."""
+    """It is also SGLang's layer counter, whose last two methods run on the forward's stream."""
 
-    def __init__(self, runtime: Runtime[EngineOwner], forward_stream: Any, num_layers: int) -> None:
+    def __init__(self, runtime: Runtime[Any], forward_stream: Any, num_layers: int) -> None:
         self.num_layers = num_layers
         self.consumer_index = -1
         """The restore that the current forward waits for, layer by layer."""
-        self._executor, self._ledger = runtime.executor, runtime.planner.ledger
+        self._executor = runtime.executor
         self._layers = frozenset(runtime.pools.layout.layers) - {num_layers - 1}
         self._forward = forward_stream if runtime.pools.device.type == "cuda" else None
-        self._fence = self._waited = self._announced = self._needed_whole = 0
+        self._waited = self._announced = self._needed_whole = 0
         self._last_layer = -1
         self._executor.follow(self._forward)
-        runtime.planner.scope.on_exit.append(self._follow_fence)
 
-    def _follow_fence(self) -> None:
-        """Pages may have been freed. Whatever writes them next follows their backup."""
-        if self._ledger.fence > self._fence:
-            self._fence = self._ledger.fence
-            self._executor.wait(0, self._fence)
+    def after_backup(self, backup: int) -> None:
+        self._executor.wait(0, backup)
 
     def after_forward(self) -> None:
         """Order the scheduler's stream after the forwards launched so far."""
@@ -55,16 +39,18 @@ class Streams:
         self._executor.wait(restore, 0)
 
     def before_next_forward(self, restore: int) -> None:
-        """It starts by copying a state, all layers at once, so it must follow all of `restore`."""
+        """The next forward first copies all layers of a state, so it follows all of `restore`."""
         self._needed_whole = max(self._needed_whole, restore)
 
-    def announce(self, restore: int) -> int:
-        """The next forward reads up to `restore`. Restores run in order, so that covers all."""
+    def announce(self, restore: int, calls_counter: bool = True) -> int:
+        """The next forward reads up to `restore`. Returns the index for its `set_consumer`."""
+        if not calls_counter:
+            self.after_restore(restore)
         self._announced = restore
         return restore if restore > self._waited else -1
 
     def set_consumer(self, index: int) -> None:
-        """Before each forward. A batch that goes on to decode repeats its index."""
+        """Call it before each forward. A batch that goes on to decode repeats its index."""
         layerwise = index > self._waited
         if self._needed_whole:
             self.after_restore(self._needed_whole)
@@ -78,17 +64,7 @@ class Streams:
         self.consumer_index, self._last_layer = self._announced if layerwise else -1, -1
 
     def wait_until(self, layer: int) -> None:
-        """Before a layer's KV is read. The last layer stands for all of them."""
+        """Call it before a layer's KV is read. The last layer stands for all of them."""
         if self.consumer_index >= 0 and layer != self._last_layer:
             self._last_layer = layer
             self._executor.wait(self.consumer_index, 0, layer if layer in self._layers else None)
-
-
-class DraftCounter:
-    """A draft's buffers come with the model's last layer, which need not read KV itself."""
-
-    def __init__(self, streams: Streams) -> None:
-        self._streams = streams
-
-    def wait_until(self, layer: int) -> None:
-        self._streams.wait_until(self._streams.num_layers - 1)

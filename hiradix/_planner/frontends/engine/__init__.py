@@ -1,0 +1,1 @@
+"""The planner's calls for a server that allocates its own device pages, as SGLang does."""
