@@ -37,6 +37,7 @@ class EngineDriver(Driver[RowClient, TableForward[RowClient]]):
         self._requests, self._grid = self.cache.requests, self.cache.tables.answer_grid
         self._retracted: list[object] = []
         """The names of the requests that have run, and are back in the queue."""
+        self._last_finished: tuple[list[int], Namespace] | None = None
 
     def match(self, prompt: list[int], namespace: Namespace) -> None:
         found = self.cache.match(prompt, namespace)
@@ -131,9 +132,9 @@ class EngineDriver(Driver[RowClient, TableForward[RowClient]]):
         client.cut_short, name = preempted, client.arrival.name
         client.finished = client.request.admitted and not preempted
         if client.finished:
-            for forward in self.open:
-                if self._states and client in forward.clients:
-                    self._track_answer(forward, client)  # The server will never hear of it.
+            self._last_finished = client.prompt, client.namespace
+            if self._states and not client.prefilling:
+                self._overrun(client)
             self._checkpoint(client)
         self._free_from(client, client.protected)
         if client.locked:
@@ -144,6 +145,8 @@ class EngineDriver(Driver[RowClient, TableForward[RowClient]]):
             self._retracted.append(name)
         elif not client.finished:
             self._requests.abort(name, None)
+        if name not in self._retracted:
+            require_equal(self.cache.order_of(name), None, "record", "an ended request's order")
         self._leave(client)
 
     def flush(self) -> None:
@@ -154,6 +157,8 @@ class EngineDriver(Driver[RowClient, TableForward[RowClient]]):
             self._leave(client)
         super().flush()
         require_equal(self.cache.capacity().copies_in_flight, 0, "leak", "copies after a reset")
+        if self._arrivals % 5 == 0:
+            self._clear_store()
 
     def update_weights(self, changed: bool, polls: int) -> None:
         """An update of several calls empties both tiers at each, and requests may run between."""
@@ -171,7 +176,12 @@ class EngineDriver(Driver[RowClient, TableForward[RowClient]]):
             for bed in self.beds:
                 bed.shelf.weights += 1
         storage.end_weight_update()
+        require(not storage.turn_on(lambda: None), "hit", "storage is on for unknown weights")
         self.cache.turn_storage_on()
+        if changed and self.setup.span and self._last_finished:
+            self.prefetch(*self._last_finished)  # Storage has it under the former weights' name.
+            self.poll(2)
+            self.match(*self._last_finished)
 
     def drain(self) -> None:
         self.calm_storage()
@@ -206,7 +216,8 @@ class EngineDriver(Driver[RowClient, TableForward[RowClient]]):
         locked = self._requests.lock(request)
         row = self.cache.row_of(request) if locked else []
         client = RowClient(arrival, request, row, locked, len(row), [0] * len(self._swa))
-        if self._states:
+        if states := self._requests.states:
+            client.wanted = states.next_wanted(request, len(row) * self.size) or 0
             missing = [self._requests.missing_slots(c, 2) for c in self._states]
             needed = [0] * len(self.geometry.paged) + [2] * len(missing)
             if not self._evict(needed, [0] * len(self.geometry.paged) + missing):
@@ -225,7 +236,8 @@ class EngineDriver(Driver[RowClient, TableForward[RowClient]]):
         if first:
             if not arrival.again:
                 self._count_request(client.prompt, self.cache.hit_of(request))
-            self.tape.note(self.cache.order_of(arrival.name), client)
+            self.tape.note(order := self.cache.order_of(arrival.name), client)
+            require(order is not None or self.cache.next_order is None, "record", "a life is lost")
 
     def _order_after_restores(self, forward: TableForward[RowClient]) -> None:
         """An unpadded forward stands for an embedding model's, which calls no layer counter."""
@@ -250,26 +262,24 @@ class EngineDriver(Driver[RowClient, TableForward[RowClient]]):
         self, forward: TableForward[RowClient], client: RowClient, start: int
     ) -> None:
         """A forward takes one snapshot: a wanted one, or else the last on the grid."""
-        end, states = len(client.tokens), self._requests.states
-        assert states is not None
+        end, grid = len(client.tokens), self._grid
         forward.leave_state(client, end, client.working)
-        wanted = [snapshot.page * self.size for snapshot in client.request.snapshots]
-        require(not any(t % self._grid for t in wanted), "step", "a snapshot is off the grid")
-        choices = [end // self._grid * self._grid]
-        if client.leaves_snapshots:
-            choices.append(states.next_wanted(client.request, start) or 0)
+        planned = {snapshot.page * self.size for snapshot in client.request.snapshots}
+        require(not any(t % grid for t in planned - {client.hit}), "step", "a snapshot is off grid")
+        choices = [end // grid * grid, client.wanted * client.leaves_snapshots]
         if passed := [tokens for tokens in choices if start < tokens <= end]:
             client.tracked = passed[-1]
             forward.leave_state(client, client.tracked, client.tracking)
-        if not client.prefilling and client.reached // self._grid > end // self._grid:
-            client.tracked = self._track_answer(forward, client)  # It is of rejected drafts.
+        if not client.prefilling and client.reached // grid > end // grid:
+            client.tracked = client.reached // grid * grid  # This snapshot is of rejected drafts.
+            forward.leave_state(client, client.tracked, client.tracking)
 
-    def _track_answer(self, forward: TableForward[RowClient], client: RowClient) -> int:
-        """Write the forward's last snapshot of an answer, if any, and return its tokens."""
-        tokens = client.reached // self._grid * self._grid
-        if tokens > max(len(client.tokens), len(client.prompt)):
-            forward.leave_state(client, tokens, client.tracking)
-        return tokens
+    def _overrun(self, client: RowClient) -> None:
+        """With overlap, one more forward is launched before the scheduler sees an answer end. If
+        it reaches the grid, it overwrites the last snapshot, and the scheduler never hears."""
+        client.reached = max(client.reached, len(client.tokens) + client.leaves_snapshots)
+        if client.reached // self._grid > len(client.tokens) // self._grid:
+            self.cache.tables.spoil(client.tracking)
 
     def _checkpoint(self, client: RowClient) -> None:
         """A sound snapshot must be hit afterwards, unless it had to make room for the next."""
@@ -280,8 +290,30 @@ class EngineDriver(Driver[RowClient, TableForward[RowClient]]):
         else:
             kept = all(unused[c] for c in self._states)
         self.cache.checkpoint(client)
+        if states := self._requests.states:
+            client.wanted = states.next_wanted(client.request, len(client.tokens)) or 0
         if sound and kept and not self._swa:  # Or the request may have let go of the window there.
             self._require_hit(client, tracked, self.cache.match)
+
+    def _clear_store(self) -> None:
+        """A clear may fail only while the store hangs, and storage is then off until the next."""
+
+        def clear() -> str | None:
+            cause = self._requests.storage.clear(first_failure)
+            self.cache.turn_storage_on()
+            is_on = self.cache.runtime.capacity().storage_on
+            require_equal(is_on, cause is None, "hit", "whether storage is on after a clear")
+            return cause
+
+        def first_failure(cause: str | None) -> str | None:
+            return "a rank has failed" if self.on_any_rank(cause is not None) else None
+
+        if not self.setup.span:
+            require(clear(), "failure", "a clear without a store succeeded")
+        elif clear():
+            self.calm_storage()
+            require_equal(clear(), None, "failure", "the failure of a sound store's clear")
+        self._committed.clear()
 
     def _serve_during_update(self) -> None:
         """What a request computes from weights that are half written must never be hit."""

@@ -266,14 +266,23 @@ def test_what_a_paused_request_computes_after_an_update_is_never_hit(server, mod
     assert later.cached == 0 and other.error(later) < TOLERANCE
 
 
+def require_conversations_come_from_storage(first, second, model, count):
+    """Under concurrent traffic an aborted request may take a conversation's storage hit, and its
+    reply reports none. So hits are counted in full while the turns are asked one at a time."""
+    replies = cpu_server.CHAT.run(first, count, count)
+    first.flush()
+    alone = [second.generate(reply.prompt, 1) for reply in replies if not reply.aborted]
+    second.flush()
+    together = cpu_server.CHAT.run(second, count, count)
+    second.flush()
+    assert model.worst(replies + alone + together) < TOLERANCE
+    assert sum(reply.storage > 0 for reply in alone) >= count
+    assert sum(reply.storage > 0 for reply in together) >= count / 2
+
+
 def test_conversations_that_another_server_has_had(pair, model):
     """Last, because the servers then store their windows a little before a prompt's end."""
-    replies = cpu_server.CHAT.run(pair[0], 6, 6)
-    pair[0].flush()
-    replies += cpu_server.CHAT.run(pair[1], 6, 6)
-    assert model.worst(replies) < TOLERANCE
-    assert sum(reply.storage > 0 for reply in replies) >= 3
-    pair[1].flush()
+    require_conversations_come_from_storage(*pair, model, 6)
     assert pair[1].metrics()("hiradix_host_bytes", state="held") == 0
 
 
@@ -291,18 +300,13 @@ def test_ranks_agree_on_storage_and_finish_their_writes_at_shutdown(flags, shape
     flags += f" --page-size 4 --hicache-size 0 --hicache-ratio 2 {file_flags(tmp_path)}"
     env = {"RIG_LATE_RANK": "1", **cpu_server.one_core_each(2)}
     with cpu_server.start_with("ranks", model, tmp_path / "log", flags, **env) as server:
-        replies = cpu_server.CHAT.run(server.wait_until_ready(), 4, 4)
-        server.flush()
-        replies += cpu_server.CHAT.run(server, 4, 4)
-        server.flush()
+        require_conversations_come_from_storage(server.wait_until_ready(), server, model, 4)
         other = Model(tmp_path / "other", "llama", seed=1, **shape)
         require_each_weights_get_their_own_kv(server, model, other, prompt(2))
         assert server.metrics()("hiradix_storage_errors_total") == 0
         before = set((tmp_path / "hiradix" / "objects").iterdir())
         server.generate(prompt(1))
         server.shut_down()
-    assert model.worst(replies) < TOLERANCE
-    assert sum(reply.storage > 0 for reply in replies) >= 2
     # One copy of its only object, or one for each stage.
     added = set((tmp_path / "hiradix" / "objects").iterdir()) - before
     assert len(added) == 1 + flags.startswith("--pp-size")

@@ -38,7 +38,7 @@ class EngineRequests:
         self._runtime, self._device, self._stop = runtime, device, stop
         self._planner = planner = runtime.planner
         self._owner, self._size = planner.owner, planner.geometry.page_size
-        self.states = slots and EngineStates(planner, device, slots)
+        self.states = EngineStates(planner, device, slots) if slots else None
         self.storage = EngineStorage(runtime)
         self.last_restore = 0
         """The next forward must follow this restore, and so all earlier ones."""
@@ -102,6 +102,9 @@ class EngineRequests:
         resumes = request.end and not request.admitted
         sources = self.states.sources(request) if self.states and resumes else []
         self.storage.leave(attempt)
+        if self.states and self._planner.geometry.windows:
+            # Counting the misses reads windows beyond the hit, whose nodes may have left since.
+            request.found.path[:] = [node for node in request.found.path if node.parts]
         self._planner.admit(request, again, None, name)
         self.changed = True
         return sources
