@@ -122,6 +122,7 @@ class EngineCache(Internals):
         poll = self.requests.poll
 
         def watched(wait: bool) -> None:
+            self.runtime.finish_storage()  # A real store goes on working during the wait.
             poll(wait=wait)
             after_wait()
 

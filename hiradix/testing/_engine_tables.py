@@ -30,7 +30,7 @@ class RowClient(Client):
     """The pages that are the tree's. Those after them are the request's own."""
     freed: list[int]
     """For each window, the tokens whose own pages it has freed."""
-    as_read: Array = field(init=False)
+    as_read: Array = field(init=False, repr=False)
     """By component, the pages that its running forward reads."""
     finished: bool = False
     sources: list[int] = field(default_factory=list)

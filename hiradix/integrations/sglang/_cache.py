@@ -97,7 +97,8 @@ class HiradixCache(StorageCalls):
     def check_hicache_events(self) -> None:
         """Runs before each batch. In a burst, only the first gets `flush_pending_backups`."""
         self.requests.back_up()
-        self.turn_storage_on()
+        if self.runtime.storage is not None:
+            self.turn_storage_on()
         # Every rank has the same work in flight, so all of them skip the collective or none.
         if self.runtime.busy:
             self.requests.poll()

@@ -72,7 +72,7 @@ class ReadingCalls(base.BasePrefixCache):  # type: ignore[misc]
         self.events = KVEvents(self.view, params) if params.enable_kv_cache_events else None
         self._retained = params.swa_retain_window
         self._windows = ((self.window, self._retained),) if self.window else ()
-        self._evictable = self.view.evictable_pages
+        self._evictable = self.view.evictable
         self.publisher: Publisher | None = None
 
     def supports_swa(self) -> bool:
@@ -91,7 +91,7 @@ class ReadingCalls(base.BasePrefixCache):  # type: ignore[misc]
     window_lengths = window_sub_pools
 
     def full_evictable_size(self) -> int:
-        return self._evictable(FULL) * self.page_size
+        return self._evictable[FULL].weight * self.page_size
 
     def full_protected_size(self) -> int:
         return self.total_size() - self.full_evictable_size()
@@ -99,7 +99,7 @@ class ReadingCalls(base.BasePrefixCache):  # type: ignore[misc]
     evictable_size, protected_size = full_evictable_size, full_protected_size
 
     def window_evictable_size(self, sub_pool: str) -> int:
-        return self._evictable(SWA) * self.page_size
+        return self._evictable[SWA].weight * self.page_size
 
     def window_protected_size(self, sub_pool: str) -> int:
         return self.pages.owned(SWA) * self.page_size - self.window_evictable_size(sub_pool)
@@ -108,7 +108,7 @@ class ReadingCalls(base.BasePrefixCache):  # type: ignore[misc]
         return self.requests.states is not None
 
     def mamba_evictable_size(self, include_pinned: bool = True) -> int:
-        return self._evictable(STATE)
+        return self._evictable[STATE].weight
 
     def mamba_protected_size(self) -> int:
         return self.pages.owned(STATE) - self.mamba_evictable_size()

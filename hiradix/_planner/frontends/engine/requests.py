@@ -40,6 +40,8 @@ class EngineRequests:
         self._owner, self._size = planner.owner, planner.geometry.page_size
         self.states = EngineStates(planner, device, slots) if slots else None
         self.storage = EngineStorage(runtime)
+        self.back_up = self._owner.back_up
+        """Starts the backups that are due. The scheduler calls it twice on every step."""
         self.last_restore = 0
         """The next forward must follow this restore, and so all earlier ones."""
         self.changed = False
@@ -168,10 +170,6 @@ class EngineRequests:
         """A request has left the queue, in which it may have been since a retraction."""
         self.storage.leave(attempt)
         self._planner.forget(name)
-
-    def back_up(self) -> None:
-        """Start the backups that are due. Call it after a forward was launched."""
-        self._owner.back_up()
 
     def poll(self, *, wait: bool = False, checks: bool = False) -> list[Violation]:
         """Take in what has ended on all ranks, after a `wait` for all of it or for the `checks`."""

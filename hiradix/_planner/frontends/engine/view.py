@@ -13,13 +13,13 @@ from hiradix._planner.tree.placement import HashPages, Placement
 
 
 class EngineView:
+    """Nothing that it gives out may be changed."""
+
     def __init__(self, planner: Planner[EngineOwner]) -> None:
-        self._planner, self._evictable = planner, planner.radix.order.device
+        self._planner, self.evictable = planner, planner.radix.order.device
+        """By component, a live queue whose `weight` is the evictable device pages."""
         self.stats, self.roots = planner.stats, planner.radix.roots
         self.packs = planner.packing.enabled
-
-    def evictable_pages(self, component: int) -> int:
-        return self._evictable[component].weight
 
     def host_pages(self) -> tuple[int, int]:
         """The whole host tier and its free part, as the FULL pages that they could hold."""
