@@ -359,10 +359,7 @@ class PrefixCache:
     def _prefetch(self, key: Key) -> Fetch:
         planner = self._context.runtime.planner
         planner.expect(key)
-        if planner.storage is None:
-            return Fetch(None, self._context)
-        record = planner.storage.prefetch(key, planner.longest_hit(key), False)
-        return Fetch(record, self._context)
+        return Fetch(planner.prefetch(key, awaited=False), self._context)
 
     def _acquire(
         self,

@@ -170,8 +170,8 @@ class Context:
         try:
             runtime.stop_recording()
             if first:
-                if runtime.planner.storage:
-                    runtime.planner.storage.end_fetches()
+                if runtime.storage:
+                    runtime.planner.end_fetches()
                     runtime.finish_storage()
                 runtime.planner.flush()
                 runtime.poll(copies=True, checks=True)

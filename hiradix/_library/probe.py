@@ -2,13 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from contextlib import contextmanager
-
 import numpy as np
 
-from hiradix._base.plans.copies import ALIGN, Extent
+from hiradix._base.plans.copies import Extent
 from hiradix._library.cache import PrefixCache, context_of
+from hiradix._planner.probe import PlannerProbe
 
 
 class CacheProbe:
@@ -16,6 +14,7 @@ class CacheProbe:
 
     def __init__(self, cache: PrefixCache) -> None:
         self._context = context_of(cache)
+        self.of_planner = PlannerProbe(self._context.runtime.planner)
 
     @property
     def engine_name(self) -> str:
@@ -30,7 +29,7 @@ class CacheProbe:
         """Every extent of the host tier, with the number of its component."""
         return [
             (part.component, extent)
-            for root in self._context.runtime.planner.radix.roots.values()
+            for root in self.of_planner.roots.values()
             for node in root.subtree()
             for part in node.parts
             for extent in part.host or ()
@@ -38,14 +37,5 @@ class CacheProbe:
 
     def host_is_full(self) -> bool:
         """Whether less than a twentieth of the host tier is free or holds only spare pages."""
-        planner = self._context.runtime.planner
-        arena = planner.residency.arena
-        return arena.free + planner.radix.order.spare_host_bytes < arena.capacity // 20
-
-    @contextmanager
-    def free_host_room_taken(self) -> Iterator[None]:
-        """Within this block, the room that was free in the host tier is allocated."""
-        arena = self._context.runtime.planner.residency.arena
-        filler = arena.allocate(arena.room(ALIGN), ALIGN, scraps=True)
-        yield
-        arena.release(filler or ())
+        host = self._context.runtime.planner.capacity().host
+        return host.free + self.of_planner.spare_host_bytes < host.total // 20

@@ -45,6 +45,7 @@ from hiradix._planner.scope import operation
 from hiradix._planner.storage_tier.fetches import Fetch
 from hiradix._planner.storage_tier.tier import StorageTier
 from hiradix._planner.tree.node import CHECKPOINT, SPARE, Backup, Hold, Node, Part, Restore, Resume
+from hiradix._planner.tree.placement import HashPages, Placement
 from hiradix._planner.tree.radix import Lookup, Radix
 
 AnyOwner = TypeVar("AnyOwner", bound=Owner, covariant=True)
@@ -423,6 +424,10 @@ class Planner(Generic[AnyOwner]):
     def clock(self) -> int:
         """The logical time, which is the same on ranks that have made the same calls."""
         return self.holds.clock
+
+    def watch_placement(self, hash_pages: HashPages) -> Placement:
+        """Follow which FULL pages enter and leave each tier, for a router's events."""
+        return Placement(self.radix, hash_pages)
 
     def record_to(self, recorder: Recorder | None) -> None:
         """Report every request from now on to the recorder, or with None to nobody."""

@@ -9,7 +9,6 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from hiradix._base.layout import FULL
 from hiradix._base.plans.host_pages import ALONE, Sharers, sharers_of
 from hiradix._planner.planner import Planner
 from hiradix._runtime.exchange import failing_together
@@ -61,8 +60,7 @@ def agree_on_sharers(
 
 
 def describe_room(planner: Planner[Any]) -> str:
-    sharers, strides = sharers_of(planner.layout), planner.packing.strides
-    pages = planner.residency.arena.capacity // (strides[FULL] or sum(strides))
+    sharers, pages = sharers_of(planner.layout), planner.most_host_pages()
     who = "" if sharers == ALONE else f", which {sharers.ranks} identical ranks share,"
     tokens = pages * planner.layout.page_size
     return f"the host tier{who} holds up to {tokens:,} tokens"

@@ -12,18 +12,17 @@ from hiradix._base.geometry import Geometry
 from hiradix._base.keys import Key, Namespace, Tokens, TokensLike, as_tokens
 from hiradix._base.layout import Layout
 from hiradix._base.units import format_size, parse_size, whole_number
-from hiradix._planner.owners.owner import Owner
 from hiradix._planner.recording.recorder import prompt_identity
 from hiradix._planner.tree.node import Hints
 from hiradix._storage.store import BLOCK
-from hiradix.replay._driver import Driver, Host
 from hiradix.replay._overlaps import Overlaps
-from hiradix.replay._own_driver import OwnDriver
+from hiradix.replay._own_replica import OwnReplica
+from hiradix.replay._replica import Host, Replica
 from hiradix.replay._routing import ROUTES, make_router
 from hiradix.replay._setting import MAX_PAGES, Setting, Sizes, VllmSetting, require_bool, sizes_of
-from hiradix.replay._storage import SizeStore, StorageLink
-from hiradix.replay._vllm_driver import VllmDriver
+from hiradix.replay._storage import SizeStore
 from hiradix.replay._vllm_pool import VllmPool
+from hiradix.replay._vllm_replica import VllmReplica
 
 MAX_REPLICAS = 4096
 MAX_BYTES = 1 << 52
@@ -54,8 +53,8 @@ class Fleet:
         self._threshold = whole_number(prefetch_threshold, "prefetch_threshold")
         self._route, self._router = route, make_router(route, replicas, setting)
         self._store, self._overlaps = SizeStore(budget), Overlaps()
-        self._replicas: dict[int, Driver[Owner]] = {}  # Each is made for its first request.
-        self._unflushed: dict[Driver[Owner], None] = {}
+        self._replicas: dict[int, Replica] = {}  # Each is made for its first request.
+        self._unflushed: dict[Replica, None] = {}
         self._waiting: dict[Hashable, deque[int]] = {}
         """For each `prompt_identity`, the replicas at which such requests wait."""
         self._requests = [0] * replicas
@@ -159,10 +158,10 @@ class Fleet:
 
     def _choose(self, key: Key, answer: Tokens) -> int:
         if (index := self._router(key, answer)) not in self._replicas:
-            replica = self._replicas[index] = _make_driver(self._setting, self._sizes)
+            replica = self._replicas[index] = _make_replica(self._setting, self._sizes)
             replica.overlaps = self._overlaps
             if self._store.budget:
-                replica.storage = StorageLink(replica.planner, self._store, self._threshold)
+                replica.attach_storage(self._store, self._threshold)
         return index
 
 
@@ -205,12 +204,12 @@ def _checked_key(prompt: TokensLike, namespace: Namespace | None) -> Key:
     return Key(tokens, namespace)
 
 
-def _make_driver(setting: Setting, sizes: Sizes) -> Driver[Owner]:
+def _make_replica(setting: Setting, sizes: Sizes) -> Replica:
     layout, host = setting.layout, Host(sizes.host_bytes, setting.pack, setting.eviction)
     if isinstance(setting, VllmSetting):
         device = VllmPool(layout, sizes.pages, sizes.chunk, setting.vllm)
-        return VllmDriver(layout, device, host, sizes.chunk)
-    return OwnDriver(layout, sizes.pages, host, sizes.chunk)
+        return VllmReplica(layout, device, host, sizes.chunk)
+    return OwnReplica(layout, sizes.pages, host, sizes.chunk)
 
 
 def _describe(setting: Setting, sizes: Sizes) -> dict[str, Any]:

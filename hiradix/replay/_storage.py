@@ -3,13 +3,11 @@
 from __future__ import annotations
 
 from collections import OrderedDict
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 
-from hiradix._base.plans.copies import PLANES, round_up
-from hiradix._base.plans.objects import MARK, Object, span_pages
+from hiradix._base.plans.copies import round_up
+from hiradix._base.plans.objects import MARK, Object
 from hiradix._base.plans.storage import Read, Search, StoragePlan, StorageResult, Write
-from hiradix._planner.owners.owner import Owner
-from hiradix._planner.planner import Planner
 from hiradix._storage.encoding import HEADER_BYTES
 from hiradix._storage.search import last_end
 from hiradix._storage.store import BLOCK
@@ -43,21 +41,13 @@ class SizeStore:
         return True
 
 
-class StorageLink:
-    """Gives a planner a storage tier, and carries out its plans when told to `advance`."""
+class SizeStorage:
+    """Carries out one planner's storage plans. `page_bytes` gives its host pages' present sizes."""
 
-    def __init__(self, planner: Planner[Owner], store: SizeStore, least_tokens: int) -> None:
-        self._plans: list[StoragePlan] = []
-        planner.attach_storage(self._plans.append, span_pages(planner.geometry), least_tokens)
-        assert planner.storage is not None
-        self.tier, self._store, self._strides = planner.storage, store, planner.packing.strides
+    def __init__(self, store: SizeStore, page_bytes: Callable[[], Sequence[int]]) -> None:
+        self._store, self._page_bytes = store, page_bytes
 
-    def advance(self) -> None:
-        results = list(map(self._run, self._plans))
-        self._plans.clear()
-        self.tier.advance(results)
-
-    def _run(self, plan: StoragePlan) -> StorageResult:
+    def run(self, plan: StoragePlan) -> StorageResult:
         if isinstance(plan, Search):
             return StorageResult(plan.id, ends=(last_end(plan, self._store.exists),))
         objects = [pages.item for pages in plan.pages]
@@ -79,5 +69,5 @@ class StorageLink:
         return [index for index, there in enumerate(self._store.exists(objects)) if not there]
 
     def _size(self, item: Object) -> int:
-        stride = 0 if item.component == MARK else self._strides[item.component]
-        return HEADER_BYTES + PLANES * item.pages * stride
+        page = 0 if item.component == MARK else self._page_bytes()[item.component]
+        return HEADER_BYTES + item.pages * page

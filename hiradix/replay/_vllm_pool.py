@@ -3,17 +3,15 @@
 from __future__ import annotations
 
 from collections import OrderedDict
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from typing import NamedTuple
-
-import numpy as np
 
 from hiradix._base.errors import NeverFitsError
 from hiradix._base.geometry import Geometry
 from hiradix._base.layout import FULL, Layout
-from hiradix._base.plans.copies import Handles
+from hiradix._base.plans.copies import CopyPlan
+from hiradix._planner.frontends.host_only.server import ServerCache, ServerRequest
 from hiradix._planner.owners.loans import COLD_SHARE
-from hiradix._planner.tree.node import Part
 
 
 class Vllm(NamedTuple):
@@ -26,7 +24,7 @@ class Vllm(NamedTuple):
     retention_interval: int = 0
 
 
-class VllmPool:
+class VllmPool(ServerCache):
     """It is as large as the `pages` of all components together. Positions are in pages."""
 
     def __init__(self, layout: Layout, pages: Sequence[int], chunk: int, vllm: Vllm) -> None:
@@ -38,7 +36,8 @@ class VllmPool:
         self._cached: OrderedDict[tuple[int, int], None] = OrderedDict()
         """A component and a page's hash. The oldest comes first."""
         self.pages = self._capacity // (self._costs[FULL] or self._capacity)
-        """The FULL pages that it has room for."""
+        self.shows_coldest = False
+        """vLLM looks for cold blocks only after many were taken, which here is once a prompt."""
 
     def match(self, hashes: Sequence[int], prompt: int) -> tuple[int, int]:
         """The hit of a prompt of so many tokens, and how far FULL alone would go."""
@@ -83,27 +82,26 @@ class VllmPool:
         self.busy += (busy := needs[1] - self._cost(map(len, kept)))
         return busy
 
-    def entries(self, hashes: Sequence[int], part: Part) -> list[tuple[int, int]] | None:
-        """Those of the part's pages, if it has them all."""
-        entries = [(part.component, hash_) for hash_ in hashes[part.node.start : part.node.end]]
-        return entries if all(map(self._cached.__contains__, entries)) else None
+    def cached(self, component: int, hashes: Sequence[int]) -> list[int]:
+        """An id for each of these pages that it has in the component, and 0 for the others."""
+        entries = ((component, hash_) for hash_ in hashes)
+        return [hash(entry) if entry in self._cached else 0 for entry in entries]
 
-    def tables(self, hashes: Sequence[int], start: int, end: int) -> list[Handles]:
-        """By component, 1 for each of these pages that it has, and 0 for the others."""
-        return [
-            np.array([(c, hash_) in self._cached for hash_ in hashes[start:end]], np.int32)
-            for c in range(len(self._costs))
-        ]
-
-    def coldest(self) -> Iterator[tuple[int, int]]:
+    def coldest(self) -> Iterator[int]:
         """What is evicted next, once the free room is taken."""
         left = self._capacity // COLD_SHARE - max(0, self._capacity - self.busy - self._used)
-        for entry in self._cached:
+        for entry in self._cached if self.shows_coldest else ():
             if (left := left - self._costs[entry[0]]) < 0:
                 break
-            yield entry
+            yield hash(entry)
 
-    def flush(self) -> None:
+    def pin(self, backup: CopyPlan) -> Callable[[], None]:
+        return lambda: None  # No byte moves, so none can be overwritten.
+
+    def watch(self, backup: CopyPlan) -> Callable[[], bool]:
+        return lambda: False
+
+    def forget(self, running: Sequence[ServerRequest]) -> None:
         self._evict(0)
 
     def _last_gap(self, component: int, hashes: Sequence[int], end: int) -> int | None:

@@ -126,7 +126,7 @@ class CudaTestbed(Testbed):
 
     def _delay(self, stream: torch.cuda.Stream) -> None:
         with torch.cuda.stream(stream):
-            torch.cuda._sleep(self._random.randint(*_DELAY_CYCLES))
+            torch.cuda._sleep(self._random.randint(*_DELAY_CYCLES))  # noqa: SLF001
 
     def _poison(self, buffers: Sequence[torch.Tensor], pages: NDArray[np.int64]) -> None:
         index = self.upload(pages)

@@ -112,7 +112,7 @@ class Driver(ABC, Generic[C, F]):
     def announce(self, prompt: list[int], namespace: Namespace) -> None:
         """A request begins to wait."""
         self.internals.announce(prompt, namespace)
-        self.tape.note_wait(self.internals.next_order, prompt, namespace)
+        self.tape.note_wait(self.internals.probe.next_order, prompt, namespace)
 
     def prefetch(self, prompt: list[int], namespace: Namespace) -> None:
         self.internals.prefetch(prompt, namespace)
@@ -126,22 +126,6 @@ class Driver(ABC, Generic[C, F]):
     def flush(self) -> None:
         self.cache.flush()
         self.note_flush()
-
-    def update_weights(self, changed: bool, polls: int) -> None:
-        """As under a server: requests go on, and storage is off until the weights are known."""
-        executors = [executor for executor in self.internals.storage_executors() if executor.is_on]
-        for executor in executors:
-            executor.turn_off(None)
-        for _ in range(polls):
-            self.poll(0)
-        if changed:
-            for bed in self.beds:
-                bed.shelf.weights += 1
-            self.internals.flush_under_requests()
-            self._committed.clear()
-            self.note_flush()
-        for executor in executors:
-            executor.rename(self.bed.shelf.model)
 
     def note_flush(self) -> None:
         self.tape.note_flush()

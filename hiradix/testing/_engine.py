@@ -34,10 +34,10 @@ class ManualJob:
         self._engine = engine
 
     def wait(self, plane: int) -> None:
-        self._engine._land(self, plane + 1)
+        self._engine.land(self, plane + 1)
 
     def done(self) -> bool:
-        return self not in self._engine._lanes[self.plan.direction]
+        return self not in self._engine.lanes[self.plan.direction]
 
     def synchronize(self) -> None:
         while not self.done():
@@ -65,7 +65,7 @@ class ManualEngine:
     name = "manual"
 
     def __init__(self, memory: Memory | None = None) -> None:
-        self._lanes: dict[Direction, deque[ManualJob]] = {"backup": deque(), "restore": deque()}
+        self.lanes: dict[Direction, deque[ManualJob]] = {"backup": deque(), "restore": deque()}
         self._rejections = 0
         self.failures = 0
         """How many copies have failed or been rejected."""
@@ -79,7 +79,7 @@ class ManualEngine:
 
     @property
     def _jobs(self) -> list[ManualJob]:
-        return sorted((*self._lanes["backup"], *self._lanes["restore"]), key=lambda j: j.plan.id)
+        return sorted((*self.lanes["backup"], *self.lanes["restore"]), key=lambda j: j.plan.id)
 
     def complete(self, direction: Direction | None = None) -> None:
         """End all copies, or those of one direction and the backups that they follow."""
@@ -93,7 +93,7 @@ class ManualEngine:
     def advance(self, direction: Direction | None = None, planes: int = PLANES) -> CopyPlan:
         """Move the first `planes` of the oldest copy, without ending it."""
         job = self._oldest(direction)
-        self._land(job, min(planes, PLANES))
+        self.land(job, min(planes, PLANES))
         return job.plan
 
     def fail(self, direction: Direction | None = None, pages: int = 0) -> CopyPlan:
@@ -126,7 +126,7 @@ class ManualEngine:
         resolved = (self._resolve(t.component, t.handles) for t in plan.transfers)
         pages = [tensor.numpy().astype(np.intp) for tensor in resolved]
         job = ManualJob(self, plan, pages, after if isinstance(after, ManualJob) else None)
-        self._lanes[plan.direction].append(job)
+        self.lanes[plan.direction].append(job)
         return job
 
     def drain(self) -> None:
@@ -141,28 +141,28 @@ class ManualEngine:
         self._host, self._plane_bytes = memory.host.bytes.numpy(), memory.host.shape.plane_bytes
 
     def _has(self, direction: Direction | None) -> bool:
-        if direction is not None and direction not in self._lanes:
+        if direction is not None and direction not in self.lanes:
             raise InvalidArgumentError(f"a direction is 'backup' or 'restore', got {direction!r}")
-        return bool(self._lanes[direction]) if direction else any(self._lanes.values())
+        return bool(self.lanes[direction]) if direction else any(self.lanes.values())
 
     def _oldest(self, direction: Direction | None) -> ManualJob:
         if not self._has(direction):
             raise InvalidArgumentError(f"no {direction or 'copy'} is pending")
-        return self._lanes[direction][0] if direction else self._jobs[0]
+        return self.lanes[direction][0] if direction else self._jobs[0]
 
     def _end(self, job: ManualJob) -> ManualJob:
         if job.after is not None:
             job.after.synchronize()
-        self._land(job, PLANES)
-        return self._lanes[job.plan.direction].popleft()
+        self.land(job, PLANES)
+        return self.lanes[job.plan.direction].popleft()
 
-    def _land(self, job: ManualJob, planes: int) -> None:
+    def land(self, job: ManualJob, planes: int) -> None:
         if planes <= job.landed:
             return
-        for other in self._lanes[job.plan.direction]:
+        for other in self.lanes[job.plan.direction]:
             upto = planes if other is job else PLANES
             if other.after is not None:
-                self._land(other.after, upto)  # Plane by plane, as on a GPU.
+                self.land(other.after, upto)  # Plane by plane, as on a GPU.
             self._move(other, upto)
             if other is job:
                 break

@@ -146,7 +146,9 @@ class EngineDriver(Driver[RowClient, TableForward[RowClient]]):
         elif not client.finished:
             self._requests.abort(name, None)
         if name not in self._retracted:
-            require_equal(self.cache.order_of(name), None, "record", "an ended request's order")
+            require_equal(
+                self.cache.probe.order_of(name), None, "record", "an ended request's order"
+            )
         self._leave(client)
 
     def flush(self) -> None:
@@ -236,8 +238,10 @@ class EngineDriver(Driver[RowClient, TableForward[RowClient]]):
         if first:
             if not arrival.again:
                 self._count_request(client.prompt, self.cache.hit_of(request))
-            self.tape.note(order := self.cache.order_of(arrival.name), client)
-            require(order is not None or self.cache.next_order is None, "record", "a life is lost")
+            self.tape.note(order := self.cache.probe.order_of(arrival.name), client)
+            require(
+                order is not None or self.cache.probe.next_order is None, "record", "a life is lost"
+            )
 
     def _order_after_restores(self, forward: TableForward[RowClient]) -> None:
         """An unpadded forward stands for an embedding model's, which calls no layer counter."""

@@ -79,6 +79,10 @@ class Harness:
         return cast(OwnDriver, self._driver)
 
     @property
+    def _server(self) -> EngineDriver | HostOnlyDriver:
+        return cast(EngineDriver | HostOnlyDriver, self._driver)
+
+    @property
     def _host_only(self) -> HostOnlyDriver:
         return cast(HostOnlyDriver, self._driver)
 

@@ -7,7 +7,6 @@ from pathlib import Path
 
 from hiradix._base.errors import CorruptionError, Violation
 from hiradix._base.keys import Namespace
-from hiradix._base.plans.copies import PLANES
 from hiradix._base.plans.host_pages import arena_shape
 from hiradix._base.plans.orders import Answer, StepOrders
 from hiradix._base.stats import Capacity
@@ -60,8 +59,8 @@ class HostOnlyCache(Internals):
             for bed, worker in zip(beds, self._workers, strict=True):
                 shard = Shard(bed.rank, len(beds), 1 + setup.identical)
                 worker.attach_storage(bed.storage(), shard, lambda _, weights: weights, "")
-        if trace:
-            frontend.planner.recorder = Recorder(TraceFile(trace), size, {})
+        self._recorder = Recorder(TraceFile(trace), size, {}) if trace else None
+        frontend.planner.record_to(self._recorder)
         self.open: StepOrders | None = None
         self._answers: list[Answer] = []
         self._waiting: list[BlockRequest] = []
@@ -97,21 +96,21 @@ class HostOnlyCache(Internals):
         orders, fence = self.open[:2] if self.open else ((), 0)
         return sum(plan.direction == "backup" and plan.id > fence for _, plan, _ in orders)
 
-    def deliver_answers(self) -> None:
-        """Each worker's digest reaches the front end by itself."""
-        while self._answers:
-            self.frontend.take_answers([self._answers.pop(0)])
-
     def drop_a_lent_part(self) -> None:
-        self.evict_host(self._planner.radix.order.spare_host_bytes * PLANES + 1)
+        self.evict_host(self.probe.spare_host_bytes + 1)
 
     def wait_for_loads(self) -> None:
         """Order the current stream after the loads, which no forward of vLLM's needs."""
         for worker in self._workers:
             worker.executor.wait(max(self.frontend.loads, default=0), 0)
 
-    def poll(self, *, backups: bool = False, loads: bool = False) -> list[Violation]:
-        """Retire what every rank has reported, after waiting for all `backups` or `loads`."""
+    def poll(
+        self, *, backups: bool = False, loads: bool = False, answers: bool = False
+    ) -> list[Violation]:
+        """Retire what every rank has reported, after waiting for all `backups` or `loads`.
+
+        The workers' digests come with the same reports if `answers` says so.
+        """
         self.idle_step()
         violations: list[Violation] = []
         for worker in self._workers:
@@ -119,6 +118,8 @@ class HostOnlyCache(Internals):
             worker.finished_loads(wait=loads)
             reports += worker.take_reports()
             violations += self.frontend.retire(reports, worker.storage_results())
+        while answers and self._answers:
+            self.frontend.take_answers([self._answers.pop(0)])
         self.idle_step()
         if violations and self._setup.verify == "raise":
             raise CorruptionError(violations)
@@ -161,8 +162,8 @@ class HostOnlyCache(Internals):
         return [sums.get(c, 0) for c in self._bundles.components]
 
     def close(self) -> None:
-        if self._planner.recorder:
-            self._planner.recorder.close()
+        if self._recorder:
+            self._recorder.close()
         for worker in self._workers:
             worker.close()
 

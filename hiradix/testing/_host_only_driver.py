@@ -225,11 +225,10 @@ class HostOnlyDriver(Driver[BlockClient, TableForward[BlockClient]]):
         request = BlockRequest(object(), [0], Namespace(), self._pool)
         self._note_arrival([0], Namespace())
         self._frontend.arrive(request)
-        for _ in range(1 + polls):
+        for left in reversed(range(1 + polls)):
             waits = self._frontend.match(request, 0) is None
             require(waits, "hit", "a request was admitted while the weights were in doubt")
-            self.poll(0)
-        self.cache.deliver_answers()
+            require_equal(self.cache.poll(answers=not left), [], "canary", "the findings")
         require(not self._frontend.in_doubt, "wait", "the weights stay in doubt")
         self._frontend.finish(request, 0)
         self.cache.idle_step()
@@ -252,7 +251,7 @@ class HostOnlyDriver(Driver[BlockClient, TableForward[BlockClient]]):
 
     def _note_arrival(self, prompt: list[int], namespace: Namespace) -> None:
         if self._is_cached(None, namespace):
-            self.tape.note_wait(self.internals.next_order, prompt, namespace)
+            self.tape.note_wait(self.internals.probe.next_order, prompt, namespace)
 
     def _admit(
         self, arrival: Arrival, request: BlockRequest
@@ -281,7 +280,7 @@ class HostOnlyDriver(Driver[BlockClient, TableForward[BlockClient]]):
         self._adapters.add(namespace.adapter)
         self._media.update(request.media)
         if began:
-            self.tape.note(self.cache.order_of(arrival.name), client)
+            self.tape.note(self.cache.probe.order_of(arrival.name), client)
         return client, missing
 
     def _report_preemption(self, *, abort: bool) -> None:

@@ -26,10 +26,9 @@ from hiradix._library.step.step import Step, contents_of
 from hiradix._planner.invariants import check_planner
 from hiradix._planner.owners.owner import Owner
 from hiradix._planner.planner import Planner
-from hiradix._planner.policy.learned import Learned
+from hiradix._planner.probe import PlannerProbe
 from hiradix._planner.storage_tier.fetches import Fetch
-from hiradix._planner.tree.node import Hold, Restore
-from hiradix._storage.executor import StorageExecutor
+from hiradix._planner.tree.node import Hold
 from hiradix.testing._oracle import ABSENT, HELD, ON_DEVICE, ON_HOST
 from hiradix.testing._router import Router
 from hiradix.testing._setups import Setup
@@ -42,30 +41,19 @@ class Internals:
 
     def __init__(self, planner: Planner[Owner], beds: Sequence[Testbed]) -> None:
         self._planner, self.live_stats = planner, planner.stats
-        self.router = Router(planner.radix)
+        self.probe, self.router = PlannerProbe(planner), Router(planner)
         self._fetches: list[Fetch] = []
-        if beds[0].setup.eager and isinstance(planner.policy, Learned):
-            planner.policy._losses = 1 << 30
-        arena: Any = planner.residency.arena
-        release = arena.release
+        if beds[0].setup.eager:
+            self.probe.learn_at_once()
 
-        def poison_and_release(extents: Iterable[Extent]) -> None:
-            for extent in (extents := tuple(extents)):
-                for bed, span in product(beds, extent.spans):
-                    bed.poison_host(span)
-            release(extents)
+        def poison(extent: Extent) -> None:
+            for bed, span in product(beds, extent.spans):
+                bed.poison_host(span)
 
-        arena.release = poison_and_release
-
-    def storage_executors(self) -> Sequence[StorageExecutor]:
-        """The storage executors that a server turns off and on by itself."""
-        return ()
-
-    def flush_under_requests(self) -> None:
-        self._planner.flush()
+        self.probe.before_host_release(poison)
 
     def in_operation(self) -> bool:
-        return self._planner.scope.open
+        return self._planner.in_operation
 
     def capacity(self) -> Capacity:
         return self._planner.capacity()
@@ -79,33 +67,18 @@ class Internals:
     def evict_host(self, size: int | None = None) -> None:
         self._planner.evict_host(self.capacity().host.total if size is None else size)
 
-    @property
-    def slack(self) -> int:
-        return self._planner.retention.slack
-
-    @property
-    def next_order(self) -> int | None:
-        return self._planner.recorder.order if self._planner.recorder else None
-
-    def order_of(self, name: object = None) -> int | None:
-        """The number in the trace of the running request of this name, or else of the newest."""
-        running = self._planner.recorder._open if self._planner.recorder else {}
-        ours = running.get(name) if name else next(reversed(running.values()), None)
-        return None if ours is None else ours.order
-
     def announce(self, prompt: list[int], namespace: Namespace) -> None:
         self._planner.expect(self._key(prompt, namespace))
 
     def prefetch(self, prompt: list[int], namespace: Namespace) -> None:
         """Start a fetch as for a request in a server's queue, which the oldest requests leave."""
-        key, storage = self._key(prompt, namespace), self._planner.storage
-        assert storage is not None
         self.end_fetches(keep=2)
-        self._fetches.append(storage.prefetch(key, self._planner.longest_hit(key), True))
+        if fetch := self._planner.prefetch(self._key(prompt, namespace), awaited=True):
+            self._fetches.append(fetch)
 
     def end_fetches(self, keep: int = 0) -> None:
-        while len(self._fetches) > keep and self._planner.storage:
-            self._planner.storage.end_fetch(self._fetches.pop(0))
+        while len(self._fetches) > keep:
+            self._planner.end_fetch(self._fetches.pop(0))
 
     def tiers(self, tokens: Sequence[int], namespace: Namespace) -> list[str]:
         """For each component, where the tree has each page of `tokens`. It uses no tree code."""
@@ -123,7 +96,7 @@ class Internals:
             )
 
         letters, page = [""] * len(layout.components), 0
-        node = self._planner.radix.roots.get(self._root_of(namespace))
+        node = self.probe.roots.get(self._root_of(namespace))
         while node is not None and page == node.end:
             node = next((child for child in node.children.values() if has(child, page)), None)
             if node is not None:
@@ -168,7 +141,9 @@ class OwnInternals(Internals):
 
     def order_of_lease(self, lease: Lease) -> int | None:
         """The number that the lease's request has in the recorded trace."""
-        return self.order_of(request_of(lease).name or self)  # No request has `self` as its name.
+        return self.probe.order_of(
+            request_of(lease).name or self
+        )  # No request has `self` as its name.
 
     def targets(self, step: Step) -> list[NDArray[Any]]:
         """By component, the pages that the step writes, even if it is stale."""
@@ -185,12 +160,11 @@ class OwnInternals(Internals):
 
     def holders(self, component: int) -> Counter[int]:
         """How many requests and restores lock each page."""
-        return Counter(_pages_of(self._planner.holds.taken, component))
+        return Counter(_pages_of(self.probe.holds, component))
 
     def pinned(self, component: int) -> set[int]:
         """The pages that a restore holds, or that a step from before a restart may write."""
-        copies = self._planner.ledger.in_flight.values()
-        held = _pages_of([copy.hold for copy in copies if isinstance(copy, Restore)], component)
+        held = _pages_of(self.probe.restore_holds, component)
         withheld = [pages for step in self._owner.withheld.values() for pages in step]
         return set(held).union(*(pages.tables[component].tolist() for pages in withheld))
 

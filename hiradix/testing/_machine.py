@@ -248,7 +248,7 @@ class Machine(StorageRules):
     @rule(0.6, lambda s: s.owner != "own", changed=FLAG, polls=range(3), preempt=FLAG)
     def update_weights(self, changed: int, polls: int, preempt: int) -> None:
         """Requests run on through the update, and one of them may then be preempted."""
-        self._driver.update_weights(bool(changed), polls)
+        self._server.update_weights(bool(changed), polls)
         if preempt:
             self._preempt(0, 0)
 

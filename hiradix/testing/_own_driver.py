@@ -100,7 +100,7 @@ class OwnDriver(Driver[LeaseClient, StepForward]):
 
     def prefetch(self, prompt: list[int], namespace: Namespace) -> None:
         given = np.array(prompt, np.int64)
-        order = self.internals.next_order  # A flush from inside the call follows it.
+        order = self.internals.probe.next_order  # A flush from inside the call follows it.
         self.last_fetch = self.cache.prefetch(given, namespace)
         given[:] = 7  # The caller may reuse its array after the call.
         self.tape.note_wait(order, prompt, namespace)

@@ -5,17 +5,19 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Hashable
 
+from hiradix._planner.owners.owner import Owner
+from hiradix._planner.planner import Planner
+from hiradix._planner.probe import PlannerProbe
 from hiradix._planner.tree.node import Node
-from hiradix._planner.tree.placement import Placement
-from hiradix._planner.tree.radix import Radix
 from hiradix.testing._oracle import require, require_equal
 
 
 class Router:
     """It counts each page by tier, because pages that differ only in media have the same hash."""
 
-    def __init__(self, radix: Radix) -> None:
-        self._radix, self._placement = radix, Placement(radix, self._hashes)
+    def __init__(self, planner: Planner[Owner]) -> None:
+        self._probe, self._size = PlannerProbe(planner), planner.layout.page_size
+        self._placement = planner.watch_placement(self._hashes)
         self._pages: Counter[tuple[str, str]] = Counter()
 
     def clear(self) -> None:
@@ -34,7 +36,7 @@ class Router:
                 self._pages[tier, page] += 1 if present else -1
                 require(self._pages[tier, page] >= 0, "events", "a page left that had never come")
         expected: Counter[tuple[str, str]] = Counter()
-        for label, top in self._radix.roots.items():
+        for label, top in self._probe.roots.items():
             last: dict[object, str] = {}
             for node in list(top.subtree())[1:]:
                 hashes, full = self._hashes(label, node, last.get(node.parent)), node.parts[0]
@@ -45,7 +47,7 @@ class Router:
         require_equal(self._pages, expected, "events", "the pages that a router knows of")
 
     def _hashes(self, root: Hashable, node: Node, prior: str | None) -> list[str]:
-        tokens, width, hashes = node.tokens, 8 * self._radix.geometry.page_size, []
+        tokens, width, hashes = node.tokens, 8 * self._size, []
         for at in range(0, len(tokens), width):
             hashes.append(prior := str(hash((prior or repr(root), tokens[at : at + width]))))
         return hashes

@@ -96,6 +96,21 @@ class StorageRules(Harness):
         driver.poll(2)
         self._serve(self._next_turn(0, 0, 0), 0, 0, **options)
 
+    @rule(2, lambda s: _has_storage(s) and s.owner != "own", grow=ANY, **_TURN)
+    def update_under_write(self, grow: int, base: int, **options: int) -> None:
+        """The weights change just as the store says which objects of a save it lacks."""
+        driver = self._driver
+        self._serve(self._next_turn(0, base, options["token"], grow), 0, 0, **options)
+        for tasks in (0, 8):
+            driver.poll(0)
+            for bed in driver.beds:
+                bed.let_run("backup", 8, 0)
+                bed.shelf.workers.run("write", tasks)
+        self._server.update_weights(True, 0)
+        prompt = self._start_reading(0, options["token"])
+        driver.poll(2)
+        driver.match(*prompt)
+
     @rule(3, lambda s: _has_storage(s) and s.ranks == 1, base=range(3), token=TOKEN)
     def answer_late(self, base: int, token: int) -> None:
         """A read hangs and is given up. When it answers, no byte of the host may change."""
@@ -138,7 +153,7 @@ class StorageRules(Harness):
             before.failed_copies,
         )
         if not fault and roomy and sound and had == pages * size and not self.setup.geometry.states:
-            least = had - (driver.internals.slack + self.setup.bigrams) * size
+            least = had - (driver.internals.probe.slack + self.setup.bigrams) * size
             require(hit >= least, "hit", f"storage gave back {hit} of {had} tokens")
         self._serve(self._admit(tokens, Namespace(), size), 0, 0, **options)
 

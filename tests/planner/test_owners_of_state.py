@@ -27,13 +27,6 @@ PLANNER_PARTS = {
     *("policy", "recorder", "storage", "owner", "scope"),
 }
 
-# These files are not converted yet.
-STILL_WRITES = {"_planner/owners/loans.py"}
-STILL_REACH = (
-    *("_cli/bench/restore.py", "_library/", "replay/", "testing/"),
-    *("integrations/_identical.py", "integrations/sglang/", "integrations/vllm/"),
-)
-
 
 def attributes(names):
     """Each `something.name` in the source, with its file."""
@@ -62,12 +55,12 @@ def test_one_file_writes_the_field(field):
         if file.startswith("_planner/") and isinstance(node.ctx, ast.Store)
         if last_name(node.value) not in ("self", "hold")  # These have fields of the same names.
     }
-    assert files - STILL_WRITES == {f"_planner/{WRITERS[field]}"}
+    assert files == {f"_planner/{WRITERS[field]}"}
 
 
 def test_only_the_writer_tells_the_order_to_requeue():
     files = {file for file, _ in attributes({"requeue"})}
-    assert files - STILL_WRITES == {"_planner/tree/writer.py", "_planner/tree/order.py"}
+    assert files == {"_planner/tree/writer.py", "_planner/tree/order.py"}
 
 
 def test_only_the_planners_package_reaches_into_its_parts():
@@ -77,4 +70,4 @@ def test_only_the_planners_package_reaches_into_its_parts():
         if last_name(node.value).endswith("planner")
     ]
     assert any(place.startswith("_planner/") for place in places)
-    assert [place for place in places if not place.startswith(("_planner/", *STILL_REACH))] == []
+    assert [place for place in places if not place.startswith("_planner/")] == []

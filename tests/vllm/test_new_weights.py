@@ -55,6 +55,20 @@ def test_each_weights_get_their_own_kv_from_every_tier(tmp_path, layers, options
     assert [first.serve(A), first.serve(B)] == [(0, HIT), (0, 0)]
 
 
+def test_a_write_that_is_planned_as_the_answer_comes_is_not_stored_for_the_new_weights(tmp_path):
+    engine = StoringEngine(tmp_path)
+    worker, held = engine.workers[0].connector._worker, []
+    results, turn = worker.storage_results, engine.add(A)
+    engine.run(lambda: engine.stats.requests)
+    # The store says what it lacks, but that is reported only together with the new digest.
+    worker.storage_results = lambda: held.extend(results()) or []
+    engine.run(lambda: turn.request.is_finished() and held and not engine.planner.copies_in_flight)
+    engine.update_weights()
+    worker.storage_results = lambda: [*(held.pop() for _ in held[:]), *results()]
+    engine.serve(B)
+    assert engine.serve(A) == (0, 0)
+
+
 def test_unchanged_weights_keep_every_tier(tmp_path):
     StoringEngine(tmp_path).serve(B)
     engine = StoringEngine(tmp_path)

@@ -238,7 +238,7 @@ class RestoreBench:
             if self.probe.host_is_full():
                 return nullcontext()
         # A small host tier never gets that full, as each backup frees its spills.
-        return self.probe.free_host_room_taken()
+        return self.probe.of_planner.host_filled()
 
     def _churn(self, size: int) -> None:
         """Serve log-uniform lengths until `size` more bytes have gone to the host.

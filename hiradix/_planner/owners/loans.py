@@ -61,8 +61,7 @@ class Loans(Generic[Context]):
             theirs = [blocks(part) for part in node.parts if part.kept and part.resident]
             if None in theirs:
                 break
-            full.worth = DUPLICATE
-            radix.order.requeue(full)
+            radix.writer.set_worth(full, DUPLICATE)
             # Several components may lie in the same blocks.
             ours = list(dict.fromkeys(block for of_part in theirs for block in of_part or ()))
             near = node.end + self._planner.retention.slack + 1

@@ -198,7 +198,8 @@ class HiradixConnector(base.KVConnectorBase_V1, base.SupportsHMA):  # type: igno
             trace = TraceFile(for_replica(path, config.parallel_config.data_parallel_index))
             setting = setting_of(config, self._kv_cache_config, self._block_map, self._options)
             size = self._block_map.layout.page_size
-            self._recorder = self._frontend.planner.recorder = Recorder(trace, size, setting)
+            self._recorder = Recorder(trace, size, setting)
+            self._frontend.planner.record_to(self._recorder)
         # A load may complete a hit that some groups lack, but vLLM finds such hits only for Mamba,
         # and then takes all FULL blocks, which may leave nothing to load.
         manager.get_computed_blocks_for_connector = self._scheduler.local_hit

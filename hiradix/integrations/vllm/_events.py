@@ -8,20 +8,21 @@ from vllm.distributed.kv_events import MEDIUM_CPU, BlockRemoved, BlockStored
 from vllm.v1.core import kv_cache_utils
 
 from hiradix._base.keys import Key
+from hiradix._planner.planner import Planner
 from hiradix._planner.tree.node import Node
-from hiradix._planner.tree.placement import Change, Placement
-from hiradix._planner.tree.radix import Radix
+from hiradix._planner.tree.placement import Change
 from hiradix.integrations.vllm._keys import RequestKey
 
 
 class Events:
     """Describes the blocks of the FULL group `group`. `manager` is vLLM's `KVCacheManager`."""
 
-    def __init__(self, radix: Radix, manager: Any, group: int, page_size: int) -> None:
+    def __init__(self, planner: Planner[Any], manager: Any, group: int) -> None:
+        page_size = planner.layout.page_size
         self._pool, self._group, self._page_size = manager.block_pool, group, page_size
         self._block_size = manager.coordinator.single_type_managers[group].block_size
         self._kind, _ = manager.kv_cache_event_metadata[group]
-        self._placement = Placement(radix, self._hash)
+        self._placement = planner.watch_placement(self._hash)
         self._request: Any = None
         self._events: list[Any] = []
 

@@ -53,7 +53,7 @@ class Scheduler:
             frontend.attach_storage(span_pages(frontend.planner.geometry), options.storage.patience)
         self.events = None
         if manager.enable_kv_cache_events and block_map.full_group is not None:
-            self.events = Events(frontend.planner.radix, manager, block_map.full_group, size)
+            self.events = Events(frontend.planner, manager, block_map.full_group)
             frontend.on_new_pages = self.events.arrived
 
     def arrive(self, request: Any) -> None:

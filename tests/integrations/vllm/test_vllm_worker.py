@@ -219,7 +219,7 @@ def test_tensors_that_are_not_as_described_are_refused():
             (by_head, "does not have 1 contiguous runs"),
         ):
             with pytest.raises(LayoutError, match=message):
-                Worker(rig.block_map, rig.options, caches, BLOCKS)
+                start_worker(rig.block_map, rig.options, caches, BLOCKS)
 
 
 def test_the_workers_half_loads_no_vllm():

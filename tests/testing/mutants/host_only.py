@@ -45,6 +45,9 @@ MUTANTS = {
         ),
         "hit_while_in_doubt": _mutant(f"{_FRONTEND}.match", "if self._doubt:", "if False:"),
         "new_weights_keep_the_host": _mutant(f"{_FRONTEND}.take_answers", "self.flush()", "pass"),
+        "old_write_sent_under_the_new_name": _mutant(
+            f"{_FRONTEND}.take_answers", "self._fail_unsent_plans()", "pass"
+        ),
         "outdated_request_cached": _mutant(
             f"{_FRONTEND}.take_answers", "outdated = True", "outdated = False"
         ),

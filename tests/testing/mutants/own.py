@@ -60,7 +60,7 @@ MUTANTS = {
             "state",
         ),
         "state_read_before_its_restore_ends": Mutant(
-            f"{_RESIDENCY}.place", "pages, restore\n", "pages, None\n", "engine", "state-only"
+            f"{_RESIDENCY}.place", "pages, restore)", "pages, None)", "engine", "state-only"
         ),
         "snapshot_off_the_engines_grid": Mutant(
             "_planner.policy.retention:Retention.snapshots",

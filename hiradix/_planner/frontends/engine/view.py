@@ -34,7 +34,7 @@ class EngineView:
         self._planner.ledger.on_end.append(on_end)
 
     def watch_placement(self, hash_pages: HashPages) -> Placement:
-        return Placement(self._planner.radix, hash_pages)
+        return self._planner.watch_placement(hash_pages)
 
     def check(self) -> None:
         check_planner(self._planner)

@@ -23,7 +23,7 @@ from hiradix._base.keys import Key, Namespace
 from hiradix._base.layout import FULL
 from hiradix._base.plans.copies import ArenaShape, CopyResult, merge_results
 from hiradix._base.plans.orders import Answer, CopyReport, StepOrders
-from hiradix._base.plans.storage import Reports, StoragePlan, StorageResult
+from hiradix._base.plans.storage import Reports, StoragePlan, StorageResult, Write
 from hiradix._base.stats import Capacity
 from hiradix._planner.frontends.host_only.bundles import BlockTables, Bundles
 from hiradix._planner.frontends.host_only.copies import OrderedCopies, PageHeads
@@ -98,8 +98,7 @@ class HostOnlyFrontend:
     @property
     def busy(self) -> bool:
         """Whether the server must take steps even without requests."""
-        storage = self.planner.storage
-        return bool(self._copies.in_flight or (storage and storage.pending))
+        return bool(self._copies.in_flight or self.planner.storage_pending)
 
     @property
     def in_doubt(self) -> bool:
@@ -236,8 +235,8 @@ class HostOnlyFrontend:
         """What the workers must do with the step. The server has taken all blocks for it."""
         self._copies.fence_reused_sources()
         self._reclaim()
-        if self.planner.storage and self.planner.storage.pending:
-            self.planner.storage.advance(())
+        if self.planner.storage_pending:
+            self.planner.advance_storage(())
         plans = tuple(map(self._bundles.for_workers, self._storage_plans))
         self._storage_plans.clear()
         question = self._doubt.question() if has_requests or self._has_held_back else 0
@@ -270,6 +269,7 @@ class HostOnlyFrontend:
                 "hiradix: the weights have changed, so nothing that was cached is served"
             )
             self.flush()
+            self._fail_unsent_plans()
             self._staleness.weights_changed()
             running = [request for request in self.requests.values() if request.has_kv()]
             for request in running:
@@ -378,6 +378,13 @@ class HostOnlyFrontend:
             load.request.load_ended(load.end, error)
         return result
 
+    def _fail_unsent_plans(self) -> None:
+        """A plan runs under the weights of the step that takes it to the workers. So one from
+        before a change would store the former weights' KV under the name of the new ones."""
+        unsent = [plan for plan in self._storage_plans if not _cancels(plan)]
+        self._storage_plans[:] = filter(_cancels, self._storage_plans)
+        self.planner.advance_storage([StorageResult(plan.id, failed=True) for plan in unsent])
+
     def _advance_storage(self, results: Sequence[StorageResult]) -> None:
         storage = self.planner.storage
         assert storage is not None
@@ -389,6 +396,11 @@ class HostOnlyFrontend:
             storage.advance([result])
             if key is not None:
                 self.on_new_pages(key)
+
+
+def _cancels(plan: StoragePlan) -> bool:
+    """Whether the plan only withdraws an earlier one, and so has no result of its own."""
+    return not isinstance(plan, Write) and plan.cancel
 
 
 def _served(found: Lookup, local: int, external: int) -> Lookup:

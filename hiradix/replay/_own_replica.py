@@ -8,23 +8,48 @@ from functools import partial
 from hiradix._base.errors import NeverFitsError
 from hiradix._base.keys import Key, Tokens
 from hiradix._base.layout import Layout
+from hiradix._base.plans.copies import ArenaShape, CopyResult
+from hiradix._base.plans.storage import StorageResult
 from hiradix._planner.frontends.own.batch import LeasedRequest
 from hiradix._planner.frontends.own.requests import Requests
 from hiradix._planner.owners.own import OwnOwner
+from hiradix._planner.planner import Planner
 from hiradix._planner.request import NotYet
 from hiradix._planner.tree.node import Hints
-from hiradix.replay._driver import Driver, End, Host
+from hiradix.replay._replica import End, Host, Replica
 
 _LEAST_STEP = 16  # A step of an answer has at least so many tokens.
 
 
-class OwnDriver(Driver[OwnOwner]):
+class OwnReplica(Replica):
     def __init__(self, layout: Layout, pages: Sequence[int], host: Host, chunk: int) -> None:
-        super().__init__(layout, OwnOwner(pages), host)
-        self._layout, self._chunk, self._requests = layout, chunk, Requests(self.planner)
+        planner = Planner(
+            layout,
+            OwnOwner(pages),
+            ArenaShape.for_budget(host.size),
+            lambda plan: self._in_flight.append(plan.id),
+            pack=host.pack,
+            eviction=host.eviction,
+        )
+        super().__init__(planner)
+        self._layout, self._chunk, self._requests = layout, chunk, Requests(planner)
+
+    def flush(self) -> None:
+        self.planner.flush()
+
+    def _attach(self, span: int, least_tokens: int) -> None:
+        self.planner.attach_storage(self._storage_plans.append, span, least_tokens)
+
+    def _report(self, copies: Sequence[CopyResult], stored: Sequence[StorageResult]) -> None:
+        if copies:
+            self.planner.retire(copies)
+        else:
+            self.planner.advance_storage(stored)
 
     def _run(self, key: Key, answer: Tokens, hints: Hints) -> tuple[int, End]:
         requests, prompt = self._requests, key.tokens
+        if self.planner.prefetch(key, awaited=False):
+            self._wait_for_storage()
         while requests.admit(request := requests.match(key, self._chunk, hints)):
             self._wait_for_pages()
         hit = request.length
