@@ -22,6 +22,7 @@ from hiradix._base.errors import (
 )
 from hiradix._base.keys import Key, Namespace, Tokens, TokensLike, as_tokens, as_unchecked_tokens
 from hiradix._base.layout import Layout
+from hiradix._base.options import CacheOptions, Eviction, Verify, as_bool, require_type
 from hiradix._base.plans.host_pages import require_host_page, shared
 from hiradix._base.stats import Capacity, Fit, Match, Stats
 from hiradix._base.units import parse_size, whole_number
@@ -36,14 +37,12 @@ from hiradix._planner.frontends.own.naming import joined
 from hiradix._planner.frontends.own.requests import Requests, checked_match
 from hiradix._planner.invariants import check_own_pages
 from hiradix._planner.owners.own import OwnOwner
-from hiradix._planner.policy.eviction import Eviction, require_eviction
-from hiradix._planner.recording.file import as_path
 from hiradix._planner.recording.setting import USUAL_CHUNK
 from hiradix._planner.request import NotYet
 from hiradix._planner.tree.node import Hints
 from hiradix._planner.tree.radix import Lookup
 from hiradix._runtime.pipeline import Pipeline, check_pipeline
-from hiradix._runtime.runtime import Runtime, Verify, stored_layout
+from hiradix._runtime.runtime import Runtime, stored_layout
 from hiradix._runtime.shared_arena import find_sharers
 from hiradix._runtime.stages import StageRuntime, host_page_bytes, padded
 from hiradix._storage.config import Storage, require_model
@@ -102,21 +101,16 @@ class PrefixCache:
         record: str | os.PathLike[str] | None = None,
         engine: MakeEngine | None = None,
     ) -> None:
-        if not isinstance(layout, Layout):
-            raise InvalidArgumentError(f"layout must be a Layout, got {type(layout).__name__}")
-        if pack is not None and not isinstance(pack, bool):
-            raise InvalidArgumentError(f"pack must be True, False or None, got {pack!r}")
+        require_type(layout, Layout, "layout")
         if engine is not None and not callable(engine):
             raise InvalidArgumentError(f"engine must be a ManualCopies or None, got {engine!r}")
         if chunked := [component.name for component in layout.components if component.chunked]:
             raise UnsupportedError(f"steps do not serve chunked windows, which {chunked} have")
-        require_eviction(eviction)
-        trace = None if record is None else as_path(record, "record")
-        stored = stored_layout(layout, verify)
-        host_bytes = parse_size(host_memory, "host_memory")
+        options = CacheOptions(host_memory, verify, pack, eviction, record)
+        stored, host_bytes = stored_layout(layout, verify), options.host_memory
         require_memory(host_bytes)
-        if not isinstance(storage, Storage | None):
-            raise InvalidArgumentError(f"storage must be a Storage, got {type(storage).__name__}")
+        if storage is not None:
+            require_type(storage, Storage, "storage")
         if storage and not host_bytes:
             raise InvalidArgumentError("storage fills the host tier, so it needs host_memory")
         if pipeline is not None:
@@ -150,7 +144,7 @@ class PrefixCache:
         if storage is not None:
             runtime.attach_storage(storage, int(identical_ranks), tokens=layout.context_parallel)
         try:
-            runtime.start_recording(trace, "library", USUAL_CHUNK)
+            runtime.start_recording(options.record, "library", USUAL_CHUNK)
         except InvalidArgumentError:
             runtime.detach_storage()
             runtime.executor.close()
@@ -226,8 +220,7 @@ class PrefixCache:
         The hit has at most `max_hit` tokens. `resume` is the preempted lease of the same request,
         which is then not counted again.
         """
-        if not isinstance(keep, bool):
-            raise InvalidArgumentError(f"keep must be True or False, got {keep!r}")
+        as_bool(keep, "keep")
         hints = Hints(whole_number(priority, "priority"), keep)
         key = Key(as_unchecked_tokens(prompt), namespace)
         key.borrowed = not isinstance(prompt, list | tuple | range)

@@ -147,7 +147,7 @@ class Context:
     def release(self, request: LeasedRequest, preempted: bool = False) -> None:
         if not request.released and not self.closed:
             if request.batch is not None:  # The forward pass of its step may be queued.
-                self.runtime.executor.mark()
+                self.runtime.executor.record_use()
             self.requests.release(request, preempted)
         elif request.preempted and not preempted:  # The request was aborted while it waited.
             self.requests.planner.forget(request.name)
@@ -160,7 +160,7 @@ class Context:
             executor.join_users()
             executor.wait(*self.requests.copies_before(()))
             on_device(pools.device, partial(pools.copy_pages, copies))
-            executor.mark()
+            executor.record_use()
 
     def close(self) -> None:
         if self._memory is None:

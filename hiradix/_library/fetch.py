@@ -6,13 +6,13 @@ from functools import partial
 
 from hiradix._base.units import require_seconds
 from hiradix._library.context import Context
-from hiradix._planner.storage_tier.fetches import Fetch as Record
+from hiradix._planner.storage_tier.fetches import StorageFetch
 
 
 class Fetch:
     """What `PrefixCache.prefetch` returns. A fetch goes on by itself, and holds no pages."""
 
-    def __init__(self, record: Record | None, context: Context) -> None:
+    def __init__(self, record: StorageFetch | None, context: Context) -> None:
         self._record, self._context = record, context
 
     @property

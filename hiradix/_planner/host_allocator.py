@@ -67,8 +67,8 @@ class Arena:
         return sum(size // stride for size, _ in self._by_size.irange((stride, 0)))
 
     def release(self, extents: Iterable[Extent]) -> None:
-        for span in [span for extent in extents for span in extent.spans]:
-            start, end = span.offset, span.end
+        for range_ in [range_ for extent in extents for range_ in extent.ranges]:
+            start, end = range_.offset, range_.end
             if end in self._end_of:
                 end = self._remove(end)
             if start in self._start_of:

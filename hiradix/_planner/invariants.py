@@ -101,10 +101,10 @@ def _check_node(planner: Planner[Owner], node: Node) -> None:
         _require(not (node.dead and part.resident and not part.locks), "a leak at dead", node)
         for copy in (part.backup, part.restore):
             if copy is not None:
-                _require(planner.ledger.in_flight.get(copy.id) is copy, "a lost copy at", node)
+                _require(planner.copies.in_flight.get(copy.id) is copy, "a lost copy at", node)
                 _require(part in copy.parts and part.host is not None, "a stray copy at", node)
         if part.guard is not None:
-            guarded = planner.storage and part.guard in planner.storage.saves.pins
+            guarded = planner.storage and part.guard in planner.storage.saves.guarded_bytes
             _require(guarded and part in part.guard.parts and part.host, "a stray guard at", node)
         _require(part.restore is None or part.locks, "a restore's target is unlocked at", node)
     for c in planner.geometry.states:
@@ -149,11 +149,13 @@ def _check_order(planner: Planner[Owner], nodes: list[Node]) -> None:
 def _check_arena(planner: Planner[Owner], nodes: list[Node]) -> None:
     arena = planner.residency.arena
     extents = [e for node in nodes for part in node.parts for e in part.host or ()]
-    backups = [copy for copy in planner.ledger.in_flight.values() if isinstance(copy, Backup)]
+    backups = [copy for copy in planner.copies.in_flight.values() if isinstance(copy, Backup)]
     extents += [extent for backup in backups for extent in backup.abandoned]
     if (storage := planner.storage) is not None:
-        extents += [extent for guard in storage.saves.pins for extent in guard.abandoned]
+        extents += [extent for guard in storage.saves.guarded_bytes for extent in guard.abandoned]
         extents += [extent for ours in storage.fetches.reading.values() for extent in ours]
-    ranges = sorted([(span.offset, span.end) for e in extents for span in e.spans] + arena.holes())
+    ranges = sorted(
+        [(range_.offset, range_.end) for e in extents for range_ in e.ranges] + arena.holes()
+    )
     _require(all(a[1] <= b[0] for a, b in pairwise(ranges)), "host extents overlap")
     _require(sum(end - start for start, end in ranges) == arena.capacity, "host memory is leaked")

@@ -25,6 +25,7 @@ from hiradix._base.errors import CopyError, HiradixError
 from hiradix._base.geometry import Geometry
 from hiradix._base.keys import Key, Namespace, covers
 from hiradix._base.layout import Layout
+from hiradix._base.options import Eviction
 from hiradix._base.plans.copies import PLANES, ArenaShape, CopyPlan, CopyResult, Handles
 from hiradix._base.plans.host_pages import ALONE, sharers_of
 from hiradix._base.plans.storage import StoragePlan, StorageResult
@@ -34,7 +35,7 @@ from hiradix._planner.counting import claim_fetched, count_request
 from hiradix._planner.holds import Holds
 from hiradix._planner.owners.owner import Owner
 from hiradix._planner.packing import Packing
-from hiradix._planner.policy.eviction import Eviction, Policy
+from hiradix._planner.policy.eviction import Policy
 from hiradix._planner.policy.learned import Learned
 from hiradix._planner.policy.retention import Retention
 from hiradix._planner.policy.states import review
@@ -42,7 +43,7 @@ from hiradix._planner.recording.recorder import Recorder
 from hiradix._planner.request import NotYet, PageTables, Request
 from hiradix._planner.residency import Residency
 from hiradix._planner.scope import operation
-from hiradix._planner.storage_tier.fetches import Fetch
+from hiradix._planner.storage_tier.fetches import StorageFetch
 from hiradix._planner.storage_tier.tier import StorageTier
 from hiradix._planner.tree.node import CHECKPOINT, SPARE, Backup, Hold, Node, Part, Restore, Resume
 from hiradix._planner.tree.placement import HashPages, Placement
@@ -78,10 +79,10 @@ class Planner(Generic[AnyOwner]):
         # Ranks that share an arena have no stream that orders a restore after another's backup.
         self._confirms_backups = owner.confirms_backups or sharers_of(layout) != ALONE
         self.radix = Radix(geometry)
-        self.ledger = CopyTracker(geometry, self.stats, submit)
+        self.copies = CopyTracker(geometry, self.stats, submit)
         self.packing = Packing(layout, self.stats, members, enabled=pack)
         pools = [owner.capacity(c) for c in self.components]
-        self.residency = Residency(self.radix, pools, shape, self.ledger, self.packing, self.stats)
+        self.residency = Residency(self.radix, pools, shape, self.copies, self.packing, self.stats)
         self.scope, self.holds = self.residency.scope, Holds(self.residency)
         self.retention = Retention(geometry, [pools[c] for c in geometry.windows], owner.grid)
         self.policy = Policy() if eviction == "lru" else Learned(geometry, self.residency.turnover)
@@ -119,7 +120,7 @@ class Planner(Generic[AnyOwner]):
     def must_wait(self, request: Request) -> bool:
         """Whether the request's restore would read a backup that is not yet known to be good."""
         found = request.found
-        if not (self._confirms_backups and found.hit > request.end and self.ledger.in_flight):
+        if not (self._confirms_backups and found.hit > request.end and self.copies.in_flight):
             return False
         firsts = self.geometry.first_pages_to_resume(found.hit)
         return any(
@@ -304,20 +305,20 @@ class Planner(Generic[AnyOwner]):
     @property
     def copies_in_flight(self) -> Collection[int]:
         """The ids of the copies that have been submitted and not retired, as a live view."""
-        return self.ledger.in_flight.keys()
+        return self.copies.in_flight.keys()
 
     def backups_in_flight(self) -> list[int]:
         """Return the ids of the backups among the `copies_in_flight`, oldest first."""
-        return [id_ for id_, copy in self.ledger.in_flight.items() if isinstance(copy, Backup)]
+        return [id_ for id_, copy in self.copies.in_flight.items() if isinstance(copy, Backup)]
 
     @property
     def fence(self) -> int:
         """The last backup whose source was freed. Every writer of device pages waits for it."""
-        return self.ledger.fence
+        return self.copies.fence
 
     def retire(self, results: Iterable[CopyResult]) -> None:
         """End copies, which nothing else does. Each result must be that of a copy in flight."""
-        self._retire(self.ledger.by_id(results))
+        self._retire(self.copies.by_id(results))
 
     # Storage
 
@@ -328,7 +329,7 @@ class Planner(Generic[AnyOwner]):
 
         The planner must have no storage yet. Objects are cut at the multiples of `span` pages.
         """
-        parts = self.residency, self.holds, self.ledger, self.stats
+        parts = self.residency, self.holds, self.copies, self.stats
         self.storage = StorageTier(*parts, submit, span, least_tokens)
 
     def detach_storage(self) -> None:
@@ -340,14 +341,14 @@ class Planner(Generic[AnyOwner]):
         """The unfinished fetches, saves and plans. Only `advance_storage` brings them to an end."""
         return self.storage.pending if self.storage else 0
 
-    def prefetch(self, key: Key, *, awaited: bool) -> Fetch | None:
+    def prefetch(self, key: Key, *, awaited: bool) -> StorageFetch | None:
         """Start to bring the key's longest stored prefix to the host, if there is storage.
 
         The key's tokens must not change meanwhile. An `awaited` fetch must get an `end_fetch`.
         """
         return self.storage.prefetch(key, self.longest_hit(key), awaited) if self.storage else None
 
-    def end_fetch(self, fetch: Fetch) -> None:
+    def end_fetch(self, fetch: StorageFetch) -> None:
         """End a fetch once its request has been admitted or aborted."""
         if self.storage:
             self.storage.end_fetch(fetch)
@@ -476,7 +477,7 @@ class Planner(Generic[AnyOwner]):
 
     @operation
     def _retire(self, results: dict[int, CopyResult]) -> None:
-        for copy, result in self.ledger.finish(results):
+        for copy, result in self.copies.finish(results):
             cause = result.error
             error = None if cause is None else CopyError(f"a {copy.direction} failed: {cause}")
             if isinstance(copy, Backup):

@@ -32,7 +32,7 @@ class PlannerProbe:
     @property
     def restore_holds(self) -> list[Hold]:
         """The holds of the restores in flight."""
-        copies = self._planner.ledger.in_flight.values()
+        copies = self._planner.copies.in_flight.values()
         return [copy.hold for copy in copies if isinstance(copy, Restore)]
 
     @property

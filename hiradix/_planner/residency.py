@@ -208,8 +208,10 @@ class Residency:
     ) -> tuple[Extent, ...]:
         """Free the spills of pages not at `overflowed` offsets, and return the new extents."""
         pieces = [piece for extent in extents for piece in by_overflow(extent, overflowed)]
-        self.arena.release(span for piece, over in pieces if not over for span in piece.spans[1:])
-        return join_extents(piece if over else piece.spans[0] for piece, over in pieces)
+        self.arena.release(
+            range_ for piece, over in pieces if not over for range_ in piece.ranges[1:]
+        )
+        return join_extents(piece if over else piece.ranges[0] for piece, over in pieces)
 
     def size_to_resume(self, pages: int) -> int:
         """Return the bytes of a plane that a prefix takes with its last windows and states."""

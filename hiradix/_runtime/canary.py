@@ -11,16 +11,16 @@ from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 
 from hiradix._base.errors import Violation
 from hiradix._base.keys import Key
 from hiradix._base.layout import Buffer, Layout, with_buffers
 from hiradix._base.plans.copies import Handles
+from hiradix._base.plans.orders import Heads
 from hiradix._planner.tree.node import Node
 from hiradix._runtime.ranks import Outcome
 from hiradix._transfer.device.checksum import checksums, page_hashes
@@ -29,11 +29,8 @@ from hiradix._transfer.device.native import upload
 from hiradix._transfer.device.pools import Pools
 
 _HEAD = 2  # A tag has so many columns before its checksums.
-# A check reports so many pages of one `Span`, as a wrong mapping can spoil them all.
+# A check reports so many pages of one `Stretch`, as a wrong mapping can spoil them all.
 _MAX_REPORTS = 8
-
-Heads: TypeAlias = NDArray[np.int64]
-"""The first two columns of pages' tags. They can be made where there are no pools."""
 
 
 def page_heads(key: Key, page_size: int, start: int, end: int) -> Heads:
@@ -55,7 +52,7 @@ def with_tags(layout: Layout) -> Layout:
     return with_buffers(layout, tags)
 
 
-class Span(NamedTuple):
+class Stretch(NamedTuple):
     """Pages [start, end) of `key`, which lie on the path to `tip`."""
 
     key: Key
@@ -65,9 +62,9 @@ class Span(NamedTuple):
 
 
 class BadPage(NamedTuple):
-    """A violation, with the index of the check's `Span` that has it, which all ranks share."""
+    """A violation, with the index of the check's `Stretch` that has it, which all ranks share."""
 
-    span: int
+    stretch: int
     violation: Violation
 
 
@@ -109,7 +106,7 @@ class Canary:
             on_device(self._device, lambda: pools.tables)
         self._next_id = 1
         self._running: deque[_Check] = deque()
-        self._spans: dict[int, Sequence[Span]] = {}
+        self._stretches: dict[int, Sequence[Stretch]] = {}
 
     def seal(self, component: int, key: Key, start: int, pages: torch.Tensor | Handles) -> None:
         """Tag `pages`, which hold the pages of `key` from `start`."""
@@ -125,24 +122,28 @@ class Canary:
             index = pages if isinstance(pages, torch.Tensor) else upload(pages, self._device)
             tags = [upload(heads, self._device), self._checksums(component, index.int())]
             self._tags[component].index_copy_(0, index.long(), torch.cat(tags, 1))
-            self._pools.users.mark()
+            self._pools.users.record_use()
 
         if not is_inherited(self):
             self._pools.users.outside_capture(queue)
 
     def check(
-        self, component: int, spans: Sequence[Span], pages: torch.Tensor, *, read_bytes: bool
+        self, component: int, stretches: Sequence[Stretch], pages: torch.Tensor, *, read_bytes: bool
     ) -> None:
-        """Queue a check that `pages`, as attention finds them, are those of `spans` in turn."""
+        """Queue a check that `pages`, as attention finds them, are those of `stretches` in turn."""
         if component in self._tags and len(pages):
             size = self._layout.page_size
-            heads = [page_heads(span.key, size, span.start, span.end) for span in spans]
-            self._spans[self.check_as(component, heads, pages, read_bytes=read_bytes)] = spans
+            heads = [
+                page_heads(stretch.key, size, stretch.start, stretch.end) for stretch in stretches
+            ]
+            self._stretches[self.check_as(component, heads, pages, read_bytes=read_bytes)] = (
+                stretches
+            )
 
     def check_as(
         self, component: int, heads: Sequence[Heads], pages: torch.Tensor, *, read_bytes: bool
     ) -> int:
-        """Do as `check` does, given each span's heads. The id that it returns needs no `retire`."""
+        """Do as `check` does, given each stretch's heads. The id that it returns needs no `retire`."""
         return self._pools.users.outside_capture(
             lambda: self._queue_check(component, heads, pages, read_bytes)
         )
@@ -192,11 +193,11 @@ class Canary:
     @property
     def unretired(self) -> range:
         """The ids of the checks that `check` has queued, and that are not retired."""
-        return range(next(iter(self._spans), self._next_id), self._next_id)
+        return range(next(iter(self._stretches), self._next_id), self._next_id)
 
-    def retire(self, check: int) -> Sequence[Span]:
-        """Forget a check that has ended, and return its spans."""
-        return self._spans.pop(check)
+    def retire(self, check: int) -> Sequence[Stretch]:
+        """Forget a check that has ended, and return its stretches."""
+        return self._stretches.pop(check)
 
     def _checksums(self, component: int, pages: torch.Tensor) -> torch.Tensor:
         return checksums(self._pools, component, self._tags[component].shape[1] - _HEAD, pages)

@@ -13,7 +13,7 @@ from hiradix._base.keys import Key
 from hiradix._base.layout import FULL
 from hiradix._base.plans.copies import Handles
 from hiradix._planner.request import PageTables, Request
-from hiradix._runtime.canary import Span
+from hiradix._runtime.canary import Stretch
 from hiradix._runtime.runtime import Runtime
 from hiradix._runtime.slots import EnginePages
 from hiradix._runtime.streams import Streams
@@ -89,14 +89,16 @@ class EngineDevice:
         key, tip, paged = request.key, request.hold.tip, self._paged
         self._streams.after_restore(restore)
         for c, source in enumerate(sources, len(paged)):
-            self._canary.check(c, [Span(key, tip, tip.end - 1, tip.end)], source, read_bytes=True)
+            self._canary.check(
+                c, [Stretch(key, tip, tip.end - 1, tip.end)], source, read_bytes=True
+            )
         for c in paged:
             middle = max(first := request.hold.starts[c], request.checked)
             for read_bytes, start, end in ((False, first, middle), (True, middle, tip.end)):
                 if start < end:
                     pages = self._rows.pages_as_read(row, c, start, end)
-                    spans = [Span(key, tip, start, end)]
-                    self._canary.check(c, spans, pages, read_bytes=read_bytes)
+                    stretches = [Stretch(key, tip, start, end)]
+                    self._canary.check(c, stretches, pages, read_bytes=read_bytes)
         request.checked = tip.end
 
     def _adopt(self, component: int, key: Key, start: int, pages: torch.Tensor) -> Handles:

@@ -9,6 +9,7 @@ from typing import Any
 import torch.distributed as dist
 
 from hiradix._base.errors import InvalidArgumentError, UnsupportedError
+from hiradix._base.options import require_type
 from hiradix._base.units import whole_number
 from hiradix._runtime.ranks import require_gloo
 from hiradix._storage.config import Storage
@@ -49,8 +50,7 @@ def check_pipeline(
     identical_ranks: int,
 ) -> None:
     """Refuse a pipeline that does not go with the other options of its cache."""
-    if not isinstance(pipeline, Pipeline):
-        raise InvalidArgumentError(f"pipeline must be a Pipeline, got {type(pipeline).__name__}")
+    require_type(pipeline, Pipeline, "pipeline")
     if pack:
         raise UnsupportedError("a pipeline does not pack: its stages' pages would differ in size")
     if storage and group is None:

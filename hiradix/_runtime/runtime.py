@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Generic, Literal, TypeVar, get_args
+from typing import Generic, TypeVar
 
 import torch.distributed as dist
 
@@ -22,17 +22,17 @@ from hiradix._base.errors import (
 )
 from hiradix._base.geometry import Geometry
 from hiradix._base.layout import Layout
+from hiradix._base.options import Eviction, Verify
 from hiradix._base.plans.copies import PLANES, ArenaShape, CopyResult, Direction, merge_results
 from hiradix._base.plans.host_pages import ALONE, arena_shape, sharers_of
 from hiradix._base.plans.storage import LANES, Lane, merge_storage_results
 from hiradix._base.stats import Capacity, Stats
 from hiradix._planner.owners.device import DeviceOwner
 from hiradix._planner.planner import Planner
-from hiradix._planner.policy.eviction import Eviction
 from hiradix._planner.recording.file import TraceFile
 from hiradix._planner.recording.recorder import Recorder
 from hiradix._planner.recording.setting import describe
-from hiradix._runtime.canary import Canary, Span, with_tags
+from hiradix._runtime.canary import Canary, Stretch, with_tags
 from hiradix._runtime.ranks import Agreement, Outcome, barrier, gather, together
 from hiradix._runtime.shared_arena import start_executor
 from hiradix._storage.config import Storage
@@ -41,20 +41,13 @@ from hiradix._storage.executor import FOUND_DAMAGE, StorageExecutor
 from hiradix._transfer.device.pools import Pools
 from hiradix._transfer.engine import MakeEngine, Resolve
 
-Verify = Literal["off", "log", "raise"]
 AnyDeviceOwner = TypeVar("AnyDeviceOwner", bound=DeviceOwner)
 
 logger = logging.getLogger("hiradix")
 
 
-def require_mode(verify: object) -> None:
-    if verify not in get_args(Verify):
-        raise InvalidArgumentError(f"verify must be 'off', 'log' or 'raise', got {verify!r}")
-
-
 def stored_layout(layout: Layout, verify: Verify) -> Layout:
     """Return the layout with the canary's tags, if `verify` makes them travel with the pages."""
-    require_mode(verify)
     return layout if verify == "off" else with_tags(layout)
 
 
@@ -338,16 +331,16 @@ class Runtime(Generic[AnyDeviceOwner]):
     def _judge(self, verdict: Outcome) -> list[Violation]:
         """Condemn the pages that a canary's check has found wrong, and return its violations."""
         assert self.canary is not None
-        spans, violations = self.canary.retire(verdict.id), []
-        for index in sorted({finding.span for finding in verdict.problems}):
-            ours = [finding.violation for finding in verdict.problems if finding.span == index]
+        stretches, violations = self.canary.retire(verdict.id), []
+        for index in sorted({finding.stretch for finding in verdict.problems}):
+            ours = [finding.violation for finding in verdict.problems if finding.stretch == index]
             page = min(v.expected_position for v in ours) // self.pools.layout.page_size
-            self._condemn(spans[index], page, CorruptionError(ours))
+            self._condemn(stretches[index], page, CorruptionError(ours))
             violations += ours
         return violations
 
-    def _condemn(self, span: Span, page: int, error: CorruptionError) -> None:
-        self.planner.condemn(span.tip, page, error)
+    def _condemn(self, stretch: Stretch, page: int, error: CorruptionError) -> None:
+        self.planner.condemn(stretch.tip, page, error)
 
 
 def _result(outcome: Outcome) -> CopyResult:

@@ -21,7 +21,7 @@ from hiradix._base.errors import CopyError, CorruptionError, UnsupportedError, V
 from hiradix._base.layout import Layout
 from hiradix._base.plans.copies import Direction
 from hiradix._base.plans.host_pages import ALONE, PageFormat, SharedLayout, fields_of, sharers_of
-from hiradix._runtime.canary import Span
+from hiradix._runtime.canary import Stretch
 from hiradix._runtime.exchange import failing_together
 from hiradix._runtime.ranks import Outcome, barrier, require_equal_facts
 from hiradix._runtime.runtime import AnyDeviceOwner, Runtime
@@ -134,5 +134,5 @@ class StageRuntime(Runtime[AnyDeviceOwner]):
                 raise CopyError(f"a {direction} failed on one pipeline stage: {result.error}")
         return [Outcome(result.id, (), result.seconds) for result in results]
 
-    def _condemn(self, span: Span, page: int, error: CorruptionError) -> None:
+    def _condemn(self, stretch: Stretch, page: int, error: CorruptionError) -> None:
         """Keep the bad page, because the other stages do not know of it and would keep theirs."""

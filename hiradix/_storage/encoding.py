@@ -95,9 +95,9 @@ class Slices(NamedTuple):
         for extent in self.extents:
             yield extent, body[:, first : (first := first + extent.pages)]
 
-    def view(self, span: Extent) -> Bytes:
-        shape, strides = (PLANES, span.pages, span.stride), (self.plane_bytes, span.stride, 1)
-        return np.ndarray(shape, np.uint8, self.arena.data, span.offset, strides)
+    def view(self, range_: Extent) -> Bytes:
+        shape, strides = (PLANES, range_.pages, range_.stride), (self.plane_bytes, range_.stride, 1)
+        return np.ndarray(shape, np.uint8, self.arena.data, range_.offset, strides)
 
 
 def gather(slices: Slices, buffer: Bytes) -> int:
@@ -115,8 +115,8 @@ def gather(slices: Slices, buffer: Bytes) -> int:
         if slices.packs and extent.format != PACKED:
             _wrap(slices.view(extent), ours)
             continue
-        for span, rows in zip(extent.spans, np.split(ours, [extent.stride], 2), strict=False):
-            rows[..., : span.stride] = slices.view(span)[..., : rows.shape[2]]
+        for range_, rows in zip(extent.ranges, np.split(ours, [extent.stride], 2), strict=False):
+            rows[..., : range_.stride] = slices.view(range_)[..., : rows.shape[2]]
     if slices.packs and body.size:  # After its end, a slice has stale bytes of other pages.
         sizes = _packed_sizes(body, size)
         least = int(sizes.min()) // 4
@@ -151,8 +151,8 @@ def open_sealed(name: str, slices: Slices, data: Bytes) -> Bytes:
 def scatter(slices: Slices, body: Bytes) -> NDArray[np.int32]:
     """Copy the pages to the arena. Returns each one's longest packed slice, or 0."""
     for extent, ours in slices.pairs(body):
-        for span, rows in zip(extent.spans, np.split(ours, [extent.stride], 2), strict=False):
-            slices.view(span)[..., : rows.shape[2]] = rows
+        for range_, rows in zip(extent.ranges, np.split(ours, [extent.stride], 2), strict=False):
+            slices.view(range_)[..., : rows.shape[2]] = rows
     if not slices.packs:
         return np.zeros(slices.pages, np.int32)
     sizes: NDArray[np.int32] = _packed_sizes(body, slices.slice_bytes).max(0).astype(np.int32)

@@ -127,9 +127,9 @@ class Executor:
         if self._users.several:
             self._users.outside_capture(self._users.catch_up)
 
-    def mark(self) -> None:
+    def record_use(self) -> None:
         """Call when a step ends. Copies then follow it even if its stream goes on to capture."""
-        self._users.mark()
+        self._users.record_use()
 
     def submit(self, plan: CopyPlan) -> None:
         engine, after = self.engine, self._job_up_to("backup", plan.after)

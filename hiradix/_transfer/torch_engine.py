@@ -28,7 +28,7 @@ def copy_pages(memory: Memory, plan: CopyPlan, pages: Sequence[torch.Tensor]) ->
         ours = slice(planes.start, None, planes.step)
         for extent in _short_extents(transfer.extents):
             index = numbers[done : (done := done + extent.pages)].long()
-            hosts = [memory.host.view(span)[ours] for span in extent.spans]
+            hosts = [memory.host.view(range_)[ours] for range_ in extent.ranges]
             whole = torch.zeros((len(index), PLANES * size), dtype=torch.uint8, device=pools.device)
             slices = whole.view(-1, PLANES, size).transpose(0, 1)[ours]
             if plan.direction == "restore":

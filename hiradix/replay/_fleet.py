@@ -11,6 +11,7 @@ from hiradix._base.errors import InvalidArgumentError, NeverFitsError
 from hiradix._base.geometry import Geometry
 from hiradix._base.keys import Key, Namespace, Tokens, TokensLike, as_tokens
 from hiradix._base.layout import Layout
+from hiradix._base.options import as_bool, require_type
 from hiradix._base.units import format_size, parse_size, whole_number
 from hiradix._planner.recording.recorder import prompt_identity
 from hiradix._planner.tree.node import Hints
@@ -19,7 +20,7 @@ from hiradix.replay._overlaps import Overlaps
 from hiradix.replay._own_replica import OwnReplica
 from hiradix.replay._replica import Host, Replica
 from hiradix.replay._routing import ROUTES, make_router
-from hiradix.replay._setting import MAX_PAGES, Setting, Sizes, VllmSetting, require_bool, sizes_of
+from hiradix.replay._setting import MAX_PAGES, Setting, Sizes, VllmSetting, sizes_of
 from hiradix.replay._storage import SizeStore
 from hiradix.replay._vllm_pool import VllmPool
 from hiradix.replay._vllm_replica import VllmReplica
@@ -45,8 +46,7 @@ class Fleet:
         storage: int | str = 0,
         prefetch_threshold: int = PREFETCH_THRESHOLD,
     ) -> None:
-        if not isinstance(setting, Setting):
-            raise InvalidArgumentError(f"setting must be a Setting, got {type(setting).__name__}")
+        require_type(setting, Setting, "setting")
         replicas, budget = whole_number(replicas, "replicas", 1), parse_size(storage, "storage")
         self._setting, self._sizes = setting, sizes_of(setting)
         _check_limits(setting.layout, self._sizes, replicas, budget)
@@ -82,7 +82,7 @@ class Fleet:
 
         The request keeps its pages while `overlap` later ones are served, unless they need them.
         """
-        require_bool(keep, "keep")
+        as_bool(keep, "keep")
         key, answer = _checked_key(prompt, namespace), as_tokens(answer)
         hints = Hints(whole_number(priority, "priority"), keep)
         overlap = whole_number(overlap, "overlap")

@@ -12,7 +12,7 @@ from hiradix._base.errors import InvalidArgumentError, missing_extra
 from hiradix._base.units import format_size
 from hiradix.replay._routing import ROUTES
 
-Report: TypeAlias = Mapping[str, Any]
+ReplayResult: TypeAlias = Mapping[str, Any]
 
 _SUFFIXES = (".png", ".svg", ".pdf")
 _LINES = ("-", "--", ":", "-.")
@@ -30,12 +30,12 @@ def require_plottable(path: Path) -> None:
         raise InvalidArgumentError(f"cannot write {path}: there is no folder {path.parent}")
 
 
-def curves(reports: Sequence[Report]) -> list[list[Report]]:
+def curves(reports: Sequence[ReplayResult]) -> list[list[ReplayResult]]:
     """Groups the reports that follow one another and differ only in their host."""
     return [list(run) for _, run in groupby(reports, itemgetter("route", "storage_bytes"))]
 
 
-def plot_sweep(reports: Sequence[Report], title: str, path: Path) -> None:
+def plot_sweep(reports: Sequence[ReplayResult], title: str, path: Path) -> None:
     from matplotlib import rc_context
     from matplotlib.figure import Figure
     from matplotlib.ticker import PercentFormatter
@@ -58,7 +58,7 @@ def plot_sweep(reports: Sequence[Report], title: str, path: Path) -> None:
             raise InvalidArgumentError(f"cannot write {path}: {error.strerror}") from None
 
 
-def _draw_one(axes: Any, reports: Sequence[Report]) -> None:
+def _draw_one(axes: Any, reports: Sequence[ReplayResult]) -> None:
     sizes, rates = _points(reports)
     on_device = [report["hits"]["device"] / report["prompt_tokens"] for report in reports]
     axes.plot(sizes, rates, "o-", label=_label(reports[0], reports) or "both tiers")
@@ -68,7 +68,7 @@ def _draw_one(axes: Any, reports: Sequence[Report]) -> None:
     axes.legend()
 
 
-def _draw_several(axes: Any, reports: Sequence[Report]) -> None:
+def _draw_several(axes: Any, reports: Sequence[ReplayResult]) -> None:
     """Draws each curve, with a colour for its router and a kind of line for its storage."""
     storages = sorted({report["storage_bytes"] for report in reports})
     for curve in curves(reports):
@@ -85,7 +85,7 @@ def _draw_several(axes: Any, reports: Sequence[Report]) -> None:
     axes.legend(loc="center left", bbox_to_anchor=(1, 0.5), handlelength=3.5, frameon=False)
 
 
-def _draw_bars(axes: Any, reports: Sequence[Report]) -> None:
+def _draw_bars(axes: Any, reports: Sequence[ReplayResult]) -> None:
     """Draws a bar for each report, since one host size makes no curve."""
     labels = [_label(report, reports).replace(", ", "\n") for report in reports]
     colours = [f"C{ROUTES.index(report['route'])}" for report in reports]
@@ -94,7 +94,7 @@ def _draw_bars(axes: Any, reports: Sequence[Report]) -> None:
     axes.set_xlabel(f"{_host_label(reports[0])}: {format_size(reports[0]['host_bytes'])}")
 
 
-def _host_axis(axes: Any, reports: Sequence[Report]) -> None:
+def _host_axis(axes: Any, reports: Sequence[ReplayResult]) -> None:
     sizes = sorted({report["host_bytes"] for report in reports})
     # The axis is logarithmic, but has room for a host of 0.
     axes.set_xscale("symlog", base=2, linthresh=min(filter(None, sizes)), linscale=0.5)
@@ -104,15 +104,15 @@ def _host_axis(axes: Any, reports: Sequence[Report]) -> None:
     axes.grid(alpha=0.3)
 
 
-def _points(reports: Sequence[Report]) -> tuple[list[int], list[float]]:
+def _points(reports: Sequence[ReplayResult]) -> tuple[list[int], list[float]]:
     return [r["host_bytes"] for r in reports], [r["hit_rate"] for r in reports]
 
 
-def _host_label(report: Report) -> str:
+def _host_label(report: ReplayResult) -> str:
     return "Host memory of a replica" if report["replicas"] > 1 else "Host memory"
 
 
-def _label(report: Report, reports: Sequence[Report]) -> str:
+def _label(report: ReplayResult, reports: Sequence[ReplayResult]) -> str:
     words = [report["route"]] if report["replicas"] > 1 else []
     if size := report["storage_bytes"]:
         words.append(f"{format_size(size)} storage")

@@ -8,12 +8,12 @@ from functools import partial
 from typing import NamedTuple
 
 from hiradix._base.keys import Key, Tokens
+from hiradix._base.options import Eviction
 from hiradix._base.plans.copies import CopyResult
 from hiradix._base.plans.objects import span_pages
 from hiradix._base.plans.storage import StoragePlan, StorageResult
 from hiradix._planner.owners.owner import Owner
 from hiradix._planner.planner import Planner
-from hiradix._planner.policy.eviction import Eviction
 from hiradix._planner.tree.node import Hints
 from hiradix.replay._overlaps import Overlaps
 from hiradix.replay._storage import SizeStorage, SizeStore

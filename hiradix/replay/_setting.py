@@ -8,10 +8,10 @@ from typing import NamedTuple
 
 from hiradix._base.errors import InvalidArgumentError
 from hiradix._base.layout import Layout
+from hiradix._base.options import CacheOptions, Eviction, as_bool, require_type
 from hiradix._base.plans.host_pages import PageFormat, require_host_page
 from hiradix._base.sizing import pages_for_memory, pages_for_tokens
 from hiradix._base.units import format_size, parse_size, whole_number
-from hiradix._planner.policy.eviction import Eviction, require_eviction
 from hiradix.replay._vllm_pool import Vllm
 
 CHUNK = 8192
@@ -38,11 +38,9 @@ class Setting:
     eviction: Eviction = "learned"
 
     def __post_init__(self) -> None:
-        if not isinstance(self.layout, Layout):
-            raise InvalidArgumentError(f"layout must be a Layout, got {type(self.layout).__name__}")
+        require_type(self.layout, Layout, "layout")
         whole_number(self.chunk, "chunk", 1)
-        require_bool(self.pack, "pack")
-        require_eviction(self.eviction)
+        CacheOptions(0, pack=as_bool(self.pack, "pack"), eviction=self.eviction)
         if self.pack and not can_pack(self.layout):
             raise InvalidArgumentError(
                 "nothing would be packed: that takes pages of 8 KiB or more, of bf16, fp16 or FP8"
@@ -86,11 +84,6 @@ def sizes_of(setting: Setting) -> Sizes:
 
 def can_pack(layout: Layout) -> bool:
     return any(page.kinds for page in PageFormat.of(layout))
-
-
-def require_bool(value: object, name: str) -> None:
-    if not isinstance(value, bool):
-        raise InvalidArgumentError(f"{name} must be True or False, got {value!r}")
 
 
 def _device_pages(setting: Setting) -> list[int]:

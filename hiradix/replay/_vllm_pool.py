@@ -95,7 +95,7 @@ class VllmPool(ServerCache):
                 break
             yield hash(entry)
 
-    def pin(self, backup: CopyPlan) -> Callable[[], None]:
+    def retain(self, backup: CopyPlan) -> Callable[[], None]:
         return lambda: None  # No byte moves, so none can be overwritten.
 
     def watch(self, backup: CopyPlan) -> Callable[[], bool]:

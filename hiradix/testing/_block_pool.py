@@ -76,7 +76,7 @@ class BlockPool(ServerCache):
         """Whether each has been called cold. The oldest comes first."""
         self.aborted: list[BlockRequest] = []
         """Requests that have ended under their load, whose blocks wait for it."""
-        self.pins = 0
+        self.retained = 0
 
     def make_room(self, counts: Sequence[int]) -> bool:
         """Whether each component can now `take` so many blocks."""
@@ -120,16 +120,16 @@ class BlockPool(ServerCache):
         self.ended = dict.fromkeys(self.ended, True)
         return [block for request in self.ended for block in request.blocks[FULL]]
 
-    def pin(self, backup: CopyPlan) -> Callable[[], None]:
+    def retain(self, backup: CopyPlan) -> Callable[[], None]:
         sources = [(c, self.share(c, blocks.tolist())) for c, blocks, _ in backup.transfers]
-        self.pins += 1
+        self.retained += 1
 
-        def unpin() -> None:
-            self.pins -= 1
+        def let_go() -> None:
+            self.retained -= 1
             for component, blocks in sources:
                 self.give(component, blocks)
 
-        return unpin
+        return let_go
 
     def watch(self, backup: CopyPlan) -> Callable[[], bool]:
         keepers = set(self.ended)

@@ -8,19 +8,19 @@ from random import Random
 
 from hiradix._base.geometry import Geometry
 from hiradix._base.layout import Layout
+from hiradix._base.options import Verify, require_type
 from hiradix._base.plans.copies import PLANES
 from hiradix._base.plans.host_pages import PageFormat
-from hiradix._runtime.runtime import Verify, stored_layout
+from hiradix._runtime.runtime import stored_layout
 from hiradix._transfer.cuda_engine import Tuning
 from hiradix.testing._layouts import LAYOUTS, draw_odd_layout
 from hiradix.testing._setups import (
     LONG_ANSWER,
     OWNERS,
-    Owner,
+    OwnerName,
     Setup,
     alike_components,
     fits_long_answers,
-    require_layout,
 )
 
 _MODES: tuple[Verify, ...] = ("off", "log", "raise")
@@ -39,7 +39,7 @@ _THEMES: tuple[Callable[[Setup], object], ...] = (
 
 
 def draw_episode(
-    number: int, layouts: Sequence[Layout] | None, random: Random, device: str, owner: Owner
+    number: int, layouts: Sequence[Layout] | None, random: Random, device: str, owner: OwnerName
 ) -> Setup:
     """The episodes take the themes in turn. Without `layouts`, one in four has odd sizes."""
     for _ in range(_TRIES):
@@ -54,14 +54,14 @@ def draw_episode(
 
 
 def draw_setup(
-    layout: Layout, random: Random, device: str = "cpu", owner: Owner | None = None
+    layout: Layout, random: Random, device: str = "cpu", owner: OwnerName | None = None
 ) -> Setup:
     """Pools of a few windows, a host from nothing to several times their size, and any options."""
 
     def chance(share: float) -> bool:
         return random.random() < share
 
-    require_layout(layout)
+    require_type(layout, Layout, "layout")
     owner, pages = owner or random.choice(OWNERS), _draw_pages(layout, random)
     pipeline = owner != "host_only" and chance(0.12)
     faults = not pipeline and chance(0.35)

@@ -107,7 +107,7 @@ class ManualEngine:
             else:
                 good = pages
                 for extent in transfer.extents:
-                    for view in map(self._view, extent.spans):
+                    for view in map(self._view, extent.ranges):
                         view[good:, self._formats[transfer.component].written] = GARBAGE
                     good = max(0, good - extent.pages)
             pages = max(0, pages - len(numbers))
@@ -187,7 +187,7 @@ class ManualEngine:
         self, component: int, extent: Extent, pages: NDArray[np.intp], planes: list[int]
     ) -> None:
         page = self._formats[component]
-        slices = np.concatenate([self._view(span)[:, planes] for span in extent.spans], 2)
+        slices = np.concatenate([self._view(range_)[:, planes] for range_ in extent.ranges], 2)
         if extent.format == PACKED:
             rows = torch.from_numpy(slices).flatten(0, 1)
             slices = unpack(rows, page.slice_bytes, page.kinds).numpy()
@@ -208,8 +208,8 @@ class ManualEngine:
             packed.masked_fill_(torch.arange(packed.shape[1]) >= sizes[:, None], GARBAGE)
             slices = packed.numpy().reshape(len(pages), len(planes), -1)
             needed = sizes.numpy().reshape(len(pages), -1).T
-        for span, rows in zip(extent.spans, np.split(slices, [extent.stride], 2), strict=False):
-            self._view(span)[:, planes] = rows
+        for range_, rows in zip(extent.ranges, np.split(slices, [extent.stride], 2), strict=False):
+            self._view(range_)[:, planes] = rows
         return needed
 
     def _exchange(

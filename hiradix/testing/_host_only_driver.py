@@ -203,12 +203,12 @@ class HostOnlyDriver(Driver[BlockClient, TableForward[BlockClient]]):
     def reset(self, *, zeroes_blocks: bool, polls: int) -> None:
         """The server empties its encoder's cache, and its own unless a request has blocks."""
         self._end_step()
-        was_pinned, succeeds = self._pool.pins, not (self.clients or self._pool.aborted)
+        was_retained, succeeds = self._pool.retained, not (self.clients or self._pool.aborted)
         self._media.clear()
         self._frontend.doubt_weights(self._media)
         self._frontend.reset(lambda: succeeds, zeroes_blocks=zeroes_blocks)
-        require(not self._pool.pins, "leak", "a backup keeps the server from its reset")
-        if zeroes_blocks and was_pinned:
+        require(not self._pool.retained, "leak", "a backup keeps the server from its reset")
+        if zeroes_blocks and was_retained:
             self._pool.overwrite_free_blocks()
             self.note_flush()
         if succeeds:

@@ -27,10 +27,10 @@ from hiradix._planner.invariants import check_planner
 from hiradix._planner.owners.owner import Owner
 from hiradix._planner.planner import Planner
 from hiradix._planner.probe import PlannerProbe
-from hiradix._planner.storage_tier.fetches import Fetch
+from hiradix._planner.storage_tier.fetches import StorageFetch
 from hiradix._planner.tree.node import Hold
 from hiradix.testing._oracle import ABSENT, HELD, ON_DEVICE, ON_HOST
-from hiradix.testing._router import Router
+from hiradix.testing._router import EventFollower
 from hiradix.testing._setups import Setup
 from hiradix.testing._testbed import Testbed
 
@@ -41,14 +41,14 @@ class Internals:
 
     def __init__(self, planner: Planner[Owner], beds: Sequence[Testbed]) -> None:
         self._planner, self.live_stats = planner, planner.stats
-        self.probe, self.router = PlannerProbe(planner), Router(planner)
-        self._fetches: list[Fetch] = []
+        self.probe, self.router = PlannerProbe(planner), EventFollower(planner)
+        self._fetches: list[StorageFetch] = []
         if beds[0].setup.eager:
             self.probe.learn_at_once()
 
         def poison(extent: Extent) -> None:
-            for bed, span in product(beds, extent.spans):
-                bed.poison_host(span)
+            for bed, range_ in product(beds, extent.ranges):
+                bed.poison_host(range_)
 
         self.probe.before_host_release(poison)
 

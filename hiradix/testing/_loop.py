@@ -20,7 +20,7 @@ from hiradix.testing._draws import draw_episode
 from hiradix.testing._machine import Machine
 from hiradix.testing._oracle import BrokenPromise
 from hiradix.testing._rules import RULES
-from hiradix.testing._setups import OWNERS, Owner, Setup, fits_long_answers
+from hiradix.testing._setups import OWNERS, OwnerName, Setup, fits_long_answers
 
 _EPISODE_STEPS = (100, 400)
 _MIXES = (0.1, 1, 1, 1, 2)
@@ -90,7 +90,7 @@ def stress(
     layouts: Sequence[Layout] | None = None,
     shrink_seconds: float = 20.0,
     progress: Callable[[int], None] | None = None,
-    owners: Sequence[Owner] = OWNERS,
+    owners: Sequence[OwnerName] = OWNERS,
 ) -> Report:
     """Apply `steps` random rules, in episodes that each have a new cache on one of `layouts`.
 

@@ -12,7 +12,7 @@ from hiradix._planner.tree.node import Node
 from hiradix.testing._oracle import require, require_equal
 
 
-class Router:
+class EventFollower:
     """It counts each page by tier, because pages that differ only in media have the same hash."""
 
     def __init__(self, planner: Planner[Owner]) -> None:

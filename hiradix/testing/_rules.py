@@ -42,15 +42,15 @@ STEP: dict[str, Sequence[int]] = {
     "inspect": (0,) * 7 + (1,),
     "scribble": RARELY,
 }
-Method = TypeVar("Method", bound=Callable[..., None])
+RuleMethod = TypeVar("RuleMethod", bound=Callable[..., None])
 
 
 def rule(
     weight: float, applies: Callable[[Setup], bool] = lambda _: True, /, **arguments: Sequence[int]
-) -> Callable[[Method], Method]:
+) -> Callable[[RuleMethod], RuleMethod]:
     """Register a rule for the setups to which it `applies`. An argument that is left out is 0."""
 
-    def register(method: Method) -> Method:
+    def register(method: RuleMethod) -> RuleMethod:
         RULES[method.__name__] = Rule(weight, arguments, applies)
         zeros = dict.fromkeys(arguments, 0)
 
@@ -62,6 +62,6 @@ def rule(
                 self._ranks.run(lambda: method(self, **(zeros | given)))
                 self._audit()
 
-        return cast(Method, apply)
+        return cast(RuleMethod, apply)
 
     return register

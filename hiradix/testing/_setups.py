@@ -9,17 +9,17 @@ from typing import Literal, get_args
 from hiradix._base.errors import InvalidArgumentError
 from hiradix._base.geometry import Geometry
 from hiradix._base.layout import Layout
+from hiradix._base.options import CacheOptions, Eviction, Verify, one_of, require_type
 from hiradix._base.plans.copies import PLANES
 from hiradix._base.plans.host_pages import ALONE, PageFormat, Sharers, shared
 from hiradix._base.units import whole_number
-from hiradix._planner.policy.eviction import Eviction, require_eviction
-from hiradix._runtime.runtime import Verify, stored_layout
+from hiradix._runtime.runtime import stored_layout
 from hiradix._transfer.cuda_engine import Tuning
 from hiradix._transfer.device.pools import resolve_device
 from hiradix.testing._layouts import LAYOUTS
 
-Owner = Literal["own", "engine", "host_only"]
-OWNERS: tuple[Owner, ...] = get_args(Owner)
+OwnerName = Literal["own", "engine", "host_only"]
+OWNERS: tuple[OwnerName, ...] = get_args(OwnerName)
 LONG_ANSWER = 1100
 """More tokens than a request's first page table has room for."""
 
@@ -54,7 +54,7 @@ class Setup:
     device: str = "cpu"
     tuning: Tuning | None = None
     pack: bool = False
-    owner: Owner = "own"
+    owner: OwnerName = "own"
     ranks: int = 1
     chunks: int = 1
     jitter: bool = False
@@ -73,18 +73,17 @@ class Setup:
         return Geometry(self.layout)
 
     def __post_init__(self) -> None:
-        require_layout(self.layout)
+        require_type(self.layout, Layout, "layout")
         object.__setattr__(self, "device", str(resolve_device(self.device)))
         if len(self.pages) != (count := len(self.layout.components)):
             raise InvalidArgumentError(f"pages must have a count for each of {count} components")
         if self.owner == "own" and len({self.pages[c] for c in self.geometry.states}) > 1:
             raise InvalidArgumentError("under the owner 'own' all states have one count of slots")
-        if self.owner not in OWNERS:
-            raise InvalidArgumentError(f"owner must be one of {OWNERS}, got {self.owner!r}")
+        one_of(self.owner, OWNERS, "owner")
         if whole_number(self.ranks, "ranks", 1) > 2:
             raise InvalidArgumentError(f"ranks must be 1 or 2, got {self.ranks}")
         whole_number(self.chunks, "chunks", 1)
-        require_eviction(self.eviction)
+        CacheOptions(self.host_bytes, self.verify, self.pack, self.eviction)
         if self.bigrams and self.owner != "engine":
             raise InvalidArgumentError("bigrams need the owner 'engine'")
         if self.pipeline and self.owner == "host_only":
@@ -150,8 +149,3 @@ def host_layout(setup: Setup, rank: int = 0) -> Layout:
 def _chunked(layout: Layout) -> Layout:
     parts = [replace(c, chunked=c.window is not None) for c in layout.components]
     return replace(layout, components=parts)
-
-
-def require_layout(layout: object) -> None:
-    if not isinstance(layout, Layout):
-        raise InvalidArgumentError(f"layout must be a Layout, got {type(layout).__name__}")

@@ -80,7 +80,7 @@ class Testbed:
             raise
         if plan.direction == "backup":
             sources = {c: self.pages_of(c, handles).tolist() for c, handles, _ in plan.transfers}
-            targets = [span for t in plan.transfers for e in t.extents for span in e.spans]
+            targets = [range_ for t in plan.transfers for e in t.extents for range_ in e.ranges]
             self._backups.append(_Backup(sources, targets, job))
         return job
 

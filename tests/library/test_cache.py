@@ -180,7 +180,7 @@ def test_cold_pages_are_backed_up_before_their_room_is_needed():
         serve(cache, prompt(tag, 16))
         cache.synchronize()
     assert cache.stats().host_evicted_pages > 0
-    assert cache._context.runtime.planner.ledger.fence == 0
+    assert cache._context.runtime.planner.copies.fence == 0
 
 
 def test_stats_say_why_tokens_missed():

@@ -267,7 +267,7 @@ def test_a_backend_whose_slots_exist_only_on_the_device(device):
             planner.admit(request)
             own = [allocator.allocate(c, 5) for c in (0, 1)]
             allocator.link(1, *own)
-            runtime.executor.wait(0, planner.ledger.fence)
+            runtime.executor.wait(0, planner.copies.fence)
             for c, pool, values in tensors:
                 pool.index_copy_(0, own[c], values[i])
             planner.publish(request, PageTables(0, 5, [backend.adopt(c, own[c]) for c in (0, 1)]))
@@ -278,7 +278,7 @@ def test_a_backend_whose_slots_exist_only_on_the_device(device):
             assert (found.hit, found.device_hit) == (5, 0)
             request = Request(key(tokens), found)
             assert planner.restore(request) is None
-            runtime.executor.wait(request.hold.restore, planner.ledger.fence)
+            runtime.executor.wait(request.hold.restore, planner.copies.fence)
             full = backend.resolve(0, request.hold.full_pages())
             for c, pool, values in tensors:
                 pages = allocator.to_swa[full[3:]] if c else full

@@ -23,7 +23,7 @@ WRITERS = {
     "branch": "policy/states.py",
 }
 PLANNER_PARTS = {
-    *("radix", "ledger", "residency", "holds", "packing", "retention"),
+    *("radix", "copies", "residency", "holds", "packing", "retention"),
     *("policy", "recorder", "storage", "owner", "scope"),
 }
 

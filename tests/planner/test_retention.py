@@ -116,7 +116,7 @@ class Engine:
     def prefill(self, *, end=True):
         """16 x 512 tokens. Returns whether they got pages that the last forward held up."""
         self.make_room(16 * (512 + self.size))  # SGLang adds a page for each request.
-        stalled = bool(self.started) and self.planner.ledger.fence >= self.started[0]
+        stalled = bool(self.started) and self.planner.copies.fence >= self.started[0]
         self.publish()
         for _ in range(16):
             key = Key(np.array(prompt(next(self.tags), 512)))

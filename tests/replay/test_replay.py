@@ -129,13 +129,13 @@ def test_copies_end_one_request_late():
     replayer = Replayer(small(256, 256, host_memory=1 << 20))
     planner = planner_of(replayer)
     replayer.serve(tokens(0, 17))
-    first = set(planner.ledger.in_flight)
+    first = set(planner.copies.in_flight)
     assert first and planner.stats.backups == 0
     replayer.serve(tokens(100, 17))
     assert planner.stats.backups == len(first)
-    assert planner.ledger.in_flight and first.isdisjoint(planner.ledger.in_flight)
+    assert planner.copies.in_flight and first.isdisjoint(planner.copies.in_flight)
     replayer.finish()
-    assert not planner.ledger.in_flight
+    assert not planner.copies.in_flight
 
 
 def test_a_request_waits_for_the_copy_that_holds_its_pages():

@@ -61,7 +61,7 @@ def plan(id_, direction, pools, handles):
                     offset, pages, stride, PACKED, offset + pages * stride, longest - stride
                 )
             extents.append(extent)
-            offset = extent.spans[-1].end + 48
+            offset = extent.ranges[-1].end + 48
         transfers.append(Transfer(c, handles.astype(np.int32), tuple(extents)))
     return CopyPlan(id_, direction, tuple(transfers))
 

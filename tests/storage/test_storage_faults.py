@@ -280,7 +280,7 @@ def test_what_was_computed_from_a_restore_that_fails_is_not_written(url):
             step = cache.prepare([(lease, (A + B)[600:])])
             step.wait()
             step.commit()
-            eventually(lambda: cache._context.runtime.planner.storage.saves.pins)
+            eventually(lambda: cache._context.runtime.planner.storage.saves.guarded_bytes)
             cache._context.call(copies.complete, "backup")
             time.sleep(0.2)
             cache._context.call(copies.fail, "restore")

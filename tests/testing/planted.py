@@ -99,7 +99,7 @@ def graph_replay_does_not_wait(prepare, cache, batch, **options):
 
 @plant(Planner, "restore", "bytes")
 def no_wait_for_the_restore_of_another_lease(restore, planner, request, *args, **options):
-    earlier = set(planner.ledger.in_flight)
+    earlier = set(planner.copies.in_flight)
     refusal = restore(planner, request, *args, **options)
     if request.hold.restore in earlier:
         request.hold.restore = 0
@@ -154,7 +154,7 @@ def flush_misses_salted_requests(flush, planner, *namespace):
 def restore_leaks_a_lock(retire, planner, results):
     results = list(results)
     for result in results:
-        if isinstance(copy := planner.ledger.in_flight[result.id], Restore):
+        if isinstance(copy := planner.copies.in_flight[result.id], Restore):
             planner.holds.take(planner.holds.frame(copy.hold.tip, copy.hold.hints))
     retire(planner, results)
 

@@ -121,7 +121,7 @@ class Trip:
         sizes, expected_sizes = self.sizes(), []
         singles = [extent.piece(i, 1) for extent in self.extents for i in range(extent.pages)]
         for extent, slices in zip(singles, self.whole.unflatten(1, (PLANES, -1)), strict=True):
-            found = torch.cat([self.host.view(span)[:, 0] for span in extent.spans], 1)
+            found = torch.cat([self.host.view(range_)[:, 0] for range_ in extent.ranges], 1)
             if extent.format == PACKED:
                 slices, needed = pack(slices, self.page.kinds)
                 found = found * (torch.arange(found.shape[1]) < needed[:, None])
@@ -196,7 +196,7 @@ def test_only_a_page_that_overflows_is_reported_and_needs_its_spill(where, engin
     needed = pack(torch.from_numpy(contents).view(PLANES, -1), [BF16])[1].max().item()
     trip = Trip(where, engine, layout, contents, [(1, round_up(needed, 16) - short)], survey=False)
     assert trip.sizes() == [needed] * bool(short)
-    trip.extents = [trip.extents[0].spans[0]]
+    trip.extents = [trip.extents[0].ranges[0]]
     trip.restore()
     (pool,) = trip.raws
     assert torch.equal(pool[trip.targets[0]], pool[trip.sources[0]]) == (not short)

@@ -372,7 +372,7 @@ class Engine:
         pool = self.manager.block_pool
         assert pool.get_num_free_blocks() == pool.num_gpu_blocks - 1
         assert not (
-            self.planner.holds.taken or self.planner.ledger.in_flight or self.frontend.requests
+            self.planner.holds.taken or self.planner.copies.in_flight or self.frontend.requests
         )
         check_planner(self.planner)
 

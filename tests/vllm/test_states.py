@@ -112,7 +112,7 @@ def test_a_states_block_is_kept_until_its_backup_has_read_it(monkeypatch):
     assert hit() == 288
     back_up = OrderedCopies.back_up
     monkeypatch.setattr(
-        OrderedCopies, "back_up", lambda c, *a, **k: (back_up(c, *a, **k), c.unpin())
+        OrderedCopies, "back_up", lambda c, *a, **k: (back_up(c, *a, **k), c.let_go())
     )
     monkeypatch.setattr("hiradix._transfer.executor.Executor.wait", lambda *_: None)
     with wrong_state():

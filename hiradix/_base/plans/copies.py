@@ -55,7 +55,7 @@ class Extent(NamedTuple):
         return self.offset + self.pages * self.stride
 
     @property
-    def spans(self) -> tuple[Extent, ...]:
+    def ranges(self) -> tuple[Extent, ...]:
         """The ranges that the extent takes: its pages without their spills, and then any spills."""
         offset, pages, stride, format_, spill_offset, spill_stride = self
         if not spill_stride:

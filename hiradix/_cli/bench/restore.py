@@ -16,6 +16,7 @@ import torch
 from hiradix._base.errors import InvariantError
 from hiradix._base.keys import Tokens
 from hiradix._base.layout import FULL, Layout
+from hiradix._base.options import Verify
 from hiradix._base.plans.copies import PLANES
 from hiradix._cli.bench.kv import WHOLE_HEADS
 from hiradix._cli.bench.link import settle
@@ -23,7 +24,6 @@ from hiradix._cli.bench.runs import CHUNK, evict_device, prefill, warmed_up
 from hiradix._library.cache import PrefixCache
 from hiradix._library.probe import CacheProbe
 from hiradix._library.step.step import Step
-from hiradix._runtime.runtime import Verify
 
 LAYERS = 32
 _WINDOW = 1024

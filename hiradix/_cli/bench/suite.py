@@ -7,13 +7,13 @@ from typing import Any
 
 import torch
 
+from hiradix._base.options import Verify
 from hiradix._cli.bench.burst import measure_burst
 from hiradix._cli.bench.kv import Sample
 from hiradix._cli.bench.link import measure_link, measure_pinning, random_host_bytes
 from hiradix._cli.bench.peers import measure_peers
 from hiradix._cli.bench.restore import Case, RestoreBench
 from hiradix._cli.bench.states import measure_states
-from hiradix._runtime.runtime import Verify
 from hiradix._transfer.executor import gpu_problems
 from hiradix._transfer.host.memory import load_cupy, require_memory
 

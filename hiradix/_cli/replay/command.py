@@ -14,11 +14,11 @@ from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress
 
 from hiradix._base.errors import InvalidArgumentError
+from hiradix._base.options import Eviction
 from hiradix._base.units import parse_size
 from hiradix._cli.replay.report import show, title
 from hiradix._cli.replay.setting import CacheFlags
 from hiradix._cli.replay.sweep import HOST_RATIO, SweepFlags
-from hiradix._planner.policy.eviction import Eviction
 from hiradix.replay import FORMATS, Fleet, Setting, Trace, TraceError
 from hiradix.replay import _layouts as layouts
 from hiradix.replay._plot import plot_sweep, require_plottable

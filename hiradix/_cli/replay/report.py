@@ -8,7 +8,7 @@ from rich.table import Table
 from hiradix._base.layout import Component
 from hiradix._base.units import format_size
 from hiradix.replay import Setting
-from hiradix.replay._plot import Report, curves
+from hiradix.replay._plot import ReplayResult, curves
 
 
 def title(
@@ -36,7 +36,7 @@ def _kind(component: Component) -> str:
     return "recurrent" if component.state else "FULL"
 
 
-def show(reports: Sequence[Report], heading: str) -> None:
+def show(reports: Sequence[ReplayResult], heading: str) -> None:
     first = reports[0]
     pools = ", ".join(f"{tokens:,} {name}" for name, tokens in first["device_tokens"].items())
     print(heading)
@@ -64,7 +64,7 @@ def _table(rows: Sequence[Mapping[str, str]]) -> Table:
     return table
 
 
-def _curve(report: Report, reports: Sequence[Report]) -> dict[str, str]:
+def _curve(report: ReplayResult, reports: Sequence[ReplayResult]) -> dict[str, str]:
     """Returns the cells that name a report's router and storage, where they matter."""
     row = {"route": report["route"]} if report["replicas"] > 1 else {}
     if any(other["storage_bytes"] for other in reports):
@@ -72,7 +72,7 @@ def _curve(report: Report, reports: Sequence[Report]) -> dict[str, str]:
     return row
 
 
-def _details(report: Report, reports: Sequence[Report]) -> dict[str, str]:
+def _details(report: ReplayResult, reports: Sequence[ReplayResult]) -> dict[str, str]:
     hits, misses, copied = report["hits"], report["misses"], report["bytes_copied"]
     row = _curve(report, reports)
     tokens = {"on\ndevice": hits["device"], "on\nhost": hits["host"]}
@@ -91,7 +91,7 @@ def _details(report: Report, reports: Sequence[Report]) -> dict[str, str]:
     return row | {"us per\nrequest": f"{report['us_per_request']:.0f}"}
 
 
-def _comparison(reports: Sequence[Report]) -> list[dict[str, str]]:
+def _comparison(reports: Sequence[ReplayResult]) -> list[dict[str, str]]:
     """Returns a row of hit rates for each curve of the plot."""
     return [
         _curve(curve[0], reports)

@@ -10,7 +10,7 @@ from typing import Any
 
 from hiradix._base.errors import InvalidArgumentError
 from hiradix._base.layout import Layout
-from hiradix._planner.policy.eviction import Eviction
+from hiradix._base.options import Eviction
 from hiradix.replay import _layouts as layouts
 from hiradix.replay._recorded_setting import RecordedSetting
 from hiradix.replay._setting import CHUNK, Setting, VllmSetting, can_pack

@@ -13,13 +13,14 @@ import torch
 from numpy.typing import NDArray
 
 from hiradix._base.errors import InvalidArgumentError
+from hiradix._base.options import as_bool
 from hiradix._library.context import Context
 from hiradix._library.step.buffers import StepMemory
 from hiradix._library.step.fields import Fields
 from hiradix._library.step.write import Writer
 from hiradix._planner.frontends.own.batch import Batch
 from hiradix._planner.frontends.own.naming import Names
-from hiradix._runtime.canary import Canary, Span
+from hiradix._runtime.canary import Canary, Stretch
 from hiradix._transfer.device.gpu import current_stream, is_capturing, on_device, refuse_capture
 from hiradix._transfer.device.native import upload
 
@@ -216,8 +217,7 @@ class Step:
         `tokens[i]` are the ids of the tokens that lease i keeps, if the step was prepared with
         placeholders or their KV has been moved. None leaves that lease's ids as they were.
         """
-        if not isinstance(rewound, bool):
-            raise InvalidArgumentError(f"rewound must be True or False, got {rewound!r}")
+        as_bool(rewound, "rewound")
         self._context.call(self._commit, accepted, tokens, rewound)
 
     def cancel(self) -> None:
@@ -271,7 +271,7 @@ class Step:
         self._wait(noted=False)
         if (canary := context.runtime.canary) is not None:
             on_device(self._executor.device, lambda: self._check(canary))
-        self._executor.mark()
+        self._executor.record_use()
         context.requests.commit(self._batch, taken, tokens)
 
     def _require_written(self, keeps_tokens: bool) -> None:
@@ -294,7 +294,7 @@ class Step:
 
     def _cancel(self) -> None:
         if self._batch.stale is None and not self._context.closed:
-            self._executor.mark()
+            self._executor.record_use()
             self._context.requests.commit(self._batch, [0] * self.num_requests)
 
     def _fresh(self) -> Fields[torch.Tensor]:
@@ -320,7 +320,7 @@ class Step:
         for c in geometry.paged:
             table = self._fields.tables[c]
             for read_bytes in (False, True):
-                spans, cells = [], []
+                stretches, cells = [], []
                 for row, (request, position) in enumerate(
                     zip(batch.requests, batch.starts, strict=True)
                 ):
@@ -328,23 +328,23 @@ class Step:
                     middle = max(first, request.checked)
                     start, end = (middle, hold.tip.end) if read_bytes else (first, middle)
                     if start < end and hold.tip.error is None:
-                        spans.append(Span(request.key, hold.tip, start, end))
+                        stretches.append(Stretch(request.key, hold.tip, start, end))
                         cells.append(np.arange(start, end) + row * table.shape[1])
-                if spans:
+                if stretches:
                     pages = table.take(upload(np.concatenate(cells), table.device))
-                    canary.check(c, spans, pages, read_bytes=read_bytes)
+                    canary.check(c, stretches, pages, read_bytes=read_bytes)
         for index, c in enumerate(geometry.states):
             assert self._state_slots is not None
-            spans, rows = [], []
+            stretches, rows = [], []
             for row, request in enumerate(batch.requests):
                 slots, tip = request.states[index], request.hold.tip
                 if request.length and slots.source not in slots.own and tip.error is None:
-                    spans.append(Span(request.key, tip, tip.end - 1, tip.end))
+                    stretches.append(Stretch(request.key, tip, tip.end - 1, tip.end))
                     rows.append(row)
-            if spans:
+            if stretches:
                 sources = self._state_slots[index, 0]
                 read = sources.take(upload(np.array(rows), sources.device))
-                canary.check(c, spans, read, read_bytes=True)
+                canary.check(c, stretches, read, read_bytes=True)
         for request in batch.requests:
             request.checked = request.end
 

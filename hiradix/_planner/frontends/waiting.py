@@ -10,7 +10,7 @@ from hiradix._base.keys import Key
 from hiradix._base.units import require_seconds, whole_number
 from hiradix._planner.owners.owner import Owner
 from hiradix._planner.planner import Planner
-from hiradix._planner.storage_tier.fetches import Fetch
+from hiradix._planner.storage_tier.fetches import StorageFetch
 
 
 @dataclass(frozen=True)
@@ -28,7 +28,7 @@ class Patience:
 
 
 class _Waiting(NamedTuple):
-    fetch: Fetch
+    fetch: StorageFetch
     deadline: float
 
 

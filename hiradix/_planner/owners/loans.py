@@ -18,27 +18,27 @@ from hiradix._planner.request import Request
 from hiradix._planner.scope import operation
 from hiradix._planner.tree.node import DUPLICATE, Part
 
-Context = TypeVar("Context")
+Lender = TypeVar("Lender")
 COLD_SHARE = 8  # A loan is due once a block is in the coldest such fraction of the device cache.
 _LARGEST_HOST = 2  # Times the device. A larger one would gain little for the added copies.
 _MOST_LOANS = 1024  # Each keeps its request's tokens.
 
 
 @dataclass(eq=False, slots=True)
-class _Loan(Generic[Context]):
+class _Loan(Generic[Lender]):
     request: Request
-    context: Context
+    context: Lender
     blocks: list[Hashable]
 
 
-class Loans(Generic[Context]):
+class Loans(Generic[Lender]):
     """The engine's cache has room for `device_pages` FULL pages."""
 
     def __init__(self, planner: Planner[HostOnlyOwner], device_pages: int) -> None:
         self._planner, self.scope, geometry = planner, planner.scope, planner.geometry
         small = planner.residency.turnover <= _LARGEST_HOST * device_pages
         self._wanted = small and bool(geometry.page_bytes[FULL]) and not geometry.states
-        self._by_block: dict[Hashable, _Loan[Context]] = {}
+        self._by_block: dict[Hashable, _Loan[Lender]] = {}
         self._open = 0
 
     def __bool__(self) -> bool:
@@ -46,7 +46,7 @@ class Loans(Generic[Context]):
 
     @operation
     def lend(
-        self, ended: Request, context: Context, blocks: Callable[[Part], Sequence[Hashable] | None]
+        self, ended: Request, context: Lender, blocks: Callable[[Part], Sequence[Hashable] | None]
     ) -> None:
         """Lend the released request's pages from its end up, while no other path needs them and
         the engine's cache has `blocks` for them."""
@@ -74,7 +74,7 @@ class Loans(Generic[Context]):
             loan.blocks += ours
         self._open += bool(loan.blocks)
 
-    def reclaim(self, cold: Iterable[Hashable]) -> Iterator[tuple[Request, Context, int]]:
+    def reclaim(self, cold: Iterable[Hashable]) -> Iterator[tuple[Request, Lender, int]]:
         """For each loan with a `cold` block: its request, which holds what the host still has, its
         context, and the page up to which the engine should now publish what it still has."""
         planner = self._planner
@@ -93,10 +93,10 @@ class Loans(Generic[Context]):
         """After a flush."""
         self._by_block, self._open = {}, 0
 
-    def _loans_of(self, blocks: Iterable[Hashable]) -> list[_Loan[Context]]:
+    def _loans_of(self, blocks: Iterable[Hashable]) -> list[_Loan[Lender]]:
         return list(dict.fromkeys(filter(None, map(self._by_block.get, blocks))))
 
-    def _close(self, loans: list[_Loan[Context]]) -> list[_Loan[Context]]:
+    def _close(self, loans: list[_Loan[Lender]]) -> list[_Loan[Lender]]:
         for loan in loans:
             for block in loan.blocks:
                 del self._by_block[block]

@@ -2,18 +2,8 @@
 
 from __future__ import annotations
 
-from typing import Literal, get_args
-
-from hiradix._base.errors import InvalidArgumentError
 from hiradix._planner.request import Request
 from hiradix._planner.tree.queue import Scores
-
-Eviction = Literal["learned", "lru"]
-
-
-def require_eviction(eviction: object, name: str = "eviction") -> None:
-    if eviction not in get_args(Eviction):
-        raise InvalidArgumentError(f"{name} must be 'learned' or 'lru', got {eviction!r}")
 
 
 class Policy(Scores):

@@ -27,13 +27,6 @@ _LONGEST_HEADER = _PIECE = 1 << 20
 _HEADER, _LINE = b'{"hiradix_trace": %d,' % VERSION, b'{"order":'
 
 
-def as_path(given: object, name: str) -> Path:
-    text = os.fspath(given) if isinstance(given, os.PathLike) else given
-    if not isinstance(text, str) or not text or "\0" in text:
-        raise InvalidArgumentError(f"{name} must be the path of a file, got {given!r}")
-    return Path(os.path.expanduser(text))
-
-
 def for_replica(path: Path, replica: int) -> Path:
     """Return a data-parallel replica's own file, as all replicas are given the same path."""
     return path.parent / f"{path.stem}.dp{replica}{path.suffix}" if replica else path

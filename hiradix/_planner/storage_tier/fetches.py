@@ -31,7 +31,7 @@ tokens. The server's own queue bounds the other fetches."""
 
 
 @dataclass(eq=False)
-class Fetch:
+class StorageFetch:
     """The fetch of one key's prefix, up to `limit` pages.
 
     The cache had a hit of `start` pages when it began, and storage was last seen to have `end`.
@@ -61,20 +61,20 @@ class Fetches:
         self._geometry, self._jobs = self._radix.geometry, jobs
         self._span, self._least = span, least
         self._longest, self._stats = residency.longest_on_host(), stats
-        self.running: dict[Fetch, Chain] = {}
-        self._unawaited: dict[Fetch, None] = {}
+        self.running: dict[StorageFetch, Chain] = {}
+        self._unawaited: dict[StorageFetch, None] = {}
         self.reading: dict[Object, tuple[Extent, ...]] = {}
         """For each object that is being read, its host pages, which the tree does not have yet."""
-        self._readers: dict[int, Fetch] = {}
+        self._readers: dict[int, StorageFetch] = {}
         self._reading_bytes, self._most_bytes = 0, most_in_flight(residency.arena.capacity)
-        self._quota: dict[Fetch, int] = {}
+        self._quota: dict[StorageFetch, int] = {}
         """The bytes of one plane that each fetch may fill. Together they get half of the host, or a
         long queue's fetches would evict each other before their requests run."""
 
-    def begin(self, key: Key, limit: int, *, awaited: bool) -> Fetch:
+    def begin(self, key: Key, limit: int, *, awaited: bool) -> StorageFetch:
         """Start a fetch, or return one that is `ready` at once if it is not worth starting."""
         limit = min(limit, self._longest)
-        fetch = Fetch(key, self._radix.lookup(key, limit).hit, limit, awaited)
+        fetch = StorageFetch(key, self._radix.lookup(key, limit).hit, limit, awaited)
         if limit - fetch.start < self._least:
             fetch.ready = True
         elif len(self._unawaited) + len(self._jobs.cancelled) >= _MOST_UNAWAITED:
@@ -87,7 +87,7 @@ class Fetches:
             self._search(fetch)
         return fetch
 
-    def end(self, fetch: Fetch) -> None:
+    def end(self, fetch: StorageFetch) -> None:
         """Start no more plans for the fetch. A read that is too far on still enters the tree."""
         fetch.awaited = False
         for id_ in fetch.jobs:
@@ -129,7 +129,7 @@ class Fetches:
                 else:
                     self._search(fetch)
 
-    def _finish(self, fetch: Fetch) -> None:
+    def _finish(self, fetch: StorageFetch) -> None:
         fetch.ready = True
         fetch.wanted.clear()
         self.running.pop(fetch, None)
@@ -142,7 +142,7 @@ class Fetches:
                 if not node.live_children:
                     self._residency.prune_later(node)
 
-    def _search(self, fetch: Fetch, *, again: bool = False) -> None:
+    def _search(self, fetch: StorageFetch, *, again: bool = False) -> None:
         found = self._radix.lookup(fetch.key, fetch.limit)
         fetch.searches += not again
         chain, least = self.running[fetch], max(found.hit + 1, fetch.start + self._least)
@@ -150,7 +150,7 @@ class Fetches:
         fetch.jobs.append(plan.id)
         self._jobs.start(plan, partial(self._searched, fetch))
 
-    def _searched(self, fetch: Fetch, result: StorageResult) -> None:
+    def _searched(self, fetch: StorageFetch, result: StorageResult) -> None:
         fetch.jobs.remove(result.id)
         end = 0 if result.failed else min(result.ends)
         if fetch.ready or end - fetch.start < self._least:
@@ -161,7 +161,7 @@ class Fetches:
         else:
             fetch.end, fetch.wanted = end, deque(self.running[fetch].objects(end))
 
-    def _read_more(self, fetch: Fetch) -> None:
+    def _read_more(self, fetch: StorageFetch) -> None:
         if not self._may_read():
             return
         found = self._radix.lookup(fetch.key, fetch.end)
@@ -184,7 +184,7 @@ class Fetches:
     def _may_read(self) -> bool:
         return not self._readers or self._reading_bytes < self._most_bytes
 
-    def _fits(self, fetch: Fetch, found: Lookup) -> bool:
+    def _fits(self, fetch: StorageFetch, found: Lookup) -> bool:
         """Whether the fetch has its share of the quota, which it takes if there is enough."""
         if fetch not in self._quota:
             local = found.stored * self._residency.packing.strides[FULL]
@@ -197,7 +197,7 @@ class Fetches:
             self._quota[fetch] = size
         return True
 
-    def _allocate(self, fetch: Fetch, found: Lookup) -> list[HostPages]:
+    def _allocate(self, fetch: StorageFetch, found: Lookup) -> list[HostPages]:
         """Take the fetch's next objects for one read, each with host pages."""
         batch: list[HostPages] = []
         goal = self._reading_bytes + max(1, min(self._most_bytes, PLAN_BYTES))
@@ -240,7 +240,7 @@ class Fetches:
         if fetch.ready:
             self._finish(fetch)
 
-    def _enter(self, fetch: Fetch, run: Object, extents: tuple[Extent, ...]) -> None:
+    def _enter(self, fetch: StorageFetch, run: Object, extents: tuple[Extent, ...]) -> None:
         """Give the tree these pages, where it lacks them and has the FULL pages that they need."""
         found, bare = self._radix.lookup(fetch.key, run.end), not self._geometry.page_bytes[FULL]
         if not bare and found.stored < (run.start if run.component == FULL else run.end):

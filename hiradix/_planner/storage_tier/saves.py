@@ -69,7 +69,7 @@ class Saves:
         self._offers: dict[Request, tuple[int, Sequence[Resume]]] = {}
         self._saves: dict[_Save, None] = {}
         self._waiting: deque[_Batch] = deque()
-        self.pins: dict[WriteGuard, int] = {}
+        self.guarded_bytes: dict[WriteGuard, int] = {}
         """For each write, the bytes that its guard keeps in one plane."""
 
     @property
@@ -109,7 +109,7 @@ class Saves:
         most = most_in_flight(self._residency.arena.capacity)
 
         def has_room() -> bool:
-            return not self.pins or sum(self.pins.values()) < most
+            return not self.guarded_bytes or sum(self.guarded_bytes.values()) < most
 
         for save in [save for save in self._saves if save.missing] if has_room() else ():
             while save.missing and has_room():
@@ -191,7 +191,7 @@ class Saves:
             self._drop(save)
             return False
         self._copies.start_backup()
-        self.pins[guard] = size
+        self.guarded_bytes[guard] = size
         last_copy = max(self._copies.in_flight, default=0)
         self._waiting.append(_Batch(save, objects, guard, last_copy, checks.stop))
         for _ in objects:
@@ -224,7 +224,7 @@ class Saves:
         self._release_guard(batch)
 
     def _release_guard(self, batch: _Batch) -> None:
-        del self.pins[batch.guard]
+        del self.guarded_bytes[batch.guard]
         self._residency.release_guard(batch.guard)
 
     def _drop(self, save: _Save) -> None:

@@ -11,7 +11,7 @@ from hiradix._planner.copies import CopyTracker
 from hiradix._planner.holds import Holds
 from hiradix._planner.residency import Residency
 from hiradix._planner.scope import operation
-from hiradix._planner.storage_tier.fetches import Fetch, Fetches
+from hiradix._planner.storage_tier.fetches import Fetches, StorageFetch
 from hiradix._planner.storage_tier.jobs import Jobs
 from hiradix._planner.storage_tier.saves import Saves
 
@@ -42,7 +42,7 @@ class StorageTier:
         return len(self.fetches.running) + self.saves.pending + len(self.jobs.in_flight)
 
     @operation
-    def prefetch(self, key: Key, limit: int, awaited: bool) -> Fetch:
+    def prefetch(self, key: Key, limit: int, awaited: bool) -> StorageFetch:
         """Start to bring the longest stored prefix within `limit` pages to the host.
 
         This evicts nothing yet. `Planner.prefetch` has the preconditions.
@@ -50,7 +50,7 @@ class StorageTier:
         return self.fetches.begin(key, limit, awaited=awaited)
 
     @operation
-    def end_fetch(self, fetch: Fetch) -> None:
+    def end_fetch(self, fetch: StorageFetch) -> None:
         """End a fetch once its request has been admitted or aborted."""
         self.fetches.end(fetch)
 

@@ -10,7 +10,7 @@ from typing import TypeAlias
 from hiradix._base.layout import FULL
 from hiradix._planner.tree.node import EXPECTED, KEPT, Node, Part, Point
 
-Entry: TypeAlias = tuple[int, int, int, int, int, Part]
+QueueEntry: TypeAlias = tuple[int, int, int, int, int, Part]
 """A part's sort key, which ends in the part itself. See `entry_of`."""
 Cohort: TypeAlias = tuple[int, int]
 """The parts of one component whose points have one `Point.cohort`, as those two numbers."""
@@ -49,15 +49,15 @@ class Queue:
     def __init__(self, set_points: SetPoints, *, on_host: bool = False) -> None:
         self.weight, self.scores = 0, Scores()
         self._set_points, self._on_host, self._epoch = set_points, on_host, 0
-        self._unscored: list[Entry] = []
-        self._cohorts: dict[Cohort, list[Entry]] = {}
-        self._lowest: dict[Cohort, tuple[float, Entry]] = {}
+        self._unscored: list[QueueEntry] = []
+        self._cohorts: dict[Cohort, list[QueueEntry]] = {}
+        self._lowest: dict[Cohort, tuple[float, QueueEntry]] = {}
         self._changed: set[Cohort] = set()
 
     def __bool__(self) -> bool:
         return bool(self._unscored or self._cohorts)
 
-    def entries(self) -> list[Entry]:
+    def entries(self) -> list[QueueEntry]:
         """Return all entries, in the order that they would have without scores."""
         return [*self._unscored, *sorted(chain.from_iterable(self._cohorts.values()))]
 
@@ -96,7 +96,7 @@ class Queue:
                 return part
         return None
 
-    def yields_to(self, place: Entry) -> bool:
+    def yields_to(self, place: QueueEntry) -> bool:
         """Whether the first part gives up its room for one that would have this entry."""
         if self._unscored:
             return self._unscored[0] < place
@@ -111,7 +111,7 @@ class Queue:
         ours = self.scores.score(best.point, part.component)
         return (theirs, entry_of(first)) < (ours, place)
 
-    def add(self, place: Entry, weight: int) -> Queued:
+    def add(self, place: QueueEntry, weight: int) -> Queued:
         self.weight += weight
         if place[0] != KEPT:
             insort(self._unscored, place)
@@ -122,7 +122,7 @@ class Queue:
         self._changed.add(cohort)
         return self, place, weight, cohort
 
-    def remove(self, place: Entry, weight: int, cohort: Cohort | None) -> None:
+    def remove(self, place: QueueEntry, weight: int, cohort: Cohort | None) -> None:
         self.weight -= weight
         if cohort is None:
             del self._unscored[bisect_left(self._unscored, place)]
@@ -173,11 +173,11 @@ class Queue:
         return None
 
 
-Queued: TypeAlias = tuple[Queue, Entry, int, Cohort | None]
+Queued: TypeAlias = tuple[Queue, QueueEntry, int, Cohort | None]
 """A part's record of where it waits: the queue, its entry, its weight and its cohort."""
 
 
-def entry_of(part: Part) -> Entry:
+def entry_of(part: Part) -> QueueEntry:
     """Return the part's sort key for a tier in which it has its only copy.
 
     A use gives a whole path one time, and among equals the deeper FULL parts go first. SWA parts go

@@ -45,7 +45,7 @@ class PoolUsers:
         elif self._on_gpu and current_stream(self._device) not in self._streams:
             self.add(torch.cuda.current_stream(self._device))
 
-    def mark(self) -> None:
+    def record_use(self) -> None:
         """Note the work that is queued so far, in case a capture begins before it has run."""
         if any(self._streams):  # The default stream, whose handle is 0, cannot be captured.
             on_device(self._device, lambda: [self._mark(h) for h in self._streams if h])

@@ -4,17 +4,14 @@ from __future__ import annotations
 
 import os
 from pathlib import Path
-from typing import cast
+from typing import cast, get_args
 
-from hiradix._base.errors import InvalidArgumentError
-from hiradix._planner.policy.eviction import Eviction, require_eviction
-from hiradix._planner.recording.file import as_path
-from hiradix._runtime.runtime import Verify
+from hiradix._base.options import Eviction, Verify, as_path, one_of
 
 
 def verify_mode(kv_canary: str) -> Verify:
     """`kv_canary` is SGLang's flag as the operator gave it, and comes before the variable."""
-    mode = _choice("HIRADIX_VERIFY", "off", "log", "raise")
+    mode = _choice("HIRADIX_VERIFY", *get_args(Verify))
     return cast(Verify, mode if kv_canary == "none" else kv_canary)
 
 
@@ -25,8 +22,7 @@ def pack_mode() -> bool | None:
 
 def eviction_mode() -> Eviction:
     """SGLang's own flag says "lru" unless it is given, so it cannot ask for that."""
-    require_eviction(mode := os.environ.get("HIRADIX_EVICTION") or "learned", "HIRADIX_EVICTION")
-    return cast(Eviction, mode)
+    return cast(Eviction, _choice("HIRADIX_EVICTION", *get_args(Eviction)))
 
 
 def trace_path() -> Path | None:
@@ -40,8 +36,4 @@ def share_mode() -> bool:
 
 def _choice(variable: str, *choices: str) -> str:
     """The variable's value, which must be one of `choices` and is by default the first."""
-    if (given := os.environ.get(variable) or choices[0]) not in choices:
-        raise InvalidArgumentError(
-            f"{variable} must be {', '.join(choices[:-1])} or {choices[-1]}, got {given!r}"
-        )
-    return given
+    return one_of(os.environ.get(variable) or choices[0], choices, variable)

@@ -11,6 +11,7 @@ from transformers import GenerationMixin, PreTrainedModel
 
 from hiradix._base.errors import InvalidArgumentError, UnsupportedError
 from hiradix._base.layout import Layout
+from hiradix._base.options import require_type
 from hiradix._library.cache import PrefixCache
 from hiradix.integrations.transformers._config import has_one_mask, layout_from_config
 from hiradix.integrations.transformers._recurrent import time_step_limit
@@ -30,8 +31,7 @@ def base_model(model: Any) -> Any:
 
 
 def require_inference(base: Any, cache: PrefixCache) -> None:
-    if not isinstance(cache, PrefixCache):
-        raise InvalidArgumentError(f"cache must be a PrefixCache, got {type(cache).__name__}")
+    require_type(cache, PrefixCache, "cache")
     if base.training:
         raise UnsupportedError("the model is in training mode, where KV is random: call eval()")
     if torch.is_autocast_enabled(cache.device.type):

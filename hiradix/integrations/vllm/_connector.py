@@ -242,7 +242,7 @@ class HiradixConnector(base.KVConnectorBase_V1, base.SupportsHMA):  # type: igno
         return self._frontend.busy
 
     def has_pending_block_frees(self) -> bool:
-        return self._scheduler.device.pins_free_blocks()
+        return self._scheduler.device.retains_free_blocks()
 
     def reset_cache(self) -> bool:
         self._frontend.flush()

@@ -29,7 +29,7 @@ class DeviceCache(ServerCache):
         self.room, self.sharing = Room(manager, drafts), Sharing(manager, layout.page_size)
         self.states = StateGroups(manager, block_map) if Geometry(layout).states else None
         self.lookahead: int = self._pool.num_hash_lookahead_tokens
-        self._pinned: dict[int, list[Any]] = {}
+        self._retained: dict[int, list[Any]] = {}
         self._cold, self._taken = self._pool.num_gpu_blocks // COLD_SHARE, 0.0
         self.pages = 0
         if manager.enable_caching and (full := block_map.tracks[FULL]):
@@ -61,15 +61,15 @@ class DeviceCache(ServerCache):
             for _ in range(min(self._cold, self._pool.get_num_free_blocks())):
                 yield (block := block.next_free_block).block_id
 
-    def pin(self, backup: CopyPlan) -> Callable[[], None]:
-        self._pinned[backup.id] = sources = self._sources(backup)
+    def retain(self, backup: CopyPlan) -> Callable[[], None]:
+        self._retained[backup.id] = sources = self._sources(backup)
         self._pool.touch(sources)
         # In reverse, so that vLLM evicts the end of a prefix before its start.
-        return lambda: self._pool.free_blocks(reversed(self._pinned.pop(backup.id)))
+        return lambda: self._pool.free_blocks(reversed(self._retained.pop(backup.id)))
 
-    def pins_free_blocks(self) -> bool:
+    def retains_free_blocks(self) -> bool:
         """Whether a backup is all that keeps some block from being free."""
-        return any(block.ref_cnt == 1 for sources in self._pinned.values() for block in sources)
+        return any(block.ref_cnt == 1 for sources in self._retained.values() for block in sources)
 
     def watch(self, backup: CopyPlan) -> Callable[[], bool]:
         hashed = [(block, block.block_hash) for block in self._sources(backup)]

@@ -5,53 +5,43 @@ from __future__ import annotations
 import os
 from collections.abc import Mapping
 from dataclasses import fields
-from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from hiradix._base.errors import InvalidArgumentError
-from hiradix._base.units import parse_size
+from hiradix._base.options import CacheOptions, as_bool
 from hiradix._planner.frontends.waiting import Patience
-from hiradix._planner.policy.eviction import Eviction, require_eviction
-from hiradix._planner.recording.file import as_path
-from hiradix._runtime.runtime import Verify, require_mode
 from hiradix._storage.config import Storage
 from hiradix._storage.url import StoreUrl
 from hiradix.integrations._storage_options import StorageOptions
 
+_NAMES = ("host_memory", "verify", "pack", "share", "storage", "record", "eviction")
 
-class Options(NamedTuple):
-    host_memory: int
-    """Bytes for each worker."""
-    verify: Verify = "off"
-    pack: bool = False
-    share: bool = True
-    storage: StorageOptions | None = None
-    record: Path | None = None
-    eviction: Eviction = "learned"
+
+class Options(CacheOptions):
+    """`host_memory` is for each worker."""
+
+    pack: bool
+
+    def __init__(
+        self, *args: Any, pack: bool = False, share: bool = True, storage: Any = None, **common: Any
+    ) -> None:
+        super().__init__(*args, **common)
+        self.pack, self.share = as_bool(pack, "pack"), as_bool(share, "share")
+        self.storage = None if storage is None else _storage(storage)
 
 
 def parse_options(given: Mapping[str, Any], device: str, stages: int = 1) -> Options:
-    if unknown := given.keys() - set(Options._fields):
+    if unknown := given.keys() - set(_NAMES):
         raise InvalidArgumentError(
             f"kv_connector_extra_config has {sorted(unknown)}, but hiradix's options are "
-            f"{', '.join(Options._fields)}"
+            f"{', '.join(_NAMES)}"
         )
     if "host_memory" not in given:
         raise InvalidArgumentError(
             'kv_connector_extra_config needs the host memory for each worker, as in {"host_memory":'
             ' "64GiB"}'
         )
-    verify, pack = given.get("verify", "off"), given.get("pack", device == "cuda" and stages == 1)
-    require_mode(verify)
-    switches = {"pack": pack, "share": given.get("share", True)}
-    for name, value in switches.items():
-        if not isinstance(value, bool):
-            raise InvalidArgumentError(f"{name} must be true or false, got {value!r}")
-    host = parse_size(given["host_memory"], "host_memory")
-    storage = None if given.get("storage") is None else _storage(given["storage"])
-    record = None if given.get("record") is None else as_path(given["record"], "record")
-    require_eviction(eviction := given.get("eviction", "learned"))
-    return Options(host, verify, **switches, storage=storage, record=record, eviction=eviction)
+    return Options(**{"pack": device == "cuda" and stages == 1, **given})
 
 
 def _storage(given: object) -> StorageOptions:

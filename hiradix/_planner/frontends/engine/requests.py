@@ -120,7 +120,7 @@ class EngineRequests:
 
     def after_prefill(self) -> None:
         """Take in a prefill's verdicts and failed copies, before its tokens are sent."""
-        if self._device.verifies or self._planner.ledger.in_flight:
+        if self._device.verifies or self._planner.copies.in_flight:
             self.poll()
 
     def checkpoint(
@@ -173,7 +173,7 @@ class EngineRequests:
 
     def poll(self, *, wait: bool = False, checks: bool = False) -> list[Violation]:
         """Take in what has ended on all ranks, after a `wait` for all of it or for the `checks`."""
-        stats, copies = self._planner.stats, self._planner.ledger.in_flight
+        stats, copies = self._planner.stats, self._planner.copies.in_flight
         errors, in_flight = stats.storage_errors, len(copies)
         found = self._runtime.poll(copies=wait, checks=wait or checks)
         self.changed |= bool(found) or len(copies) < in_flight or stats.storage_errors > errors
@@ -192,6 +192,6 @@ class EngineRequests:
 
     def _follow_fence(self) -> None:
         """An operation may have freed pages. Whatever writes them next must follow their backup."""
-        if (fence := self._planner.ledger.fence) > self._fence:
+        if (fence := self._planner.copies.fence) > self._fence:
             self._fence = fence
             self._device.after_backup(fence)

@@ -28,10 +28,10 @@ class EngineView:
         return arena.capacity // stride, arena.free // stride
 
     def has_copies_in_flight(self) -> bool:
-        return bool(self._planner.ledger.in_flight)
+        return bool(self._planner.copies.in_flight)
 
     def watch_copies(self, on_end: Callable[[Copy, CopyResult], None]) -> None:
-        self._planner.ledger.on_end.append(on_end)
+        self._planner.copies.on_end.append(on_end)
 
     def watch_placement(self, hash_pages: HashPages) -> Placement:
         return self._planner.watch_placement(hash_pages)

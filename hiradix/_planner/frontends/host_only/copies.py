@@ -18,9 +18,9 @@ PageHeads: TypeAlias = Callable[[Key, int], Heads]
 
 @dataclass(eq=False, slots=True)
 class _Ordered:
-    """A backup's sources are either pinned or watched."""
+    """A backup's sources are either retained or watched."""
 
-    unpin: Callable[[], None] | None = None
+    let_go: Callable[[], None] | None = None
     is_reused: Callable[[], bool] | None = None
     reports: list[CopyReport] = field(default_factory=list)
 
@@ -48,13 +48,13 @@ class OrderedCopies:
     def back_up(self, request: ServerRequest, tables: BlockTables, end: int) -> None:
         """Order the backups that were just planned for the pages before `end`.
 
-        An ended request's blocks are free, and a pin would move them in the order of eviction.
+        An ended request's blocks are free. To retain them would change their order of eviction.
         """
         for plan in self._order(request, tables, end):
             if request.life is None:
                 self.in_flight[plan.id] = _Ordered(is_reused=self._cache.watch(plan))
             else:
-                self.in_flight[plan.id] = _Ordered(unpin=self._cache.pin(plan))
+                self.in_flight[plan.id] = _Ordered(let_go=self._cache.retain(plan))
 
     def fence_reused_sources(self) -> None:
         """Make this step wait for each backup whose watched blocks have gone to a request."""
@@ -62,14 +62,14 @@ class OrderedCopies:
             if copy.is_reused and copy.is_reused():
                 self._fence, copy.is_reused = max(self._fence, id_), None
 
-    def unpin(self) -> bool:
-        """Give the server all pinned blocks back, and make its next step wait for their backups.
+    def let_go(self) -> bool:
+        """Give the server all retained blocks back, and make its next step wait for their backups.
 
         Returns whether there were any.
         """
-        pinning = [id_ for id_, copy in self.in_flight.items() if _unpin(copy)]
-        self._fence = max([self._fence, *pinning])
-        return bool(pinning)
+        retaining = [id_ for id_, copy in self.in_flight.items() if _let_go(copy)]
+        self._fence = max([self._fence, *retaining])
+        return bool(retaining)
 
     def take_orders(self) -> tuple[tuple[CopyOrder, ...], int]:
         """A step's orders, and its fence."""
@@ -83,7 +83,7 @@ class OrderedCopies:
             copy = self.in_flight[report.result.id]
             copy.reports.append(report)
             if len(copy.reports) == self._workers:
-                _unpin(self.in_flight.pop(report.result.id))
+                _let_go(self.in_flight.pop(report.result.id))
                 yield copy.reports
 
     def _order(self, request: ServerRequest, tables: BlockTables, end: int) -> Iterator[CopyPlan]:
@@ -97,8 +97,8 @@ class OrderedCopies:
             yield order.plan
 
 
-def _unpin(copy: _Ordered) -> bool:
-    unpin, copy.unpin = copy.unpin, None
-    if unpin:
-        unpin()
-    return unpin is not None
+def _let_go(copy: _Ordered) -> bool:
+    let_go, copy.let_go = copy.let_go, None
+    if let_go:
+        let_go()
+    return let_go is not None

@@ -21,6 +21,7 @@ from typing import NamedTuple
 from hiradix._base.errors import CopyError, CorruptionError, HiradixError, InvariantError, Violation
 from hiradix._base.keys import Key, Namespace
 from hiradix._base.layout import FULL
+from hiradix._base.options import Eviction
 from hiradix._base.plans.copies import ArenaShape, CopyResult, merge_results
 from hiradix._base.plans.orders import Answer, CopyReport, StepOrders
 from hiradix._base.plans.storage import Reports, StoragePlan, StorageResult, Write
@@ -34,7 +35,6 @@ from hiradix._planner.frontends.waiting import Patience, WaitingFetches
 from hiradix._planner.owners.host_only import HostOnlyOwner
 from hiradix._planner.owners.loans import Loans
 from hiradix._planner.planner import Planner
-from hiradix._planner.policy.eviction import Eviction
 from hiradix._planner.request import Request
 from hiradix._planner.tree.node import Node, Part
 from hiradix._planner.tree.radix import Lookup
@@ -289,7 +289,7 @@ class HostOnlyFrontend:
 
         A server that `zeroes_blocks` as it gives them out does so before any fence can stop it.
         """
-        if self._copies.unpin() and zeroes_blocks:
+        if self._copies.let_go() and zeroes_blocks:
             self.flush()
         self._doubt.begin()
         if was_reset := reset_server():

@@ -91,7 +91,7 @@ class ServerCache(ABC):
         """The cached blocks that it will give to requests next."""
 
     @abstractmethod
-    def pin(self, backup: CopyPlan) -> Callable[[], None]:
+    def retain(self, backup: CopyPlan) -> Callable[[], None]:
         """Keep the backup's source blocks from being reused, until the result is called."""
 
     @abstractmethod

@@ -103,17 +103,17 @@ class Requests:
 
     def any_restoring(self, requests: Sequence[LeasedRequest]) -> bool:
         """Whether the restore of any of these requests is still in flight."""
-        return any(request.hold.restore in self.planner.ledger.in_flight for request in requests)
+        return any(request.hold.restore in self.planner.copies.in_flight for request in requests)
 
     def copies_before(self, requests: Sequence[LeasedRequest]) -> tuple[int, int]:
         """The ids of the restore and the backup that must end before the requests' pages are used.
 
         The id 0 stands for no copy.
         """
-        ledger, restore = self.planner.ledger, 0
-        if ledger.in_flight:
+        copies, restore = self.planner.copies, 0
+        if copies.in_flight:
             restore = max([request.hold.restore for request in requests], default=0)
-        return restore, ledger.fence
+        return restore, copies.fence
 
     def new_fork(self, request: LeasedRequest) -> LeasedRequest:
         """Make the second request that `fork` admits. It changes nothing."""
