@@ -25,8 +25,9 @@ def count_request(stats: Stats, radix: Radix, request: Request, found: Lookup) -
     size, fetched = radix.geometry.page_size, request.fetched
     tokens = request.prompt_tokens + request.key.lookahead
     stateless_hit = found.hit  # The hit that the request would have if it needed no state.
-    if radix.geometry.states and found.path:
-        path, end = found.path[-1].ancestry(), min(found.stored, found.path[-1].end)
+    # No hold keeps the nodes beyond the hit, so some may have left the tree since the match.
+    if radix.geometry.states and (last := next((n for n in found.path[::-1] if n.parts), None)):
+        path, end = last.ancestry(), min(found.stored, last.end)
         stateless_hit = max(found.hit, radix.resumable(path, end, states=False))
     add_at_once(
         stats,

@@ -143,7 +143,7 @@ class Canary:
     def check_as(
         self, component: int, heads: Sequence[Heads], pages: torch.Tensor, *, read_bytes: bool
     ) -> int:
-        """Do as `check` does, given each stretch's heads. The id that it returns needs no `retire`."""
+        """Do as `check` does, given each stretch's heads. The returned id needs no `retire`."""
         return self._pools.users.outside_capture(
             lambda: self._queue_check(component, heads, pages, read_bytes)
         )

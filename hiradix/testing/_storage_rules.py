@@ -52,7 +52,9 @@ class StorageRules(Harness):
         """Requests arrive at a store that takes `seconds` for each task, but never hangs. Their
         lookups wait past the timeout, or outlast their requests, on one rank or on all."""
         for older in range(burst):
-            self._driver.prefetch(*self._history.make(**prompt | {"base": prompt["base"] + older}))
+            token = (prompt["token"] + older) % len(TOKENS)
+            other = prompt | {"base": prompt["base"] + older, "token": token}
+            self._driver.prefetch(*self._history.make(**other))
         for bed in self._driver.beds_of(rank):
             bed.shelf.workers.crawl(LANES[lane], burst + 1, seconds)
         self._driver.poll(0)

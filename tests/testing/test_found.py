@@ -1,7 +1,6 @@
 """Sequences in which the machine has found a bug."""
 
 import json
-from functools import partial
 
 import pytest
 
@@ -122,7 +121,7 @@ def test_a_token_that_was_sampled_before_an_interrupt_may_be_recorded(written):
     with recording("host_only", faults=True) as machine:
         driver, client = machine._driver, machine._admit([4], Namespace(), 0)
         machine._forward([client], 0, 0, token=0, style=0)
-        driver.cache.save = partial(driver.cache.save, last=True)  # It extends the key at once.
+        driver._frontend.advance = driver._frontend.save  # It extends the key at once.
         machine._prepare([client], 0, token=0, style=0)
         driver.spent = True  # As after an interrupt, the step is never committed.
         machine._audit()

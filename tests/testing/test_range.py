@@ -86,7 +86,7 @@ def test_jitter_changes_the_bytes():
     with Machine(setup("host_only", jitter=True)) as machine:
         machine.twins(grow=33, together=1)
         pool = machine._driver.bed.pools(1, "full")[0].view(torch.uint8)
-        first, second = (pool[client.ticket.tables[0][0]] for client in machine._driver.clients)
+        first, second = (pool[client.request.blocks[0][0]] for client in machine._driver.clients)
         assert 0 < (first ^ second).max() < 4
 
 

@@ -104,11 +104,6 @@ class EngineRequests:
         resumes = request.end and not request.admitted
         sources = self.states.sources(request) if self.states and resumes else []
         self.storage.leave(attempt)
-        if self.states and self._planner.geometry.windows:
-            # Counting the misses reads windows beyond the hit, whose nodes may have left since.
-            found = request.found
-            left = max([found.hit, *(node.end for node in found.path if node.parts)])
-            request.found = found._replace(stored=min(found.stored, left))
         self._planner.admit(request, again, None, name)
         self.changed = True
         return sources
