@@ -21,7 +21,7 @@ from hiradix._base.plans.copies import (
 from hiradix._base.stats import Stats, add_at_once
 from hiradix._planner.tree.node import Backup, Copy, Part
 
-# A backup starts once it has this size, so that the link works while planning goes on.
+# A backup starts once it has this size, so that its bytes move while planning goes on.
 BATCH_BYTES = 64 << 20
 
 
@@ -44,7 +44,6 @@ class CopyTracker:
     def add_to_backup(
         self, part: Part, pages: Handles, extents: Sequence[Extent], *, survey: bool
     ) -> Backup:
-        """Add a copy from the part's device `pages` to its host `extents` to the next backup."""
         backup = self._next_backup = self._next_backup or Backup(self.new_id())
         backup.parts.append(part)
         backup.pieces.append((part.component, pages, extents))
@@ -57,13 +56,11 @@ class CopyTracker:
         return backup
 
     def start_backup(self) -> None:
-        """Start the backup that has been gathered, if there is one."""
         if (backup := self._next_backup) is not None:
             self._next_backup, self._next_backup_bytes = None, 0
             self.start(backup)
 
     def start(self, copy: Copy) -> None:
-        """Submit the copy's plan, which has one transfer for each component."""
         transfers = []
         for component, page_bytes in enumerate(self._page_bytes):
             if ours := [piece for piece in copy.pieces if piece[0] == component]:
@@ -77,7 +74,6 @@ class CopyTracker:
         self._submit(CopyPlan(copy.id, copy.direction, tuple(transfers), copy.after, copy.survey))
 
     def by_id(self, results: Iterable[CopyResult]) -> dict[int, CopyResult]:
-        """Index the results by their ids, and refuse any that is not of a copy in flight."""
         checked: dict[int, CopyResult] = {}
         for result in results:
             if result.id not in self.in_flight or result.id in self._early or result.id in checked:

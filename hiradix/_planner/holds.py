@@ -50,7 +50,7 @@ class Holds:
         return hold
 
     def release(self, hold: Hold, *, prune: bool = True) -> None:
-        """Unlock a taken hold. With `prune`, free its tip if nothing resumes there."""
+        """Unlock a taken hold. With `prune`, free its tip if no request can resume there."""
         if hold in self.taken:
             del self.taken[hold]
             self.clock += 1
@@ -82,7 +82,7 @@ class Holds:
     def slide(self, hold: Hold, starts: Sequence[int], *, exactly: bool = False) -> None:
         """Unlock each component's pages before `starts`.
 
-        Unless it is told to do so `exactly`, it stops a little early where many holds share a node.
+        Without `exactly`, a few more pages stay locked where many holds share a node.
         """
         radix, tip, hold.starts = self._radix, hold.tip, (moved := list(hold.starts))
         for c, start in enumerate(starts):
@@ -92,7 +92,7 @@ class Holds:
                 moved[c] = start
 
     def keep(self, hold: Hold, resumes: Iterable[Resume]) -> None:
-        """Raise the worth of the windows that `resumes` need, as far as the hold has come."""
+        """Raise the worth of the windows that `resumes` need, up to the hold's tip."""
         geometry, cut = self._geometry, self._radix.cut
         for resume in resumes if hold.hints.keep and hold.tip.end else ():
             end = min(resume.last, hold.tip.end)
@@ -115,13 +115,13 @@ class Holds:
                 self._writer.use(part, self._now(hold), worth)
 
     def expect(self, tip: Node) -> None:
-        """Put what a request needs to resume at the end of `tip` last in line."""
+        """Make what a request needs to resume at the end of `tip` the last to be evicted."""
         self.clock += 1
         for part in self.frame(tip, NO_HINTS).parts():
             self._writer.expect(part, self.clock)
 
     def assign(self, request: Request, slack: int) -> None:
-        """Give each part that the request has used the request's next resume point at or after it.
+        """Give each KEPT part on the request's path the first of its points at or after the part.
 
         A part that already serves a point with a better score keeps that one.
         """
@@ -148,12 +148,12 @@ class Holds:
                     unserved[c] = index - 1
 
     def _assign(self, part: Part, new: Point, since: int) -> None:
-        """Replace the part's point if it is obsolete, or if the part was used `since` and gains."""
+        """Replace the part's point if it is obsolete, or no better on a part used `since`."""
         if (old := part.point) is None or old is new:
             return
         score, c = self._radix.order.scores.score, part.component
-        void = old.cohort == EXPECTED or (old.spent and old.time <= new.time)
-        if void or ((part.locks or part.used >= since) and score(new, c) >= score(old, c)):
+        obsolete = old.cohort == EXPECTED or (old.spent and old.time <= new.time)
+        if obsolete or ((part.locks or part.used >= since) and score(new, c) >= score(old, c)):
             self._writer.set_points(part, new, part.own_point, part.used)
 
     def _now(self, hold: Hold) -> int:

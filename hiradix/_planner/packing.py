@@ -29,7 +29,7 @@ logger = logging.getLogger("hiradix")
 _FIRST_SURVEYS, _SURVEY_EVERY = 32, 16
 _SAMPLES_OF_A_BACKUP, _SAMPLES = 64, 2048
 _SAMPLES_TO_RAISE, _SAMPLES_TO_LOWER = 16, 256
-_OUTLIER = 25  # A page that needs this fraction more than nine in ten do is left to overflow.
+_OUTLIER = 25  # A page more than 1/25 above the 90th percentile of sizes is left to overflow.
 # A stride has 1/500 to spare, and shrinks only to gain at least 1/200.
 _MARGIN, _LEAST_GAIN = 500, 200
 
@@ -104,11 +104,9 @@ class Packing:
         return self._backups < _FIRST_SURVEYS or self._backups % _SURVEY_EVERY == 0
 
     def raw(self, component: int) -> Footprint:
-        """Return the footprint of the component's pages if they are not packed."""
         return self._raw[component]
 
     def choose(self, component: int) -> Footprint:
-        """Return the footprint of the component's pages in the next backup."""
         rate = self._rates[component]
         if rate.stride < rate.raw:
             return Footprint(rate.stride, PACKED, rate.longest - rate.stride)
@@ -120,7 +118,7 @@ class Packing:
         )
 
     def for_read(self, component: int) -> Footprint:
-        """Return the footprint of pages from storage, which packs all that can be packed."""
+        """Return the footprint of pages from storage, where all that can be packed is packed."""
         rate = self._rates[component]
         return (
             Footprint(rate.longest, PACKED)

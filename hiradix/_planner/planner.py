@@ -5,15 +5,15 @@ A request has one life, whoever owns the device pages:
     (expect) ─▶ match ─▶ (hold) ─▶ restore ─▶ admit ─▶ publish, snapshot, slide ... ─▶ finish
     ─▶ release ─▶ (expect_again)
 
-A `fork` begins a life in the middle, at the position of another request. An engine is the
-inference server that runs the model, such as SGLang or vLLM.
+The steps in parentheses are optional. A `fork` begins a life in the middle, at the position of
+another request. An engine is the inference server that runs the model, such as SGLang or vLLM.
 
-Positions are in pages, and lists by component, unless a name says tokens. Each copy plan goes to
-`submit` as it is made, and its result comes back through `retire`. The same calls and results
-always give the same state.
+Positions are in pages unless a name says tokens, and lists of counts are indexed by component. Each
+copy plan goes to `submit` as it is made, and its result comes back through `retire`. The same calls
+and results always lead to the same decisions.
 
-The attributes that hold the planner's parts, such as `radix` and `residency`, are for this package
-alone. Other packages use the methods, and read only `layout`, `geometry` and `stats`.
+Attributes such as `radix` and `residency` are for this package alone. Other packages use the
+methods, and read only `layout`, `geometry` and `stats`.
 """
 
 from __future__ import annotations
@@ -76,7 +76,7 @@ class Planner(Generic[AnyOwner]):
         self.layout, self.owner, self.stats = layout, owner, stats or Stats()
         self.geometry = geometry = Geometry(layout)
         self.components = range(len(geometry.components))
-        # Ranks that share an arena have no stream that orders a restore after another's backup.
+        # In a shared arena, no stream orders one rank's restore after another rank's backup.
         self._confirms_backups = owner.confirms_backups or sharers_of(layout) != ALONE
         self.radix = Radix(geometry)
         self.copies = CopyTracker(geometry, self.stats, submit)
@@ -96,8 +96,8 @@ class Planner(Generic[AnyOwner]):
     def longest_hit(self, key: Key) -> int:
         """Return the most pages of the key that a hit may cover.
 
-        A hit stops short of the last token, which must be computed to give logits. A key that looks
-        ahead has no position for that token anyway.
+        A hit stops short of the last token, which must be computed to give logits. A key with a
+        lookahead already leaves that token out.
         """
         return max(len(key.tokens) - (not key.lookahead), 0) // self.geometry.page_size
 
@@ -132,7 +132,7 @@ class Planner(Generic[AnyOwner]):
 
     @operation
     def hold(self, request: Request) -> None:
-        """Lock the part of the request's hit that is on the device. Each call needs a `release`."""
+        """Lock as much of the request's hit as is on the device. Each call needs a `release`."""
         if not request.holders:
             self._move(request, self._frame(request, request.hold.tip, request.end))
             if request.found.hit > request.end:
@@ -144,7 +144,7 @@ class Planner(Generic[AnyOwner]):
     def restore(
         self, request: Request, extra: Sequence[int] = (), targets: PageTables | None = None
     ) -> NotYet | None:
-        """Hold the whole hit, start to copy what the device lacks, and leave `extra` pages free.
+        """Hold the whole hit, start to copy what the device lacks, and make `extra` pages free.
 
         A refusal changes nothing. A request that was not held is held afterwards, and needs a
         `release`. `targets` are the pages to fill, if the engine runs its own device cache. Work
@@ -169,12 +169,12 @@ class Planner(Generic[AnyOwner]):
         served: Lookup | None = None,
         name: Hashable = None,
     ) -> None:
-        """Count a held request that is about to run, and choose the windows and states it leaves.
+        """Count a held request that is about to run, and choose which windows and states to keep.
 
         Only the first call for a request has an effect. A request that comes `again` after a
-        preemption is not counted or learned from. An engine that runs its own device cache gives
-        the hit that was `served` by both caches. An engine that preempts gives all lives of a
-        request one `name`, and later calls `forget`.
+        preemption is not counted or learned from. If the engine runs its own device cache, `served`
+        is the hit of that cache and the host together. An engine that preempts gives all lives of a
+        request one `name` for the recorder, and later calls `forget`.
         """
         if request.admitted:
             return
@@ -183,15 +183,15 @@ class Planner(Generic[AnyOwner]):
             self.recorder.admit(request, again, request if name is None else name)
         found, tokens, longest = request.found, request.prompt_tokens, self.owner.longest
         resumes, request.since = [Resume(found.hit, found.hit)], self.holds.clock
-        met = self.policy.admitted(request, again, self.holds.clock, self.retention.slack)
+        common = self.policy.admitted(request, again, self.holds.clock, self.retention.slack)
         if not again:
             served = served or found
             request.fetched = claim_fetched(request, served) if self.storage else 0
             count_request(self.stats, self.radix, request, served)
             request.snapshots = self.retention.snapshots(tokens, found)
             resumes = self.retention.for_prompt(tokens, found)
-        if met > found.seen:
-            resumes.append(Resume(met, met))
+        if common > found.seen:
+            resumes.append(Resume(common, common))
         if tokens // self.geometry.page_size > longest:
             resumes.append(Resume(longest, longest))
         request.resumes, request.found = resumes, found._replace(path=[])
@@ -216,7 +216,7 @@ class Planner(Generic[AnyOwner]):
 
     @operation
     def publish(self, request: Request, pages: PageTables) -> None:
-        """Give the tree the pages that the admitted request has computed, and hold them too.
+        """Give the tree the pages that the admitted request has computed, and extend its hold.
 
         The pages must start at the end of the request's hold or of a hit of its key, and the
         forward pass that writes them must be queued. Pages that the tree already has on the device
@@ -271,7 +271,7 @@ class Planner(Generic[AnyOwner]):
 
     @operation
     def release(self, request: Request) -> None:
-        """Undo one `hold`, at any point of the life. A request that is not held stays as it is."""
+        """Undo one `hold`, at any time in the life. A request that is not held stays as it is."""
         if request.holders:
             request.holders -= 1
             if not request.holders:
@@ -284,7 +284,7 @@ class Planner(Generic[AnyOwner]):
 
     @operation
     def expect_again(self, request: Request) -> None:
-        """Do as `expect` does for a preempted request, in the operation that has released it."""
+        """`expect` a preempted request. Call this in one operation with the request's `release`."""
         tip = request.hold.tip
         if not tip.dead and (end := self.radix.resumable(tip.ancestry(), tip.end)):
             self.holds.expect(self.radix.cut(tip, end))
@@ -296,7 +296,7 @@ class Planner(Generic[AnyOwner]):
 
     @operation
     def release_all(self) -> None:
-        """Release every hold, as an engine drops all its requests. No copy may be in flight."""
+        """Release every hold, when an engine drops all its requests. No copy may be in flight."""
         for hold in list(self.holds.taken):
             self.holds.release(hold)
 
@@ -308,7 +308,7 @@ class Planner(Generic[AnyOwner]):
         return self.copies.in_flight.keys()
 
     def backups_in_flight(self) -> list[int]:
-        """Return the ids of the backups among the `copies_in_flight`, oldest first."""
+        """Return the ids of the backups in flight, oldest first."""
         return [id_ for id_, copy in self.copies.in_flight.items() if isinstance(copy, Backup)]
 
     @property
@@ -317,7 +317,7 @@ class Planner(Generic[AnyOwner]):
         return self.copies.fence
 
     def retire(self, results: Iterable[CopyResult]) -> None:
-        """End copies, which nothing else does. Each result must be that of a copy in flight."""
+        """End the copies of these results, which must be in flight. No other call ends a copy."""
         self._retire(self.copies.by_id(results))
 
     # Storage
@@ -338,7 +338,7 @@ class Planner(Generic[AnyOwner]):
 
     @property
     def storage_pending(self) -> int:
-        """The unfinished fetches, saves and plans. Only `advance_storage` brings them to an end."""
+        """The number of unfinished fetches, saves and plans. Only `advance_storage` ends them."""
         return self.storage.pending if self.storage else 0
 
     def prefetch(self, key: Key, *, awaited: bool) -> StorageFetch | None:
@@ -354,19 +354,18 @@ class Planner(Generic[AnyOwner]):
             self.storage.end_fetch(fetch)
 
     def end_fetches(self) -> None:
-        """End every fetch that is still running."""
         if self.storage:
             self.storage.end_fetches()
 
     def abandon_fetches(self) -> None:
-        """Make every fetch `ready`, because this planner is being dropped."""
+        """Make every fetch `ready`, so that nobody waits for a planner that is being dropped."""
         if self.storage:
             self.storage.abandon()
 
     def advance_storage(self, results: Iterable[StorageResult], checks: range = range(0)) -> None:
         """Take in the results of storage plans, and start the plans that can follow.
 
-        Retire the copies that have ended first. `checks` are the canary's unfinished checks.
+        Retire the copies that have ended first. `checks` has the ids of the canary's open checks.
         """
         if self.storage:
             self.storage.advance(results, checks)
@@ -375,7 +374,7 @@ class Planner(Generic[AnyOwner]):
 
     @operation
     def condemn(self, below: Node, page: int, error: HiradixError) -> None:
-        """Never serve `page` of the path to `below` again, nor anything that follows it."""
+        """Never again serve `page` of the path to the node `below`, nor any page after it."""
         if next(node for node in below.ancestry() if node.start <= page).parts:
             node = self.radix.cut(below, page + 1)
             self.radix.cut(node, page)
@@ -410,7 +409,6 @@ class Planner(Generic[AnyOwner]):
 
     @property
     def packs(self) -> bool:
-        """Whether the pages of any component are packed on the host."""
         return self.packing.enabled
 
     def host_page_bytes(self) -> list[int]:
@@ -418,7 +416,7 @@ class Planner(Generic[AnyOwner]):
         return [PLANES * stride for stride in self.packing.strides]
 
     def most_host_pages(self) -> int:
-        """Return the most FULL pages that the host could hold at today's page sizes."""
+        """Return the most FULL pages that the host could hold at the present packed sizes."""
         return self.residency.most_host_pages()
 
     @property
@@ -431,7 +429,7 @@ class Planner(Generic[AnyOwner]):
         return Placement(self.radix, hash_pages)
 
     def record_to(self, recorder: Recorder | None) -> None:
-        """Report every request from now on to the recorder, or with None to nobody."""
+        """Report every request from now on to the recorder. None stops the recording."""
         self.recorder = recorder
 
     @property
@@ -441,7 +439,7 @@ class Planner(Generic[AnyOwner]):
 
     @operation
     def as_one_operation(self, function: Callable[..., T], *arguments: Any) -> T:
-        """Call the function inside one scope, which all the operations that it makes share."""
+        """Call the function inside one scope, which all its operations then share."""
         return function(*arguments)
 
     def settle(self) -> None:
@@ -468,7 +466,7 @@ class Planner(Generic[AnyOwner]):
     def _restore(self, request: Request, extra: Sequence[int], targets: PageTables | None) -> None:
         found = request.found
         hold = self._frame(request, found.path[-1] if found.hit else request.hold.tip, found.hit)
-        # The link is idle until the copy starts, so the owner takes the hold first only if it must.
+        # Locking would delay the copy, so `fill` takes the hold itself only if it has to evict.
         restores = self.owner.fill(hold, request.end, extra, targets)
         self._move(request, hold)
         for restore in restores:

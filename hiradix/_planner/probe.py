@@ -26,12 +26,10 @@ class PlannerProbe:
 
     @property
     def holds(self) -> Collection[Hold]:
-        """The holds of all requests and restores."""
         return self._planner.holds.taken
 
     @property
     def restore_holds(self) -> list[Hold]:
-        """The holds of the restores in flight."""
         copies = self._planner.copies.in_flight.values()
         return [copy.hold for copy in copies if isinstance(copy, Restore)]
 

@@ -27,14 +27,14 @@ class Request:
     def __init__(
         self, key: Key, found: Lookup, hints: Hints = NO_HINTS, end: int | None = None
     ) -> None:
-        """An engine that runs its own device cache gives the pages that it has as `end`."""
+        """An engine that runs its own device cache gives that cache's hit as `end`."""
         self.key, self.found = key, found
         self.end = found.device_hit if end is None else min(end, found.hit)
         self.prompt_tokens = len(key.tokens)
         self.hold = Hold(found.path[-1] if found.path else NOWHERE, (), hints)
         self.holders = 0
         self.admitted = False
-        self.saved: Sequence[int] = ()  # The ends that storage has been offered.
+        self.saved: Sequence[int] = ()  # The resume points that storage has been offered.
         self.fetched = 0  # The pages of its hit that were counted as hits in storage.
         self.resumes: Sequence[Resume] = ()
         self.snapshots: Sequence[Snapshot] = ()
@@ -45,8 +45,8 @@ class Request:
 
 
 class NotYet(NamedTuple):
-    """A refusal that changed nothing. Try again once other requests have ended, or with `copies`
-    once the copies in flight have."""
+    """A refusal that changed nothing. The caller may try again once other requests have ended, or,
+    if `copies` is set, once the copies in flight have."""
 
     reason: str
     copies: bool = False
@@ -55,7 +55,7 @@ class NotYet(NamedTuple):
 class PageTables(NamedTuple):
     """A request's device pages from page `start` to `end`, with a table for each component.
 
-    Every table ends at `end`, but one of a window may start later than `start`.
+    Every table ends at `end`, but an SWA component's table may start later than `start`.
     """
 
     start: int

@@ -50,7 +50,7 @@ class Residency:
         self._order, self._copies, self._stats = radix.order, copies, stats
         self.grains = [max(1, pages // _GRAIN) for pages in pools]
         self.turnover = pools[FULL] + self.most_host_pages()
-        """The most FULL pages that both tiers could hold. Ghosts may cover as many pages again."""
+        """The FULL pages that fill both tiers together. Ghosts may cover as many pages again."""
         self.scope, self._writer = Scope(), radix.writer
         self.vacated: list[tuple[int, Handles, Handles]] = []
         """Device pages for the owner to free after `settle`: each entry has a component, its pages,
@@ -81,7 +81,7 @@ class Residency:
             self._writer.set_device(part, part.device)
 
     def evict_device(self, component: int, pages: int) -> None:
-        """Evict at least `pages` of a device pool, or all that is unlocked, after a backup."""
+        """Back up and evict at least `pages` of a device pool, or all that is unlocked."""
         queue = self._order.device[component]
         goal = queue.weight - pages
         if self.arena.capacity:
@@ -103,7 +103,7 @@ class Residency:
             self._evict_from_host(self._order.host.first())
 
     def back_up(self, parts: Iterable[Part]) -> None:
-        """Back up these parts, evicting colder ones from the host."""
+        """Back up these parts, as far as the host has room or colder parts to evict."""
         for part in parts:
             if part.device is not None and part.host is None:
                 self._add_to_backup(part, part.device, self._host_room(part, part.worth))
@@ -124,15 +124,15 @@ class Residency:
         self.back_up(reversed(wanted))
 
     def leaves_headroom(self, part: Part, displaced: int = 0) -> bool:
-        """Whether the host can spare room for the part, if `displaced` bytes may give way."""
+        """Whether the host keeps its headroom with the part, if `displaced` bytes are evicted."""
         room = self.arena.free + displaced
         return room - self._raw_size(part) > self.arena.capacity // _HEADROOM
 
     def save(self, part: Part, pages: Handles | None, *, needed: bool) -> None:
         """Back up the part from device pages that the tree does not own.
 
-        A `needed` part displaces older ones whatever its worth, but only if evicting all of them
-        would make enough room.
+        A `needed` part evicts others as if it were KEPT, unless even all that is evictable would
+        not make room. Any other part is backed up only if it leaves the host's headroom free.
         """
         fits = self._raw_size(part) <= self.arena.free + self._order.host.weight
         if pages is not None and (fits if needed else self.leaves_headroom(part)):
@@ -146,7 +146,7 @@ class Residency:
                 continue
             extents = part.host
             if error is None and copy.packed_pages:
-                # A running restore knows of every spill, but reads only those that are kept.
+                # A restore in flight lists every spill, but reads only those of overflowed pages.
                 extents = self.free_spills(extents or (), overflowed)
             self._writer.set_host(part, extents)
             if error is None:
@@ -160,7 +160,7 @@ class Residency:
         self.arena.release(copy.abandoned)
 
     def discard(self, node: Node, error: HiradixError | None = None) -> None:
-        """Cut off a subtree. An `error` tells the requests that hold it that their KV is bad."""
+        """Remove a subtree. An `error` tells the requests that hold it that their KV is bad."""
         members = list(node.subtree())
         if node.parent is not None:
             self.prune_later(node.parent)
@@ -172,7 +172,7 @@ class Residency:
                     self.drop(part)
 
     def drop(self, part: Part) -> None:
-        """Remove an unlocked part from both tiers. A node's FULL part goes last."""
+        """Remove an unlocked part from both tiers. A node's FULL part must be dropped last."""
         if part.device is not None:
             self._drop_device(part)
         if part.host is not None:
@@ -221,7 +221,7 @@ class Residency:
         return sum(rule.step_pages(tokens, tokens) * stride for rule, stride in rules)
 
     def most_host_pages(self) -> int:
-        """Return the FULL pages that would fill the host. If those are empty, the others count."""
+        """Return the FULL pages that fill the host. If FULL has no bytes, all components count."""
         strides = self.packing.strides
         return self.arena.capacity // (strides[FULL] or sum(strides))
 
@@ -237,7 +237,7 @@ class Residency:
         return extents
 
     def fill_host(self, part: Part, extents: tuple[Extent, ...]) -> None:
-        """Give a locked part host pages that have its bytes, or free them if it is resident."""
+        """Give a locked part these filled host pages, or free them if the part is resident."""
         if part.resident:
             self.arena.release(extents)
         else:
@@ -247,7 +247,7 @@ class Residency:
     def guard(self, parts: Sequence[Part]) -> WriteGuard | None:
         """Keep the parts on the host for a write to storage, and back them up if need be.
 
-        Returns None if the host has no room for one of them.
+        Returns None if any of the parts cannot be on the host as a whole.
         """
         guard = WriteGuard()
         # Guard what is on the host first, or the backups of the others might evict it.
@@ -286,11 +286,11 @@ class Residency:
         pages, room = part.node.pages, self.packing.choose(part.component)
         if not room.stride:
             return ()
-        queue, place = self._order.host, (worth, *entry_of(part)[1:])
+        queue, entry = self._order.host, (worth, *entry_of(part)[1:])
         if self._raw_size(part) > self.arena.capacity and part.component != FULL:
             return None
         while (extents := self.arena.allocate(pages, *room, scraps=False)) is None:
-            if not queue or not queue.yields_to(place):
+            if not queue or not queue.yields_to(entry):
                 # Raw pages need no spill, so they may fit where packed ones do not.
                 for last in dict.fromkeys((room, self.packing.raw(part.component))):
                     if (extents := self.arena.allocate(pages, *last, scraps=True)) is not None:
@@ -319,7 +319,7 @@ class Residency:
         self._writer.set_host(part, extents, backup)
 
     def _count_if_new(self, part: Part) -> None:
-        """Update the parent of a ghost that is about to get its FULL pages."""
+        """If the part is about to revive a ghost, count that node as its parent's live child."""
         if part.component == FULL and not part.resident and (parent := part.node.parent):
             parent.live_children += 1
             if parent.end:  # The parent may have lost worth to a loan while this node was a ghost.
@@ -373,5 +373,5 @@ class Residency:
 
 
 def _leaving_with(part: Part) -> list[Part]:
-    """Return the parts that leave the device when this one does. FULL takes its node along."""
+    """Return the parts that leave the device with this one: for FULL, all parts of its node."""
     return part.node.parts[::-1] if part.component == FULL else [part]

@@ -12,7 +12,7 @@ Method = TypeVar("Method", bound=Callable[..., Any])
 
 
 class Scope:
-    """The state of the running operation. When the outermost one ends, `on_exit` runs in order.
+    """Tracks the running operation. When the outermost one ends, `on_exit` runs in order.
 
     An operation refuses bad input before it opens the scope. So after any exception inside the
     scope the records may be half changed: it stays `open`, and no operation runs again.
@@ -24,7 +24,7 @@ class Scope:
 
 
 def operation(method: Method) -> Method:
-    """Run a method inside the `scope` of its object."""
+    """Run a method inside the `scope` of its object. The method then takes no keyword arguments."""
 
     @wraps(method)
     def scoped(self: Any, *arguments: Any) -> Any:

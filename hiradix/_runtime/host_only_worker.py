@@ -32,13 +32,13 @@ class _Restored:
 
 
 class HostOnlyWorker:
-    """Call it on the stream that runs the model. Only a call with `wait` waits for the GPU."""
+    """Call the worker on the model's stream. Only `close` and `wait=True` wait for the GPU."""
 
     def __init__(self, executor: Executor, rank: int, *, canary: bool, pack: bool) -> None:
         self.executor, pools = executor, executor.memory.pools
         self._canary = Canary(pools, rank) if canary else None
         self._last_backups = np.zeros((len(pools.pages), max(pools.pages) + 1), np.int64)
-        """With the canary on, the last backup to read each component's tag of each block."""
+        """With the canary on, the id of the last backup that read a tag, by component and block."""
         self._restoring: dict[int, CopyOrder] = {}
         self._restored: deque[_Restored] = deque()
         self._reports: list[CopyReport] = []
@@ -57,7 +57,7 @@ class HostOnlyWorker:
         name_of: Callable[[StorageExecutor, str], str],
         weights: str,
     ) -> None:
-        """`name_of` names the KV for a digest of the server's weights, which is now `weights`."""
+        """Start to use storage. `name_of` names the KV for a digest of weights, now `weights`."""
         self._name_of = name_of
         layout, host = self.executor.memory.pools.layout, self.executor.memory.host
         arena = host.bytes.numpy(), host.shape.plane_bytes
@@ -79,7 +79,7 @@ class HostOnlyWorker:
         self.executor.close()
 
     def before_forward(self, batch: StepOrders) -> None:
-        """Restores start now, so that they run beside this forward and not after it."""
+        """Start storage plans, fenced backups and then restores, which run beside this forward."""
         self._store_for(batch.weights)
         for plan in batch.storage:
             assert self.storage is not None
@@ -100,7 +100,7 @@ class HostOnlyWorker:
                 self._back_up(order)
 
     def finished_loads(self, *, wait: bool = False) -> dict[Hashable, bool]:
-        """The requests whose restore has ended since the last call, and whether it succeeded."""
+        """Return for each request whose restore has ended and been checked whether it succeeded."""
         for result in self.executor.finished("restore", wait=wait):
             order, checks = self._restoring.pop(result.id), 0
             if self._canary is not None and result.error is None:
@@ -123,7 +123,7 @@ class HostOnlyWorker:
         return loads
 
     def take_reports(self, *, wait: bool = False) -> list[CopyReport]:
-        """The backups that have ended, and the restores that `finished_loads` has returned."""
+        """Report the ended backups, and the restores that `finished_loads` has returned."""
         reports, self._reports = self._reports, []
         return [*map(CopyReport, self.executor.finished("backup", wait=wait)), *reports]
 
@@ -139,7 +139,7 @@ class HostOnlyWorker:
 
     def _back_up(self, order: CopyOrder) -> None:
         if self._canary is not None:
-            # A server shares blocks by a rule of its own, so one may be in two pages with two tags.
+            # A server may share a block between two pages, so the old tag's backup must end first.
             for component, blocks, _ in order.plan.transfers:
                 self.executor.wait(0, int(self._last_backups[component, blocks].max()))
                 self._last_backups[component, blocks] = order.plan.id

@@ -48,7 +48,7 @@ class WaitingFetches:
             self._waiting[request] = _Waiting(fetch, now + patience.prefetch_timeout_base + wait)
 
     def leave(self, request: Hashable) -> None:
-        """Ends a fetch once its request has been admitted or aborted."""
+        """End the fetch of a request that has been admitted or aborted."""
         if (waiting := self._waiting.pop(request, None)) and self._planner.storage:
             self._planner.storage.end_fetch(waiting.fetch)
 

@@ -42,7 +42,6 @@ class DeviceOwner(Owner):
         return self.pages.capacity(component)
 
     def available(self, component: int) -> int:
-        """Return the number of the component's pages that are free or evictable."""
         return self.pages.free_pages(component) + self._evictable[component].weight
 
     def usage(self, components: range) -> dict[str, Usage]:
@@ -55,7 +54,7 @@ class DeviceOwner(Owner):
         return usage
 
     def lack(self, demand: Sequence[int]) -> NotYet | None:
-        """Say why `demand[c]` pages of each component cannot be freed, if that is so."""
+        """Say why `demand[c]` pages of each component c cannot be made free, or return None."""
         for c, pages in enumerate(demand):
             if pages > 0 and pages > (available := self.available(c)):
                 return NotYet(
@@ -94,7 +93,7 @@ class DeviceOwner(Owner):
         ]
 
     def take(self, hold: Hold, key: Key, pages: PageTables) -> None:
-        # Vacated pages are unlinked first, or that would undo the links that are made below.
+        # Vacated pages are unlinked now, as doing so later would undo the links made below.
         if self.residency.vacated:
             self._free_vacated()
         edges = {pages.end, *(pages.end - len(table) for table in pages.tables)}
@@ -126,14 +125,14 @@ class DeviceOwner(Owner):
     def back_up_all(self) -> None:
         """Start to back up all that is worth keeping, hottest first."""
         if first := next((part for part in self._worth_keeping() if part.host is None), None):
-            # The link is idle while the host makes room, so a short head goes first.
+            # No bytes move while the host makes room, so a short first copy starts early.
             size = PLANES * self.residency.packing.strides[first.component]
             if size and (page := first.node.start + BATCH_BYTES // size + 1) < first.node.end:
                 self.residency.radix.cut(first.node, page)
         self.residency.back_up(self._worth_keeping())
 
     def make_room(self, free: Sequence[int]) -> None:
-        """Evict until so many pages are free. FULL goes first, because its SWA leaves with it."""
+        """Evict until `free[c]` pages are free. FULL goes first, as its SWA leaves with it."""
         for c, pages in enumerate(free):
             self.evict(c, pages - self.pages.free_pages(c))
 

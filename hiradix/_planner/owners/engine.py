@@ -24,9 +24,9 @@ class EngineOwner(DeviceOwner):
 
     def attach(self, residency: Residency, holds: Holds, retention: Retention) -> None:
         super().attach(residency, holds, retention)
-        # A backup starts after the forward in flight, and so runs beside the next. Only the one
-        # after that can have its pages without waiting. The third chunk is for an engine that
-        # asks for a page more than each request needs, and for topping up in batches.
+        # A backup runs beside the forward after the one in flight, so its pages are free of waits
+        # only two chunks later. The third chunk is for an engine that asks for a page more than
+        # each request needs, and for topping the reserve up in batches.
         self.backups.widen_reserve(3 * self._chunk)
         self._top_up_at = max(1, self.geometry.pages_for(self._chunk // 2))
 
@@ -39,8 +39,8 @@ class EngineOwner(DeviceOwner):
 
     @operation
     def evict_tokens(self, tokens: Sequence[int]) -> None:
-        """Free at least so many more tokens, or states, of each component, or all it can."""
-        # A decoding engine asks for a page a request, and would be back on every step.
+        """Free at least `tokens[c]` more tokens or states of each component, or all that can go."""
+        # A decoding engine asks for one page for each request, so less would evict on every step.
         wanted = [
             tokens[c] and max(self.geometry.pages_in(c, tokens[c]), grain)
             for c, grain in enumerate(self.residency.grains)

@@ -29,7 +29,7 @@ class HostOnlyOwner(Owner):
     A hold covers what is on the host: all of FULL, and the last windows with their slack.
     """
 
-    confirms_backups = True  # The engine's workers tell it on their own that a restore is good.
+    confirms_backups = True  # Workers call a restore good without asking the planner.
 
     def attach(self, residency: Residency, holds: Holds, retention: Retention) -> None:
         super().attach(residency, holds, retention)
@@ -39,19 +39,19 @@ class HostOnlyOwner(Owner):
         self._lag = min([max(_BATCH_TOKENS, size), *(size + window - 1 for window in windows)])
 
     def due(self, request: Request) -> int:
-        """Publish with the step that reaches this token, as later the engine may free a page."""
+        """Return the token by which a step must publish, as the engine may free pages after it."""
         answering = request.offered >= request.prompt_tokens // self.geometry.page_size
         return request.offered * self.geometry.page_size + answering * self._lag
 
     def targets(self, request: Request, read: ReadTables) -> PageTables:
-        """For the restore of a request that the engine has given pages."""
+        """Return the pages for the request's restore, which the engine must have allocated."""
         start, end = request.end, request.found.hit
         return self._read(
             read, start, self.geometry.first_pages(end * self.geometry.page_size), end
         )
 
     def computed(self, request: Request, end: int, read: ReadTables) -> PageTables | None:
-        """What there is to publish of the request's first `end` pages."""
+        """Return any tables to publish up to page `end`, and count those pages as offered."""
         radix, tip, last = self.residency.radix, request.hold.tip, min(end, self.longest)
         if end * self.geometry.page_size > (tokens := len(request.key.tokens)):
             raise InvalidArgumentError(f"{tokens} tokens do not fill {end} pages")
@@ -97,8 +97,8 @@ class HostOnlyOwner(Owner):
         return part.resident
 
     def published(self, request: Request, pages: PageTables) -> None:
-        """Nobody knows where the request will end, and by then the engine has freed the slack.
-        So the last window and its slack are always saved, and become spare as it goes on."""
+        """Back up the last window and its slack each time, because the request may end here, and by
+        then the engine has freed the slack. They become SPARE as the request goes on."""
         hold, resume = request.hold, self.retention.for_end(request.end)
         firsts = self.geometry.first_pages(resume.first * self.geometry.page_size)
         for c in self.geometry.paged:
@@ -118,7 +118,7 @@ class HostOnlyOwner(Owner):
         self.holds.slide(hold, firsts, exactly=True)
 
     def _read(self, read: ReadTables, start: int, firsts: Sequence[int], end: int) -> PageTables:
-        """Each table must have a page in every entry from its first."""
+        """Read the tables, and refuse any that lacks a page from `firsts[c]` on."""
         tables = read(start, end)
         if len(tables) != len(firsts):
             raise InvalidArgumentError(f"expected {len(firsts)} page tables, got {len(tables)}")

@@ -20,8 +20,8 @@ from hiradix._planner.tree.node import DUPLICATE, Part
 
 Lender = TypeVar("Lender")
 COLD_SHARE = 8  # A loan is due once a block is in the coldest such fraction of the device cache.
-_LARGEST_HOST = 2  # Times the device. A larger one would gain little for the added copies.
-_MOST_LOANS = 1024  # Each keeps its request's tokens.
+_LARGEST_HOST = 2  # A host more than this many times the device gains too little from loans.
+_MOST_LOANS = 1024  # Loans are bounded, because each keeps its request's tokens.
 
 
 @dataclass(eq=False, slots=True)
@@ -32,7 +32,7 @@ class _Loan(Generic[Lender]):
 
 
 class Loans(Generic[Lender]):
-    """The engine's cache has room for `device_pages` FULL pages."""
+    """Lends and reclaims pages. The engine's cache has room for `device_pages` FULL pages."""
 
     def __init__(self, planner: Planner[HostOnlyOwner], device_pages: int) -> None:
         self._planner, self.scope, geometry = planner, planner.scope, planner.geometry
@@ -48,8 +48,8 @@ class Loans(Generic[Lender]):
     def lend(
         self, ended: Request, context: Lender, blocks: Callable[[Part], Sequence[Hashable] | None]
     ) -> None:
-        """Lend the released request's pages from its end up, while no other path needs them and
-        the engine's cache has `blocks` for them."""
+        """Lend the released request's pages from its end backwards, while no other path needs them
+        and the engine's cache has `blocks` for them. `reclaim` gives the `context` back."""
         if not self._wanted or ended.hold.tip.dead or self._open == _MOST_LOANS:
             return
         radix, loan = self._planner.radix, _Loan(ended, context, [])
@@ -65,7 +65,7 @@ class Loans(Generic[Lender]):
             # Several components may lie in the same blocks.
             ours = list(dict.fromkeys(block for of_part in theirs for block in of_part or ()))
             near = node.end + self._planner.retention.slack + 1
-            # An earlier turn's loan becomes part of this one.
+            # This loan takes over the loan of the conversation's earlier turn.
             self._close(
                 [old for old in self._loans_of(ours) if old is not loan and old.request.end <= near]
             )
@@ -75,8 +75,8 @@ class Loans(Generic[Lender]):
         self._open += bool(loan.blocks)
 
     def reclaim(self, cold: Iterable[Hashable]) -> Iterator[tuple[Request, Lender, int]]:
-        """For each loan with a `cold` block: its request, which holds what the host still has, its
-        context, and the page up to which the engine should now publish what it still has."""
+        """End each loan with a `cold` block. Yield a request that holds what the host still has,
+        the loan's context, and the page up to which the caller should now publish again."""
         planner = self._planner
         for loan in self._close(self._loans_of(cold)):
             old = loan.request
@@ -90,7 +90,7 @@ class Loans(Generic[Lender]):
             planner.release(request)
 
     def forget(self) -> None:
-        """After a flush."""
+        """Drop all loans, after a flush has dropped their pages."""
         self._by_block, self._open = {}, 0
 
     def _loans_of(self, blocks: Iterable[Hashable]) -> list[_Loan[Lender]]:

@@ -64,7 +64,6 @@ class OwnOwner(DeviceOwner):
                 free_list.remove(handles)
 
     def stop_withholding(self, step: object) -> None:
-        """Free the pages that were withheld for this step."""
         for pages in self.withheld.pop(step, ()):
             for component, handles in enumerate(pages.tables):
                 self.pages.free(component, handles)
@@ -107,7 +106,7 @@ class OwnOwner(DeviceOwner):
         del self.running[request]
 
     def grow(self, request: PagedRequest, ends: Sequence[int]) -> None:
-        """Give the request pages up to `ends`. The caller has made sure that enough are free."""
+        """Give the request pages up to `ends`. Enough pages must be free."""
         if ends[FULL] > len(request.pages):
             request.pages = np.resize(request.pages, 2 * ends[FULL])
         for c, end in enumerate(ends):

@@ -17,23 +17,22 @@ from hiradix._planner.tree.radix import Lookup
 
 
 class Owner(ABC):
-    """Whoever allocates device pages. The defaults suit an owner that leaves the tree none."""
+    """Whoever allocates device pages. The defaults suit an owner that keeps them all itself."""
 
     longest = 1 << 62
     """The most pages of one request that are worth caching."""
     grid = 0
-    """The engine can leave a state only at multiples of so many tokens. With 0, at any page."""
+    """The engine can leave a state only at multiples of this many tokens. 0 means at any page."""
     confirms_backups = False
     """Whether a restore must wait until the backups that it reads are known to have succeeded."""
 
     def attach(self, residency: Residency, holds: Holds, retention: Retention) -> None:
-        """Join a new planner, which calls this once."""
+        """Take the records of a new planner, which calls this once."""
         self.residency, self.holds, self.retention = residency, holds, retention
         self.geometry, self.scope = residency.radix.geometry, residency.scope
         self.scope.on_exit.append(self.settle)
 
     def settle(self) -> None:
-        """Carry out what an operation has gathered."""
         self.residency.settle()
 
     def capacity(self, component: int) -> int:
@@ -41,11 +40,10 @@ class Owner(ABC):
         return 0
 
     def usage(self, components: range) -> dict[str, Usage]:
-        """Return the occupancy of these components' device pools, by name."""
         return {}
 
     def shortage(self, found: Lookup, extra: Sequence[int]) -> NotYet | None:
-        """Say why the hit cannot be on the device beside `extra` free pages, if it cannot."""
+        """Say why the device has no room for the hit and `extra` free pages, or return None."""
         return None
 
     @abstractmethod
@@ -60,7 +58,7 @@ class Owner(ABC):
 
     @abstractmethod
     def take_state(self, request: Request, part: Part, slot: Handles) -> bool:
-        """Fill the part from the slot, if it lacks the state and there is room."""
+        """Fill an empty part from the slot if there is room, and return whether that was done."""
 
     @abstractmethod
     def published(self, request: Request, pages: PageTables) -> None:

@@ -25,7 +25,6 @@ class Backups:
         """The published pages that await `back_up_offers`, each run as a tip and a first page."""
 
     def offer(self, request: Request) -> None:
-        """Note the pages that the request has published since its last offer."""
         if (
             self._residency.arena.capacity
             and request.hold.hints.keep
@@ -35,7 +34,7 @@ class Backups:
         request.offered = request.end
 
     def offer_state(self, request: Request, part: Part) -> None:
-        """Note a state that has come after its page was offered."""
+        """Offer a state that the tree got after its page was offered."""
         if request.hold.hints.keep and part.node.end <= request.offered:
             self.offers.append((part.node, part.node.start))
 

@@ -12,8 +12,7 @@ class Policy(Scores):
     def admitted(self, request: Request, again: bool, clock: int, slack: int) -> int:
         """Give a request that is about to run its resume `points`, at the planner's `clock`.
 
-        Returns the pages that the request has in common with an earlier one, which the tree may
-        have forgotten.
+        Returns how many pages the request shares with an earlier one, even if the tree lost them.
         """
         return 0
 

@@ -1,4 +1,4 @@
-"""Short names for prefixes, so that the policy knows one long after the tree has forgotten it.
+"""Short names for prefixes, by which the policy recognises one that the tree has forgotten.
 
 They only steer eviction. A hit never rests on them.
 """
@@ -24,13 +24,12 @@ class Fingerprints:
         self.catch_up(len(key.tokens))
 
     def for_copy(self, key: Key) -> Fingerprints:
-        """Return the same fingerprints, to be continued with this copy of the key."""
         other: Fingerprints = copy.copy(self)
         other._key, other.values = key, self.values.copy()
         return other
 
     def catch_up(self, end: int) -> None:
-        """Hash the key up to token `end`. Each token is read once, as a key may give some up."""
+        """Hash the key up to token `end`. No token is read twice, as `own_tokens` drops some."""
         interval, done = len(self._weights), len(self.values) - 1
         tokens = self._key.tokens[self._read : end]
         self._read += len(tokens)

@@ -18,15 +18,15 @@ Floats: TypeAlias = NDArray[np.float64]
 EDGES = [*range(4), *(step << shift for shift in range(22) for step in range(4, 8)), 1 << 24]
 _WIDTHS = np.diff(EDGES).astype(float)
 _UNTRIED = 1 / 64  # The chance of a use within a bin that no point has reached.
-_NEARBY = 4  # A bin with fewer uses than this goes mostly by so many bins on either side.
+_NEARBY = 4  # A bin with fewer uses than this relies mostly on this many bins on either side.
 _EVIDENCE = 16  # After so many uses in a bin, a kind's own record counts as much as its family's.
 
 
 class Hazards:
     """Estimates the chance that a point is used, by its kind and its age.
 
-    A kind is an index into `shape`, which has a family and two features. The last `room` points are
-    watched, each in the slot that its number gives.
+    A kind is a flat index into `shape`, whose axes are a family and two features. Only the last
+    `room` points are watched, in a ring that their numbers index.
     """
 
     def __init__(self, shape: tuple[int, int, int], room: int) -> None:
@@ -47,10 +47,7 @@ class Hazards:
         self._uses[self._kinds[slot], bisect_right(EDGES, age, 1, len(_WIDTHS)) - 1] += 1
 
     def count_waiting(self, now: int, memory: int) -> None:
-        """Count the time that points have waited since the last call, and let old counts fade.
-
-        Counts fade over about `memory` requests.
-        """
+        """Count the points' waiting since the last call. Counts fade over `memory` requests."""
         elapsed, self._counted = now - self._counted, now
         ages = np.minimum(now - 1 - self._times[self._waiting], EDGES[-1] - 1)
         cells = self._kinds[self._waiting] * len(_WIDTHS) + np.searchsorted(EDGES, ages, "right")
@@ -62,7 +59,7 @@ class Hazards:
     def rates(self) -> list[list[float]]:
         """Return, by kind and age bin, the uses that a point can expect for each request it waits.
 
-        The point is taken to be evicted at the best age. The last bin stands for all later ones.
+        Each rate assumes eviction at the age that maximises it. The last bin covers all later ages.
         """
         bins = min(int(np.flatnonzero(self._waited.any(0)).max(initial=0)) + 2, len(_WIDTHS))
         hazards, widths = self._hazards(bins), _WIDTHS[:bins]

@@ -26,7 +26,8 @@ from hiradix._planner.policy.hazards import EDGES, Hazards
 from hiradix._planner.request import Request
 from hiradix._planner.tree.node import EXPECTED, Part, Point
 
-# A point's kind is its family, a count in powers of two and a length in powers of four.
+# A point's kind is its family, a count of turns or uses in powers of two, and a length in powers of
+# four. The length is that of the new tokens, or for _COMMON the time since the prefix's last use.
 _BRANCH, _COMMON, _PROMPT, _ANSWER = range(4)
 _COUNTS, _LENGTHS = 5, 7
 _SIZES = 32  # A cohort has the points of one kind that add about as many pages.
@@ -34,8 +35,8 @@ _INTERVAL_TOKENS = 64
 _MOST_POINTS = 1 << 16
 _COMMON_USES = 3  # A prefix from which so many requests go on belongs to none of them.
 _LOSSES = 4  # The order is LRU until LRU has evicted so many points that were later wanted.
-_STEPS = 16  # Scores are refreshed so many times in a turnover,
-_LESSON = 64  # and learned anew as often, but after no fewer requests than this.
+_STEPS = 16  # Scores are refreshed, and rates learned anew, this many times in a turnover.
+_LESSON = 64  # After the start, at least this many requests pass before rates are learned anew.
 # What was learned fades over so many requests or turnovers, whichever is longer.
 _MEMORY, _TURNOVERS = 1024, 8
 _CERTAIN = 1e30
@@ -45,9 +46,9 @@ class _Lineage(NamedTuple):
     """What a request takes over from the point that it uses."""
 
     base: int = 0
-    """The pages that would be cached without its conversation."""
-    turn: int = 0
-    uses: int = 0
+    """The pages of common prefix, which would be cached even without this conversation."""
+    turn: int = 0  # The earlier turns of the conversation.
+    uses: int = 0  # The requests that have gone on from this prefix.
 
 
 @dataclass(eq=False, slots=True, kw_only=True)
@@ -113,7 +114,7 @@ class Learned(Policy):
         if point is None or not self._rates:
             return 0.0
         age = self.epoch - point.time
-        if point.cohort == EXPECTED:  # Those who have waited longest run first.
+        if point.cohort == EXPECTED:  # The request that has waited longest runs first.
             return _CERTAIN * (2 + age / self._lifetime) if age <= self._lifetime else 0.0
         if point.time > self._now:  # A priority has put the point in the future.
             return _CERTAIN
@@ -128,8 +129,8 @@ class Learned(Policy):
     def renewed(self, part: Part) -> Point | None:
         """Return the newest point on the same prefix as the part's own, if there is one.
 
-        Parts get their points as requests end. Where many run on one prefix, a point has by then
-        long been replaced, and its age would say that nobody wants the prefix.
+        A part gets its point only when a request ends. On a busy prefix, newer points exist by
+        then, and the old point's age would wrongly say that nobody wants the prefix.
         """
         old = part.point
         if not (isinstance(old, _Watched) and old.fingerprints):
@@ -140,7 +141,7 @@ class Learned(Policy):
         return newer if shared and newer and newer.fingerprints[0] == fingerprint else None
 
     def skip_lru(self) -> None:
-        """Use the scores from the next lesson on, as if LRU had already lost enough points."""
+        """Use the next rates that are learned, as if LRU had already lost enough points."""
         self._losses = _LOSSES
 
     def _tick(self, clock: int, slack: int) -> None:
@@ -162,8 +163,8 @@ class Learned(Policy):
     def _follow(
         self, request: Request, prints: Fingerprints, *, counts: bool
     ) -> tuple[int, _Lineage, int]:
-        """Return the page where the prompt leaves all earlier ones, and the lineage and age of the
-        point that it uses there."""
+        """Return the page where the prompt diverges from all earlier ones, and the lineage and age
+        of the point that it uses there. Only a request that `counts` is learned from."""
         fingerprint = next(filter(self._by_fingerprint.__contains__, reversed(prints.values)), None)
         if fingerprint is None:
             return request.found.seen, _Lineage(), 0
@@ -184,8 +185,8 @@ class Learned(Policy):
     def _leave(self, request: Request, kind: int, new: int, page: int, lineage: _Lineage) -> None:
         """Give the request a point of this kind at `page`, and watch it.
 
-        A next turn often leaves a little early, so a later request counts as using the point if it
-        comes at least halfway through the `new` pages before it.
+        A next turn often diverges a little early, so a later request counts as using the point if
+        it shares at least half of the `new` pages before the point.
         """
         last, intervals = page // self._interval, new // self._interval // 2
         places = [last, *(last - (1 << shift) for shift in range(intervals.bit_length()))]
@@ -208,8 +209,8 @@ class Learned(Policy):
         request.points.append(point)
 
     def _yields_by_size(self, slack: int) -> list[tuple[float, float]]:
-        """Return for each size of point its hit pages for each byte that it takes in all, and for
-        each byte of its windows and state."""
+        """Return for each size of point the pages that a hit gains, divided by all the point's
+        bytes, and divided by the bytes of its windows and state alone."""
         geometry, yields = self._geometry, []
         windows = sum(
             (geometry.pages_for(c.window) + slack if c.window else c.state) * size

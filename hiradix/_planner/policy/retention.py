@@ -14,16 +14,16 @@ from hiradix._base.layout import FULL
 from hiradix._planner.tree.node import CHECKPOINT, KEPT, Node, Resume, Snapshot
 from hiradix._planner.tree.radix import Lookup
 
-_MEMORY = 1024  # The slack is learned from so many of the latest requests,
-_RELEARN = 64  # and anew after every so many.
-_FARTHEST_TOKENS = 8192  # A request that leaves a path earlier than this is no next turn.
+_MEMORY = 1024  # The slack and the lead are learned from this many of the latest requests.
+_RELEARN = 64  # Both are learned anew each time that this many requests have come.
+_FARTHEST_TOKENS = 8192  # A next turn diverges at most this far before the last turn's end.
 _POOL_SHARE = 8  # One end's slack takes at most this fraction of an SWA pool.
 _SLACK = attrgetter("slack")
 
 
 class _Sample(NamedTuple):
-    """What one prompt shows, in pages. An earlier request's end gave it `resumed`, a slack of
-    `slack` would have added `gain`, and `new` were never seen before."""
+    """What one prompt shows, in pages. It could resume at an earlier request's end, after `resumed`
+    pages. A slack of `slack` would have added `gain` pages, and `new` pages were never seen."""
 
     resumed: int
     slack: int
@@ -34,7 +34,7 @@ class _Sample(NamedTuple):
 class Retention:
     """Chooses the windows to keep: at the ends of prompts and answers, and where paths branch.
 
-    The next turn often leaves the last one a little before its end, so an end also keeps `slack`
+    The next turn often diverges a little before the last one's end. So an end also keeps `slack`
     pages before its window, and a prompt leaves its state `lead` pages early. The engine can
     leave states every `grid` tokens.
     """
@@ -49,7 +49,7 @@ class Retention:
         self._count = 0
 
     def for_prompt(self, tokens: int, found: Lookup) -> list[Resume]:
-        """Learn from a prompt, and say what it should leave resumable."""
+        """Learn from a prompt, and return where later requests should be able to resume on it."""
         self._observe(tokens, found)
         size = self._geometry.page_size
         return [
@@ -61,7 +61,6 @@ class Retention:
         ]
 
     def for_end(self, page: int) -> Resume:
-        """Return what a request that ends at `page` should leave resumable."""
         return Resume(max(0, page - self.slack), page, is_end=True)
 
     def snapshots(self, tokens: int, found: Lookup) -> list[Snapshot]:
@@ -73,8 +72,8 @@ class Retention:
             max(page - page % self._grid, found.hit)
             for page in (found.seen, max(last - self.lead, found.seen), last)
         )
-        # Where a next turn leaves the last one, no third request is likely to come. But until the
-        # lead reaches that far, it may as well be the end of a shared prompt.
+        # No third request is likely to come where a next turn diverges from the last one. But if
+        # that is further back than the lead, it may also be the end of a shared prompt.
         sample, ends = self._follow(tokens, found)
         branch, wanted = not ends, {end: Snapshot(end, CHECKPOINT)}
         if branch or sample.slack > self.lead:
@@ -103,7 +102,7 @@ class Retention:
             self.lead = self._best_lead() if self._geometry.states else 0
 
     def _end_after(self, found: Lookup) -> Node | None:
-        """Return the end of the path that the prompt has left, if it is near and has no branch."""
+        """Return the open end of the path that the prompt diverged from, if near and unbranched."""
         node = found.path[-1]
         while node.end - found.seen <= self._farthest:
             if node.open_end:
@@ -137,7 +136,7 @@ class Retention:
     def _best_lead(self) -> int:
         """Return the lead that would have saved the samples the most pages.
 
-        A lead wins the turns that leave no earlier than that, but each must compute it again.
+        A lead gives a hit to the turns that diverge within it, but each recomputes the whole lead.
         """
         best = most = won = turns = 0
         for sample in sorted((s for s in self._samples if s.resumed or s.gain), key=_SLACK):

@@ -19,7 +19,7 @@ def review(newest: Part, snapshots: Sequence[Snapshot], prompt: int) -> Iterator
     wanted = [snapshot for snapshot in snapshots if snapshot.worth == KEPT]
     parts = (node.parts[newest.component] for node in newest.node.ancestry())
     earlier = [part for part in parts if part.resident and part is not newest]
-    # After the state that was wanted for the prompt's end, little of the prompt is left.
+    # A later state within the prompt adds little to the one that was wanted for the prompt's end.
     ends = [snapshot.page for snapshot in wanted[-1:]]
     needless = newest.node.end <= prompt and any(part.node.end in ends for part in earlier)
     below = newest.node.end + 1

@@ -26,15 +26,15 @@ from hiradix._planner.tree.radix import Lookup
 
 _SEARCHES = 3  # After a read that failed, a shorter prefix may still be whole.
 _MOST_UNAWAITED = 1024
-"""A bound on the fetches and the cancelled plans for which no request is queued, as each keeps its
-tokens. The server's own queue bounds the other fetches."""
+"""The most fetches and cancelled plans that no queued request awaits, as each keeps its tokens.
+The server's own queue bounds the other fetches."""
 
 
 @dataclass(eq=False)
 class StorageFetch:
     """The fetch of one key's prefix, up to `limit` pages.
 
-    The cache had a hit of `start` pages when it began, and storage was last seen to have `end`.
+    The hit had `start` pages when the fetch began, and the last search found `end` in storage.
     """
 
     key: Key
@@ -88,7 +88,7 @@ class Fetches:
         return fetch
 
     def end(self, fetch: StorageFetch) -> None:
-        """Start no more plans for the fetch. A read that is too far on still enters the tree."""
+        """Start no more plans for the fetch. A read too late to cancel still enters the tree."""
         fetch.awaited = False
         for id_ in fetch.jobs:
             self._jobs.cancel(id_)
@@ -98,7 +98,7 @@ class Fetches:
         """End the fetches that nobody awaits, if this key's request has computed their pages."""
         for fetch in list(self._unawaited):
             last = fetch.limit * self._geometry.page_size - 1
-            # Comparing one token spares nearly all of them a lookup.
+            # Comparing one token spares nearly every fetch a lookup.
             alike = 0 <= last < len(key.tokens) and key.tokens[last] == fetch.key.tokens[last]
             if alike and self._radix.lookup(fetch.key, fetch.limit).hit == fetch.limit:
                 self.end(fetch)
@@ -155,7 +155,7 @@ class Fetches:
         end = 0 if result.failed else min(result.ends)
         if fetch.ready or end - fetch.start < self._least:
             self._finish(fetch)
-        elif end < max(result.ends):  # The other ranks need not have a window there.
+        elif end < max(result.ends):  # Ranks that have more may lack the window at `end`.
             fetch.limit = end
             self._search(fetch, again=True)
         else:
@@ -198,7 +198,6 @@ class Fetches:
         return True
 
     def _allocate(self, fetch: StorageFetch, found: Lookup) -> list[HostPages]:
-        """Take the fetch's next objects for one read, each with host pages."""
         batch: list[HostPages] = []
         goal = self._reading_bytes + max(1, min(self._most_bytes, PLAN_BYTES))
         while fetch.wanted and self._reading_bytes < goal and fetch.wanted[0] not in self.reading:
@@ -241,16 +240,16 @@ class Fetches:
             self._finish(fetch)
 
     def _enter(self, fetch: StorageFetch, run: Object, extents: tuple[Extent, ...]) -> None:
-        """Give the tree these pages, where it lacks them and has the FULL pages that they need."""
-        found, bare = self._radix.lookup(fetch.key, run.end), not self._geometry.page_bytes[FULL]
-        if not bare and found.stored < (run.start if run.component == FULL else run.end):
+        """Give the tree what it lacks of `run`, if it has the FULL pages that `run` needs."""
+        found, no_full = self._radix.lookup(fetch.key, run.end), not self._geometry.page_bytes[FULL]
+        if not no_full and found.stored < (run.start if run.component == FULL else run.end):
             self._residency.arena.release(extents)
             return
         start = min(run.start, found.stored)
         starts = [0, *[start] * (len(self._geometry.components) - 1)]
         with self._holding(fetch.key, found, start, starts) as hold:
             for node in self._holds.grow(hold, fetch.key, (run.start, run.end)):
-                if bare and not node.parts[FULL].resident:
+                if no_full and not node.parts[FULL].resident:
                     self._residency.fill_host(node.parts[FULL], ())
                 if node.start >= run.start:
                     ours, extents = split_extents(extents, node.pages)

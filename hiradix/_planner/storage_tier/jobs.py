@@ -15,7 +15,7 @@ PLAN_BYTES = (128 << 20) // PLANES
 
 
 def most_in_flight(capacity: int) -> int:
-    """Return the bytes of a plane that running reads may take, and running writes too.
+    """Return the bytes of a plane that all running reads may take. Writes may take as many again.
 
     That is enough to keep storage busy from one step to the next.
     """
@@ -23,8 +23,6 @@ def most_in_flight(capacity: int) -> int:
 
 
 class Jobs:
-    """Submits storage plans, counts their results, and hands each to whoever started the plan."""
-
     def __init__(self, stats: Stats, submit: Callable[[StoragePlan], None]) -> None:
         self.new_id = count(1).__next__
         self.in_flight: dict[int, tuple[StoragePlan, Callable[[StorageResult], None]]] = {}

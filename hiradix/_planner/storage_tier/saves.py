@@ -25,7 +25,7 @@ _MOST_SAVES = 256  # Saves are bounded, because each keeps its request's tokens.
 
 @dataclass(eq=False)
 class _Save:
-    """The save of what resuming at each of a key's `ends` needs."""
+    """One save, of all that a request needs to resume at each of the key's `ends`."""
 
     key: Key
     ends: Sequence[int]
@@ -77,7 +77,7 @@ class Saves:
         return len(self._offers) + len(self._saves) + len(self._waiting)
 
     def offer(self, request: Request, resumes: Iterable[Resume]) -> None:
-        """Note a request to save. `advance` chooses its ends, as its state may yet come."""
+        """Note a request to save. `advance` chooses the ends later, as a state may still come."""
         self._computed(request.key)
         hold = request.hold
         if (
@@ -145,7 +145,7 @@ class Saves:
             branches = {node.end for node in found.path if len(node.children) > 1}
             resumes = [r for r in resumes if r.is_end or r.last in branches]
         for first, last, *_ in resumes:
-            # The first page serves more next turns. A further end costs about a span of writes.
+            # `first` serves more next turns. `last` must be worth a further span of writes.
             pages = [page for page in (first, last) if self._can_resume(found, page)]
             yield from pages[: 1 + (last - first > self._span)]
 
@@ -201,7 +201,7 @@ class Saves:
     def _write_what_is_right(self, checks: range) -> None:
         """Start the queued writes whose pages can be trusted.
 
-        Until then, they may have been computed from a restore that fails or from a damaged page.
+        Pages may have been computed from a restore or a check that is still running, and may fail.
         """
         oldest = min(self._copies.in_flight, default=None)
         while self._waiting:

@@ -17,7 +17,7 @@ from hiradix._planner.storage_tier.saves import Saves
 
 
 class StorageTier:
-    """Sends plans for fetches and saves to `submit`. Neither is of fewer than `least_tokens`."""
+    """Sends plans to `submit`, for fetches and saves of at least `least_tokens`."""
 
     def __init__(
         self,
@@ -38,20 +38,15 @@ class StorageTier:
 
     @property
     def pending(self) -> int:
-        """The unfinished fetches, saves and plans. Only `advance` brings them to an end."""
         return len(self.fetches.running) + self.saves.pending + len(self.jobs.in_flight)
 
     @operation
     def prefetch(self, key: Key, limit: int, awaited: bool) -> StorageFetch:
-        """Start to bring the longest stored prefix within `limit` pages to the host.
-
-        This evicts nothing yet. `Planner.prefetch` has the preconditions.
-        """
+        """Start a fetch of at most `limit` pages. `Planner.prefetch` has the preconditions."""
         return self.fetches.begin(key, limit, awaited=awaited)
 
     @operation
     def end_fetch(self, fetch: StorageFetch) -> None:
-        """End a fetch once its request has been admitted or aborted."""
         self.fetches.end(fetch)
 
     @operation
@@ -61,10 +56,7 @@ class StorageTier:
 
     @operation
     def advance(self, results: Iterable[StorageResult], checks: range = range(0)) -> None:
-        """Take in results, and start the plans that can follow. This may evict from the host.
-
-        The copies and checks that have ended must be retired. `checks` are the unfinished ones.
-        """
+        """Do the work of `Planner.advance_storage`, which may evict from the host."""
         for result in results:
             self.jobs.retire(result)
         self.fetches.advance()

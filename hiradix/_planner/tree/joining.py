@@ -1,7 +1,7 @@
 """Which neighbouring nodes become one again.
 
-Every request cuts its path where its windows start and end. If the cuts stayed, each request
-would pay for all that came before it: every turn of a conversation, every user of a shared prompt.
+Every request cuts its path where its windows start and end. If the cuts stayed, each request would
+walk a node for every earlier turn of its conversation, and every earlier user of a shared prompt.
 """
 
 from __future__ import annotations
@@ -13,7 +13,7 @@ from hiradix._planner.tree.radix import Radix
 # A joined node is at most a usual prefill chunk, because a join copies both nodes and the host
 # evicts a node as a whole.
 _LONGEST_TOKENS = 8192
-_CROWD = 4  # So many holds on one node are a crowd: more than one request and its restores have.
+_CROWD = 4  # This many holds on a node are a crowd. One request and its restores have fewer.
 _STEPS = 8  # A crowd's cuts are this fraction of a window apart.
 
 
@@ -37,7 +37,7 @@ def shared_start(radix: Radix, tip: Node, component: int, page: int) -> int:
 def join_path(radix: Radix, tip: Node, slack: int) -> None:
     """Join neighbours that nothing tells apart on the path to `tip`.
 
-    The `slack` pages before a window count as a part of it.
+    The `slack` pages before a window count as belonging to that window.
     """
     geometry, lower, resume = radix.geometry, tip, tip.end
     longest = _LONGEST_TOKENS // geometry.page_size
@@ -54,7 +54,7 @@ def join_path(radix: Radix, tip: Node, slack: int) -> None:
 
 
 def _alike(upper: Node, lower: Node, states: range) -> bool:
-    # Each state has a worth of its own.
+    # A state is valid only at the end of its node, so that end must stay.
     if states and any(upper.parts[c].resident for c in states):
         return False
     if not lower.parts[FULL].resident or _reported(upper) != _reported(lower):
@@ -69,7 +69,7 @@ def _reported(node: Node) -> object:
 
 
 def _same_state(top: Part, bottom: Part) -> bool:
-    """Whether two neighbours are idle, in the same tiers, and of the same standing.
+    """Whether two neighbours are in no copy or write, in the same tiers, and evicted alike.
 
     With equal locks in every component, no hold starts or ends between the two.
     """
@@ -96,7 +96,7 @@ def _standing(part: Part) -> object:
 def _stamp(top: Part, bottom: Part, first: int) -> int | None:
     """Return the time of use for the joined part, or None if no one time is fair to both.
 
-    `first` is the first page of the window that the next resume point below them needs.
+    `first` is the first page of the window that the next resume point after both parts needs.
     """
     if top.used == bottom.used or top.locks or not top.resident:
         return max(top.used, bottom.used)

@@ -13,11 +13,10 @@ from hiradix._base.keys import Media
 from hiradix._base.layout import FULL
 from hiradix._base.plans.copies import Direction, Extent, Handles, plane_bytes
 
-# A part's worth is its class in the eviction order, and the lowest is evicted first. Only a KEPT
-# part may displace another of the same worth.
+# A part's worth is its class in the eviction order, and the lowest is evicted first.
 SPARE = 0  # SWA in mid-prompt, and whatever a request asked not to keep
 CHECKPOINT = 1  # the window at the end of a prefill chunk, and a state that a later one supersedes
-DUPLICATE = 2  # the host copy of a KEPT part that the device will hold for a while yet
+DUPLICATE = 2  # a lent part, and the redundant copy of a KEPT part that is in both tiers
 KEPT = 3  # FULL, and the windows and states where a request is likely to resume
 
 EXPECTED = -1  # The cohort of the parts that a waiting or running request needs.
@@ -35,7 +34,7 @@ class Point:
     time: int
     page: int = 0
     reach: int = 1 << 62
-    """The first page of the windows that resuming here needs, with their slack."""
+    """The first page that the windows at this point need, including their slack."""
     spent: bool = False
     """Whether a request has resumed here, and has left points of its own."""
 
@@ -50,7 +49,7 @@ class Resume(NamedTuple):
 
 
 class Snapshot(NamedTuple):
-    """A wish that a request leave its state after `page` pages. Paths part at a `branch`."""
+    """Asks a request for its state after `page` pages. `branch` says that paths diverge there."""
 
     page: int
     worth: int = KEPT
@@ -77,7 +76,7 @@ NO_HINTS = Hints()
 class Part:
     """One component's pages of one node. In each tier they are all there or all absent.
 
-    Only `PartWriter` changes a part's place and standing, and only `Holds` its locks.
+    Only `PartWriter` changes a part's tiers, worth, time and points, and only `Holds` its locks.
     """
 
     node: Node = field(repr=False)
@@ -93,10 +92,10 @@ class Part:
     worth: int = SPARE
     point: Point | None = None
     own_point: Point | None = None
-    """The part's earlier `point`, while it has that of a dependent part or of a waiting request."""
+    """The part's own point, while `point` is borrowed from a deeper part or a waiting request."""
     cold: int = 0
-    """The part's turn to leave the device, or 0 if it has none yet. Once it has a turn, its host
-    copy no longer counts as a duplicate."""
+    """The part's number in the line to leave the device, or 0. A part gets one when it is chosen
+    for backup as one of the coldest. Its device copy is then the duplicate, not its host copy."""
     branch: bool = False
     """Whether several paths go on from this state, so that no later state supersedes it."""
     device_entry: Any = field(default=None, repr=False)
@@ -105,7 +104,7 @@ class Part:
 
     @property
     def host_bytes(self) -> int:
-        """The bytes that the part takes of one plane. The sum is cached, as every hit needs it."""
+        """The bytes that the part takes of one plane. Every hit needs this sum, so it is cached."""
         if self._measured[0] is not self.host:
             self._measured = self.host, plane_bytes(self.host or ())
         return self._measured[1]
@@ -144,9 +143,9 @@ class Node:
     fetched: bool = False
     """Whether a hit reaches this node thanks to storage, and no such hit has been counted yet."""
     dead: bool = False
-    """Whether the node is cut from the tree. Its pages are then freed once they are unlocked."""
+    """Whether the node has left the tree. Its pages are then freed once they are unlocked."""
     error: HiradixError | None = None
-    """The reason why the node's KV cannot be trusted, if there is one."""
+    """Why the node's KV cannot be trusted."""
     notes: list[Any] | None = field(default=None, repr=False)
     """What `Placement` has last reported of each page, if events are on."""
 
@@ -179,15 +178,15 @@ class Node:
 
 
 NOWHERE = Node(-1, None, None, 0, 0, b"", (), dead=True)
-"""The place of a request that has matched nothing and holds nothing."""
+"""The tip of a request that has matched nothing and holds nothing."""
 
 
 @dataclass(eq=False, slots=True)
 class Hold:
     """Locks on each component's pages from `starts[component]` to the end of `tip`.
 
-    A split leaves the lower half in the old node and gives both halves its locks, so a hold
-    stays right through splits.
+    A split leaves the deeper half in the old node and gives both halves its locks, so a hold
+    stays valid across splits.
     """
 
     tip: Node
@@ -229,10 +228,10 @@ class Copy:
     id: int
     parts: list[Part] = field(default_factory=list, init=False, repr=False)
     pieces: list[tuple[int, Handles, Sequence[Extent]]] = field(default_factory=list, init=False)
-    """What is copied. Each entry has a component, device pages, and the matching host pages."""
+    """Each piece has a component, its device pages, and the matching host pages."""
     bytes: int = field(default=0, init=False)
-    after: int = field(default=0, init=False)
-    survey: bool = field(default=False, init=False)
+    after: int = field(default=0, init=False)  # The id of the last backup that must end first.
+    survey: bool = field(default=False, init=False)  # Whether it reports each page's packed size.
 
 
 @dataclass(eq=False, slots=True)

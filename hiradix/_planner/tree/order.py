@@ -12,8 +12,7 @@ from hiradix._planner.tree.queue import Queue, Scores, SetPoints, entry_of
 class EvictionOrder:
     """Queues each evictable part by its worth, then its score, and then its last use.
 
-    Each device pool has a queue, and so have the host and the ghosts. `PartWriter` keeps them up to
-    date.
+    Each device pool, the host and the ghosts have a queue, which `PartWriter` keeps up to date.
     """
 
     def __init__(self, components: int, set_points: SetPoints) -> None:
@@ -24,7 +23,7 @@ class EvictionOrder:
         self.spare_host_bytes = 0
         """The bytes of one plane that parts worth less than DUPLICATE take on the host."""
         self.touched: dict[Node, None] | None = None
-        """If this is set, it gathers each node whose FULL part may have entered or left a tier."""
+        """With events on, the nodes whose FULL part may have entered or left a tier."""
 
     def score_by(self, scores: Scores) -> None:
         self.scores = scores
@@ -39,30 +38,29 @@ class EvictionOrder:
             return
         pages = node.end - node.start  # This is the hottest function, so it calls no property.
         if part.device is not None and not part.locks:
-            place = entry_of(part)
-            if part.cold and part.worth == KEPT:  # It keeps the turn for which it was backed up.
-                place = (DUPLICATE, part.cold, *place[2:])
-            part.device_entry = self.device[part.component].add(place, pages)
+            entry = entry_of(part)
+            if part.cold and part.worth == KEPT:  # Parts leave in the order of their backups.
+                entry = (DUPLICATE, part.cold, *entry[2:])
+            part.device_entry = self.device[part.component].add(entry, pages)
         if part.host:
             needed = part.locks and part.device is None
             if not needed and part.backup is None and part.restore is None and part.guard is None:
                 self._queue_on_host(part)
         elif part.component == FULL and part.device is None and part.host is None and node.end:
-            place = (SPARE, part.used, -node.end, node.serial, FULL, part)
-            part.host_entry = self.ghosts.add(place, pages)
+            entry = (SPARE, part.used, -node.end, node.serial, FULL, part)
+            part.host_entry = self.ghosts.add(entry, pages)
 
     def dequeue(self, part: Part) -> None:
-        """Take the part out of every queue."""
         if self.touched is not None and part.component == FULL:
             self.touched[part.node] = None
         if part.device_entry:
-            queue, place, weight, cohort = part.device_entry
-            queue.remove(place, weight, cohort)
+            queue, entry, weight, cohort = part.device_entry
+            queue.remove(entry, weight, cohort)
             part.device_entry = None
         if part.host_entry:
-            queue, place, weight, cohort = part.host_entry
-            queue.remove(place, weight, cohort)
-            if queue is self.host and place[0] < DUPLICATE:
+            queue, entry, weight, cohort = part.host_entry
+            queue.remove(entry, weight, cohort)
+            if queue is self.host and entry[0] < DUPLICATE:
                 self.spare_host_bytes -= weight
             part.host_entry = None
 
@@ -72,12 +70,12 @@ class EvictionOrder:
             self.requeue(part)
 
     def _queue_on_host(self, part: Part) -> None:
-        place, size = entry_of(part), part.host_bytes
-        # The hottest duplicate is the one that the device will keep longest.
+        entry, size = entry_of(part), part.host_bytes
+        # The hottest duplicate leaves the host first, because the device will keep it longest.
         if part.worth < DUPLICATE:
             self.spare_host_bytes += size
         elif part.worth == DUPLICATE:
-            place = (DUPLICATE, -part.used, *place[2:])
+            entry = (DUPLICATE, -part.used, *entry[2:])
         elif part.device is not None and not part.cold:
-            place = (DUPLICATE, -part.used, -place[2], *place[3:])
-        part.host_entry = self.host.add(place, size)
+            entry = (DUPLICATE, -part.used, -entry[2], *entry[3:])
+        part.host_entry = self.host.add(entry, size)

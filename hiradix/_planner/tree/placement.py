@@ -15,7 +15,7 @@ PageHash: TypeAlias = Any
 """The hash of a page, in whatever form the engine's events use."""
 
 HashPages = Callable[[Hashable, Node, PageHash | None], Sequence[PageHash]]
-"""Takes a root's label, a live node and the hash before it, and returns each page's hash."""
+"""Takes a root's label, a live node and the previous page's hash, and returns each page's hash."""
 
 
 class Change(NamedTuple):
@@ -66,7 +66,7 @@ class Placement:
         return gone[::-1] + come
 
     def forget(self) -> None:
-        """Drop the unreported changes, after a flush that was reported as a whole."""
+        """Drop the unreported changes, after a flush that one event has reported as a whole."""
         self._touched.clear()
 
     def _notes(self, node: Node) -> list[_Note]:

@@ -13,7 +13,7 @@ from hiradix._planner.tree.node import EXPECTED, KEPT, Node, Part, Point
 QueueEntry: TypeAlias = tuple[int, int, int, int, int, Part]
 """A part's sort key, which ends in the part itself. See `entry_of`."""
 Cohort: TypeAlias = tuple[int, int]
-"""The parts of one component whose points have one `Point.cohort`, as those two numbers."""
+"""A `Point.cohort` and a component. The parts that have both in common wait in one list."""
 SetPoints: TypeAlias = Callable[[Part, Point | None, Point | None, int], None]
 """`PartWriter.set_points`, through which a queue moves one of its parts."""
 
@@ -29,12 +29,12 @@ class Scores:
     def score(self, point: Point | None, component: int, on_host: bool = True) -> float:
         """Return the score of a part with this point. The lowest score is evicted first.
 
-        Among the points of one cohort, the oldest or the newest should have the lowest.
+        Within a cohort, the oldest or the newest point should have the lowest score.
         """
         return 0.0
 
     def renewed(self, part: Part) -> Point | None:
-        """Return the point that a later request has left in the place of the part's own, if any."""
+        """Return a later request's point on the same prefix as the part's point, if any."""
         return None
 
 
@@ -68,7 +68,7 @@ class Queue:
         return part
 
     def unscored_head(self, pages: int) -> list[Part]:
-        """Return the first unscored parts, until they have so many pages together."""
+        """Return the first unscored parts, until together they have `pages` pages."""
         parts = []
         for entry in self._unscored:
             if pages <= 0:
@@ -80,8 +80,8 @@ class Queue:
     def lowest(self) -> Part | None:
         """Return the scored part to evict next, if there is one.
 
-        A part that a deeper one depends on first takes that part's point, whatever the scores say,
-        so a FULL part never goes before its children.
+        A candidate that a deeper part depends on borrows that part's point and is queued again, so
+        a FULL part never goes before its children.
         """
         while self._cohorts:
             self._score_ends()
@@ -96,38 +96,38 @@ class Queue:
                 return part
         return None
 
-    def yields_to(self, place: QueueEntry) -> bool:
-        """Whether the first part gives up its room for one that would have this entry."""
+    def yields_to(self, entry: QueueEntry) -> bool:
+        """Whether the first part should be evicted to make room for a part with this entry."""
         if self._unscored:
-            return self._unscored[0] < place
-        if place[0] != KEPT:
+            return self._unscored[0] < entry
+        if entry[0] != KEPT:
             return False
-        part, first = place[-1], self.first()
+        part, first = entry[-1], self.first()
         theirs = self.scores.score(first.point, first.component)
-        # A new part that is not leaving the device is wanted on the host for a reason of its own.
+        # A part that is not leaving the device is new or wanted for storage, so it needs no score.
         if theirs and not part.cold:
             return True
         best = (part.component != FULL and self._dependant(part)) or part
         ours = self.scores.score(best.point, part.component)
-        return (theirs, entry_of(first)) < (ours, place)
+        return (theirs, entry_of(first)) < (ours, entry)
 
-    def add(self, place: QueueEntry, weight: int) -> Queued:
+    def add(self, entry: QueueEntry, weight: int) -> Queued:
         self.weight += weight
-        if place[0] != KEPT:
-            insort(self._unscored, place)
-            return self, place, weight, None
-        point = place[-1].point
-        cohort = (EXPECTED, FULL) if point is None else (point.cohort, place[4])
-        insort(self._cohorts.setdefault(cohort, []), place)
+        if entry[0] != KEPT:
+            insort(self._unscored, entry)
+            return self, entry, weight, None
+        point = entry[-1].point
+        cohort = (EXPECTED, FULL) if point is None else (point.cohort, entry[4])
+        insort(self._cohorts.setdefault(cohort, []), entry)
         self._changed.add(cohort)
-        return self, place, weight, cohort
+        return self, entry, weight, cohort
 
-    def remove(self, place: QueueEntry, weight: int, cohort: Cohort | None) -> None:
+    def remove(self, entry: QueueEntry, weight: int, cohort: Cohort | None) -> None:
         self.weight -= weight
         if cohort is None:
-            del self._unscored[bisect_left(self._unscored, place)]
+            del self._unscored[bisect_left(self._unscored, entry)]
         elif len(entries := self._cohorts[cohort]) > 1:
-            del entries[bisect_left(entries, place)]
+            del entries[bisect_left(entries, entry)]
             self._changed.add(cohort)
         else:
             del self._cohorts[cohort]
@@ -158,7 +158,7 @@ class Queue:
         return score(point, *where) > score(part.point, *where)
 
     def _dependant(self, part: Part) -> Part | None:
-        """Find a deeper part that needs this one and scores higher, or is FULL and scored here."""
+        """Find a deeper part that needs this one, and scores higher or is a scored FULL part."""
         nodes, c = [part.node], part.component
         for child in chain.from_iterable(map(_children, nodes)):
             below = child.parts[c]
@@ -180,8 +180,8 @@ Queued: TypeAlias = tuple[Queue, QueueEntry, int, Cohort | None]
 def entry_of(part: Part) -> QueueEntry:
     """Return the part's sort key for a tier in which it has its only copy.
 
-    A use gives a whole path one time, and among equals the deeper FULL parts go first. SWA parts go
-    from the top, which shortens the slack before a window rather than the window itself.
+    One use gives a whole path the same time, so depth breaks ties. The deepest FULL part goes
+    first. The shallowest SWA part does, which shortens the slack rather than the window after it.
     """
     node = part.node
     depth = -node.end if part.component == FULL else node.end

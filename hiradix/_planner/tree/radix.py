@@ -1,4 +1,4 @@
-"""The radix tree's shape: walking, splitting, growing and cutting."""
+"""The radix tree's shape: how its nodes are found, added, split, joined and removed."""
 
 from __future__ import annotations
 
@@ -88,11 +88,11 @@ class Radix:
         floor: int = 0,
         states: bool = True,
     ) -> int:
-        """Return the last page boundary up to `end` at which the path `upward` has every window
-        whole, and its `states` too.
+        """Return the last page boundary up to `end` at which a request can resume.
 
-        A gap in one component moves the boundary up, where another component may have a gap, so
-        this is no minimum over components. The search gives up below `floor`.
+        The path `upward`, deepest node first, must have each window there, and the `states`. A gap
+        in one component moves the boundary back, perhaps into another's gap, so a minimum over
+        components would be wrong. The search gives up below `floor`.
         """
         others = slice(1, None if states else len(self.geometry.paged))
         firsts = self.geometry.first_pages_to_resume(end)[others]
@@ -127,7 +127,7 @@ class Radix:
         return self.roots[key.root]
 
     def descend(self, node: Node, key: Key, limit: int) -> Node:
-        """Find, split off or create the child that follows `key` and ends by `limit`."""
+        """Return the child that follows `key` up to `limit` at most. It may be split off or new."""
         view = key.tokens.data.cast("B")
         label = self._label(key, view, node.end)
         child = node.children.get(label)
@@ -150,7 +150,7 @@ class Radix:
     def join(self, upper: Node, lower: Node, stamps: Sequence[int]) -> None:
         """Give `lower` the pages of its parent `upper`, with `stamps` as its parts' times of use.
 
-        Whoever still refers to `upper` finds its pages by going up from there.
+        `upper` becomes a dead, empty node below `lower`, so an old reference still finds its path.
         """
         assert upper.parent is not None
         lower.parent, lower.label, lower.start = upper.parent, upper.label, upper.start
@@ -163,9 +163,9 @@ class Radix:
         upper.parts, upper.children, upper.tokens, upper.notes = [], {}, b"", None
 
     def detach(self, node: Node) -> list[Node]:
-        """Make a subtree unmatchable and return its nodes. They keep their links, for holds."""
+        """Make a subtree unmatchable and return its nodes. Holds still need their parent links."""
         if node.dead:
-            self._unlink(node)  # Requests that outlived a flush still descend among the dead.
+            self._unlink(node)  # A request that outlived a flush still descends among dead nodes.
             return []
         if node.parent is None:
             del self.roots[node.label]
@@ -215,7 +215,7 @@ class Radix:
         return _label(tokens, key.media_in(page * size, (page + 1) * size))
 
     def _common(self, node: Node, key: Key, view: memoryview, limit: int) -> int:
-        """Return the page at which `key` leaves `node`."""
+        """Return the page at which `key` diverges from `node`, at most its end or `limit`."""
         size, end = self.geometry.page_size, min(node.end, limit)
         if not node.tokens.startswith(view[node.start * self._page_bytes : end * self._page_bytes]):
             theirs = key.tokens[node.start * size : end * size]
@@ -228,7 +228,7 @@ class Radix:
         return end
 
     def _split(self, lower: Node, page: int) -> Node:
-        """Cut the node at `page`, and return the upper half, which is a new node."""
+        """Split the node at `page`, and return the upper half, which is a new node."""
         assert lower.parent is not None
         size, pages = self.geometry.page_size, page - lower.start
         tokens, at = lower.tokens, pages * self._page_bytes

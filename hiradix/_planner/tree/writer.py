@@ -1,4 +1,4 @@
-"""The only writer of a part's place in the tiers and of its standing in the eviction order.
+"""The only writer of where a part is, and of its standing: its worth, time of use and points.
 
 Each method moves the part to its new position in the eviction queues, so no caller has to.
 `residency.py` decides where a part is. `holds.py` decides its standing and counts its locks, and
@@ -17,8 +17,6 @@ from hiradix._planner.tree.order import EvictionOrder
 
 
 class PartWriter:
-    """Changes parts, and keeps its eviction `order` up to date with them."""
-
     def __init__(self, components: int) -> None:
         self.order = EvictionOrder(components, self.set_points)
         self._next_turn = count(1).__next__
@@ -28,7 +26,7 @@ class PartWriter:
     def use(self, part: Part, now: int, worth: int, *, cancel_turn: bool = False) -> None:
         """Count the part as used at `now`, and raise it to `worth` if it is worth less.
 
-        With `cancel_turn`, the part also loses its turn to leave the device.
+        With `cancel_turn`, the part also drops out of the line to leave the device: see `cold`.
         """
         part.point = part.own_point or part.point or self.order.scores.expected
         part.own_point = None
@@ -43,8 +41,8 @@ class PartWriter:
             self.order.requeue(part)
 
     def expect(self, part: Part, now: int) -> None:
-        """Put a part that a waiting request needs last in line."""
-        if part.used <= now:  # A priority has put the part in the future, which is later still.
+        """Make a part that a waiting request needs the last to be evicted."""
+        if part.used <= now:  # A time in the future comes from a priority, and protects more.
             part.own_point = part.own_point or part.point
             part.point, part.used = self.order.scores.expected, now
         part.worth, part.cold = KEPT, 0
@@ -67,7 +65,6 @@ class PartWriter:
         part.point = part.own_point = None
 
     def give_turn(self, part: Part) -> None:
-        """Give the part the next turn to leave the device."""
         part.cold = self._next_turn()
         self.order.requeue(part)
 
@@ -91,7 +88,7 @@ class PartWriter:
         self.order.requeue(part)
 
     def set_guard(self, part: Part, guard: WriteGuard | None) -> None:
-        """Keep the part on the host for a write to storage, or with None let it leave again."""
+        """Keep the part on the host for a write to storage. None lets the part leave again."""
         part.guard = guard
         if guard is not None:
             guard.parts.append(part)
@@ -118,7 +115,7 @@ class PartWriter:
         return top
 
     def join(self, top: Part, bottom: Part, used: int) -> None:
-        """Give `bottom` the pages of `top`, whose node has just been joined to its own."""
+        """Give `bottom` the pages of `top`, after their nodes have been joined."""
         bottom.used, bottom.worth = used, min(top.worth, bottom.worth)
         if top.device is not None and bottom.device is not None:
             bottom.device = np.concatenate([top.device, bottom.device])

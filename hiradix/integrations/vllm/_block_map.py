@@ -60,7 +60,7 @@ class Group(NamedTuple):
 
 
 class Track(NamedTuple):
-    """A component has every `step`-th block of its group, from the block `first`."""
+    """Says that a component has every `step`-th block of its group, from the block `first`."""
 
     group: int
     first: int
@@ -68,7 +68,7 @@ class Track(NamedTuple):
 
 
 class BlockMap:
-    """Its host pages are alike in the scheduler and in every worker, even if their layers differ.
+    """Maps vLLM's blocks to pages, whose host size is the same in the scheduler and every worker.
 
     `longest` is the most tokens in a request.
     """
@@ -104,8 +104,7 @@ class BlockMap:
                 # The canary's tags are a component's own, and other stages have other layers.
                 alone = verify != "off" or group.largest
                 alike[g if alone else _kind(group), first].append(len(components))
-                # A layout has one FULL component. To others, a window that nothing leaves is the
-                # same.
+                # A layout has one FULL component, so a second gets a window that covers everything.
                 window = None if group.state else window or longest + 1
                 chunked = group.chunked and not early
                 components.append(
@@ -128,7 +127,7 @@ class BlockMap:
         return arena_shape(self.layout, host_memory)
 
     def tables(self, blocks: Sequence[Sequence[Any]], start: int, end: int) -> list[list[int]]:
-        """Pages [start, end) of each component, from a request's blocks in each group."""
+        """Return each component's pages [start, end), from a request's blocks in each group."""
         tables = []
         for track in self.tracks:
             if track is None:
@@ -140,8 +139,8 @@ class BlockMap:
         return tables
 
     def pools(self, caches: Mapping[str, torch.Tensor], blocks: int) -> Pools:
-        """Groups lie over the same memory, as a block belongs to one of them at a time. Block 0,
-        vLLM's null block, is hiradix's reserved page."""
+        """Wrap vLLM's tensors as pools. Groups may lie over the same memory, as a block belongs to
+        one at a time. Block 0, vLLM's null block, is hiradix's reserved page."""
         tensors = {}
         for key, (layer, run) in self._sources.items():
             if layer.name not in caches:
@@ -183,7 +182,7 @@ def _kind(group: Group) -> Hashable:
 
 
 def _host_bytes(group: Group, ranks: int) -> int:
-    """Enough for a block however its runs are aligned, with the canary's tag.
+    """Return enough host bytes for any stage's block in any alignment, with the canary's tag.
 
     Where `ranks` share an arena, each has its own tag and its own state.
     """
@@ -195,13 +194,13 @@ def _host_bytes(group: Group, ranks: int) -> int:
 
 
 def _paged(cache: torch.Tensor, layer: Layer, run: int, blocks: int) -> torch.Tensor:
-    """One run of every block as (blocks, 1, elements), from (kernel blocks, heads, tokens, K+V)."""
+    """View one run of each block as (blocks, 1, n), from (kernel blocks, heads, tokens, K+V)."""
     what = (
         f"the KV cache of the layer {layer.name!r}, with dtype {cache.dtype}, shape "
         f"{tuple(cache.shape)} and strides {cache.stride()},"
     )
     if (cache.dtype, layer.dtype) == (torch.uint8, torch.int8):
-        cache = cache.view(torch.int8)  # A state is raw bytes, which vLLM's allocators type apart.
+        cache = cache.view(torch.int8)  # vLLM types a state's raw bytes as either of the two.
     if cache.ndim != 4 or cache.dtype != layer.dtype or len(cache) % blocks:
         raise LayoutError(f"{what} is not {blocks} blocks of {layer.dtype}")
     view: torch.Tensor = cache.unflatten(0, (blocks, -1))

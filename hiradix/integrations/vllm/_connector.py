@@ -73,7 +73,7 @@ class _Reports(base.KVConnectorWorkerMetadata):  # type: ignore[misc]
 class _Handshake(base.KVConnectorHandshakeMetadata):  # type: ignore[misc]
     identical: Identical
     digests: dict[int, str]
-    """Of the workers' weights, by rank."""
+    """The digests of the workers' weights, by rank."""
 
 
 def _cpu_groups() -> dict[str, Any]:
@@ -105,7 +105,7 @@ def _check_early(config: Any) -> None:
 
 
 def _is_block_compact(layout: str) -> bool:
-    """vLLM also takes older names, all of which are, and refuses a wrong one by itself."""
+    """An unknown name passes: vLLM's older names are all compact, and it refuses a wrong one."""
     known = KVCacheLayout.__members__
     return layout not in known or bool(known[layout].is_block_compact)
 
@@ -115,12 +115,12 @@ before_worker_call(
     "compile_or_warm_up_model",
     lambda worker: begin_warm_up(worker, _checked_options(worker.vllm_config).host_memory),
 )
-# A data-parallel engine without requests runs only these, and calls no connector for them.
+# An idle data-parallel engine runs only dummy batches, for which vLLM calls no connector.
 before_worker_call("execute_dummy_batch", lambda _: get_kv_transfer_group().answer_peers())
 
 
 class HiradixConnector(base.KVConnectorBase_V1, base.SupportsHMA):  # type: ignore[misc]
-    """vLLM makes one for its scheduler and one for each worker."""
+    """vLLM makes one connector for its scheduler and one for each worker."""
 
     _scheduler: Scheduler
     _frontend: HostOnlyFrontend
@@ -176,7 +176,7 @@ class HiradixConnector(base.KVConnectorBase_V1, base.SupportsHMA):  # type: igno
         announce_updates()
 
     def set_xfer_handshake_metadata_pp_aware(self, metadata: dict[Any, _Handshake]) -> None:
-        """It comes before the first request. The scheduler has the first stage's layers."""
+        """vLLM calls this before any request. The scheduler has the first stage's layers."""
         self._use(metadata[0, 0].identical)
         digests = {rank: ours for sent in metadata.values() for rank, ours in sent.digests.items()}
         self._start_scheduler(digests)
@@ -200,8 +200,8 @@ class HiradixConnector(base.KVConnectorBase_V1, base.SupportsHMA):  # type: igno
             size = self._block_map.layout.page_size
             self._recorder = Recorder(trace, size, setting)
             self._frontend.planner.record_to(self._recorder)
-        # A load may complete a hit that some groups lack, but vLLM finds such hits only for Mamba,
-        # and then takes all FULL blocks, which may leave nothing to load.
+        # A load can supply the windows that vLLM's own hit lacks. vLLM's own method finds such hits
+        # only for Mamba, and then takes all FULL blocks, which may leave nothing to load.
         manager.get_computed_blocks_for_connector = self._scheduler.local_hit
 
     def on_new_request(self, request: Any) -> None:
@@ -271,7 +271,7 @@ class HiradixConnector(base.KVConnectorBase_V1, base.SupportsHMA):  # type: igno
         self._caches = kv_caches
 
     def on_kv_cache_ready(self) -> None:
-        """This follows the warm-up under every kind of cache, so vLLM's worker is known by now."""
+        """vLLM always calls this after the warm-up, so its worker and model are known by now."""
         config, cache, options = self._vllm_config, self._kv_cache_config, self._options
         parallel, models = config.parallel_config, end_warm_up()
         if options.storage is not None:
@@ -286,7 +286,7 @@ class HiradixConnector(base.KVConnectorBase_V1, base.SupportsHMA):  # type: igno
             )
         rank = parallel.rank % parallel.world_size
         self._digests = Digests(models, rank, groups.get("dp"))
-        # As a collective call, it also lets all look at the free memory before any pins some.
+        # This collective call also makes every worker check the free memory before any pins some.
         self._first_digests = dict(gather_over((rank, self._digests.first()), engine))
         started, sharers = time.perf_counter(), groups.get("tp") if options.share else None
         self._worker = start_worker(
@@ -315,7 +315,7 @@ class HiradixConnector(base.KVConnectorBase_V1, base.SupportsHMA):  # type: igno
         self._digests.poll()
 
     def handle_preemptions(self, kv_connector_metadata: _Orders) -> None:
-        """The one hook that comes before every forward."""
+        """Start the step's orders here, as no other hook of vLLM comes before every forward."""
         if question := kv_connector_metadata.batch.question:
             self._digests.ask(question)
         self._digests.poll()

@@ -21,7 +21,7 @@ from hiradix.integrations.vllm._states import StateGroups
 
 
 class DeviceCache(ServerCache):
-    """`manager` is vLLM's `KVCacheManager`. A step may add `drafts` tokens to a request."""
+    """`manager` is vLLM's `KVCacheManager`. A step may add `drafts` speculative tokens."""
 
     def __init__(self, manager: Any, block_map: BlockMap, drafts: int) -> None:
         self._manager, self._block_map, layout = manager, block_map, block_map.layout
@@ -51,11 +51,11 @@ class DeviceCache(ServerCache):
         return [blocks[0].block_id if blocks else 0 for blocks in found]
 
     def count(self, tokens: int) -> None:
-        """Requests have taken blocks for so many tokens."""
+        """Note that requests have taken blocks for these tokens, which `coldest` goes by."""
         self._taken += sum(tokens / group.block_size for group in self._groups)
 
     def coldest(self) -> Iterator[int]:
-        """Yields nothing while few blocks have been taken since it last did."""
+        """Yield the coldest blocks, but only once a quarter as many were taken since last time."""
         if 4 * self._taken >= self._cold:
             self._taken, block = 0, self._pool.free_block_queue.fake_free_list_head
             for _ in range(min(self._cold, self._pool.get_num_free_blocks())):
@@ -76,7 +76,7 @@ class DeviceCache(ServerCache):
         return lambda: any(block.ref_cnt or block.block_hash != hash_ for block, hash_ in hashed)
 
     def forget(self, running: Sequence[ServerRequest]) -> None:
-        """Unlike vLLM's reset this cannot be refused, and the requests keep their blocks."""
+        """Evict all and salt the requests anew, as vLLM refuses a reset while blocks are in use."""
         self._pool.evict_blocks(set(range(self._pool.num_gpu_blocks)))
         for request in (cast(VllmRequest, ours).theirs for ours in running):
             request.cache_salt = uuid.uuid4().hex

@@ -43,7 +43,7 @@ class Digests:
         self._posted = 0
 
     def first(self) -> str:
-        """The digest at start-up, which is a collective call of the peers."""
+        """Return the digest at start-up. This is a collective call of the peers."""
         return " ".join(gather(self._peers, self._own()) if self._peers else [self._own()])
 
     def ask(self, question: int) -> None:
@@ -70,7 +70,7 @@ class Digests:
         return answers
 
     def _own(self) -> str:
-        """Without a model nothing shows that the weights are the same, so it is never equal."""
+        """Without a model the digest is random, as nothing shows that the weights are the same."""
         models = self._models()
         return weights_digest(models) if models else uuid.uuid4().hex
 

@@ -27,8 +27,7 @@ class Events:
         self._events: list[Any] = []
 
     def arrived(self, key: Key) -> None:
-        """Pages of this key have arrived, from a forward or from storage. Only the key's request
-        knows their hashes."""
+        """Make the events for the key's new pages now, as only its request knows their hashes."""
         self._request = cast(RequestKey, key).request
         self._note_changes()
         self._request = None
@@ -48,7 +47,7 @@ class Events:
             )
 
     def _hash(self, root: Any, node: Node, prior: Any) -> list[tuple[Any, ...]]:
-        """For each page, the hashes of its blocks."""
+        """Return for each page the hashes of its blocks."""
         hashes = kv_cache_utils.resolve_block_hashes(
             self._request.block_hashes, self._pool.hash_block_size, self._block_size
         )

@@ -12,7 +12,7 @@ from hiradix.integrations.vllm._support import CHUNK_MANAGER, FULL_MANAGER, STAT
 
 
 def groups_of(config: Any, cache: Any, identical: Collection[str] = ()) -> list[Group]:
-    """In a pipeline they have the layers of one stage. The scheduler sees the first."""
+    """In a pipeline the groups have one stage's layers. The scheduler sees the first stage."""
     whole_blocks = config.cache_config.get_resolved_kv_cache_layout().is_block_compact
     shards = config.parallel_config.decode_context_parallel_size
     # A layer that reads another's KV has no tensor of its own.

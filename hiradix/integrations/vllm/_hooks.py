@@ -16,7 +16,7 @@ from hiradix.integrations._patching import call_before
 
 NAME = "HiradixConnector"
 
-# vLLM's own calls of its workers that only read the weights. A readiness probe makes the first.
+# These calls of vLLM's workers only read the weights. A readiness probe makes the first of them.
 _READING = (
     "has_incomplete_weight_update",
     "compute_weight_checksums",
@@ -31,13 +31,13 @@ def is_ours(config: Any) -> bool:
 
 
 def before_configuration_ends(hook: Callable[[Any], object]) -> None:
-    """vLLM shows a connector its configuration only after the weights have loaded. But it imports
-    the connector while it builds that configuration, shortly before it calls this."""
+    """Call `hook` with the configuration before the weights load, which is earlier than vLLM shows
+    it to a connector. vLLM imports the connector in time, while it builds the configuration."""
     call_before(VllmConfig, "_verify_kv_transfer_compat", lambda c: is_ours(c) and hook(c))
 
 
 def before_worker_call(name: str, hook: Callable[[Any], None]) -> None:
-    """`hook` gets vLLM's worker before an executor calls that method of it.
+    """Give `hook` vLLM's worker before each call of its method `name`, which takes no arguments.
 
     The worker's class is only known later, but every executor calls it through this wrapper.
     """
@@ -52,10 +52,10 @@ def before_worker_call(name: str, hook: Callable[[Any], None]) -> None:
 
 @functools.cache
 def announce_updates() -> None:
-    """Every update from outside the engine's process is a call of all workers, whether it is
-    vLLM's own, an extension's method or a function. Nothing shows which of them write weights.
+    """Make the connector doubt the weights whenever vLLM may be about to update them.
 
-    An update from inside the process shows only by the reset that vLLM's own cache needs after it.
+    An update from outside the engine's process is a call of all workers, and nothing shows which
+    such calls write weights. One from inside shows only by the reset that vLLM's cache then needs.
     """
     from vllm.v1.core.sched.scheduler import Scheduler
     from vllm.v1.engine.core import EngineCore
@@ -65,7 +65,7 @@ def announce_updates() -> None:
             scheduler.connector.doubt_weights(scheduler.encoder_cache_manager.cached)
 
     def before_call(core: Any, method: object, *_: Any, **__: Any) -> None:
-        if method not in _READING and hasattr(core, "scheduler"):  # It has none as it starts.
+        if method not in _READING and hasattr(core, "scheduler"):  # A starting core has none.
             before_reset(core.scheduler)
 
     def before_adapter(core: Any, lora_request: Any) -> None:

@@ -17,7 +17,7 @@ from hiradix.integrations._identical import agree_on_sharers, best_run, head_rep
 
 @dataclass(frozen=True)
 class Identical:
-    """The KV of these `layers` is the same on all the `sharers`, and all KV in each `run`."""
+    """The `sharers` have the same KV in these `layers`, and each `run` of ranks in all layers."""
 
     sharers: Sharers = ALONE
     layers: frozenset[str] = frozenset()
@@ -25,7 +25,7 @@ class Identical:
 
 
 def find_identical(config: Any, cache: Any, models: Iterable[torch.nn.Module]) -> Identical:
-    """A collective call of all workers."""
+    """Find the workers that have the same KV. This is a collective call of all workers."""
     parallel = config.parallel_config
     ranks = parallel.tensor_parallel_size
     if ranks == 1 or parallel.decode_context_parallel_size > 1:
@@ -36,7 +36,7 @@ def find_identical(config: Any, cache: Any, models: Iterable[torch.nn.Module]) -
         for name, spec in group.kv_cache_specs.items()
         if type(spec).__name__ != "MambaSpec"
     }
-    # Only latent KV and its like declare their shards.
+    # Only some layers, such as MLA, declare their shards. The others are judged by their heads.
     shards = {name: spec.max_tp_shards for name, spec in specs.items()}
     by_heads = {} if all(shards.values()) else _head_replicas(models)
     replicas = {n: max(1, ranks // s) if s else by_heads.get(n, 1) for n, s in shards.items()}

@@ -10,7 +10,7 @@ from hiradix._base.keys import Key, Media, Namespace
 
 
 class RequestKey(Key):
-    """A read from storage may outlive its `request`, whose block hashes its events still need."""
+    """A key that keeps its `request`, as the events of a late read need its block hashes."""
 
     __slots__ = ("request",)
     request: Any
@@ -22,8 +22,8 @@ def adapter_name(lora_request: Any) -> str:
 
 
 def is_cacheable(request: Any, lookahead: int) -> bool:
-    """Embeddings have no token ids, a streaming input takes tokens back, and a key is made with
-    its first `lookahead` tokens."""
+    """Whether the request can have a key. Embeddings have no token ids, a streaming input takes
+    tokens back, and a key needs at least `lookahead` tokens."""
     plain = request.prompt_embeds is None and not request.resumable
     return plain and bool(request.num_prompt_tokens >= lookahead)
 

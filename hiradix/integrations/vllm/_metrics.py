@@ -17,8 +17,8 @@ _GAUGES = ("copies_in_flight", "storage_pending", "storage_on")
 
 @dataclass
 class Changes(metrics.KVConnectorStats):  # type: ignore[misc]
-    """`data` has the growth of each count, as each message reaches only one of several API
-    servers, and the latest occupancy."""
+    """`data` has the latest occupancy, and the growth of each count. Totals would be wrong, because
+    each message reaches only one of several API servers."""
 
     def aggregate(self, other: Changes) -> Changes:
         if self.is_empty() or other.is_empty():
@@ -28,7 +28,6 @@ class Changes(metrics.KVConnectorStats):  # type: ignore[misc]
         return Changes({**other.data, "counts": counts})
 
     def reduce(self) -> dict[str, float]:
-        """For vLLM's periodic log line."""
         return {name: round(count, 3) for name, count in self.data["counts"].items()}
 
     def reset(self) -> None:

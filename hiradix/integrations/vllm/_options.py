@@ -45,7 +45,7 @@ def parse_options(given: Mapping[str, Any], device: str, stages: int = 1) -> Opt
 
 
 def _storage(given: object) -> StorageOptions:
-    """A URL, or an object with the arguments of `Storage` and of `Patience`."""
+    """Parse a URL, or a mapping with the arguments of `Storage` and of `Patience`."""
     options: dict[str, Any] = dict(given) if isinstance(given, Mapping) else {"url": given}
     waits, places = ([field.name for field in fields(kind)] for kind in (Patience, Storage))
     places.remove("shard")  # Each worker knows its own.

@@ -21,7 +21,7 @@ class VllmRequest(ServerRequest):
         self.cacheable = is_cacheable(theirs, device.lookahead)
         self.media = [item.identifier for item in theirs.mm_features]
         self.stops: list[int] = []
-        """The lengths at which its prefill has yet to leave a state."""
+        """The lengths at which the request's prefill has yet to leave a state."""
 
     def tables(self, start: int, end: int) -> list[list[int]]:
         return self._device.tables(self.theirs, start, end)

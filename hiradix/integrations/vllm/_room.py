@@ -18,7 +18,7 @@ from hiradix.integrations.vllm._support import STATE_MANAGER
 
 
 class Room:
-    """`manager` is vLLM's `KVCacheManager`. A step may add `drafts` tokens to a request."""
+    """`manager` is vLLM's `KVCacheManager`. A step may add `drafts` speculative tokens."""
 
     def __init__(self, manager: Any, drafts: int) -> None:
         groups = manager.coordinator.single_type_managers
@@ -44,7 +44,7 @@ class Room:
         this step's queue too, or short loads could keep a long one waiting for ever."""
         parked, more = sum(self._parked.values()), self._held(hit)
         needs = [peak - self._parked.get(id_, 0) + more for id_, (_, peak) in self._prompts.items()]
-        if parked:  # Whether it fits alone is for vLLM to say.
+        if parked:  # vLLM itself decides whether the request fits alone.
             needs.append(self._peak(request))
         self._closed |= parked + max(needs, default=0) > self._blocks
         return not self._closed

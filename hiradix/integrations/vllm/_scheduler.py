@@ -24,7 +24,7 @@ from hiradix.integrations.vllm._states import steer
 class Scheduler:
     """`manager` is vLLM's `KVCacheManager`, and `digests` are those of the workers' weights.
 
-    A step may add `drafts` tokens to a request.
+    A step may add up to `drafts` speculative tokens to a request.
     """
 
     def __init__(
@@ -62,7 +62,7 @@ class Scheduler:
         self.frontend.arrive(VllmRequest(request, self.device))
 
     def fetched(self, request: Any, external: int) -> int:
-        """How many of the `external` tokens of the request's last match have come from storage."""
+        """Return how many of the last match's `external` tokens came from storage."""
         ours = self._requests[request.request_id]
         start, end = ours.fetched.start, ours.fetched.stop
         return len(range(max(start, ours.local), min(end, ours.local + external)))
@@ -71,8 +71,8 @@ class Scheduler:
         return self.frontend.host_hit(self._requests[request.request_id], local)
 
     def local_hit(self, request: Any, limit: int | None) -> tuple[Any, int, int, bool]:
-        """vLLM's own hit: its blocks, its tokens, where FULL goes further, and whether it counts
-        on a load for its windows."""
+        """Return vLLM's own hit: its blocks, its tokens, the length to which FULL alone goes
+        further, and whether the hit is valid only with a load of its windows."""
         if self.frontend.in_doubt:
             return self._manager.empty_kv_cache_blocks, 0, 0, False
         blocks, local, junction = self._manager.get_computed_blocks(request, limit)
@@ -84,8 +84,8 @@ class Scheduler:
         return blocks, local, junction, False
 
     def match(self, request: Any, local: int) -> int | None:
-        """The tokens to load after vLLM's `local` hit. None means "ask again", also while another
-        request loads some of them or the GPU has no room."""
+        """Return the tokens to load after vLLM's `local` hit. None tells vLLM to ask again, for
+        example while another request loads some of those tokens or the GPU has no room."""
         ours, device = self._requests[request.request_id], self.device
         if (external := self.frontend.match(ours, local)) is None:
             return None
@@ -112,7 +112,7 @@ class Scheduler:
             self.device.room.run(request)
 
     def step(self, output: Any) -> StepOrders:
-        """Save what the step is about to compute. vLLM has not counted the step yet."""
+        """Back up what the step will compute, which `num_computed_tokens` does not count yet."""
         frontend, states, scheduled = self.frontend, self.device.states, output.num_scheduled_tokens
         for id_ in output.preempted_req_ids or ():
             if ours := self._requests.get(id_):
@@ -132,7 +132,7 @@ class Scheduler:
         return frontend.end_step(bool(output.total_num_scheduled_tokens))
 
     def finish(self, request: Any) -> None:
-        """vLLM is about to free the request's blocks."""
+        """End the request, just before vLLM frees its blocks."""
         self.device.room.leave(request)
         if ours := self._requests.get(request.request_id):
             if ours.computing and self.device.states is not None:

@@ -13,7 +13,7 @@ from hiradix.integrations.vllm._options import Options
 
 
 def setting_of(config: Any, cache: Any, block_map: BlockMap, options: Options) -> dict[str, Any]:
-    """vLLM has one pool of blocks, of which each component is given equally many pages."""
+    """Describe the server. vLLM has one pool of blocks, so each component gets as many pages."""
     bundles = Bundles(block_map.layout, block_map.alike)
     usable = cache.num_blocks - 1  # One is the null block.
     layout = bundles.layout

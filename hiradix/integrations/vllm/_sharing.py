@@ -26,7 +26,7 @@ class Sharing:
 
     def overlap(self, a: Any, b: Any, start: int, end: int) -> bool:
         """Whether the requests `a` and `b` have a page of the tokens [start, end) in common.
-        vLLM's hashes are chained, so the first page tells."""
+        vLLM's hashes are chained, so comparing the first page is enough."""
         last = (start + self._size) // self._manager.block_pool.hash_block_size - 1
         return start + self._size <= end and bool(a.block_hashes[last] == b.block_hashes[last])
 
@@ -38,8 +38,8 @@ class Sharing:
         request.shared_prefix_boundary = junction
 
     def full_blocks(self, request: Any, hit: int) -> tuple[Any, int]:
-        """vLLM's FULL blocks that lie before every window at `hit`, and their tokens. They are
-        no hit by themselves, only with a load of the rest."""
+        """Return vLLM's FULL blocks that lie before every window at `hit`, and their tokens. They
+        are a hit only together with a load of the rest."""
         skipped = [group.get_num_skipped_tokens(hit) for group in self._groups]
         sliding = [type(group).__name__ != FULL_MANAGER for group in self._groups]
         if all(sliding):

@@ -27,7 +27,7 @@ class StateGroups:
         self._component_of = {t.group: c for c in states if (t := block_map.tracks[c])}
 
     def offered(self, offers: Iterable[tuple[int, int, int]]) -> dict[int, dict[int, int]]:
-        """By page, those of a step's `boundary_state_offloads` that lie at the end of one."""
+        """Return the step's `boundary_state_offloads` that end a page, by page and component."""
         states: dict[int, dict[int, int]] = {}
         for group, block, tokens in offers:
             if tokens % self._size == 0:
@@ -35,7 +35,6 @@ class StateGroups:
         return states
 
     def in_table(self, request: Any, page: int) -> StateBlocks:
-        """The blocks in which the request would have its state after `page` pages."""
         tables = self._manager.get_blocks(request.request_id).blocks
         return {
             component: block.block_id
@@ -58,21 +57,21 @@ class StateGroups:
         )
 
     def hash_answer(self, request: Any) -> None:
-        """vLLM hashes an answer's last state as it frees the request, and offers it to nobody."""
+        """Hash the answer's last state now. vLLM would on freeing the request, without an offer."""
         for group in self._component_of:
             self._groups[group].cache_blocks_on_free(request)
 
     def stops(self, request: Any, wanted: Sequence[int], hit: int) -> list[int]:
-        """The tokens after `hit` at which vLLM or the host wants a state that vLLM would not
-        leave unasked."""
+        """Return the lengths after `hit` at which vLLM or the host wants a state, and at which vLLM
+        leaves one only if it is steered there."""
         stops = set(wanted)
         stops.discard(self._manager.get_state_checkpoint_tokens(request.num_prompt_tokens))
         return sorted(stop for stop in {*stops, request.shared_prefix_boundary} if stop > hit)
 
 
 def steer(request: Any, stops: list[int], reached: int) -> None:
-    """vLLM ends a prefill chunk at a request's shared prefix and keeps the state there. It knows
-    only one such place, so this moves it to the first of `stops` after `reached`."""
+    """Move the request's shared prefix boundary to the first of `stops` after `reached`. vLLM ends
+    a prefill chunk at that boundary and keeps the state there, but knows only one boundary."""
     stops[:] = [stop for stop in stops if stop > reached]
     if stops:
         request.shared_prefix_boundary = stops[0]

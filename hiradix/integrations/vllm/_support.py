@@ -10,7 +10,7 @@ from hiradix._base.errors import UnsupportedError
 FULL_MANAGER, CHUNK_MANAGER = "FullAttentionManager", "ChunkedLocalAttentionManager"
 STATE_MANAGER = "MambaManager"
 
-# By exact class: a subclass may have other rules or other state.
+# Classes must match exactly, because a subclass may have other rules or keep other data.
 _MANAGERS = (FULL_MANAGER, "SlidingWindowManager", CHUNK_MANAGER, STATE_MANAGER)
 _SPECS = ("AttentionSpec", "MLAAttentionSpec", "MambaSpec")
 _MODEL = "serve this model without the connector"
@@ -22,7 +22,7 @@ _ADVICE = {
 
 
 def require_supported(config: Any, cache: Any = None) -> None:
-    """Names all that stands in the way, so that one restart is enough.
+    """Raise one error that names every unsupported option, so that one restart is enough.
 
     `cache` is known only once the weights have loaded.
     """

@@ -27,13 +27,14 @@ _begun: list[_WarmUp] = []
 
 
 def begin_warm_up(worker: Any, host_memory: int) -> None:
+    """Remember the worker, and set GPU memory aside for the copies before vLLM takes it all."""
     size = gpu_bytes(TUNING, host_memory) if worker.device.type == "cuda" else 0
     set_aside = torch.empty(size, dtype=torch.uint8, device=worker.device)
     _begun[:] = [_WarmUp(weakref.ref(worker), set_aside)]
 
 
 def end_warm_up() -> Callable[[], list[torch.nn.Module]]:
-    """Frees the memory, and returns a function that gives the worker's present model and draft."""
+    """Free the memory set aside. Return a function that gives the worker's model and draft."""
     if not _begun:
         return list
     worker = _begun.pop().worker

@@ -25,9 +25,10 @@ from hiradix._planner.frontends.host_only.server import StateBlocks
 
 
 class Bundles:
-    """Each list in `alike` has `components` of the workers that lie over the same memory.
+    """Maps the workers' components to the planner's, which are in `layout`.
 
-    `members` has those of each of the planner's components, which are in `layout`.
+    Each list in `alike` has workers' components that lie over the same memory. `members[c]` lists
+    the workers' components that form the planner's component c.
     """
 
     def __init__(self, of_workers: Layout, alike: Sequence[list[int]] = ()) -> None:
@@ -44,7 +45,7 @@ class Bundles:
     def in_members(
         self, component: int, extents: Sequence[Extent]
     ) -> tuple[int, tuple[Extent, ...]]:
-        """The planner's host pages as those of a worker's component."""
+        """Return the component's first member, and the host pages cut to that member's size."""
         n = len(members := self.members[component])
         return members[0], tuple(
             Extent(offset, count * n, stride // n, format_, spill, more // n)
@@ -68,7 +69,7 @@ class Bundles:
         return replace(components[0], buffers=[b for c in components for b in c.buffers])
 
     def _divides(self, members: Sequence[int]) -> bool:
-        """Small pages are rounded up, so that several take more than one of their total size."""
+        """Whether a bundle's host page is just its members' pages, which rounding may prevent."""
         if len(members) == 1:
             return True
         one = PageFormat.of(self._of_workers)[members[0]]
@@ -90,7 +91,7 @@ class BlockTables:
         """For the planner's components, the blocks by member and by page from `_first` on."""
 
     def read(self, start: int, end: int) -> list[Handles]:
-        """The planner's tables for the pages [start, end). A page needs a block in each member."""
+        """Return the planner's tables for pages [start, end), with 0 where a member has none."""
         tables, self._first = self._read(start, end), start + 1
         self._blocks = {
             component: np.array([tables[c] for c in members], np.int64)
@@ -100,13 +101,13 @@ class BlockTables:
         return [positions[: ours.shape[1]] * ours.all(0) for ours in self._blocks.values()]
 
     def read_state(self, component: int, page: int, blocks: StateBlocks) -> Handles:
-        """The planner's slot for the state after `page` pages, which lies in these blocks."""
+        """Return the planner's slot for the state after `page` pages, which is in these blocks."""
         ours = np.array([[blocks[c]] for c in self._bundles.members[component]], np.int64)
         self._first, self._blocks = page, {component: ours}
         return np.array([page], np.int32)
 
     def for_workers(self, plan: CopyPlan) -> CopyPlan:
-        """The plan's pages must be among those of the last `read` or `read_state`."""
+        """Turn the plan's positions into blocks, as the last `read` or `read_state` found them."""
         transfers = []
         for component, positions, extents in plan.transfers:
             member, pieces = self._bundles.in_members(component, extents)

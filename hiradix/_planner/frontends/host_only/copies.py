@@ -1,4 +1,4 @@
-"""Takes each copy from its plan to the last worker's report, and guards a backup's sources."""
+"""Takes each copy from its plan to the last worker's report, and protects a backup's sources."""
 
 from __future__ import annotations
 
@@ -13,12 +13,12 @@ from hiradix._planner.frontends.host_only.bundles import BlockTables
 from hiradix._planner.frontends.host_only.server import ServerCache, ServerRequest
 
 PageHeads: TypeAlias = Callable[[Key, int], Heads]
-"""The canary's names for so many pages of a key."""
+"""Takes a key and a number of pages, and returns what the canary's tag must say of each page."""
 
 
 @dataclass(eq=False, slots=True)
 class _Ordered:
-    """A backup's sources are either retained or watched."""
+    """A copy in flight. A backup has `let_go` if its blocks are retained, or else `is_reused`."""
 
     let_go: Callable[[], None] | None = None
     is_reused: Callable[[], bool] | None = None
@@ -36,7 +36,7 @@ class OrderedCopies:
         self._fence = 0
 
     def submit(self, plan: CopyPlan) -> None:
-        """The planner has made a plan. `restore` or `back_up` follows, and names its request."""
+        """Keep the planner's new plan until `restore` or `back_up` names its request."""
         self._plans.append(plan)
 
     def restore(self, request: ServerRequest, tables: BlockTables, end: int) -> int:
@@ -48,7 +48,7 @@ class OrderedCopies:
     def back_up(self, request: ServerRequest, tables: BlockTables, end: int) -> None:
         """Order the backups that were just planned for the pages before `end`.
 
-        An ended request's blocks are free. To retain them would change their order of eviction.
+        An ended request's free blocks are only watched, as retaining them would reorder eviction.
         """
         for plan in self._order(request, tables, end):
             if request.life is None:
@@ -65,20 +65,20 @@ class OrderedCopies:
     def let_go(self) -> bool:
         """Give the server all retained blocks back, and make its next step wait for their backups.
 
-        Returns whether there were any.
+        Returns whether any blocks were retained.
         """
         retaining = [id_ for id_, copy in self.in_flight.items() if _let_go(copy)]
         self._fence = max([self._fence, *retaining])
         return bool(retaining)
 
     def take_orders(self) -> tuple[tuple[CopyOrder, ...], int]:
-        """A step's orders, and its fence."""
+        """Return the orders and the fence that have been gathered for this step."""
         taken = tuple(self._orders), self._fence
         self._orders, self._fence = [], 0
         return taken
 
     def complete(self, reports: Iterable[CopyReport]) -> Iterator[list[CopyReport]]:
-        """All workers' reports of each copy that has now ended."""
+        """Take in reports, and yield all workers' reports of each copy that has now ended."""
         for report in reports:
             copy = self.in_flight[report.result.id]
             copy.reports.append(report)
@@ -90,7 +90,7 @@ class OrderedCopies:
         plans, self._plans = self._plans, []
         for plan in plans:
             heads: tuple[Heads, ...] = ()
-            if self._heads:  # A position picks both a block and its head, so this checks the plan.
+            if self._heads:  # A position picks both block and tag, so the canary checks the plan.
                 of_all_pages = self._heads(request.key, end)
                 heads = tuple(of_all_pages[transfer.handles - 1] for transfer in plan.transfers)
             self._orders.append(order := CopyOrder(request.name, tables.for_workers(plan), heads))

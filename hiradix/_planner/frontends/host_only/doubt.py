@@ -16,12 +16,12 @@ from hiradix._base.plans.orders import Answer
 
 
 def combined(digests: Mapping[int, str]) -> str:
-    """One digest for the server's weights, from that of each worker by its rank."""
+    """Return one digest of the server's weights, from each worker's digest by its rank."""
     return hashlib.sha256(repr(sorted(digests.items())).encode()).hexdigest()
 
 
 class Doubt:
-    """True while the weights may have changed. `digests` are all workers' at start-up."""
+    """A doubt is true while the weights may have changed. `digests` are those from start-up."""
 
     def __init__(self, digests: Mapping[int, str]) -> None:
         self._weights, self._workers = combined(digests), len(digests)
@@ -42,7 +42,7 @@ class Doubt:
         self._raised = True
 
     def question(self) -> int:
-        """For a step with requests: the number of a question for the workers, or 0 for none."""
+        """Return the number of a new question for the workers, or 0 if none has to be asked."""
         if not self._raised:
             return 0
         self._raised, self._questions = False, self._questions + 1
@@ -50,7 +50,7 @@ class Doubt:
         return self._questions
 
     def take(self, answers: Iterable[Answer]) -> bool:
-        """Returns whether the answers show that the weights have changed."""
+        """Take in answers, and return whether they show that the weights have changed."""
         changed = False
         for question, rank, ours in answers:
             self._open[question][rank] = ours

@@ -5,8 +5,8 @@
                             └─────── preempt ◀─────┘
     a step      any of those ─▶ end_step ─▶ the workers run it ─▶ retire, take_answers
 
-A request with a hit on the host is admitted twice: for its load, and once that has ended.
-Arguments and results are in tokens. The planner's positions are in pages.
+The server calls a restore a load. It admits a request with a hit on the host twice: before the
+load and after it. Arguments and results are in tokens, but the planner's positions are in pages.
 """
 
 from __future__ import annotations
@@ -50,7 +50,7 @@ class Load(NamedTuple):
 
 
 class HostOnlyFrontend:
-    """`digests` has that of each worker's weights, by its rank. `heads` turns the canary on."""
+    """`digests` has the digest of each worker's weights, by rank. `heads` turns the canary on."""
 
     def __init__(
         self,
@@ -84,14 +84,14 @@ class HostOnlyFrontend:
         self._storage_reports = Reports(len(digests))
         self._has_held_back = False
         self.requests: dict[Hashable, ServerRequest] = {}
-        """Those that have arrived and not finished, by name."""
+        """The requests that have arrived and not finished, by name."""
         self.loads: dict[int, Load] = {}
         """The restores in flight, by id."""
         self.on_new_pages: Callable[[Key], None] | None = None
-        """Is told of each key whose pages may just have entered the tree."""
+        """A callback that gets each key whose pages may just have entered the tree."""
 
     def attach_storage(self, span: int, patience: Patience) -> None:
-        """Call it before the first request."""
+        """Start to use storage. No request may have arrived yet."""
         self.planner.attach_storage(self._storage_plans.append, span, patience.prefetch_threshold)
         self._fetches = WaitingFetches(self.planner, patience)
 
@@ -118,8 +118,8 @@ class HostOnlyFrontend:
             self._prefetch(request)
 
     def host_hit(self, request: ServerRequest, local: int) -> int | None:
-        """What the host adds to the server's `local` hit, or None for "ask again". It changes
-        nothing."""
+        """Return the tokens that the host adds to the server's `local` hit, or None if the server
+        should ask again later. This changes nothing in the planner."""
         if not self._may_load(request):
             return 0
         if self._fetches.must_wait(request.name, self._clock(), local):
@@ -130,7 +130,7 @@ class HostOnlyFrontend:
         return None if self.planner.must_wait(asked) else max(0, hit - local)
 
     def match(self, request: ServerRequest, local: int) -> int | None:
-        """`host_hit`, for a request that the server is ready to admit."""
+        """Return the `host_hit` of a request that the server is ready to admit."""
         if self._doubt:
             self._has_held_back = True
             return None
@@ -138,8 +138,8 @@ class HostOnlyFrontend:
         return self.host_hit(request, local)
 
     def wanted_states(self, request: ServerRequest) -> list[int] | None:
-        """The lengths at which a new request's prefill should leave a state for the host, or None
-        if the host takes no states from it. A server must know them before its first step."""
+        """Return the lengths at which a new request's prefill should leave a state, or None if the
+        host takes no states from it. A server must know them before the request's first step."""
         if request.preemptions is not None or not self._is_cached(request):
             return None
         key, planner = request.key, self.planner
@@ -147,9 +147,9 @@ class HostOnlyFrontend:
         return [snapshot.page * self._size for snapshot in snapshots]
 
     def admit(self, request: ServerRequest, external: int, preemptions: int = 0) -> bool:
-        """The request has blocks, also for the `external` tokens that it takes from its match.
+        """Admit a request, start to load `external` tokens, and return whether a new life began.
 
-        The server has preempted it so many times. Returns whether a new life has begun.
+        The request must have blocks for those tokens. `preemptions` is its count so far.
         """
         self._fetches.leave(request.name)
         if request.adapter is not None:
@@ -176,13 +176,13 @@ class HostOnlyFrontend:
         return True
 
     def due(self, request: ServerRequest) -> int:
-        """`advance` saves nothing but offered states until a step reaches this token."""
+        """Return the token before which `advance` backs up nothing unless a state is offered."""
         return self.planner.owner.due(request.life) if request.life else 0
 
     def advance(
         self, request: ServerRequest, reached: int | None, offered: Mapping[int, StateBlocks]
     ) -> None:
-        """This step computes the request's tokens up to `reached`, or none of them.
+        """Back up what is due, as this step computes up to token `reached`, or nothing if None.
 
         The server has `offered` these states, by page, in this step or an earlier one.
         """
@@ -212,13 +212,13 @@ class HostOnlyFrontend:
             self._save_states(request, states)
 
     def preempt(self, request: ServerRequest, preemptions: int) -> None:
-        """The server has preempted the request in this step, and may have admitted it again."""
+        """End the life that the server preempted in this step, unless `admit` already has."""
         if request.preemptions != preemptions:
             self._save_states(request, request.last_state)
             self._end_life(request)
 
     def finish(self, request: ServerRequest, reached: int) -> None:
-        """The server is about to free the blocks of a request that has KV up to `reached`."""
+        """End a request that has KV up to `reached`. The server must not have freed its blocks."""
         del self.requests[request.name]
         self._fetches.leave(request.name)
         if request.computing:
@@ -232,7 +232,7 @@ class HostOnlyFrontend:
     # A step
 
     def end_step(self, has_requests: bool) -> StepOrders:
-        """What the workers must do with the step. The server has taken all blocks for it."""
+        """Return the workers' orders. The server must have allocated all blocks for the step."""
         self._copies.fence_reused_sources()
         self._reclaim()
         if self.planner.storage_pending:
@@ -257,13 +257,12 @@ class HostOnlyFrontend:
     # The weights
 
     def doubt_weights(self, encoded_media: Iterable[Hashable] | None = None) -> None:
-        """The weights may be about to change. The encoder's cache has `encoded_media`, if known."""
+        """Note that the weights may change, while the encoder's cache has `encoded_media`."""
         if encoded_media is not None:
             self._staleness.note_encoded(encoded_media)
         self._doubt.begin()
 
     def take_answers(self, answers: Sequence[Answer]) -> None:
-        """Take in the digests that a step has asked the workers for."""
         if self._doubt.take(answers):
             self._logger.info(
                 "hiradix: the weights have changed, so nothing that was cached is served"
@@ -280,14 +279,14 @@ class HostOnlyFrontend:
                 self._prefetch(request)
 
     def load_adapter(self, name: str | bytes) -> None:
-        """The server is about to load weights for this adapter."""
+        """Drop the adapter's KV, because the server is about to load weights under its name."""
         if self._staleness.load_adapter(name):
             self.planner.flush(Namespace(adapter=name))
 
     def reset(self, reset_server: Callable[[], bool], *, zeroes_blocks: bool) -> bool:
-        """Try to empty the server's cache, which it refuses while any block is in use.
+        """Try to empty the server's cache, which the server refuses while any block is in use.
 
-        A server that `zeroes_blocks` as it gives them out does so before any fence can stop it.
+        A server that `zeroes_blocks` does so before any fence, and may spoil a backup in flight.
         """
         if self._copies.let_go() and zeroes_blocks:
             self.flush()
@@ -309,7 +308,7 @@ class HostOnlyFrontend:
         return self._is_cached(request) and request.may_load()
 
     def _prefetch(self, request: ServerRequest) -> None:
-        """While the weights are in doubt this does nothing, and `take_answers` calls it again."""
+        """Start the request's fetch, unless the weights are in doubt: `take_answers` then does."""
         if self.planner.storage and request.hints.store and not self._doubt:
             request.catch_up()
             limit = self.planner.longest_hit(request.key)
@@ -341,7 +340,7 @@ class HostOnlyFrontend:
                     self._copies.back_up(request, tables, page)
 
     def _cached_blocks(self, request: ServerRequest, part: Part) -> list[int] | None:
-        """The blocks in which the server's cache has the part, if it has all of it."""
+        """Return the blocks in which the server's cache has the part, or None if it lacks any."""
         members, node = self._bundles.members[part.component], part.node
         blocks = [block for c in members for block in request.cached(c, node.start, node.end)]
         return blocks if all(blocks) else None
@@ -357,14 +356,14 @@ class HostOnlyFrontend:
     def _cached_tables(self, request: ServerRequest, start: int, end: int) -> list[Sequence[int]]:
         return [request.cached(c, start, end) for c in self._bundles.components]
 
-    def _end_copy(self, reports: Sequence[CopyReport], found: list[Violation]) -> CopyResult:
-        """Merge the workers' reports of a copy, and add their violations to those `found`."""
+    def _end_copy(self, reports: Sequence[CopyReport], reported: list[Violation]) -> CopyResult:
+        """Merge the workers' reports of a copy, and add their violations to `reported`."""
         result = merge_results([report.result for report in reports])
         violations = [violation for report in reports for violation in report.violations]
         for problem in filter(None, (result.error, *violations)):
             self._logger.error("hiradix: copy %d failed: %s", result.id, problem)
         self.planner.stats.violations += len(violations)
-        found += violations
+        reported += violations
         if load := self.loads.pop(result.id, None):
             error: HiradixError | None = None
             if result.error is not None:
@@ -379,8 +378,8 @@ class HostOnlyFrontend:
         return result
 
     def _fail_unsent_plans(self) -> None:
-        """A plan runs under the weights of the step that takes it to the workers. So one from
-        before a change would store the former weights' KV under the name of the new ones."""
+        """Fail the storage plans that the workers do not have yet. A plan runs under the weights of
+        the step that carries it, so it would store old KV under the name of the new weights."""
         unsent = [plan for plan in self._storage_plans if not _cancels(plan)]
         self._storage_plans[:] = filter(_cancels, self._storage_plans)
         self.planner.advance_storage([StorageResult(plan.id, failed=True) for plan in unsent])
@@ -404,7 +403,7 @@ def _cancels(plan: StoragePlan) -> bool:
 
 
 def _served(found: Lookup, local: int, external: int) -> Lookup:
-    """The hit as the counters see it, with the server's own cache for the device."""
+    """Return the hit as the counters see it, where the server's own cache is the device."""
     hit = local + external
     # A hit that the request may not use says nothing about what the cache lacks.
     stored, seen = (hit, hit) if found.hit > hit else (max(found.stored, hit), max(found.seen, hit))

@@ -27,9 +27,9 @@ class ServerRequest(ABC):
     """
 
     cacheable = True
-    """Whether its key says all that its KV depends on."""
+    """Whether the request's key says all that its KV depends on."""
     media: Sequence[Hashable] = ()
-    """The identities of its images and sounds."""
+    """The identifiers of the request's images and sounds."""
 
     def __init__(self, name: Hashable, key: Key, hints: Hints = NO_HINTS) -> None:
         self.name, self.key, self.adapter = name, key, key.root[1]
@@ -37,39 +37,39 @@ class ServerRequest(ABC):
         self.hints = hints if self.adapter is None else hints._replace(store=False)
         self.life: Request | None = None
         self.preemptions: int | None = None
-        """How often it had been preempted when its last life began."""
+        """The request's preemptions when its last life began, or None before its first life."""
         self.computing = False
         """Whether this life has been in a forward."""
         self.local = 0
-        """The tokens that the server's own cache had at its last match."""
+        """The tokens that the server's own cache had at the request's last match."""
         self.fetched = range(0)
-        """The tokens that storage had brought by then."""
+        """The tokens that storage had brought by the request's last match."""
         self.last_state: dict[int, StateBlocks] = {}
-        """The blocks for the state after its last published page, which a preemption may save."""
+        """By page, the blocks for the state after the last published page, for a preemption."""
         self.outdated = False
-        """Whether it has KV of former weights."""
+        """Whether the request has KV of former weights."""
 
     @abstractmethod
     def tables(self, start: int, end: int) -> Sequence[Sequence[int]]:
-        """For each component, the running request's blocks for its pages [start, end)."""
+        """Return for each component the running request's blocks for its pages [start, end)."""
 
     @abstractmethod
     def cached(self, component: int, start: int, end: int) -> Sequence[int]:
-        """The blocks in which the server's cache has the ended request's pages [start, end)."""
+        """Return the ended request's blocks in the server's cache for pages [start, end), or 0s."""
 
     def catch_up(self) -> None:  # noqa: B027
         """Extend the key by the tokens that the request has generated since the last call."""
 
     def may_load(self) -> bool:
-        """Whether the server would take a hit from the host for it."""
+        """Whether the server would load a hit from the host for this request."""
         return True
 
     def has_kv(self) -> bool:
-        """Whether the server has computed, found or begun to load any of its tokens."""
+        """Whether the server has computed, found or begun to load any of the request's tokens."""
         return self.life is not None
 
     def state_blocks(self, page: int) -> StateBlocks:
-        """The blocks in which the request would have its state after `page` pages."""
+        """Return the blocks in which the request would have its state after `page` pages."""
         return {}
 
     @abstractmethod
@@ -77,26 +77,26 @@ class ServerRequest(ABC):
         """Whether the blocks have the request's state after `page` pages, once the step has run."""
 
     def load_ended(self, end: int, error: HiradixError | None) -> None:  # noqa: B027
-        """Every worker has restored the request's tokens up to `end`, or one has failed."""
+        """Note that every worker has restored the tokens up to `end`, or that one has failed."""
 
 
 class ServerCache(ABC):
     """The server's pool of blocks. A free block keeps its KV until a request takes it."""
 
     pages: int
-    """The FULL pages that it has room for, or 0 if it keeps no ended request's KV."""
+    """The FULL pages that the pool has room for, or 0 if it keeps no ended request's KV."""
 
     @abstractmethod
     def coldest(self) -> Iterable[int]:
-        """The cached blocks that it will give to requests next."""
+        """Return the cached blocks that the server will give to requests next."""
 
     @abstractmethod
     def retain(self, backup: CopyPlan) -> Callable[[], None]:
-        """Keep the backup's source blocks from being reused, until the result is called."""
+        """Keep the backup's source blocks from reuse until the returned function is called."""
 
     @abstractmethod
     def watch(self, backup: CopyPlan) -> Callable[[], bool]:
-        """The result tells whether any of the backup's free source blocks has been taken since."""
+        """Return a function that tells whether any of the backup's free sources has been reused."""
 
     @abstractmethod
     def forget(self, running: Sequence[ServerRequest]) -> None:

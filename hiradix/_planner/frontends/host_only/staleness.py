@@ -1,7 +1,7 @@
 """Finds the requests whose KV may come from former weights, though every digest is as it was.
 
-A server knows a LoRA adapter by a name, under which it can load new weights. And it caches what its
-encoder made of each image, which neither new weights nor a reset of its prefix cache undo.
+A server knows a LoRA adapter by a name, under which it can load new weights. And it caches its
+encoder's output for each image, which outlives both new weights and a reset of its prefix cache.
 """
 
 from __future__ import annotations
@@ -28,20 +28,20 @@ class Staleness:
         self._used_adapters.add(name)
 
     def load_adapter(self, name: str | bytes) -> bool:
-        """The server is about to load it. Returns whether KV of its former weights may exist."""
+        """Note new weights for the adapter, and return whether KV of its former ones may exist."""
         if name in self._used_adapters:
             self._stale_adapters.add(name)
         return name in self._used_adapters
 
     def note_encoded(self, media: Iterable[Hashable]) -> None:
-        """The weights may be about to change, and the encoder's cache has these media."""
+        """Note the media that the encoder's cache has just before the weights may change."""
         self._encoded_media = set(media)
 
     def weights_changed(self) -> None:
         self._stale_media |= self._encoded_media
 
     def reset(self) -> set[str | bytes]:
-        """The server's prefix cache is empty. Returns the adapters whose KV the host may have."""
+        """Note that the server's cache is empty. Return the adapters whose KV the host may have."""
         self._stale_media &= self._encoded_media
         used, self._used_adapters, self._stale_adapters = self._used_adapters, set(), set()
         return used
