@@ -11,13 +11,16 @@ WITH_STORES := PATH=$(STORES)/bin:$$PATH LD_LIBRARY_PATH=$(STORES)/mooncake test
 KERNELS := build/vllm-cpu/kernels.so
 NATIVE := CMakeLists.txt pyproject.toml $(wildcard csrc/*)
 
-.PHONY: demo test test-slow test-storage test-sglang test-vllm vllm-kernels bench-stores lint format extension test-gpu sanitize
+.PHONY: demo test test-mutants test-slow test-storage test-sglang test-vllm vllm-kernels bench-stores lint format extension test-gpu sanitize
 
 demo: .venv/.installed
 	$(BIN)/hiradix demo
 
 test: .venv/.installed
 	$(PYTEST) $(ARGS)
+
+test-mutants: .venv/.installed
+	$(PYTEST) -m mutants $(ARGS)
 
 test-slow: .venv/.installed $(KERNELS)
 	$(PYTEST) -m slow $(ARGS)

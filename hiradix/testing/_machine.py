@@ -275,13 +275,17 @@ class Machine(StorageRules):
         driver.poll(2)
         self._serve(self._admit(first, Namespace(), size), 0, 0, token=token, **options)
 
-    @rule(1, _is_host_only, base=range(3), grow=ANY, **STEP)
-    def reload_adapter(self, base: int, grow: int, **options: int) -> None:
-        """An adapter gets new weights between two requests for one prompt."""
+    @rule(1, _is_host_only, base=range(3), grow=ANY, by_reset=FLAG, **STEP)
+    def reload_adapter(self, base: int, grow: int, by_reset: int, **options: int) -> None:
+        """An adapter gets new weights between two requests, and perhaps only a reset tells."""
         tokens, namespace = self._history.make(base, 0, grow, options["token"], 0)
         namespace = replace(namespace, adapter="x")
         self._serve(self._admit(tokens, namespace, len(tokens)), 0, 0, **options)
-        self._host_only.reload_adapter("x")
+        if by_reset:
+            self._release_all()
+            self._host_only.reset(zeroes_blocks=False, polls=0)
+        else:
+            self._host_only.reload_adapter("x")
         self._serve(self._admit(tokens, namespace, len(tokens)), 0, 0, **options)
 
     @rule(0.4, _has_leases, space=range(len(_FLUSHED)))
