@@ -187,6 +187,6 @@ class EngineRequests:
 
     def _follow_fence(self) -> None:
         """An operation may have freed pages. Whatever writes them next must follow their backup."""
-        if (fence := self._planner.copies.fence) > self._fence:
+        if (fence := self._planner.fence) > self._fence:
             self._fence = fence
             self._device.after_backup(fence)
