@@ -88,7 +88,7 @@ class Context:
                 "a finalizer or a signal handler called the cache in the middle of another call, "
                 "where it can only release, cancel, evict, back up, flush, close or read counts"
             )
-        # On one line, so that not even a debugger's exception can come before the lock's release.
+        # On one line, so that no tracer's exception comes between a return and the lock's release.
         with self._lock: return self._run(function, arguments)  # fmt: skip  # noqa: E701
 
     def call_soon(self, function: Callable[..., object], *arguments: Any) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dis
 import gc
 import os
 import sys
@@ -73,7 +74,7 @@ def at_line(
         nonlocal call, left
         if event == "return" and frame is call:
             call = None
-        elif event == "line" and left and counts():
+        elif event == "line" and left and counts() and not _enters_a_handler(frame):
             left -= 1
             if not left:
                 fault()
@@ -92,6 +93,11 @@ def at_line(
         if collecting:
             gc.enable()
     return not left
+
+
+def _enters_a_handler(frame: FrameType) -> bool:
+    """A tracer is called as an exception reaches a `with`, before its exit. A signal never is."""
+    return frame.f_code.co_code[frame.f_lasti] == dis.opmap["PUSH_EXC_INFO"]
 
 
 def interrupt(driver: OwnDriver, target: Target, line: int, rank: int) -> None:

@@ -80,8 +80,9 @@ def test_a_missing_stream_wait_is_caught_on_real_streams(monkeypatch, oracle_onl
 
 @pytest.mark.parametrize("name", ["missing_stream_wait", "translation_not_rebuilt"])
 def test_the_hypothesis_machine_catches(name, monkeypatch, oracle_only):
-    PLANTS[name][0](monkeypatch)
+    install, kinds = PLANTS[name]
+    install(monkeypatch)
     machine = state_machine(LAYOUTS["hybrid"])
     options = {"derandomize": True, "phases": [Phase.generate], "report_multiple_bugs": False}
-    with pytest.raises(BrokenPromise, match="bytes"):
+    with pytest.raises(BrokenPromise, check=lambda error: error.kind in kinds):
         run_state_machine_as_test(machine, settings=settings(machine.TestCase.settings, **options))
