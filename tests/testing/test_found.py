@@ -146,3 +146,15 @@ def test_an_interrupt_after_the_first_write_leaves_one_run_of_requests(written, 
         machine._driver.spent = True
         machine._audit()
     assert ["hiradix_trace" in line for line in written[:2]] == [True, True]
+
+
+def test_an_interrupt_at_any_line_of_a_refused_acquire_leaves_the_cache_usable():
+    """Python 3.12 has a line event as the refusal reaches the `with` of the cache's lock."""
+    for line in range(2000):
+        with Machine(Setup(LAYOUTS["full-only"], (2,), faults=True)) as machine:
+            machine.acquire(grow=5)
+            machine.acquire(grow=5)
+            machine.interrupt(which=2, line=line)
+        if not machine.totals["interrupts"]:
+            break
+    assert line > 100 and machine.totals["requests"] == 2
