@@ -6,7 +6,8 @@ import pytest
 import stores
 from stored import A, fetch_and_serve, hit_after_restart, opened, stored_cache, write
 
-from hiradix import Namespace, Storage, StorageError
+from hiradix import Namespace, StorageError
+from hiradix._storage.backend import StorageBackend
 from hiradix._storage.round_trip import round_trip
 
 pytestmark = pytest.mark.stores
@@ -34,9 +35,9 @@ def test_a_certificate_for_the_host_works(tmp_path):
 def test_a_certificate_for_another_host_is_refused_unless_the_url_says_otherwise(tmp_path):
     with tls_server(tmp_path, "DNS:elsewhere.invalid") as daemon:
         with pytest.raises(StorageError, match="IP address mismatch"):
-            round_trip(Storage(daemon.url, model="m"))
+            round_trip(StorageBackend(daemon.url, model="m"))
         for option in ("ssl_check_hostname=false", "ssl_cert_reqs=none"):
-            assert round_trip(Storage(f"{daemon.url}&{option}", model="m"))[1] == []
+            assert round_trip(StorageBackend(f"{daemon.url}&{option}", model="m"))[1] == []
 
 
 @pytest.mark.parametrize(
@@ -47,7 +48,7 @@ def test_a_server_that_lacks_some_keys_is_refused_by_name(tmp_path, start, name)
         with pytest.raises(StorageError, match=name):
             stored_cache(daemon.url)
         with pytest.raises(StorageError, match=name):
-            round_trip(Storage(daemon.url, model="m"))
+            round_trip(StorageBackend(daemon.url, model="m"))
         daemon.stop()
         with stored_cache(daemon.url) as cache, opened(daemon.url) as store:
             daemon.start()
