@@ -42,7 +42,7 @@ def one_of(given: Any, choices: Collection[T], name: str) -> T:
 
 def as_bool(given: object, name: str) -> bool:
     if not isinstance(given, bool):
-        raise InvalidArgumentError(f"{name} must be True or False, got {given!r}")
+        raise InvalidArgumentError(f"{name} must be true or false, got {given!r}")
     return given
 
 
