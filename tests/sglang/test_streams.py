@@ -68,6 +68,6 @@ def test_each_fence_is_waited_for_once():
     device = SimpleNamespace(after_backup=fences.append)
     EngineRequests(SimpleNamespace(planner=planner), device, None, pytest.fail)
     (on_exit,) = planner.scope.on_exit
-    for planner.copies.fence in (0, 3, 3, 8):
+    for planner.fence in (0, 3, 3, 8):
         on_exit()
     assert fences == [3, 8]
