@@ -14,7 +14,10 @@ from hiradix._runtime.runtime import Runtime
 
 
 class Streams:
-    """It is also SGLang's layer counter, whose last two methods run on the forward's stream."""
+    """Makes the streams wait for copies, and serves as SGLang's layer counter.
+
+    `set_consumer` and `wait_until` are called on the forward's stream.
+    """
 
     def __init__(self, runtime: Runtime[Any], forward_stream: Any, num_layers: int) -> None:
         self.num_layers = num_layers

@@ -153,7 +153,7 @@ class Folder(Store):
             self._thread.ledger = sqlite3.connect(self._ledger_path, 60, 0, None)
             self._thread.inode = self._inode
             self._thread.ledger.execute("PRAGMA synchronous = OFF")
-            # So it fits _LEDGER_ROOM.
+            # Checkpoint often, so that the write-ahead log fits in _LEDGER_ROOM.
             self._thread.ledger.execute("PRAGMA wal_autocheckpoint = 100")
         ledger: sqlite3.Connection = self._thread.ledger
         return ledger

@@ -29,6 +29,7 @@ class VllmPool(ServerCache):
 
     def __init__(self, layout: Layout, pages: Sequence[int], chunk: int, vllm: Vllm) -> None:
         self._layout, self._chunk, self._costs = layout, chunk, vllm.blocks or layout.page_bytes
+        self._rules = Geometry(layout).rules
         self._interval = layout.pages_for(vllm.retention_interval)
         self._capacity, self._used = self._cost(pages), 0
         self.busy = 0
@@ -123,7 +124,7 @@ class VllmPool(ServerCache):
 
     def _peak(self, start: int, end: int) -> list[int]:
         """A step reads one state and writes another."""
-        pairs = zip(self._layout.components, Geometry(self._layout).rules, strict=True)
+        pairs = zip(self._layout.components, self._rules, strict=True)
         return [2 if c.state else rule.peak_pages(start, end, self._chunk) for c, rule in pairs]
 
     def _cost(self, pages: Iterable[int]) -> int:

@@ -24,7 +24,7 @@ from hiradix.replay._vllm_pool import VllmPool
 
 
 class _ReplayedRequest(ServerRequest):
-    """Its current step starts at the token `position`. No byte moves, so all its blocks are 1."""
+    """A trace's request, whose step starts at the token `position`. Every block's id is 1."""
 
     def __init__(
         self, key: Key, answer: Tokens, hints: Hints, pool: VllmPool, geometry: Geometry

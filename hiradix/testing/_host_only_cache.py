@@ -51,7 +51,7 @@ class HostOnlyCache(Internals):
             {bed.rank: bed.shelf.model for bed in beds},
             pack=setup.pack,
             eviction=setup.eviction,
-            heads=(lambda key, end: page_heads(key, size, 0, end)) if canary else None,
+            heads=page_heads if canary else None,
             clock=lambda: self.now,
         )
         if setup.span:

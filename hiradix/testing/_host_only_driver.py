@@ -25,7 +25,7 @@ _PAST_ANY_DEADLINE = 1e6
 
 @dataclass(eq=False)
 class BlockClient(Client):
-    """Its first `local` pages came from the server's own cache. Its prefill has `stops`."""
+    """A request with `local` pages from vLLM's cache, whose prefill leaves states at `stops`."""
 
     request: BlockRequest
     local: int

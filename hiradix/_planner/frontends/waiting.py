@@ -49,8 +49,8 @@ class WaitingFetches:
 
     def leave(self, request: Hashable) -> None:
         """End the fetch of a request that has been admitted or aborted."""
-        if (waiting := self._waiting.pop(request, None)) and self._planner.storage:
-            self._planner.storage.end_fetch(waiting.fetch)
+        if waiting := self._waiting.pop(request, None):
+            self._planner.end_fetch(waiting.fetch)
 
     def must_wait(self, request: Hashable, now: float, local: int = 0) -> bool:
         """Whether to wait for the fetch, if the server's own cache has `local` of the tokens."""

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from typing import Any
 
-from hiradix._base.geometry import Geometry
 from hiradix._base.layout import Layout
 from hiradix._base.plans.copies import CopyResult
 from hiradix._planner.tree.node import Copy
@@ -18,7 +17,7 @@ def record_copy(collector: Any, layout: Layout, copy: Copy, result: CopyResult) 
     name = "backup" if copy.direction == "backup" else "load_back"
     for component, pages, _ in copy.pieces:
         count = getattr(collector, f"increment_{name}_num_tokens")
-        if component in Geometry(layout).states:
+        if layout.components[component].state:
             count(len(pages), "mamba")
         else:
             count(len(pages) * layout.page_size, _POOLS[component])

@@ -16,7 +16,8 @@ from hiradix.integrations._patching import call_before
 
 NAME = "HiradixConnector"
 
-# These calls of vLLM's workers only read the weights. A readiness probe makes the first of them.
+# Methods of vLLM's workers that only read the weights, so a call raises no doubt about them.
+# Every readiness probe calls `has_incomplete_weight_update`.
 _READING = (
     "has_incomplete_weight_update",
     "compute_weight_checksums",

@@ -36,7 +36,7 @@ class Scheduler:
         drafts: int,
     ) -> None:
         self._manager, self._verify = manager, options.verify
-        self._size = size = block_map.layout.page_size
+        self._size = block_map.layout.page_size
         self.device = device = DeviceCache(manager, block_map, drafts)
         self.frontend = frontend = HostOnlyFrontend(
             device,
@@ -45,7 +45,7 @@ class Scheduler:
             digests,
             pack=options.pack,
             eviction=options.eviction,
-            heads=None if options.verify == "off" else lambda k, end: page_heads(k, size, 0, end),
+            heads=None if options.verify == "off" else page_heads,
             logger_name="vllm.hiradix",
         )
         self._requests = cast(Mapping[str, VllmRequest], frontend.requests)

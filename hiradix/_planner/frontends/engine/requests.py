@@ -90,7 +90,7 @@ class EngineRequests:
 
     def missing_slots(self, component: int, slots: int) -> int:
         """How many states must be evicted before the scheduler can allocate so many slots."""
-        # It does not count slots as it admits, so copies must not keep those that it needs.
+        # SGLang admits without counting state slots, so wait for the copies that hold some.
         if self._owner.available(component) < slots:
             self.poll(wait=True)
         return max(0, slots - self._owner.pages.free_pages(component))

@@ -13,13 +13,13 @@ from hiradix._planner.tree.placement import HashPages, Placement
 
 
 class EngineView:
-    """Nothing that it gives out may be changed."""
+    """Gives the server live parts of the planner, which the server must not change."""
 
     def __init__(self, planner: Planner[EngineOwner]) -> None:
         self._planner, self.evictable = planner, planner.radix.order.device
         """By component, a live queue whose `weight` is the evictable device pages."""
         self.stats, self.roots = planner.stats, planner.radix.roots
-        self.packs = planner.packing.enabled
+        self.packs = planner.packs
 
     def host_pages(self) -> tuple[int, int]:
         """The whole host tier and its free part, as the FULL pages that they could hold."""

@@ -12,8 +12,8 @@ from hiradix._base.plans.orders import CopyOrder, CopyReport, Heads
 from hiradix._planner.frontends.host_only.bundles import BlockTables
 from hiradix._planner.frontends.host_only.server import ServerCache, ServerRequest
 
-PageHeads: TypeAlias = Callable[[Key, int], Heads]
-"""Takes a key and a number of pages, and returns what the canary's tag must say of each page."""
+PageHeads: TypeAlias = Callable[[Key, int, int, int], Heads]
+"""The canary's `page_heads`, which is passed in because its module imports torch."""
 
 
 @dataclass(eq=False, slots=True)
@@ -28,7 +28,10 @@ class _Ordered:
 class OrderedCopies:
     """A copy has ended once all `workers` have reported it. Without `heads` the canary is off."""
 
-    def __init__(self, cache: ServerCache, workers: int, heads: PageHeads | None) -> None:
+    def __init__(
+        self, cache: ServerCache, workers: int, page_size: int, heads: PageHeads | None
+    ) -> None:
+        self._page_size = page_size
         self._cache, self._workers, self._heads = cache, workers, heads
         self.in_flight: dict[int, _Ordered] = {}
         self._plans: list[CopyPlan] = []
@@ -91,7 +94,7 @@ class OrderedCopies:
         for plan in plans:
             heads: tuple[Heads, ...] = ()
             if self._heads:  # A position picks both block and tag, so the canary checks the plan.
-                of_all_pages = self._heads(request.key, end)
+                of_all_pages = self._heads(request.key, self._page_size, 0, end)
                 heads = tuple(of_all_pages[transfer.handles - 1] for transfer in plan.transfers)
             self._orders.append(order := CopyOrder(request.name, tables.for_workers(plan), heads))
             yield order.plan

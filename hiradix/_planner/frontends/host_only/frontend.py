@@ -67,7 +67,7 @@ class HostOnlyFrontend:
     ) -> None:
         self._cache, self._bundles, self._size = cache, bundles, bundles.layout.page_size
         self._logger, self._clock = logging.getLogger(logger_name), clock
-        self._copies = OrderedCopies(cache, len(digests), heads)
+        self._copies = OrderedCopies(cache, len(digests), self._size, heads)
         self.planner = planner = Planner(
             bundles.layout,
             HostOnlyOwner(),
