@@ -168,7 +168,7 @@ class Holds:
                 hold.restore = max(hold.restore, part.restore.id)
             promoted = part.worth != KEPT and part.component == FULL and hold.hints.keep
             if part.locks == 1 or promoted:
-                self._writer.use(part, now, KEPT if promoted else SPARE, cancel_turn=True)
+                self._writer.use(part, now, KEPT if promoted else SPARE, warm=True)
 
     def _unlock(self, hold: Hold, parts: Sequence[Part]) -> None:
         now = self._now(hold)

@@ -9,7 +9,7 @@ from sortedcontainers import SortedList
 from hiradix._base.plans.copies import RAW, ArenaShape, Extent
 
 _LONG_RUN = 2 << 20  # From about this size, a DMA piece's own cost no longer shows.
-_SLACK = 40  # Up to this fraction of the arena stays free, so that holes can merge.
+_FREE_SHARE = 40  # Up to this fraction of the arena stays free, so that holes can merge.
 
 
 class Arena:
@@ -40,7 +40,7 @@ class Arena:
         spare = self.free - pages * stride
         if spare < pages * spill:
             return None
-        shortest = 0 if scraps or spare >= self.capacity // _SLACK else _LONG_RUN
+        shortest = 0 if scraps or spare >= self.capacity // _FREE_SHARE else _LONG_RUN
         extents = []
         count = min(pages, (self._end_of.get(self._next, self._next) - self._next) // stride)
         if count < pages and (hole := next(self._by_size.irange((pages * stride, 0)), None)):

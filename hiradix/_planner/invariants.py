@@ -118,8 +118,8 @@ def _check_node(planner: Planner[Owner], node: Node) -> None:
         above = parent.parts[FULL]
         _require(not full.resident or above.resident, "pages follow a ghost at", node)
         _require(full.device is None or above.device is not None, "a gap on the device at", node)
-        in_turn = above.cold >= full.cold > 0 or not (above.cold and full.kept)
-        _require(in_turn or full.device is None, "a parent will leave the device before", node)
+        in_order = above.cold >= full.cold > 0 or not (above.cold and full.kept)
+        _require(in_order or full.device is None, "a parent will leave the device before", node)
         _require(
             above.worth >= full.worth or not full.resident, "a parent is worth less than", node
         )
@@ -136,13 +136,13 @@ def _check_order(planner: Planner[Owner], nodes: list[Node]) -> None:
     order = planner.radix.order
     queues = [*order.device, order.host, order.ghosts]
 
-    def state() -> list[object]:
+    def queued_now() -> list[object]:
         return [order.spare_host_bytes, *((q.weight, q.entries()) for q in queues)]
 
-    before, parts = state(), [part for node in nodes for part in node.parts]
+    before, parts = queued_now(), [part for node in nodes for part in node.parts]
     order.recompute(parts)
     queued = sum(bool(part.device_entry) + bool(part.host_entry) for part in parts)
-    _require(state() == before, "the eviction order is out of date")
+    _require(queued_now() == before, "the eviction order is out of date")
     _require(queued == sum(len(q.entries()) for q in queues), "the eviction order has stray parts")
 
 

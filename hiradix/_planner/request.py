@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from hiradix._base.keys import Key
 from hiradix._base.plans.copies import Handles
-from hiradix._planner.policy.fingerprints import Fingerprints
+from hiradix._planner.policy.prefix_hashes import PrefixHashes
 from hiradix._planner.tree.node import NO_HINTS, NOWHERE, Hints, Hold, Part, Point, Resume, Snapshot
 from hiradix._planner.tree.radix import Lookup
 
@@ -22,7 +22,7 @@ class Request:
     While the request is held, `hold.tip` ends at page `end`. Otherwise it ends there or later.
     """
 
-    fingerprints: Fingerprints
+    prefix_hashes: PrefixHashes
 
     def __init__(
         self, key: Key, found: Lookup, hints: Hints = NO_HINTS, end: int | None = None

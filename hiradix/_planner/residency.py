@@ -119,7 +119,7 @@ class Residency:
                 if member.worth == KEPT and member.device is not None:
                     wanted.append(member)
                     if not member.cold:
-                        self._writer.give_turn(member)
+                        self._writer.make_cold(member)
         # Hottest first: if the host is too small, prefixes get the room before their suffixes.
         self.back_up(reversed(wanted))
 

@@ -21,8 +21,8 @@ from typing import NamedTuple
 from hiradix._base.geometry import Geometry
 from hiradix._base.layout import FULL
 from hiradix._planner.policy.eviction import Policy
-from hiradix._planner.policy.fingerprints import Fingerprints, weights_for
 from hiradix._planner.policy.hazards import EDGES, Hazards
+from hiradix._planner.policy.prefix_hashes import PrefixHashes, weights_for
 from hiradix._planner.request import Request
 from hiradix._planner.tree.node import EXPECTED, Part, Point
 
@@ -57,8 +57,8 @@ class _Watched(Point):
 
     number: int
     lineage: _Lineage
-    fingerprints: Sequence[int]
-    """The fingerprints by which a later request finds the point."""
+    hashes: Sequence[int]
+    """The prefix hashes by which a later request finds the point."""
 
 
 class Learned(Policy):
@@ -70,7 +70,7 @@ class Learned(Policy):
         self._weights = weights_for(self._interval * geometry.page_size)
         self._room = min(_MOST_POINTS, max(256, turnover // self._interval))
         self._hazards = Hazards((4, _COUNTS, _LENGTHS), self._room)
-        self._by_fingerprint: dict[int, _Watched] = {}
+        self._by_hash: dict[int, _Watched] = {}
         self._watched: deque[_Watched] = deque()
         self._now = self._next_lesson = self._numbers = self._losses = 0
         self._lifetime = 1
@@ -81,32 +81,31 @@ class Learned(Policy):
     def admitted(self, request: Request, again: bool, clock: int, slack: int) -> int:
         if not again:
             self._tick(clock, slack)
-        prints, end = Fingerprints(request.key, self._weights), request.prompt_tokens
-        start, lineage, pause = self._follow(request, prints, counts=not again)
-        end //= self._geometry.page_size
-        new, size = max(0, end - start), self._geometry.page_size
-        request.points, request.fingerprints = [], prints
+        request.points, request.prefix_hashes = [], PrefixHashes(request.key, self._weights)
+        start, lineage, pause = self._follow(request, counts=not again)
+        size = self._geometry.page_size
+        end = request.prompt_tokens // size
+        length = (new := max(0, end - start)) * size // 32
         if start and new > 1:
             if lineage.uses < _COMMON_USES:
-                self._leave(
-                    request, _kind(_BRANCH, lineage.uses, new * size // 32), 0, start, lineage
-                )
+                self._leave(request, _kind(_BRANCH, lineage.uses, length), 0, start, lineage)
             else:
                 self._leave(request, _kind(_COMMON, lineage.uses // 4, pause), 0, start, lineage)
                 lineage = _Lineage(start)
-        kind = _kind(_PROMPT, lineage.turn, new * size // 32)
-        self._leave(request, kind, new, end, lineage._replace(uses=0))
+        self._leave(
+            request, _kind(_PROMPT, lineage.turn, length), new, end, lineage._replace(uses=0)
+        )
         return start if self._rates else 0
 
     def forked(self, request: Request, fork: Request) -> None:
         fork.points = request.points.copy()
-        fork.fingerprints = request.fingerprints.for_copy(fork.key)
+        fork.prefix_hashes = request.prefix_hashes.for_copy(fork.key)
 
     def ended(self, request: Request) -> None:
         last, size = request.points[-1], self._geometry.page_size
         assert isinstance(last, _Watched)
         if (new := request.end - last.page) > 0:
-            request.fingerprints.catch_up(request.end * size)
+            request.prefix_hashes.catch_up(request.end * size)
             kind = _kind(_ANSWER, last.lineage.turn, new * size // 32)
             self._leave(request, kind, new, request.end, last.lineage)
 
@@ -133,12 +132,12 @@ class Learned(Policy):
         then, and the old point's age would wrongly say that nobody wants the prefix.
         """
         old = part.point
-        if not (isinstance(old, _Watched) and old.fingerprints):
+        if not (isinstance(old, _Watched) and old.hashes):
             return None
-        newer = self._by_fingerprint.get(fingerprint := old.fingerprints[0])
-        # Beyond the fingerprint, the two requests may have different tokens.
+        newer = self._by_hash.get(hash_ := old.hashes[0])
+        # Beyond the hashed prefix, the two requests may have different tokens.
         shared = part.node.start < old.page - old.page % self._interval
-        return newer if shared and newer and newer.fingerprints[0] == fingerprint else None
+        return newer if shared and newer and newer.hashes[0] == hash_ else None
 
     def skip_lru(self) -> None:
         """Use the next rates that are learned, as if LRU had already lost enough points."""
@@ -160,18 +159,14 @@ class Learned(Policy):
             return
         self.epoch, self.expected = now, Point(EXPECTED, now)
 
-    def _follow(
-        self, request: Request, prints: Fingerprints, *, counts: bool
-    ) -> tuple[int, _Lineage, int]:
+    def _follow(self, request: Request, *, counts: bool) -> tuple[int, _Lineage, int]:
         """Return the page where the prompt diverges from all earlier ones, and the lineage and age
         of the point that it uses there. Only a request that `counts` is learned from."""
-        fingerprint = next(filter(self._by_fingerprint.__contains__, reversed(prints.values)), None)
-        if fingerprint is None:
+        hashes = request.prefix_hashes.values
+        hash_ = next(filter(self._by_hash.__contains__, reversed(hashes)), None)
+        if hash_ is None:
             return request.found.seen, _Lineage(), 0
-        used, reached = (
-            self._by_fingerprint[fingerprint],
-            prints.values.index(fingerprint) * self._interval,
-        )
+        used, reached = self._by_hash[hash_], hashes.index(hash_) * self._interval
         if counts and not used.spent:
             self._hazards.used(used.number, self._now)
             self._losses += request.found.stored < reached - 1
@@ -196,15 +191,15 @@ class Learned(Policy):
             page,
             number=self._numbers,
             lineage=lineage,
-            fingerprints=[request.fingerprints.values[place] for place in places if place],
+            hashes=[request.prefix_hashes.values[place] for place in places if place],
         )
         if len(self._watched) == self._room:
-            for fingerprint in (oldest := self._watched.popleft()).fingerprints:
-                if self._by_fingerprint.get(fingerprint) is oldest:
-                    del self._by_fingerprint[fingerprint]
+            for hash_ in (oldest := self._watched.popleft()).hashes:
+                if self._by_hash.get(hash_) is oldest:
+                    del self._by_hash[hash_]
         self._numbers += 1
         self._watched.append(point)
-        self._by_fingerprint.update(dict.fromkeys(point.fingerprints, point))
+        self._by_hash.update(dict.fromkeys(point.hashes, point))
         self._hazards.watch(point.number, kind, self._now)
         request.points.append(point)
 

@@ -61,14 +61,14 @@ def _alike(upper: Node, lower: Node, states: range) -> bool:
         return False
     if upper.fetched != lower.fetched:
         return False
-    return all(map(_same_state, upper.parts, lower.parts))
+    return all(map(_treated_alike, upper.parts, lower.parts))
 
 
 def _reported(node: Node) -> object:
     return node.notes and node.notes[0].tiers
 
 
-def _same_state(top: Part, bottom: Part) -> bool:
+def _treated_alike(top: Part, bottom: Part) -> bool:
     """Whether two neighbours are in no copy or write, in the same tiers, and evicted alike.
 
     With equal locks in every component, no hold starts or ends between the two.

@@ -19,14 +19,14 @@ from hiradix._planner.tree.order import EvictionOrder
 class PartWriter:
     def __init__(self, components: int) -> None:
         self.order = EvictionOrder(components, self.set_points)
-        self._next_turn = count(1).__next__
+        self._next_in_line = count(1).__next__
 
     # The part's standing
 
-    def use(self, part: Part, now: int, worth: int, *, cancel_turn: bool = False) -> None:
+    def use(self, part: Part, now: int, worth: int, *, warm: bool = False) -> None:
         """Count the part as used at `now`, and raise it to `worth` if it is worth less.
 
-        With `cancel_turn`, the part also drops out of the line to leave the device: see `cold`.
+        With `warm`, the part also drops out of the line to leave the device: see `cold`.
         """
         part.point = part.own_point or part.point or self.order.scores.expected
         part.own_point = None
@@ -34,7 +34,7 @@ class PartWriter:
             part.used = now
         if worth > part.worth:
             part.worth = worth
-        if cancel_turn:
+        if warm:
             part.cold = 0
         # A locked part without a host copy waits in no queue.
         if part.host is not None or part.device_entry or part.host_entry or not part.locks:
@@ -64,8 +64,9 @@ class PartWriter:
         """Forget the points of a part that is in neither tier, and so has no score."""
         part.point = part.own_point = None
 
-    def give_turn(self, part: Part) -> None:
-        part.cold = self._next_turn()
+    def make_cold(self, part: Part) -> None:
+        """Put the part last in the line to leave the device."""
+        part.cold = self._next_in_line()
         self.order.requeue(part)
 
     # The part's place

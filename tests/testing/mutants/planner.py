@@ -36,7 +36,7 @@ MUTANTS = {
             f"{_RADIX}.join", "upper.notes + lower.notes", "lower.notes + upper.notes"
         ),
         "locks_ignored": Mutant(
-            "_planner.tree.joining:_same_state", "top.locks == bottom.locks", "True"
+            "_planner.tree.joining:_treated_alike", "top.locks == bottom.locks", "True"
         ),
         "crowd_cuts_into_the_window": Mutant(
             "_planner.tree.joining:shared_start", "page - page % step", "page + step"

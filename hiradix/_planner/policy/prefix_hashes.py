@@ -1,4 +1,4 @@
-"""Short names for prefixes, by which the policy recognises one that the tree has forgotten.
+"""Short hashes of prefixes, by which the policy recognises one that the tree has forgotten.
 
 They only steer eviction. A hit never rests on them.
 """
@@ -14,7 +14,7 @@ from hiradix._base.keys import Key, Tokens
 _ODD = np.int64(0x5851F42D4C957F2D)
 
 
-class Fingerprints:
+class PrefixHashes:
     """A hash of a key's prefix after each interval of `len(weights)` tokens, in `values`."""
 
     def __init__(self, key: Key, weights: Tokens) -> None:
@@ -23,8 +23,8 @@ class Fingerprints:
         self._rest, self._read = key.tokens[:0], 0
         self.catch_up(len(key.tokens))
 
-    def for_copy(self, key: Key) -> Fingerprints:
-        other: Fingerprints = copy.copy(self)
+    def for_copy(self, key: Key) -> PrefixHashes:
+        other: PrefixHashes = copy.copy(self)
         other._key, other.values = key, self.values.copy()
         return other
 
