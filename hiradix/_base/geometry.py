@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from hiradix._base.rules import rule_for
+from hiradix._base.rules import Chunk, Full, State, Window
 
 if TYPE_CHECKING:
-    from hiradix._base.layout import Layout
+    from hiradix._base.layout import Component, Layout
 
 
 class Geometry:
@@ -21,10 +21,7 @@ class Geometry:
     def __init__(self, layout: Layout) -> None:
         self.components, self.page_size = layout.components, layout.page_size
         self.page_bytes, self.context_parallel = layout.page_bytes, layout.context_parallel
-        self.rules = tuple(
-            rule_for(c.window, self.page_size, chunked=c.chunked, state=c.state)
-            for c in self.components
-        )
+        self.rules = tuple(map(self._rule, self.components))
         self.paged = range(sum(not c.state for c in self.components))
         self.windows = self.paged[1:]
         self.states = range(len(self.paged), len(self.components))
@@ -48,3 +45,8 @@ class Geometry:
         """Return the first page of each component that resuming after `page` pages needs."""
         position = page * self.page_size
         return [rule.first_page(position) for rule in self.rules]
+
+    def _rule(self, component: Component) -> Full:
+        if component.window is None:
+            return (State if component.state else Full)(self.page_size)
+        return (Chunk if component.chunked else Window)(self.page_size, component.window)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections import Counter
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import KW_ONLY, dataclass, field, replace
 from functools import cached_property
@@ -263,8 +264,6 @@ def is_list_of(items: object, kind: type) -> bool:
 
 
 def _require_unique(names: Sequence[object], kind: str) -> None:
-    seen = set()
-    for name in names:
-        if name in seen:
+    for name, count in Counter(names).items():
+        if count > 1:
             raise LayoutError(f"{kind} {name!r} appears twice")
-        seen.add(name)

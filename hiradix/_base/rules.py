@@ -89,11 +89,3 @@ class State(Full):
 
     def first_page(self, position: int) -> int:
         return max(position - 1, 0) // self.page_size
-
-
-def rule_for(
-    window: int | None, page_size: int, *, chunked: bool = False, state: bool = False
-) -> Full:
-    if window is None:
-        return (State if state else Full)(page_size)
-    return (Chunk if chunked else Window)(page_size, window)

@@ -30,7 +30,7 @@ class Holds:
         self.taken: dict[Hold, None] = {}
         self.clock = 0
         """The logical time. It ticks as a hold is taken or released, and for each new held page."""
-        self._residency, self._radix = residency, residency.radix
+        self.residency, self._radix = residency, residency.radix
         self._geometry, self._writer = self._radix.geometry, self._radix.writer
 
     def frame(self, tip: Node, hints: Hints, starts: Sequence[int] = ()) -> Hold:
@@ -58,7 +58,7 @@ class Holds:
             (root := _root(hold, parts)).parts[FULL].locks -= 1
             self._radix.drop_if_empty(root)
             if prune:
-                self._residency.prune_later(hold.tip)
+                self.residency.prune_later(hold.tip)
 
     def grow(self, hold: Hold, key: Key, edges: Collection[int]) -> Iterator[Node]:
         """Extend the hold along `key` to the last of `edges`, and yield each node that it gains.
@@ -158,7 +158,7 @@ class Holds:
 
     def _now(self, hold: Hold) -> int:
         """Return the time of a use by this hold, which its priority moves into the future."""
-        return self.clock + hold.hints.priority * self._residency.turnover
+        return self.clock + hold.hints.priority * self.residency.turnover
 
     def _lock(self, hold: Hold, parts: Sequence[Part]) -> None:
         now = self._now(hold)
@@ -175,7 +175,7 @@ class Holds:
         for part in parts:
             part.locks -= 1
             if not part.locks and part.node.dead:
-                self._residency.drop(part)
+                self.residency.drop(part)
             elif not part.locks or hold.hints.priority:
                 self._writer.use(part, now, SPARE)
 

@@ -111,20 +111,16 @@ class Packing:
         if rate.stride < rate.raw:
             return Footprint(rate.stride, PACKED, rate.longest - rate.stride)
         # Only a page that is packed shows whether packing pays again.
-        return (
-            Footprint(rate.longest, PACKED)
-            if rate.packs and self.surveying
-            else self._raw[component]
-        )
+        if rate.packs and self.surveying:
+            return Footprint(rate.longest, PACKED)
+        return self._raw[component]
 
     def for_read(self, component: int) -> Footprint:
         """Return the footprint of pages from storage, where all that can be packed is packed."""
         rate = self._rates[component]
-        return (
-            Footprint(rate.longest, PACKED)
-            if rate.packs and rate.stride == rate.raw
-            else self.choose(component)
-        )
+        if rate.packs and rate.stride == rate.raw:
+            return Footprint(rate.longest, PACKED)
+        return self.choose(component)
 
     def record(self, backup: Backup, reported: bytes) -> list[int]:
         """Count a backup that has succeeded, and return the sorted offsets of overflowed pages."""

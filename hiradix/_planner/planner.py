@@ -87,27 +87,18 @@ class Planner(Generic[AnyOwner]):
         self.retention = Retention(geometry, [pools[c] for c in geometry.windows], owner.grid)
         self.policy = Policy() if eviction == "lru" else Learned(geometry, self.residency.turnover)
         self.radix.order.score_by(self.policy)
-        owner.attach(self.residency, self.holds, self.retention)
+        owner.attach(self.holds, self.retention)
         self.storage: StorageTier | None = None
         self.recorder: Recorder | None = None
 
     # The life of a request
-
-    def longest_hit(self, key: Key) -> int:
-        """Return the most pages of the key that a hit may cover.
-
-        A hit stops short of the last token, which must be computed to give logits. A key with a
-        lookahead already leaves that token out.
-        """
-        return max(len(key.tokens) - (not key.lookahead), 0) // self.geometry.page_size
 
     def match(self, key: Key, tokens: int | None = None) -> Lookup:
         """Find the key's hit within `tokens`, for a new `Request`. This changes nothing.
 
         The result is valid until something is evicted.
         """
-        limit = self.longest_hit(key) if tokens is None else tokens // self.geometry.page_size
-        return self.radix.lookup(key, limit)
+        return self.radix.lookup(key, self._limit(key, tokens))
 
     @operation
     def expect(self, key: Key) -> None:
@@ -329,8 +320,8 @@ class Planner(Generic[AnyOwner]):
 
         The planner must have no storage yet. Objects are cut at the multiples of `span` pages.
         """
-        parts = self.residency, self.holds, self.copies, self.stats
-        self.storage = StorageTier(*parts, submit, span, least_tokens)
+        least = max(1, self.geometry.pages_for(least_tokens))
+        self.storage = StorageTier(self.holds, submit, span, least)
 
     def detach_storage(self) -> None:
         """Stop using storage. Nothing may be pending, unless the planner is never used again."""
@@ -341,34 +332,44 @@ class Planner(Generic[AnyOwner]):
         """The number of unfinished fetches, saves and plans. Only `advance_storage` ends them."""
         return self.storage.pending if self.storage else 0
 
-    def prefetch(self, key: Key, *, awaited: bool) -> StorageFetch | None:
-        """Start to bring the key's longest stored prefix to the host, if there is storage.
+    @operation
+    def prefetch(
+        self, key: Key, tokens: int | None = None, *, awaited: bool
+    ) -> StorageFetch | None:
+        """Start to bring the longest stored hit within `tokens` to the host, if there is storage.
 
         The key's tokens must not change meanwhile. An `awaited` fetch must get an `end_fetch`.
         """
-        return self.storage.prefetch(key, self.longest_hit(key), awaited) if self.storage else None
+        limit = self._limit(key, tokens)
+        return self.storage.fetches.begin(key, limit, awaited) if self.storage else None
 
+    @operation
     def end_fetch(self, fetch: StorageFetch) -> None:
         """End a fetch once its request has been admitted or aborted."""
         if self.storage:
-            self.storage.end_fetch(fetch)
+            self.storage.fetches.end(fetch)
 
+    @operation
     def end_fetches(self) -> None:
-        if self.storage:
-            self.storage.end_fetches()
+        for fetch in list(self.storage.fetches.running) if self.storage else ():
+            self.end_fetch(fetch)
 
     def abandon_fetches(self) -> None:
         """Make every fetch `ready`, so that nobody waits for a planner that is being dropped."""
-        if self.storage:
-            self.storage.abandon()
+        for fetch in self.storage.fetches.running if self.storage else ():
+            fetch.ready = True
 
+    @operation
     def advance_storage(self, results: Iterable[StorageResult], checks: range = range(0)) -> None:
         """Take in the results of storage plans, and start the plans that can follow.
 
         Retire the copies that have ended first. `checks` has the ids of the canary's open checks.
         """
         if self.storage:
-            self.storage.advance(results, checks)
+            for result in results:
+                self.storage.jobs.retire(result)
+            self.storage.fetches.advance()
+            self.storage.saves.advance(checks)
 
     # The cache as a whole
 
@@ -445,6 +446,13 @@ class Planner(Generic[AnyOwner]):
     def settle(self) -> None:
         """Inside an operation, carry out now the work that it would leave for its end."""
         self.owner.settle()
+
+    def _limit(self, key: Key, tokens: int | None) -> int:
+        """Return the most pages that a hit may cover: those of `tokens`, or by default all but the
+        last token, which must be computed to give logits. A lookahead already leaves it out."""
+        if tokens is None:
+            tokens = max(len(key.tokens) - (not key.lookahead), 0)
+        return tokens // self.geometry.page_size
 
     def _review(self, request: Request, newest: Part) -> None:
         """Reconsider the worth of the states on the request's path, up to the `newest`."""

@@ -47,7 +47,7 @@ class Residency:
         stats: Stats,
     ) -> None:
         self.radix, self.pools, self.packing, self.arena = radix, pools, packing, Arena(shape)
-        self._order, self._copies, self._stats = radix.order, copies, stats
+        self._order, self.copies, self.stats = radix.order, copies, stats
         self.grains = [max(1, pages // _GRAIN) for pages in pools]
         self.turnover = pools[FULL] + self.most_host_pages()
         """The FULL pages that fill both tiers together. Ghosts may cover as many pages again."""
@@ -68,12 +68,12 @@ class Residency:
     ) -> Restore:
         """Start to copy `parts` of the hold, given in page order, to each component's `pages`."""
         start = min(part.node.start for part in parts)
-        restore = Restore(self._copies.new_id(), Hold(hold.tip, hold.starts, hold.hints), start)
-        restore.after = max([self._copies.fence, *(p.backup.id for p in parts if p.backup)])
+        restore = Restore(self.copies.new_id(), Hold(hold.tip, hold.starts, hold.hints), start)
+        restore.after = max([self.copies.fence, *(p.backup.id for p in parts if p.backup)])
         for c, handles in pages.items():
             if extents := [e for part in parts if part.component == c for e in part.host or ()]:
                 restore.pieces.append((c, handles, extents))
-        self._copies.start(restore)
+        self.copies.start(restore)
         return restore
 
     def restore_ended(self, restore: Restore) -> None:
@@ -92,7 +92,7 @@ class Residency:
                 part = self._trim(part, queue.weight - goal)
             for member in _leaving_with(part):
                 if member.device is not None:
-                    self._stats.device_evicted_pages += len(member.device)
+                    self.stats.device_evicted_pages += len(member.device)
                     self._drop_device(member)
             self._after_loss(part)
 
@@ -201,7 +201,7 @@ class Residency:
                 self.radix.forget(node)
         while self._to_join:
             join_path(self.radix, *self._to_join.pop())
-        self._copies.start_backup()
+        self.copies.start_backup()
 
     def free_spills(
         self, extents: Iterable[Extent], overflowed: Sequence[int]
@@ -313,9 +313,7 @@ class Residency:
             return
         self._count_if_new(part)
         survey = self.packing.surveying
-        backup = (
-            self._copies.add_to_backup(part, pages, extents, survey=survey) if extents else None
-        )
+        backup = self.copies.add_to_backup(part, pages, extents, survey=survey) if extents else None
         self._writer.set_host(part, extents, backup)
 
     def _count_if_new(self, part: Part) -> None:
@@ -327,7 +325,7 @@ class Residency:
 
     def _evict_from_host(self, part: Part) -> None:
         if part.host_entry[1][0] != DUPLICATE:
-            self._stats.host_evicted_pages += part.node.pages
+            self.stats.host_evicted_pages += part.node.pages
         self._drop_host(part)
         self._after_loss(part)
 
@@ -335,7 +333,7 @@ class Residency:
         assert part.device is not None
         self.vacated.append((part.component, part.device, part.node.full_pages))
         if part.backup is not None:
-            self._copies.fence = max(self._copies.fence, part.backup.id)
+            self.copies.fence = max(self.copies.fence, part.backup.id)
         self._writer.set_device(part, None)
 
     def _drop_host(self, part: Part) -> None:

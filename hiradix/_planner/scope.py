@@ -24,18 +24,18 @@ class Scope:
 
 
 def operation(method: Method) -> Method:
-    """Run a method inside the `scope` of its object. The method then takes no keyword arguments."""
+    """Run a method inside the `scope` of its object."""
 
     @wraps(method)
-    def scoped(self: Any, *arguments: Any) -> Any:
+    def scoped(self: Any, *arguments: Any, **keywords: Any) -> Any:
         scope = self.scope
         if scope.broken:
             raise RestartError("an earlier call was cut short, so the cache cannot be trusted")
         if scope.open:
-            return method(self, *arguments)
+            return method(self, *arguments, **keywords)
         try:
             scope.open = True
-            result = method(self, *arguments)
+            result = method(self, *arguments, **keywords)
             for finish in scope.on_exit:
                 finish()
             scope.open = False

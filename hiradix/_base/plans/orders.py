@@ -53,5 +53,9 @@ class CopyReport(NamedTuple):
     violations: tuple[Violation, ...] = ()
 
     @property
+    def id(self) -> int:
+        return self.result.id
+
+    @property
     def failed(self) -> bool:
         return self.result.error is not None or bool(self.violations)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import ClassVar, Literal, NamedTuple, TypeAlias, get_args
 
@@ -94,20 +94,3 @@ def merge_storage_results(results: Sequence[StorageResult]) -> StorageResult:
         frozenset().union(*(result.missing for result in results)),
         largest_sizes([result.sizes for result in results]),
     )
-
-
-class Reports:
-    """Gathers storage results for a planner in another process, whose `ranks` report one by one."""
-
-    def __init__(self, ranks: int) -> None:
-        self._ranks = ranks
-        self._early: dict[int, list[StorageResult]] = {}
-
-    def complete(self, reported: Iterable[StorageResult]) -> list[StorageResult]:
-        """Take in results, and return those of the plans that every rank has now reported."""
-        results = []
-        for result in reported:
-            self._early.setdefault(result.id, []).append(result)
-            if len(self._early[result.id]) == self._ranks:
-                results.append(merge_storage_results(self._early.pop(result.id)))
-        return results

@@ -26,6 +26,9 @@ class Patience:
         for name in ("prefetch_timeout_base", "prefetch_timeout_per_ki_token"):
             require_seconds(getattr(self, name), name)
 
+    def timeout(self, tokens: int) -> float:
+        return self.prefetch_timeout_base + self.prefetch_timeout_per_ki_token * tokens / 1024
+
 
 class _Waiting(NamedTuple):
     fetch: StorageFetch
@@ -39,13 +42,12 @@ class WaitingFetches:
         self._planner, self._patience, self._size = planner, patience, planner.layout.page_size
         self._waiting: dict[Hashable, _Waiting] = {}
 
-    def arrive(self, request: Hashable, key: Key, limit: int, now: float) -> None:
+    def arrive(self, request: Hashable, key: Key, now: float, most: int | None = None) -> None:
+        """Start to fetch a queued request's hit, within `most` tokens."""
         self.leave(request)
-        if self._planner.storage is not None:
-            fetch, patience = self._planner.storage.prefetch(key, limit, True), self._patience
-            tokens = (fetch.limit - fetch.start) * self._size
-            wait = patience.prefetch_timeout_per_ki_token * tokens / 1024
-            self._waiting[request] = _Waiting(fetch, now + patience.prefetch_timeout_base + wait)
+        if fetch := self._planner.prefetch(key, most, awaited=True):
+            deadline = now + self._patience.timeout((fetch.limit - fetch.start) * self._size)
+            self._waiting[request] = _Waiting(fetch, deadline)
 
     def leave(self, request: Hashable) -> None:
         """End the fetch of a request that has been admitted or aborted."""

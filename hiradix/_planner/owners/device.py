@@ -17,7 +17,6 @@ from hiradix._planner.owners.owner import Owner
 from hiradix._planner.policy.backups import Backups
 from hiradix._planner.policy.retention import Retention
 from hiradix._planner.request import NotYet, PageTables, Request
-from hiradix._planner.residency import Residency
 from hiradix._planner.scope import operation
 from hiradix._planner.tree.node import Hold, Node, Part, Restore
 from hiradix._planner.tree.radix import Lookup
@@ -29,10 +28,10 @@ class DeviceOwner(Owner):
     def __init__(self, pages: Backend) -> None:
         self.pages = pages
 
-    def attach(self, residency: Residency, holds: Holds, retention: Retention) -> None:
-        super().attach(residency, holds, retention)
-        self.backups = Backups(residency, self.pages.free_pages)
-        self._evictable = residency.radix.order.device
+    def attach(self, holds: Holds, retention: Retention) -> None:
+        super().attach(holds, retention)
+        self.backups = Backups(self.residency, self.pages.free_pages)
+        self._evictable = self.residency.radix.order.device
 
     def settle(self) -> None:
         self._free_vacated()
@@ -147,9 +146,8 @@ class DeviceOwner(Owner):
         for c, handles in new.items():
             done = 0
             for part in groups[c]:
-                self.residency.place(
-                    part, handles[done : (done := done + part.node.pages)], restore
-                )
+                self.residency.place(part, handles[done : done + part.node.pages], restore)
+                done += part.node.pages
             if c in self.geometry.windows:
                 full = np.concatenate([part.node.full_pages for part in groups[c]])
                 self.pages.link(c, full, handles)

@@ -9,7 +9,6 @@ from hiradix._planner.holds import Holds
 from hiradix._planner.owners.device import DeviceOwner
 from hiradix._planner.policy.retention import Retention
 from hiradix._planner.request import Request
-from hiradix._planner.residency import Residency
 from hiradix._planner.scope import operation
 
 
@@ -22,8 +21,8 @@ class EngineOwner(DeviceOwner):
         self._turned_over = 0
         """The pages that were evicted, or whose request began or ended, since the last top-up."""
 
-    def attach(self, residency: Residency, holds: Holds, retention: Retention) -> None:
-        super().attach(residency, holds, retention)
+    def attach(self, holds: Holds, retention: Retention) -> None:
+        super().attach(holds, retention)
         # A backup runs beside the forward after the one in flight, so its pages are free of waits
         # only two chunks later. The third chunk is for an engine that asks for a page more than
         # each request needs, and for topping the reserve up in batches.

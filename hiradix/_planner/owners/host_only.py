@@ -14,7 +14,6 @@ from hiradix._planner.holds import Holds
 from hiradix._planner.owners.owner import Owner
 from hiradix._planner.policy.retention import Retention
 from hiradix._planner.request import PageTables, Request
-from hiradix._planner.residency import Residency
 from hiradix._planner.tree.node import Hold, Part, Restore
 
 _BATCH_TOKENS = 256  # Generated tokens go to the host together, or each page would be a copy.
@@ -31,9 +30,9 @@ class HostOnlyOwner(Owner):
 
     confirms_backups = True  # Workers call a restore good without asking the planner.
 
-    def attach(self, residency: Residency, holds: Holds, retention: Retention) -> None:
-        super().attach(residency, holds, retention)
-        self.longest = residency.longest_on_host()
+    def attach(self, holds: Holds, retention: Retention) -> None:
+        super().attach(holds, retention)
+        self.longest = self.residency.longest_on_host()
         size = self.geometry.page_size
         windows = [c.window for c in self.geometry.components if c.window]
         self._lag = min([max(_BATCH_TOKENS, size), *(size + window - 1 for window in windows)])
@@ -46,9 +45,7 @@ class HostOnlyOwner(Owner):
     def targets(self, request: Request, read: ReadTables) -> PageTables:
         """Return the pages for the request's restore, which the engine must have allocated."""
         start, end = request.end, request.found.hit
-        return self._read(
-            read, start, self.geometry.first_pages(end * self.geometry.page_size), end
-        )
+        return self._read(read, start, self.geometry.first_pages_to_resume(end), end)
 
     def computed(self, request: Request, end: int, read: ReadTables) -> PageTables | None:
         """Return any tables to publish up to page `end`, and count those pages as offered."""
@@ -100,7 +97,7 @@ class HostOnlyOwner(Owner):
         """Back up the last window and its slack each time, because the request may end here, and by
         then the engine has freed the slack. They become SPARE as the request goes on."""
         hold, resume = request.hold, self.retention.for_end(request.end)
-        firsts = self.geometry.first_pages(resume.first * self.geometry.page_size)
+        firsts = self.geometry.first_pages_to_resume(resume.first)
         for c in self.geometry.paged:
             self.residency.radix.cut(hold.tip, max(firsts[c], pages.start))
         nodes = list(hold.tip.ancestry(pages.start))[::-1]

@@ -11,7 +11,6 @@ from hiradix._base.stats import Usage
 from hiradix._planner.holds import Holds
 from hiradix._planner.policy.retention import Retention
 from hiradix._planner.request import NotYet, PageTables, Request
-from hiradix._planner.residency import Residency
 from hiradix._planner.tree.node import Hold, Part, Restore
 from hiradix._planner.tree.radix import Lookup
 
@@ -26,10 +25,10 @@ class Owner(ABC):
     confirms_backups = False
     """Whether a restore must wait until the backups that it reads are known to have succeeded."""
 
-    def attach(self, residency: Residency, holds: Holds, retention: Retention) -> None:
+    def attach(self, holds: Holds, retention: Retention) -> None:
         """Take the records of a new planner, which calls this once."""
-        self.residency, self.holds, self.retention = residency, holds, retention
-        self.geometry, self.scope = residency.radix.geometry, residency.scope
+        self.residency, self.holds, self.retention = holds.residency, holds, retention
+        self.geometry, self.scope = self.residency.radix.geometry, self.residency.scope
         self.scope.on_exit.append(self.settle)
 
     def settle(self) -> None:

@@ -25,12 +25,9 @@ class Backups:
         """The published pages that await `back_up_offers`, each run as a tip and a first page."""
 
     def offer(self, request: Request) -> None:
-        if (
-            self._residency.arena.capacity
-            and request.hold.hints.keep
-            and request.offered < request.end
-        ):
-            self.offers.append((request.hold.tip, request.offered))
+        hold = request.hold
+        if self._residency.arena.capacity and hold.hints.keep and request.offered < request.end:
+            self.offers.append((hold.tip, request.offered))
         request.offered = request.end
 
     def offer_state(self, request: Request, part: Part) -> None:

@@ -92,9 +92,8 @@ class Learned(Policy):
             else:
                 self._leave(request, _kind(_COMMON, lineage.uses // 4, pause), 0, start, lineage)
                 lineage = _Lineage(start)
-        self._leave(
-            request, _kind(_PROMPT, lineage.turn, length), new, end, lineage._replace(uses=0)
-        )
+        kind = _kind(_PROMPT, lineage.turn, length)
+        self._leave(request, kind, new, end, lineage._replace(uses=0))
         return start if self._rates else 0
 
     def forked(self, request: Request, fork: Request) -> None:

@@ -18,7 +18,6 @@ _MEMORY = 1024  # The slack and the lead are learned from this many of the lates
 _RELEARN = 64  # Both are learned anew each time that this many requests have come.
 _FARTHEST_TOKENS = 8192  # A next turn diverges at most this far before the last turn's end.
 _POOL_SHARE = 8  # One end's slack takes at most this fraction of an SWA pool.
-_SLACK = attrgetter("slack")
 
 
 class _Sample(NamedTuple):
@@ -139,7 +138,8 @@ class Retention:
         A lead gives a hit to the turns that diverge within it, but each recomputes the whole lead.
         """
         best = most = won = turns = 0
-        for sample in sorted((s for s in self._samples if s.resumed or s.gain), key=_SLACK):
+        next_turns = [sample for sample in self._samples if sample.resumed or sample.gain]
+        for sample in sorted(next_turns, key=attrgetter("slack")):
             won, turns = won + sample.gain + sample.slack, turns + 1
             if won - turns * sample.slack > most:
                 best, most = sample.slack, won - turns * sample.slack

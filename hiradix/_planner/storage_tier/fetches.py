@@ -17,9 +17,7 @@ from hiradix._base.layout import FULL
 from hiradix._base.plans.copies import Extent, join_extents, plane_bytes, split_extents
 from hiradix._base.plans.objects import Chain, Object
 from hiradix._base.plans.storage import HostPages, Read, Search, StorageResult
-from hiradix._base.stats import Stats
 from hiradix._planner.holds import Holds
-from hiradix._planner.residency import Residency
 from hiradix._planner.storage_tier.jobs import PLAN_BYTES, Jobs, most_in_flight
 from hiradix._planner.tree.node import KEPT, NO_HINTS, Hold
 from hiradix._planner.tree.radix import Lookup
@@ -54,13 +52,11 @@ class StorageFetch:
 class Fetches:
     """Runs the fetches. None starts unless it could add `least` pages to the hit."""
 
-    def __init__(
-        self, residency: Residency, holds: Holds, jobs: Jobs, stats: Stats, span: int, least: int
-    ) -> None:
-        self._residency, self._radix, self._holds = residency, residency.radix, holds
-        self._geometry, self._jobs = self._radix.geometry, jobs
-        self._span, self._least = span, least
-        self._longest, self._stats = residency.longest_on_host(), stats
+    def __init__(self, holds: Holds, jobs: Jobs, span: int, least: int) -> None:
+        self._holds, self._jobs, self._span, self._least = holds, jobs, span, least
+        self._residency = residency = holds.residency
+        self._radix, self._geometry = residency.radix, residency.radix.geometry
+        self._longest = residency.longest_on_host()
         self.running: dict[StorageFetch, Chain] = {}
         self._unawaited: dict[StorageFetch, None] = {}
         self.reading: dict[Object, tuple[Extent, ...]] = {}
@@ -71,7 +67,7 @@ class Fetches:
         """The bytes of one plane that each fetch may fill. Together they get half of the host, or a
         long queue's fetches would evict each other before their requests run."""
 
-    def begin(self, key: Key, limit: int, *, awaited: bool) -> StorageFetch:
+    def begin(self, key: Key, limit: int, awaited: bool) -> StorageFetch:
         """Start a fetch, or return one that is `ready` at once if it is not worth starting."""
         limit = min(limit, self._longest)
         fetch = StorageFetch(key, self._radix.lookup(key, limit).hit, limit, awaited)
@@ -79,7 +75,7 @@ class Fetches:
             fetch.ready = True
         elif len(self._unawaited) + len(self._jobs.cancelled) >= _MOST_UNAWAITED:
             fetch.ready = True
-            self._stats.storage_drops += 1
+            self._residency.stats.storage_drops += 1
         else:
             if not awaited:
                 self._unawaited[fetch] = None
@@ -189,10 +185,8 @@ class Fetches:
         if fetch not in self._quota:
             local = found.stored * self._residency.packing.strides[FULL]
             size = self._residency.size_to_resume(fetch.end) - local
-            if (
-                self._quota
-                and 2 * (sum(self._quota.values()) + size) > self._residency.arena.capacity
-            ):
+            together = size + sum(self._quota.values())
+            if self._quota and 2 * together > self._residency.arena.capacity:
                 return False
             self._quota[fetch] = size
         return True
@@ -221,17 +215,13 @@ class Fetches:
             self._reading_bytes -= plane_bytes(self.reading.pop(item))
             if result.failed or index in result.missing or fetch.flushed:
                 residency.arena.release(extents)
-                fetch.limit = min(
-                    fetch.limit, (item.end if item.component == FULL else fetch.end) - 1
-                )
+                unreachable = item.end if item.component == FULL else fetch.end
+                fetch.limit = min(fetch.limit, unreachable - 1)
                 fetch.wanted.clear()
                 continue
             extents = residency.free_spills(extents, overflowed)
-            if (
-                runs
-                and (last := runs[-1][0]).component == item.component
-                and last.end == item.start
-            ):
+            last = runs[-1][0] if runs else None
+            if last and (last.component, last.end) == (item.component, item.start):
                 item, extents = item._replace(start=last.start), runs.pop()[1] + extents
             runs.append((item, extents))
         for item, extents in runs:

@@ -12,8 +12,6 @@ from hiradix._base.layout import FULL
 from hiradix._base.plans.copies import Extent, split_extents
 from hiradix._base.plans.objects import MARK, Chain, Object
 from hiradix._base.plans.storage import HostPages, StorageResult, Write
-from hiradix._base.stats import Stats
-from hiradix._planner.copies import CopyTracker
 from hiradix._planner.request import Request
 from hiradix._planner.residency import Residency
 from hiradix._planner.storage_tier.jobs import PLAN_BYTES, Jobs, most_in_flight
@@ -56,15 +54,13 @@ class Saves:
     def __init__(
         self,
         residency: Residency,
-        copies: CopyTracker,
         jobs: Jobs,
-        stats: Stats,
         span: int,
         least: int,
         computed: Callable[[Key], None],
     ) -> None:
-        self._residency, self._radix, self._copies = residency, residency.radix, copies
-        self._geometry, self._jobs, self._stats = self._radix.geometry, jobs, stats
+        self._residency, self._radix, self._copies = residency, residency.radix, residency.copies
+        self._geometry, self._jobs, self._stats = self._radix.geometry, jobs, residency.stats
         self._span, self._least, self._computed = span, least, computed
         self._offers: dict[Request, tuple[int, Sequence[Resume]]] = {}
         self._saves: dict[_Save, None] = {}
@@ -79,13 +75,8 @@ class Saves:
     def offer(self, request: Request, resumes: Iterable[Resume]) -> None:
         """Note a request to save. `advance` chooses the ends later, as a state may still come."""
         self._computed(request.key)
-        hold = request.hold
-        if (
-            hold.hints.keep
-            and hold.hints.store
-            and not hold.tip.dead
-            and request.end >= self._least
-        ):
+        hints = request.hold.hints
+        if hints.keep and hints.store and not request.hold.tip.dead and request.end >= self._least:
             if request in self._offers or len(self._offers) + len(self._saves) < _MOST_SAVES:
                 self._offers[request] = request.end, [r for r in resumes if r.last <= request.end]
             else:

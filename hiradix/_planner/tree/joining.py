@@ -77,14 +77,8 @@ def _treated_alike(top: Part, bottom: Part) -> bool:
         top.locks == bottom.locks
         and (top.device is None) == (bottom.device is None)
         and (top.host is None) == (bottom.host is None)
-        and not (
-            top.backup
-            or top.restore
-            or top.guard
-            or bottom.backup
-            or bottom.restore
-            or bottom.guard
-        )
+        and not (top.backup or top.restore or top.guard)
+        and not (bottom.backup or bottom.restore or bottom.guard)
         and (_standing(top) == _standing(bottom) or not top.resident)
     )
 

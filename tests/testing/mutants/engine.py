@@ -23,7 +23,7 @@ MUTANTS = {
             "self.last_restore or request.hold.restore",
         ),
         "retracted_request_counted_again": _mutant(
-            f"{_REQUESTS}.admit", "request, again, None", "request, False, None"
+            f"{_REQUESTS}.admit", "request, again,", "request, False,"
         ),
         "retraction_ends_the_traced_request": _mutant(
             f"{_REQUESTS}.end", "if finished:", "if True:"

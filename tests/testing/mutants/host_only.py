@@ -15,7 +15,9 @@ MUTANTS = {
             f"{_COPIES}.fence_reused_sources", "max(self._fence, id_)", "self._fence"
         ),
         "reset_raises_no_fence": _mutant(f"{_COPIES}.let_go", "*retaining]", "0]"),
-        "first_report_ends_a_copy": _mutant(f"{_COPIES}.complete", "== self._workers", "== 1"),
+        "first_report_ends_a_copy": _mutant(
+            f"{_PACKAGE}.reports:Reports.complete", "== self._workers", "== 1"
+        ),
         "members_not_side_by_side": _mutant(
             f"{_PACKAGE}.bundles:BlockTables.for_workers",
             ".ravel()",

@@ -102,11 +102,11 @@ MUTANTS = {
     "fences": {
         "fence_goes_back": Mutant(
             f"{_RESIDENCY}._drop_device",
-            "max(self._copies.fence, part.backup.id)",
+            "max(self.copies.fence, part.backup.id)",
             "part.backup.id",
         ),
         "restore_ignores_the_fence": Mutant(
-            f"{_RESIDENCY}.start_restore", "[self._copies.fence, ", "[0, "
+            f"{_RESIDENCY}.start_restore", "[self.copies.fence, ", "[0, "
         ),
         "restore_ends_before_its_backup": Mutant(
             "_planner.copies:CopyTracker.finish", "if copy.after and any(", "if False and any("

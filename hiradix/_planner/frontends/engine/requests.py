@@ -104,7 +104,7 @@ class EngineRequests:
         resumes = request.end and not request.admitted
         sources = self.states.sources(request) if self.states and resumes else []
         self.storage.leave(attempt)
-        self._planner.admit(request, again, None, name)
+        self._planner.admit(request, again, name=name)
         self.changed = True
         return sources
 
@@ -115,7 +115,7 @@ class EngineRequests:
 
     def after_prefill(self) -> None:
         """Take in a prefill's verdicts and failed copies, before its tokens are sent."""
-        if self._device.verifies or self._planner.copies.in_flight:
+        if self._device.verifies or self._planner.copies_in_flight:
             self.poll()
 
     def checkpoint(
@@ -168,7 +168,7 @@ class EngineRequests:
 
     def poll(self, *, wait: bool = False, checks: bool = False) -> list[Violation]:
         """Take in what has ended on all ranks, after a `wait` for all of it or for the `checks`."""
-        stats, copies = self._planner.stats, self._planner.copies.in_flight
+        stats, copies = self._planner.stats, self._planner.copies_in_flight
         errors, in_flight = stats.storage_errors, len(copies)
         found = self._runtime.poll(copies=wait, checks=wait or checks)
         self.changed |= bool(found) or len(copies) < in_flight or stats.storage_errors > errors

@@ -47,8 +47,7 @@ class EngineStorage:
 
     def arrive(self, attempt: Hashable, key: Key, most: int) -> None:
         """Start to fetch a queued request's hit, within `most` tokens."""
-        pages = max(0, most - key.lookahead) // self._planner.geometry.page_size
-        self._waiting.arrive(attempt, key, pages, self._runtime.seconds)
+        self._waiting.arrive(attempt, key, self._runtime.seconds, max(0, most - key.lookahead))
 
     def must_wait(self, attempt: Hashable) -> bool:
         """Ranks may ask about different requests, so this only reads what they have agreed on."""
@@ -92,7 +91,7 @@ class EngineStorage:
     def finish(self) -> None:
         """Give up the fetches and wait for the writes, on all ranks, as the server shuts down."""
         if self._planner.storage is not None:
-            self._planner.storage.end_fetches()
+            self._planner.end_fetches()
             self._runtime.finish_storage()
 
     def _turn_off(self) -> None:

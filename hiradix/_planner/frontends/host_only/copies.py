@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import TypeAlias
 
 from hiradix._base.keys import Key
 from hiradix._base.plans.copies import CopyPlan
 from hiradix._base.plans.orders import CopyOrder, CopyReport, Heads
 from hiradix._planner.frontends.host_only.bundles import BlockTables
+from hiradix._planner.frontends.host_only.reports import Reports
 from hiradix._planner.frontends.host_only.server import ServerCache, ServerRequest
 
 PageHeads: TypeAlias = Callable[[Key, int, int, int], Heads]
@@ -22,7 +23,6 @@ class _Ordered:
 
     let_go: Callable[[], None] | None = None
     is_reused: Callable[[], bool] | None = None
-    reports: list[CopyReport] = field(default_factory=list)
 
 
 class OrderedCopies:
@@ -31,8 +31,8 @@ class OrderedCopies:
     def __init__(
         self, cache: ServerCache, workers: int, page_size: int, heads: PageHeads | None
     ) -> None:
-        self._page_size = page_size
-        self._cache, self._workers, self._heads = cache, workers, heads
+        self._cache, self._page_size, self._heads = cache, page_size, heads
+        self._reports = Reports[CopyReport](workers)
         self.in_flight: dict[int, _Ordered] = {}
         self._plans: list[CopyPlan] = []
         self._orders: list[CopyOrder] = []
@@ -82,12 +82,9 @@ class OrderedCopies:
 
     def complete(self, reports: Iterable[CopyReport]) -> Iterator[list[CopyReport]]:
         """Take in reports, and yield all workers' reports of each copy that has now ended."""
-        for report in reports:
-            copy = self.in_flight[report.result.id]
-            copy.reports.append(report)
-            if len(copy.reports) == self._workers:
-                _let_go(self.in_flight.pop(report.result.id))
-                yield copy.reports
+        for of_one_copy in self._reports.complete(reports):
+            _let_go(self.in_flight.pop(of_one_copy[0].id))
+            yield of_one_copy
 
     def _order(self, request: ServerRequest, tables: BlockTables, end: int) -> Iterator[CopyPlan]:
         plans, self._plans = self._plans, []

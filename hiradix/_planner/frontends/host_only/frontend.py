@@ -24,11 +24,12 @@ from hiradix._base.layout import FULL
 from hiradix._base.options import Eviction
 from hiradix._base.plans.copies import ArenaShape, CopyResult, merge_results
 from hiradix._base.plans.orders import Answer, CopyReport, StepOrders
-from hiradix._base.plans.storage import Reports, StoragePlan, StorageResult, Write
+from hiradix._base.plans.storage import StoragePlan, StorageResult, Write, merge_storage_results
 from hiradix._base.stats import Capacity
 from hiradix._planner.frontends.host_only.bundles import BlockTables, Bundles
 from hiradix._planner.frontends.host_only.copies import OrderedCopies, PageHeads
 from hiradix._planner.frontends.host_only.doubt import Doubt
+from hiradix._planner.frontends.host_only.reports import Reports
 from hiradix._planner.frontends.host_only.server import ServerCache, ServerRequest, StateBlocks
 from hiradix._planner.frontends.host_only.staleness import Staleness
 from hiradix._planner.frontends.waiting import Patience, WaitingFetches
@@ -81,7 +82,7 @@ class HostOnlyFrontend:
         self._doubt, self._staleness = Doubt(digests), Staleness()
         self._fetches = WaitingFetches(planner, Patience())
         self._storage_plans: list[StoragePlan] = []
-        self._storage_reports = Reports(len(digests))
+        self._storage_reports = Reports[StorageResult](len(digests))
         self._has_held_back = False
         self.requests: dict[Hashable, ServerRequest] = {}
         """The requests that have arrived and not finished, by name."""
@@ -250,7 +251,7 @@ class HostOnlyFrontend:
         violations: list[Violation] = []
         if ended := list(self._copies.complete(reports)):
             self.planner.retire([self._end_copy(of_one_copy, violations) for of_one_copy in ended])
-        if self.planner.storage and (results := self._storage_reports.complete(stored)):
+        if results := [*map(merge_storage_results, self._storage_reports.complete(stored))]:
             self._advance_storage(results)
         return violations
 
@@ -311,8 +312,7 @@ class HostOnlyFrontend:
         """Start the request's fetch, unless the weights are in doubt: `take_answers` then does."""
         if self.planner.storage and request.hints.store and not self._doubt:
             request.catch_up()
-            limit = self.planner.longest_hit(request.key)
-            self._fetches.arrive(request.name, request.key, limit, self._clock())
+            self._fetches.arrive(request.name, request.key, self._clock())
 
     def _end_life(self, request: ServerRequest) -> None:
         if request.life is not None:
@@ -385,14 +385,12 @@ class HostOnlyFrontend:
         self.planner.advance_storage([StorageResult(plan.id, failed=True) for plan in unsent])
 
     def _advance_storage(self, results: Sequence[StorageResult]) -> None:
-        storage = self.planner.storage
-        assert storage is not None
-        if self.on_new_pages is None:
-            storage.advance(results)
+        if self.on_new_pages is None or (storage := self.planner.storage) is None:
+            self.planner.advance_storage(results)
             return
         for result in results:
             key = storage.fetches.key_read_by(result.id)
-            storage.advance([result])
+            self.planner.advance_storage([result])
             if key is not None:
                 self.on_new_pages(key)
 
