@@ -108,17 +108,16 @@ class Planner(Generic[AnyOwner]):
         if (found := self.match(key)).hit:
             self.holds.expect(self.radix.cut(found.path[-1], found.hit))
 
-    def must_wait(self, request: Request) -> bool:
-        """Whether the request's restore would read a backup that is not yet known to be good."""
-        found = request.found
-        if not (self._confirms_backups and found.hit > request.end and self.copies.in_flight):
+    def must_wait(self, found: Lookup, start: int) -> bool:
+        """Whether restoring the hit from page `start` would read a backup that may still fail."""
+        if not (self._confirms_backups and found.hit > start and self.copies.in_flight):
             return False
         firsts = self.geometry.first_pages_to_resume(found.hit)
         return any(
             part.device is None
             for node in found.path
             for part, first in zip(node.parts, firsts, strict=True)
-            if part.backup and max(first, request.end, node.start) < min(node.end, found.hit)
+            if part.backup and max(first, start, node.start) < min(node.end, found.hit)
         )
 
     @operation
@@ -146,7 +145,7 @@ class Planner(Generic[AnyOwner]):
             if found.hit != request.found.hit:
                 return NotYet("the hit has changed since its match")
             request.found = found
-        if self.must_wait(request):
+        if self.must_wait(request.found, request.end):
             return NotYet("the hit needs a backup that has not ended", copies=True)
         if (refusal := self.owner.shortage(request.found, extra)) is None:
             self._restore(request, extra, targets)

@@ -147,9 +147,7 @@ def test_it_follows_traffic_that_changes():
 def test_its_memory_is_bounded():
     def records():
         gc.collect()
-        return len(policy._by_hash), sum(
-            issubclass(type(o), Point) for o in gc.get_objects()
-        )
+        return len(policy._by_hash), sum(issubclass(type(o), Point) for o in gc.get_objects())
 
     replayer, texts = Replayer(small(256, 128, window=32, page=16, chunk=64)), Texts()
     policy, sizes = planner_of(replayer).policy, []

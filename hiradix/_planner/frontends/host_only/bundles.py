@@ -14,7 +14,6 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 import numpy as np
-from numpy.typing import NDArray
 
 from hiradix._base.layout import Component, Layout
 from hiradix._base.plans.copies import CopyPlan, Extent, Handles, Transfer
@@ -87,14 +86,14 @@ class BlockTables:
         self, bundles: Bundles, read: Callable[[int, int], Sequence[Sequence[int]]]
     ) -> None:
         self._bundles, self._read, self._first = bundles, read, 1
-        self._blocks: dict[int, NDArray[np.int64]] = {}
+        self._blocks: dict[int, Handles] = {}
         """For the planner's components, the blocks by member and by page from `_first` on."""
 
     def read(self, start: int, end: int) -> list[Handles]:
         """Return the planner's tables for pages [start, end), with 0 where a member has none."""
         tables, self._first = self._read(start, end), start + 1
         self._blocks = {
-            component: np.array([tables[c] for c in members], np.int64)
+            component: np.array([tables[c] for c in members], np.int32)
             for component, members in enumerate(self._bundles.members)
         }
         positions = np.arange(start + 1, end + 1, dtype=np.int32)
@@ -102,7 +101,7 @@ class BlockTables:
 
     def read_state(self, component: int, page: int, blocks: StateBlocks) -> Handles:
         """Return the planner's slot for the state after `page` pages, which is in these blocks."""
-        ours = np.array([[blocks[c]] for c in self._bundles.members[component]], np.int64)
+        ours = np.array([[blocks[c]] for c in self._bundles.members[component]], np.int32)
         self._first, self._blocks = page, {component: ours}
         return np.array([page], np.int32)
 
@@ -112,5 +111,5 @@ class BlockTables:
         for component, positions, extents in plan.transfers:
             member, pieces = self._bundles.in_members(component, extents)
             blocks = self._blocks[component].T[positions - self._first]
-            transfers.append(Transfer(member, blocks.astype(np.int32).ravel(), pieces))
+            transfers.append(Transfer(member, blocks.ravel(), pieces))
         return plan._replace(transfers=tuple(transfers))

@@ -126,9 +126,10 @@ class HostOnlyFrontend:
         if self._fetches.must_wait(request.name, self._clock(), local):
             return None
         request.catch_up()
-        asked = Request(request.key, self.planner.match(request.key), end=local // self._size)
-        hit = asked.found.hit * self._size
-        return None if self.planner.must_wait(asked) else max(0, hit - local)
+        found = self.planner.match(request.key)
+        if self.planner.must_wait(found, local // self._size):
+            return None
+        return max(0, found.hit * self._size - local)
 
     def match(self, request: ServerRequest, local: int) -> int | None:
         """Return the `host_hit` of a request that the server is ready to admit."""
