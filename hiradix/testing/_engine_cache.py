@@ -87,10 +87,8 @@ class EngineCache(Internals):
         self.requests = EngineRequests(self.runtime, device, slots, self.stops.append)
         self._queue: list[Hashable] = []
         if setup.span:
-            self.runtime.attach_storage(bed.storage(), 1 + setup.identical)
-            self.requests.storage.attached(Patience(prefetch_threshold=0))
             self.requests.storage.policy = list(PREFETCH_POLICIES)[setup.pages[FULL] // 2 % 3]
-            self.turn_storage_on()
+            self.attach_storage()
 
     def find(self, prompt: list[int], namespace: Namespace, priority: int = 0) -> Request:
         key = self._key(prompt, namespace)
@@ -114,6 +112,11 @@ class EngineCache(Internals):
     def end_fetches(self, keep: int = 0) -> None:
         while len(self._queue) > keep:
             self.requests.abort(None, self._queue.pop(0))
+
+    def attach_storage(self) -> None:
+        self.runtime.attach_storage(self._bed.storage(), 1 + self._bed.setup.identical)
+        self.requests.storage.attached(Patience(prefetch_threshold=0))
+        self.turn_storage_on()
 
     def turn_storage_on(self) -> None:
         self.requests.storage.turn_on(lambda: self._bed.shelf.model)

@@ -185,6 +185,15 @@ class EngineDriver(Driver[RowClient, TableForward[RowClient]]):
             self.poll(2)
             self.match(*self._last_finished)
 
+    def detach_storage(self) -> bool:
+        """Detach the storage of an idle server, and return whether SGLang's endpoint would."""
+        self.calm_storage()
+        self.poll(2)
+        if self.cache.runtime.storage_busy or self._alarms:  # A new attach would trust wrong KV.
+            return False
+        self.cache.runtime.detach_storage()
+        return True
+
     def drain(self) -> None:
         self.calm_storage()
         self._requests.storage.finish()
@@ -312,9 +321,10 @@ class EngineDriver(Driver[RowClient, TableForward[RowClient]]):
         def first_failure(cause: str | None) -> str | None:
             return "a rank has failed" if self.on_any_rank(cause is not None) else None
 
-        if not self.setup.span:
+        if self.cache.runtime.storage is None:
             require(clear(), "failure", "a clear without a store succeeded")
-        elif clear():
+            return
+        if clear():
             self.calm_storage()
             require_equal(clear(), None, "failure", "the failure of a sound store's clear")
         self._committed.clear()

@@ -83,6 +83,10 @@ class Harness:
         return cast(EngineDriver | HostOnlyDriver, self._driver)
 
     @property
+    def _engine(self) -> EngineDriver:
+        return cast(EngineDriver, self._driver)
+
+    @property
     def _host_only(self) -> HostOnlyDriver:
         return cast(HostOnlyDriver, self._driver)
 

@@ -44,6 +44,11 @@ _CONTAINERS: tuple[Callable[[list[int]], Any], ...] = (
 )
 
 
+def _steps(first: int, end: int, chunk: int) -> list[tuple[int, int]]:
+    """Return the longest step from each token between `first` and `end`."""
+    return [(start, min(start + chunk, end)) for start in range(first, end)]
+
+
 class OwnDriver(Driver[LeaseClient, StepForward]):
     cache: PrefixCache
     internals: OwnInternals
@@ -162,7 +167,10 @@ class OwnDriver(Driver[LeaseClient, StepForward]):
     def acquire(self, arrival: Arrival) -> LeaseClient | None:
         prompt, namespace, chunk, hints, again, _, most = arrival
         before = self.tally()
-        fit: Fit | None = self.cache.can_acquire(prompt, namespace, chunk=chunk, max_hit=most)
+        fit: Fit | None
+        fit = self.cache.can_acquire(prompt, namespace, chunk=chunk, max_hit=most)
+        if len(prompt) % 3 == 0:
+            self._ask_with_answer(arrival, fit)
         self.require_unchanged(before, "asking whether a request fits")
         resume = self.last_released.lease if again and self.last_released else None
         match, missing = self.expect(prompt, namespace, most=most)
@@ -191,12 +199,10 @@ class OwnDriver(Driver[LeaseClient, StepForward]):
         if isinstance(given, np.ndarray | torch.Tensor):
             given[:] = 7  # The caller may reuse its array after the call.
         self._require_foreseen(fit, lease)
-        starts = range(match.hit, len(prompt), step)
-        fits = self._fit([(start, min(start + step, len(prompt))) for start in starts])
+        fits = self._fit(_steps(match.hit, len(prompt), step)[::step])
         if fits and self.geometry.states and isinstance(lease, NeverFitsError):
             # A step may also start at a snapshot, and so anywhere.
-            starts = range(match.hit, len(prompt))
-            fits = self._fit([(start, min(start + step, len(prompt))) for start in starts])
+            fits = self._fit(_steps(match.hit, len(prompt), step))
         if not isinstance(lease, Lease):
             require_equal(isinstance(lease, CacheFullError), fits, "refusal", "whether it can fit")
             if fits:
@@ -393,10 +399,26 @@ class OwnDriver(Driver[LeaseClient, StepForward]):
     def _aborted(self) -> list[LeaseClient]:
         return [c for forward in self.open for c in forward.clients if c not in self.clients]
 
-    def _fit(self, spans: Sequence[tuple[int, int]]) -> bool:
-        """Whether each of these steps would fit empty pools."""
+    def _ask_with_answer(self, arrival: Arrival, plain: Fit) -> None:
+        """With an answer, a request fits only if it can be finished from any token.
+
+        The cache may round up by a page. `plain` is what it has said without the answer.
+        """
+        prompt, namespace, chunk, *_, most = arrival
+        answer = 1 + self._arrivals * 7 % longest(self.setup)
+        fit = self.cache.can_acquire(prompt, namespace, chunk=chunk, max_hit=most, answer=answer)
+        steps = _steps(0, len(prompt) + answer, chunk or len(prompt))
+        if fit.ever:
+            require(self._fit(steps), "refusal", "an answer that cannot fit was said to")
+            require_equal(fit, plain, "refusal", "what was said to fit with an answer")
+        else:
+            tight = not (plain.ever and self._fit(steps, spare=1))
+            require(tight, "refusal", "an answer that can fit was refused for good")
+
+    def _fit(self, spans: Sequence[tuple[int, int]], spare: int = 0) -> bool:
+        """Whether each of these steps would fit empty pools, with `spare` pages left in each."""
         return all(
-            oracle.pages_touched(component, self.size, start, end) <= pool
+            oracle.pages_touched(component, self.size, start, end) + spare <= pool
             for start, end in spans
             for component, pool in self._pools.items()
         )

@@ -66,7 +66,14 @@ class StorageRules(Harness):
 
     @rule(3, _has_storage, fault=range(2 * len(FAULTS)), which=ANY, **_TURN)
     def come_back_from_storage(self, fault: int, which: int, base: int, **options: int) -> None:
-        """A recent request's next turn, from the store. Half of the time a fault awaits it."""
+        """A recent request's next turn, from the store. Half of the time a fault awaits it.
+
+        Under `engine`, a third of these turns follow a time without storage.
+        """
+        if self.setup.owner == "engine" and which % 3 == 2:
+            self._serve_without_storage(base, **options)
+            if self._driver.spent:
+                return
         prompt = self._start_reading(base, options["token"])
         if fault < len(FAULTS):
             self._store.ambush = FAULTS[fault], which
@@ -158,6 +165,22 @@ class StorageRules(Harness):
             least = had - (driver.internals.probe.slack + self.setup.bigrams) * size
             require(hit >= least, "hit", f"storage gave back {hit} of {had} tokens")
         self._serve(self._admit(tokens, Namespace(), size), 0, 0, **options)
+
+    def _serve_without_storage(self, base: int, **options: int) -> None:
+        """Detach the storage, serve a request that must not use it, and attach it again."""
+        driver, tokens = self._engine, self._history.make(base, 0, 2, options["token"], 0)
+        self._release_all()
+        if not driver.detach_storage():
+            return
+        driver.prefetch(*tokens)
+        self._serve(self._admit(*tokens, 0), 0, 0, **options)
+        require_equal(driver.cache.capacity().storage_pending, 0, "leak", "detached storage's work")
+        if self.setup.pipeline:  # Its stages cannot open a store together.
+            driver.drain()
+            driver.spent = True
+        else:
+            driver.cache.attach_storage()
+            require(driver.cache.runtime.capacity().storage_on, "hit", "new storage stays off")
 
     def _start_reading(self, base: int, token: int, space: int = 0) -> tuple[list[int], Namespace]:
         prompt = self._history.make(base, 0, 2, token, space)

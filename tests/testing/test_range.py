@@ -7,9 +7,10 @@ import pytest
 import torch
 
 from hiradix._base.plans.host_pages import PageFormat
+from hiradix._planner.frontends.own.admission import Admission
 from hiradix._runtime.ranks import Agreement
 from hiradix._transfer.codec import pack
-from hiradix.testing import LAYOUTS, BrokenPromise, Machine, Setup
+from hiradix.testing import LAYOUTS, BrokenPromise, Machine, Setup, stress
 from hiradix.testing import _oracle as oracle
 from hiradix.testing._setups import OWNERS
 from hiradix.testing._testbed import Testbed as Bed
@@ -139,3 +140,24 @@ def test_every_layout_survives_a_pipelines_padding(layout):
         machine.come_back()
         machine.forward()
     assert machine.totals["restores"]
+
+
+@pytest.mark.parametrize("pipeline", [False, True])
+def test_storage_is_detached_and_still_has_its_objects(pipeline):
+    with Machine(setup("engine", span=1, pipeline=pipeline)) as machine:
+        machine.serve(grow=33)
+        first = machine._driver.cache.runtime.storage
+        for which in (2, 0):
+            machine.come_back_from_storage(fault=6, which=which)
+        assert machine._driver.cache.runtime.storage not in (None, first)
+        assert machine._driver.cache.stats().hit_storage
+
+
+@pytest.mark.parametrize("error", [-8, 8])
+def test_a_wrong_limit_on_answers_is_caught(error, monkeypatch):
+    right = Admission.require_room_to_end
+    monkeypatch.setattr(
+        Admission, "require_room_to_end", lambda self, end, chunk: right(self, end + error, chunk)
+    )
+    failure = stress(3000, layouts=[LAYOUTS["page-1"]], owners=["own"], shrink_seconds=0).failure
+    assert "an answer that can" in str(failure.error)
