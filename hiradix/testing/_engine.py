@@ -67,8 +67,6 @@ class ManualEngine:
     def __init__(self, memory: Memory | None = None) -> None:
         self.lanes: dict[Direction, deque[ManualJob]] = {"backup": deque(), "restore": deque()}
         self._rejections = 0
-        self.failures = 0
-        """How many copies have failed or been rejected."""
         if memory is not None:
             self._attach(memory)
 
@@ -99,7 +97,7 @@ class ManualEngine:
     def fail(self, direction: Direction | None = None, pages: int = 0) -> CopyPlan:
         """End the oldest copy with an error: it moves `pages` pages and ruins the others."""
         job = self._end(self._oldest(direction))
-        job.failed, self.failures = True, self.failures + 1
+        job.failed = True
         for transfer, numbers in zip(job.plan.transfers, job.pages, strict=True):
             if job.plan.direction == "restore":
                 for raw in self._raw[transfer.component]:
@@ -121,7 +119,7 @@ class ManualEngine:
         self, plan: CopyPlan, after: Job | None, streams: Sequence[torch.cuda.Stream]
     ) -> Job:
         if self._rejections:
-            self._rejections, self.failures = self._rejections - 1, self.failures + 1
+            self._rejections -= 1
             raise RuntimeError("the test rejected this copy")
         resolved = (self._resolve(t.component, t.handles) for t in plan.transfers)
         pages = [tensor.numpy().astype(np.intp) for tensor in resolved]

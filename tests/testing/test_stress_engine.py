@@ -84,7 +84,7 @@ def test_a_rejected_launch_is_a_failed_copy():
     copies.reject_next()
     serve(cache, TOKENS)
     assert_idle(cache)
-    assert cache.stats().failed_copies == copies.failures == 1
+    assert cache.stats().failed_copies == 1
 
 
 def test_the_class_itself_is_a_factory():
