@@ -9,6 +9,7 @@ import numpy as np
 import torch
 
 from hiradix.testing._oracle import require
+from hiradix.testing._setups import alike_components
 from hiradix.testing._testbed import Testbed
 
 
@@ -21,33 +22,41 @@ class ServerPages:
     def __init__(self, beds: Sequence[Testbed]) -> None:
         self._beds, self._sizes = beds, beds[0].setup.pages
         self._windows = beds[0].setup.geometry.windows
-        self.unused = [list(range(1, size + 1)) for size in self._sizes]
+        self.pool_of = {c: some[0] for some in alike_components(beds[0].setup) for c in some}
+        """For each component, the first one that lies over the same memory and lists its pages."""
+        self.unused = [
+            list(range(1, size + 1)) if self.pool_of[c] == c else []
+            for c, size in enumerate(self._sizes)
+        ]
         self._users: list[Counter[int]] = [Counter() for _ in self._sizes]
         self.translation = np.zeros((len(self._sizes), self._sizes[0] + 1), np.int64)
         """From a FULL page to each component's page, for a server that has one table."""
         self.translation[0] = np.arange(self._sizes[0] + 1)
 
     def has_room(self, pages: Sequence[int]) -> bool:
-        return all(count <= len(unused) for count, unused in zip(pages, self.unused, strict=True))
+        needs: Counter[int] = Counter()
+        for component, count in enumerate(pages):
+            needs[self.pool_of[component]] += count
+        return all(count <= len(self.unused[pool]) for pool, count in needs.items())
 
     def take(self, component: int, count: int) -> list[int]:
-        unused = self.unused[component]
+        unused = self.unused[self.pool_of[component]]
         require(count <= len(unused), "refusal", "more pages were allocated than were free")
         return self.share(component, [unused.pop() for _ in range(count)])
 
     def share(self, component: int, pages: list[int]) -> list[int]:
-        self._users[component].update(filter(None, pages))
+        self._users[self.pool_of[component]].update(filter(None, pages))
         return pages
 
     def give(self, component: int, pages: Iterable[int]) -> None:
-        users = self._users[component]
+        users = self._users[pool := self.pool_of[component]]
         for page in filter(None, pages):
             require(users[page], "leak", f"page {page} of component {component} was freed twice")
             users[page] -= 1
             if not users[page]:
-                self.unused[component].append(page)
+                self.unused[pool].append(page)
                 for bed in self._beds:
-                    bed.freed[component].add(page)
+                    bed.freed[pool].add(page)
 
     # What the cache asks of an engine's allocator.
 

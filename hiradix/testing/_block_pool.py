@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from collections import Counter
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 
 import numpy as np
 
@@ -13,8 +12,7 @@ from hiradix._base.layout import FULL
 from hiradix._base.plans.copies import CopyPlan
 from hiradix._planner.frontends.host_only.server import ServerCache, ServerRequest, StateBlocks
 from hiradix.testing._allocator import ServerPages
-from hiradix.testing._setups import alike_components
-from hiradix.testing._testbed import POISON, Testbed
+from hiradix.testing._testbed import Testbed
 
 
 class BlockRequest(ServerRequest):
@@ -69,8 +67,7 @@ class BlockPool(ServerCache):
     """
 
     def __init__(self, beds: Sequence[Testbed]) -> None:
-        self._beds, self.setup, self._pages = beds, beds[0].setup, ServerPages(beds)
-        self.pool_of = {c: some[0] for some in alike_components(self.setup) for c in some}
+        self.setup, self.allocator = beds[0].setup, ServerPages(beds)
         self.pages = self.setup.queues << 30
         self.ended: dict[BlockRequest, bool] = {}
         """Whether each has been called cold. The oldest comes first."""
@@ -80,54 +77,29 @@ class BlockPool(ServerCache):
 
     def make_room(self, counts: Sequence[int]) -> bool:
         """Whether each component can now `take` so many blocks."""
-        needs: Counter[int] = Counter()
-        for component, count in enumerate(counts):
-            needs[self.pool_of[component]] += count
-        wanted = [needs[c] for c in range(len(counts))]
         for request, is_cold in list(self.ended.items()):
-            if is_cold or not self._pages.has_room(wanted):
+            if is_cold or not self.allocator.has_room(counts):
                 self.free(request)
-        return self._pages.has_room(wanted)
-
-    def take(self, component: int, count: int) -> list[int]:
-        return self._pages.take(self.pool_of[component], count)
-
-    def share(self, component: int, blocks: list[int]) -> list[int]:
-        return self._pages.share(self.pool_of[component], blocks)
-
-    def give(self, component: int, blocks: Iterable[int]) -> None:
-        self._pages.give(self.pool_of[component], blocks)
+        return self.allocator.has_room(counts)
 
     def free(self, request: BlockRequest) -> None:
         self.ended.pop(request, None)
         for component, table in enumerate(request.blocks):
-            self.give(component, table)
+            self.allocator.give(component, table)
         request.blocks = [[] for _ in request.blocks]
-
-    def free_blocks(self, component: int) -> Sequence[int]:
-        """Those of the pool that is named after the component."""
-        return self._pages.unused[component] if self.pool_of[component] == component else ()
-
-    def overwrite_free_blocks(self) -> None:
-        """As vLLM does when it zeroes blocks, which waits for no backup."""
-        for c, component in enumerate(self.setup.layout.components):
-            blocks = np.array(self.free_blocks(c), np.int64)
-            for bed in self._beds:
-                for buffer in component.buffers:
-                    bed.as_bytes(bed.pool(buffer)).index_fill_(0, bed.upload(blocks), POISON)
 
     def coldest(self) -> list[int]:
         self.ended = dict.fromkeys(self.ended, True)
         return [block for request in self.ended for block in request.blocks[FULL]]
 
     def retain(self, backup: CopyPlan) -> Callable[[], None]:
-        sources = [(c, self.share(c, blocks.tolist())) for c, blocks, _ in backup.transfers]
+        sources = [(c, self.allocator.share(c, ours.tolist())) for c, ours, _ in backup.transfers]
         self.retained += 1
 
         def let_go() -> None:
             self.retained -= 1
             for component, blocks in sources:
-                self.give(component, blocks)
+                self.allocator.give(component, blocks)
 
         return let_go
 

@@ -11,6 +11,7 @@ import torch
 from numpy.typing import NDArray
 
 from hiradix._base.errors import UnsupportedError
+from hiradix._base.layout import Buffer
 from hiradix._base.plans.copies import CopyPlan, Direction
 from hiradix._transfer.cuda_engine import CudaEngine
 from hiradix._transfer.device.native import upload
@@ -19,16 +20,12 @@ from hiradix._transfer.engine import Engine, Job, Memory
 from hiradix._transfer.executor import gpu_problems
 from hiradix.testing._oracle import BrokenPromise
 from hiradix.testing._setups import Setup
-from hiradix.testing._testbed import POISON, Testbed
+from hiradix.testing._store import Shelf
+from hiradix.testing._testbed import Testbed
 
 _LATE_COPIES = 0.25
 _DELAY_CYCLES = (1_000_000, 4_000_000)  # About 0.5 to 2 ms, which outlasts a few rules.
 _MAX_UNJUDGED_BYTES = 64 << 20
-
-
-def require_gpu(device: str) -> None:
-    if problems := gpu_problems(resolve_device(device)):
-        raise UnsupportedError("the stress machine needs the fast path: " + "; ".join(problems))
 
 
 class _SampledJob:
@@ -36,9 +33,7 @@ class _SampledJob:
 
     def __init__(self, real: Job) -> None:
         self.real, self.ended = real, False
-
-    def wait(self, plane: int) -> None:
-        self.real.wait(plane)
+        self.wait, self.seconds, self.sizes = real.wait, real.seconds, real.sizes
 
     def done(self) -> bool:
         return self.ended
@@ -47,25 +42,20 @@ class _SampledJob:
         self.real.synchronize()
         self.ended = True
 
-    def seconds(self) -> float:
-        return self.real.seconds()
-
-    def sizes(self) -> bytes:
-        return self.real.sizes()
-
 
 class CudaTestbed(Testbed):
     """Reads are clones in stream order, judged much later: waiting would hide every race."""
 
     on_cpu = False
 
-    def __init__(self, setup: Setup, rank: int, failed: set[int]) -> None:
-        require_gpu(setup.device)
+    def __init__(self, setup: Setup, rank: int, failed: set[int], shelf: Shelf) -> None:
+        if problems := "; ".join(gpu_problems(resolve_device(setup.device))):
+            raise UnsupportedError(f"the stress machine needs the fast path: {problems}")
         self._random = Random(rank)
         self._running: list[_SampledJob] = []
         self._unjudged: list[tuple[Callable[..., None], list[torch.Tensor]]] = []
         self._unjudged_bytes = 0
-        super().__init__(setup, rank, failed)
+        super().__init__(setup, rank, failed, shelf)
 
     def attach(self, memory: Memory) -> Engine:
         self._memory = memory
@@ -85,9 +75,10 @@ class CudaTestbed(Testbed):
     def upload(self, array: NDArray[Any]) -> torch.Tensor:
         return upload(array, self._memory.pools.device)
 
-    def store(self, pool: torch.Tensor, at: tuple[NDArray[Any], ...], rows: NDArray[Any]) -> None:
+    def store(self, buffer: Buffer, at: tuple[NDArray[Any], ...], rows: NDArray[Any]) -> None:
         if len(rows):
-            self.as_bytes(pool).index_put_(tuple(map(self.upload, at)), self.upload(rows))
+            pool = self.as_bytes(self.pool(buffer))
+            pool.index_put_(tuple(map(self.upload, at)), self.upload(rows))
 
     def observe(self, judge: Callable[..., None], *tensors: torch.Tensor) -> None:
         clones = [tensor.clone(memory_format=torch.contiguous_format) for tensor in tensors]
@@ -127,11 +118,6 @@ class CudaTestbed(Testbed):
     def _delay(self, stream: torch.cuda.Stream) -> None:
         with torch.cuda.stream(stream):
             torch.cuda._sleep(self._random.randint(*_DELAY_CYCLES))  # noqa: SLF001
-
-    def _poison(self, buffers: Sequence[torch.Tensor], pages: NDArray[np.int64]) -> None:
-        index = self.upload(pages)
-        for raw in buffers:
-            raw.index_fill_(0, index, POISON)
 
 
 def _download(tensors: Sequence[torch.Tensor]) -> Iterator[NDArray[np.generic]]:

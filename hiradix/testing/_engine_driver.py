@@ -292,7 +292,8 @@ class EngineDriver(Driver[RowClient, TableForward[RowClient]]):
         it reaches the grid, it overwrites the last snapshot, and the scheduler never hears."""
         client.reached = max(client.reached, len(client.tokens) + client.leaves_snapshots)
         if client.reached // self._grid > len(client.tokens) // self._grid:
-            self.cache.tables.spoil(client.tracking)
+            for c, slot in zip(self._states, client.tracking, strict=True):
+                self.bed.poison(c, [slot])
 
     def _checkpoint(self, client: RowClient) -> None:
         """A sound snapshot must be hit afterwards, unless it had to make room for the next."""

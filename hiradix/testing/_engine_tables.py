@@ -12,7 +12,7 @@ from hiradix._base.errors import HiradixError
 from hiradix._planner.request import Request
 from hiradix.testing._allocator import ServerPages
 from hiradix.testing._model import Array, Client
-from hiradix.testing._testbed import POISON, Testbed
+from hiradix.testing._testbed import Testbed
 
 
 @dataclass(eq=False)
@@ -84,9 +84,3 @@ class ServerTables:
 
     def take_slots(self) -> list[int]:
         return [self._pages.take(c, 1)[0] for c in self._states]
-
-    def spoil(self, slots: Sequence[int]) -> None:
-        bed = self._bed
-        for c, slot in zip(self._states, slots, strict=True):
-            for buffer in bed.setup.layout.components[c].buffers:
-                bed.as_bytes(bed.pool(buffer))[slot].fill_(POISON)

@@ -213,10 +213,8 @@ def _choose(driver: Driver[Any, Any], client: Client, start: int, where: int) ->
 
 
 def _flip(driver: Driver[Any, Any], victim: _Victim, page: int, where: int) -> None:
-    component, buffer, _ = victim
-    index = [b for b in component.buffers if b.layer == buffer.layer].index(buffer)
     for bed in driver.beds_of(1 + where):
-        data = bed.as_bytes(bed.pools(buffer.layer, component.name)[index])[page].view(-1)
+        data = bed.as_bytes(bed.pool(victim.buffer))[page].view(-1)
         data[where % len(data) :][:1].bitwise_xor_(torch.ones_like(data[:1]) << where % 8)
 
 

@@ -106,9 +106,7 @@ class Harness:
         self._prompts: list[Prompts] = [deepcopy(prompts) for _ in range(ranks.count)]
         failed: set[int] = set()
         make_bed = Testbed if setup.device == "cpu" else CudaTestbed
-        beds = [make_bed(setup, rank, failed) for rank in range(setup.ranks)]
-        for bed, shelf in zip(beds, self._shelves, strict=True):
-            bed.shelf = shelf
+        beds = [make_bed(setup, rank, failed, shelf) for rank, shelf in enumerate(self._shelves)]
 
         def open_rank() -> None:
             rank = ranks.current

@@ -34,7 +34,7 @@ class HostOnlyCache(Internals):
     def __init__(self, beds: Sequence[Testbed], pool: BlockPool, trace: Path | None) -> None:
         self._setup = setup = beds[0].setup
         self._beds, self._pool, size = beds, pool, setup.layout.page_size
-        pools = [_overlaid(bed.server_pools(), pool.pool_of) for bed in beds]
+        pools = [_overlaid(bed.server_pools(), pool.allocator.pool_of) for bed in beds]
         shape, canary = arena_shape(pools[0].layout, setup.host_bytes), setup.verify != "off"
         with memory_file(shape.total_bytes) as file:
             hosts = [HostMemory(shape, file.path if setup.identical else None) for _ in beds]

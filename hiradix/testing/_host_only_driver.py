@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass
+from itertools import product
 
 import numpy as np
 
@@ -53,7 +54,7 @@ class HostOnlyDriver(Driver[BlockClient, TableForward[BlockClient]]):
         super().__init__(beds, ranks)
         self._pool, self._page_bytes = BlockPool(beds), raw_page_bytes(self.setup)
         self.internals = self.cache = HostOnlyCache(beds, self._pool, self.tape.path)
-        self._frontend = self.cache.frontend
+        self._frontend, self._pages = self.cache.frontend, self._pool.allocator
         self._preempted: BlockClient | None = None
         self._adapters: set[Hashable] = set()
         self._media: set[Hashable] = set()
@@ -209,7 +210,8 @@ class HostOnlyDriver(Driver[BlockClient, TableForward[BlockClient]]):
         self._frontend.reset(lambda: succeeds, zeroes_blocks=zeroes_blocks)
         require(not self._pool.retained, "leak", "a backup keeps the server from its reset")
         if zeroes_blocks and was_retained:
-            self._pool.overwrite_free_blocks()
+            for bed, (c, blocks) in product(self.beds, enumerate(self._pages.unused)):
+                bed.poison(c, blocks)  # vLLM waits for no backup as it zeroes them.
             self.note_flush()
         if succeeds:
             self._pool.forget()
@@ -257,7 +259,7 @@ class HostOnlyDriver(Driver[BlockClient, TableForward[BlockClient]]):
         self, arrival: Arrival, request: BlockRequest
     ) -> tuple[BlockClient, list[int]] | None:
         """Returns the client, and the pages that its load must move."""
-        namespace, pool = arrival.namespace, self._pool
+        namespace = arrival.namespace
         local, tables = self._local_hit(arrival.prompt, namespace)
         if self.setup.span and self._frontend.match(request, local * self.size) is None:
             if self._arrivals % 2 and not arrival.again:
@@ -267,10 +269,10 @@ class HostOnlyDriver(Driver[BlockClient, TableForward[BlockClient]]):
         if hit is None:
             return None
         firsts = self._firsts(hit * self.size)
-        if not pool.make_room(new := [hit - max(first, local) for first in firsts]):
+        if not self._pool.make_room(new := [hit - max(first, local) for first in firsts]):
             return None
         for c, first in enumerate(firsts):
-            ours = pool.share(c, tables[c][first:local]) + pool.take(c, new[c])
+            ours = self._pages.share(c, tables[c][first:local]) + self._pages.take(c, new[c])
             request.blocks[c] = [0] * first + ours
         stops, request.loading = self._frontend.wanted_states(request) or [], hit > local
         began = self._frontend.admit(request, (hit - local) * self.size, request.times_preempted)
@@ -291,7 +293,7 @@ class HostOnlyDriver(Driver[BlockClient, TableForward[BlockClient]]):
                 self._frontend.finish(client.request, 0)
 
     def _free_pages(self, component: int) -> Iterable[int]:
-        return self._pool.free_blocks(component)
+        return self._pages.unused[component]
 
     def _end_step(self) -> None:
         for forward in list(self.open):
@@ -340,7 +342,7 @@ class HostOnlyDriver(Driver[BlockClient, TableForward[BlockClient]]):
             start, last = len(client.tokens), self.layout.pages_for(end)
             least = min(end, max(len(client.prompt), start + 1))  # The rest are drafts.
             for c, first in enumerate(self._firsts(start)):
-                self._pool.give(c, (table := client.request.blocks[c])[:first])
+                self._pages.give(c, (table := client.request.blocks[c])[:first])
                 table[:first] = [0] * first
                 table += [0] * (last - len(table))
                 written = (least - 1 if self.components[c].state else start) // self.size
@@ -351,7 +353,7 @@ class HostOnlyDriver(Driver[BlockClient, TableForward[BlockClient]]):
                 return False
         for c, entries in enumerate(empty):
             for table, page in entries:
-                (table[page],) = self._pool.take(c, 1)
+                (table[page],) = self._pages.take(c, 1)
         return True
 
     def _move_states(self, forward: TableForward[BlockClient], client: BlockClient) -> None:
@@ -359,7 +361,7 @@ class HostOnlyDriver(Driver[BlockClient, TableForward[BlockClient]]):
         last, slots = (len(client.tokens) - 1) // self.size, []
         for c in self.geometry.states:
             table = client.request.blocks[c]
-            self._pool.give(c, table[:last] + table[last + 1 :])
+            self._pages.give(c, table[:last] + table[last + 1 :])
             slots.append(table[last])
             table[:] = [slot * (page == last) for page, slot in enumerate(table)]
         forward.leave_state(client, len(client.tokens), slots)

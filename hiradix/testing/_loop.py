@@ -14,8 +14,6 @@ from typing import NamedTuple
 from hiradix._base.errors import InvalidArgumentError
 from hiradix._base.layout import Layout, is_list_of
 from hiradix._base.units import whole_number
-from hiradix._transfer.device.pools import resolve_device
-from hiradix.testing._cuda_testbed import require_gpu
 from hiradix.testing._draws import draw_episode
 from hiradix.testing._machine import Machine
 from hiradix.testing._oracle import BrokenPromise
@@ -103,8 +101,6 @@ def stress(
         raise InvalidArgumentError("layouts must be a list of at least one Layout")
     if not isinstance(owners, Sequence) or not owners or any(o not in OWNERS for o in owners):
         raise InvalidArgumentError(f"owners must be a list of at least one of {OWNERS}")
-    if resolve_device(device).type == "cuda":
-        require_gpu(device)
     totals: Counter[str] = Counter()
     steps_under: dict[str, int] = dict.fromkeys(OWNERS, 0)
     started, done, episodes, failure = time.perf_counter(), 0, 0, None

@@ -311,7 +311,7 @@ class Machine(StorageRules):
     def fail_copy(self, restore: int, pages: int, at_launch: int, rank: int = 0) -> None:
         for bed in self._driver.beds_of(rank):
             if at_launch:
-                bed.reject()
+                bed.manual.reject_next()
             else:
                 bed.fail(_DIRECTIONS[restore], pages)
 

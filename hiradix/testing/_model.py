@@ -122,28 +122,25 @@ class _Reads(NamedTuple):
     prefixes: oracle.Prefixes
 
 
+@dataclass(eq=False)
 class Forward(ABC, Generic[C]):
-    """A step on its way through the layers. `news[i]` are the tokens of `clients[i]`.
+    """A step on its way through the layers, on the rank of each of `beds`.
 
-    Wrong bytes are excused while `failure_unseen`.
+    `news[i]` are the tokens of `clients[i]`. Wrong bytes are excused while `failure_unseen`.
     """
 
-    def __init__(
-        self,
-        beds: Sequence[Testbed],
-        failure_unseen: Callable[[], bool],
-        clients: Sequence[C],
-        news: Sequence[list[int]],
-        habits: Habits,
-    ) -> None:
-        self.clients, self.news, self.habits = clients, news, habits
-        self._beds, self._failure_unseen = beds, failure_unseen
-        self._setup, self.layout = beds[0].setup, beds[0].setup.layout
-        self.starts = [len(client.tokens) for client in clients]
-        self.prefixes = [
-            oracle.prefixes(client.tokens + new, client.namespace)
-            for client, new in zip(clients, news, strict=True)
-        ]
+    beds: Sequence[Testbed]
+    failure_unseen: Callable[[], bool]
+    clients: Sequence[C]
+    news: Sequence[list[int]]
+    habits: Habits
+
+    def __post_init__(self) -> None:
+        self._setup, self.layout = self.beds[0].setup, self.beds[0].setup.layout
+        pairs = list(zip(self.clients, self.news, strict=True))
+        self.starts = [len(client.tokens) for client in self.clients]
+        self.spans = [range(len(c.tokens), len(c.tokens) + len(new)) for c, new in pairs]
+        self.prefixes = [oracle.prefixes(c.tokens + new, c.namespace) for c, new in pairs]
         self._layers_run = 0
         self._reads: dict[tuple[str, int], _Reads] = {}
 
@@ -175,6 +172,15 @@ class Forward(ABC, Generic[C]):
         ranks, rank = self.layout.context_parallel
         return (ranks, rank) if ranks > 1 else (buffer.tokens_per_row, buffer.tokens_per_row - 1)
 
+    def _slots(self, table: Array) -> list[int]:
+        """Return the slot of each new token, which is -1 if another rank stores the token."""
+        (ranks, rank), size = self.layout.context_parallel, self.layout.page_size
+        return [
+            pages[p // size] * size + p % size if p % ranks == rank else -1
+            for pages, span in zip(table.tolist(), self.spans, strict=False)
+            for p in span
+        ]
+
     def _on(self, bed: Testbed, buffer: Buffer, rows: Array) -> Array:
         """The rows as this rank has them. Unless it is identical, the second has other bits."""
         alike = self._setup.identical and not (
@@ -186,41 +192,45 @@ class Forward(ABC, Generic[C]):
         tame = buffer.dtype if self._setup.pack else None
         return oracle.kv(prefixes, buffer.layer, buffer.name, buffer.row_bytes, tame=tame)
 
-    def _rows(self, buffer: Buffer, total: int) -> Array:
+    def _compute(self, buffer: Buffer, spans: Sequence[range], total: int) -> Array:
+        """Return each client's rows for its span of positions, and then padding up to `total`."""
         prefixes = [
-            ~prefixes[start:] if client.tainted else prefixes[start:]
-            for client, start, prefixes in zip(
-                self.clients, self.starts, self.prefixes, strict=True
-            )
+            ~ours[span.start : span.stop] if client.tainted else ours[span.start : span.stop]
+            for client, ours, span in zip(self.clients, self.prefixes, spans, strict=True)
         ]
-        joined = np.concatenate(prefixes) if len(prefixes) > 1 else prefixes[0]
-        return self._computed(buffer, joined, [len(new) for new in self.news], total)
-
-    def _states(self, buffer: Buffer, lengths: Sequence[int], total: int) -> Array:
-        """Each client's state after so many tokens. That of none is of no use."""
-        triples = zip(self.clients, self.prefixes, lengths, strict=True)
-        last = [~ours[n - 1] if client.tainted else ours[n - 1] for client, ours, n in triples]
-        return self._computed(buffer, np.array(last), [1] * len(last), total)
-
-    def _computed(
-        self, buffer: Buffer, prefixes: oracle.Prefixes, counts: Sequence[int], total: int
-    ) -> Array:
-        """`counts[i]` rows as `clients[i]` computes them, and padding up to `total`."""
-        rows = self._kv(prefixes, buffer)
+        rows = self._kv(np.concatenate(prefixes), buffer)
         if self._setup.jitter:
             roundings = np.array([client.rounding & _ROUNDING for client in self.clients], np.uint8)
-            rows[:, 0] ^= roundings.repeat(counts)
-        if total == len(rows):
-            return rows
+            rows[:, 0] ^= roundings.repeat(list(map(len, spans)))
         padded = np.full((total, buffer.row_bytes), POISON, np.uint8)
         padded[: len(rows)] = rows
         return padded
+
+    def _states(self, buffer: Buffer, lengths: Sequence[int], total: int) -> Array:
+        """Return each client's state after so many tokens, and then padding up to `total`."""
+        return self._compute(buffer, [range(length - 1, length) for length in lengths], total)
+
+    def _store_kv(self, buffer: Buffer, slots: Array) -> None:
+        """Write the step's rows as a kernel does, which skips only the slots that are negative."""
+        (period, phase), size = self._stored(buffer), self.layout.page_size
+        stored = slots >= 0
+        if buffer.tokens_per_row > 1:
+            stored &= slots % period == phase
+        at, rows = slots[stored], self._compute(buffer, self.spans, len(slots))[stored]
+        for bed in self.beds:
+            bed.store(buffer, (at // size, at % size // period), self._on(bed, buffer, rows))
+
+    def _store_states(self, buffer: Buffer, lengths: Sequence[int], slots: Array) -> None:
+        """Write each client's state after so many tokens to its slot, unless that is negative."""
+        at, rows = slots[slots >= 0], self._states(buffer, lengths, len(slots))[slots >= 0]
+        for bed in self.beds:
+            bed.store(buffer, (at, at * 0), self._on(bed, buffer, rows))
 
     def _judge(
         self, bed: Testbed, component: Component, buffers: list[Buffer]
     ) -> Callable[..., None]:
         """Takes the page table, and the pools of the buffers as bytes."""
-        unseen = self._failure_unseen()
+        unseen = self.failure_unseen()
         excused = [unseen or c.tainted or c.error is not None for c in self.clients]
         return partial(self._judge_bytes, bed, component, buffers, excused)
 
@@ -233,10 +243,8 @@ class Forward(ABC, Generic[C]):
                 earlier = component.state or self.habits.style == Style.READ_FIRST
                 end = start if earlier else len(prefixes)
                 at = np.arange(first + (phase - first) % period, end, period)
-                pieces.append(_Reads(at * 0 + row, at, prefixes[at]))
-            joined = pieces[0]
-            if len(pieces) > 1:
-                joined = _Reads(*map(np.concatenate, zip(*pieces, strict=True)))
+                pieces.append((at * 0 + row, at, prefixes[at]))
+            joined = _Reads(*map(np.concatenate, zip(*pieces, strict=True)))
             self._reads[component.name, period] = joined
         return self._reads[component.name, period]
 
@@ -273,32 +281,24 @@ class Forward(ABC, Generic[C]):
             require(not any(pool[0].tobytes()), "padding", "the reserved page was written")
 
 
+@dataclass(eq=False)
 class TableForward(Forward[C]):
-    """A server's forward, on every rank of `beds`. It has a (component, page) table a client.
+    """A server's forward, which has a table of pages by component for each client.
 
     It reads the states of all layers at its start, as a server that copies them does.
     """
 
-    def __init__(
-        self,
-        beds: Sequence[Testbed],
-        failure_unseen: Callable[[], bool],
-        clients: Sequence[C],
-        news: Sequence[list[int]],
-        habits: Habits,
-        tables: Sequence[Array],
-    ) -> None:
-        super().__init__(beds, failure_unseen, clients, news, habits)
+    client_tables: Sequence[Array]
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
         self.wait: Callable[[int], None] = lambda layer: None
-        """Called before each layer."""
+        """The forward calls this before each layer."""
         self.wait_for_states: Callable[[], None] = lambda: None
-        width = max(table.shape[1] for table in tables)
-        self.tables = np.zeros((len(self.layout.components), len(clients), width), np.int64)
-        for i, table in enumerate(tables):
+        width = max(table.shape[1] for table in self.client_tables)
+        self.tables = np.zeros((len(self.layout.components), len(self.clients), width), np.int64)
+        for i, table in enumerate(self.client_tables):
             self.tables[:, i, : table.shape[1]] = table
-        spans = [np.arange(a, len(b)) for a, b in zip(self.starts, self.prefixes, strict=True)]
-        self._positions = np.concatenate(spans)
-        self._clients = np.arange(len(clients)).repeat([len(new) for new in news])
 
     def table(self, component: Component) -> Array:
         self.wait(self.layout.layers[-1])
@@ -306,45 +306,28 @@ class TableForward(Forward[C]):
         return table
 
     def leave_state(self, client: C, length: int, slots: Sequence[int]) -> None:
-        """Write its state after `length` tokens to a slot of each state component."""
-        row = self.clients.index(client)
+        """Write a client's state after `length` tokens to a slot of each state component."""
         lengths = [length if other is client else 1 for other in self.clients]
         for c, slot in zip(self._setup.geometry.states, slots, strict=True):
+            targets = np.array([slot if other is client else -1 for other in self.clients])
             for buffer in self.layout.components[c].buffers:
-                state = self._states(buffer, lengths, len(lengths))[row : row + 1]
-                for bed in self._beds:
-                    bed.store(
-                        bed.pool(buffer),
-                        (np.array([slot]), np.array([0])),
-                        self._on(bed, buffer, state),
-                    )
-
-    def _read_states(self) -> None:
-        self.wait_for_states()
-        for c in self._setup.geometry.states:
-            buffers = list((component := self.layout.components[c]).buffers)
-            for bed in self._beds:
-                judge = partial(self._judge(bed, component, buffers), self.tables[c])
-                bed.observe(judge, *(bed.as_bytes(bed.pool(buffer)) for buffer in buffers))
+                self._store_states(buffer, lengths, targets)
 
     def _run_layer(self, layer: int, groups: LayerBuffers) -> None:
         if not self._layers_run:
-            self._read_states()
+            self.wait_for_states()
+            for component in filter(lambda c: c.state, self.layout.components):
+                self._read(component, list(component.buffers))
         self.wait(layer)
-        size = self.layout.page_size
         for component, buffers in groups:
-            if component.state:
-                continue
-            table = self.tables[self.layout.index(component.name)]
-            pools = [bed.pools(layer, component.name) for bed in self._beds]
-            for i, buffer in enumerate(buffers):
-                period, phase = self._stored(buffer)
-                stored = self._positions % period == phase
-                columns, offsets = np.divmod(self._positions[stored], size)
-                at = table[self._clients[stored], columns], offsets // period
-                rows = self._rows(buffer, len(stored))[stored]
-                for bed, ours in zip(self._beds, pools, strict=True):
-                    bed.store(ours[i], at, self._on(bed, buffer, rows))
-            for bed, ours in zip(self._beds, pools, strict=True):
-                judge = partial(self._judge(bed, component, buffers), table)
-                bed.observe(judge, *map(bed.as_bytes, ours))
+            if not component.state:
+                slots = np.array(self._slots(self.tables[self.layout.index(component.name)]))
+                for buffer in buffers:
+                    self._store_kv(buffer, slots)
+                self._read(component, buffers)
+
+    def _read(self, component: Component, buffers: list[Buffer]) -> None:
+        table = self.tables[self.layout.index(component.name)]
+        for bed in self.beds:
+            judge = partial(self._judge(bed, component, buffers), table)
+            bed.observe(judge, *(bed.as_bytes(bed.pool(buffer)) for buffer in buffers))

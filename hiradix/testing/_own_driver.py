@@ -260,7 +260,7 @@ class OwnDriver(Driver[LeaseClient, StepForward]):
                 self._end(other)
         graph = self._graph if padded else None
         habits = Habits(style, padded, inspect, scribble and padded, late)
-        forward = StepForward(self.bed, self.failure_unseen, clients, news, habits, step, graph)
+        forward = StepForward(self.beds, self.failure_unseen, clients, news, habits, step, graph)
         self.open.append(forward)
         return forward
 
@@ -366,7 +366,8 @@ class OwnDriver(Driver[LeaseClient, StepForward]):
     def audit(self) -> None:
         self._stragglers = [f for f in self._stragglers if set(f.clients) & set(self.clients)]
         for forward in self._stragglers:
-            forward.spoil(self.internals.targets(forward.step))
+            for c, pages in enumerate(self.internals.targets(forward.step)):
+                self.bed.poison(c, pages)
         for client in self.clients:
             require_equal(client.lease.length, len(client.tokens), "step", "a lease's length")
             stop = client.next_snapshot

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 from itertools import accumulate
@@ -17,9 +17,8 @@ from hiradix._base.layout import Buffer, Component
 from hiradix._library.lease import Lease
 from hiradix._library.step.step import Pages, States, Step
 from hiradix.testing import _oracle as oracle
-from hiradix.testing._model import Array, Client, Forward, Habits, LayerBuffers, Style
+from hiradix.testing._model import Array, Client, Forward, LayerBuffers, Style
 from hiradix.testing._oracle import require, require_equal
-from hiradix.testing._testbed import POISON, Testbed
 
 Graph: TypeAlias = dict[tuple[int, str], Any]
 """The tensors that a captured graph would keep, by layer and component."""
@@ -49,28 +48,23 @@ def as_given(clients: Sequence[Client], news: Sequence[list[int]], late: int) ->
     ]
 
 
+@dataclass(eq=False)
 class StepForward(Forward[LeaseClient]):
-    """`graph` is set if the step has buffers."""
+    """The forward of a `Step`, which has a `graph` if the step has buffers."""
 
-    def __init__(
-        self,
-        bed: Testbed,
-        failure_unseen: Callable[[], bool],
-        clients: Sequence[LeaseClient],
-        news: Sequence[list[int]],
-        habits: Habits,
-        step: Step,
-        graph: Graph | None,
-    ) -> None:
-        super().__init__([bed], failure_unseen, clients, news, habits)
-        self.bed, self.step, self.graph = bed, step, graph
-        self.style, _, self.inspect, self.scribble, _ = habits
-        self.given = as_given(clients, news, habits.late)
+    step: Step
+    graph: Graph | None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        (self.bed,) = self.beds
+        self.style, _, self.inspect, self.scribble, late = self.habits
+        self.given = as_given(self.clients, self.news, late)
         self._inspected: set[str] = set()
         self._states_inspected: set[str] = set()
-        self._count = sum(map(len, news))
-        sizes = (step.num_requests, step.num_tokens)
-        require_equal(sizes, (len(clients), self._count), "step", "requests and tokens")
+        self._count = sum(map(len, self.news))
+        sizes = (self.step.num_requests, self.step.num_tokens)
+        require_equal(sizes, (len(self.clients), self._count), "step", "requests and tokens")
 
     def table(self, component: Component) -> torch.Tensor:
         self.step.wait()
@@ -101,13 +95,6 @@ class StepForward(Forward[LeaseClient]):
         except StaleStepError as error:
             return str(error)
         return ""
-
-    def spoil(self, targets: Sequence[Array]) -> None:
-        """Write nonsense to these pages of each component, without a word to the cache."""
-        for component, pages in zip(self.layout.components, targets, strict=True):
-            for layer in {buffer.layer for buffer in component.buffers}:
-                for pool in self.bed.pools(layer, component.name):
-                    self.bed.as_bytes(pool).numpy()[pages] = POISON
 
     def _run_layer(self, layer: int, groups: LayerBuffers) -> None:
         if recurrent := [group for group in groups if group[0].state]:
@@ -153,12 +140,10 @@ class StepForward(Forward[LeaseClient]):
         for component, buffers in groups:
             targets = self._states_of(layer, component).targets
             for buffer in buffers:
-                rows = self._on(self.bed, buffer, self._states(buffer, lengths, len(targets)))
                 if self.style.writes_itself:
-                    at = targets.numpy()[stored := targets.numpy() >= 0]
-                    self.bed.store(self.bed.pool(buffer), (at, at * 0), rows[stored])
+                    self._store_states(buffer, lengths, targets.numpy())
                 else:
-                    tensors.append(self._typed(buffer, rows))
+                    tensors.append(self._typed(buffer, self._states(buffer, lengths, len(targets))))
         if tensors:
             self._view().write_states(layer, *tensors)
 
@@ -182,9 +167,8 @@ class StepForward(Forward[LeaseClient]):
                 self._attend(step.pages(layer, component.name), component, buffers)
         if self.scribble:  # Before the write, which must not be led astray.
             self._look(layer, groups)
-        total = len(step.tokens)
         written = [buffer for _, buffers in groups for buffer in buffers]
-        rows = [self._on(self.bed, buffer, self._rows(buffer, total)) for buffer in written]
+        rows = [self._compute(buffer, self.spans, len(step.tokens)) for buffer in written]
         step.write(layer, *map(self._typed, written, rows))
         if self.style != Style.READ_FIRST:
             for component, buffers in groups:
@@ -193,21 +177,10 @@ class StepForward(Forward[LeaseClient]):
             self._look(layer, groups)
 
     def _write_and_attend(self, layer: int, component: Component, buffers: list[Buffer]) -> None:
-        key, size = (layer, component.name), self.layout.page_size
-        graph = self._captured()
+        key, graph = (layer, component.name), self._captured()
         slots = graph[key][1] if key in graph else self.step.slots(*key)
-        pools = graph[key][0].kv if key in graph else self.bed.pools(*key)
-        targets = slots.numpy()
-        for buffer, pool in zip(buffers, pools, strict=True):
-            period, phase = self._stored(buffer)
-            # Like a real kernel, it trusts the slots of the padding and of other ranks.
-            stored = targets >= 0
-            if buffer.tokens_per_row > 1:
-                stored &= targets % period == phase
-            at, rows = targets[stored], self._rows(buffer, len(targets))[stored]
-            self.bed.store(
-                pool, (at // size, at % size // period), self._on(self.bed, buffer, rows)
-            )
+        for buffer in buffers:
+            self._store_kv(buffer, slots.numpy())
         if key not in graph:
             graph[key] = self.step.pages(*key), slots
         self._attend(graph[key][0], component, buffers)
@@ -215,7 +188,7 @@ class StepForward(Forward[LeaseClient]):
             self._look(layer, [(component, buffers)])
 
     def _typed(self, buffer: Buffer, rows: Array) -> torch.Tensor:
-        typed = self.bed.upload(rows).view(getattr(torch, buffer.dtype))
+        typed = self.bed.upload(self._on(self.bed, buffer, rows)).view(getattr(torch, buffer.dtype))
         return typed if len(buffer.shape) == 1 else typed.view(len(rows), *buffer.shape)
 
     def _attend(self, pages: Pages, component: Component, buffers: list[Buffer]) -> None:
@@ -247,33 +220,24 @@ class StepForward(Forward[LeaseClient]):
                 ragged = step.ragged_pages(layer, component.name)
                 self.bed.observe(self._judge_ragged, pages.table, *ragged)
 
-    def _positions(self) -> list[range]:
-        return [
-            range(s, len(prefixes)) for s, prefixes in zip(self.starts, self.prefixes, strict=True)
-        ]
-
     def _lengths(self) -> list[int]:
         ranks, rank = self.layout.context_parallel
         return [len(range(rank, len(prefixes), ranks)) for prefixes in self.prefixes]
 
     def _judge_rows(self, tokens: Array, positions: Array, lengths: Array, starts: Array) -> None:
         _require_padded(tokens, [token for ids in self.given for token in ids], 0, "tokens")
-        _require_padded(positions, [p for span in self._positions() for p in span], 0, "positions")
+        _require_padded(positions, [p for span in self.spans for p in span], 0, "positions")
         _require_padded(lengths, self._lengths(), 0, "lengths")
         _require_padded(starts, [0, *accumulate(map(len, self.news))], self._count, "query_starts")
 
     def _judge_table(self, component: Component, table: Array, slots: Array) -> None:
-        (ranks, rank), size = self.layout.context_parallel, self.layout.page_size
-        expected = []
-        for pages, span in zip(table.tolist(), self._positions(), strict=False):
+        size = self.layout.page_size
+        for pages, span in zip(table.tolist(), self.spans, strict=False):
             first = oracle.first_read(component, span.start) // size
             outside = pages[:first] + pages[span[-1] // size + 1 :]
             require(not any(outside), "padding", "a table has pages that attention does not read")
-            expected += [
-                pages[p // size] * size + p % size if p % ranks == rank else -1 for p in span
-            ]
         require(not table[len(self.clients) :].any(), "padding", "a padded request has pages")
-        _require_padded(slots, expected, -1, "slots")
+        _require_padded(slots, self._slots(table), -1, "slots")
 
     def _judge_ragged(self, table: Array, indptr: Array, indices: Array, last: Array) -> None:
         rows = self.layout.page_size // self.layout.context_parallel[0]

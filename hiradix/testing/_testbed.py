@@ -40,10 +40,9 @@ class Testbed:
 
     name = "testbed"
     on_cpu = True
-    shelf: Shelf
 
-    def __init__(self, setup: Setup, rank: int, failed: set[int]) -> None:
-        self.setup, self.rank, self.failed = setup, rank, failed
+    def __init__(self, setup: Setup, rank: int, failed: set[int], shelf: Shelf) -> None:
+        self.setup, self.rank, self.failed, self.shelf = setup, rank, failed, shelf
         self.submitted = 0
         self.plans_hash = 0
         self.restored = [0] * len(setup.pages)
@@ -61,7 +60,7 @@ class Testbed:
     def attach(self, memory: Memory) -> Engine:
         """The cache's `engine` argument."""
         self._memory = memory
-        self._manual = ManualEngine(memory)
+        self.manual = ManualEngine(memory)
         return self
 
     def submit(
@@ -85,47 +84,44 @@ class Testbed:
         return job
 
     def drain(self) -> None:
-        self._manual.drain()
+        self.manual.drain()
 
     def restart(self, stats: Stats) -> None:
         """The cache has started empty. It numbers its copies anew, and forgets those in flight."""
-        require(not self._manual.pending, "atomic", "a copy outlived a restart")
+        require(not self.manual.pending, "atomic", "a copy outlived a restart")
         self.submitted = stats.backups + stats.restores + stats.failed_copies
         self.failed = set(range(-stats.failed_copies, 0))
         self.freed = [set(range(1, count + 1)) for count in self.setup.pages]
 
     def let_run(self, direction: Direction, copies: int, planes: int) -> None:
         """End up to `copies` of the direction, and move `planes` of the next."""
-        pending = sum(plan.direction == direction for plan in self._manual.pending)
+        pending = len(self.manual.lanes[direction])
         for _ in range(min(copies, pending)):
-            self._manual.complete_next(direction)
+            self.manual.complete_next(direction)
         if pending > copies:
-            self._manual.advance(direction, planes)
+            self.manual.advance(direction, planes)
 
     def fail(self, direction: Direction, pages: int) -> None:
-        if any(plan.direction == direction for plan in self._manual.pending):
-            self.failed.add(self._manual.fail(direction, pages).id)
+        if self.manual.lanes[direction]:
+            self.failed.add(self.manual.fail(direction, pages).id)
 
     @contextmanager
     def failing_unheard(self, pages: int) -> Iterator[None]:
         """The oldest backup fails and the restores end, just after the cache has asked about it."""
         running = [backup.job for backup in self._backups if not backup.job.done()]
         self.fail("backup", pages)
-        self._manual.complete("restore")
+        self.manual.complete("restore")
         with ExitStack() as patches:
             for job in running:
                 patches.enter_context(mock.patch.object(job, "done", lambda: False))
             yield
 
-    def reject(self) -> None:
-        self._manual.reject_next()
-
     def upload(self, array: NDArray[Any]) -> torch.Tensor:
         return torch.from_numpy(array)
 
-    def store(self, pool: torch.Tensor, at: tuple[NDArray[Any], ...], rows: NDArray[Any]) -> None:
+    def store(self, buffer: Buffer, at: tuple[NDArray[Any], ...], rows: NDArray[Any]) -> None:
         """Write `rows` to the pages and rows `at`, in stream order."""
-        self.as_bytes(pool).numpy()[at] = rows
+        self.as_bytes(self.pool(buffer)).numpy()[at] = rows
 
     def observe(self, judge: Callable[..., None], *tensors: torch.Tensor) -> None:
         """Show `judge`, as arrays, what the tensors hold at this point of the stream."""
@@ -162,11 +158,6 @@ class Testbed:
         """A buffer's pool, without the wait of `Step.pages`, as an engine that owns it has it."""
         return self._memory.pools.tensors[buffer.layer, buffer.name]
 
-    def pools(self, layer: int, component: str) -> list[torch.Tensor]:
-        layout = self.setup.layout
-        buffers = layout.components[layout.index(component)].buffers
-        return [self.pool(buffer) for buffer in buffers if buffer.layer == layer]
-
     def as_bytes(self, pool: torch.Tensor) -> torch.Tensor:
         """A pool as (pages, rows, row bytes)."""
         if id(pool) not in self._views:
@@ -175,6 +166,12 @@ class Testbed:
 
     def host_contents(self) -> bytes:
         return self._memory.host.bytes.numpy().tobytes()
+
+    def poison(self, component: int, pages: Iterable[int]) -> None:
+        """Overwrite device pages in stream order, without a word to the cache."""
+        index = self.upload(np.fromiter(pages, np.int64))
+        for raw in self._memory.pools.raw[component]:
+            raw.index_fill_(0, index, POISON)
 
     def poison_host(self, extent: Extent) -> None:
         """Poison host pages as soon as they are freed, since no copy may touch them any more."""
@@ -201,16 +198,12 @@ class Testbed:
                 freed.intersection_update(free_pages(c))
                 if ready := freed.difference(*(b.sources.get(c, ()) for b in self._backups)):
                     freed -= ready
-                    self._poison(self._memory.pools.raw[c], np.array(list(ready), np.int64))
+                    self.poison(c, ready)
 
     def _start(
         self, plan: CopyPlan, after: Job | None, streams: Sequence[torch.cuda.Stream]
     ) -> Job:
-        return self._manual.submit(plan, after, streams)
-
-    def _poison(self, buffers: Sequence[torch.Tensor], pages: NDArray[np.int64]) -> None:
-        for raw in buffers:
-            raw.numpy()[pages] = POISON
+        return self.manual.submit(plan, after, streams)
 
 
 def _overlap(a: Extent, b: Extent) -> bool:

@@ -86,7 +86,9 @@ def test_twins_that_round_differently_raise_no_alarm(owner, together, device):
 def test_jitter_changes_the_bytes():
     with Machine(setup("host_only", jitter=True)) as machine:
         machine.twins(grow=33, together=1)
-        pool = machine._driver.bed.pools(1, "full")[0].view(torch.uint8)
+        pool = machine._driver.bed.pool(LAYOUTS["hybrid"].components[0].buffers[0]).view(
+            torch.uint8
+        )
         first, second = (pool[client.request.blocks[0][0]] for client in machine._driver.clients)
         assert 0 < (first ^ second).max() < 4
 
@@ -116,7 +118,7 @@ def test_a_flush_meets_copies_in_both_directions(owner):
         machine.acquire(cut=64, grow=33, token=1)
         machine.forward()
         machine.flush_beside_copies(base=1)
-        assert {p.direction for p in machine._driver.bed._manual.pending} == {"backup", "restore"}
+        assert {p.direction for p in machine._driver.bed.manual.pending} == {"backup", "restore"}
 
 
 @pytest.mark.parametrize("layout", ["packed", "packed-fp8"])
