@@ -6,12 +6,15 @@ from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
-from typing import Any, Generic, Protocol, TypeVar
+from typing import Any, Generic, TypeVar
 
 from hiradix._base.errors import CopyError, CorruptionError, RestartError, Violation
 from hiradix._base.keys import Namespace
 from hiradix._base.stats import Capacity, Match, Stats, Usage
+from hiradix._library.cache import PrefixCache
 from hiradix.testing import _oracle as oracle
+from hiradix.testing._engine_cache import EngineCache
+from hiradix.testing._host_only_cache import HostOnlyCache
 from hiradix.testing._internals import Internals
 from hiradix.testing._model import Arrival, Client, Forward, Habits
 from hiradix.testing._oracle import ABSENT, ON_HOST, require, require_equal
@@ -35,25 +38,14 @@ def _all_pools(capacity: Capacity) -> list[tuple[str, Usage]]:
     return [*device_pools(capacity).items(), ("host", capacity.host)]
 
 
-class Cache(Protocol):
-    """The methods of `PrefixCache` that have a meaning under every owner."""
-
-    def poll(self) -> list[Violation]: ...
-    def verdict(self) -> list[Violation]: ...
-    def synchronize(self) -> list[Violation]: ...
-    def evict_host(self, size: int | None) -> None: ...
-    def flush(self) -> None: ...
-    def capacity(self) -> Capacity: ...
-    def stats(self) -> Stats: ...
-    def check(self) -> None: ...
-    def close(self) -> None: ...
-
-
 class Driver(ABC, Generic[C, F]):
     """Calls one cache as an engine does. It has live `clients` and `open` steps."""
 
-    cache: Cache
+    cache: PrefixCache | EngineCache | HostOnlyCache
     internals: Internals
+    _free_pages: Callable[[int], Iterable[int]]
+    _hit: Callable[[list[int], Namespace], Match]
+    """The cache's `match`, under an owner that has a device tier."""
 
     def __init__(self, beds: Sequence[Testbed], ranks: Ranks) -> None:
         self.beds, self.bed, self._ranks = beds, beds[0], ranks
@@ -72,10 +64,12 @@ class Driver(ABC, Generic[C, F]):
         self._committed = self.bed.shelf.committed if setup.span else {}
         self._counts: Counter[str] = Counter()
         self._alarms = self._arrivals = 0
+        self._aborts: list[Callable[[], object]] = []
+        """For each request that waits in a server's queue, oldest first, how to abort it."""
 
     @abstractmethod
-    def match(self, prompt: list[int], namespace: Namespace) -> None:
-        """Ask for the hit, and judge the answer."""
+    def prefetch(self, prompt: list[int], namespace: Namespace) -> None:
+        """Start to fetch a prompt from storage, for a request that is never admitted."""
 
     @abstractmethod
     def acquire(self, arrival: Arrival) -> C | None:
@@ -92,8 +86,10 @@ class Driver(ABC, Generic[C, F]):
     @abstractmethod
     def release(self, client: C, *, preempted: bool = False) -> None: ...
 
-    @abstractmethod
-    def _free_pages(self, component: int) -> Iterable[int]: ...
+    def match(self, prompt: list[int], namespace: Namespace) -> None:
+        """Ask the cache for the hit, and judge its answer."""
+        found = self._hit(prompt, namespace)
+        require_equal(found, self.expect(prompt, namespace)[0], "hit", "the match")
 
     def ready(self, clients: list[C]) -> list[C]:
         """Those of the clients that can take a step now."""
@@ -114,12 +110,9 @@ class Driver(ABC, Generic[C, F]):
         self.internals.announce(prompt, namespace)
         self.tape.note_wait(self.internals.probe.next_order, prompt, namespace)
 
-    def prefetch(self, prompt: list[int], namespace: Namespace) -> None:
-        self.internals.prefetch(prompt, namespace)
-
     def calm_storage(self) -> None:
         """Let a store that hangs answer, and a pause after its failures pass."""
-        self.internals.end_fetches()
+        self._abort_waiting(keep=0)
         for bed in self.beds if self.setup.span else ():
             bed.shelf.workers.wake(6)
 
@@ -258,6 +251,17 @@ class Driver(ABC, Generic[C, F]):
         for bed in self.beds:
             bed.settle()
 
+    def _abort_waiting(self, keep: int) -> None:
+        while len(self._aborts) > keep:
+            self._aborts.pop(0)()
+
+    def _outdate(self, covers: Callable[[Namespace], bool]) -> None:
+        """Nothing that has been computed in these namespaces may be served again."""
+        for prefix in [prefix for prefix, theirs in self._committed.items() if covers(theirs)]:
+            del self._committed[prefix]
+        for client in self.clients:
+            client.flushed |= covers(client.namespace)
+
     def _join(self, client: C, hit: int) -> C:
         """Each request rounds in its own way, if the setup says so."""
         self._arrivals += 1
@@ -298,18 +302,16 @@ class Driver(ABC, Generic[C, F]):
         moved = [now - then for now, then in zip(self.bed.restored, before, strict=True)]
         require_equal(moved, missing, "restore", "the pages restored, by component")
 
-    def _require_shared(self, forward: F, match: Callable[[list[int], Namespace], Match]) -> None:
+    def _require_shared(self, forward: F) -> None:
         """Without state, a prefill's whole pages can be hit at once."""
         for client, start in zip(forward.clients, forward.starts, strict=True):
             whole = len(client.tokens) // self.size * self.size
             prefilled = start < min(len(client.prompt), len(client.tokens))
             if prefilled and whole >= start:
-                self._require_hit(client, whole, match)
+                self._require_hit(client, whole)
 
-    def _require_hit(
-        self, client: C, tokens: int, match: Callable[[list[int], Namespace], Match]
-    ) -> None:
+    def _require_hit(self, client: C, tokens: int) -> None:
         """This does not rely on the tree's records."""
         if not (client.flushed or client.error or self.disturbed):
-            found = match([*client.tokens[:tokens], 0], client.namespace)
+            found = self._hit([*client.tokens[:tokens], 0], client.namespace)
             require_equal(found, Match(tokens, tokens), "hit", "the match of a fresh commit")

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -23,7 +23,6 @@ from hiradix._planner.frontends.waiting import Patience
 from hiradix._planner.owners.engine import EngineOwner
 from hiradix._planner.recording.setting import USUAL_CHUNK
 from hiradix._planner.request import Request
-from hiradix._planner.tree.node import Hints
 from hiradix._runtime.engine_device import EngineDevice
 from hiradix._runtime.runtime import Runtime
 from hiradix._runtime.slots import EnginePages
@@ -40,11 +39,6 @@ _FIRST: dict[object, tuple[int, tuple[Media, ...]]] = {
     "x": (7 + (1 << 32), ()),
     b"x": (7, (Media(0, "cat"),)),
 }
-
-
-def attempt_of(prompt: list[int], namespace: Namespace) -> Hashable:
-    """The name of a queued request's fetch. The rules know such a request only by its prompt."""
-    return namespace, *prompt
 
 
 class EngineCache(Internals):
@@ -85,33 +79,23 @@ class EngineCache(Internals):
         """The errors for which SGLang would have stopped."""
         slots = tables if setup.geometry.states else None
         self.requests = EngineRequests(self.runtime, device, slots, self.stops.append)
-        self._queue: list[Hashable] = []
         if setup.span:
             self.requests.storage.policy = list(PREFETCH_POLICIES)[setup.pages[FULL] // 2 % 3]
             self.attach_storage()
 
-    def find(self, prompt: list[int], namespace: Namespace, priority: int = 0) -> Request:
+    def query(self, prompt: list[int], namespace: Namespace) -> tuple[Key, int]:
+        """Return a prompt's key, and the most of its tokens that a hit may have."""
         key = self._key(prompt, namespace)
-        return self.requests.match(key, len(prompt) - 1 + key.lookahead, Hints(priority))
+        return key, len(prompt) - 1 + key.lookahead
 
     def hit_of(self, request: Request) -> Match:
         return Match(request.found.hit * self._size, request.found.device_hit * self._size)
 
     def match(self, prompt: list[int], namespace: Namespace) -> Match:
-        return self.hit_of(self.find(prompt, namespace))
+        return self.hit_of(self.requests.match(*self.query(prompt, namespace)))
 
     def announce(self, prompt: list[int], namespace: Namespace) -> None:
         self.requests.expect(self._key(prompt, namespace))
-
-    def prefetch(self, prompt: list[int], namespace: Namespace) -> None:
-        self.end_fetches(keep=2)
-        key, attempt = self._key(prompt, namespace), attempt_of(prompt, namespace)
-        self._queue.append(attempt)
-        self.requests.storage.arrive(attempt, key, len(prompt) - 1 + key.lookahead)
-
-    def end_fetches(self, keep: int = 0) -> None:
-        while len(self._queue) > keep:
-            self.requests.abort(None, self._queue.pop(0))
 
     def attach_storage(self) -> None:
         self.runtime.attach_storage(self._bed.storage(), 1 + self._bed.setup.identical)

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+import functools
+from collections.abc import Hashable, Sequence
 from operator import mul
 
 import numpy as np
@@ -12,25 +13,33 @@ from hiradix._base.keys import Namespace
 from hiradix._base.layout import FULL
 from hiradix._base.stats import Match
 from hiradix._planner.request import Request
+from hiradix._planner.tree.node import Hints
 from hiradix.testing._allocator import ServerPages
 from hiradix.testing._driver import Driver, device_pools
-from hiradix.testing._engine_cache import EngineCache, attempt_of
+from hiradix.testing._engine_cache import EngineCache
 from hiradix.testing._engine_tables import RowClient
 from hiradix.testing._model import Array, Arrival, Habits, Style, TableForward
 from hiradix.testing._oracle import first_read, require, require_equal
 from hiradix.testing._ranks import Ranks
 from hiradix.testing._testbed import Testbed
 
+_Forward = TableForward[RowClient]
 
-class EngineDriver(Driver[RowClient, TableForward[RowClient]]):
+
+def _attempt_of(prompt: list[int], namespace: Namespace) -> Hashable:
+    """Name a queued request's fetch. The rules know such a request only by its prompt."""
+    return namespace, *prompt
+
+
+class EngineDriver(Driver[RowClient, _Forward]):
     cache: EngineCache
 
     def __init__(self, beds: Sequence[Testbed], ranks: Ranks) -> None:
         super().__init__(beds, ranks)
         self._pages = ServerPages(beds)
-        self.internals = self.cache = EngineCache(
-            self.bed, self._pages, ranks.groups[self.bed.rank], self.tape.path
-        )
+        group = ranks.groups[self.bed.rank]
+        self.internals = self.cache = EngineCache(self.bed, self._pages, group, self.tape.path)
+        self._hit, self._free_pages = self.cache.match, lambda c: self._pages.unused[c]
         self._swa, self._states = self.geometry.windows, self.geometry.states
         self._units = [1 if component.state else self.size for component in self.components]
         """What a page counts for in a capacity or an eviction."""
@@ -39,9 +48,11 @@ class EngineDriver(Driver[RowClient, TableForward[RowClient]]):
         """The names of the requests that have run, and are back in the queue."""
         self._last_finished: tuple[list[int], Namespace] | None = None
 
-    def match(self, prompt: list[int], namespace: Namespace) -> None:
-        found = self.cache.match(prompt, namespace)
-        require_equal(found, self.expect(prompt, namespace)[0], "hit", "the match")
+    def prefetch(self, prompt: list[int], namespace: Namespace) -> None:
+        self._abort_waiting(keep=2)
+        attempt = _attempt_of(prompt, namespace)
+        self._aborts.append(lambda: self._requests.abort(None, attempt))
+        self._requests.storage.arrive(attempt, *self.cache.query(prompt, namespace))
 
     def acquire(self, arrival: Arrival) -> RowClient | None:
         prompt, namespace, requests = arrival.prompt, arrival.namespace, self._requests
@@ -50,12 +61,13 @@ class EngineDriver(Driver[RowClient, TableForward[RowClient]]):
             if (name := self._retracted.pop()) is not arrival.name:
                 requests.abort(name, None)
         match, missing = self.expect(prompt, namespace)
-        if requests.storage.must_wait(attempt := attempt_of(prompt, namespace)):
+        if requests.storage.must_wait(attempt := _attempt_of(prompt, namespace)):
             require(self.cache.capacity().storage_pending, "wait", "a request waits for no fetch")
             return None
         fetched = requests.storage.fetched(attempt)
         require(fetched.stop <= match.hit, "hit", "storage is credited with more than the hit")
-        request = self.cache.find(prompt, namespace, arrival.hints.get("priority", 0))
+        hints = Hints(arrival.hints.get("priority", 0))
+        request = requests.match(*self.cache.query(prompt, namespace), hints)
         require_equal(self.cache.hit_of(request), match, "hit", "the request's hit")
         considered = requests.lock(request)  # The scheduler locks a hit while it decides on it.
         client = None
@@ -67,7 +79,7 @@ class EngineDriver(Driver[RowClient, TableForward[RowClient]]):
 
     def prepare(
         self, clients: Sequence[RowClient], news: Sequence[list[int]], habits: Habits
-    ) -> TableForward[RowClient] | None:
+    ) -> _Forward | None:
         self._requests.back_up()
         self.cache.turn_storage_on()
         if self.cache.runtime.busy:
@@ -98,9 +110,7 @@ class EngineDriver(Driver[RowClient, TableForward[RowClient]]):
         self.open.append(forward)
         return forward
 
-    def commit(
-        self, forward: TableForward[RowClient], accepted: list[int] | None = None
-    ) -> Sequence[Violation]:
+    def commit(self, forward: _Forward, accepted: list[int] | None = None) -> Sequence[Violation]:
         prefills = [client for client in forward.clients if client.prefilling]
         for client in prefills:  # SGLang verifies as it admits, but damage comes after that.
             client.as_read = forward.tables[:, forward.clients.index(client)]
@@ -123,7 +133,7 @@ class EngineDriver(Driver[RowClient, TableForward[RowClient]]):
         for client in prefills:
             self._checkpoint(client)
         if not self._states:
-            self._require_shared(forward, self.cache.match)
+            self._require_shared(forward)
         self._requests.back_up()
         return found
 
@@ -146,9 +156,7 @@ class EngineDriver(Driver[RowClient, TableForward[RowClient]]):
         elif not client.finished:
             self._requests.abort(name, None)
         if name not in self._retracted:
-            require_equal(
-                self.cache.probe.order_of(name), None, "record", "an ended request's order"
-            )
+            require(self.cache.probe.order_of(name) is None, "record", "a life outlasts its end")
         self._leave(client)
 
     def flush(self) -> None:
@@ -206,9 +214,6 @@ class EngineDriver(Driver[RowClient, TableForward[RowClient]]):
             used = sorted({*range(1, self.setup.pages[c] + 1)} - {*self._pages.unused[c]})
             require_equal(linked, used, "leak", f"the translated pages of component {c}")
 
-    def _free_pages(self, component: int) -> Iterable[int]:
-        return self._pages.unused[component]
-
     def _leave(self, client: RowClient) -> None:
         for slots in (client.working, client.tracking):
             for c, slot in zip(self._states, slots, strict=False):
@@ -229,9 +234,9 @@ class EngineDriver(Driver[RowClient, TableForward[RowClient]]):
         client = RowClient(arrival, request, row, locked, len(row), [0] * len(self._swa))
         if states := self._requests.states:
             client.wanted = states.next_wanted(request, len(row) * self.size) or 0
-            missing = [self._requests.missing_slots(c, 2) for c in self._states]
-            needed = [0] * len(self.geometry.paged) + [2] * len(missing)
-            if not self._evict(needed, [0] * len(self.geometry.paged) + missing):
+            needed = [2 * component.state for component in self.components]
+            missing = [n and self._requests.missing_slots(c, n) for c, n in enumerate(needed)]
+            if not self._evict(needed, missing):
                 if locked:
                     self._requests.unlock(request)
                 return None
@@ -241,27 +246,24 @@ class EngineDriver(Driver[RowClient, TableForward[RowClient]]):
     def _admit(self, client: RowClient) -> None:
         request, arrival = client.request, client.arrival
         client.locked = client.locked or self._requests.lock(request, runs=True)
-        first, attempt = not request.admitted, attempt_of(client.prompt, client.namespace)
+        first, attempt = not request.admitted, _attempt_of(client.prompt, client.namespace)
         if sources := self._requests.admit(request, arrival.name, attempt, arrival.again):
             client.sources = [int(slot) for slot in sources]
         if first:
             if not arrival.again:
                 self._count_request(client.prompt, self.cache.hit_of(request))
             self.tape.note(order := self.cache.probe.order_of(arrival.name), client)
-            require(
-                order is not None or self.cache.probe.next_order is None, "record", "a life is lost"
-            )
+            is_recording = self.cache.probe.next_order is not None
+            require(order is not None or not is_recording, "record", "a life is lost")
 
-    def _order_after_restores(self, forward: TableForward[RowClient]) -> None:
+    def _order_after_restores(self, forward: _Forward) -> None:
         """An unpadded forward stands for an embedding model's, which calls no layer counter."""
-        streams, style, started = self.cache.streams, forward.habits.style, False
+        streams, style = self.cache.streams, forward.habits.style
         index = streams.announce(self._requests.last_restore, style != Style.UNPADDED)
 
+        @functools.cache  # The forward starts once, whichever of its waits comes first.
         def start() -> None:
-            nonlocal started
-            if not started:
-                started = True
-                streams.set_consumer(-1 if style == Style.REPLAY else index)
+            streams.set_consumer(-1 if style == Style.REPLAY else index)
 
         def wait(layer: int) -> None:
             start()
@@ -271,9 +273,7 @@ class EngineDriver(Driver[RowClient, TableForward[RowClient]]):
         if style != Style.UNPADDED:
             forward.wait_for_states, forward.wait = start, wait
 
-    def _leave_states(
-        self, forward: TableForward[RowClient], client: RowClient, start: int
-    ) -> None:
+    def _leave_states(self, forward: _Forward, client: RowClient, start: int) -> None:
         """A forward takes one snapshot: a wanted one, or else the last on the grid."""
         end, grid = len(client.tokens), self._grid
         forward.leave_state(client, end, client.working)
@@ -307,7 +307,7 @@ class EngineDriver(Driver[RowClient, TableForward[RowClient]]):
         if states := self._requests.states:
             client.wanted = states.next_wanted(client.request, len(client.tokens)) or 0
         if sound and kept and not self._swa:  # Or the request may have let go of the window there.
-            self._require_hit(client, tracked, self.cache.match)
+            self._require_hit(client, tracked)
 
     def _clear_store(self) -> None:
         """A clear may fail only while the store hangs, and storage is then off until the next."""

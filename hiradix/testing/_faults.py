@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
@@ -55,11 +56,7 @@ def bad_arguments(driver: OwnDriver) -> Iterator[BadCall]:
     yield "an unknown component", LayoutError, partial(cache.evict_device, 1, "no such name")
     yield "a negative eviction", invalid, partial(cache.evict_device, -1)
     yield "a size without a number", invalid, partial(cache.evict_host, "much")
-    yield (
-        "buffers for no tokens",
-        invalid,
-        partial(cache.step_buffers, tokens=0, requests=1, length=1),
-    )
+    yield "empty buffers", invalid, partial(cache.step_buffers, tokens=0, requests=1, length=1)
 
 
 def bad_caches(driver: OwnDriver) -> Iterator[BadCall]:
@@ -91,20 +88,15 @@ def bad_caches(driver: OwnDriver) -> Iterator[BadCall]:
 def bad_steps(driver: OwnDriver) -> Iterator[BadCall]:
     """Bad calls with a live lease or an open step. Both must be as usable afterwards."""
     prepare, layers, invalid = driver.cache.prepare, driver.layout.layers, InvalidArgumentError
-    for client in driver.clients:
-        if client.lease.error is not None:
-            continue
+    for client in filter(lambda client: client.error is None, driver.clients):
         lease, due = client.lease, client.prompt[len(client.tokens) :][:1]
         yield "a lease without tokens", invalid, partial(prepare, [(lease, [])])
         yield "a lease twice in a batch", invalid, partial(prepare, [(lease, due or [0])] * 2)
         long = [(lease, [0] * (driver.buffer_tokens + 1))]
         yield "a step beyond its buffers", invalid, partial(prepare, long, buffers=driver.buffers)
         if due:
-            yield (
-                "a token not in the prompt",
-                invalid,
-                partial(prepare, [(lease, [due[0] ^ 1 << 32])]),
-            )
+            wrong = [(lease, [due[0] ^ 1 << 32])]
+            yield "a token not in the prompt", invalid, partial(prepare, wrong)
     for forward in driver.open:
         step = forward.step
         yield "an unknown layer", invalid, partial(step.pages, layers[-1] + 1)
@@ -113,7 +105,8 @@ def bad_steps(driver: OwnDriver) -> Iterator[BadCall]:
             yield "a write without tensors", LayoutError, partial(write, component.buffers[0].layer)
         if all(client.lease.error is None for client in forward.clients):
             pairs = zip(forward.clients, forward.given, strict=True)
-            if any(client in driver.clients and PLACEHOLDER in ids for client, ids in pairs):
+            live = [ids for client, ids in pairs if client in driver.clients]
+            if any(PLACEHOLDER in ids for ids in live):
                 yield "keeping a placeholder", invalid, step.commit
             yield "ids for no lease", invalid, partial(step.commit, tokens=[])
             for client in set(forward.clients).intersection(driver.clients[:1]):
@@ -121,12 +114,8 @@ def bad_steps(driver: OwnDriver) -> Iterator[BadCall]:
             too_many = [len(new) + 1 for new in forward.news]
             yield "accepting too many tokens", invalid, partial(step.commit, too_many)
             yield "accepting for no lease", invalid, partial(step.commit, [])
-            partly = [
-                len(new) > 1 and client in driver.clients
-                for client, new in zip(forward.clients, forward.news, strict=True)
-            ]
-            if driver.geometry.states and any(partly):
-                ones = [1] * len(partly)
+            if driver.geometry.states and any(len(ids) > 1 for ids in live):
+                ones = [1] * len(forward.clients)
                 yield "a rollback that is not rewound", invalid, partial(step.commit, ones)
 
 
@@ -161,16 +150,44 @@ def stale_calls(forward: StepForward) -> Iterator[BadCall]:
     yield "stale positions", StaleStepError, lambda: step.positions
 
 
-class _Victim(NamedTuple):
+@dataclass
+class _Victim:
+    """A buffer's page at a `column` of a client's table. `where` picks the rank and the bit."""
+
+    driver: Driver[Any, Any]
+    client: Client
+    where: int
     component: Component
     buffer: Buffer
     column: int
 
+    def flip(self, page: int) -> None:
+        for bed in self.driver.beds_of(1 + self.where):
+            data = bed.as_bytes(bed.pool(self.buffer))[page].view(-1)
+            data[self.where % len(data)].bitwise_xor_(1 << self.where % 8)
+
+    def require_reported(self, reports: Sequence[Violation], page: int, *, remap: bool) -> None:
+        """A wrong table entry concerns no buffer in particular, and page 0 has no tag."""
+        driver, client, position = self.driver, self.client, self.column * self.driver.size
+        found = [
+            (v.kind, v.rank, v.component, v.slot, v.expected_position, remap or (v.layer, v.buffer))
+            for v in reports
+        ]
+        place = (self.where % driver.setup.ranks, self.component.name, page * driver.size, position)
+        buffer = self.buffer.layer, self.buffer.name
+        expected = ("tag" if remap else "bytes", *place, remap or buffer)
+        require_equal(found, [expected], "canary", "the report of the damage")
+        tagged = position if page else None
+        require_equal(reports[0].found_position, tagged, "canary", "the position in the page's tag")
+        require(isinstance(client.error, CorruptionError), "canary", "the request was not told")
+        driver.match(client.prompt, client.namespace)
+        again = driver.expect(client.prompt, client.namespace)[0].hit
+        require(again <= position, "canary", "a damaged page is still served")
+
 
 def damage(driver: Driver[Any, Any], forward: Forward[Any], where: int, *, remap: bool) -> None:
     """On one rank, spoil a cached page that only the last client of `forward` reads."""
-    client = forward.clients[-1]
-    row = len(forward.clients) - 1
+    client, row = forward.clients[-1], len(forward.clients) - 1
     victim = _choose(driver, client, 0, where)
     if victim is None or driver.on_any_rank(driver.failure_unseen()):
         return
@@ -183,10 +200,10 @@ def damage(driver: Driver[Any, Any], forward: Forward[Any], where: int, *, remap
             table[row, victim.column : victim.column + 1] *= 0
             table[row, victim.column : victim.column + 1] += page
     else:
-        _flip(driver, victim, page := int(table[row, victim.column]), where)
+        victim.flip(page := int(table[row, victim.column]))
     client.tainted = True
     reports = [*driver.commit(forward), *driver.findings(driver.cache.verdict)]
-    _require_reported(driver, client, reports, victim, page, where, remap=remap)
+    victim.require_reported(reports, page, remap=remap)
 
 
 def damage_load(driver: HostOnlyDriver, client: BlockClient, where: int) -> None:
@@ -196,50 +213,17 @@ def damage_load(driver: HostOnlyDriver, client: BlockClient, where: int) -> None
         return
     driver.cache.wait_for_loads()
     page = client.request.blocks[driver.layout.index(victim.component.name)][victim.column]
-    _flip(driver, victim, page, where)
-    reports = driver.findings(driver.cache.synchronize)
-    _require_reported(driver, client, reports, victim, page, where)
+    victim.flip(page)
+    victim.require_reported(driver.findings(driver.cache.synchronize), page, remap=False)
 
 
 def _choose(driver: Driver[Any, Any], client: Client, start: int, where: int) -> _Victim | None:
+    """Pick one of the pages that the client's hit reads from page `start` on, if there is any."""
     hit, size = client.hit, driver.size
     victims = [
-        _Victim(component, buffer, column)
+        _Victim(driver, client, where, component, buffer, column)
         for component in driver.layout.components
         for buffer in component.buffers
         for column in range(max(start, first_read(component, hit) // size), hit // size)
     ]
     return victims[where // 2 % len(victims)] if victims else None
-
-
-def _flip(driver: Driver[Any, Any], victim: _Victim, page: int, where: int) -> None:
-    for bed in driver.beds_of(1 + where):
-        data = bed.as_bytes(bed.pool(victim.buffer))[page].view(-1)
-        data[where % len(data) :][:1].bitwise_xor_(torch.ones_like(data[:1]) << where % 8)
-
-
-def _require_reported(
-    driver: Driver[Any, Any],
-    client: Client,
-    reports: Sequence[Violation],
-    victim: _Victim,
-    page: int,
-    where: int,
-    *,
-    remap: bool = False,
-) -> None:
-    """A wrong table entry concerns no buffer in particular, and page 0 has no tag."""
-    (component, buffer, column), size = victim, driver.size
-    found = [
-        (v.kind, v.rank, v.component, v.slot, v.expected_position, remap or (v.layer, v.buffer))
-        for v in reports
-    ]
-    place = (where % driver.setup.ranks, component.name, page * size, column * size)
-    expected = ("tag" if remap else "bytes", *place, remap or (buffer.layer, buffer.name))
-    require_equal(found, [expected], "canary", "the report of the damage")
-    tagged = column * size if page else None
-    require_equal(reports[0].found_position, tagged, "canary", "the position in the page's tag")
-    require(isinstance(client.error, CorruptionError), "canary", "the request was not told")
-    driver.match(client.prompt, client.namespace)
-    again = driver.expect(client.prompt, client.namespace)[0].hit
-    require(again <= column * size, "canary", "a damaged page is still served")

@@ -22,7 +22,7 @@ from hiradix._storage.encoding import Shard
 from hiradix._transfer.device.pools import Pools
 from hiradix._transfer.executor import Executor
 from hiradix._transfer.host.memory import HostMemory
-from hiradix.testing._block_pool import BlockPool, BlockRequest
+from hiradix.testing._block_pool import BlockPool
 from hiradix.testing._internals import Internals
 from hiradix.testing._setups import alike_components
 from hiradix.testing._testbed import Testbed
@@ -33,7 +33,7 @@ class HostOnlyCache(Internals):
 
     def __init__(self, beds: Sequence[Testbed], pool: BlockPool, trace: Path | None) -> None:
         self._setup = setup = beds[0].setup
-        self._beds, self._pool, size = beds, pool, setup.layout.page_size
+        self._beds, size = beds, setup.layout.page_size
         pools = [_overlaid(bed.server_pools(), pool.allocator.pool_of) for bed in beds]
         shape, canary = arena_shape(pools[0].layout, setup.host_bytes), setup.verify != "off"
         with memory_file(shape.total_bytes) as file:
@@ -63,7 +63,6 @@ class HostOnlyCache(Internals):
         frontend.planner.record_to(self._recorder)
         self.open: StepOrders | None = None
         self._answers: list[Answer] = []
-        self._waiting: list[BlockRequest] = []
         super().__init__(frontend.planner, beds)
         if setup.record:  # As vLLM's events are made, while their request is at hand.
             frontend.on_new_pages = lambda _: self.router.audit()
@@ -80,8 +79,8 @@ class HostOnlyCache(Internals):
 
     def end_step(self) -> None:
         orders, self.open = self.open, None
-        for worker in self._workers if orders else ():
-            assert orders is not None
+        assert orders is not None
+        for worker in self._workers:
             worker.after_forward(orders)
 
     def idle_step(self) -> None:
@@ -139,17 +138,6 @@ class HostOnlyCache(Internals):
 
     def flush(self) -> None:
         self.frontend.flush()
-
-    def prefetch(self, prompt: list[int], namespace: Namespace) -> None:
-        """A request arrives that is never admitted, and the oldest such requests are aborted."""
-        self.end_fetches(keep=2)
-        self._waiting.append(request := BlockRequest(object(), prompt, namespace, self._pool))
-        self.frontend.arrive(request)
-        self.idle_step()
-
-    def end_fetches(self, keep: int = 0) -> None:
-        while len(self._waiting) > keep:
-            self.frontend.finish(self._waiting.pop(0), 0)
 
     def tiers(self, tokens: Sequence[int], namespace: Namespace) -> list[str]:
         pairs = zip(self._bundles.members, super().tiers(tokens, namespace), strict=True)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from itertools import product
 
@@ -41,7 +41,10 @@ class BlockClient(Client):
         return self.request.error
 
 
-class HostOnlyDriver(Driver[BlockClient, TableForward[BlockClient]]):
+_Forward = TableForward[BlockClient]
+
+
+class HostOnlyDriver(Driver[BlockClient, _Forward]):
     """At most one step is open, and it ends before the scheduler's next decision.
 
     A request's state is in the entry of its last token's page, and goes on to a new slot from a
@@ -55,6 +58,7 @@ class HostOnlyDriver(Driver[BlockClient, TableForward[BlockClient]]):
         self._pool, self._page_bytes = BlockPool(beds), raw_page_bytes(self.setup)
         self.internals = self.cache = HostOnlyCache(beds, self._pool, self.tape.path)
         self._frontend, self._pages = self.cache.frontend, self._pool.allocator
+        self._free_pages = lambda c: self._pages.unused[c]
         self._preempted: BlockClient | None = None
         self._adapters: set[Hashable] = set()
         self._media: set[Hashable] = set()
@@ -68,8 +72,10 @@ class HostOnlyDriver(Driver[BlockClient, TableForward[BlockClient]]):
         self._ask(BlockRequest(object(), prompt, namespace, self._pool), namespace, 0)
 
     def prefetch(self, prompt: list[int], namespace: Namespace) -> None:
-        self._note_arrival(prompt, namespace)
-        super().prefetch(prompt, namespace)
+        self._abort_waiting(keep=2)
+        request = self._arrive(object(), prompt, namespace)
+        self._aborts.append(lambda: self._frontend.finish(request, 0))
+        self.cache.idle_step()
 
     def acquire(self, arrival: Arrival) -> BlockClient | None:
         self._end_step()
@@ -77,9 +83,7 @@ class HostOnlyDriver(Driver[BlockClient, TableForward[BlockClient]]):
             request = self._preempted.request
             request.known = self._preempted.told = arrival.prompt
         else:
-            self._note_arrival(arrival.prompt, arrival.namespace)
-            request = BlockRequest(arrival.name, arrival.prompt, arrival.namespace, self._pool)
-            self._frontend.arrive(request)
+            request = self._arrive(arrival.name, arrival.prompt, arrival.namespace)
         restored, admitted = self.bed.restored.copy(), self._admit(arrival, request)
         self._report_preemption(abort=False)
         if admitted is None:
@@ -102,7 +106,7 @@ class HostOnlyDriver(Driver[BlockClient, TableForward[BlockClient]]):
 
     def prepare(
         self, clients: Sequence[BlockClient], news: Sequence[list[int]], habits: Habits
-    ) -> TableForward[BlockClient] | None:
+    ) -> _Forward | None:
         ends = [len(client.tokens) + len(new) for client, new in zip(clients, news, strict=True)]
         if not self._allocate(clients, ends):
             self.release(clients[-1], preempted=True)
@@ -128,15 +132,12 @@ class HostOnlyDriver(Driver[BlockClient, TableForward[BlockClient]]):
             if client.prefilling:
                 self._require_saved(client, end, free)
         for other in (client for client in self.clients if client not in clients):
-            self._frontend.advance(
-                other.request, None, self._offer(other.request, len(other.tokens))
-            )
+            offer = self._offer(other.request, len(other.tokens))
+            self._frontend.advance(other.request, None, offer)
         self.cache.begin_step()
         return forward
 
-    def commit(
-        self, forward: TableForward[BlockClient], accepted: list[int] | None = None
-    ) -> Sequence[Violation]:
+    def commit(self, forward: _Forward, accepted: list[int] | None = None) -> Sequence[Violation]:
         """Only drafts can be rejected: the rest has been saved."""
         forward.run()
         if accepted is not None:
@@ -150,7 +151,7 @@ class HostOnlyDriver(Driver[BlockClient, TableForward[BlockClient]]):
         self.cache.end_step()
         return ()
 
-    def cancel(self, forward: TableForward[BlockClient]) -> None:
+    def cancel(self, forward: _Forward) -> None:
         self.commit(forward, [0] * len(forward.clients))
 
     def release(self, client: BlockClient, *, preempted: bool = False) -> None:
@@ -199,7 +200,7 @@ class HostOnlyDriver(Driver[BlockClient, TableForward[BlockClient]]):
         """The adapter has new weights under its old name."""
         self._frontend.load_adapter(name)
         self._stale_adapters |= self._adapters & {name}
-        self._outdate_adapters({name})
+        self._outdate(lambda namespace: namespace.adapter == name)
 
     def reset(self, *, zeroes_blocks: bool, polls: int) -> None:
         """The server empties its encoder's cache, and its own unless a request has blocks."""
@@ -215,7 +216,8 @@ class HostOnlyDriver(Driver[BlockClient, TableForward[BlockClient]]):
             self.note_flush()
         if succeeds:
             self._pool.forget()
-            self._outdate_adapters(self._adapters - {None})  # They may be why it was reset.
+            # An adapter's new weights may be why the server was reset.
+            self._outdate(lambda namespace: namespace.adapter in self._adapters - {None})
             self._adapters, self._stale_adapters, self._stale_media = set(), set(), set()
         self._ask_workers(polls)
 
@@ -224,9 +226,7 @@ class HostOnlyDriver(Driver[BlockClient, TableForward[BlockClient]]):
 
     def _ask_workers(self, polls: int) -> None:
         """A request arrives. It gets no hit until all workers have named their weights."""
-        request = BlockRequest(object(), [0], Namespace(), self._pool)
-        self._note_arrival([0], Namespace())
-        self._frontend.arrive(request)
+        request = self._arrive(object(), [0], Namespace())
         for left in reversed(range(1 + polls)):
             waits = self._frontend.match(request, 0) is None
             require(waits, "hit", "a request was admitted while the weights were in doubt")
@@ -240,20 +240,16 @@ class HostOnlyDriver(Driver[BlockClient, TableForward[BlockClient]]):
         page, within = divmod(length, self.size)
         return {page: request.state_blocks(page)} if self.geometry.states and not within else {}
 
-    def _outdate_adapters(self, names: set[Hashable]) -> None:
-        for prefix in [p for p, space in self._committed.items() if space.adapter in names]:
-            del self._committed[prefix]
-        for client in self.clients:
-            client.flushed |= client.namespace.adapter in names
-
     def _is_cached(self, request: BlockRequest | None, namespace: Namespace) -> bool:
         """Whether the server can have given the request nothing of former weights."""
         media = any(item.identity in self._stale_media for item in namespace.media)
         return not (media or request in self._outdated or namespace.adapter in self._stale_adapters)
 
-    def _note_arrival(self, prompt: list[int], namespace: Namespace) -> None:
+    def _arrive(self, name: Hashable, prompt: list[int], namespace: Namespace) -> BlockRequest:
         if self._is_cached(None, namespace):
             self.tape.note_wait(self.internals.probe.next_order, prompt, namespace)
+        self._frontend.arrive(request := BlockRequest(name, prompt, namespace, self._pool))
+        return request
 
     def _admit(
         self, arrival: Arrival, request: BlockRequest
@@ -291,9 +287,6 @@ class HostOnlyDriver(Driver[BlockClient, TableForward[BlockClient]]):
             self._frontend.preempt(client.request, client.request.times_preempted)
             if abort:
                 self._frontend.finish(client.request, 0)
-
-    def _free_pages(self, component: int) -> Iterable[int]:
-        return self._pages.unused[component]
 
     def _end_step(self) -> None:
         for forward in list(self.open):
@@ -356,7 +349,7 @@ class HostOnlyDriver(Driver[BlockClient, TableForward[BlockClient]]):
                 (table[page],) = self._pages.take(c, 1)
         return True
 
-    def _move_states(self, forward: TableForward[BlockClient], client: BlockClient) -> None:
+    def _move_states(self, forward: _Forward, client: BlockClient) -> None:
         """Keep only the slots with the state after the accepted tokens."""
         last, slots = (len(client.tokens) - 1) // self.size, []
         for c in self.geometry.states:

@@ -8,7 +8,7 @@ from __future__ import annotations
 import mmap
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from itertools import product
 from typing import Any
@@ -27,7 +27,6 @@ from hiradix._planner.invariants import check_planner
 from hiradix._planner.owners.owner import Owner
 from hiradix._planner.planner import Planner
 from hiradix._planner.probe import PlannerProbe
-from hiradix._planner.storage_tier.fetches import StorageFetch
 from hiradix._planner.tree.node import Hold
 from hiradix.testing._oracle import ABSENT, HELD, ON_DEVICE, ON_HOST
 from hiradix.testing._router import EventFollower
@@ -42,7 +41,6 @@ class Internals:
     def __init__(self, planner: Planner[Owner], beds: Sequence[Testbed]) -> None:
         self._planner, self.live_stats = planner, planner.stats
         self.probe, self.router = PlannerProbe(planner), EventFollower(planner)
-        self._fetches: list[StorageFetch] = []
         if beds[0].setup.eager:
             self.probe.learn_at_once()
 
@@ -69,16 +67,6 @@ class Internals:
 
     def announce(self, prompt: list[int], namespace: Namespace) -> None:
         self._planner.expect(self._key(prompt, namespace))
-
-    def prefetch(self, prompt: list[int], namespace: Namespace) -> None:
-        """Start a fetch as for a request in a server's queue, which the oldest requests leave."""
-        self.end_fetches(keep=2)
-        if fetch := self._planner.prefetch(self._key(prompt, namespace), awaited=True):
-            self._fetches.append(fetch)
-
-    def end_fetches(self, keep: int = 0) -> None:
-        while len(self._fetches) > keep:
-            self._planner.end_fetch(self._fetches.pop(0))
 
     def tiers(self, tokens: Sequence[int], namespace: Namespace) -> list[str]:
         """For each component, where the tree has each page of `tokens`. It uses no tree code."""
@@ -123,27 +111,23 @@ class OwnInternals(Internals):
         context = context_of(cache)
         requests = context.requests
         super().__init__(requests.planner, [bed])
-        self.in_call = context.in_call
-        self.leases = requests.live
+        self.in_call, self.leases = context.in_call, requests.live
         self._runtime: Any = context.runtime
         self._owner, self._pages = requests.owner, requests.pages
-        pages: Any = requests.pages
-        free = pages.free
+        free = self._pages.free
 
         def note_and_free(component: int, handles: Handles) -> None:
             bed.freed[component].update(handles.tolist())
             free(component, handles)
 
-        pages.free = note_and_free
+        self._pages.free = note_and_free  # type: ignore[method-assign]
 
     def is_released(self, lease: Lease) -> bool:
         return request_of(lease).released
 
     def order_of_lease(self, lease: Lease) -> int | None:
         """The number that the lease's request has in the recorded trace."""
-        return self.probe.order_of(
-            request_of(lease).name or self
-        )  # No request has `self` as its name.
+        return self.probe.order_of(request_of(lease).name or object())  # None names the newest.
 
     def targets(self, step: Step) -> list[NDArray[Any]]:
         """By component, the pages that the step writes, even if it is stale."""
@@ -171,8 +155,7 @@ class OwnInternals(Internals):
     def free_pages(self, component: int) -> Iterable[int]:
         return list(self._pages.free_lists[component].contents().tolist())
 
-    @contextmanager
-    def after_waits(self, call: Callable[[], None]) -> Iterator[None]:
+    def after_waits(self, call: Callable[[], None]) -> AbstractContextManager[object]:
         """Within this block, `call` runs whenever the cache has waited for its copies."""
         poll = self._runtime.poll
 
@@ -182,11 +165,7 @@ class OwnInternals(Internals):
                 call()
             return found
 
-        self._runtime.poll = watched
-        try:
-            yield
-        finally:
-            del self._runtime.poll
+        return mock.patch.object(self._runtime, "poll", watched)
 
 
 def _pages_of(holds: Iterable[Hold], component: int) -> Iterator[int]:
@@ -196,12 +175,10 @@ def _pages_of(holds: Iterable[Hold], component: int) -> Iterator[int]:
                 yield from part.device.tolist()
 
 
-@contextmanager
-def small_chunks(setup: Setup) -> Iterator[None]:
+def small_chunks(setup: Setup) -> AbstractContextManager[object]:
     """Within this block, a new arena has the setup's chunks. Otherwise two would take gigabytes."""
     # Chunks are pinned one by one, so they must not share a memory page.
     unit = ALIGN if setup.device == "cpu" else mmap.PAGESIZE // PLANES
     plane = -(-setup.host_bytes * (1 + setup.identical) // (setup.chunks * PLANES * unit)) * unit
     patch = mock.patch.object(ArenaShape, "for_budget", lambda _: ArenaShape(setup.chunks, plane))
-    with patch if setup.chunks > 1 and plane else nullcontext():
-        yield
+    return patch if setup.chunks > 1 and plane else nullcontext()

@@ -24,8 +24,7 @@ from hiradix.testing._step_model import StepForward
 TARGETS = (
     *("acquire", "prepare", "commit", "release") * 3,
     *("cancel", "write", "evict_device", "evict_host", "backup", "flush", "synchronize"),
-    "prefetch",
-    "fork",
+    *("prefetch", "fork"),
 )
 _TESTING = os.path.dirname(__file__)
 _PACKAGE = os.path.dirname(_TESTING)
@@ -209,11 +208,8 @@ def _interrupt_a_rank(driver: OwnDriver, target: Target, line: int, rank: int) -
     """Interrupt an operation on one rank. Outside operations the caller would repeat the call."""
     name, cache, setup = target.function.__name__, driver.cache, driver.setup
     # The other rank would wait in a collective, of the cache's or of the machine's.
-    if {
-        "synchronize": True,
-        "acquire": setup.identical,
-        "commit": setup.verify != "off",
-    }.get(name):
+    confers = {"synchronize": True, "acquire": setup.identical, "commit": setup.verify != "off"}
+    if confers.get(name):
         return
     counts = driver.internals.in_operation if driver.beds_of(1 + rank) else lambda: False
     driver.disturbed = True  # Or a refused step would be followed by a poll.

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -26,7 +26,7 @@ from hiradix._runtime.pipeline import Pipeline
 from hiradix.testing import _oracle as oracle
 from hiradix.testing._driver import MAX_CLIENTS, Driver, Tally
 from hiradix.testing._internals import OwnInternals
-from hiradix.testing._model import Arrival, Habits, Style
+from hiradix.testing._model import Array, Arrival, Habits, Style
 from hiradix.testing._oracle import require, require_equal
 from hiradix.testing._ranks import Ranks
 from hiradix.testing._setups import longest
@@ -81,6 +81,7 @@ class OwnDriver(Driver[LeaseClient, StepForward]):
             engine=self.bed.attach,
         )
         self.internals = OwnInternals(self.cache, self.bed)
+        self._hit, self._free_pages = self.cache.match, lambda c: self.internals.free_pages(c)
         self.last_released: LeaseClient | None = None
         self.last_stale: StepForward | None = None
         self.last_fetch = self.cache.prefetch([])
@@ -134,10 +135,7 @@ class OwnDriver(Driver[LeaseClient, StepForward]):
             failed = True
         after = [self.internals.tiers(*prefix) for prefix in spared]
         require_equal(after, before, "hit", "the pages of other namespaces")
-        for prefix in [prefix for prefix, theirs in self._committed.items() if covers(theirs)]:
-            del self._committed[prefix]
-        for client in self.clients:
-            client.flushed |= covers(client.namespace)
+        self._outdate(covers)
         if self.on_any_rank(failed):  # A write that hangs may land yet, so the weights are renamed.
             self.flush()
 
@@ -160,10 +158,6 @@ class OwnDriver(Driver[LeaseClient, StepForward]):
         fork.flushed, fork.tainted = client.flushed, client.tainted
         return fork
 
-    def match(self, prompt: list[int], namespace: Namespace) -> None:
-        found = self.cache.match(prompt, namespace)
-        require_equal(found, self.expect(prompt, namespace)[0], "hit", "the match")
-
     def acquire(self, arrival: Arrival) -> LeaseClient | None:
         prompt, namespace, chunk, hints, again, _, most = arrival
         before = self.tally()
@@ -179,11 +173,8 @@ class OwnDriver(Driver[LeaseClient, StepForward]):
 
         def look_again() -> None:
             nonlocal before, match, missing, fit
-            require(
-                self.setup.identical and match.host_hit,
-                "wait",
-                "an acquire waited for nothing",
-            )
+            cause = self.setup.identical and match.host_hit
+            require(cause, "wait", "an acquire waited for nothing")
             before = self.cache.capacity(), self.cache.stats()
             match, missing = self.expect(prompt, namespace, most=most)
             fit = None
@@ -227,22 +218,18 @@ class OwnDriver(Driver[LeaseClient, StepForward]):
     ) -> StepForward | None:
         style, padded, inspect, scribble, late = habits
         before = self.tally()
-        spans = [
-            (len(c.tokens), len(c.tokens) + len(n)) for c, n in zip(clients, news, strict=True)
-        ]
+        pairs = zip(clients, news, strict=True)
+        spans = [(len(client.tokens), len(client.tokens) + len(new)) for client, new in pairs]
         padded &= sum(map(len, news)) <= self.buffer_tokens
         padded &= max(end for _, end in spans) <= longest(self.setup)
         if style.writes_itself and not self.bed.on_cpu:
             style = Style.WRITE  # On a GPU the write kernel is what is under test.
+        buffers, graph = (self.buffers, self._graph) if padded else (None, None)
         batch = [*zip([c.lease for c in clients], as_given(clients, news, late), strict=True)]
         fit = self.cache.can_prepare(batch)
         self.require_unchanged(before, "asking whether a step fits")
         try:
-            step = self.cache.prepare(
-                batch,
-                buffers=self.buffers if padded else None,
-                layerwise=style != Style.REPLAY,
-            )
+            step = self.cache.prepare(batch, buffers=buffers, layerwise=style != Style.REPLAY)
         except _FAILURES:
             self._drop_failed(clients)
             return None
@@ -258,7 +245,6 @@ class OwnDriver(Driver[LeaseClient, StepForward]):
         for other in list(self.open):
             if (padded and other.graph is not None) or not set(clients).isdisjoint(other.clients):
                 self._end(other)
-        graph = self._graph if padded else None
         habits = Habits(style, padded, inspect, scribble and padded, late)
         forward = StepForward(self.beds, self.failure_unseen, clients, news, habits, step, graph)
         self.open.append(forward)
@@ -270,14 +256,11 @@ class OwnDriver(Driver[LeaseClient, StepForward]):
         aborted = self._aborted()  # Their pages come back if this step ends theirs.
         for other in [forward for forward in self.open if forward.graph is not None]:
             self._end(other)
-        self.bed.observe(
-            lambda *arrays: require(
-                not any(array.any() for array in arrays), "padding", "an empty step has content"
-            ),
-            step.tokens,
-            step.positions,
-            step.query_starts,
-        )
+
+        def judge(*arrays: Array) -> None:
+            require(not any(map(np.any, arrays)), "padding", "an empty step has content")
+
+        self.bed.observe(judge, step.tokens, step.positions, step.query_starts)
         step.commit()
         if not aborted:
             self.require_unchanged(before, "an empty step")
@@ -305,15 +288,14 @@ class OwnDriver(Driver[LeaseClient, StepForward]):
         counts = zip(forward.clients, accepted or map(len, forward.news), strict=True)
         self._keep(forward, [count * (client in self.clients) for client, count in counts])
         for client, start in zip(forward.clients, forward.starts, strict=True):
-            require_equal(
-                client.lease.length, length := len(client.tokens), "step", "a lease's length"
-            )
+            length = len(client.tokens)
+            require_equal(client.lease.length, length, "step", "a lease's length")
             if self.geometry.states and length > start and not length % self.size:
                 client.boundary = length
                 if length <= len(client.prompt) and spare_slots >= len(forward.clients):
-                    self._require_hit(client, length, self.cache.match)
+                    self._require_hit(client, length)
         if not self.geometry.states:
-            self._require_shared(forward, self.cache.match)
+            self._require_shared(forward)
         if self.setup.verify != "off" and self.on_any_rank(self.failure_unseen()):
             return self.findings(self.cache.verdict)
         return ()
@@ -328,7 +310,7 @@ class OwnDriver(Driver[LeaseClient, StepForward]):
         # Nothing but an answer's window can have left the device before its last state came.
         ended = not any(client in forward.clients for forward in self.open)
         if ended and client.boundary > len(client.prompt) and not self.geometry.windows:
-            self._require_hit(client, client.boundary, self.cache.match)
+            self._require_hit(client, client.boundary)
         self.note_release(client)
 
     def note_release(self, client: LeaseClient) -> None:
@@ -339,8 +321,7 @@ class OwnDriver(Driver[LeaseClient, StepForward]):
 
     def note_lost_acquire(self) -> None:
         """Check that an interrupted acquire was counted whole or not at all."""
-        stats = self.cache.stats()
-        if stats.requests == self._counts["requests"] + 1:
+        if self.cache.stats().requests == self._counts["requests"] + 1:
             self._recount()
         self.audit_counts()
 
@@ -372,13 +353,9 @@ class OwnDriver(Driver[LeaseClient, StepForward]):
             require_equal(client.lease.length, len(client.tokens), "step", "a lease's length")
             stop = client.next_snapshot
             ahead = stop is not None and stop > len(client.tokens) and not stop % self.size
-            require(
-                ahead if self.geometry.states else stop is None, "step", f"a snapshot at {stop}"
-            )
+            sound = ahead if self.geometry.states else stop is None
+            require(sound, "step", f"a snapshot at {stop}")
         super().audit()
-
-    def _free_pages(self, component: int) -> Iterable[int]:
-        return self.internals.free_pages(component)
 
     def _end(self, forward: StepForward) -> None:
         super()._end(forward)
