@@ -91,9 +91,8 @@ class Harness:
         return cast(HostOnlyDriver, self._driver)
 
     @property
-    def _tiered(self) -> Any:
-        """The cache of an owner that has a device tier."""
-        return self._driver.cache
+    def _tiered(self) -> OwnDriver | EngineDriver:
+        return cast(OwnDriver | EngineDriver, self._driver)
 
     @property
     def _history(self) -> Prompts:
@@ -165,11 +164,17 @@ class Harness:
             self._release(next(other for other in self._driver.clients if other is not client))
         return self._own.fork(cast(LeaseClient, client))
 
-    def _serve(self, client: Client | None, answer: int, draft: int, **options: int) -> None:
+    def _serve_prompt(
+        self, tokens: list[int], space: Namespace, chunk: int, /, **step: int
+    ) -> None:
+        self._serve(self._admit(tokens, space, chunk), **step)
+
+    def _serve(self, client: Client | None, answer: int = 0, draft: int = 0, **step: int) -> None:
+        """Run a request to the end of its `answer`, unless it is refused before, and release it."""
         while client is not None and client in self._driver.clients:
             forward = None
             if len(client.tokens) < len(client.prompt) + answer:
-                forward = self._prepare([client], draft, **options)
+                forward = self._prepare([client], draft, **step)
             if forward is not None:
                 self._driver.commit(forward)
             elif client in self._driver.clients:
@@ -191,8 +196,10 @@ class Harness:
             self._release(client)
 
     def _evict_all(self, component: int = 0) -> None:
-        """From the device."""
-        self._tiered.evict_device(None, pick(self.setup.layout.components, component)[0].name)
+        """Evict all of a component that can go from the device, if the owner has that tier."""
+        if has_device_tier(self.setup):
+            name = pick(self.setup.layout.components, component)[0].name
+            self._tiered.cache.evict_device(None, name)
 
     def _batch(self, first: int, more: int) -> list[Client]:
         clients = self._driver.clients
@@ -200,7 +207,7 @@ class Harness:
         return (clients[at:] + clients[:at])[: 1 + more]
 
     def _prepare(
-        self, clients: list[Client], draft: int, token: int, style: int, **flags: int
+        self, clients: list[Client], draft: int = 0, token: int = 0, style: int = 0, **flags: int
     ) -> Forward[Any] | None:
         """Each client's next chunk or token. A step that reaches the prompt's end has drafts."""
         clients, news = self._driver.ready(clients), []
@@ -235,14 +242,10 @@ class Harness:
             if not driver.open:
                 self._prepare(batch, which % 3, **options)
             for step in pick(driver.open, which):
-                moves: dict[str, Callable[..., object]] = {
-                    "commit": driver.commit,
-                    "cancel": driver.cancel,
-                    "write": Forward.run,
-                }
+                move = step.run if name == "write" else partial(getattr(driver, name), step)
                 states = name == "write" and which % 2 and self.setup.geometry.states
                 function = Step.write_states if states else getattr(Step, name)
-                return Target(function, partial(moves[name], step), step)
+                return Target(function, move, step)
             return None
         function = getattr(cache, name)
         if name == "prefetch":
@@ -252,8 +255,8 @@ class Harness:
             return Target(function, partial(driver.poll, 2))
         return Target(function, driver.flush if name == "flush" else function)
 
-    def _forward(self, clients: list[Client], draft: int, accept: int, **options: int) -> None:
-        if forward := self._prepare(clients, draft, **options):
+    def _forward(self, clients: list[Client], draft: int = 0, accept: int = 0, **step: int) -> None:
+        if forward := self._prepare(clients, draft, **step):
             self._commit(forward, accept)
 
     def _commit(self, forward: Forward[Any], accept: int) -> None:

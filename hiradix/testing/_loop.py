@@ -5,11 +5,12 @@ from __future__ import annotations
 import logging
 import time
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, replace
 from random import Random
-from typing import NamedTuple
+from typing import Any, NamedTuple
+from unittest import mock
 
 from hiradix._base.errors import InvalidArgumentError
 from hiradix._base.layout import Layout, is_list_of
@@ -22,6 +23,12 @@ from hiradix.testing._setups import OWNERS, OwnerName, Setup, fits_long_answers
 
 _EPISODE_STEPS = (100, 400)
 _MIXES = (0.1, 1, 1, 1, 2)
+_SIMPLER: tuple[dict[str, Any], ...] = (
+    {"verify": "off"},
+    *({option: False} for option in ("adopt", "faults", "identical", "jitter")),
+    {"ranks": 1, "identical": False},
+    {"chunks": 1},
+)
 
 
 class Call(NamedTuple):
@@ -50,19 +57,15 @@ class Failure:
     @property
     def script(self) -> str:
         """A test that makes the same calls."""
-        setup = repr(self.setup)
-        lines = ["from hiradix.testing import LAYOUTS, Machine, Setup"]
-        if "LAYOUTS[" not in setup:
-            lines = [
-                "from hiradix import Buffer, Component, Layout",
-                lines[0].replace("LAYOUTS, ", ""),
-            ]
-        if self.setup.tuning is not None:
-            lines[-1] += ", Tuning"
-        lines += ["", "", "def test_shrunk_failure():", f"    setup = {setup}"]
-        lines.append("    with Machine(setup) as machine:")
-        lines += [f"        machine.{call}" for call in self.calls or [Call("check", {})]]
-        return "\n".join(lines) + "\n"
+        body = (
+            "def test_shrunk_failure():\n"
+            f"    setup = {self.setup!r}\n"
+            "    with Machine(setup) as machine:\n"
+        )
+        body += "".join(f"        machine.{call}\n" for call in self.calls or [Call("check", {})])
+        names = [name for name in ("LAYOUTS", "Machine", "Setup", "Tuning") if name in body]
+        own_layout = "" if "LAYOUTS" in names else "from hiradix import Buffer, Component, Layout\n"
+        return f"{own_layout}from hiradix.testing import {', '.join(names)}\n\n\n{body}"
 
 
 @dataclass(frozen=True)
@@ -77,7 +80,7 @@ class Report:
     seconds: float
     totals: Counter[str]
     failure: Failure | None
-    owners: dict[str, int] = field(default_factory=dict)
+    owners: dict[str, int]
 
 
 def stress(
@@ -123,29 +126,16 @@ def stress(
     return Report(done, episodes, seconds, totals, failure, steps_under)
 
 
-@contextmanager
-def quiet() -> Iterator[None]:
+def quiet() -> AbstractContextManager[object]:
     """Keep the failures that the machine causes on purpose out of the log."""
-    logger = logging.getLogger("hiradix")
-    disabled, logger.disabled = logger.disabled, True
-    try:
-        yield
-    finally:
-        logger.disabled = disabled
+    return mock.patch.object(logging.getLogger("hiradix"), "disabled", True)
 
 
 def _draw_calls(setup: Setup, random: Random, count: int) -> list[Call]:
     # Each episode has its own mix: some states are reached only while a rule stays away.
     weights = [r.weight * r.applies(setup) * random.choice(_MIXES) for r in RULES.values()]
     names = random.choices(list(RULES), weights, k=count)
-    draw = random.random
-    return [
-        Call(
-            name,
-            {key: pool[int(draw() * len(pool))] for key, pool in RULES[name].arguments.items()},
-        )
-        for name in names
-    ]
+    return [Call(name, RULES[name].draw(random)) for name in names]
 
 
 def _run(setup: Setup, calls: Sequence[Call], totals: Counter[str]) -> Failure | None:
@@ -201,17 +191,8 @@ class _Shrinker:
             width *= width > 1
 
     def _simplify_setup(self) -> None:
-        changes: list[Callable[[Setup], Setup]] = [
-            lambda setup: replace(setup, verify="off"),
-            lambda setup: replace(setup, adopt=False),
-            lambda setup: replace(setup, faults=False),
-            lambda setup: replace(setup, identical=False),
-            lambda setup: replace(setup, ranks=1, identical=False),
-            lambda setup: replace(setup, chunks=1),
-            lambda setup: replace(setup, jitter=False),
-        ]
-        for change in changes:
-            if (simpler := change(self._best.setup)) != self._best.setup:
+        for changes in _SIMPLER:
+            if (simpler := replace(self._best.setup, **changes)) != self._best.setup:
                 self._attempt(self._best.calls, simpler)
 
     def _lower_arguments(self) -> None:

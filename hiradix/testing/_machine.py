@@ -14,12 +14,12 @@ from typing import cast
 
 from hiradix._base.keys import Namespace
 from hiradix._base.plans.copies import PLANES, Direction
+from hiradix._base.stats import Usage
 from hiradix.testing import _faults as faults
 from hiradix.testing import _intrusions as intrusions
 from hiradix.testing._driver import MAX_CLIENTS, device_pools
 from hiradix.testing._harness import has_device_tier
 from hiradix.testing._host_only_driver import BlockClient, HostOnlyDriver
-from hiradix.testing._model import Style
 from hiradix.testing._oracle import require, require_equal
 from hiradix.testing._prompts import TOKENS, pick
 from hiradix.testing._rules import ANY, FLAG, PROMPT, RANK, RARELY, STEP, TOKEN, rule
@@ -31,6 +31,7 @@ _LINE = (*range(40), *range(0, 200, 3), *range(0, 1200, 7))  # Calls run 20 to 2
 _FLUSHED = (Namespace(), Namespace(), Namespace("x"), Namespace(None, "x"), Namespace("x", "x"))
 _TARGET = STEP | {"call": range(len(intrusions.TARGETS)), "which": ANY, "line": _LINE}
 _FORWARD = STEP | {"first": range(MAX_CLIENTS), "more": (0, 0, 1, 2, 3), "draft": (0, 0, 1, 2, 6)}
+_DAMAGE = {"where": ANY, "remap": FLAG, "twin": range(3)} | PROMPT
 
 
 def _has_leases(setup: Setup) -> bool:
@@ -45,8 +46,18 @@ def _has_faults(setup: Setup) -> bool:
     return setup.faults and setup.device == "cpu"
 
 
+def _has_one_scheduler(setup: Setup) -> bool:
+    return _is_host_only(setup) or (setup.owner, setup.ranks) == ("engine", 1)
+
+
 def _is_lone_cpu_library(setup: Setup) -> bool:
     return _has_leases(setup) and setup.ranks == 1 and setup.device == "cpu"
+
+
+def _require_freed(pool: str, before: Usage, after: Usage, amount: int | None) -> None:
+    least = before.evictable if amount is None else min(amount, before.evictable)
+    freed = after.free - before.free
+    require(freed >= least, "eviction", f"{freed} of the pool {pool!r} were freed, not {least}")
 
 
 class Machine(StorageRules):
@@ -69,12 +80,11 @@ class Machine(StorageRules):
         """A recent request's next turn, from the host. An odd `chunk` starts its step too."""
         for client in self._driver.clients[base:]:
             self._release(client)
-        if has_device_tier(self.setup):
-            self._evict_all(component)
-        elif chunk % 4:  # Or the hit would mostly be told to wait for its backup.
+        self._evict_all(component)
+        if _is_host_only(self.setup) and chunk % 4:  # Or most hits would wait for their backups.
             self._driver.poll(2)
         turn = self._next_turn(chunk, base, options["token"])
-        if turn and chunk % 2 and (forward := self._prepare([turn], 0, **options)):
+        if turn and chunk % 2 and (forward := self._prepare([turn], **options)):
             forward.run(1)
 
     @rule(0.5, has_device_tier, pages=(1, 2, 3), **STEP)
@@ -84,12 +94,12 @@ class Machine(StorageRules):
         turns = [[token] * (hit * driver.size + 1) for hit in (pages, pages + 1)]
         self._release_all()
         for turn in turns:
-            self._serve(self._admit(turn, Namespace(), driver.size), 0, 0, **options)
+            self._serve_prompt(turn, Namespace(), driver.size, **options)
         driver.poll(2)
         self._evict_all()
         for turn in turns:
             self._admit(turn, Namespace(), 1)
-        self._serve(self._admit(turns[-1], Namespace(), 1), 0, 0, **options)
+        self._serve_prompt(turns[-1], Namespace(), 1, **options)
 
     @rule(4, chunk=ANY, decode=(0, 0, 1, 2), **(PROMPT | STEP))
     def serve(self, chunk: int, decode: int, **both: int) -> None:
@@ -110,7 +120,7 @@ class Machine(StorageRules):
         tokens, namespace = self._history.make(base, 64, 2, token, 0)
         self._release_all()
         self._serve(self._admit(tokens, namespace, 0), LONG_ANSWER, draft, token=token, **options)
-        self._serve(self._next_turn(draft, 0, token, 15), 0, 0, token=token, **options)
+        self._serve(self._next_turn(draft, 0, token, 15), token=token, **options)
 
     @rule(1.5, chunk=ANY, together=FLAG, **(PROMPT | STEP))
     def twins(self, chunk: int, together: int, **both: int) -> None:
@@ -119,7 +129,7 @@ class Machine(StorageRules):
         pair = [twin for _ in range(2) if (twin := self._admit(*prompt, chunk))]
         options = {name: both[name] for name in STEP}
         batches = [pair] if together else [[twin] for twin in pair]
-        for forward in [self._prepare(batch, 0, **options) for batch in batches]:
+        for forward in [self._prepare(batch, **options) for batch in batches]:
             if forward in self._driver.open:
                 self._driver.commit(forward)
 
@@ -135,14 +145,14 @@ class Machine(StorageRules):
             driver.flush()
         for step in range(lag + 3):
             batch = [twin for twin in pair[: 1 + (step >= lag)] if twin in driver.clients]
-            self._forward(batch, 0, 0, **options)
+            self._forward(batch, **options)
 
     @rule(0.5, base=range(6), grow=ANY, rounds=(1, 3, 8), draft=(0, 0, 1, 2), **STEP)
     def crowd(self, base: int, grow: int, rounds: int, draft: int, **options: int) -> None:
         """As many requests as can run go on from one cached prompt, each in its own way."""
         tokens, namespace = self._history.make(base, 0, grow, options["token"], 0)
         self._release_all()
-        self._serve(self._admit(tokens, namespace, 2 * self._driver.size), 0, 0, **options)
+        self._serve_prompt(tokens, namespace, 2 * self._driver.size, **options)
         for token in TOKENS[:MAX_CLIENTS]:
             self._admit([*tokens, token], namespace, 0)
         for _ in range(rounds):
@@ -153,7 +163,7 @@ class Machine(StorageRules):
         """A chunk of each in turn. None may be refused, though no request ends."""
         while waiting := [client for client in self._driver.clients if client.prefilling]:
             for client in waiting:
-                if forward := self._prepare([client], 0, **options):
+                if forward := self._prepare([client], **options):
                     self._driver.commit(forward)
                 elif client in self._driver.clients:  # After a rollback a chunk may never fit.
                     self._release(client)
@@ -168,9 +178,9 @@ class Machine(StorageRules):
         """A request branches, and the two go on with different tokens."""
         for client in pick(self._driver.clients, lease):
             pair = [client, self._fork(client)]
-            for turn in range(2 * rounds):
-                if (ours := pair[(turn + lease) % 2]) and ours in self._driver.clients:
-                    self._forward([ours], 0, 0, token=(token + turn % 2) % len(TOKENS), **options)
+            for step in range(2 * rounds):
+                if (ours := pair[(step + lease) % 2]) and ours in self._driver.clients:
+                    self._forward([ours], token=(token + step % 2) % len(TOKENS), **options)
 
     @rule(16, accept=(0,) * 12 + tuple(range(1, 9)), **_FORWARD)
     def forward(self, accept: int, first: int, more: int, draft: int, **options: int) -> None:
@@ -218,7 +228,7 @@ class Machine(StorageRules):
 
     @rule(2, has_device_tier)
     def backup(self) -> None:
-        self._tiered.backup()
+        self._tiered.cache.backup()
 
     @rule(5, has_device_tier, tokens=(0,) * 16 + tuple(range(1, 33)), component=(0, 0, 0, 1, 2))
     def evict_device(self, tokens: int, component: int) -> None:
@@ -226,10 +236,8 @@ class Machine(StorageRules):
         name = pick(self.setup.layout.components, component)[0].name
         before = device_pools(self._driver.tally()[0])[name]
         amount = before.total * tokens // 32 if tokens else None
-        self._tiered.evict_device(amount, name)
-        freed = device_pools(self._driver.cache.capacity())[name].free - before.free
-        least = before.evictable if amount is None else min(amount, before.evictable)
-        require(freed >= least, "eviction", f"{freed} of {name!r} were freed, not {least}")
+        self._tiered.cache.evict_device(amount, name)
+        _require_freed(name, before, device_pools(self._driver.cache.capacity())[name], amount)
 
     @rule(1.5, size=range(17))
     def evict_host(self, size: int) -> None:
@@ -237,9 +245,7 @@ class Machine(StorageRules):
         before = self._driver.tally()[0].host
         amount = before.total * size // 32 if size else None
         self._driver.cache.evict_host(amount)
-        freed = self._driver.cache.capacity().host.free - before.free
-        least = before.evictable if amount is None else min(amount, before.evictable)
-        require(freed >= least, "eviction", f"{freed} host bytes were freed, not {least}")
+        _require_freed("host", before, self._driver.cache.capacity().host, amount)
 
     @rule(0.4)
     def flush(self) -> None:
@@ -265,28 +271,28 @@ class Machine(StorageRules):
         self._release_all()
         driver.cache.evict_host(None)
         if client := self._admit(first, Namespace(), len(first)):
-            self._forward([client], 0, 0, token=token, **options)
+            self._forward([client], token=token, **options)
         if not reset:
             driver.poll(2)  # Its first backup would keep the blocks from being reused.
         self._release_all()
         if reset:
             driver.reset(zeroes_blocks=reset == 1, polls=0)
-        self._serve(self._admit(second, Namespace(), size), 0, 0, token=token, **options)
+        self._serve_prompt(second, Namespace(), size, token=token, **options)
         driver.poll(2)
-        self._serve(self._admit(first, Namespace(), size), 0, 0, token=token, **options)
+        self._serve_prompt(first, Namespace(), size, token=token, **options)
 
     @rule(1, _is_host_only, base=range(3), grow=ANY, by_reset=FLAG, **STEP)
     def reload_adapter(self, base: int, grow: int, by_reset: int, **options: int) -> None:
         """An adapter gets new weights between two requests, and perhaps only a reset tells."""
         tokens, namespace = self._history.make(base, 0, grow, options["token"], 0)
         namespace = replace(namespace, adapter="x")
-        self._serve(self._admit(tokens, namespace, len(tokens)), 0, 0, **options)
+        self._serve_prompt(tokens, namespace, len(tokens), **options)
         if by_reset:
             self._release_all()
             self._host_only.reset(zeroes_blocks=False, polls=0)
         else:
             self._host_only.reload_adapter("x")
-        self._serve(self._admit(tokens, namespace, len(tokens)), 0, 0, **options)
+        self._serve_prompt(tokens, namespace, len(tokens), **options)
 
     @rule(0.4, _has_leases, space=range(len(_FLUSHED)))
     def flush_namespace(self, space: int) -> None:
@@ -295,20 +301,19 @@ class Machine(StorageRules):
     @rule(0.2, base=range(3))
     def flush_beside_copies(self, base: int) -> None:
         """Start a restore and a backup, if there is anything to copy, and flush at once."""
-        if has_device_tier(self.setup):
-            self._evict_all()
+        self._evict_all()
         self._next_turn(0, base, 0)
         for client in self._driver.clients[:-1][:1]:
             self._release(client)
         self._driver.flush()
 
     @rule(14, restore=FLAG, copies=(0, 1, 1, 1, 2, 8), planes=range(PLANES + 1), rank=RANK)
-    def let_run(self, restore: int, copies: int, planes: int, rank: int = 0) -> None:
+    def let_run(self, restore: int, copies: int, planes: int, rank: int) -> None:
         for bed in self._driver.beds_of(rank):
             bed.let_run(_DIRECTIONS[restore], copies, planes)
 
     @rule(3, _has_faults, restore=FLAG, pages=range(5), at_launch=RARELY, rank=RANK)
-    def fail_copy(self, restore: int, pages: int, at_launch: int, rank: int = 0) -> None:
+    def fail_copy(self, restore: int, pages: int, at_launch: int, rank: int) -> None:
         for bed in self._driver.beds_of(rank):
             if at_launch:
                 bed.manual.reject_next()
@@ -320,23 +325,16 @@ class Machine(StorageRules):
         """A restore reads a backup that fails, and the cache hears of the restore's end first."""
         driver, (tokens, namespace) = self._driver, self._history.make(**prompt)
         driver.poll(2)
-        self._serve(self._admit(tokens, namespace, len(tokens)), 0, 0, token=0, style=Style.WRITE)
+        self._serve_prompt(tokens, namespace, len(tokens))
         self._evict_all()
         client = self._admit([*tokens, 0], namespace, 1)
         with ExitStack() as failures:
             for bed in driver.beds_of(rank):
                 failures.enter_context(bed.failing_unheard(pages))
             driver.poll(0)
-        self._serve(client, 0, 0, token=0, style=Style.WRITE)
+        self._serve(client)
 
-    @rule(
-        4,
-        lambda s: s.faults and s.verify != "off",
-        where=ANY,
-        remap=FLAG,
-        twin=range(3),
-        **PROMPT,
-    )
+    @rule(4, lambda s: s.faults and s.verify != "off", **_DAMAGE)
     def damage(self, where: int, remap: int, twin: int, **prompt: int) -> None:
         """A flipped bit, or a wrong table entry. With a `twin` in the first row of the batch, which
         may be in another namespace, the entry then names that one's page."""
@@ -346,16 +344,14 @@ class Machine(StorageRules):
             spaces.insert(0, replace(namespace, salt="other") if twin == 2 else namespace)
         if prompt["grow"] % 2 or twin == 2:  # Or few requests would have a hit to damage.
             for space in dict.fromkeys(spaces):
-                self._serve(
-                    self._admit(tokens, space, len(tokens)), 0, 0, token=0, style=Style.WRITE
-                )
-            if has_device_tier(self.setup) and where % 3 == 0:
+                self._serve_prompt(tokens, space, len(tokens))
+            if where % 3 == 0:
                 self._evict_all()
         batch = [client for space in spaces if (client := self._admit(tokens, space, 1))]
         if isinstance(driver, HostOnlyDriver):
             for client in batch:
                 faults.damage_load(driver, cast(BlockClient, client), where)
-        elif forward := self._prepare(batch, 0, token=0, style=Style.WRITE):
+        elif forward := self._prepare(batch):
             faults.damage(driver, forward, where, remap=bool(remap))
 
     @rule(2.5, lambda s: _has_faults(s) and _has_leases(s), rank=FLAG, **_TARGET)
@@ -364,12 +360,7 @@ class Machine(StorageRules):
         if chosen := self._target(**target):
             intrusions.interrupt(self._own, chosen, line, rank)
 
-    @rule(
-        0.3,
-        lambda s: _has_faults(s) and (s.owner, s.ranks) != ("engine", 2) and not _has_leases(s),
-        line=_LINE,
-        **(PROMPT | STEP),
-    )
+    @rule(0.3, lambda s: _has_faults(s) and _has_one_scheduler(s), line=_LINE, **(PROMPT | STEP))
     def interrupt_server(self, line: int, **both: int) -> None:
         """Ctrl-C at a `line` of the operations that serve a request."""
         serve = functools.partial(inspect.unwrap(Machine.serve), self, 0, 1, **both)
@@ -387,7 +378,7 @@ class Machine(StorageRules):
         if client := self._acquire(prompt["grow"], **prompt):
             for _ in range(steps):
                 if client in self._driver.clients:
-                    self._forward([client], 0, 0, token=0, style=Style.WRITE)
+                    self._forward([client])
             intrusions.drop_lease(self._own, client)
 
     @rule(1.5)

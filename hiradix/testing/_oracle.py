@@ -67,9 +67,8 @@ def prefixes(tokens: Sequence[int], namespace: Any) -> Prefixes:
     terms ^= terms >> np.uint64(29)
     terms[:1] += _noise(_spell(namespace.salt, namespace.adapter), 1)
     for media in namespace.media:
-        terms[media.position : media.position + 1] += _noise(
-            _spell(media.position, media.identity), 1
-        )
+        at = media.position
+        terms[at : at + 1] += _noise(_spell(at, media.identity), 1)
     return terms.cumsum()
 
 

@@ -20,14 +20,14 @@ _NOTHING = "no collective"
 
 
 class Ranks:
-    """`current` is the rank whose turn it is. `groups` has each rank's group, or one None."""
+    """`current` is the rank that runs. `groups` has each rank's group, or one None."""
 
     def __init__(self, count: int) -> None:
         self.count, self.current = count, 0
         self.groups: list[dist.ProcessGroup | None] = [None]
         if count > 1:
             self.groups = [_Group(self, rank) for rank in range(count)]
-            self._thread, self._turn = ThreadPoolExecutor(1), threading.Lock()
+            self._thread, self._running = ThreadPoolExecutor(1), threading.Lock()
         for group in filter(None, self.groups):  # Where `dist.get_backend` looks.
             _world.pg_map[group] = cast(Any, ("gloo", None))
 
@@ -49,11 +49,11 @@ class Ranks:
             return [ours]
         rank = self.current
         self._inboxes[1 - rank].put((what, ours))
-        self._turn.release()
+        self._running.release()
         try:
             asked, theirs = self._inboxes[rank].get()
         finally:
-            self._turn.acquire()
+            self._running.acquire()
             self.current = rank
         if asked == _NOTHING:
             self._inboxes[rank].put((asked, None))
@@ -68,7 +68,7 @@ class Ranks:
         self.groups = []
 
     def _run_as(self, rank: int, work: Callable[[], object]) -> Exception | None:
-        with self._turn:
+        with self._running:
             self.current = rank
             try:
                 work()

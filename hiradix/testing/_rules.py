@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Sequence
+from random import Random
 from typing import NamedTuple, TypeVar, cast
 
 from hiradix._base.errors import InvalidArgumentError
@@ -18,6 +19,9 @@ class Rule(NamedTuple):
     weight: float
     arguments: dict[str, Sequence[int]]
     applies: Callable[[Setup], bool]
+
+    def draw(self, random: Random) -> dict[str, int]:
+        return {key: pool[int(random.random() * len(pool))] for key, pool in self.arguments.items()}
 
 
 RULES: dict[str, Rule] = {}

@@ -30,8 +30,11 @@ def state_machine(layout: Layout, device: str = "cpu") -> Any:
         return strategies.sampled_from(pool)
 
     def as_rule(name: str) -> Any:
-        def apply(self: Any, **arguments: int) -> None:
-            self.call(name, arguments)
+        def apply(self: Base, **arguments: int) -> None:
+            with self.stack as stack:  # A failure closes the cache, without the final checks.
+                getattr(self.machine, name)(**arguments)
+                self.machine.check()
+                self.stack = stack.pop_all()
 
         apply.__name__ = name
         drawn = {key: values(pool) for key, pool in RULES[name].arguments.items()}
@@ -43,21 +46,15 @@ def state_machine(layout: Layout, device: str = "cpu") -> Any:
     class Base(stateful.RuleBasedStateMachine):
         def __init__(self) -> None:
             super().__init__()
-            self._stack = ExitStack()
+            self.stack = ExitStack()
 
         @stateful.initialize(setup=setups)
         def start(self, setup: Setup) -> None:
-            self._stack.enter_context(quiet())
-            self.machine = self._stack.enter_context(Machine(setup))
-
-        def call(self, name: str, arguments: dict[str, int]) -> None:
-            with self._stack as stack:  # A failure closes the cache, without the final checks.
-                getattr(self.machine, name)(**arguments)
-                self.machine.check()
-                self._stack = stack.pop_all()
+            self.stack.enter_context(quiet())
+            self.machine = self.stack.enter_context(Machine(setup))
 
         def teardown(self) -> None:
-            self._stack.close()
+            self.stack.close()
 
     machine: Any = type("CacheMachine", (Base,), {name: as_rule(name) for name in RULES})
     machine.TestCase.settings = settings(

@@ -78,7 +78,7 @@ class StorageRules(Harness):
         if fault < len(FAULTS):
             self._store.ambush = FAULTS[fault], which
         self._driver.poll(2)
-        self._serve(self._admit(*prompt, which), 0, 0, **options)
+        self._serve_prompt(*prompt, which, **options)
 
     @rule(1, _has_storage, base=range(3), token=TOKEN)
     def flush_under_read(self, base: int, token: int) -> None:
@@ -98,18 +98,18 @@ class StorageRules(Harness):
     @rule(1, _has_storage, grow=ANY, **_TURN)
     def flush_under_write(self, grow: int, base: int, **options: int) -> None:
         driver = self._driver
-        self._serve(self._next_turn(0, base, options["token"], grow), 0, 0, **options)
+        self._serve(self._next_turn(0, base, options["token"], grow), **options)
         self._advance_storage("write")
         driver.flush()
         self._start_reading(0, options["token"])
         driver.poll(2)
-        self._serve(self._next_turn(0, 0, 0), 0, 0, **options)
+        self._serve(self._next_turn(0, 0, 0), **options)
 
     @rule(2, lambda s: _has_storage(s) and s.owner != "own", grow=ANY, **_TURN)
     def update_under_write(self, grow: int, base: int, **options: int) -> None:
         """The weights change just as the store says which objects of a save it lacks."""
         driver = self._driver
-        self._serve(self._next_turn(0, base, options["token"], grow), 0, 0, **options)
+        self._serve(self._next_turn(0, base, options["token"], grow), **options)
         for tasks in (0, 8):
             driver.poll(0)
             for bed in driver.beds:
@@ -145,7 +145,7 @@ class StorageRules(Harness):
         self._store.clear()
         driver.on_any_rank(True)
         before = driver.cache.stats()
-        self._serve(self._admit(tokens, Namespace(), size), 0, 0, **options)
+        self._serve_prompt(tokens, Namespace(), size, **options)
         had = driver.expect(tokens, Namespace())[0].hit
         for _ in range(2):  # The store is faster than the backups.
             self._advance_storage("write", backups=0)
@@ -157,23 +157,21 @@ class StorageRules(Harness):
         after, hit = driver.cache.stats(), driver.expect(tokens, Namespace())[0].hit
         ample = 3 * (pages + self.setup.chunks) * raw_page_bytes(self.setup)
         roomy = self.setup.host_bytes >= ample
-        sound = (after.storage_drops, after.failed_copies) == (
-            before.storage_drops,
-            before.failed_copies,
-        )
-        if not fault and roomy and sound and had == pages * size and not self.setup.geometry.states:
+        dropped = after.storage_drops != before.storage_drops
+        sound = not (fault or dropped or after.failed_copies != before.failed_copies)
+        if roomy and sound and had == pages * size and not self.setup.geometry.states:
             least = had - (driver.internals.probe.slack + self.setup.bigrams) * size
             require(hit >= least, "hit", f"storage gave back {hit} of {had} tokens")
-        self._serve(self._admit(tokens, Namespace(), size), 0, 0, **options)
+        self._serve_prompt(tokens, Namespace(), size, **options)
 
     def _serve_without_storage(self, base: int, **options: int) -> None:
         """Detach the storage, serve a request that must not use it, and attach it again."""
-        driver, tokens = self._engine, self._history.make(base, 0, 2, options["token"], 0)
+        driver, prompt = self._engine, self._history.make(base, 0, 2, options["token"], 0)
         self._release_all()
         if not driver.detach_storage():
             return
-        driver.prefetch(*tokens)
-        self._serve(self._admit(*tokens, 0), 0, 0, **options)
+        driver.prefetch(*prompt)
+        self._serve_prompt(*prompt, 0, **options)
         require_equal(driver.cache.capacity().storage_pending, 0, "leak", "detached storage's work")
         if self.setup.pipeline:  # Its stages cannot open a store together.
             driver.drain()

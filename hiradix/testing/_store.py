@@ -37,9 +37,8 @@ class FaultyStore(Store):
 
     def strike(self, fault: str, which: int, names: Sequence[str] = ()) -> None:
         self.failures += fault == "fail"
-        for name in pick(
-            [name for name in names or [*self.objects][::-1] if name in self.objects], which
-        ):
+        present = [name for name in names or [*self.objects][::-1] if name in self.objects]
+        for name in pick(present, which):
             data = self.objects[name] or b"\0"
             at = which * 7919 % len(data)
             if fault == "lose":
@@ -49,10 +48,8 @@ class FaultyStore(Store):
             elif fault == "cut":
                 self.objects[name] = data[:at]
             elif fault == "swap":
-                alike = [
-                    d for d in self.objects.values() if d and len(d) == len(data) and d != data
-                ]
-                self.objects[name] = next(iter(alike), data)
+                others = (other for other in self.objects.values() if other and other != data)
+                self.objects[name] = next((o for o in others if len(o) == len(data)), data)
             elif fault == "ghost":
                 self.objects[name] = None
 
