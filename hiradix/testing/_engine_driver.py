@@ -16,8 +16,7 @@ from hiradix._planner.request import Request
 from hiradix._planner.tree.node import Hints
 from hiradix.testing._allocator import ServerPages
 from hiradix.testing._driver import Driver, device_pools
-from hiradix.testing._engine_cache import EngineCache
-from hiradix.testing._engine_tables import RowClient
+from hiradix.testing._engine_cache import EngineCache, RowClient
 from hiradix.testing._model import Array, Arrival, Habits, Style, TableForward
 from hiradix.testing._oracle import first_read, require, require_equal
 from hiradix.testing._ranks import Ranks
