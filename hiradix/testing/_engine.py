@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from collections import deque
 from collections.abc import Sequence
+from itertools import chain
+from typing import TypeAlias
 
 import numpy as np
 import torch
@@ -14,6 +16,9 @@ from hiradix._base.plans.copies import PACKED, PLANES, CopyPlan, Direction, Exte
 from hiradix._transfer.codec import pack, unpack
 from hiradix._transfer.engine import Job, Memory, report_sizes, slice_sizes
 
+_Pages: TypeAlias = NDArray[np.intp]
+_Sizes: TypeAlias = NDArray[np.int32]
+
 GARBAGE = 0xEE
 """What a failed copy leaves in the pages that it did not reach."""
 
@@ -22,11 +27,7 @@ class ManualJob:
     """A held copy. `landed` counts the planes that it has moved."""
 
     def __init__(
-        self,
-        engine: ManualEngine,
-        plan: CopyPlan,
-        pages: Sequence[NDArray[np.intp]],
-        after: ManualJob | None,
+        self, engine: ManualEngine, plan: CopyPlan, pages: list[_Pages], after: ManualJob | None
     ) -> None:
         self.plan, self.pages, self.after = plan, pages, after
         self.landed, self.failed = 0, False
@@ -73,15 +74,11 @@ class ManualEngine:
     @property
     def pending(self) -> list[CopyPlan]:
         """The copies that have not ended, oldest first."""
-        return [job.plan for job in self._jobs]
-
-    @property
-    def _jobs(self) -> list[ManualJob]:
-        return sorted((*self.lanes["backup"], *self.lanes["restore"]), key=lambda j: j.plan.id)
+        return [job.plan for job in self._held(None)]
 
     def complete(self, direction: Direction | None = None) -> None:
         """End all copies, or those of one direction and the backups that they follow."""
-        while self._has(direction):
+        while self._held(direction):
             self.complete_next(direction)
 
     def complete_next(self, direction: Direction | None = None) -> CopyPlan:
@@ -138,15 +135,17 @@ class ManualEngine:
         self._pieces = [[(raw.numpy(), at) for raw, at in ours] for ours in memory.pools.pieces]
         self._host, self._plane_bytes = memory.host.bytes.numpy(), memory.host.shape.plane_bytes
 
-    def _has(self, direction: Direction | None) -> bool:
+    def _held(self, direction: Direction | None) -> list[ManualJob]:
         if direction is not None and direction not in self.lanes:
             raise InvalidArgumentError(f"a direction is 'backup' or 'restore', got {direction!r}")
-        return bool(self.lanes[direction]) if direction else any(self.lanes.values())
+        if direction:
+            return list(self.lanes[direction])
+        return sorted(chain(*self.lanes.values()), key=lambda job: job.plan.id)
 
     def _oldest(self, direction: Direction | None) -> ManualJob:
-        if not self._has(direction):
+        if not (jobs := self._held(direction)):
             raise InvalidArgumentError(f"no {direction or 'copy'} is pending")
-        return self.lanes[direction][0] if direction else self._jobs[0]
+        return jobs[0]
 
     def _end(self, job: ManualJob) -> ManualJob:
         if job.after is not None:
@@ -176,56 +175,41 @@ class ManualEngine:
                 pages = numbers[done : (done := done + extent.pages)]
                 if ours and job.plan.direction == "restore":
                     self._restore(component, extent, pages, ours)
-                elif ours and (needed := self._back_up(component, extent, pages, ours)) is not None:
-                    sizes[ours, first : first + extent.pages] = needed
+                elif ours:
+                    self._back_up(component, extent, pages, ours, sizes[:, first:][:, : len(pages)])
                 first += extent.pages
         job.landed = planes
 
-    def _restore(
-        self, component: int, extent: Extent, pages: NDArray[np.intp], planes: list[int]
-    ) -> None:
-        page = self._formats[component]
+    def _restore(self, component: int, extent: Extent, pages: _Pages, planes: list[int]) -> None:
+        page, whole = self._formats[component], self._gather(component, pages)
         slices = np.concatenate([self._view(range_)[:, planes] for range_ in extent.ranges], 2)
         if extent.format == PACKED:
             rows = torch.from_numpy(slices).flatten(0, 1)
             slices = unpack(rows, page.slice_bytes, page.kinds).numpy()
-        data = np.zeros((len(pages), planes[-1] + 1 - planes[0], page.slice_bytes), np.uint8)
-        data[:, np.subtract(planes, planes[0])] = slices.reshape(len(pages), len(planes), -1)
-        self._exchange(component, pages, planes[0] * page.slice_bytes, data, restore=True)
+        whole[:, planes] = slices.reshape(len(pages), len(planes), -1)
+        for raw, start in self._pieces[component]:
+            raw[pages] = whole.reshape(len(pages), -1)[:, start : start + raw.shape[1]]
 
     def _back_up(
-        self, component: int, extent: Extent, pages: NDArray[np.intp], planes: list[int]
-    ) -> NDArray[np.int32] | None:
-        """Returns the sizes of packed slices. As the kernels do, it writes no more of them."""
-        page, needed = self._formats[component], None
-        data = np.zeros((len(pages), planes[-1] + 1 - planes[0], page.slice_bytes), np.uint8)
-        self._exchange(component, pages, planes[0] * page.slice_bytes, data, restore=False)
-        slices = data[:, np.subtract(planes, planes[0])]
-        if extent.format == PACKED:
-            packed, sizes = pack(torch.from_numpy(slices).flatten(0, 1), page.kinds)
-            packed.masked_fill_(torch.arange(packed.shape[1]) >= sizes[:, None], GARBAGE)
-            slices = packed.numpy().reshape(len(pages), len(planes), -1)
-            needed = sizes.numpy().reshape(len(pages), -1).T
-        for range_, rows in zip(extent.ranges, np.split(slices, [extent.stride], 2), strict=False):
-            self._view(range_)[:, planes] = rows
-        return needed
-
-    def _exchange(
-        self,
-        component: int,
-        pages: NDArray[np.intp],
-        low: int,
-        data: NDArray[np.uint8],
-        restore: bool,
+        self, component: int, extent: Extent, pages: _Pages, planes: list[int], sizes: _Sizes
     ) -> None:
-        """Between `data` and the pages' bytes from `low` on."""
-        flat = data.reshape(len(pages), -1)
+        """Note the `sizes` of packed slices. As the kernels do, write no more of a slice."""
+        slices = self._gather(component, pages)[:, planes]
+        if extent.format == PACKED:
+            rows = torch.from_numpy(slices).flatten(0, 1)
+            packed, needed = pack(rows, self._formats[component].kinds)
+            packed.masked_fill_(torch.arange(packed.shape[1]) >= needed[:, None], GARBAGE)
+            slices = packed.numpy().reshape(len(pages), len(planes), -1)
+            sizes[planes] = needed.numpy().reshape(len(pages), -1).T
+        for range_, part in zip(extent.ranges, np.split(slices, [extent.stride], 2), strict=False):
+            self._view(range_)[:, planes] = part
+
+    def _gather(self, component: int, pages: _Pages) -> NDArray[np.uint8]:
+        """Return a copy of device pages as (pages, planes, slice bytes)."""
+        whole = np.zeros((len(pages), PLANES * self._formats[component].slice_bytes), np.uint8)
         for raw, start in self._pieces[component]:
-            a, b = max(start, low), min(start + raw.shape[1], low + flat.shape[1])
-            if a < b and restore:
-                raw[pages, a - start : b - start] = flat[:, a - low : b - low]
-            elif a < b:
-                flat[:, a - low : b - low] = raw[pages, a - start : b - start]
+            whole[:, start : start + raw.shape[1]] = raw[pages]
+        return whole.reshape(len(pages), PLANES, -1)
 
     def _view(self, extent: Extent) -> NDArray[np.uint8]:
         """The extent's bytes as (pages, planes, slice bytes)."""
