@@ -14,7 +14,7 @@ from hiradix.testing._testbed import Testbed
 
 
 class ServerPages:
-    """Pages are counted by their users, and by component. Page 0 is none.
+    """Allocates each component's pages, and counts the users of each. Page 0 stands for no page.
 
     Page numbers stay on the CPU even beside a GPU, so that no check waits for it.
     """
@@ -30,7 +30,7 @@ class ServerPages:
         ]
         self._users: list[Counter[int]] = [Counter() for _ in self._sizes]
         self.translation = np.zeros((len(self._sizes), self._sizes[0] + 1), np.int64)
-        """From a FULL page to each component's page, for a server that has one table."""
+        """Maps a FULL page to each component's page, for a server whose requests have one table."""
         self.translation[0] = np.arange(self._sizes[0] + 1)
 
     def has_room(self, pages: Sequence[int]) -> bool:
@@ -58,7 +58,7 @@ class ServerPages:
                 for bed in self._beds:
                     bed.freed[pool].add(page)
 
-    # What the cache asks of an engine's allocator.
+    # The cache calls the methods below, as it does those of an engine's allocator.
 
     def capacity(self, component: int) -> int:
         return self._sizes[component]

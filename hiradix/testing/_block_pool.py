@@ -16,7 +16,7 @@ from hiradix.testing._testbed import Testbed
 
 
 class BlockRequest(ServerRequest):
-    """`blocks` has a table for each component, with 0 for a block that was freed."""
+    """A request of vLLM's. Its `blocks` have a table for each component, with 0 for a freed one."""
 
     def __init__(
         self, name: Hashable, prompt: list[int], space: Namespace, pool: BlockPool
@@ -25,10 +25,10 @@ class BlockRequest(ServerRequest):
         self.media, self._pool = [item.identity for item in space.media], pool
         self.known, self.blocks = prompt, [list[int]() for _ in pool.setup.pages]
         self.states_at: Sequence[int] = ()
-        """The lengths after which its tables have a state, once the step has run."""
+        """The lengths after which the request's tables have a state, once the step has run."""
         self.times_preempted, self.loading = 0, False
         self.error: HiradixError | None = None
-        """Why its load has failed."""
+        """Why the request's load has failed, if it has."""
 
     def tables(self, start: int, end: int) -> list[list[int]]:
         """A component without buffers has no blocks in vLLM."""
@@ -61,7 +61,7 @@ class BlockRequest(ServerRequest):
 
 
 class BlockPool(ServerCache):
-    """Components that lie over the same memory take their blocks from one pool.
+    """vLLM's pool of blocks, which all components that lie over the same memory share.
 
     It keeps the blocks of `ended` requests, and reuses them as soon as it has called them cold.
     """
@@ -70,13 +70,13 @@ class BlockPool(ServerCache):
         self.setup, self.allocator = beds[0].setup, ServerPages(beds)
         self.pages = self.setup.queues << 30
         self.ended: dict[BlockRequest, bool] = {}
-        """Whether each has been called cold. The oldest comes first."""
+        """For each ended request, oldest first, whether its blocks have been called cold."""
         self.aborted: list[BlockRequest] = []
         """Requests that have ended under their load, whose blocks wait for it."""
         self.retained = 0
 
     def make_room(self, counts: Sequence[int]) -> bool:
-        """Whether each component can now `take` so many blocks."""
+        """Free ended requests' blocks, and return whether each component has so many free."""
         for request, is_cold in list(self.ended.items()):
             if is_cold or not self.allocator.has_room(counts):
                 self.free(request)

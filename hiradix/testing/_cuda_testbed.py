@@ -29,7 +29,7 @@ _MAX_UNJUDGED_BYTES = 64 << 20
 
 
 class _SampledJob:
-    """Ends only between rules, so that the machine knows which copies a call has seen end."""
+    """A copy that is done only between rules, so that the machine knows what a call has seen."""
 
     def __init__(self, real: Job) -> None:
         self.real, self.ended = real, False
@@ -44,7 +44,7 @@ class _SampledJob:
 
 
 class CudaTestbed(Testbed):
-    """Reads are clones in stream order, judged much later: waiting would hide every race."""
+    """A testbed that clones each read and judges it much later, as waiting would hide races."""
 
     on_cpu = False
 
@@ -121,7 +121,7 @@ class CudaTestbed(Testbed):
 
 
 def _download(tensors: Sequence[torch.Tensor]) -> Iterator[NDArray[np.generic]]:
-    """The tensors as arrays, by one copy."""
+    """Yield the tensors as arrays, after one copy of them all to the host."""
     flat, start = torch.cat([tensor.view(-1) for tensor in tensors]).cpu().numpy(), 0
     for tensor in tensors:
         yield flat[start : (start := start + tensor.numel())].reshape(tuple(tensor.shape))

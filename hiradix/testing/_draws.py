@@ -24,9 +24,9 @@ from hiradix.testing._setups import (
 )
 
 _MODES: tuple[Verify, ...] = ("off", "log", "raise")
-_NARROW_BYTES = 256  # For each token. Wider layouts would make long answers slow.
+_NARROW_BYTES = 256  # A layout with more bytes for each token would make long answers slow.
 _TRIES = 200  # A user's layouts may allow no cache of some theme.
-# Their count shares no factor with that of the owners, so each owner meets each theme.
+# The number of themes shares no factor with that of the owners, so each owner meets each theme.
 _THEMES: tuple[Callable[[Setup], object], ...] = (
     lambda setup: setup.span,
     lambda setup: setup.geometry.states,
@@ -41,7 +41,7 @@ _THEMES: tuple[Callable[[Setup], object], ...] = (
 def draw_episode(
     number: int, layouts: Sequence[Layout] | None, random: Random, device: str, owner: OwnerName
 ) -> Setup:
-    """The episodes take the themes in turn. Without `layouts`, one in four has odd sizes."""
+    """Draw a setup of the episode's theme. Without `layouts`, one layout in four has odd sizes."""
     for _ in range(_TRIES):
         if layouts is None and random.random() < 0.25:
             layout = draw_odd_layout(random)
@@ -56,7 +56,7 @@ def draw_episode(
 def draw_setup(
     layout: Layout, random: Random, device: str = "cpu", owner: OwnerName | None = None
 ) -> Setup:
-    """Pools of a few windows, a host from nothing to several times their size, and any options."""
+    """Draw pools of a few windows, a host of up to six times their size, and any options."""
 
     def chance(share: float) -> bool:
         return random.random() < share
@@ -113,13 +113,13 @@ def _draw_pages(layout: Layout, random: Random) -> tuple[int, ...]:
     full *= random.choice((1, 1, 1, 1, 1, 3))
     if random.random() < 0.03 and sum(layout.page_bytes) <= _NARROW_BYTES * layout.page_size:
         full, swa = full + layout.pages_for(LONG_ANSWER), [n + layout.pages_for(64) for n in swa]
-    # From room for one request's states to room for many snapshots.
+    # The slots range from room for one request's states to room for many snapshots.
     slots = random.choice((4, 5, 7, 9, 12, 14, 18, 30))
     return full, *swa, *[slots] * len(geometry.states)
 
 
 def _draw_tuning(random: Random, slice_bytes: int) -> Tuning | None:
-    """With the default, copies this small would never be staged, nor have several waves."""
+    """Draw small sizes, or such small copies would use no staging buffer and have one wave."""
     if random.random() < 0.25:
         return None
     return Tuning(

@@ -30,7 +30,7 @@ F = TypeVar("F", bound=Forward[Any])
 
 
 def device_pools(capacity: Capacity) -> dict[str, Usage]:
-    """Of every component, in the layout's order."""
+    """Return the usage of each component's device pool, in the layout's order."""
     return capacity.device | capacity.states
 
 
@@ -39,7 +39,7 @@ def _all_pools(capacity: Capacity) -> list[tuple[str, Usage]]:
 
 
 class Driver(ABC, Generic[C, F]):
-    """Calls one cache as an engine does. It has live `clients` and `open` steps."""
+    """Calls one rank's cache as an engine does, and keeps its live `clients` and `open` steps."""
 
     cache: PrefixCache | EngineCache | HostOnlyCache
     internals: Internals
@@ -73,15 +73,15 @@ class Driver(ABC, Generic[C, F]):
 
     @abstractmethod
     def acquire(self, arrival: Arrival) -> C | None:
-        """None is a refusal."""
+        """Admit a request, or return None if the cache refuses it."""
 
     @abstractmethod
     def prepare(self, clients: Sequence[C], news: Sequence[list[int]], habits: Habits) -> F | None:
-        """None is a refusal, which may have cost some of the clients their place."""
+        """Open a step, or return None after a refusal, which may have ended some of the clients."""
 
     @abstractmethod
     def commit(self, forward: F, accepted: list[int] | None = None) -> Sequence[Violation]:
-        """Returns what the canary has found, if damage or a failed copy may have given it cause."""
+        """End a step, and return the canary's findings if a fault may have given it cause."""
 
     @abstractmethod
     def release(self, client: C, *, preempted: bool = False) -> None: ...
@@ -92,21 +92,21 @@ class Driver(ABC, Generic[C, F]):
         require_equal(found, self.expect(prompt, namespace)[0], "hit", "the match")
 
     def ready(self, clients: list[C]) -> list[C]:
-        """Those of the clients that can take a step now."""
+        """Return those of the clients that can take a step now."""
         return clients
 
     def cancel(self, forward: F) -> None:
         self._end(forward)
 
     def poll(self, wait: int) -> None:
-        """Without a wait, after the canary's checks, or after all copies too."""
+        """Poll at once if `wait` is 0, after the canary's checks if 1, and after all work if 2."""
         findings = (self.cache.poll, self.cache.verdict, self.cache.synchronize)[wait]()
         require_equal(findings, [], "canary", "the findings on sound pages")
         if wait == 2 and not (self.disturbed or self.cache.capacity().storage_pending):
             require_equal(self.cache.capacity().copies_in_flight, 0, "leak", "copies in flight")
 
     def announce(self, prompt: list[int], namespace: Namespace) -> None:
-        """A request begins to wait."""
+        """Tell the cache that a request has begun to wait in the queue."""
         self.internals.announce(prompt, namespace)
         self.tape.note_wait(self.internals.probe.next_order, prompt, namespace)
 
@@ -122,7 +122,7 @@ class Driver(ABC, Generic[C, F]):
 
     def note_flush(self) -> None:
         self.tape.note_flush()
-        if not self.setup.span:  # Storage has it until the weights change.
+        if not self.setup.span:  # Storage keeps the flushed KV until the weights change.
             self._committed.clear()
         for client in self.clients:
             client.flushed = True
@@ -132,15 +132,15 @@ class Driver(ABC, Generic[C, F]):
         return len(self.bed.failed) > self.internals.live_stats.failed_copies
 
     def on_any_rank(self, condition: bool) -> bool:
-        """For a decision that the ranks must make alike."""
+        """Return whether the condition holds on any rank, so that all ranks decide alike."""
         return any(self._ranks.gather("a decision of the machine", condition))
 
     def beds_of(self, rank: int) -> list[Testbed]:
-        """Counted from 1, and 0 stands for all."""
+        """Return this driver's testbed of `rank`, if any. Ranks count from 1, and 0 means all."""
         return [bed for bed in self.beds if not rank or (rank - 1) % self.setup.ranks == bed.rank]
 
     def tally(self) -> Tally:
-        """What a refusal must leave as it is."""
+        """Return the capacity and the counts, which a refusal must leave as they are."""
         return self.cache.capacity(), self.cache.stats()
 
     def require_unchanged(self, before: Tally, what: str) -> None:
@@ -149,7 +149,7 @@ class Driver(ABC, Generic[C, F]):
             require_equal(after, before, "refusal", f"the tally after {what}")
 
     def summary(self) -> object:
-        """What must be equal on all ranks."""
+        """Return the facts that must be equal on all ranks."""
         stats = replace(self.cache.stats(), backup_seconds=0, restore_seconds=0)
         clients = [(c.hit, len(c.tokens), type(c.error)) for c in self.clients]
         return self.cache.capacity(), stats, clients, self.bed.plans_hash
@@ -157,7 +157,7 @@ class Driver(ABC, Generic[C, F]):
     def expect(
         self, prompt: list[int], namespace: Namespace, local: int = 0, most: int | None = None
     ) -> tuple[Match, list[int]]:
-        """The match that the resident pages allow, and the pages that its restore must move.
+        """Return the match that the resident pages allow, and the pages that a restore must move.
 
         The engine needs none of the first `local` pages, and wants at `most` so many tokens.
         """
@@ -176,7 +176,7 @@ class Driver(ABC, Generic[C, F]):
         return Match(hit * size, on_device * size), missing
 
     def findings(self, call: Callable[[], list[Violation]]) -> Sequence[Violation]:
-        """What the canary reports from `call`, in the way that its mode promises."""
+        """Return the findings of `call`, which must raise them only in the mode "raise"."""
         found: Sequence[Violation]
         try:
             found, raised = call(), False
@@ -188,7 +188,7 @@ class Driver(ABC, Generic[C, F]):
         return found
 
     def audit(self) -> None:
-        """What must hold after every rule."""
+        """Check what must hold after every rule."""
         alarms = self.internals.live_stats.violations
         require_equal(alarms, self._alarms, "canary", "the number of alarms")
         for client in self.clients:
@@ -203,7 +203,7 @@ class Driver(ABC, Generic[C, F]):
             bed.between_rules(self._free_pages)
 
     def audit_counts(self, unsent: int = 0) -> None:
-        """`unsent` copies are planned, but have not reached the copy engine."""
+        """Check that the counts add up. `unsent` copies have not reached the copy engine yet."""
         capacity, stats = self.cache.capacity(), self.cache.stats()
         for name, count in self._counts.items():
             fetched = stats.hit_storage * (name == "hit_host")
@@ -242,7 +242,7 @@ class Driver(ABC, Generic[C, F]):
             require_equal(usage.free, usage.total, "leak", f"free in {name!r} after a flush")
 
     def check_tape(self) -> None:
-        """Once the cache is closed."""
+        """Check the recorded trace. The cache must be closed."""
         for client in self.clients:
             client.cut_short = True
         self.tape.check(self.cache.stats().requests, self.intrusions["interrupts"])
@@ -263,7 +263,7 @@ class Driver(ABC, Generic[C, F]):
             client.flushed |= covers(client.namespace)
 
     def _join(self, client: C, hit: int) -> C:
-        """Each request rounds in its own way, if the setup says so."""
+        """Add an admitted client, which rounds in its own way if the setup has jitter."""
         self._arrivals += 1
         client.rounding = self._arrivals * self.setup.jitter
         client.leaves_snapshots = bool(self._arrivals % 4)
@@ -303,7 +303,7 @@ class Driver(ABC, Generic[C, F]):
         require_equal(moved, missing, "restore", "the pages restored, by component")
 
     def _require_shared(self, forward: F) -> None:
-        """Without state, a prefill's whole pages can be hit at once."""
+        """Check that a prefill's whole pages can be hit at once. The layout must have no state."""
         for client, start in zip(forward.clients, forward.starts, strict=True):
             whole = len(client.tokens) // self.size * self.size
             prefilled = start < min(len(client.prompt), len(client.tokens))
@@ -311,7 +311,7 @@ class Driver(ABC, Generic[C, F]):
                 self._require_hit(client, whole)
 
     def _require_hit(self, client: C, tokens: int) -> None:
-        """This does not rely on the tree's records."""
+        """Check that a client's first `tokens` are hit, without relying on the tree's records."""
         if not (client.flushed or client.error or self.disturbed):
             found = self._hit([*client.tokens[:tokens], 0], client.namespace)
             require_equal(found, Match(tokens, tokens), "hit", "the match of a fresh commit")

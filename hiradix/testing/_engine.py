@@ -159,7 +159,7 @@ class ManualEngine:
         for other in self.lanes[job.plan.direction]:
             upto = planes if other is job else PLANES
             if other.after is not None:
-                self.land(other.after, upto)  # Plane by plane, as on a GPU.
+                self.land(other.after, upto)  # It follows plane by plane, as on a GPU.
             self._move(other, upto)
             if other is job:
                 break
@@ -212,7 +212,7 @@ class ManualEngine:
         return whole.reshape(len(pages), PLANES, -1)
 
     def _view(self, extent: Extent) -> NDArray[np.uint8]:
-        """The extent's bytes as (pages, planes, slice bytes)."""
+        """Return the extent's bytes as (pages, planes, slice bytes)."""
         offset, pages, stride, *_ = extent
         strides = (stride, self._plane_bytes, 1)
         return np.ndarray((pages, PLANES, stride), np.uint8, self._host.data, offset, strides)

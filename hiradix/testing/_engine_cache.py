@@ -1,4 +1,4 @@
-"""Gives the front end of the owner `engine` a testbed's pools, and the oracle's tokens as keys."""
+"""A model of SGLang's requests and tables, joined to the real front end on a testbed's pools."""
 
 from __future__ import annotations
 
@@ -43,7 +43,7 @@ _FIRST: dict[object, tuple[int, tuple[Media, ...]]] = {
 
 @dataclass(eq=False)
 class RowClient(Client):
-    """`row` has its FULL pages. Its SWA pages are found through the translation.
+    """A request whose `row` lists its FULL pages, which the translation maps to its SWA pages.
 
     It has three slots of each state component. Its first forward copies the tree's `sources`.
     Each forward updates its `working` slots, and may leave a snapshot in its `tracking` slots.
@@ -53,11 +53,11 @@ class RowClient(Client):
     row: list[int]
     locked: bool
     protected: int
-    """The pages that are the tree's. Those after them are the request's own."""
+    """How many pages of the row are the tree's. Those after them are the request's own."""
     freed: list[int]
-    """For each window, the tokens whose own pages it has freed."""
+    """For each window, the token up to which the request has freed its own pages."""
     as_read: Array = field(init=False, repr=False)
-    """By component, the pages that its running forward reads."""
+    """By component, the pages that the request's running forward reads."""
     finished: bool = False
     sources: list[int] = field(default_factory=list)
     working: list[int] = field(default_factory=list)
@@ -67,7 +67,7 @@ class RowClient(Client):
     wanted: int = 0
     """The tokens after which the cache wants its next snapshot, if any."""
     reached: int = 0
-    """The tokens up to which its last forward was launched."""
+    """The token up to which the request's last forward was launched."""
 
     @property
     def resuming(self) -> bool:
@@ -188,7 +188,7 @@ class EngineCache(Internals):
             return self.requests.restore(request)
 
     def row_of(self, request: Request) -> list[int]:
-        """The FULL pages of a locked hit."""
+        """Return the FULL pages of a locked hit."""
         return list(self._resolve(FULL, request.hold.full_pages()).tolist())
 
     def checkpoint(self, client: RowClient) -> None:

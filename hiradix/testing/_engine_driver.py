@@ -41,7 +41,7 @@ class EngineDriver(Driver[RowClient, _Forward]):
         self._hit, self._free_pages = self.cache.match, lambda c: self._pages.unused[c]
         self._swa, self._states = self.geometry.windows, self.geometry.states
         self._units = [1 if component.state else self.size for component in self.components]
-        """What a page counts for in a capacity or an eviction."""
+        """By component, the tokens or slots that a page counts for in a capacity."""
         self._requests, self._grid = self.cache.requests, self.cache.tables.answer_grid
         self._retracted: list[object] = []
         """The names of the requests that have run, and are back in the queue."""
@@ -137,7 +137,7 @@ class EngineDriver(Driver[RowClient, _Forward]):
         return found
 
     def release(self, client: RowClient, *, preempted: bool = False) -> None:
-        """A retracted request's own pages are freed. Any other hands them to the tree."""
+        """End a request. A retracted one frees its own pages, and any other gives them away."""
         client.cut_short, name = preempted, client.arrival.name
         client.finished = client.request.admitted and not preempted
         if client.finished:
@@ -256,7 +256,7 @@ class EngineDriver(Driver[RowClient, _Forward]):
             require(order is not None or not is_recording, "record", "a life is lost")
 
     def _order_after_restores(self, forward: _Forward) -> None:
-        """An unpadded forward stands for an embedding model's, which calls no layer counter."""
+        """Give a forward its waits. An unpadded one has none, as with an embedding model."""
         streams, style = self.cache.streams, forward.habits.style
         index = streams.announce(self._requests.last_restore, style != Style.UNPADDED)
 
@@ -273,7 +273,7 @@ class EngineDriver(Driver[RowClient, _Forward]):
             forward.wait_for_states, forward.wait = start, wait
 
     def _leave_states(self, forward: _Forward, client: RowClient, start: int) -> None:
-        """A forward takes one snapshot: a wanted one, or else the last on the grid."""
+        """Write a client's state and one snapshot: a wanted one, or else the last on the grid."""
         end, grid = len(client.tokens), self._grid
         forward.leave_state(client, end, client.working)
         planned = {snapshot.page * self.size for snapshot in client.request.snapshots}
@@ -295,7 +295,7 @@ class EngineDriver(Driver[RowClient, _Forward]):
                 self.bed.poison(c, [slot])
 
     def _checkpoint(self, client: RowClient) -> None:
-        """A sound snapshot must be hit afterwards, unless it had to make room for the next."""
+        """Give the tree a client's pages. A sound snapshot that could be kept must then be hit."""
         tracked, unused = client.tracked, self._pages.unused
         sound = 0 < tracked <= len(client.tokens) and not tracked % self.size
         if client.finished:
@@ -379,7 +379,7 @@ class EngineDriver(Driver[RowClient, _Forward]):
         return possible
 
     def _drop_failed(self, clients: Sequence[RowClient]) -> bool:
-        """SGLang would stop here. The machine drops the requests, and goes on."""
+        """Drop the failed requests, for which SGLang would stop. Return whether there were any."""
         for client in (failed := list(filter(self._failed, clients))):
             if isinstance(client.error, CopyError) and not self._alarms:  # An alarm comes first.
                 require(client.error in self.cache.stops, "failure", "the server was not stopped")

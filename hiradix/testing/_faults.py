@@ -86,7 +86,7 @@ def bad_caches(driver: OwnDriver) -> Iterator[BadCall]:
 
 
 def bad_steps(driver: OwnDriver) -> Iterator[BadCall]:
-    """Bad calls with a live lease or an open step. Both must be as usable afterwards."""
+    """Yield bad calls with a live lease or an open step, which must be as usable afterwards."""
     prepare, layers, invalid = driver.cache.prepare, driver.layout.layers, InvalidArgumentError
     for client in filter(lambda client: client.error is None, driver.clients):
         lease, due = client.lease, client.prompt[len(client.tokens) :][:1]
@@ -167,7 +167,7 @@ class _Victim:
             data[self.where % len(data)].bitwise_xor_(1 << self.where % 8)
 
     def require_reported(self, reports: Sequence[Violation], page: int, *, remap: bool) -> None:
-        """A wrong table entry concerns no buffer in particular, and page 0 has no tag."""
+        """Check the canary's report. One of a `remap` names no buffer, and page 0 has no tag."""
         driver, client, position = self.driver, self.client, self.column * self.driver.size
         found = [
             (v.kind, v.rank, v.component, v.slot, v.expected_position, remap or (v.layer, v.buffer))
@@ -192,7 +192,7 @@ def damage(driver: Driver[Any, Any], forward: Forward[Any], where: int, *, remap
     if victim is None or driver.on_any_rank(driver.failure_unseen()):
         return
     table = forward.table(victim.component)
-    if remap:  # To the page with the same tokens in another namespace, or else to page 0.
+    if remap:  # The entry names the page with the same tokens in another namespace, or page 0.
         other = forward.clients[0]
         is_foreign = other.namespace != client.namespace and other.hit == client.hit
         page = int(table[0, victim.column]) if is_foreign else 0

@@ -136,14 +136,14 @@ class Harness:
             with closing(driver.tape):
                 if not failed:
                     driver.check_tape()
-        if self._driver.cache.stats().violations:  # As the log asks its operator to.
+        if self._driver.cache.stats().violations:  # The canary's message asks to clear the store.
             self._store.clear()
 
     def _acquire(self, chunk: int, **prompt: int) -> Client | None:
         return self._admit(*self._history.make(**prompt), chunk)
 
     def _next_turn(self, chunk: int, base: int, token: int, grow: int = 2) -> Client | None:
-        """All of an earlier sequence, in its namespace, and by default one more token."""
+        """Admit all of an earlier sequence in its namespace, and by default one more token."""
         return self._acquire(chunk, base=base, cut=0, grow=grow, token=token, space=0)
 
     def _admit(self, tokens: list[int], namespace: Namespace, chunk: int) -> Client | None:
@@ -209,7 +209,7 @@ class Harness:
     def _prepare(
         self, clients: list[Client], draft: int = 0, token: int = 0, style: int = 0, **flags: int
     ) -> Forward[Any] | None:
-        """Each client's next chunk or token. A step that reaches the prompt's end has drafts."""
+        """Open a step of each client's next chunk or token, with drafts after a prompt's end."""
         clients, news = self._driver.ready(clients), []
         for client in clients:
             rest, chunk = client.prompt[len(client.tokens) :], client.next_chunk
@@ -260,6 +260,6 @@ class Harness:
             self._commit(forward, accept)
 
     def _commit(self, forward: Forward[Any], accept: int) -> None:
-        """With `accept`, each lease keeps some of its tokens: from none to all."""
+        """Commit a step. With `accept`, each client keeps some of its tokens, from none to all."""
         counts = [(accept + i - 1) % (len(new) + 1) for i, new in enumerate(forward.news)]
         self._driver.commit(forward, counts if accept else None)

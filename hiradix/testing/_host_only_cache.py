@@ -29,7 +29,7 @@ from hiradix.testing._testbed import Testbed
 
 
 class HostOnlyCache(Internals):
-    """`now` is the front end's clock. A step is `open` from its orders until its forward ends."""
+    """The front end and its workers. `now` is its clock, and `open` the step that has not ended."""
 
     def __init__(self, beds: Sequence[Testbed], pool: BlockPool, trace: Path | None) -> None:
         self._setup = setup = beds[0].setup
@@ -64,7 +64,7 @@ class HostOnlyCache(Internals):
         self.open: StepOrders | None = None
         self._answers: list[Answer] = []
         super().__init__(frontend.planner, beds)
-        if setup.record:  # As vLLM's events are made, while their request is at hand.
+        if setup.record:  # vLLM too makes its events at once, while their request is at hand.
             frontend.on_new_pages = lambda _: self.router.audit()
 
     def capacity(self) -> Capacity:
@@ -84,14 +84,14 @@ class HostOnlyCache(Internals):
             worker.after_forward(orders)
 
     def idle_step(self) -> None:
-        """A step without a forward. Workers take steps in order, so it waits for an open one."""
+        """Take a step without a forward, unless a step is open: workers take steps in order."""
         if self.open is None:
             self.begin_step(has_requests=False)
             self.end_step()
 
     @property
     def unsent(self) -> int:
-        """The backups that wait for the open step's forward."""
+        """The number of backups that wait for the open step's forward."""
         orders, fence = self.open[:2] if self.open else ((), 0)
         return sum(plan.direction == "backup" and plan.id > fence for _, plan, _ in orders)
 
@@ -145,7 +145,7 @@ class HostOnlyCache(Internals):
         return [by_member[c] for c in self._bundles.components]
 
     def moved_by_workers(self, pages: Sequence[int]) -> list[int]:
-        """A worker copies all pages of a bundle as those of its first member."""
+        """Recount pages as a worker does, which gives a bundle's all to its first member."""
         sums = {members[0]: sum(pages[c] for c in members) for members in self._bundles.members}
         return [sums.get(c, 0) for c in self._bundles.components]
 
@@ -157,7 +157,7 @@ class HostOnlyCache(Internals):
 
 
 def _overlaid(pools: Pools, pool_of: dict[int, int]) -> Pools:
-    """The pools, with each component laid over the memory of the one whose pool it shares."""
+    """Return pools in which each component lies over the memory of the one whose pool it shares."""
     if len(set(pool_of.values())) == len(pool_of):
         return pools
     components = pools.layout.components

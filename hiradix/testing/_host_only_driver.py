@@ -45,7 +45,7 @@ _Forward = TableForward[BlockClient]
 
 
 class HostOnlyDriver(Driver[BlockClient, _Forward]):
-    """At most one step is open, and it ends before the scheduler's next decision.
+    """vLLM's scheduler, which has at most one step open and ends it before its next decision.
 
     A request's state is in the entry of its last token's page, and goes on to a new slot from a
     page boundary. So the slot that it leaves there can be shared and saved.
@@ -62,7 +62,7 @@ class HostOnlyDriver(Driver[BlockClient, _Forward]):
         self._preempted: BlockClient | None = None
         self._adapters: set[Hashable] = set()
         self._media: set[Hashable] = set()
-        """Those that the server has computed with since its last reset, as are the `_adapters`."""
+        """The media that the server has computed with since its last reset, like `_adapters`."""
         self._stale_adapters: set[Hashable] = set()
         self._stale_media: set[Hashable] = set()
         self._outdated: set[BlockRequest] = set()
@@ -95,7 +95,7 @@ class HostOnlyDriver(Driver[BlockClient, _Forward]):
         return admitted[0]
 
     def ready(self, clients: list[BlockClient]) -> list[BlockClient]:
-        """A request waits for its whole load outside any forward."""
+        """Return the clients whose load has ended, as vLLM waits for it outside any forward."""
         self._end_step()
         idle = bool(clients) and all(client.request.loading for client in clients)
         require_equal(self.cache.poll(loads=idle), [], "canary", "the findings on sound pages")
@@ -118,7 +118,7 @@ class HostOnlyDriver(Driver[BlockClient, _Forward]):
         self.open.append(forward)
         for client, new, end, prefixes in zip(clients, news, ends, forward.prefixes, strict=True):
             request, start = client.request, len(client.tokens)
-            if start == client.hit > client.local * self.size:  # Its load has ended.
+            if start == client.hit > client.local * self.size:  # The request's load has just ended.
                 began = self._frontend.admit(request, 0, request.times_preempted)
                 require(not began, "stats", "a request began anew after its load")
             # What follows the prompt, or the one token that was sampled, is a draft.
@@ -138,7 +138,7 @@ class HostOnlyDriver(Driver[BlockClient, _Forward]):
         return forward
 
     def commit(self, forward: _Forward, accepted: list[int] | None = None) -> Sequence[Violation]:
-        """Only drafts can be rejected: the rest has been saved."""
+        """End a step. Only its drafts can be rejected, because the rest has been saved."""
         forward.run()
         if accepted is not None:
             pairs = zip(forward.clients, accepted, strict=True)
@@ -155,7 +155,7 @@ class HostOnlyDriver(Driver[BlockClient, _Forward]):
         self.commit(forward, [0] * len(forward.clients))
 
     def release(self, client: BlockClient, *, preempted: bool = False) -> None:
-        """After a preemption the caller admits the request again, or reports it and aborts it."""
+        """End a request. After a preemption the caller must admit it again, or report it."""
         self._end_step()
         request, pool = client.request, self._pool
         client.cut_short = preempted or not request.computing
@@ -197,13 +197,13 @@ class HostOnlyDriver(Driver[BlockClient, _Forward]):
             self.note_flush()
 
     def reload_adapter(self, name: str) -> None:
-        """The adapter has new weights under its old name."""
+        """Give an adapter new weights under its old name."""
         self._frontend.load_adapter(name)
         self._stale_adapters |= self._adapters & {name}
         self._outdate(lambda namespace: namespace.adapter == name)
 
     def reset(self, *, zeroes_blocks: bool, polls: int) -> None:
-        """The server empties its encoder's cache, and its own unless a request has blocks."""
+        """Empty the server's encoder cache, and its prefix cache unless a request has blocks."""
         self._end_step()
         was_retained, succeeds = self._pool.retained, not (self.clients or self._pool.aborted)
         self._media.clear()
@@ -225,7 +225,7 @@ class HostOnlyDriver(Driver[BlockClient, _Forward]):
         super().audit_counts(self.cache.unsent)
 
     def _ask_workers(self, polls: int) -> None:
-        """A request arrives. It gets no hit until all workers have named their weights."""
+        """Let a request arrive, which gets no hit until all workers have named their weights."""
         request = self._arrive(object(), [0], Namespace())
         for left in reversed(range(1 + polls)):
             waits = self._frontend.match(request, 0) is None
@@ -254,7 +254,7 @@ class HostOnlyDriver(Driver[BlockClient, _Forward]):
     def _admit(
         self, arrival: Arrival, request: BlockRequest
     ) -> tuple[BlockClient, list[int]] | None:
-        """Returns the client, and the pages that its load must move."""
+        """Admit a request if it can be, and return its client and the pages that it must load."""
         namespace = arrival.namespace
         local, tables = self._local_hit(arrival.prompt, namespace)
         if self.setup.span and self._frontend.match(request, local * self.size) is None:
@@ -298,7 +298,7 @@ class HostOnlyDriver(Driver[BlockClient, _Forward]):
     def _ask(
         self, request: BlockRequest, namespace: Namespace, local: int
     ) -> tuple[int | None, list[int]]:
-        """The hit in pages, or None for "ask again", and the pages that its load must move."""
+        """Return the hit in pages, or None for "ask again", and the pages that a load must move."""
         expected, missing = local, [0] * len(self.components)
         if self._is_cached(request, namespace):
             match, missing = self.expect(request.known, namespace, local)
@@ -313,7 +313,7 @@ class HostOnlyDriver(Driver[BlockClient, _Forward]):
         return hit, missing
 
     def _local_hit(self, prompt: list[int], namespace: Namespace) -> tuple[int, list[list[int]]]:
-        """The server's own cache is its last request: the pages that can be shared, and whose."""
+        """Return the pages that the server's cache, its last request, can share, and its tables."""
         for other in self.clients[-1:]:
             if other.request.computing and not other.flushed:
                 count = min(len(prompt) - 1, len(other.tokens))
@@ -341,7 +341,7 @@ class HostOnlyDriver(Driver[BlockClient, _Forward]):
                 written = (least - 1 if self.components[c].state else start) // self.size
                 empty[c] += [(table, page) for page in range(written, last) if not table[page]]
         if not self._pool.make_room(needed := list(map(len, empty))):
-            self.cache.poll(backups=True)  # They may be all that keeps pages from being free.
+            self.cache.poll(backups=True)  # Backups may be all that keeps pages from being free.
             if not self._pool.make_room(needed):
                 return False
         for c, entries in enumerate(empty):
@@ -360,7 +360,7 @@ class HostOnlyDriver(Driver[BlockClient, _Forward]):
         forward.leave_state(client, len(client.tokens), slots)
 
     def _require_saved(self, client: BlockClient, reached: int, free: int) -> None:
-        """A host with `free` bytes to spare takes the new whole pages of a prompt at once."""
+        """Check that a host with ample `free` bytes takes a prompt's new whole pages at once."""
         end = min(reached, len(client.prompt)) // self.size
         if self.geometry.states and end * self.size < reached:
             return  # The step leaves no state there.

@@ -31,7 +31,10 @@ from hiradix.testing._testbed import Testbed
 
 
 class EventFollower:
-    """It counts each page by tier, because pages that differ only in media have the same hash."""
+    """A router that knows a cache only by its events.
+
+    It counts each page by tier, because pages that differ only in media have the same hash.
+    """
 
     def __init__(self, planner: Planner[Owner]) -> None:
         self._probe, self._size = PlannerProbe(planner), planner.layout.page_size
@@ -39,7 +42,7 @@ class EventFollower:
         self._pages: Counter[tuple[str, str]] = Counter()
 
     def clear(self) -> None:
-        """For a flush that is reported as a whole."""
+        """Forget all pages, after a flush that is reported as a whole."""
         self._placement.forget()
         self._pages.clear()
 
@@ -106,7 +109,7 @@ class Internals:
         self._planner.expect(self._key(prompt, namespace))
 
     def tiers(self, tokens: Sequence[int], namespace: Namespace) -> list[str]:
-        """For each component, where the tree has each page of `tokens`. It uses no tree code."""
+        """Return where each component has each page of `tokens`, without using the tree's code."""
         layout = self._planner.layout
         size = layout.page_size
         data, width = np.array(tokens, np.int64).tobytes(), 8 * size
@@ -163,28 +166,28 @@ class OwnInternals(Internals):
         return request_of(lease).released
 
     def order_of_lease(self, lease: Lease) -> int | None:
-        """The number that the lease's request has in the recorded trace."""
+        """Return the number that the lease's request has in the recorded trace."""
         return self.probe.order_of(request_of(lease).name or object())  # None names the newest.
 
     def targets(self, step: Step) -> list[NDArray[Any]]:
-        """By component, the pages that the step writes, even if it is stale."""
+        """Return by component the pages that the step writes, even if it is stale."""
         batch, host = contents_of(step)
         size, states = self._planner.layout.page_size, [r.states for r in batch.requests]
         pages = [slots[slots >= 0] // size for slots in host.slots]
         return pages + [np.array([s.target for s in ours]) for ours in zip(*states, strict=True)]
 
     def tables(self, lease: Lease) -> list[list[int]]:
-        """By component, the lease's pages from position 0 to the last that it has reserved."""
+        """Return by component the lease's pages, from position 0 to the last that is reserved."""
         request = request_of(lease)
         ends = enumerate(request.ends if request in self._owner.running else ())
         return [self._pages.translate(c, request.pages[:end]).tolist() for c, end in ends]
 
     def holders(self, component: int) -> Counter[int]:
-        """How many requests and restores lock each page."""
+        """Return how many requests and restores lock each page."""
         return Counter(_pages_of(self.probe.holds, component))
 
     def pinned(self, component: int) -> set[int]:
-        """The pages that a restore holds, or that a step from before a restart may write."""
+        """Return the pages that a restore holds, or that a step from before a restart may write."""
         held = _pages_of(self.probe.restore_holds, component)
         withheld = [pages for step in self._owner.withheld.values() for pages in step]
         return set(held).union(*(pages.tables[component].tolist() for pages in withheld))
@@ -213,7 +216,7 @@ def _pages_of(holds: Iterable[Hold], component: int) -> Iterator[int]:
 
 
 def small_chunks(setup: Setup) -> AbstractContextManager[object]:
-    """Within this block, a new arena has the setup's chunks. Otherwise two would take gigabytes."""
+    """Within this block a new arena has the setup's chunks. Two usual ones would take gigabytes."""
     # Chunks are pinned one by one, so they must not share a memory page.
     unit = ALIGN if setup.device == "cpu" else mmap.PAGESIZE // PLANES
     plane = -(-setup.host_bytes * (1 + setup.identical) // (setup.chunks * PLANES * unit)) * unit

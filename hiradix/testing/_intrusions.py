@@ -28,7 +28,7 @@ TARGETS = (
 )
 _TESTING = os.path.dirname(__file__)
 _PACKAGE = os.path.dirname(_TESTING)
-# These remember results for the whole process, so their lines would depend on what ran before.
+# These files remember results for the process, so their lines would depend on what ran before.
 _MEMOISED = ("/gpu.py", "/layout.py", "/native.py", "/checksum.py")
 
 
@@ -41,7 +41,7 @@ class Target(NamedTuple):
 
 
 class _Interrupt(KeyboardInterrupt):
-    """A real Ctrl-C must still stop the machine."""
+    """The machine's own Ctrl-C, which is told apart so that a real one still stops the machine."""
 
 
 def at_line(
@@ -65,7 +65,7 @@ def at_line(
         file = frame.f_code.co_filename
         ours = file.startswith(_PACKAGE) and not file.startswith(_TESTING)
         ours = (ours and not file.endswith(_MEMOISED)) or file == _engine.__file__
-        if ours and frame.f_code.co_name != "__del__":  # That would swallow an interrupt.
+        if ours and frame.f_code.co_name != "__del__":  # A finalizer would swallow an interrupt.
             return on_line if left and (call or not code) else None
         return None
 

@@ -97,7 +97,7 @@ LAYOUTS = {
 
 
 def draw_odd_layout(random: Random) -> Layout:
-    """A few layers of any kind, whose rows have an odd number of elements. Some of them pack."""
+    """Draw a few layers of any kind, whose rows have an odd number of elements and may pack."""
     least = random.choice((0, 0, 0, 2048))
     buffers = [
         (window, Buffer(layer, "kv", (least + random.randrange(1, 40, 2),), random.choice(_DTYPES)))

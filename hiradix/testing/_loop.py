@@ -42,7 +42,7 @@ class Call(NamedTuple):
 
 @dataclass(frozen=True)
 class Failure:
-    """Calls that end in `error`."""
+    """A sequence of `calls` on a cache of this `setup`, which ends in `error`."""
 
     setup: Setup
     calls: Sequence[Call]
@@ -70,7 +70,7 @@ class Failure:
 
 @dataclass(frozen=True)
 class Report:
-    """`totals` sums the `Stats`, `interrupts` and `reentries` of all episodes.
+    """A run's result. `totals` sums the `Stats`, `interrupts` and `reentries` of all episodes.
 
     `owners` has the steps under each owner. A run stops at its first `failure`.
     """
@@ -95,7 +95,7 @@ def stress(
 ) -> Report:
     """Apply `steps` random rules, in episodes that each have a new cache on one of `layouts`.
 
-    Those are by default `LAYOUTS` and drawn ones with odd sizes. The `owners` take turns.
+    By default the layouts are `LAYOUTS` and drawn ones with odd sizes. The `owners` alternate.
     On the CPU a seed always gives the same run. `progress` is told each episode's steps.
     """
     steps, seed = whole_number(steps, "steps", 1), whole_number(seed, "seed")

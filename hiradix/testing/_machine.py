@@ -1,4 +1,4 @@
-"""The rules. The seeded loop, the hypothesis machine and a pasted failure all call these.
+"""The machine's rules, which the seeded loop, hypothesis and a pasted failure all call.
 
 A rule takes small whole numbers, and every value is valid in every state: numbers that pick a
 lease or a length wrap around. So any part of a sequence is a sequence, which lets it shrink.
@@ -77,7 +77,7 @@ class Machine(StorageRules):
 
     @rule(5, base=range(3), component=(0, 0, 1, 2), chunk=ANY, **STEP)
     def come_back(self, base: int, component: int, chunk: int, **options: int) -> None:
-        """A recent request's next turn, from the host. An odd `chunk` starts its step too."""
+        """A recent request's next turn comes from the host. An odd `chunk` starts its step too."""
         for client in self._driver.clients[base:]:
             self._release(client)
         self._evict_all(component)
@@ -103,20 +103,20 @@ class Machine(StorageRules):
 
     @rule(4, chunk=ANY, decode=(0, 0, 1, 2), **(PROMPT | STEP))
     def serve(self, chunk: int, decode: int, **both: int) -> None:
-        """A request from its start to its end."""
+        """A request runs from its start to its end."""
         client = self._acquire(chunk, **{name: both[name] for name in PROMPT})
         self._serve(client, decode, 0, **{name: both[name] for name in STEP})
 
     @rule(0.4, windows=(2, 3, 5), draft=(0, 1, 2, 6), base=range(6), **STEP)
     def answer(self, windows: int, draft: int, base: int, **options: int) -> None:
-        """A short request whose answer is some `windows` long, or fills the pool."""
+        """A short request gets an answer that is some `windows` long, or that fills the pool."""
         client = self._acquire(0, base=base, cut=56, grow=2, token=options["token"], space=0)
         window = max(c.window or 0 for c in self.setup.layout.components) or 8
         self._serve(client, windows * window, draft + window // 16, **options)
 
     @rule(3, fits_long_answers, draft=(24, 40), base=range(6), **STEP)
     def long_answer(self, draft: int, base: int, token: int, **options: int) -> None:
-        """An answer that outgrows its request's page table, and then the next turn."""
+        """An answer outgrows its request's page table, and then the next turn comes."""
         tokens, namespace = self._history.make(base, 64, 2, token, 0)
         self._release_all()
         self._serve(self._admit(tokens, namespace, 0), LONG_ANSWER, draft, token=token, **options)
@@ -160,7 +160,7 @@ class Machine(StorageRules):
 
     @rule(0.7, _has_leases, **STEP)
     def finish_prompts(self, **options: int) -> None:
-        """A chunk of each in turn. None may be refused, though no request ends."""
+        """Each prompt takes a chunk in turn. None may be refused, though no request ends."""
         while waiting := [client for client in self._driver.clients if client.prefilling]:
             for client in waiting:
                 if forward := self._prepare([client], **options):
@@ -184,7 +184,7 @@ class Machine(StorageRules):
 
     @rule(16, accept=(0,) * 12 + tuple(range(1, 9)), **_FORWARD)
     def forward(self, accept: int, first: int, more: int, draft: int, **options: int) -> None:
-        """A whole step, for a batch."""
+        """A batch takes a whole step."""
         self._forward(self._batch(first, more), draft, accept, **options)
 
     @rule(4, **_FORWARD)
@@ -232,7 +232,7 @@ class Machine(StorageRules):
 
     @rule(5, has_device_tier, tokens=(0,) * 16 + tuple(range(1, 33)), component=(0, 0, 0, 1, 2))
     def evict_device(self, tokens: int, component: int) -> None:
-        """All that can go, or `tokens` 32nds of the pool."""
+        """Evict `tokens` 32nds of a component's device pool, or with 0 all that can go."""
         name = pick(self.setup.layout.components, component)[0].name
         before = device_pools(self._driver.tally()[0])[name]
         amount = before.total * tokens // 32 if tokens else None
@@ -241,7 +241,7 @@ class Machine(StorageRules):
 
     @rule(1.5, size=range(17))
     def evict_host(self, size: int) -> None:
-        """All that can go, or `size` 32nds of the host."""
+        """Evict `size` 32nds of the host, or with 0 all that can go."""
         before = self._driver.tally()[0].host
         amount = before.total * size // 32 if size else None
         self._driver.cache.evict_host(amount)
@@ -336,8 +336,8 @@ class Machine(StorageRules):
 
     @rule(4, lambda s: s.faults and s.verify != "off", **_DAMAGE)
     def damage(self, where: int, remap: int, twin: int, **prompt: int) -> None:
-        """A flipped bit, or a wrong table entry. With a `twin` in the first row of the batch, which
-        may be in another namespace, the entry then names that one's page."""
+        """Flip a bit of a hit, or `remap` a table entry. If the batch starts with a `twin`, which
+        is in another namespace if it is 2, the entry may then name the twin's page."""
         driver, (tokens, namespace) = self._driver, self._history.make(**prompt)
         spaces = [namespace]
         if twin and remap and _has_leases(self.setup):
@@ -356,25 +356,25 @@ class Machine(StorageRules):
 
     @rule(2.5, lambda s: _has_faults(s) and _has_leases(s), rank=FLAG, **_TARGET)
     def interrupt(self, line: int, rank: int, **target: int) -> None:
-        """Ctrl-C at a `line` of a public call."""
+        """Ctrl-C strikes at a `line` of a public call."""
         if chosen := self._target(**target):
             intrusions.interrupt(self._own, chosen, line, rank)
 
     @rule(0.3, lambda s: _has_faults(s) and _has_one_scheduler(s), line=_LINE, **(PROMPT | STEP))
     def interrupt_server(self, line: int, **both: int) -> None:
-        """Ctrl-C at a `line` of the operations that serve a request."""
+        """Ctrl-C strikes at a `line` of the operations that serve a request."""
         serve = functools.partial(inspect.unwrap(Machine.serve), self, 0, 1, **both)
         intrusions.interrupt_server(self._driver, serve, line)
 
     @rule(2, _is_lone_cpu_library, inner=range(24), **_TARGET)
     def reenter(self, line: int, inner: int, **target: int) -> None:
-        """A call from a `line` of another, as a finalizer or a signal handler makes it."""
+        """A call comes at a `line` of another, as from a finalizer or a signal handler."""
         if chosen := self._target(**target):
             intrusions.reenter(self._own, chosen, line, inner)
 
     @rule(0.5, _is_lone_cpu_library, steps=range(3), **PROMPT)
     def drop_lease(self, steps: int, **prompt: int) -> None:
-        """A request whose lease is never released."""
+        """A request takes some `steps`, and its lease is then dropped without a release."""
         if client := self._acquire(prompt["grow"], **prompt):
             for _ in range(steps):
                 if client in self._driver.clients:

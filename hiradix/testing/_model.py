@@ -29,7 +29,7 @@ _OTHER_RANK = 0x80
 
 
 class Arrival(NamedTuple):
-    """A request. `hints` are `acquire`'s. It comes `again`, by its `name`, if preempted."""
+    """A request as it arrives, with `acquire`'s `hints`. After a preemption it comes `again`."""
 
     prompt: list[int]
     namespace: Namespace
@@ -51,12 +51,12 @@ class Client(ABC):
     hit: int = field(init=False)
     rounding: int = field(init=False)
     leaves_snapshots: bool = field(init=False)
-    """Whether its prefill steps end where the cache wants a state."""
+    """Whether the client's prefill steps end where the cache wants a state."""
     flushed: bool = field(default=False, init=False)
     cut_short: bool = field(default=False, init=False)
-    """A preemption, a failure or a restart may have kept its last tokens from the cache."""
+    """Whether a preemption, a failure or a restart may have kept its last tokens from the cache."""
     tainted: bool = field(default=False, init=False)
-    """It has read wrong KV, so what it computes is wrong too, and the cache must say so."""
+    """Whether it has read wrong KV. What it computes is then wrong, and the cache must say so."""
 
     def __post_init__(self) -> None:
         self.prompt, self.namespace = self.arrival.prompt, self.arrival.namespace
@@ -81,7 +81,7 @@ class Client(ABC):
     @property
     @abstractmethod
     def error(self) -> HiradixError | None:
-        """What the cache has told it."""
+        """The error that the cache has reported for this client, if any."""
 
 
 C = TypeVar("C", bound=Client)
@@ -89,15 +89,15 @@ C = TypeVar("C", bound=Client)
 
 class Style(IntEnum):
     WRITE = 0
-    """`step.write`, then attention."""
+    """The engine calls `step.write`, and then attends."""
     OWN_WRITE = 1
     """The engine writes through `step.slots`."""
     READ_FIRST = 2
     """Attention reads the cached tokens before the write."""
     UNPADDED = 3
-    """An eager call between graph segments."""
+    """The engine runs eagerly between graph segments, on `step.unpadded()`."""
     REPLAY = 4
-    """A whole graph: the tensors of an earlier step, and no call that could wait."""
+    """The engine replays a graph, with an earlier step's tensors and no call that could wait."""
 
     @property
     def writes_itself(self) -> bool:
@@ -106,14 +106,14 @@ class Style(IntEnum):
 
 
 class Habits(NamedTuple):
-    """How the model treats a step. All but the style concern only a `Step`."""
+    """How the model treats a step. A server's forward heeds only the `style`."""
 
     style: Style = Style.WRITE
     padded: bool = False
     inspect: bool = False
     scribble: bool = False
     late: int = 0
-    """Generated tokens are named at the commit. They were placeholders if 1, and others if 2."""
+    """Unless 0, the commit names the generated tokens, which were placeholders (1) or wrong (2)."""
 
 
 class _Reads(NamedTuple):
@@ -152,7 +152,7 @@ class Forward(ABC, Generic[C]):
 
     @abstractmethod
     def table(self, component: Component) -> Any:
-        """The page table that attention will read, once all its pages have arrived.
+        """Return the page table that attention will read, once all its pages have arrived.
 
         A state's table has the slot that a request starts from at the page of its last token.
         """
@@ -168,7 +168,7 @@ class Forward(ABC, Generic[C]):
         ]
 
     def _stored(self, buffer: Buffer) -> tuple[int, int]:
-        """The buffer has a row for each token whose `position % period == phase`."""
+        """Return the period and the phase: a token has a row if `position % period == phase`."""
         ranks, rank = self.layout.context_parallel
         return (ranks, rank) if ranks > 1 else (buffer.tokens_per_row, buffer.tokens_per_row - 1)
 
@@ -182,7 +182,7 @@ class Forward(ABC, Generic[C]):
         ]
 
     def _on(self, bed: Testbed, buffer: Buffer, rows: Array) -> Array:
-        """The rows as this rank has them. Unless it is identical, the second has other bits."""
+        """Return the rows as this rank has them. A second rank's differ unless it is identical."""
         alike = self._setup.identical and not (
             buffer.sharded or any(c.state and buffer in c.buffers for c in self.layout.components)
         )
@@ -229,7 +229,7 @@ class Forward(ABC, Generic[C]):
     def _judge(
         self, bed: Testbed, component: Component, buffers: list[Buffer]
     ) -> Callable[..., None]:
-        """Takes the page table, and the pools of the buffers as bytes."""
+        """Return a check of what is read now, which takes the page table and the pools as bytes."""
         unseen = self.failure_unseen()
         excused = [unseen or c.tainted or c.error is not None for c in self.clients]
         return partial(self._judge_bytes, bed, component, buffers, excused)

@@ -55,12 +55,12 @@ def _noise(label: str, words: int) -> NDArray[np.uint64]:
 
 
 def _spell(*values: object) -> str:
-    """Equal values are spelled alike, whatever subclass of `str` they have."""
+    """Spell equal values alike, whatever subclass of `str` they have."""
     return repr(tuple(str.__str__(value) if isinstance(value, str) else value for value in values))
 
 
 def prefixes(tokens: Sequence[int], namespace: Any) -> Prefixes:
-    """For each position, a number that stands for the namespace and all tokens up to it."""
+    """Return for each position a number that stands for the namespace and all tokens up to it."""
     count = len(tokens)
     terms = np.array(tokens, np.uint64) + np.uint64(1)
     terms *= _noise("position", 1 << count.bit_length())[:count]
@@ -84,7 +84,7 @@ _TAME = {
 def kv(
     prefixes: Prefixes, layer: int, name: str, row_bytes: int, *, tame: str | None = None
 ) -> NDArray[np.uint8]:
-    """A buffer's row for each of the `prefixes`, or its state after them.
+    """Return a buffer's row for each of the `prefixes`, or its state after them.
 
     Random bits never pack. Most rows are `tame`: floats of that dtype with few exponents, and for
     plain bytes FP8 and then bf16. Some have zeros, some a stretch of random bits, and some so many
@@ -113,7 +113,7 @@ def kv(
 
 
 def first_read(rule: ReuseRule, position: int) -> int:
-    """The first token that the query at `position` reads. A state counts as its last token's."""
+    """Return the first token that the query at `position` reads. A state is its last token's."""
     if rule.state:
         return max(0, position - 1)
     if rule.window is None:
@@ -124,12 +124,12 @@ def first_read(rule: ReuseRule, position: int) -> int:
 
 
 def pages_touched(rule: ReuseRule, size: int, start: int, end: int) -> int:
-    """The pages that a step over the tokens [start, end) reads or writes."""
+    """Return how many pages a step over the tokens [start, end) reads or writes."""
     return (end - 1) // size + 1 - first_read(rule, start) // size
 
 
 def needed(tiers: Sequence[str], rules: Sequence[ReuseRule], size: int, page: int) -> list[str]:
-    """Of each component's `tiers`, a letter a page, those that resuming at `page` reads."""
+    """Cut each component's `tiers`, a letter for each page, to what resuming at `page` reads."""
     return [
         letters[first_read(rule, page * size) // size : page]
         for letters, rule in zip(tiers, rules, strict=True)
@@ -139,7 +139,7 @@ def needed(tiers: Sequence[str], rules: Sequence[ReuseRule], size: int, page: in
 def longest_hit(
     tiers: Sequence[str], rules: Sequence[ReuseRule], size: int, most: int, bad: str
 ) -> int:
-    """The last page boundary up to `most` that needs no page with a letter of `bad`."""
+    """Return the last page boundary up to `most` that needs no page with a letter of `bad`."""
     for page in range(min(most, len(tiers[0])), 0, -1):
         letters = "".join(needed(tiers, rules, size, page))
         if not any(letter in letters for letter in bad):

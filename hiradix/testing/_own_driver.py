@@ -94,9 +94,9 @@ class OwnDriver(Driver[LeaseClient, StepForward]):
         """Steps from before a restart, which go on writing until their leases are released."""
 
     def tally(self) -> Tally:
-        """The cache's capacity and counts, after the poll with which a lone rank's calls begin."""
+        """Return the capacity and counts, after the poll with which a lone rank's calls begin."""
         if self.setup.ranks == 1:
-            for _ in range(8 if self.setup.span else 1):  # Storage moves on with each.
+            for _ in range(8 if self.setup.span else 1):  # Each poll moves storage on.
                 self.cache.poll()
         return super().tally()
 
@@ -251,7 +251,7 @@ class OwnDriver(Driver[LeaseClient, StepForward]):
         return forward
 
     def idle_step(self) -> None:
-        """A step of nothing but padding, as a capture or a rank without requests makes."""
+        """Take a step of nothing but padding, as a capture or a rank without requests does."""
         before, step = self.tally(), self.cache.prepare([], buffers=self.buffers)
         aborted = self._aborted()  # Their pages come back if this step ends theirs.
         for other in [forward for forward in self.open if forward.graph is not None]:
@@ -332,7 +332,7 @@ class OwnDriver(Driver[LeaseClient, StepForward]):
         self.clients = [c for c in self.clients if not self.internals.is_released(c.lease)]
         for client in self.clients:
             require(isinstance(client.error, RestartError), "atomic", "a lease outlived a restart")
-            client.tokens += [0] * (client.lease.length - len(client.tokens))  # Half a commit.
+            client.tokens += [0] * (client.lease.length - len(client.tokens))  # A commit began.
         for forward in list(self.open):
             reason = forward.why_stale()
             require(reason, "atomic", "a step outlived a restart")
@@ -421,7 +421,7 @@ class OwnDriver(Driver[LeaseClient, StepForward]):
         spans: list[tuple[int, int]],
         before: Tally,
     ) -> bool:
-        """Returns whether the step must succeed once the copies have ended."""
+        """Check a step's refusal, and return whether it must succeed once the copies have ended."""
         if self.disturbed:
             return False
         capacity = self.cache.capacity()

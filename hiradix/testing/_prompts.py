@@ -11,14 +11,14 @@ import numpy as np
 from hiradix._base.keys import Media, Namespace
 from hiradix.testing._setups import Setup, longest
 
-# Each has another that equals it in its low 32 bits.
+# Each token has another that equals it in its low 32 bits.
 TOKENS = (0, 1, 1 << 32, (1 << 32) + 1, (1 << 32) - 1, (1 << 63) - 1)
 
 T = TypeVar("T")
 
 
 def pick(items: Sequence[T], index: int) -> list[T]:
-    """One of the items, unless there is none."""
+    """Return a list of the item at `index`, which wraps around, or no item if there is none."""
     return [items[index % len(items)]] if items else []
 
 
@@ -52,9 +52,9 @@ class Prompts:
     def make(
         self, base: int, cut: int, grow: int, token: int, space: int
     ) -> tuple[list[int], Namespace]:
-        """An earlier sequence, less `cut` 64ths of it, and then some new tokens."""
+        """Make a prompt of an earlier sequence, less `cut` 64ths of it, and some new tokens."""
         tokens, namespace = pick(self._history, base)[0]
-        # Mostly short of the pool, so that several fit. Now and then beyond it.
+        # Most prompts are well short of the pool, so that several fit, and a few are beyond it.
         limit = self._room + 2 if grow % 16 == 15 else self._room * 2 // 3
         kept = tokens[: len(tokens) - len(tokens) * cut // 64][:limit]
         new = grow // 2 % (self._room // 2 + 1 if grow % 2 else self._size + 2)

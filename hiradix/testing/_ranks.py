@@ -1,4 +1,4 @@
-"""Two ranks in one process. Each has a thread, and they take turns."""
+"""Two ranks in one process. Each has a thread, and only one of them runs at a time."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ _NOTHING = "no collective"
 
 
 class Ranks:
-    """`current` is the rank that runs. `groups` has each rank's group, or one None."""
+    """One rank or two. `current` is the one that runs, and a lone rank's `groups` are [None]."""
 
     def __init__(self, count: int) -> None:
         self.count, self.current = count, 0
@@ -28,7 +28,7 @@ class Ranks:
         if count > 1:
             self.groups = [_Group(self, rank) for rank in range(count)]
             self._thread, self._running = ThreadPoolExecutor(1), threading.Lock()
-        for group in filter(None, self.groups):  # Where `dist.get_backend` looks.
+        for group in filter(None, self.groups):  # `dist.get_backend` looks a group up there.
             _world.pg_map[group] = cast(Any, ("gloo", None))
 
     def run(self, work: Callable[[], object]) -> None:
@@ -44,7 +44,7 @@ class Ranks:
             raise min(errors, key=lambda error: getattr(error, "kind", "") == "ranks")
 
     def gather(self, what: str, ours: T) -> list[T]:
-        """Each rank's value. All must ask for the same `what`."""
+        """Return each rank's value. All ranks must ask for the same `what`."""
         if self.count == 1:
             return [ours]
         rank = self.current
@@ -91,4 +91,4 @@ class _Group(dist.ProcessGroup):
         parts = self._ranks.gather(f"an all-to-all of {tensor.numel()} values", tensor.clone())
         output.copy_(torch.stack([part[self.rank()] for part in parts]))
 
-    all_to_all_single = cast(Any, alltoall_base)  # Its name in later versions of torch.
+    all_to_all_single = cast(Any, alltoall_base)  # Later versions of torch use this name.

@@ -29,7 +29,7 @@ RULES: dict[str, Rule] = {}
 ANY = range(1 << 14)
 FLAG = (0, 1)
 RARELY = (0, 0, 0, 1)
-# Mostly the same few tokens, so that requests often compute the same pages.
+# Most draws give the same few tokens, so that requests often compute the same pages.
 TOKEN = (0, 1, 2) * 3 + tuple(range(3, len(TOKENS)))
 RANK = (0, 1, 2)  # All ranks, the first, or the second.
 PROMPT: dict[str, Sequence[int]] = {

@@ -114,7 +114,7 @@ class Setup:
 
 
 def alike_components(setup: Setup) -> list[list[int]]:
-    """All components, in lists of those that lie over the same memory, as vLLM's groups may.
+    """Return the components in lists of those that lie over the same memory, as vLLM's may.
 
     The canary's tags are a component's own, so with the canary on none do.
     """
@@ -128,7 +128,7 @@ def alike_components(setup: Setup) -> list[list[int]]:
 
 
 def longest(setup: Setup) -> int:
-    """No request can have this many tokens."""
+    """Return a number of tokens that no request can reach."""
     return setup.pages[0] * setup.layout.page_size + 1
 
 
@@ -137,7 +137,7 @@ def fits_long_answers(setup: Setup) -> bool:
 
 
 def raw_page_bytes(setup: Setup) -> int:
-    """What one page of every component takes on the host, unpacked."""
+    """Return the bytes that one page of every component takes on the host, unpacked."""
     return PLANES * sum(page.slice_bytes for page in PageFormat.of(host_layout(setup)))
 
 

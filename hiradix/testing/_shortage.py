@@ -15,7 +15,7 @@ _LEASE_SLOTS = 3
 
 
 class Shortage:
-    """`running` are the clients that have pages, with those that were aborted in an open step."""
+    """Checks a refusal. The `running` clients include those that were aborted in an open step."""
 
     def __init__(
         self, setup: Setup, internals: OwnInternals, running: Sequence[LeaseClient]
@@ -31,7 +31,7 @@ class Shortage:
     def require_for_request(
         self, tiers: Sequence[str], hit: int, tokens: int, chunk: int, capacity: Capacity
     ) -> None:
-        """Its first step does not fit, or its later ones might not beside what others are owed."""
+        """Check that the first step does not fit, or later ones might not beside what is owed."""
         size, short = self._size, False
         shared = oracle.needed(tiers, self._components, size, hit // size)
         for c, usage in enumerate(capacity.device.values()):
@@ -47,7 +47,7 @@ class Shortage:
         require(short, "refusal", "a request was refused although every pool has room")
 
     def require_for_fork(self, client: LeaseClient, capacity: Capacity) -> None:
-        """Without a prompt to finish, it needs only a page that is begun, and its slots."""
+        """Check a fork's refusal. After the prompt, it needs only a begun page and its slots."""
         start = len(client.tokens)
         if client.prefilling:
             nothing = [""] * len(self._components)
@@ -60,7 +60,7 @@ class Shortage:
         require(short, "refusal", "a fork was refused although every pool has room")
 
     def require_for_step(self, ends: dict[LeaseClient, int]) -> None:
-        """Only what attention will read again, or what a copy needs, may be in its way."""
+        """Check that a step lacks pages beside those that attention or a copy will read again."""
         short = False
         for c, pool in enumerate(self._pools):
             owed, used = self._owed(c), self._internals.pinned(c)
@@ -79,7 +79,7 @@ class Shortage:
         return self._tables[client][component][first:]
 
     def _owed(self, component: int) -> dict[LeaseClient, int]:
-        """The pages that each prompt may yet take. It gets back those that it alone holds."""
+        """Return the pages that each prompt may yet take, beyond those that it alone holds."""
         owed, holders = {}, self._internals.holders(component)
         for client, tables in self._tables.items():
             end = len(client.prompt)
@@ -90,7 +90,7 @@ class Shortage:
         return owed
 
     def _most(self, component: int, start: int, end: int, chunk: int) -> int:
-        """The pages that a prefill may hold at once, wherever its steps begin."""
+        """Return the most pages that a prefill may hold at once, wherever its steps begin."""
         rule = self._components[component]
         widest = self._geometry.pages_for((rule.window or end) + chunk - 2) + 1
         whole = oracle.pages_touched(rule, self._size, start, end)

@@ -28,7 +28,7 @@ Graph: TypeAlias = dict[tuple[int, str], Any]
 class LeaseClient(Client):
     lease: Lease
     boundary: int = 0
-    """The last page boundary at which one of its steps has ended."""
+    """The last page boundary at which one of the client's steps has ended."""
 
     @property
     def next_snapshot(self) -> int | None:
@@ -40,7 +40,7 @@ class LeaseClient(Client):
 
 
 def as_given(clients: Sequence[Client], news: Sequence[list[int]], late: int) -> list[list[int]]:
-    """The tokens with which a step is prepared."""
+    """Return the tokens with which a step is prepared, whose generated ones may be `late`."""
     known = [max(0, len(client.prompt) - len(client.tokens)) for client in clients]
     return [
         new[:count] + [(token, PLACEHOLDER, token ^ 1)[late] for token in new[count:]]
@@ -83,13 +83,13 @@ class StepForward(Forward[LeaseClient]):
                 self._write_states(layer, groups, lengths)
 
     def names(self, accepted: Sequence[int] | None = None) -> list[list[int] | None] | None:
-        """The `tokens` of its commit."""
+        """Return the `tokens` argument of the step's commit."""
         triples = zip(self.news, self.given, accepted or map(len, self.news), strict=True)
         names = [None if new == given else new[:count] for new, given, count in triples]
         return names if self.habits.late else None
 
     def why_stale(self) -> str:
-        """Empty while the step can be used."""
+        """Return why the step is stale, or an empty text while it can be used."""
         try:
             self.step.unpadded()
         except StaleStepError as error:
@@ -108,7 +108,7 @@ class StepForward(Forward[LeaseClient]):
         return self.step.unpadded() if self.style == Style.UNPADDED else self.step
 
     def _captured(self) -> Graph:
-        """Only a replay goes on with the tensors of an earlier step."""
+        """Return the tensors of an earlier step for a replay, and none for any other style."""
         return self.graph if self.style == Style.REPLAY and self.graph is not None else {}
 
     def _states_of(self, layer: int, component: Component) -> States:
@@ -165,7 +165,7 @@ class StepForward(Forward[LeaseClient]):
         if self.style == Style.READ_FIRST:
             for component, buffers in groups:
                 self._attend(step.pages(layer, component.name), component, buffers)
-        if self.scribble:  # Before the write, which must not be led astray.
+        if self.scribble:  # The scribbles come first, and must not lead the write astray.
             self._look(layer, groups)
         written = [buffer for _, buffers in groups for buffer in buffers]
         rows = [self._compute(buffer, self.spans, len(step.tokens)) for buffer in written]
@@ -197,7 +197,7 @@ class StepForward(Forward[LeaseClient]):
         self.bed.observe(judge, pages.table, *map(self.bed.as_bytes, pages.kv))
 
     def _look(self, layer: int, groups: LayerBuffers) -> None:
-        """Once for each component: check the step's tensors, then spoil them as models do."""
+        """Check the step's tensors once for each component, and then spoil them as models do."""
         step, count, requests = self.step, self._count, len(self.clients)
         for component, _ in groups:
             if component.name in self._inspected:

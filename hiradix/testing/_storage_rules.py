@@ -66,7 +66,7 @@ class StorageRules(Harness):
 
     @rule(3, _has_storage, fault=range(2 * len(FAULTS)), which=ANY, **_TURN)
     def come_back_from_storage(self, fault: int, which: int, base: int, **options: int) -> None:
-        """A recent request's next turn, from the store. Half of the time a fault awaits it.
+        """A recent request's next turn comes from the store. Half of the time a fault awaits it.
 
         Under `engine`, a third of these turns follow a time without storage.
         """

@@ -195,7 +195,7 @@ class HeldStorage(StorageBackend):
 
 
 class Shelf:
-    """What one rank keeps from one cache to the next."""
+    """The store and the weights, which one rank keeps from one cache to the next."""
 
     def __init__(self, store: FaultyStore) -> None:
         self.store, self.weights = store, 0

@@ -15,7 +15,7 @@ from hiradix.testing._setups import Setup
 
 
 class Tape:
-    """Every rank is given its own `path`, and only the first may write."""
+    """Checks a rank's recording. Each rank has its own `path`, and only the first may write."""
 
     def __init__(self, setup: Setup, rank: int) -> None:
         self._setup, self._rank = setup, rank
@@ -27,12 +27,12 @@ class Tape:
         self._waited: dict[int, int] = {}
 
     def note_wait(self, order: int | None, prompt: list[int], namespace: Namespace) -> None:
-        """The cache has been told of the prompt, and if it records, `order` is its next."""
+        """Note that a prompt begins to wait. If the cache records, `order` is its next number."""
         if order is not None:
             self._waiting.setdefault(self._identity(prompt, namespace), order)
 
     def note(self, order: int | None, client: Client) -> None:
-        """The cache has admitted it, and if it records, under that `order`."""
+        """Note that a client has been admitted. If the cache records, `order` is its number."""
         if order is not None:
             self._lives.setdefault(order, []).append(client)
             arrival = self._waiting.pop(self._identity(client.prompt, client.namespace), order)
@@ -42,7 +42,7 @@ class Tape:
         self._flushes += bool(self._lives)
 
     def check(self, requests: int, interrupts: int) -> None:
-        """The cache is closed, and has counted `requests`. An interrupt may cost one its line."""
+        """Check the trace of a closed cache. Each interrupt may cost one of `requests` its line."""
         if self.path is None:
             return
         require_equal(self.path.exists(), self._rank == 0, "record", "whether the rank wrote")
@@ -76,7 +76,7 @@ class Tape:
     def _blocks(
         self, line: dict[str, Any], lives: list[Client], block: int
     ) -> list[tuple[int, int]]:
-        """Each id of the line, with the oracle's name for the tokens up to its block's end."""
+        """Check a line, and pair each id with the oracle's name for the prefix of its block."""
         first, last, ahead = lives[0], lives[-1], self._setup.bigrams
         total, size = line["input_length"] + line["output_length"], self._setup.layout.page_size
         require_equal(line["input_length"], len(first.prompt), "record", "a prompt's length")

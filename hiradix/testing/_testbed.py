@@ -49,16 +49,16 @@ class Testbed:
         self.freed = [set(range(1, count + 1)) for count in setup.pages]
         """By component, the device pages that were freed and are not poisoned yet."""
         self.pages_of: Callable[[int, Handles], NDArray[Any]] = lambda component, handles: handles
-        """The pages behind a plan's handles."""
+        """Maps a component's handles in a plan to its pages."""
         self._backups: list[_Backup] = []
         self._views: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
 
     def storage(self) -> Any:
-        """The cache's `storage` argument."""
+        """Return the cache's `storage` argument."""
         return self.shelf.storage(self.setup.span) if self.setup.span else None
 
     def attach(self, memory: Memory) -> Engine:
-        """The cache's `engine` argument."""
+        """Become the copy engine of `memory`. This method is the cache's `engine` argument."""
         self._memory = memory
         self.manual = ManualEngine(memory)
         return self
@@ -131,7 +131,7 @@ class Testbed:
         """Judge whatever `observe` has put off."""
 
     def interleaved_tensors(self) -> Tensors:
-        """An engine's pools, in which a component's buffers alternate page by page."""
+        """Make an engine's pools, in which a component's buffers alternate page by page."""
         layout, pools, device = self.setup.layout, {}, self.setup.device
         for component, pages in zip(layout.components, self.setup.pages, strict=True):
             sizes = [layout.buffer_bytes(buffer) for buffer in component.buffers]
@@ -144,7 +144,7 @@ class Testbed:
         return pools
 
     def server_pools(self) -> Pools:
-        """The pools as a server's integration wraps them."""
+        """Make the pools as a server's integration wraps them."""
         setup = self.setup
         tensors = self.interleaved_tensors() if setup.adopt else {}
         for tensor in tensors.values():
@@ -155,11 +155,11 @@ class Testbed:
         return Pools(stored, torch.device(setup.device), setup.pages, tensors)
 
     def pool(self, buffer: Buffer) -> torch.Tensor:
-        """A buffer's pool, without the wait of `Step.pages`, as an engine that owns it has it."""
+        """Return a buffer's pool without the wait of `Step.pages`, as its owner has it."""
         return self._memory.pools.tensors[buffer.layer, buffer.name]
 
     def as_bytes(self, pool: torch.Tensor) -> torch.Tensor:
-        """A pool as (pages, rows, row bytes)."""
+        """Return a view of a pool as (pages, rows, row bytes)."""
         if id(pool) not in self._views:
             self._views[id(pool)] = pool, pool.view(torch.uint8).view(*pool.shape[:2], -1)
         return self._views[id(pool)][1]
@@ -187,7 +187,7 @@ class Testbed:
     def between_rules(self, free_pages: Callable[[int], Iterable[int]]) -> None:
         """Poison the freed device pages that are still among a component's `free_pages`.
 
-        A page under backup may be freed at once, so its turn comes when that backup has ended.
+        A page under backup may be freed at once, so it is poisoned after that backup has ended.
         Until then only the cache's own writers touch it, which is what tests their fence.
         """
         if not any(self.freed):
