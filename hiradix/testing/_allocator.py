@@ -28,6 +28,8 @@ class ServerPages:
             list(range(1, size + 1)) if self.pool_of[c] == c else []
             for c, size in enumerate(self._sizes)
         ]
+        for bed in beds:
+            bed.free_pages = lambda component: self.unused[component]
         self._users: list[Counter[int]] = [Counter() for _ in self._sizes]
         self.translation = np.zeros((len(self._sizes), self._sizes[0] + 1), np.int64)
         """Maps a FULL page to each component's page, for a server whose requests have one table."""

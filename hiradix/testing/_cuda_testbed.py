@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from random import Random
 from typing import Any
 
@@ -60,12 +60,12 @@ class CudaTestbed(Testbed):
     def attach(self, memory: Memory) -> Engine:
         self._memory = memory
         if memory.host.shape.chunks:  # Without a host tier nothing is ever submitted.
-            self._engine = CudaEngine(memory, self.setup.tuning)
+            self._copy_engine = CudaEngine(memory, self.setup.tuning)
         return self
 
     def drain(self) -> None:
         if self._memory.host.shape.chunks:
-            self._engine.drain()
+            self._copy_engine.drain()
 
     def let_run(self, direction: Direction, copies: int, planes: int) -> None:
         """Real copies run by themselves. They get ahead when the compute stream is late."""
@@ -95,11 +95,11 @@ class CudaTestbed(Testbed):
         for judge, clones in unjudged:
             judge(*[next(arrays[clone.dtype]) for clone in clones])
 
-    def between_rules(self, free_pages: Callable[[int], Iterable[int]]) -> None:
+    def between_rules(self) -> None:
         for job in self._running:
             job.ended = job.ended or job.real.done()
         self._running = [job for job in self._running if not job.ended]
-        super().between_rules(free_pages)
+        super().between_rules()
         if self._unjudged_bytes > _MAX_UNJUDGED_BYTES:
             self.settle()
 
@@ -107,10 +107,10 @@ class CudaTestbed(Testbed):
         self, plan: CopyPlan, after: Job | None, streams: Sequence[torch.cuda.Stream]
     ) -> Job:
         if self._random.random() < _LATE_COPIES:
-            self._delay(self._random.choice(self._engine.streams[plan.direction]))
+            self._delay(self._random.choice(self._copy_engine.streams[plan.direction]))
         real_after = after.real if isinstance(after, _SampledJob) else after
         try:
-            self._running.append(_SampledJob(self._engine.submit(plan, real_after, streams)))
+            self._running.append(_SampledJob(self._copy_engine.submit(plan, real_after, streams)))
         except RuntimeError as error:  # The cache would only log it.
             raise BrokenPromise("failure", f"a {plan.direction} did not start: {error}") from error
         return self._running[-1]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any, Generic, TypeVar
 
@@ -34,6 +34,10 @@ def device_pools(capacity: Capacity) -> dict[str, Usage]:
     return capacity.device | capacity.states
 
 
+def require_no_findings(findings: list[Violation]) -> None:
+    require_equal(findings, [], "canary", "the findings on sound pages")
+
+
 def _all_pools(capacity: Capacity) -> list[tuple[str, Usage]]:
     return [*device_pools(capacity).items(), ("host", capacity.host)]
 
@@ -43,7 +47,6 @@ class Driver(ABC, Generic[C, F]):
 
     cache: PrefixCache | EngineCache | HostOnlyCache
     internals: Internals
-    _free_pages: Callable[[int], Iterable[int]]
     _hit: Callable[[list[int], Namespace], Match]
     """The cache's `match`, under an owner that has a device tier."""
 
@@ -51,8 +54,7 @@ class Driver(ABC, Generic[C, F]):
         self.beds, self.bed, self._ranks = beds, beds[0], ranks
         self.setup = setup = self.bed.setup
         self.layout, self.size = setup.layout, setup.layout.page_size
-        self.geometry = setup.geometry
-        self.components = setup.layout.components
+        self.geometry, self.components = setup.geometry, setup.layout.components
         self.tape = Tape(setup, self.bed.rank)
         self.clients: list[C] = []
         self.open: list[F] = []
@@ -98,11 +100,14 @@ class Driver(ABC, Generic[C, F]):
     def cancel(self, forward: F) -> None:
         self._end(forward)
 
-    def poll(self, wait: int) -> None:
-        """Poll at once if `wait` is 0, after the canary's checks if 1, and after all work if 2."""
-        findings = (self.cache.poll, self.cache.verdict, self.cache.synchronize)[wait]()
-        require_equal(findings, [], "canary", "the findings on sound pages")
-        if wait == 2 and not (self.disturbed or self.cache.capacity().storage_pending):
+    def poll(self, *, checks: bool = False) -> None:
+        """Take in the copies that have ended, and with `checks` wait for the canary first."""
+        require_no_findings(self.cache.verdict() if checks else self.cache.poll())
+
+    def synchronize(self) -> None:
+        """Wait for the canary, the copies and storage."""
+        require_no_findings(self.cache.synchronize())
+        if not (self.disturbed or self.cache.capacity().storage_pending):
             require_equal(self.cache.capacity().copies_in_flight, 0, "leak", "copies in flight")
 
     def announce(self, prompt: list[int], namespace: Namespace) -> None:
@@ -169,10 +174,8 @@ class Driver(ABC, Generic[C, F]):
             prefix = int(oracle.prefixes(prompt[: hit * size], namespace)[-1])
             require(prefix in self._committed, "hit", "the tree has tokens that it must not serve")
         tiers = [(ABSENT * local + letters[local:]) for letters in tiers]
-        needs = zip(
-            oracle.needed(tiers, self.components, size, hit), self.layout.page_bytes, strict=True
-        )
-        missing = [need.count(ON_HOST) if page_bytes else 0 for need, page_bytes in needs]
+        needs = enumerate(oracle.needed(tiers, self.components, size, hit))
+        missing = [need.count(ON_HOST) if self.layout.page_bytes[c] else 0 for c, need in needs]
         return Match(hit * size, on_device * size), missing
 
     def findings(self, call: Callable[[], list[Violation]]) -> Sequence[Violation]:
@@ -200,7 +203,7 @@ class Driver(ABC, Generic[C, F]):
             elif client.tainted and not self.failure_unseen():
                 raise oracle.BrokenPromise("bytes", "a request read wrong KV and was never told")
         for bed in self.beds:
-            bed.between_rules(self._free_pages)
+            bed.between_rules()
 
     def audit_counts(self, unsent: int = 0) -> None:
         """Check that the counts add up. `unsent` copies have not reached the copy engine yet."""
@@ -225,11 +228,11 @@ class Driver(ABC, Generic[C, F]):
     def drain(self) -> None:
         """End every request and copy. Nothing may stay locked, and a flush must free it all."""
         self.calm_storage()
-        self.poll(2)
+        self.synchronize()
         self.audit()
         for client in list(self.clients):
             self.release(client)
-        self.poll(2)
+        self.synchronize()
         self.settle()
         require_equal(self.cache.capacity().storage_pending, 0, "leak", "the work of storage")
         self.audit_counts()

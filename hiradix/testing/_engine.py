@@ -27,22 +27,22 @@ class ManualJob:
     """A held copy. `landed` counts the planes that it has moved."""
 
     def __init__(
-        self, engine: ManualEngine, plan: CopyPlan, pages: list[_Pages], after: ManualJob | None
+        self, copies: ManualEngine, plan: CopyPlan, pages: list[_Pages], after: ManualJob | None
     ) -> None:
         self.plan, self.pages, self.after = plan, pages, after
         self.landed, self.failed = 0, False
         self.slices = slice_sizes(plan, torch.device("cpu"))
-        self._engine = engine
+        self._copies = copies
 
     def wait(self, plane: int) -> None:
-        self._engine.land(self, plane + 1)
+        self._copies.land(self, plane + 1)
 
     def done(self) -> bool:
-        return self not in self._engine.lanes[self.plan.direction]
+        return self not in self._copies.lanes[self.plan.direction]
 
     def synchronize(self) -> None:
         while not self.done():
-            self._engine.complete_next(self.plan.direction)
+            self._copies.complete_next(self.plan.direction)
 
     def seconds(self) -> float:
         if self.failed:

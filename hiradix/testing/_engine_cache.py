@@ -34,6 +34,7 @@ from hiradix.testing._internals import Internals
 from hiradix.testing._model import Array, Client
 from hiradix.testing._testbed import Testbed
 
+# With bigrams, the first token and its media stand for each of the oracle's adapters.
 _FIRST: dict[object, tuple[int, tuple[Media, ...]]] = {
     None: (7, ()),
     "x": (7 + (1 << 32), ()),
@@ -229,8 +230,7 @@ class EngineCache(Internals):
     def _key(self, prompt: list[int], namespace: Namespace) -> Key:
         """With bigrams, the oracle's token at a position is the next one of the sequence.
 
-        The sequence's first token, and media there, then stand for the oracle's adapter. As in a
-        server, the prompt's last position has no name until its forward has given a token.
+        As in a server, the prompt's last position has no name until its forward has given a token.
         """
         if not self._bed.setup.bigrams:
             return super()._key(prompt, namespace)

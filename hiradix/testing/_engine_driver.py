@@ -38,7 +38,7 @@ class EngineDriver(Driver[RowClient, _Forward]):
         self._pages = ServerPages(beds)
         group = ranks.groups[self.bed.rank]
         self.internals = self.cache = EngineCache(self.bed, self._pages, group, self.tape.path)
-        self._hit, self._free_pages = self.cache.match, lambda c: self._pages.unused[c]
+        self._hit = self.cache.match
         self._swa, self._states = self.geometry.windows, self.geometry.states
         self._units = [1 if component.state else self.size for component in self.components]
         """By component, the tokens or slots that a page counts for in a capacity."""
@@ -82,7 +82,7 @@ class EngineDriver(Driver[RowClient, _Forward]):
         self._requests.back_up()
         self.cache.turn_storage_on()
         if self.cache.runtime.busy:
-            self.poll(0)
+            self.poll()
         if self._drop_failed(clients):
             return None
         for other in [other for other in self.open if not set(clients).isdisjoint(other.clients)]:
@@ -174,7 +174,7 @@ class EngineDriver(Driver[RowClient, _Forward]):
         storage = self._requests.storage
         for call in range(polls + 1):
             if call:
-                self.poll(0)
+                self.poll()
                 self._serve_during_update()
             storage.begin_weight_update()
             self.note_flush()
@@ -189,13 +189,13 @@ class EngineDriver(Driver[RowClient, _Forward]):
         self.cache.turn_storage_on()
         if changed and self.setup.span and self._last_finished:
             self.prefetch(*self._last_finished)  # Storage has it under the former weights' name.
-            self.poll(2)
+            self.synchronize()
             self.match(*self._last_finished)
 
     def detach_storage(self) -> bool:
         """Detach the storage of an idle server, and return whether SGLang's endpoint would."""
         self.calm_storage()
-        self.poll(2)
+        self.synchronize()
         if self.cache.runtime.storage_busy or self._alarms:  # A new attach would trust wrong KV.
             return False
         self.cache.runtime.detach_storage()

@@ -42,6 +42,8 @@ def has_device_tier(setup: Setup) -> bool:
 
 
 class Harness:
+    """Opens and closes the caches of a setup. `_driver` is that of the rank that runs."""
+
     def __init__(self, setup: Setup) -> None:
         self.setup = setup
         self.totals: Counter[str] = Counter()
@@ -234,11 +236,11 @@ class Harness:
         batch = self._batch(which, which // 4 % 3)
         if name == "prepare":
             return Target(cache.prepare, lambda: self._prepare(batch, which % 3, **options))
-        if name == "release" and batch:
-            return Target(Lease.release, lambda: self._release(batch[0]))
+        if name == "release":
+            return Target(Lease.release, partial(self._release, batch[0])) if batch else None
         if name == "fork":
             return Target(Lease.fork, partial(self._fork, batch[0])) if batch else None
-        if name in ("commit", "cancel", "write", "release"):
+        if name in ("commit", "cancel", "write"):
             if not driver.open:
                 self._prepare(batch, which % 3, **options)
             for step in pick(driver.open, which):
@@ -252,7 +254,7 @@ class Harness:
             asked = self._history.make(which, 0, 2, token, 0)
             return Target(function, partial(driver.prefetch, *asked))
         if name == "synchronize":
-            return Target(function, partial(driver.poll, 2))
+            return Target(function, driver.synchronize)
         return Target(function, driver.flush if name == "flush" else function)
 
     def _forward(self, clients: list[Client], draft: int = 0, accept: int = 0, **step: int) -> None:

@@ -13,7 +13,7 @@ from hiradix._base.keys import Namespace
 from hiradix._planner.frontends.host_only.server import StateBlocks
 from hiradix.testing import _oracle as oracle
 from hiradix.testing._block_pool import BlockPool, BlockRequest
-from hiradix.testing._driver import Driver
+from hiradix.testing._driver import Driver, require_no_findings
 from hiradix.testing._host_only_cache import HostOnlyCache
 from hiradix.testing._model import Arrival, Client, Habits, TableForward
 from hiradix.testing._oracle import require, require_equal
@@ -58,7 +58,6 @@ class HostOnlyDriver(Driver[BlockClient, _Forward]):
         self._pool, self._page_bytes = BlockPool(beds), raw_page_bytes(self.setup)
         self.internals = self.cache = HostOnlyCache(beds, self._pool, self.tape.path)
         self._frontend, self._pages = self.cache.frontend, self._pool.allocator
-        self._free_pages = lambda c: self._pages.unused[c]
         self._preempted: BlockClient | None = None
         self._adapters: set[Hashable] = set()
         self._media: set[Hashable] = set()
@@ -98,7 +97,7 @@ class HostOnlyDriver(Driver[BlockClient, _Forward]):
         """Return the clients whose load has ended, as vLLM waits for it outside any forward."""
         self._end_step()
         idle = bool(clients) and all(client.request.loading for client in clients)
-        require_equal(self.cache.poll(loads=idle), [], "canary", "the findings on sound pages")
+        require_no_findings(self.cache.poll(loads=idle))
         for client in clients:
             if client.error is not None:
                 self.release(client)
@@ -179,10 +178,9 @@ class HostOnlyDriver(Driver[BlockClient, _Forward]):
             pool.free(request)
         self.cache.idle_step()
 
-    def poll(self, wait: int) -> None:
-        if wait == 2:
-            self._end_step()
-        super().poll(wait)
+    def synchronize(self) -> None:
+        self._end_step()
+        super().synchronize()
 
     def update_weights(self, changed: bool, polls: int) -> None:
         self._end_step()
@@ -230,7 +228,7 @@ class HostOnlyDriver(Driver[BlockClient, _Forward]):
         for left in reversed(range(1 + polls)):
             waits = self._frontend.match(request, 0) is None
             require(waits, "hit", "a request was admitted while the weights were in doubt")
-            require_equal(self.cache.poll(answers=not left), [], "canary", "the findings")
+            require_no_findings(self.cache.poll(answers=not left))
         require(not self._frontend.in_doubt, "wait", "the weights stay in doubt")
         self._frontend.finish(request, 0)
         self.cache.idle_step()
@@ -259,7 +257,7 @@ class HostOnlyDriver(Driver[BlockClient, _Forward]):
         local, tables = self._local_hit(arrival.prompt, namespace)
         if self.setup.span and self._frontend.match(request, local * self.size) is None:
             if self._arrivals % 2 and not arrival.again:
-                self.poll(2)
+                self.synchronize()
             self.cache.now += _PAST_ANY_DEADLINE
         hit, missing = self._ask(request, namespace, local)
         if hit is None:

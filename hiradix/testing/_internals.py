@@ -75,8 +75,7 @@ class EventFollower:
 
 
 class Internals:
-    """A planner's records. Under a server, methods stand in for `PrefixCache`'s of the same
-    name."""
+    """Reads a planner's records. A server's cache extends it, with `PrefixCache`'s method names."""
 
     def __init__(self, planner: Planner[Owner], beds: Sequence[Testbed]) -> None:
         self._planner, self.live_stats = planner, planner.stats
@@ -161,6 +160,7 @@ class OwnInternals(Internals):
             free(component, handles)
 
         self._pages.free = note_and_free  # type: ignore[method-assign]
+        bed.free_pages = lambda component: self._pages.free_lists[component].contents().tolist()
 
     def is_released(self, lease: Lease) -> bool:
         return request_of(lease).released
@@ -191,9 +191,6 @@ class OwnInternals(Internals):
         held = _pages_of(self.probe.restore_holds, component)
         withheld = [pages for step in self._owner.withheld.values() for pages in step]
         return set(held).union(*(pages.tables[component].tolist() for pages in withheld))
-
-    def free_pages(self, component: int) -> Iterable[int]:
-        return list(self._pages.free_lists[component].contents().tolist())
 
     def after_waits(self, call: Callable[[], None]) -> AbstractContextManager[object]:
         """Within this block, `call` runs whenever the cache has waited for its copies."""

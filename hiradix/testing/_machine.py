@@ -82,7 +82,7 @@ class Machine(StorageRules):
             self._release(client)
         self._evict_all(component)
         if _is_host_only(self.setup) and chunk % 4:  # Or most hits would wait for their backups.
-            self._driver.poll(2)
+            self._driver.synchronize()
         turn = self._next_turn(chunk, base, options["token"])
         if turn and chunk % 2 and (forward := self._prepare([turn], **options)):
             forward.run(1)
@@ -95,7 +95,7 @@ class Machine(StorageRules):
         self._release_all()
         for turn in turns:
             self._serve_prompt(turn, Namespace(), driver.size, **options)
-        driver.poll(2)
+        driver.synchronize()
         self._evict_all()
         for turn in turns:
             self._admit(turn, Namespace(), 1)
@@ -273,12 +273,12 @@ class Machine(StorageRules):
         if client := self._admit(first, Namespace(), len(first)):
             self._forward([client], token=token, **options)
         if not reset:
-            driver.poll(2)  # Its first backup would keep the blocks from being reused.
+            driver.synchronize()  # Its first backup would keep the blocks from being reused.
         self._release_all()
         if reset:
             driver.reset(zeroes_blocks=reset == 1, polls=0)
         self._serve_prompt(second, Namespace(), size, token=token, **options)
-        driver.poll(2)
+        driver.synchronize()
         self._serve_prompt(first, Namespace(), size, token=token, **options)
 
     @rule(1, _is_host_only, base=range(3), grow=ANY, by_reset=FLAG, **STEP)
@@ -324,14 +324,14 @@ class Machine(StorageRules):
     def fail_under_restore(self, pages: int, rank: int, **prompt: int) -> None:
         """A restore reads a backup that fails, and the cache hears of the restore's end first."""
         driver, (tokens, namespace) = self._driver, self._history.make(**prompt)
-        driver.poll(2)
+        driver.synchronize()
         self._serve_prompt(tokens, namespace, len(tokens))
         self._evict_all()
         client = self._admit([*tokens, 0], namespace, 1)
         with ExitStack() as failures:
             for bed in driver.beds_of(rank):
                 failures.enter_context(bed.failing_unheard(pages))
-            driver.poll(0)
+            driver.poll()
         self._serve(client)
 
     @rule(4, lambda s: s.faults and s.verify != "off", **_DAMAGE)
@@ -387,7 +387,11 @@ class Machine(StorageRules):
 
     @rule(5, wait=(0, 0, 0, 0, 0, 0, 1, 2))
     def poll(self, wait: int) -> None:
-        self._driver.poll(wait)
+        """Poll at once, after the canary's checks if `wait` is 1, or after all work if it is 2."""
+        if wait == 2:
+            self._driver.synchronize()
+        else:
+            self._driver.poll(checks=bool(wait))
 
     @rule(3)
     def count(self) -> None:

@@ -81,7 +81,7 @@ class OwnDriver(Driver[LeaseClient, StepForward]):
             engine=self.bed.attach,
         )
         self.internals = OwnInternals(self.cache, self.bed)
-        self._hit, self._free_pages = self.cache.match, lambda c: self.internals.free_pages(c)
+        self._hit = self.cache.match
         self.last_released: LeaseClient | None = None
         self.last_stale: StepForward | None = None
         self.last_fetch = self.cache.prefetch([])
@@ -236,7 +236,7 @@ class OwnDriver(Driver[LeaseClient, StepForward]):
         except (CacheFullError, NeverFitsError) as error:
             self._require_foreseen(fit, error)
             if self._judge_refusal(isinstance(error, CacheFullError), clients, spans, before):
-                self.poll(2)
+                self.synchronize()
                 return self.prepare(clients, news, habits)
             return None
         self._require_sound(clients, "got a step")

@@ -29,7 +29,7 @@ class StorageRules(Harness):
     def let_store(self, lane: int, tasks: int, rank: int) -> None:
         for bed in self._driver.beds_of(rank):
             bed.shelf.workers.run(LANES[lane], tasks)
-        self._driver.poll(0)
+        self._driver.poll()
 
     @rule(3, _has_storage, fault=range(len(FAULTS)), which=(*range(8), *range(0, 4000, 333)))
     def spoil_store(self, fault: int, which: int) -> None:
@@ -57,7 +57,7 @@ class StorageRules(Harness):
             self._driver.prefetch(*self._history.make(**other))
         for bed in self._driver.beds_of(rank):
             bed.shelf.workers.crawl(LANES[lane], burst + 1, seconds)
-        self._driver.poll(0)
+        self._driver.poll()
 
     @rule(0.5, lambda s: _has_storage(s) and s.owner == "own", seconds=(0, 1, 20))
     def wait_for_fetch(self, seconds: int) -> None:
@@ -77,7 +77,7 @@ class StorageRules(Harness):
         prompt = self._start_reading(base, options["token"])
         if fault < len(FAULTS):
             self._store.ambush = FAULTS[fault], which
-        self._driver.poll(2)
+        self._driver.synchronize()
         self._serve_prompt(*prompt, which, **options)
 
     @rule(1, _has_storage, base=range(3), token=TOKEN)
@@ -86,13 +86,13 @@ class StorageRules(Harness):
         for bed in self._driver.beds:  # A read that has not started would only be skipped.
             bed.shelf.workers.run("read", 8)
         self._driver.flush()
-        self._driver.poll(2)
+        self._driver.synchronize()
         self._driver.match(*prompt)
 
     @rule(1, _has_storage, base=range(3), space=range(1, len(namespaces(1)) + 1))
     def fetch_in_another_namespace(self, base: int, space: int) -> None:
         prompt = self._start_reading(base, 0, space)
-        self._driver.poll(2)
+        self._driver.synchronize()
         self._driver.match(*prompt)
 
     @rule(1, _has_storage, grow=ANY, **_TURN)
@@ -102,7 +102,7 @@ class StorageRules(Harness):
         self._advance_storage("write")
         driver.flush()
         self._start_reading(0, options["token"])
-        driver.poll(2)
+        driver.synchronize()
         self._serve(self._next_turn(0, 0, 0), **options)
 
     @rule(2, lambda s: _has_storage(s) and s.owner != "own", grow=ANY, **_TURN)
@@ -111,13 +111,13 @@ class StorageRules(Harness):
         driver = self._driver
         self._serve(self._next_turn(0, base, options["token"], grow), **options)
         for tasks in (0, 8):
-            driver.poll(0)
+            driver.poll()
             for bed in driver.beds:
                 bed.let_run("backup", 8, 0)
                 bed.shelf.workers.run("write", tasks)
         self._server.update_weights(True, 0)
         prompt = self._start_reading(0, options["token"])
-        driver.poll(2)
+        driver.synchronize()
         driver.match(*prompt)
 
     @rule(3, lambda s: _has_storage(s) and s.ranks == 1, base=range(3), token=TOKEN)
@@ -126,7 +126,7 @@ class StorageRules(Harness):
         driver, workers = self._driver, self._driver.bed.shelf.workers
         self._start_reading(base, token)
         workers.hang("read", 11)
-        driver.poll(2)
+        driver.synchronize()
         before = driver.bed.host_contents()
         workers.wake()
         require(driver.bed.host_contents() == before, "bytes", "a late answer has reached the host")
@@ -138,7 +138,7 @@ class StorageRules(Harness):
         tokens = [TOKENS[options["token"]]] * (pages * size + 1)
         self._release_all()
         driver.calm_storage()
-        driver.poll(2)
+        driver.synchronize()
         driver.calm_storage()
         self._forget()
         driver.on_any_rank(True)  # No rank is still calling the store.
@@ -149,11 +149,11 @@ class StorageRules(Harness):
         had = driver.expect(tokens, Namespace())[0].hit
         for _ in range(2):  # The store is faster than the backups.
             self._advance_storage("write", backups=0)
-        driver.poll(2)
+        driver.synchronize()
         self._forget()
         driver.prefetch(tokens, Namespace())
         self._store.ambush = (FAULTS[fault - 1], which) if fault else None
-        driver.poll(2)
+        driver.synchronize()
         after, hit = driver.cache.stats(), driver.expect(tokens, Namespace())[0].hit
         ample = 3 * (pages + self.setup.chunks) * raw_page_bytes(self.setup)
         roomy = self.setup.host_bytes >= ample
@@ -182,7 +182,7 @@ class StorageRules(Harness):
 
     def _start_reading(self, base: int, token: int, space: int = 0) -> tuple[list[int], Namespace]:
         prompt = self._history.make(base, 0, 2, token, space)
-        self._driver.poll(2)
+        self._driver.synchronize()
         self._forget()
         self._driver.prefetch(*prompt)
         self._advance_storage("lookup")
@@ -190,15 +190,15 @@ class StorageRules(Harness):
 
     def _advance_storage(self, lane: str, backups: int = 8) -> None:
         """Run the lane's tasks, and start what follows them."""
-        self._driver.poll(0)
+        self._driver.poll()
         for bed in self._driver.beds:
             bed.shelf.workers.run(lane, 8)
             bed.let_run("backup", backups, 0)
-        self._driver.poll(0)
+        self._driver.poll()
 
     def _forget(self) -> None:
         """Evict all that can go from both tiers."""
         if has_device_tier(self.setup):
             self._evict_all()
-            self._driver.poll(2)
+            self._driver.synchronize()
         self._driver.cache.evict_host(None)

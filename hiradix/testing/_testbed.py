@@ -40,6 +40,8 @@ class Testbed:
 
     name = "testbed"
     on_cpu = True
+    free_pages: Callable[[int], Iterable[int]]
+    """Lists a component's free device pages. Whoever allocates them sets it."""
 
     def __init__(self, setup: Setup, rank: int, failed: set[int], shelf: Shelf) -> None:
         self.setup, self.rank, self.failed, self.shelf = setup, rank, failed, shelf
@@ -184,8 +186,8 @@ class Testbed:
         planes = self._memory.pools.formats[0].written
         self._memory.host.view(extent)[planes.start :: planes.step].fill_(POISON)
 
-    def between_rules(self, free_pages: Callable[[int], Iterable[int]]) -> None:
-        """Poison the freed device pages that are still among a component's `free_pages`.
+    def between_rules(self) -> None:
+        """Poison the freed device pages that are still free.
 
         A page under backup may be freed at once, so it is poisoned after that backup has ended.
         Until then only the cache's own writers touch it, which is what tests their fence.
@@ -195,7 +197,7 @@ class Testbed:
         self._backups = [backup for backup in self._backups if not backup.job.done()]
         for c, freed in enumerate(self.freed):
             if freed:
-                freed.intersection_update(free_pages(c))
+                freed.intersection_update(self.free_pages(c))
                 if ready := freed.difference(*(b.sources.get(c, ()) for b in self._backups)):
                     freed -= ready
                     self.poison(c, ready)

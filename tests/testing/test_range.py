@@ -124,8 +124,8 @@ def test_a_flush_meets_copies_in_both_directions(owner):
 @pytest.mark.parametrize("layout", ["packed", "packed-fp8"])
 def test_some_slices_just_fit_and_some_just_overflow(layout):
     buffer, page = LAYOUTS[layout].buffers[0], PageFormat.of(LAYOUTS[layout])[0]
-    states = np.random.default_rng(0).integers(1 << 63, size=2000).astype(np.uint64)
-    rows = oracle.kv(states, 0, "kv", buffer.row_bytes, tame=buffer.dtype)
+    prefixes = np.random.default_rng(0).integers(1 << 63, size=2000).astype(np.uint64)
+    rows = oracle.kv(prefixes, 0, "kv", buffer.row_bytes, tame=buffer.dtype)
     _, sizes = pack(
         torch.from_numpy(rows).unfold(1, page.slice_bytes, 512).flatten(0, 1), page.kinds
     )
