@@ -106,7 +106,7 @@ class OwnDriver(Driver[LeaseClient, StepForward]):
 
     def prefetch(self, prompt: list[int], namespace: Namespace) -> None:
         given = np.array(prompt, np.int64)
-        order = self.internals.probe.next_order  # A flush from inside the call follows it.
+        order = self.internals.probe.next_order  # A flush inside the call would raise it.
         self.last_fetch = self.cache.prefetch(given, namespace)
         given[:] = 7  # The caller may reuse its array after the call.
         self.tape.note_wait(order, prompt, namespace)
@@ -161,10 +161,7 @@ class OwnDriver(Driver[LeaseClient, StepForward]):
     def acquire(self, arrival: Arrival) -> LeaseClient | None:
         prompt, namespace, chunk, hints, again, _, most = arrival
         before = self.tally()
-        fit: Fit | None
-        fit = self.cache.can_acquire(prompt, namespace, chunk=chunk, max_hit=most)
-        if len(prompt) % 3 == 0:
-            self._ask_with_answer(arrival, fit)
+        fit: Fit | None = self._ask_whether_it_fits(arrival)
         self.require_unchanged(before, "asking whether a request fits")
         resume = self.last_released.lease if again and self.last_released else None
         match, missing = self.expect(prompt, namespace, most=most)
@@ -377,21 +374,23 @@ class OwnDriver(Driver[LeaseClient, StepForward]):
     def _aborted(self) -> list[LeaseClient]:
         return [c for forward in self.open for c in forward.clients if c not in self.clients]
 
-    def _ask_with_answer(self, arrival: Arrival, plain: Fit) -> None:
-        """With an answer, a request fits only if it can be finished from any token.
+    def _ask_whether_it_fits(self, arrival: Arrival) -> Fit:
+        """Return what `can_acquire` says of a request, and check what it says with an answer.
 
-        The cache may round up by a page. `plain` is what it has said without the answer.
+        It must then be possible to finish from any token. The cache may round up by a page.
         """
         prompt, namespace, chunk, *_, most = arrival
-        answer = 1 + self._arrivals * 7 % longest(self.setup)
-        fit = self.cache.can_acquire(prompt, namespace, chunk=chunk, max_hit=most, answer=answer)
-        steps = _steps(0, len(prompt) + answer, chunk or len(prompt))
-        if fit.ever:
-            require(self._fit(steps), "refusal", "an answer that cannot fit was said to")
-            require_equal(fit, plain, "refusal", "what was said to fit with an answer")
-        else:
-            tight = not (plain.ever and self._fit(steps, spare=1))
-            require(tight, "refusal", "an answer that can fit was refused for good")
+        ask = partial(self.cache.can_acquire, prompt, namespace, chunk=chunk, max_hit=most)
+        fit, answer = ask(), 1 + self._arrivals * 7 % longest(self.setup)
+        if len(prompt) % 3 == 0:
+            steps = _steps(0, len(prompt) + answer, chunk or len(prompt))
+            if (answered := ask(answer=answer)).ever:
+                require(self._fit(steps), "refusal", "an answer that cannot fit was said to")
+                require_equal(answered, fit, "refusal", "what was said to fit with an answer")
+            else:
+                tight = not (fit.ever and self._fit(steps, spare=1))
+                require(tight, "refusal", "an answer that can fit was refused for good")
+        return fit
 
     def _fit(self, spans: Sequence[tuple[int, int]], spare: int = 0) -> bool:
         """Whether each of these steps would fit empty pools, with `spare` pages left in each."""
