@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from collections import Counter
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 
 import numpy as np
 
@@ -13,12 +12,11 @@ from hiradix._base.layout import FULL
 from hiradix._base.plans.copies import CopyPlan
 from hiradix._planner.frontends.host_only.server import ServerCache, ServerRequest, StateBlocks
 from hiradix.testing._allocator import ServerPages
-from hiradix.testing._setups import alike_components
-from hiradix.testing._testbed import POISON, Testbed
+from hiradix.testing._testbed import Testbed
 
 
 class BlockRequest(ServerRequest):
-    """`blocks` has a table for each component, with 0 for a block that was freed."""
+    """A request of vLLM's. Its `blocks` have a table for each component, with 0 for a freed one."""
 
     def __init__(
         self, name: Hashable, prompt: list[int], space: Namespace, pool: BlockPool
@@ -27,10 +25,10 @@ class BlockRequest(ServerRequest):
         self.media, self._pool = [item.identity for item in space.media], pool
         self.known, self.blocks = prompt, [list[int]() for _ in pool.setup.pages]
         self.states_at: Sequence[int] = ()
-        """The lengths after which its tables have a state, once the step has run."""
+        """The lengths after which the request's tables have a state, once the step has run."""
         self.times_preempted, self.loading = 0, False
         self.error: HiradixError | None = None
-        """Why its load has failed."""
+        """Why the request's load has failed, if it has."""
 
     def tables(self, start: int, end: int) -> list[list[int]]:
         """A component without buffers has no blocks in vLLM."""
@@ -63,71 +61,45 @@ class BlockRequest(ServerRequest):
 
 
 class BlockPool(ServerCache):
-    """Components that lie over the same memory take their blocks from one pool.
+    """vLLM's pool of blocks, which all components that lie over the same memory share.
 
     It keeps the blocks of `ended` requests, and reuses them as soon as it has called them cold.
     """
 
     def __init__(self, beds: Sequence[Testbed]) -> None:
-        self._beds, self.setup, self._pages = beds, beds[0].setup, ServerPages(beds)
-        self.pool_of = {c: some[0] for some in alike_components(self.setup) for c in some}
+        self.setup, self.allocator = beds[0].setup, ServerPages(beds)
         self.pages = self.setup.queues << 30
         self.ended: dict[BlockRequest, bool] = {}
-        """Whether each has been called cold. The oldest comes first."""
+        """For each ended request, oldest first, whether its blocks have been called cold."""
         self.aborted: list[BlockRequest] = []
         """Requests that have ended under their load, whose blocks wait for it."""
         self.retained = 0
 
     def make_room(self, counts: Sequence[int]) -> bool:
-        """Whether each component can now `take` so many blocks."""
-        needs: Counter[int] = Counter()
-        for component, count in enumerate(counts):
-            needs[self.pool_of[component]] += count
-        wanted = [needs[c] for c in range(len(counts))]
+        """Free ended requests' blocks, and return whether each component has so many free."""
         for request, is_cold in list(self.ended.items()):
-            if is_cold or not self._pages.has_room(wanted):
+            if is_cold or not self.allocator.has_room(counts):
                 self.free(request)
-        return self._pages.has_room(wanted)
-
-    def take(self, component: int, count: int) -> list[int]:
-        return self._pages.take(self.pool_of[component], count)
-
-    def share(self, component: int, blocks: list[int]) -> list[int]:
-        return self._pages.share(self.pool_of[component], blocks)
-
-    def give(self, component: int, blocks: Iterable[int]) -> None:
-        self._pages.give(self.pool_of[component], blocks)
+        return self.allocator.has_room(counts)
 
     def free(self, request: BlockRequest) -> None:
         self.ended.pop(request, None)
         for component, table in enumerate(request.blocks):
-            self.give(component, table)
+            self.allocator.give(component, table)
         request.blocks = [[] for _ in request.blocks]
-
-    def free_blocks(self, component: int) -> Sequence[int]:
-        """Those of the pool that is named after the component."""
-        return self._pages.unused[component] if self.pool_of[component] == component else ()
-
-    def overwrite_free_blocks(self) -> None:
-        """As vLLM does when it zeroes blocks, which waits for no backup."""
-        for c, component in enumerate(self.setup.layout.components):
-            blocks = np.array(self.free_blocks(c), np.int64)
-            for bed in self._beds:
-                for buffer in component.buffers:
-                    bed.as_bytes(bed.pool(buffer)).index_fill_(0, bed.upload(blocks), POISON)
 
     def coldest(self) -> list[int]:
         self.ended = dict.fromkeys(self.ended, True)
         return [block for request in self.ended for block in request.blocks[FULL]]
 
     def retain(self, backup: CopyPlan) -> Callable[[], None]:
-        sources = [(c, self.share(c, blocks.tolist())) for c, blocks, _ in backup.transfers]
+        sources = [(c, self.allocator.share(c, ours.tolist())) for c, ours, _ in backup.transfers]
         self.retained += 1
 
         def let_go() -> None:
             self.retained -= 1
             for component, blocks in sources:
-                self.give(component, blocks)
+                self.allocator.give(component, blocks)
 
         return let_go
 

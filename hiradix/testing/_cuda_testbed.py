@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from random import Random
 from typing import Any
 
@@ -11,6 +11,7 @@ import torch
 from numpy.typing import NDArray
 
 from hiradix._base.errors import UnsupportedError
+from hiradix._base.layout import Buffer
 from hiradix._base.plans.copies import CopyPlan, Direction
 from hiradix._transfer.cuda_engine import CudaEngine
 from hiradix._transfer.device.native import upload
@@ -19,26 +20,20 @@ from hiradix._transfer.engine import Engine, Job, Memory
 from hiradix._transfer.executor import gpu_problems
 from hiradix.testing._oracle import BrokenPromise
 from hiradix.testing._setups import Setup
-from hiradix.testing._testbed import POISON, Testbed
+from hiradix.testing._store import Shelf
+from hiradix.testing._testbed import Testbed
 
 _LATE_COPIES = 0.25
 _DELAY_CYCLES = (1_000_000, 4_000_000)  # About 0.5 to 2 ms, which outlasts a few rules.
 _MAX_UNJUDGED_BYTES = 64 << 20
 
 
-def require_gpu(device: str) -> None:
-    if problems := gpu_problems(resolve_device(device)):
-        raise UnsupportedError("the stress machine needs the fast path: " + "; ".join(problems))
-
-
 class _SampledJob:
-    """Ends only between rules, so that the machine knows which copies a call has seen end."""
+    """A copy that is done only between rules, so that the machine knows what a call has seen."""
 
     def __init__(self, real: Job) -> None:
         self.real, self.ended = real, False
-
-    def wait(self, plane: int) -> None:
-        self.real.wait(plane)
+        self.wait, self.seconds, self.sizes = real.wait, real.seconds, real.sizes
 
     def done(self) -> bool:
         return self.ended
@@ -47,35 +42,30 @@ class _SampledJob:
         self.real.synchronize()
         self.ended = True
 
-    def seconds(self) -> float:
-        return self.real.seconds()
-
-    def sizes(self) -> bytes:
-        return self.real.sizes()
-
 
 class CudaTestbed(Testbed):
-    """Reads are clones in stream order, judged much later: waiting would hide every race."""
+    """A testbed that clones each read and judges it much later, as waiting would hide races."""
 
     on_cpu = False
 
-    def __init__(self, setup: Setup, rank: int, failed: set[int]) -> None:
-        require_gpu(setup.device)
+    def __init__(self, setup: Setup, rank: int, failed: set[int], shelf: Shelf) -> None:
+        if problems := "; ".join(gpu_problems(resolve_device(setup.device))):
+            raise UnsupportedError(f"the stress machine needs the fast path: {problems}")
         self._random = Random(rank)
         self._running: list[_SampledJob] = []
         self._unjudged: list[tuple[Callable[..., None], list[torch.Tensor]]] = []
         self._unjudged_bytes = 0
-        super().__init__(setup, rank, failed)
+        super().__init__(setup, rank, failed, shelf)
 
     def attach(self, memory: Memory) -> Engine:
         self._memory = memory
         if memory.host.shape.chunks:  # Without a host tier nothing is ever submitted.
-            self._engine = CudaEngine(memory, self.setup.tuning)
+            self._copy_engine = CudaEngine(memory, self.setup.tuning)
         return self
 
     def drain(self) -> None:
         if self._memory.host.shape.chunks:
-            self._engine.drain()
+            self._copy_engine.drain()
 
     def let_run(self, direction: Direction, copies: int, planes: int) -> None:
         """Real copies run by themselves. They get ahead when the compute stream is late."""
@@ -85,9 +75,10 @@ class CudaTestbed(Testbed):
     def upload(self, array: NDArray[Any]) -> torch.Tensor:
         return upload(array, self._memory.pools.device)
 
-    def store(self, pool: torch.Tensor, at: tuple[NDArray[Any], ...], rows: NDArray[Any]) -> None:
+    def store(self, buffer: Buffer, at: tuple[NDArray[Any], ...], rows: NDArray[Any]) -> None:
         if len(rows):
-            self.as_bytes(pool).index_put_(tuple(map(self.upload, at)), self.upload(rows))
+            pool = self.as_bytes(self.pool(buffer))
+            pool.index_put_(tuple(map(self.upload, at)), self.upload(rows))
 
     def observe(self, judge: Callable[..., None], *tensors: torch.Tensor) -> None:
         clones = [tensor.clone(memory_format=torch.contiguous_format) for tensor in tensors]
@@ -104,11 +95,11 @@ class CudaTestbed(Testbed):
         for judge, clones in unjudged:
             judge(*[next(arrays[clone.dtype]) for clone in clones])
 
-    def between_rules(self, free_pages: Callable[[int], Iterable[int]]) -> None:
+    def between_rules(self) -> None:
         for job in self._running:
             job.ended = job.ended or job.real.done()
         self._running = [job for job in self._running if not job.ended]
-        super().between_rules(free_pages)
+        super().between_rules()
         if self._unjudged_bytes > _MAX_UNJUDGED_BYTES:
             self.settle()
 
@@ -116,10 +107,10 @@ class CudaTestbed(Testbed):
         self, plan: CopyPlan, after: Job | None, streams: Sequence[torch.cuda.Stream]
     ) -> Job:
         if self._random.random() < _LATE_COPIES:
-            self._delay(self._random.choice(self._engine.streams[plan.direction]))
+            self._delay(self._random.choice(self._copy_engine.streams[plan.direction]))
         real_after = after.real if isinstance(after, _SampledJob) else after
         try:
-            self._running.append(_SampledJob(self._engine.submit(plan, real_after, streams)))
+            self._running.append(_SampledJob(self._copy_engine.submit(plan, real_after, streams)))
         except RuntimeError as error:  # The cache would only log it.
             raise BrokenPromise("failure", f"a {plan.direction} did not start: {error}") from error
         return self._running[-1]
@@ -128,14 +119,9 @@ class CudaTestbed(Testbed):
         with torch.cuda.stream(stream):
             torch.cuda._sleep(self._random.randint(*_DELAY_CYCLES))  # noqa: SLF001
 
-    def _poison(self, buffers: Sequence[torch.Tensor], pages: NDArray[np.int64]) -> None:
-        index = self.upload(pages)
-        for raw in buffers:
-            raw.index_fill_(0, index, POISON)
-
 
 def _download(tensors: Sequence[torch.Tensor]) -> Iterator[NDArray[np.generic]]:
-    """The tensors as arrays, by one copy."""
+    """Yield the tensors as arrays, after one copy of them all to the host."""
     flat, start = torch.cat([tensor.view(-1) for tensor in tensors]).cpu().numpy(), 0
     for tensor in tensors:
         yield flat[start : (start := start + tensor.numel())].reshape(tuple(tensor.shape))

@@ -4,14 +4,17 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import Any, Generic, Protocol, TypeVar
+from typing import Any, Generic, TypeVar
 
 from hiradix._base.errors import CopyError, CorruptionError, RestartError, Violation
 from hiradix._base.keys import Namespace
 from hiradix._base.stats import Capacity, Match, Stats, Usage
+from hiradix._library.cache import PrefixCache
 from hiradix.testing import _oracle as oracle
+from hiradix.testing._engine_cache import EngineCache
+from hiradix.testing._host_only_cache import HostOnlyCache
 from hiradix.testing._internals import Internals
 from hiradix.testing._model import Arrival, Client, Forward, Habits
 from hiradix.testing._oracle import ABSENT, ON_HOST, require, require_equal
@@ -27,40 +30,31 @@ F = TypeVar("F", bound=Forward[Any])
 
 
 def device_pools(capacity: Capacity) -> dict[str, Usage]:
-    """Of every component, in the layout's order."""
+    """Return the usage of each component's device pool, in the layout's order."""
     return capacity.device | capacity.states
+
+
+def require_no_findings(findings: list[Violation]) -> None:
+    require_equal(findings, [], "canary", "the findings on sound pages")
 
 
 def _all_pools(capacity: Capacity) -> list[tuple[str, Usage]]:
     return [*device_pools(capacity).items(), ("host", capacity.host)]
 
 
-class Cache(Protocol):
-    """The methods of `PrefixCache` that have a meaning under every owner."""
-
-    def poll(self) -> list[Violation]: ...
-    def verdict(self) -> list[Violation]: ...
-    def synchronize(self) -> list[Violation]: ...
-    def evict_host(self, size: int | None) -> None: ...
-    def flush(self) -> None: ...
-    def capacity(self) -> Capacity: ...
-    def stats(self) -> Stats: ...
-    def check(self) -> None: ...
-    def close(self) -> None: ...
-
-
 class Driver(ABC, Generic[C, F]):
-    """Calls one cache as an engine does. It has live `clients` and `open` steps."""
+    """Calls one rank's cache as an engine does, and keeps its live `clients` and `open` steps."""
 
-    cache: Cache
+    cache: PrefixCache | EngineCache | HostOnlyCache
     internals: Internals
+    _hit: Callable[[list[int], Namespace], Match]
+    """The cache's `match`, under an owner that has a device tier."""
 
     def __init__(self, beds: Sequence[Testbed], ranks: Ranks) -> None:
         self.beds, self.bed, self._ranks = beds, beds[0], ranks
         self.setup = setup = self.bed.setup
         self.layout, self.size = setup.layout, setup.layout.page_size
-        self.geometry = setup.geometry
-        self.components = setup.layout.components
+        self.geometry, self.components = setup.geometry, setup.layout.components
         self.tape = Tape(setup, self.bed.rank)
         self.clients: list[C] = []
         self.open: list[F] = []
@@ -72,54 +66,58 @@ class Driver(ABC, Generic[C, F]):
         self._committed = self.bed.shelf.committed if setup.span else {}
         self._counts: Counter[str] = Counter()
         self._alarms = self._arrivals = 0
+        self._aborts: list[Callable[[], object]] = []
+        """For each request that waits in a server's queue, oldest first, how to abort it."""
 
     @abstractmethod
-    def match(self, prompt: list[int], namespace: Namespace) -> None:
-        """Ask for the hit, and judge the answer."""
+    def prefetch(self, prompt: list[int], namespace: Namespace) -> None:
+        """Start to fetch a prompt from storage, for a request that is never admitted."""
 
     @abstractmethod
     def acquire(self, arrival: Arrival) -> C | None:
-        """None is a refusal."""
+        """Admit a request, or return None if the cache refuses it."""
 
     @abstractmethod
     def prepare(self, clients: Sequence[C], news: Sequence[list[int]], habits: Habits) -> F | None:
-        """None is a refusal, which may have cost some of the clients their place."""
+        """Open a step, or return None after a refusal, which may have ended some of the clients."""
 
     @abstractmethod
     def commit(self, forward: F, accepted: list[int] | None = None) -> Sequence[Violation]:
-        """Returns what the canary has found, if damage or a failed copy may have given it cause."""
+        """End a step, and return the canary's findings if a fault may have given it cause."""
 
     @abstractmethod
     def release(self, client: C, *, preempted: bool = False) -> None: ...
 
-    @abstractmethod
-    def _free_pages(self, component: int) -> Iterable[int]: ...
+    def match(self, prompt: list[int], namespace: Namespace) -> None:
+        """Ask the cache for the hit, and judge its answer."""
+        found = self._hit(prompt, namespace)
+        require_equal(found, self.expect(prompt, namespace)[0], "hit", "the match")
 
     def ready(self, clients: list[C]) -> list[C]:
-        """Those of the clients that can take a step now."""
+        """Return those of the clients that can take a step now."""
         return clients
 
     def cancel(self, forward: F) -> None:
         self._end(forward)
 
-    def poll(self, wait: int) -> None:
-        """Without a wait, after the canary's checks, or after all copies too."""
-        findings = (self.cache.poll, self.cache.verdict, self.cache.synchronize)[wait]()
-        require_equal(findings, [], "canary", "the findings on sound pages")
-        if wait == 2 and not (self.disturbed or self.cache.capacity().storage_pending):
+    def poll(self, *, checks: bool = False) -> None:
+        """Take in the copies that have ended, and with `checks` wait for the canary first."""
+        require_no_findings(self.cache.verdict() if checks else self.cache.poll())
+
+    def synchronize(self) -> None:
+        """Wait for the canary, the copies and storage."""
+        require_no_findings(self.cache.synchronize())
+        if not (self.disturbed or self.cache.capacity().storage_pending):
             require_equal(self.cache.capacity().copies_in_flight, 0, "leak", "copies in flight")
 
     def announce(self, prompt: list[int], namespace: Namespace) -> None:
-        """A request begins to wait."""
+        """Tell the cache that a request has begun to wait in the queue."""
         self.internals.announce(prompt, namespace)
         self.tape.note_wait(self.internals.probe.next_order, prompt, namespace)
 
-    def prefetch(self, prompt: list[int], namespace: Namespace) -> None:
-        self.internals.prefetch(prompt, namespace)
-
     def calm_storage(self) -> None:
         """Let a store that hangs answer, and a pause after its failures pass."""
-        self.internals.end_fetches()
+        self._abort_waiting(keep=0)
         for bed in self.beds if self.setup.span else ():
             bed.shelf.workers.wake(6)
 
@@ -129,7 +127,7 @@ class Driver(ABC, Generic[C, F]):
 
     def note_flush(self) -> None:
         self.tape.note_flush()
-        if not self.setup.span:  # Storage has it until the weights change.
+        if not self.setup.span:  # Storage keeps the flushed KV until the weights change.
             self._committed.clear()
         for client in self.clients:
             client.flushed = True
@@ -139,15 +137,15 @@ class Driver(ABC, Generic[C, F]):
         return len(self.bed.failed) > self.internals.live_stats.failed_copies
 
     def on_any_rank(self, condition: bool) -> bool:
-        """For a decision that the ranks must make alike."""
+        """Return whether the condition holds on any rank, so that all ranks decide alike."""
         return any(self._ranks.gather("a decision of the machine", condition))
 
     def beds_of(self, rank: int) -> list[Testbed]:
-        """Counted from 1, and 0 stands for all."""
+        """Return this driver's testbed of `rank`, if any. Ranks count from 1, and 0 means all."""
         return [bed for bed in self.beds if not rank or (rank - 1) % self.setup.ranks == bed.rank]
 
     def tally(self) -> Tally:
-        """What a refusal must leave as it is."""
+        """Return the capacity and the counts, which a refusal must leave as they are."""
         return self.cache.capacity(), self.cache.stats()
 
     def require_unchanged(self, before: Tally, what: str) -> None:
@@ -156,7 +154,7 @@ class Driver(ABC, Generic[C, F]):
             require_equal(after, before, "refusal", f"the tally after {what}")
 
     def summary(self) -> object:
-        """What must be equal on all ranks."""
+        """Return the facts that must be equal on all ranks."""
         stats = replace(self.cache.stats(), backup_seconds=0, restore_seconds=0)
         clients = [(c.hit, len(c.tokens), type(c.error)) for c in self.clients]
         return self.cache.capacity(), stats, clients, self.bed.plans_hash
@@ -164,7 +162,7 @@ class Driver(ABC, Generic[C, F]):
     def expect(
         self, prompt: list[int], namespace: Namespace, local: int = 0, most: int | None = None
     ) -> tuple[Match, list[int]]:
-        """The match that the resident pages allow, and the pages that its restore must move.
+        """Return the match that the resident pages allow, and the pages that a restore must move.
 
         The engine needs none of the first `local` pages, and wants at `most` so many tokens.
         """
@@ -176,14 +174,12 @@ class Driver(ABC, Generic[C, F]):
             prefix = int(oracle.prefixes(prompt[: hit * size], namespace)[-1])
             require(prefix in self._committed, "hit", "the tree has tokens that it must not serve")
         tiers = [(ABSENT * local + letters[local:]) for letters in tiers]
-        needs = zip(
-            oracle.needed(tiers, self.components, size, hit), self.layout.page_bytes, strict=True
-        )
-        missing = [need.count(ON_HOST) if page_bytes else 0 for need, page_bytes in needs]
+        needs = enumerate(oracle.needed(tiers, self.components, size, hit))
+        missing = [need.count(ON_HOST) if self.layout.page_bytes[c] else 0 for c, need in needs]
         return Match(hit * size, on_device * size), missing
 
     def findings(self, call: Callable[[], list[Violation]]) -> Sequence[Violation]:
-        """What the canary reports from `call`, in the way that its mode promises."""
+        """Return the findings of `call`, which must raise them only in the mode "raise"."""
         found: Sequence[Violation]
         try:
             found, raised = call(), False
@@ -195,7 +191,7 @@ class Driver(ABC, Generic[C, F]):
         return found
 
     def audit(self) -> None:
-        """What must hold after every rule."""
+        """Check what must hold after every rule."""
         alarms = self.internals.live_stats.violations
         require_equal(alarms, self._alarms, "canary", "the number of alarms")
         for client in self.clients:
@@ -207,10 +203,10 @@ class Driver(ABC, Generic[C, F]):
             elif client.tainted and not self.failure_unseen():
                 raise oracle.BrokenPromise("bytes", "a request read wrong KV and was never told")
         for bed in self.beds:
-            bed.between_rules(self._free_pages)
+            bed.between_rules()
 
     def audit_counts(self, unsent: int = 0) -> None:
-        """`unsent` copies are planned, but have not reached the copy engine."""
+        """Check that the counts add up. `unsent` copies have not reached the copy engine yet."""
         capacity, stats = self.cache.capacity(), self.cache.stats()
         for name, count in self._counts.items():
             fetched = stats.hit_storage * (name == "hit_host")
@@ -232,11 +228,11 @@ class Driver(ABC, Generic[C, F]):
     def drain(self) -> None:
         """End every request and copy. Nothing may stay locked, and a flush must free it all."""
         self.calm_storage()
-        self.poll(2)
+        self.synchronize()
         self.audit()
         for client in list(self.clients):
             self.release(client)
-        self.poll(2)
+        self.synchronize()
         self.settle()
         require_equal(self.cache.capacity().storage_pending, 0, "leak", "the work of storage")
         self.audit_counts()
@@ -249,7 +245,7 @@ class Driver(ABC, Generic[C, F]):
             require_equal(usage.free, usage.total, "leak", f"free in {name!r} after a flush")
 
     def check_tape(self) -> None:
-        """Once the cache is closed."""
+        """Check the recorded trace. The cache must be closed."""
         for client in self.clients:
             client.cut_short = True
         self.tape.check(self.cache.stats().requests, self.intrusions["interrupts"])
@@ -258,8 +254,19 @@ class Driver(ABC, Generic[C, F]):
         for bed in self.beds:
             bed.settle()
 
+    def _abort_waiting(self, keep: int) -> None:
+        while len(self._aborts) > keep:
+            self._aborts.pop(0)()
+
+    def _outdate(self, covers: Callable[[Namespace], bool]) -> None:
+        """Nothing that has been computed in these namespaces may be served again."""
+        for prefix in [prefix for prefix, theirs in self._committed.items() if covers(theirs)]:
+            del self._committed[prefix]
+        for client in self.clients:
+            client.flushed |= covers(client.namespace)
+
     def _join(self, client: C, hit: int) -> C:
-        """Each request rounds in its own way, if the setup says so."""
+        """Add an admitted client, which rounds in its own way if the setup has jitter."""
         self._arrivals += 1
         client.rounding = self._arrivals * self.setup.jitter
         client.leaves_snapshots = bool(self._arrivals % 4)
@@ -298,18 +305,16 @@ class Driver(ABC, Generic[C, F]):
         moved = [now - then for now, then in zip(self.bed.restored, before, strict=True)]
         require_equal(moved, missing, "restore", "the pages restored, by component")
 
-    def _require_shared(self, forward: F, match: Callable[[list[int], Namespace], Match]) -> None:
-        """Without state, a prefill's whole pages can be hit at once."""
+    def _require_shared(self, forward: F) -> None:
+        """Check that a prefill's whole pages can be hit at once. The layout must have no state."""
         for client, start in zip(forward.clients, forward.starts, strict=True):
             whole = len(client.tokens) // self.size * self.size
             prefilled = start < min(len(client.prompt), len(client.tokens))
             if prefilled and whole >= start:
-                self._require_hit(client, whole, match)
+                self._require_hit(client, whole)
 
-    def _require_hit(
-        self, client: C, tokens: int, match: Callable[[list[int], Namespace], Match]
-    ) -> None:
-        """This does not rely on the tree's records."""
+    def _require_hit(self, client: C, tokens: int) -> None:
+        """Check that a client's first `tokens` are hit, without relying on the tree's records."""
         if not (client.flushed or client.error or self.disturbed):
-            found = match([*client.tokens[:tokens], 0], client.namespace)
+            found = self._hit([*client.tokens[:tokens], 0], client.namespace)
             require_equal(found, Match(tokens, tokens), "hit", "the match of a fresh commit")

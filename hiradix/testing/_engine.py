@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from collections import deque
 from collections.abc import Sequence
+from itertools import chain
+from typing import TypeAlias
 
 import numpy as np
 import torch
@@ -14,6 +16,9 @@ from hiradix._base.plans.copies import PACKED, PLANES, CopyPlan, Direction, Exte
 from hiradix._transfer.codec import pack, unpack
 from hiradix._transfer.engine import Job, Memory, report_sizes, slice_sizes
 
+_Pages: TypeAlias = NDArray[np.intp]
+_Sizes: TypeAlias = NDArray[np.int32]
+
 GARBAGE = 0xEE
 """What a failed copy leaves in the pages that it did not reach."""
 
@@ -22,26 +27,22 @@ class ManualJob:
     """A held copy. `landed` counts the planes that it has moved."""
 
     def __init__(
-        self,
-        engine: ManualEngine,
-        plan: CopyPlan,
-        pages: Sequence[NDArray[np.intp]],
-        after: ManualJob | None,
+        self, copies: ManualEngine, plan: CopyPlan, pages: list[_Pages], after: ManualJob | None
     ) -> None:
         self.plan, self.pages, self.after = plan, pages, after
         self.landed, self.failed = 0, False
         self.slices = slice_sizes(plan, torch.device("cpu"))
-        self._engine = engine
+        self._copies = copies
 
     def wait(self, plane: int) -> None:
-        self._engine.land(self, plane + 1)
+        self._copies.land(self, plane + 1)
 
     def done(self) -> bool:
-        return self not in self._engine.lanes[self.plan.direction]
+        return self not in self._copies.lanes[self.plan.direction]
 
     def synchronize(self) -> None:
         while not self.done():
-            self._engine.complete_next(self.plan.direction)
+            self._copies.complete_next(self.plan.direction)
 
     def seconds(self) -> float:
         if self.failed:
@@ -67,23 +68,17 @@ class ManualEngine:
     def __init__(self, memory: Memory | None = None) -> None:
         self.lanes: dict[Direction, deque[ManualJob]] = {"backup": deque(), "restore": deque()}
         self._rejections = 0
-        self.failures = 0
-        """How many copies have failed or been rejected."""
         if memory is not None:
             self._attach(memory)
 
     @property
     def pending(self) -> list[CopyPlan]:
         """The copies that have not ended, oldest first."""
-        return [job.plan for job in self._jobs]
-
-    @property
-    def _jobs(self) -> list[ManualJob]:
-        return sorted((*self.lanes["backup"], *self.lanes["restore"]), key=lambda j: j.plan.id)
+        return [job.plan for job in self._held(None)]
 
     def complete(self, direction: Direction | None = None) -> None:
         """End all copies, or those of one direction and the backups that they follow."""
-        while self._has(direction):
+        while self._held(direction):
             self.complete_next(direction)
 
     def complete_next(self, direction: Direction | None = None) -> CopyPlan:
@@ -99,7 +94,7 @@ class ManualEngine:
     def fail(self, direction: Direction | None = None, pages: int = 0) -> CopyPlan:
         """End the oldest copy with an error: it moves `pages` pages and ruins the others."""
         job = self._end(self._oldest(direction))
-        job.failed, self.failures = True, self.failures + 1
+        job.failed = True
         for transfer, numbers in zip(job.plan.transfers, job.pages, strict=True):
             if job.plan.direction == "restore":
                 for raw in self._raw[transfer.component]:
@@ -121,7 +116,7 @@ class ManualEngine:
         self, plan: CopyPlan, after: Job | None, streams: Sequence[torch.cuda.Stream]
     ) -> Job:
         if self._rejections:
-            self._rejections, self.failures = self._rejections - 1, self.failures + 1
+            self._rejections -= 1
             raise RuntimeError("the test rejected this copy")
         resolved = (self._resolve(t.component, t.handles) for t in plan.transfers)
         pages = [tensor.numpy().astype(np.intp) for tensor in resolved]
@@ -140,15 +135,17 @@ class ManualEngine:
         self._pieces = [[(raw.numpy(), at) for raw, at in ours] for ours in memory.pools.pieces]
         self._host, self._plane_bytes = memory.host.bytes.numpy(), memory.host.shape.plane_bytes
 
-    def _has(self, direction: Direction | None) -> bool:
+    def _held(self, direction: Direction | None) -> list[ManualJob]:
         if direction is not None and direction not in self.lanes:
             raise InvalidArgumentError(f"a direction is 'backup' or 'restore', got {direction!r}")
-        return bool(self.lanes[direction]) if direction else any(self.lanes.values())
+        if direction:
+            return list(self.lanes[direction])
+        return sorted(chain(*self.lanes.values()), key=lambda job: job.plan.id)
 
     def _oldest(self, direction: Direction | None) -> ManualJob:
-        if not self._has(direction):
+        if not (jobs := self._held(direction)):
             raise InvalidArgumentError(f"no {direction or 'copy'} is pending")
-        return self.lanes[direction][0] if direction else self._jobs[0]
+        return jobs[0]
 
     def _end(self, job: ManualJob) -> ManualJob:
         if job.after is not None:
@@ -162,7 +159,7 @@ class ManualEngine:
         for other in self.lanes[job.plan.direction]:
             upto = planes if other is job else PLANES
             if other.after is not None:
-                self.land(other.after, upto)  # Plane by plane, as on a GPU.
+                self.land(other.after, upto)  # It follows plane by plane, as on a GPU.
             self._move(other, upto)
             if other is job:
                 break
@@ -178,59 +175,44 @@ class ManualEngine:
                 pages = numbers[done : (done := done + extent.pages)]
                 if ours and job.plan.direction == "restore":
                     self._restore(component, extent, pages, ours)
-                elif ours and (needed := self._back_up(component, extent, pages, ours)) is not None:
-                    sizes[ours, first : first + extent.pages] = needed
+                elif ours:
+                    self._back_up(component, extent, pages, ours, sizes[:, first:][:, : len(pages)])
                 first += extent.pages
         job.landed = planes
 
-    def _restore(
-        self, component: int, extent: Extent, pages: NDArray[np.intp], planes: list[int]
-    ) -> None:
-        page = self._formats[component]
+    def _restore(self, component: int, extent: Extent, pages: _Pages, planes: list[int]) -> None:
+        page, whole = self._formats[component], self._gather(component, pages)
         slices = np.concatenate([self._view(range_)[:, planes] for range_ in extent.ranges], 2)
         if extent.format == PACKED:
             rows = torch.from_numpy(slices).flatten(0, 1)
             slices = unpack(rows, page.slice_bytes, page.kinds).numpy()
-        data = np.zeros((len(pages), planes[-1] + 1 - planes[0], page.slice_bytes), np.uint8)
-        data[:, np.subtract(planes, planes[0])] = slices.reshape(len(pages), len(planes), -1)
-        self._exchange(component, pages, planes[0] * page.slice_bytes, data, restore=True)
+        whole[:, planes] = slices.reshape(len(pages), len(planes), -1)
+        for raw, start in self._pieces[component]:
+            raw[pages] = whole.reshape(len(pages), -1)[:, start : start + raw.shape[1]]
 
     def _back_up(
-        self, component: int, extent: Extent, pages: NDArray[np.intp], planes: list[int]
-    ) -> NDArray[np.int32] | None:
-        """Returns the sizes of packed slices. As the kernels do, it writes no more of them."""
-        page, needed = self._formats[component], None
-        data = np.zeros((len(pages), planes[-1] + 1 - planes[0], page.slice_bytes), np.uint8)
-        self._exchange(component, pages, planes[0] * page.slice_bytes, data, restore=False)
-        slices = data[:, np.subtract(planes, planes[0])]
-        if extent.format == PACKED:
-            packed, sizes = pack(torch.from_numpy(slices).flatten(0, 1), page.kinds)
-            packed.masked_fill_(torch.arange(packed.shape[1]) >= sizes[:, None], GARBAGE)
-            slices = packed.numpy().reshape(len(pages), len(planes), -1)
-            needed = sizes.numpy().reshape(len(pages), -1).T
-        for range_, rows in zip(extent.ranges, np.split(slices, [extent.stride], 2), strict=False):
-            self._view(range_)[:, planes] = rows
-        return needed
-
-    def _exchange(
-        self,
-        component: int,
-        pages: NDArray[np.intp],
-        low: int,
-        data: NDArray[np.uint8],
-        restore: bool,
+        self, component: int, extent: Extent, pages: _Pages, planes: list[int], sizes: _Sizes
     ) -> None:
-        """Between `data` and the pages' bytes from `low` on."""
-        flat = data.reshape(len(pages), -1)
+        """Note the `sizes` of packed slices. As the kernels do, write no more of a slice."""
+        slices = self._gather(component, pages)[:, planes]
+        if extent.format == PACKED:
+            rows = torch.from_numpy(slices).flatten(0, 1)
+            packed, needed = pack(rows, self._formats[component].kinds)
+            packed.masked_fill_(torch.arange(packed.shape[1]) >= needed[:, None], GARBAGE)
+            slices = packed.numpy().reshape(len(pages), len(planes), -1)
+            sizes[planes] = needed.numpy().reshape(len(pages), -1).T
+        for range_, part in zip(extent.ranges, np.split(slices, [extent.stride], 2), strict=False):
+            self._view(range_)[:, planes] = part
+
+    def _gather(self, component: int, pages: _Pages) -> NDArray[np.uint8]:
+        """Return a copy of device pages as (pages, planes, slice bytes)."""
+        whole = np.zeros((len(pages), PLANES * self._formats[component].slice_bytes), np.uint8)
         for raw, start in self._pieces[component]:
-            a, b = max(start, low), min(start + raw.shape[1], low + flat.shape[1])
-            if a < b and restore:
-                raw[pages, a - start : b - start] = flat[:, a - low : b - low]
-            elif a < b:
-                flat[:, a - low : b - low] = raw[pages, a - start : b - start]
+            whole[:, start : start + raw.shape[1]] = raw[pages]
+        return whole.reshape(len(pages), PLANES, -1)
 
     def _view(self, extent: Extent) -> NDArray[np.uint8]:
-        """The extent's bytes as (pages, planes, slice bytes)."""
+        """Return the extent's bytes as (pages, planes, slice bytes)."""
         offset, pages, stride, *_ = extent
         strides = (stride, self._plane_bytes, 1)
         return np.ndarray((pages, PLANES, stride), np.uint8, self._host.data, offset, strides)

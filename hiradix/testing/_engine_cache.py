@@ -1,8 +1,9 @@
-"""Gives the front end of the owner `engine` a testbed's pools, and the oracle's tokens as keys."""
+"""A model of SGLang's requests and tables, joined to the real front end on a testbed's pools."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -12,7 +13,7 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
-from hiradix._base.errors import CopyError, Violation
+from hiradix._base.errors import CopyError, HiradixError, Violation
 from hiradix._base.keys import Key, Media, Namespace
 from hiradix._base.layout import FULL
 from hiradix._base.plans.copies import Handles
@@ -23,18 +24,17 @@ from hiradix._planner.frontends.waiting import Patience
 from hiradix._planner.owners.engine import EngineOwner
 from hiradix._planner.recording.setting import USUAL_CHUNK
 from hiradix._planner.request import Request
-from hiradix._planner.tree.node import Hints
 from hiradix._runtime.engine_device import EngineDevice
 from hiradix._runtime.runtime import Runtime
 from hiradix._runtime.slots import EnginePages
 from hiradix._runtime.stages import StageRuntime
 from hiradix._runtime.streams import Streams
 from hiradix.testing._allocator import ServerPages
-from hiradix.testing._engine_tables import RowClient, ServerTables
 from hiradix.testing._internals import Internals
-from hiradix.testing._model import Array
+from hiradix.testing._model import Array, Client
 from hiradix.testing._testbed import Testbed
 
+# With bigrams, the first token and its media stand for each of the oracle's adapters.
 _FIRST: dict[object, tuple[int, tuple[Media, ...]]] = {
     None: (7, ()),
     "x": (7 + (1 << 32), ()),
@@ -42,9 +42,75 @@ _FIRST: dict[object, tuple[int, tuple[Media, ...]]] = {
 }
 
 
-def attempt_of(prompt: list[int], namespace: Namespace) -> Hashable:
-    """The name of a queued request's fetch. The rules know such a request only by its prompt."""
-    return namespace, *prompt
+@dataclass(eq=False)
+class RowClient(Client):
+    """A request whose `row` lists its FULL pages, which the translation maps to its SWA pages.
+
+    It has three slots of each state component. Its first forward copies the tree's `sources`.
+    Each forward updates its `working` slots, and may leave a snapshot in its `tracking` slots.
+    """
+
+    request: Request
+    row: list[int]
+    locked: bool
+    protected: int
+    """How many pages of the row are the tree's. Those after them are the request's own."""
+    freed: list[int]
+    """For each window, the token up to which the request has freed its own pages."""
+    as_read: Array = field(init=False, repr=False)
+    """By component, the pages that the request's running forward reads."""
+    finished: bool = False
+    sources: list[int] = field(default_factory=list)
+    working: list[int] = field(default_factory=list)
+    tracking: list[int] = field(default_factory=list)
+    tracked: int = 0
+    """The tokens whose state was last known to be in the tracking slots, if any."""
+    wanted: int = 0
+    """The tokens after which the cache wants its next snapshot, if any."""
+    reached: int = 0
+    """The token up to which the request's last forward was launched."""
+
+    @property
+    def resuming(self) -> bool:
+        return 0 < len(self.tokens) == self.hit
+
+    @property
+    def error(self) -> HiradixError | None:
+        return self.request.hold.tip.error if self.locked else None
+
+
+class ServerTables:
+    """The `RequestRows` and the `SnapshotSlots` through which the front end reaches a client."""
+
+    alternates = False
+
+    def __init__(self, bed: Testbed, pages: ServerPages) -> None:
+        self._bed, self._pages, self._states = bed, pages, bed.setup.geometry.states
+        self.answer_grid = (1 + bed.setup.pages[0] // 2 % 3) * bed.setup.layout.page_size
+
+    def pages(self, row: RowClient, component: int, start: int, end: int) -> torch.Tensor:
+        return torch.from_numpy(self._pages.translation[component, row.row[start:end]])
+
+    def pages_as_read(self, row: RowClient, component: int, start: int, end: int) -> torch.Tensor:
+        return self._bed.upload(row.as_read[component, start:end].copy())
+
+    def replace(self, row: RowClient, start: int, end: int, full: torch.Tensor) -> None:
+        row.row[start:end] = full.tolist()
+
+    def protect(self, row: RowClient, end: int) -> None:
+        row.protected = end
+
+    def last(self, row: RowClient, most_tokens: int) -> tuple[int, int]:
+        return row.tracked, row.reached
+
+    def slots(self, row: RowClient) -> Sequence[torch.Tensor]:
+        return [torch.from_numpy(np.array([slot])) for slot in row.tracking]
+
+    def give_up(self, row: RowClient) -> None:
+        row.tracking, row.tracked = [] if row.finished else self.take_slots(), 0
+
+    def take_slots(self) -> list[int]:
+        return [self._pages.take(c, 1)[0] for c in self._states]
 
 
 class EngineCache(Internals):
@@ -85,35 +151,28 @@ class EngineCache(Internals):
         """The errors for which SGLang would have stopped."""
         slots = tables if setup.geometry.states else None
         self.requests = EngineRequests(self.runtime, device, slots, self.stops.append)
-        self._queue: list[Hashable] = []
         if setup.span:
-            self.runtime.attach_storage(bed.storage(), 1 + setup.identical)
-            self.requests.storage.attached(Patience(prefetch_threshold=0))
             self.requests.storage.policy = list(PREFETCH_POLICIES)[setup.pages[FULL] // 2 % 3]
-            self.turn_storage_on()
+            self.attach_storage()
 
-    def find(self, prompt: list[int], namespace: Namespace, priority: int = 0) -> Request:
+    def query(self, prompt: list[int], namespace: Namespace) -> tuple[Key, int]:
+        """Return a prompt's key, and the most of its tokens that a hit may have."""
         key = self._key(prompt, namespace)
-        return self.requests.match(key, len(prompt) - 1 + key.lookahead, Hints(priority))
+        return key, len(prompt) - 1 + key.lookahead
 
     def hit_of(self, request: Request) -> Match:
         return Match(request.found.hit * self._size, request.found.device_hit * self._size)
 
     def match(self, prompt: list[int], namespace: Namespace) -> Match:
-        return self.hit_of(self.find(prompt, namespace))
+        return self.hit_of(self.requests.match(*self.query(prompt, namespace)))
 
     def announce(self, prompt: list[int], namespace: Namespace) -> None:
         self.requests.expect(self._key(prompt, namespace))
 
-    def prefetch(self, prompt: list[int], namespace: Namespace) -> None:
-        self.end_fetches(keep=2)
-        key, attempt = self._key(prompt, namespace), attempt_of(prompt, namespace)
-        self._queue.append(attempt)
-        self.requests.storage.arrive(attempt, key, len(prompt) - 1 + key.lookahead)
-
-    def end_fetches(self, keep: int = 0) -> None:
-        while len(self._queue) > keep:
-            self.requests.abort(None, self._queue.pop(0))
+    def attach_storage(self) -> None:
+        self.runtime.attach_storage(self._bed.storage(), 1 + self._bed.setup.identical)
+        self.requests.storage.attached(Patience(prefetch_threshold=0))
+        self.turn_storage_on()
 
     def turn_storage_on(self) -> None:
         self.requests.storage.turn_on(lambda: self._bed.shelf.model)
@@ -130,7 +189,7 @@ class EngineCache(Internals):
             return self.requests.restore(request)
 
     def row_of(self, request: Request) -> list[int]:
-        """The FULL pages of a locked hit."""
+        """Return the FULL pages of a locked hit."""
         return list(self._resolve(FULL, request.hold.full_pages()).tolist())
 
     def checkpoint(self, client: RowClient) -> None:
@@ -171,8 +230,7 @@ class EngineCache(Internals):
     def _key(self, prompt: list[int], namespace: Namespace) -> Key:
         """With bigrams, the oracle's token at a position is the next one of the sequence.
 
-        The sequence's first token, and media there, then stand for the oracle's adapter. As in a
-        server, the prompt's last position has no name until its forward has given a token.
+        As in a server, the prompt's last position has no name until its forward has given a token.
         """
         if not self._bed.setup.bigrams:
             return super()._key(prompt, namespace)

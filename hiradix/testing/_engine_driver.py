@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+import functools
+from collections.abc import Hashable, Sequence
 from operator import mul
 
 import numpy as np
@@ -12,36 +13,45 @@ from hiradix._base.keys import Namespace
 from hiradix._base.layout import FULL
 from hiradix._base.stats import Match
 from hiradix._planner.request import Request
+from hiradix._planner.tree.node import Hints
 from hiradix.testing._allocator import ServerPages
 from hiradix.testing._driver import Driver, device_pools
-from hiradix.testing._engine_cache import EngineCache, attempt_of
-from hiradix.testing._engine_tables import RowClient
+from hiradix.testing._engine_cache import EngineCache, RowClient
 from hiradix.testing._model import Array, Arrival, Habits, Style, TableForward
 from hiradix.testing._oracle import first_read, require, require_equal
 from hiradix.testing._ranks import Ranks
 from hiradix.testing._testbed import Testbed
 
+_Forward = TableForward[RowClient]
 
-class EngineDriver(Driver[RowClient, TableForward[RowClient]]):
+
+def _attempt_of(prompt: list[int], namespace: Namespace) -> Hashable:
+    """Name a queued request's fetch. The rules know such a request only by its prompt."""
+    return namespace, *prompt
+
+
+class EngineDriver(Driver[RowClient, _Forward]):
     cache: EngineCache
 
     def __init__(self, beds: Sequence[Testbed], ranks: Ranks) -> None:
         super().__init__(beds, ranks)
         self._pages = ServerPages(beds)
-        self.internals = self.cache = EngineCache(
-            self.bed, self._pages, ranks.groups[self.bed.rank], self.tape.path
-        )
+        group = ranks.groups[self.bed.rank]
+        self.internals = self.cache = EngineCache(self.bed, self._pages, group, self.tape.path)
+        self._hit = self.cache.match
         self._swa, self._states = self.geometry.windows, self.geometry.states
         self._units = [1 if component.state else self.size for component in self.components]
-        """What a page counts for in a capacity or an eviction."""
+        """By component, the tokens or slots that a page counts for in a capacity."""
         self._requests, self._grid = self.cache.requests, self.cache.tables.answer_grid
         self._retracted: list[object] = []
         """The names of the requests that have run, and are back in the queue."""
         self._last_finished: tuple[list[int], Namespace] | None = None
 
-    def match(self, prompt: list[int], namespace: Namespace) -> None:
-        found = self.cache.match(prompt, namespace)
-        require_equal(found, self.expect(prompt, namespace)[0], "hit", "the match")
+    def prefetch(self, prompt: list[int], namespace: Namespace) -> None:
+        self._abort_waiting(keep=2)
+        attempt = _attempt_of(prompt, namespace)
+        self._aborts.append(lambda: self._requests.abort(None, attempt))
+        self._requests.storage.arrive(attempt, *self.cache.query(prompt, namespace))
 
     def acquire(self, arrival: Arrival) -> RowClient | None:
         prompt, namespace, requests = arrival.prompt, arrival.namespace, self._requests
@@ -50,12 +60,13 @@ class EngineDriver(Driver[RowClient, TableForward[RowClient]]):
             if (name := self._retracted.pop()) is not arrival.name:
                 requests.abort(name, None)
         match, missing = self.expect(prompt, namespace)
-        if requests.storage.must_wait(attempt := attempt_of(prompt, namespace)):
+        if requests.storage.must_wait(attempt := _attempt_of(prompt, namespace)):
             require(self.cache.capacity().storage_pending, "wait", "a request waits for no fetch")
             return None
         fetched = requests.storage.fetched(attempt)
         require(fetched.stop <= match.hit, "hit", "storage is credited with more than the hit")
-        request = self.cache.find(prompt, namespace, arrival.hints.get("priority", 0))
+        hints = Hints(arrival.hints.get("priority", 0))
+        request = requests.match(*self.cache.query(prompt, namespace), hints)
         require_equal(self.cache.hit_of(request), match, "hit", "the request's hit")
         considered = requests.lock(request)  # The scheduler locks a hit while it decides on it.
         client = None
@@ -67,11 +78,11 @@ class EngineDriver(Driver[RowClient, TableForward[RowClient]]):
 
     def prepare(
         self, clients: Sequence[RowClient], news: Sequence[list[int]], habits: Habits
-    ) -> TableForward[RowClient] | None:
+    ) -> _Forward | None:
         self._requests.back_up()
         self.cache.turn_storage_on()
         if self.cache.runtime.busy:
-            self.poll(0)
+            self.poll()
         if self._drop_failed(clients):
             return None
         for other in [other for other in self.open if not set(clients).isdisjoint(other.clients)]:
@@ -98,9 +109,7 @@ class EngineDriver(Driver[RowClient, TableForward[RowClient]]):
         self.open.append(forward)
         return forward
 
-    def commit(
-        self, forward: TableForward[RowClient], accepted: list[int] | None = None
-    ) -> Sequence[Violation]:
+    def commit(self, forward: _Forward, accepted: list[int] | None = None) -> Sequence[Violation]:
         prefills = [client for client in forward.clients if client.prefilling]
         for client in prefills:  # SGLang verifies as it admits, but damage comes after that.
             client.as_read = forward.tables[:, forward.clients.index(client)]
@@ -123,12 +132,12 @@ class EngineDriver(Driver[RowClient, TableForward[RowClient]]):
         for client in prefills:
             self._checkpoint(client)
         if not self._states:
-            self._require_shared(forward, self.cache.match)
+            self._require_shared(forward)
         self._requests.back_up()
         return found
 
     def release(self, client: RowClient, *, preempted: bool = False) -> None:
-        """A retracted request's own pages are freed. Any other hands them to the tree."""
+        """End a request. A retracted one frees its own pages, and any other gives them away."""
         client.cut_short, name = preempted, client.arrival.name
         client.finished = client.request.admitted and not preempted
         if client.finished:
@@ -146,9 +155,7 @@ class EngineDriver(Driver[RowClient, TableForward[RowClient]]):
         elif not client.finished:
             self._requests.abort(name, None)
         if name not in self._retracted:
-            require_equal(
-                self.cache.probe.order_of(name), None, "record", "an ended request's order"
-            )
+            require(self.cache.probe.order_of(name) is None, "record", "a life outlasts its end")
         self._leave(client)
 
     def flush(self) -> None:
@@ -167,7 +174,7 @@ class EngineDriver(Driver[RowClient, TableForward[RowClient]]):
         storage = self._requests.storage
         for call in range(polls + 1):
             if call:
-                self.poll(0)
+                self.poll()
                 self._serve_during_update()
             storage.begin_weight_update()
             self.note_flush()
@@ -182,8 +189,17 @@ class EngineDriver(Driver[RowClient, TableForward[RowClient]]):
         self.cache.turn_storage_on()
         if changed and self.setup.span and self._last_finished:
             self.prefetch(*self._last_finished)  # Storage has it under the former weights' name.
-            self.poll(2)
+            self.synchronize()
             self.match(*self._last_finished)
+
+    def detach_storage(self) -> bool:
+        """Detach the storage of an idle server, and return whether SGLang's endpoint would."""
+        self.calm_storage()
+        self.synchronize()
+        if self.cache.runtime.storage_busy or self._alarms:  # A new attach would trust wrong KV.
+            return False
+        self.cache.runtime.detach_storage()
+        return True
 
     def drain(self) -> None:
         self.calm_storage()
@@ -196,9 +212,6 @@ class EngineDriver(Driver[RowClient, TableForward[RowClient]]):
             linked = sorted(filter(None, self._pages.translation[c].tolist()))
             used = sorted({*range(1, self.setup.pages[c] + 1)} - {*self._pages.unused[c]})
             require_equal(linked, used, "leak", f"the translated pages of component {c}")
-
-    def _free_pages(self, component: int) -> Iterable[int]:
-        return self._pages.unused[component]
 
     def _leave(self, client: RowClient) -> None:
         for slots in (client.working, client.tracking):
@@ -220,9 +233,9 @@ class EngineDriver(Driver[RowClient, TableForward[RowClient]]):
         client = RowClient(arrival, request, row, locked, len(row), [0] * len(self._swa))
         if states := self._requests.states:
             client.wanted = states.next_wanted(request, len(row) * self.size) or 0
-            missing = [self._requests.missing_slots(c, 2) for c in self._states]
-            needed = [0] * len(self.geometry.paged) + [2] * len(missing)
-            if not self._evict(needed, [0] * len(self.geometry.paged) + missing):
+            needed = [2 * component.state for component in self.components]
+            missing = [n and self._requests.missing_slots(c, n) for c, n in enumerate(needed)]
+            if not self._evict(needed, missing):
                 if locked:
                     self._requests.unlock(request)
                 return None
@@ -232,27 +245,24 @@ class EngineDriver(Driver[RowClient, TableForward[RowClient]]):
     def _admit(self, client: RowClient) -> None:
         request, arrival = client.request, client.arrival
         client.locked = client.locked or self._requests.lock(request, runs=True)
-        first, attempt = not request.admitted, attempt_of(client.prompt, client.namespace)
+        first, attempt = not request.admitted, _attempt_of(client.prompt, client.namespace)
         if sources := self._requests.admit(request, arrival.name, attempt, arrival.again):
             client.sources = [int(slot) for slot in sources]
         if first:
             if not arrival.again:
                 self._count_request(client.prompt, self.cache.hit_of(request))
             self.tape.note(order := self.cache.probe.order_of(arrival.name), client)
-            require(
-                order is not None or self.cache.probe.next_order is None, "record", "a life is lost"
-            )
+            is_recording = self.cache.probe.next_order is not None
+            require(order is not None or not is_recording, "record", "a life is lost")
 
-    def _order_after_restores(self, forward: TableForward[RowClient]) -> None:
-        """An unpadded forward stands for an embedding model's, which calls no layer counter."""
-        streams, style, started = self.cache.streams, forward.habits.style, False
+    def _order_after_restores(self, forward: _Forward) -> None:
+        """Give a forward its waits. An unpadded one has none, as with an embedding model."""
+        streams, style = self.cache.streams, forward.habits.style
         index = streams.announce(self._requests.last_restore, style != Style.UNPADDED)
 
+        @functools.cache  # The forward starts once, whichever of its waits comes first.
         def start() -> None:
-            nonlocal started
-            if not started:
-                started = True
-                streams.set_consumer(-1 if style == Style.REPLAY else index)
+            streams.set_consumer(-1 if style == Style.REPLAY else index)
 
         def wait(layer: int) -> None:
             start()
@@ -262,10 +272,8 @@ class EngineDriver(Driver[RowClient, TableForward[RowClient]]):
         if style != Style.UNPADDED:
             forward.wait_for_states, forward.wait = start, wait
 
-    def _leave_states(
-        self, forward: TableForward[RowClient], client: RowClient, start: int
-    ) -> None:
-        """A forward takes one snapshot: a wanted one, or else the last on the grid."""
+    def _leave_states(self, forward: _Forward, client: RowClient, start: int) -> None:
+        """Write a client's state and one snapshot: a wanted one, or else the last on the grid."""
         end, grid = len(client.tokens), self._grid
         forward.leave_state(client, end, client.working)
         planned = {snapshot.page * self.size for snapshot in client.request.snapshots}
@@ -283,10 +291,11 @@ class EngineDriver(Driver[RowClient, TableForward[RowClient]]):
         it reaches the grid, it overwrites the last snapshot, and the scheduler never hears."""
         client.reached = max(client.reached, len(client.tokens) + client.leaves_snapshots)
         if client.reached // self._grid > len(client.tokens) // self._grid:
-            self.cache.tables.spoil(client.tracking)
+            for c, slot in zip(self._states, client.tracking, strict=True):
+                self.bed.poison(c, [slot])
 
     def _checkpoint(self, client: RowClient) -> None:
-        """A sound snapshot must be hit afterwards, unless it had to make room for the next."""
+        """Give the tree a client's pages. A sound snapshot that could be kept must then be hit."""
         tracked, unused = client.tracked, self._pages.unused
         sound = 0 < tracked <= len(client.tokens) and not tracked % self.size
         if client.finished:
@@ -297,7 +306,7 @@ class EngineDriver(Driver[RowClient, TableForward[RowClient]]):
         if states := self._requests.states:
             client.wanted = states.next_wanted(client.request, len(client.tokens)) or 0
         if sound and kept and not self._swa:  # Or the request may have let go of the window there.
-            self._require_hit(client, tracked, self.cache.match)
+            self._require_hit(client, tracked)
 
     def _clear_store(self) -> None:
         """A clear may fail only while the store hangs, and storage is then off until the next."""
@@ -312,9 +321,10 @@ class EngineDriver(Driver[RowClient, TableForward[RowClient]]):
         def first_failure(cause: str | None) -> str | None:
             return "a rank has failed" if self.on_any_rank(cause is not None) else None
 
-        if not self.setup.span:
+        if self.cache.runtime.storage is None:
             require(clear(), "failure", "a clear without a store succeeded")
-        elif clear():
+            return
+        if clear():
             self.calm_storage()
             require_equal(clear(), None, "failure", "the failure of a sound store's clear")
         self._committed.clear()
@@ -369,7 +379,7 @@ class EngineDriver(Driver[RowClient, TableForward[RowClient]]):
         return possible
 
     def _drop_failed(self, clients: Sequence[RowClient]) -> bool:
-        """SGLang would stop here. The machine drops the requests, and goes on."""
+        """Drop the failed requests, for which SGLang would stop. Return whether there were any."""
         for client in (failed := list(filter(self._failed, clients))):
             if isinstance(client.error, CopyError) and not self._alarms:  # An alarm comes first.
                 require(client.error in self.cache.stops, "failure", "the server was not stopped")

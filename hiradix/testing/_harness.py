@@ -42,6 +42,8 @@ def has_device_tier(setup: Setup) -> bool:
 
 
 class Harness:
+    """Opens and closes the caches of a setup. `_driver` is that of the rank that runs."""
+
     def __init__(self, setup: Setup) -> None:
         self.setup = setup
         self.totals: Counter[str] = Counter()
@@ -83,13 +85,16 @@ class Harness:
         return cast(EngineDriver | HostOnlyDriver, self._driver)
 
     @property
+    def _engine(self) -> EngineDriver:
+        return cast(EngineDriver, self._driver)
+
+    @property
     def _host_only(self) -> HostOnlyDriver:
         return cast(HostOnlyDriver, self._driver)
 
     @property
-    def _tiered(self) -> Any:
-        """The cache of an owner that has a device tier."""
-        return self._driver.cache
+    def _tiered(self) -> OwnDriver | EngineDriver:
+        return cast(OwnDriver | EngineDriver, self._driver)
 
     @property
     def _history(self) -> Prompts:
@@ -102,9 +107,7 @@ class Harness:
         self._prompts: list[Prompts] = [deepcopy(prompts) for _ in range(ranks.count)]
         failed: set[int] = set()
         make_bed = Testbed if setup.device == "cpu" else CudaTestbed
-        beds = [make_bed(setup, rank, failed) for rank in range(setup.ranks)]
-        for bed, shelf in zip(beds, self._shelves, strict=True):
-            bed.shelf = shelf
+        beds = [make_bed(setup, rank, failed, shelf) for rank, shelf in enumerate(self._shelves)]
 
         def open_rank() -> None:
             rank = ranks.current
@@ -135,14 +138,14 @@ class Harness:
             with closing(driver.tape):
                 if not failed:
                     driver.check_tape()
-        if self._driver.cache.stats().violations:  # As the log asks its operator to.
+        if self._driver.cache.stats().violations:  # The canary's message asks to clear the store.
             self._store.clear()
 
     def _acquire(self, chunk: int, **prompt: int) -> Client | None:
         return self._admit(*self._history.make(**prompt), chunk)
 
     def _next_turn(self, chunk: int, base: int, token: int, grow: int = 2) -> Client | None:
-        """All of an earlier sequence, in its namespace, and by default one more token."""
+        """Admit all of an earlier sequence in its namespace, and by default one more token."""
         return self._acquire(chunk, base=base, cut=0, grow=grow, token=token, space=0)
 
     def _admit(self, tokens: list[int], namespace: Namespace, chunk: int) -> Client | None:
@@ -163,11 +166,17 @@ class Harness:
             self._release(next(other for other in self._driver.clients if other is not client))
         return self._own.fork(cast(LeaseClient, client))
 
-    def _serve(self, client: Client | None, answer: int, draft: int, **options: int) -> None:
+    def _serve_prompt(
+        self, tokens: list[int], space: Namespace, chunk: int, /, **step: int
+    ) -> None:
+        self._serve(self._admit(tokens, space, chunk), **step)
+
+    def _serve(self, client: Client | None, answer: int = 0, draft: int = 0, **step: int) -> None:
+        """Run a request to the end of its `answer`, unless it is refused before, and release it."""
         while client is not None and client in self._driver.clients:
             forward = None
             if len(client.tokens) < len(client.prompt) + answer:
-                forward = self._prepare([client], draft, **options)
+                forward = self._prepare([client], draft, **step)
             if forward is not None:
                 self._driver.commit(forward)
             elif client in self._driver.clients:
@@ -189,8 +198,10 @@ class Harness:
             self._release(client)
 
     def _evict_all(self, component: int = 0) -> None:
-        """From the device."""
-        self._tiered.evict_device(None, pick(self.setup.layout.components, component)[0].name)
+        """Evict all of a component that can go from the device, if the owner has that tier."""
+        if has_device_tier(self.setup):
+            name = pick(self.setup.layout.components, component)[0].name
+            self._tiered.cache.evict_device(None, name)
 
     def _batch(self, first: int, more: int) -> list[Client]:
         clients = self._driver.clients
@@ -198,9 +209,9 @@ class Harness:
         return (clients[at:] + clients[:at])[: 1 + more]
 
     def _prepare(
-        self, clients: list[Client], draft: int, token: int, style: int, **flags: int
+        self, clients: list[Client], draft: int = 0, token: int = 0, style: int = 0, **flags: int
     ) -> Forward[Any] | None:
-        """Each client's next chunk or token. A step that reaches the prompt's end has drafts."""
+        """Open a step of each client's next chunk or token, with drafts after a prompt's end."""
         clients, news = self._driver.ready(clients), []
         for client in clients:
             rest, chunk = client.prompt[len(client.tokens) :], client.next_chunk
@@ -225,36 +236,32 @@ class Harness:
         batch = self._batch(which, which // 4 % 3)
         if name == "prepare":
             return Target(cache.prepare, lambda: self._prepare(batch, which % 3, **options))
-        if name == "release" and batch:
-            return Target(Lease.release, lambda: self._release(batch[0]))
+        if name == "release":
+            return Target(Lease.release, partial(self._release, batch[0])) if batch else None
         if name == "fork":
             return Target(Lease.fork, partial(self._fork, batch[0])) if batch else None
-        if name in ("commit", "cancel", "write", "release"):
+        if name in ("commit", "cancel", "write"):
             if not driver.open:
                 self._prepare(batch, which % 3, **options)
             for step in pick(driver.open, which):
-                moves: dict[str, Callable[..., object]] = {
-                    "commit": driver.commit,
-                    "cancel": driver.cancel,
-                    "write": Forward.run,
-                }
+                move = step.run if name == "write" else partial(getattr(driver, name), step)
                 states = name == "write" and which % 2 and self.setup.geometry.states
                 function = Step.write_states if states else getattr(Step, name)
-                return Target(function, partial(moves[name], step), step)
+                return Target(function, move, step)
             return None
         function = getattr(cache, name)
         if name == "prefetch":
             asked = self._history.make(which, 0, 2, token, 0)
             return Target(function, partial(driver.prefetch, *asked))
         if name == "synchronize":
-            return Target(function, partial(driver.poll, 2))
+            return Target(function, driver.synchronize)
         return Target(function, driver.flush if name == "flush" else function)
 
-    def _forward(self, clients: list[Client], draft: int, accept: int, **options: int) -> None:
-        if forward := self._prepare(clients, draft, **options):
+    def _forward(self, clients: list[Client], draft: int = 0, accept: int = 0, **step: int) -> None:
+        if forward := self._prepare(clients, draft, **step):
             self._commit(forward, accept)
 
     def _commit(self, forward: Forward[Any], accept: int) -> None:
-        """With `accept`, each lease keeps some of its tokens: from none to all."""
+        """Commit a step. With `accept`, each client keeps some of its tokens, from none to all."""
         counts = [(accept + i - 1) % (len(new) + 1) for i, new in enumerate(forward.news)]
         self._driver.commit(forward, counts if accept else None)

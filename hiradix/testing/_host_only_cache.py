@@ -22,19 +22,19 @@ from hiradix._storage.encoding import Shard
 from hiradix._transfer.device.pools import Pools
 from hiradix._transfer.executor import Executor
 from hiradix._transfer.host.memory import HostMemory
-from hiradix.testing._block_pool import BlockPool, BlockRequest
+from hiradix.testing._block_pool import BlockPool
 from hiradix.testing._internals import Internals
 from hiradix.testing._setups import alike_components
 from hiradix.testing._testbed import Testbed
 
 
 class HostOnlyCache(Internals):
-    """`now` is the front end's clock. A step is `open` from its orders until its forward ends."""
+    """The front end and its workers. `now` is its clock, and `open` the step that has not ended."""
 
     def __init__(self, beds: Sequence[Testbed], pool: BlockPool, trace: Path | None) -> None:
         self._setup = setup = beds[0].setup
-        self._beds, self._pool, size = beds, pool, setup.layout.page_size
-        pools = [_overlaid(bed.server_pools(), pool.pool_of) for bed in beds]
+        self._beds, size = beds, setup.layout.page_size
+        pools = [_overlaid(bed.server_pools(), pool.allocator.pool_of) for bed in beds]
         shape, canary = arena_shape(pools[0].layout, setup.host_bytes), setup.verify != "off"
         with memory_file(shape.total_bytes) as file:
             hosts = [HostMemory(shape, file.path if setup.identical else None) for _ in beds]
@@ -63,9 +63,8 @@ class HostOnlyCache(Internals):
         frontend.planner.record_to(self._recorder)
         self.open: StepOrders | None = None
         self._answers: list[Answer] = []
-        self._waiting: list[BlockRequest] = []
         super().__init__(frontend.planner, beds)
-        if setup.record:  # As vLLM's events are made, while their request is at hand.
+        if setup.record:  # vLLM too makes its events at once, while their request is at hand.
             frontend.on_new_pages = lambda _: self.router.audit()
 
     def capacity(self) -> Capacity:
@@ -80,19 +79,19 @@ class HostOnlyCache(Internals):
 
     def end_step(self) -> None:
         orders, self.open = self.open, None
-        for worker in self._workers if orders else ():
-            assert orders is not None
+        assert orders is not None
+        for worker in self._workers:
             worker.after_forward(orders)
 
     def idle_step(self) -> None:
-        """A step without a forward. Workers take steps in order, so it waits for an open one."""
+        """Take a step without a forward, unless a step is open: workers take steps in order."""
         if self.open is None:
             self.begin_step(has_requests=False)
             self.end_step()
 
     @property
     def unsent(self) -> int:
-        """The backups that wait for the open step's forward."""
+        """The number of backups that wait for the open step's forward."""
         orders, fence = self.open[:2] if self.open else ((), 0)
         return sum(plan.direction == "backup" and plan.id > fence for _, plan, _ in orders)
 
@@ -140,24 +139,13 @@ class HostOnlyCache(Internals):
     def flush(self) -> None:
         self.frontend.flush()
 
-    def prefetch(self, prompt: list[int], namespace: Namespace) -> None:
-        """A request arrives that is never admitted, and the oldest such requests are aborted."""
-        self.end_fetches(keep=2)
-        self._waiting.append(request := BlockRequest(object(), prompt, namespace, self._pool))
-        self.frontend.arrive(request)
-        self.idle_step()
-
-    def end_fetches(self, keep: int = 0) -> None:
-        while len(self._waiting) > keep:
-            self.frontend.finish(self._waiting.pop(0), 0)
-
     def tiers(self, tokens: Sequence[int], namespace: Namespace) -> list[str]:
         pairs = zip(self._bundles.members, super().tiers(tokens, namespace), strict=True)
         by_member = {member: letters for members, letters in pairs for member in members}
         return [by_member[c] for c in self._bundles.components]
 
     def moved_by_workers(self, pages: Sequence[int]) -> list[int]:
-        """A worker copies all pages of a bundle as those of its first member."""
+        """Recount pages as a worker does, which gives a bundle's all to its first member."""
         sums = {members[0]: sum(pages[c] for c in members) for members in self._bundles.members}
         return [sums.get(c, 0) for c in self._bundles.components]
 
@@ -169,7 +157,7 @@ class HostOnlyCache(Internals):
 
 
 def _overlaid(pools: Pools, pool_of: dict[int, int]) -> Pools:
-    """The pools, with each component laid over the memory of the one whose pool it shares."""
+    """Return pools in which each component lies over the memory of the one whose pool it shares."""
     if len(set(pool_of.values())) == len(pool_of):
         return pools
     components = pools.layout.components

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
+from itertools import product
 
 import numpy as np
 
@@ -12,7 +13,7 @@ from hiradix._base.keys import Namespace
 from hiradix._planner.frontends.host_only.server import StateBlocks
 from hiradix.testing import _oracle as oracle
 from hiradix.testing._block_pool import BlockPool, BlockRequest
-from hiradix.testing._driver import Driver
+from hiradix.testing._driver import Driver, require_no_findings
 from hiradix.testing._host_only_cache import HostOnlyCache
 from hiradix.testing._model import Arrival, Client, Habits, TableForward
 from hiradix.testing._oracle import require, require_equal
@@ -40,8 +41,11 @@ class BlockClient(Client):
         return self.request.error
 
 
-class HostOnlyDriver(Driver[BlockClient, TableForward[BlockClient]]):
-    """At most one step is open, and it ends before the scheduler's next decision.
+_Forward = TableForward[BlockClient]
+
+
+class HostOnlyDriver(Driver[BlockClient, _Forward]):
+    """vLLM's scheduler, which has at most one step open and ends it before its next decision.
 
     A request's state is in the entry of its last token's page, and goes on to a new slot from a
     page boundary. So the slot that it leaves there can be shared and saved.
@@ -53,11 +57,11 @@ class HostOnlyDriver(Driver[BlockClient, TableForward[BlockClient]]):
         super().__init__(beds, ranks)
         self._pool, self._page_bytes = BlockPool(beds), raw_page_bytes(self.setup)
         self.internals = self.cache = HostOnlyCache(beds, self._pool, self.tape.path)
-        self._frontend = self.cache.frontend
+        self._frontend, self._pages = self.cache.frontend, self._pool.allocator
         self._preempted: BlockClient | None = None
         self._adapters: set[Hashable] = set()
         self._media: set[Hashable] = set()
-        """Those that the server has computed with since its last reset, as are the `_adapters`."""
+        """The media that the server has computed with since its last reset, like `_adapters`."""
         self._stale_adapters: set[Hashable] = set()
         self._stale_media: set[Hashable] = set()
         self._outdated: set[BlockRequest] = set()
@@ -67,8 +71,10 @@ class HostOnlyDriver(Driver[BlockClient, TableForward[BlockClient]]):
         self._ask(BlockRequest(object(), prompt, namespace, self._pool), namespace, 0)
 
     def prefetch(self, prompt: list[int], namespace: Namespace) -> None:
-        self._note_arrival(prompt, namespace)
-        super().prefetch(prompt, namespace)
+        self._abort_waiting(keep=2)
+        request = self._arrive(object(), prompt, namespace)
+        self._aborts.append(lambda: self._frontend.finish(request, 0))
+        self.cache.idle_step()
 
     def acquire(self, arrival: Arrival) -> BlockClient | None:
         self._end_step()
@@ -76,9 +82,7 @@ class HostOnlyDriver(Driver[BlockClient, TableForward[BlockClient]]):
             request = self._preempted.request
             request.known = self._preempted.told = arrival.prompt
         else:
-            self._note_arrival(arrival.prompt, arrival.namespace)
-            request = BlockRequest(arrival.name, arrival.prompt, arrival.namespace, self._pool)
-            self._frontend.arrive(request)
+            request = self._arrive(arrival.name, arrival.prompt, arrival.namespace)
         restored, admitted = self.bed.restored.copy(), self._admit(arrival, request)
         self._report_preemption(abort=False)
         if admitted is None:
@@ -90,10 +94,10 @@ class HostOnlyDriver(Driver[BlockClient, TableForward[BlockClient]]):
         return admitted[0]
 
     def ready(self, clients: list[BlockClient]) -> list[BlockClient]:
-        """A request waits for its whole load outside any forward."""
+        """Return the clients whose load has ended, as vLLM waits for it outside any forward."""
         self._end_step()
         idle = bool(clients) and all(client.request.loading for client in clients)
-        require_equal(self.cache.poll(loads=idle), [], "canary", "the findings on sound pages")
+        require_no_findings(self.cache.poll(loads=idle))
         for client in clients:
             if client.error is not None:
                 self.release(client)
@@ -101,7 +105,7 @@ class HostOnlyDriver(Driver[BlockClient, TableForward[BlockClient]]):
 
     def prepare(
         self, clients: Sequence[BlockClient], news: Sequence[list[int]], habits: Habits
-    ) -> TableForward[BlockClient] | None:
+    ) -> _Forward | None:
         ends = [len(client.tokens) + len(new) for client, new in zip(clients, news, strict=True)]
         if not self._allocate(clients, ends):
             self.release(clients[-1], preempted=True)
@@ -113,7 +117,7 @@ class HostOnlyDriver(Driver[BlockClient, TableForward[BlockClient]]):
         self.open.append(forward)
         for client, new, end, prefixes in zip(clients, news, ends, forward.prefixes, strict=True):
             request, start = client.request, len(client.tokens)
-            if start == client.hit > client.local * self.size:  # Its load has ended.
+            if start == client.hit > client.local * self.size:  # The request's load has just ended.
                 began = self._frontend.admit(request, 0, request.times_preempted)
                 require(not began, "stats", "a request began anew after its load")
             # What follows the prompt, or the one token that was sampled, is a draft.
@@ -127,16 +131,13 @@ class HostOnlyDriver(Driver[BlockClient, TableForward[BlockClient]]):
             if client.prefilling:
                 self._require_saved(client, end, free)
         for other in (client for client in self.clients if client not in clients):
-            self._frontend.advance(
-                other.request, None, self._offer(other.request, len(other.tokens))
-            )
+            offer = self._offer(other.request, len(other.tokens))
+            self._frontend.advance(other.request, None, offer)
         self.cache.begin_step()
         return forward
 
-    def commit(
-        self, forward: TableForward[BlockClient], accepted: list[int] | None = None
-    ) -> Sequence[Violation]:
-        """Only drafts can be rejected: the rest has been saved."""
+    def commit(self, forward: _Forward, accepted: list[int] | None = None) -> Sequence[Violation]:
+        """End a step. Only its drafts can be rejected, because the rest has been saved."""
         forward.run()
         if accepted is not None:
             pairs = zip(forward.clients, accepted, strict=True)
@@ -149,11 +150,11 @@ class HostOnlyDriver(Driver[BlockClient, TableForward[BlockClient]]):
         self.cache.end_step()
         return ()
 
-    def cancel(self, forward: TableForward[BlockClient]) -> None:
+    def cancel(self, forward: _Forward) -> None:
         self.commit(forward, [0] * len(forward.clients))
 
     def release(self, client: BlockClient, *, preempted: bool = False) -> None:
-        """After a preemption the caller admits the request again, or reports it and aborts it."""
+        """End a request. After a preemption the caller must admit it again, or report it."""
         self._end_step()
         request, pool = client.request, self._pool
         client.cut_short = preempted or not request.computing
@@ -177,10 +178,9 @@ class HostOnlyDriver(Driver[BlockClient, TableForward[BlockClient]]):
             pool.free(request)
         self.cache.idle_step()
 
-    def poll(self, wait: int) -> None:
-        if wait == 2:
-            self._end_step()
-        super().poll(wait)
+    def synchronize(self) -> None:
+        self._end_step()
+        super().synchronize()
 
     def update_weights(self, changed: bool, polls: int) -> None:
         self._end_step()
@@ -195,13 +195,13 @@ class HostOnlyDriver(Driver[BlockClient, TableForward[BlockClient]]):
             self.note_flush()
 
     def reload_adapter(self, name: str) -> None:
-        """The adapter has new weights under its old name."""
+        """Give an adapter new weights under its old name."""
         self._frontend.load_adapter(name)
         self._stale_adapters |= self._adapters & {name}
-        self._outdate_adapters({name})
+        self._outdate(lambda namespace: namespace.adapter == name)
 
     def reset(self, *, zeroes_blocks: bool, polls: int) -> None:
-        """The server empties its encoder's cache, and its own unless a request has blocks."""
+        """Empty the server's encoder cache, and its prefix cache unless a request has blocks."""
         self._end_step()
         was_retained, succeeds = self._pool.retained, not (self.clients or self._pool.aborted)
         self._media.clear()
@@ -209,11 +209,13 @@ class HostOnlyDriver(Driver[BlockClient, TableForward[BlockClient]]):
         self._frontend.reset(lambda: succeeds, zeroes_blocks=zeroes_blocks)
         require(not self._pool.retained, "leak", "a backup keeps the server from its reset")
         if zeroes_blocks and was_retained:
-            self._pool.overwrite_free_blocks()
+            for bed, (c, blocks) in product(self.beds, enumerate(self._pages.unused)):
+                bed.poison(c, blocks)  # vLLM waits for no backup as it zeroes them.
             self.note_flush()
         if succeeds:
             self._pool.forget()
-            self._outdate_adapters(self._adapters - {None})  # They may be why it was reset.
+            # An adapter's new weights may be why the server was reset.
+            self._outdate(lambda namespace: namespace.adapter in self._adapters - {None})
             self._adapters, self._stale_adapters, self._stale_media = set(), set(), set()
         self._ask_workers(polls)
 
@@ -221,14 +223,12 @@ class HostOnlyDriver(Driver[BlockClient, TableForward[BlockClient]]):
         super().audit_counts(self.cache.unsent)
 
     def _ask_workers(self, polls: int) -> None:
-        """A request arrives. It gets no hit until all workers have named their weights."""
-        request = BlockRequest(object(), [0], Namespace(), self._pool)
-        self._note_arrival([0], Namespace())
-        self._frontend.arrive(request)
+        """Let a request arrive, which gets no hit until all workers have named their weights."""
+        request = self._arrive(object(), [0], Namespace())
         for left in reversed(range(1 + polls)):
             waits = self._frontend.match(request, 0) is None
             require(waits, "hit", "a request was admitted while the weights were in doubt")
-            require_equal(self.cache.poll(answers=not left), [], "canary", "the findings")
+            require_no_findings(self.cache.poll(answers=not left))
         require(not self._frontend.in_doubt, "wait", "the weights stay in doubt")
         self._frontend.finish(request, 0)
         self.cache.idle_step()
@@ -238,39 +238,35 @@ class HostOnlyDriver(Driver[BlockClient, TableForward[BlockClient]]):
         page, within = divmod(length, self.size)
         return {page: request.state_blocks(page)} if self.geometry.states and not within else {}
 
-    def _outdate_adapters(self, names: set[Hashable]) -> None:
-        for prefix in [p for p, space in self._committed.items() if space.adapter in names]:
-            del self._committed[prefix]
-        for client in self.clients:
-            client.flushed |= client.namespace.adapter in names
-
     def _is_cached(self, request: BlockRequest | None, namespace: Namespace) -> bool:
         """Whether the server can have given the request nothing of former weights."""
         media = any(item.identity in self._stale_media for item in namespace.media)
         return not (media or request in self._outdated or namespace.adapter in self._stale_adapters)
 
-    def _note_arrival(self, prompt: list[int], namespace: Namespace) -> None:
+    def _arrive(self, name: Hashable, prompt: list[int], namespace: Namespace) -> BlockRequest:
         if self._is_cached(None, namespace):
             self.tape.note_wait(self.internals.probe.next_order, prompt, namespace)
+        self._frontend.arrive(request := BlockRequest(name, prompt, namespace, self._pool))
+        return request
 
     def _admit(
         self, arrival: Arrival, request: BlockRequest
     ) -> tuple[BlockClient, list[int]] | None:
-        """Returns the client, and the pages that its load must move."""
-        namespace, pool = arrival.namespace, self._pool
+        """Admit a request if it can be, and return its client and the pages that it must load."""
+        namespace = arrival.namespace
         local, tables = self._local_hit(arrival.prompt, namespace)
         if self.setup.span and self._frontend.match(request, local * self.size) is None:
             if self._arrivals % 2 and not arrival.again:
-                self.poll(2)
+                self.synchronize()
             self.cache.now += _PAST_ANY_DEADLINE
         hit, missing = self._ask(request, namespace, local)
         if hit is None:
             return None
         firsts = self._firsts(hit * self.size)
-        if not pool.make_room(new := [hit - max(first, local) for first in firsts]):
+        if not self._pool.make_room(new := [hit - max(first, local) for first in firsts]):
             return None
         for c, first in enumerate(firsts):
-            ours = pool.share(c, tables[c][first:local]) + pool.take(c, new[c])
+            ours = self._pages.share(c, tables[c][first:local]) + self._pages.take(c, new[c])
             request.blocks[c] = [0] * first + ours
         stops, request.loading = self._frontend.wanted_states(request) or [], hit > local
         began = self._frontend.admit(request, (hit - local) * self.size, request.times_preempted)
@@ -290,9 +286,6 @@ class HostOnlyDriver(Driver[BlockClient, TableForward[BlockClient]]):
             if abort:
                 self._frontend.finish(client.request, 0)
 
-    def _free_pages(self, component: int) -> Iterable[int]:
-        return self._pool.free_blocks(component)
-
     def _end_step(self) -> None:
         for forward in list(self.open):
             self.commit(forward)
@@ -303,7 +296,7 @@ class HostOnlyDriver(Driver[BlockClient, TableForward[BlockClient]]):
     def _ask(
         self, request: BlockRequest, namespace: Namespace, local: int
     ) -> tuple[int | None, list[int]]:
-        """The hit in pages, or None for "ask again", and the pages that its load must move."""
+        """Return the hit in pages, or None for "ask again", and the pages that a load must move."""
         expected, missing = local, [0] * len(self.components)
         if self._is_cached(request, namespace):
             match, missing = self.expect(request.known, namespace, local)
@@ -318,7 +311,7 @@ class HostOnlyDriver(Driver[BlockClient, TableForward[BlockClient]]):
         return hit, missing
 
     def _local_hit(self, prompt: list[int], namespace: Namespace) -> tuple[int, list[list[int]]]:
-        """The server's own cache is its last request: the pages that can be shared, and whose."""
+        """Return the pages that the server's cache, its last request, can share, and its tables."""
         for other in self.clients[-1:]:
             if other.request.computing and not other.flushed:
                 count = min(len(prompt) - 1, len(other.tokens))
@@ -340,32 +333,32 @@ class HostOnlyDriver(Driver[BlockClient, TableForward[BlockClient]]):
             start, last = len(client.tokens), self.layout.pages_for(end)
             least = min(end, max(len(client.prompt), start + 1))  # The rest are drafts.
             for c, first in enumerate(self._firsts(start)):
-                self._pool.give(c, (table := client.request.blocks[c])[:first])
+                self._pages.give(c, (table := client.request.blocks[c])[:first])
                 table[:first] = [0] * first
                 table += [0] * (last - len(table))
                 written = (least - 1 if self.components[c].state else start) // self.size
                 empty[c] += [(table, page) for page in range(written, last) if not table[page]]
         if not self._pool.make_room(needed := list(map(len, empty))):
-            self.cache.poll(backups=True)  # They may be all that keeps pages from being free.
+            self.cache.poll(backups=True)  # Backups may be all that keeps pages from being free.
             if not self._pool.make_room(needed):
                 return False
         for c, entries in enumerate(empty):
             for table, page in entries:
-                (table[page],) = self._pool.take(c, 1)
+                (table[page],) = self._pages.take(c, 1)
         return True
 
-    def _move_states(self, forward: TableForward[BlockClient], client: BlockClient) -> None:
+    def _move_states(self, forward: _Forward, client: BlockClient) -> None:
         """Keep only the slots with the state after the accepted tokens."""
         last, slots = (len(client.tokens) - 1) // self.size, []
         for c in self.geometry.states:
             table = client.request.blocks[c]
-            self._pool.give(c, table[:last] + table[last + 1 :])
+            self._pages.give(c, table[:last] + table[last + 1 :])
             slots.append(table[last])
             table[:] = [slot * (page == last) for page, slot in enumerate(table)]
         forward.leave_state(client, len(client.tokens), slots)
 
     def _require_saved(self, client: BlockClient, reached: int, free: int) -> None:
-        """A host with `free` bytes to spare takes the new whole pages of a prompt at once."""
+        """Check that a host with ample `free` bytes takes a prompt's new whole pages at once."""
         end = min(reached, len(client.prompt)) // self.size
         if self.geometry.states and end * self.size < reached:
             return  # The step leaves no state there.

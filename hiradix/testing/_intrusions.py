@@ -24,12 +24,11 @@ from hiradix.testing._step_model import StepForward
 TARGETS = (
     *("acquire", "prepare", "commit", "release") * 3,
     *("cancel", "write", "evict_device", "evict_host", "backup", "flush", "synchronize"),
-    "prefetch",
-    "fork",
+    *("prefetch", "fork"),
 )
 _TESTING = os.path.dirname(__file__)
 _PACKAGE = os.path.dirname(_TESTING)
-# These remember results for the whole process, so their lines would depend on what ran before.
+# These files remember results for the process, so their lines would depend on what ran before.
 _MEMOISED = ("/gpu.py", "/layout.py", "/native.py", "/checksum.py")
 
 
@@ -42,7 +41,7 @@ class Target(NamedTuple):
 
 
 class _Interrupt(KeyboardInterrupt):
-    """A real Ctrl-C must still stop the machine."""
+    """The machine's own Ctrl-C, which is told apart so that a real one still stops the machine."""
 
 
 def at_line(
@@ -66,7 +65,7 @@ def at_line(
         file = frame.f_code.co_filename
         ours = file.startswith(_PACKAGE) and not file.startswith(_TESTING)
         ours = (ours and not file.endswith(_MEMOISED)) or file == _engine.__file__
-        if ours and frame.f_code.co_name != "__del__":  # That would swallow an interrupt.
+        if ours and frame.f_code.co_name != "__del__":  # A finalizer would swallow an interrupt.
             return on_line if left and (call or not code) else None
         return None
 
@@ -209,11 +208,8 @@ def _interrupt_a_rank(driver: OwnDriver, target: Target, line: int, rank: int) -
     """Interrupt an operation on one rank. Outside operations the caller would repeat the call."""
     name, cache, setup = target.function.__name__, driver.cache, driver.setup
     # The other rank would wait in a collective, of the cache's or of the machine's.
-    if {
-        "synchronize": True,
-        "acquire": setup.identical,
-        "commit": setup.verify != "off",
-    }.get(name):
+    confers = {"synchronize": True, "acquire": setup.identical, "commit": setup.verify != "off"}
+    if confers.get(name):
         return
     counts = driver.internals.in_operation if driver.beds_of(1 + rank) else lambda: False
     driver.disturbed = True  # Or a refused step would be followed by a poll.

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -26,7 +26,7 @@ from hiradix._runtime.pipeline import Pipeline
 from hiradix.testing import _oracle as oracle
 from hiradix.testing._driver import MAX_CLIENTS, Driver, Tally
 from hiradix.testing._internals import OwnInternals
-from hiradix.testing._model import Arrival, Habits, Style
+from hiradix.testing._model import Array, Arrival, Habits, Style
 from hiradix.testing._oracle import require, require_equal
 from hiradix.testing._ranks import Ranks
 from hiradix.testing._setups import longest
@@ -42,6 +42,11 @@ _CONTAINERS: tuple[Callable[[list[int]], Any], ...] = (
     partial(np.array, dtype=np.uint64),
     partial(torch.tensor, device="cpu"),
 )
+
+
+def _steps(first: int, end: int, chunk: int) -> list[tuple[int, int]]:
+    """Return the longest step from each token between `first` and `end`."""
+    return [(start, min(start + chunk, end)) for start in range(first, end)]
 
 
 class OwnDriver(Driver[LeaseClient, StepForward]):
@@ -76,6 +81,7 @@ class OwnDriver(Driver[LeaseClient, StepForward]):
             engine=self.bed.attach,
         )
         self.internals = OwnInternals(self.cache, self.bed)
+        self._hit = self.cache.match
         self.last_released: LeaseClient | None = None
         self.last_stale: StepForward | None = None
         self.last_fetch = self.cache.prefetch([])
@@ -88,9 +94,9 @@ class OwnDriver(Driver[LeaseClient, StepForward]):
         """Steps from before a restart, which go on writing until their leases are released."""
 
     def tally(self) -> Tally:
-        """The cache's capacity and counts, after the poll with which a lone rank's calls begin."""
+        """Return the capacity and counts, after the poll with which a lone rank's calls begin."""
         if self.setup.ranks == 1:
-            for _ in range(8 if self.setup.span else 1):  # Storage moves on with each.
+            for _ in range(8 if self.setup.span else 1):  # Each poll moves storage on.
                 self.cache.poll()
         return super().tally()
 
@@ -100,7 +106,7 @@ class OwnDriver(Driver[LeaseClient, StepForward]):
 
     def prefetch(self, prompt: list[int], namespace: Namespace) -> None:
         given = np.array(prompt, np.int64)
-        order = self.internals.probe.next_order  # A flush from inside the call follows it.
+        order = self.internals.probe.next_order  # A flush inside the call would raise it.
         self.last_fetch = self.cache.prefetch(given, namespace)
         given[:] = 7  # The caller may reuse its array after the call.
         self.tape.note_wait(order, prompt, namespace)
@@ -129,10 +135,7 @@ class OwnDriver(Driver[LeaseClient, StepForward]):
             failed = True
         after = [self.internals.tiers(*prefix) for prefix in spared]
         require_equal(after, before, "hit", "the pages of other namespaces")
-        for prefix in [prefix for prefix, theirs in self._committed.items() if covers(theirs)]:
-            del self._committed[prefix]
-        for client in self.clients:
-            client.flushed |= covers(client.namespace)
+        self._outdate(covers)
         if self.on_any_rank(failed):  # A write that hangs may land yet, so the weights are renamed.
             self.flush()
 
@@ -155,14 +158,10 @@ class OwnDriver(Driver[LeaseClient, StepForward]):
         fork.flushed, fork.tainted = client.flushed, client.tainted
         return fork
 
-    def match(self, prompt: list[int], namespace: Namespace) -> None:
-        found = self.cache.match(prompt, namespace)
-        require_equal(found, self.expect(prompt, namespace)[0], "hit", "the match")
-
     def acquire(self, arrival: Arrival) -> LeaseClient | None:
         prompt, namespace, chunk, hints, again, _, most = arrival
         before = self.tally()
-        fit: Fit | None = self.cache.can_acquire(prompt, namespace, chunk=chunk, max_hit=most)
+        fit: Fit | None = self._ask_whether_it_fits(arrival)
         self.require_unchanged(before, "asking whether a request fits")
         resume = self.last_released.lease if again and self.last_released else None
         match, missing = self.expect(prompt, namespace, most=most)
@@ -171,11 +170,8 @@ class OwnDriver(Driver[LeaseClient, StepForward]):
 
         def look_again() -> None:
             nonlocal before, match, missing, fit
-            require(
-                self.setup.identical and match.host_hit,
-                "wait",
-                "an acquire waited for nothing",
-            )
+            cause = self.setup.identical and match.host_hit
+            require(cause, "wait", "an acquire waited for nothing")
             before = self.cache.capacity(), self.cache.stats()
             match, missing = self.expect(prompt, namespace, most=most)
             fit = None
@@ -191,12 +187,10 @@ class OwnDriver(Driver[LeaseClient, StepForward]):
         if isinstance(given, np.ndarray | torch.Tensor):
             given[:] = 7  # The caller may reuse its array after the call.
         self._require_foreseen(fit, lease)
-        starts = range(match.hit, len(prompt), step)
-        fits = self._fit([(start, min(start + step, len(prompt))) for start in starts])
+        fits = self._fit(_steps(match.hit, len(prompt), step)[::step])
         if fits and self.geometry.states and isinstance(lease, NeverFitsError):
             # A step may also start at a snapshot, and so anywhere.
-            starts = range(match.hit, len(prompt))
-            fits = self._fit([(start, min(start + step, len(prompt))) for start in starts])
+            fits = self._fit(_steps(match.hit, len(prompt), step))
         if not isinstance(lease, Lease):
             require_equal(isinstance(lease, CacheFullError), fits, "refusal", "whether it can fit")
             if fits:
@@ -221,29 +215,25 @@ class OwnDriver(Driver[LeaseClient, StepForward]):
     ) -> StepForward | None:
         style, padded, inspect, scribble, late = habits
         before = self.tally()
-        spans = [
-            (len(c.tokens), len(c.tokens) + len(n)) for c, n in zip(clients, news, strict=True)
-        ]
+        pairs = zip(clients, news, strict=True)
+        spans = [(len(client.tokens), len(client.tokens) + len(new)) for client, new in pairs]
         padded &= sum(map(len, news)) <= self.buffer_tokens
         padded &= max(end for _, end in spans) <= longest(self.setup)
         if style.writes_itself and not self.bed.on_cpu:
             style = Style.WRITE  # On a GPU the write kernel is what is under test.
+        buffers, graph = (self.buffers, self._graph) if padded else (None, None)
         batch = [*zip([c.lease for c in clients], as_given(clients, news, late), strict=True)]
         fit = self.cache.can_prepare(batch)
         self.require_unchanged(before, "asking whether a step fits")
         try:
-            step = self.cache.prepare(
-                batch,
-                buffers=self.buffers if padded else None,
-                layerwise=style != Style.REPLAY,
-            )
+            step = self.cache.prepare(batch, buffers=buffers, layerwise=style != Style.REPLAY)
         except _FAILURES:
             self._drop_failed(clients)
             return None
         except (CacheFullError, NeverFitsError) as error:
             self._require_foreseen(fit, error)
             if self._judge_refusal(isinstance(error, CacheFullError), clients, spans, before):
-                self.poll(2)
+                self.synchronize()
                 return self.prepare(clients, news, habits)
             return None
         self._require_sound(clients, "got a step")
@@ -252,26 +242,22 @@ class OwnDriver(Driver[LeaseClient, StepForward]):
         for other in list(self.open):
             if (padded and other.graph is not None) or not set(clients).isdisjoint(other.clients):
                 self._end(other)
-        graph = self._graph if padded else None
         habits = Habits(style, padded, inspect, scribble and padded, late)
-        forward = StepForward(self.bed, self.failure_unseen, clients, news, habits, step, graph)
+        forward = StepForward(self.beds, self.failure_unseen, clients, news, habits, step, graph)
         self.open.append(forward)
         return forward
 
     def idle_step(self) -> None:
-        """A step of nothing but padding, as a capture or a rank without requests makes."""
+        """Take a step of nothing but padding, as a capture or a rank without requests does."""
         before, step = self.tally(), self.cache.prepare([], buffers=self.buffers)
         aborted = self._aborted()  # Their pages come back if this step ends theirs.
         for other in [forward for forward in self.open if forward.graph is not None]:
             self._end(other)
-        self.bed.observe(
-            lambda *arrays: require(
-                not any(array.any() for array in arrays), "padding", "an empty step has content"
-            ),
-            step.tokens,
-            step.positions,
-            step.query_starts,
-        )
+
+        def judge(*arrays: Array) -> None:
+            require(not any(map(np.any, arrays)), "padding", "an empty step has content")
+
+        self.bed.observe(judge, step.tokens, step.positions, step.query_starts)
         step.commit()
         if not aborted:
             self.require_unchanged(before, "an empty step")
@@ -299,15 +285,14 @@ class OwnDriver(Driver[LeaseClient, StepForward]):
         counts = zip(forward.clients, accepted or map(len, forward.news), strict=True)
         self._keep(forward, [count * (client in self.clients) for client, count in counts])
         for client, start in zip(forward.clients, forward.starts, strict=True):
-            require_equal(
-                client.lease.length, length := len(client.tokens), "step", "a lease's length"
-            )
+            length = len(client.tokens)
+            require_equal(client.lease.length, length, "step", "a lease's length")
             if self.geometry.states and length > start and not length % self.size:
                 client.boundary = length
                 if length <= len(client.prompt) and spare_slots >= len(forward.clients):
-                    self._require_hit(client, length, self.cache.match)
+                    self._require_hit(client, length)
         if not self.geometry.states:
-            self._require_shared(forward, self.cache.match)
+            self._require_shared(forward)
         if self.setup.verify != "off" and self.on_any_rank(self.failure_unseen()):
             return self.findings(self.cache.verdict)
         return ()
@@ -322,7 +307,7 @@ class OwnDriver(Driver[LeaseClient, StepForward]):
         # Nothing but an answer's window can have left the device before its last state came.
         ended = not any(client in forward.clients for forward in self.open)
         if ended and client.boundary > len(client.prompt) and not self.geometry.windows:
-            self._require_hit(client, client.boundary, self.cache.match)
+            self._require_hit(client, client.boundary)
         self.note_release(client)
 
     def note_release(self, client: LeaseClient) -> None:
@@ -333,8 +318,7 @@ class OwnDriver(Driver[LeaseClient, StepForward]):
 
     def note_lost_acquire(self) -> None:
         """Check that an interrupted acquire was counted whole or not at all."""
-        stats = self.cache.stats()
-        if stats.requests == self._counts["requests"] + 1:
+        if self.cache.stats().requests == self._counts["requests"] + 1:
             self._recount()
         self.audit_counts()
 
@@ -345,7 +329,7 @@ class OwnDriver(Driver[LeaseClient, StepForward]):
         self.clients = [c for c in self.clients if not self.internals.is_released(c.lease)]
         for client in self.clients:
             require(isinstance(client.error, RestartError), "atomic", "a lease outlived a restart")
-            client.tokens += [0] * (client.lease.length - len(client.tokens))  # Half a commit.
+            client.tokens += [0] * (client.lease.length - len(client.tokens))  # A commit began.
         for forward in list(self.open):
             reason = forward.why_stale()
             require(reason, "atomic", "a step outlived a restart")
@@ -360,18 +344,15 @@ class OwnDriver(Driver[LeaseClient, StepForward]):
     def audit(self) -> None:
         self._stragglers = [f for f in self._stragglers if set(f.clients) & set(self.clients)]
         for forward in self._stragglers:
-            forward.spoil(self.internals.targets(forward.step))
+            for c, pages in enumerate(self.internals.targets(forward.step)):
+                self.bed.poison(c, pages)
         for client in self.clients:
             require_equal(client.lease.length, len(client.tokens), "step", "a lease's length")
             stop = client.next_snapshot
             ahead = stop is not None and stop > len(client.tokens) and not stop % self.size
-            require(
-                ahead if self.geometry.states else stop is None, "step", f"a snapshot at {stop}"
-            )
+            sound = ahead if self.geometry.states else stop is None
+            require(sound, "step", f"a snapshot at {stop}")
         super().audit()
-
-    def _free_pages(self, component: int) -> Iterable[int]:
-        return self.internals.free_pages(component)
 
     def _end(self, forward: StepForward) -> None:
         super()._end(forward)
@@ -393,10 +374,28 @@ class OwnDriver(Driver[LeaseClient, StepForward]):
     def _aborted(self) -> list[LeaseClient]:
         return [c for forward in self.open for c in forward.clients if c not in self.clients]
 
-    def _fit(self, spans: Sequence[tuple[int, int]]) -> bool:
-        """Whether each of these steps would fit empty pools."""
+    def _ask_whether_it_fits(self, arrival: Arrival) -> Fit:
+        """Return what `can_acquire` says of a request, and check what it says with an answer.
+
+        It must then be possible to finish from any token. The cache may round up by a page.
+        """
+        prompt, namespace, chunk, *_, most = arrival
+        ask = partial(self.cache.can_acquire, prompt, namespace, chunk=chunk, max_hit=most)
+        fit, answer = ask(), 1 + self._arrivals * 7 % longest(self.setup)
+        if len(prompt) % 3 == 0:
+            steps = _steps(0, len(prompt) + answer, chunk or len(prompt))
+            if (answered := ask(answer=answer)).ever:
+                require(self._fit(steps), "refusal", "an answer that cannot fit was said to")
+                require_equal(answered, fit, "refusal", "what was said to fit with an answer")
+            else:
+                tight = not (fit.ever and self._fit(steps, spare=1))
+                require(tight, "refusal", "an answer that can fit was refused for good")
+        return fit
+
+    def _fit(self, spans: Sequence[tuple[int, int]], spare: int = 0) -> bool:
+        """Whether each of these steps would fit empty pools, with `spare` pages left in each."""
         return all(
-            oracle.pages_touched(component, self.size, start, end) <= pool
+            oracle.pages_touched(component, self.size, start, end) + spare <= pool
             for start, end in spans
             for component, pool in self._pools.items()
         )
@@ -421,7 +420,7 @@ class OwnDriver(Driver[LeaseClient, StepForward]):
         spans: list[tuple[int, int]],
         before: Tally,
     ) -> bool:
-        """Returns whether the step must succeed once the copies have ended."""
+        """Check a step's refusal, and return whether it must succeed once the copies have ended."""
         if self.disturbed:
             return False
         capacity = self.cache.capacity()

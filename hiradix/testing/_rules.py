@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Sequence
+from random import Random
 from typing import NamedTuple, TypeVar, cast
 
 from hiradix._base.errors import InvalidArgumentError
@@ -19,13 +20,16 @@ class Rule(NamedTuple):
     arguments: dict[str, Sequence[int]]
     applies: Callable[[Setup], bool]
 
+    def draw(self, random: Random) -> dict[str, int]:
+        return {key: pool[int(random.random() * len(pool))] for key, pool in self.arguments.items()}
+
 
 RULES: dict[str, Rule] = {}
 
 ANY = range(1 << 14)
 FLAG = (0, 1)
 RARELY = (0, 0, 0, 1)
-# Mostly the same few tokens, so that requests often compute the same pages.
+# Most draws give the same few tokens, so that requests often compute the same pages.
 TOKEN = (0, 1, 2) * 3 + tuple(range(3, len(TOKENS)))
 RANK = (0, 1, 2)  # All ranks, the first, or the second.
 PROMPT: dict[str, Sequence[int]] = {

@@ -40,28 +40,29 @@ class Testbed:
 
     name = "testbed"
     on_cpu = True
-    shelf: Shelf
+    free_pages: Callable[[int], Iterable[int]]
+    """Lists a component's free device pages. Whoever allocates them sets it."""
 
-    def __init__(self, setup: Setup, rank: int, failed: set[int]) -> None:
-        self.setup, self.rank, self.failed = setup, rank, failed
+    def __init__(self, setup: Setup, rank: int, failed: set[int], shelf: Shelf) -> None:
+        self.setup, self.rank, self.failed, self.shelf = setup, rank, failed, shelf
         self.submitted = 0
         self.plans_hash = 0
         self.restored = [0] * len(setup.pages)
         self.freed = [set(range(1, count + 1)) for count in setup.pages]
         """By component, the device pages that were freed and are not poisoned yet."""
         self.pages_of: Callable[[int, Handles], NDArray[Any]] = lambda component, handles: handles
-        """The pages behind a plan's handles."""
+        """Maps a component's handles in a plan to its pages."""
         self._backups: list[_Backup] = []
         self._views: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
 
     def storage(self) -> Any:
-        """The cache's `storage` argument."""
+        """Return the cache's `storage` argument."""
         return self.shelf.storage(self.setup.span) if self.setup.span else None
 
     def attach(self, memory: Memory) -> Engine:
-        """The cache's `engine` argument."""
+        """Become the copy engine of `memory`. This method is the cache's `engine` argument."""
         self._memory = memory
-        self._manual = ManualEngine(memory)
+        self.manual = ManualEngine(memory)
         return self
 
     def submit(
@@ -85,47 +86,44 @@ class Testbed:
         return job
 
     def drain(self) -> None:
-        self._manual.drain()
+        self.manual.drain()
 
     def restart(self, stats: Stats) -> None:
         """The cache has started empty. It numbers its copies anew, and forgets those in flight."""
-        require(not self._manual.pending, "atomic", "a copy outlived a restart")
+        require(not self.manual.pending, "atomic", "a copy outlived a restart")
         self.submitted = stats.backups + stats.restores + stats.failed_copies
         self.failed = set(range(-stats.failed_copies, 0))
         self.freed = [set(range(1, count + 1)) for count in self.setup.pages]
 
     def let_run(self, direction: Direction, copies: int, planes: int) -> None:
         """End up to `copies` of the direction, and move `planes` of the next."""
-        pending = sum(plan.direction == direction for plan in self._manual.pending)
+        pending = len(self.manual.lanes[direction])
         for _ in range(min(copies, pending)):
-            self._manual.complete_next(direction)
+            self.manual.complete_next(direction)
         if pending > copies:
-            self._manual.advance(direction, planes)
+            self.manual.advance(direction, planes)
 
     def fail(self, direction: Direction, pages: int) -> None:
-        if any(plan.direction == direction for plan in self._manual.pending):
-            self.failed.add(self._manual.fail(direction, pages).id)
+        if self.manual.lanes[direction]:
+            self.failed.add(self.manual.fail(direction, pages).id)
 
     @contextmanager
     def failing_unheard(self, pages: int) -> Iterator[None]:
         """The oldest backup fails and the restores end, just after the cache has asked about it."""
         running = [backup.job for backup in self._backups if not backup.job.done()]
         self.fail("backup", pages)
-        self._manual.complete("restore")
+        self.manual.complete("restore")
         with ExitStack() as patches:
             for job in running:
                 patches.enter_context(mock.patch.object(job, "done", lambda: False))
             yield
 
-    def reject(self) -> None:
-        self._manual.reject_next()
-
     def upload(self, array: NDArray[Any]) -> torch.Tensor:
         return torch.from_numpy(array)
 
-    def store(self, pool: torch.Tensor, at: tuple[NDArray[Any], ...], rows: NDArray[Any]) -> None:
+    def store(self, buffer: Buffer, at: tuple[NDArray[Any], ...], rows: NDArray[Any]) -> None:
         """Write `rows` to the pages and rows `at`, in stream order."""
-        self.as_bytes(pool).numpy()[at] = rows
+        self.as_bytes(self.pool(buffer)).numpy()[at] = rows
 
     def observe(self, judge: Callable[..., None], *tensors: torch.Tensor) -> None:
         """Show `judge`, as arrays, what the tensors hold at this point of the stream."""
@@ -135,7 +133,7 @@ class Testbed:
         """Judge whatever `observe` has put off."""
 
     def interleaved_tensors(self) -> Tensors:
-        """An engine's pools, in which a component's buffers alternate page by page."""
+        """Make an engine's pools, in which a component's buffers alternate page by page."""
         layout, pools, device = self.setup.layout, {}, self.setup.device
         for component, pages in zip(layout.components, self.setup.pages, strict=True):
             sizes = [layout.buffer_bytes(buffer) for buffer in component.buffers]
@@ -148,7 +146,7 @@ class Testbed:
         return pools
 
     def server_pools(self) -> Pools:
-        """The pools as a server's integration wraps them."""
+        """Make the pools as a server's integration wraps them."""
         setup = self.setup
         tensors = self.interleaved_tensors() if setup.adopt else {}
         for tensor in tensors.values():
@@ -159,22 +157,23 @@ class Testbed:
         return Pools(stored, torch.device(setup.device), setup.pages, tensors)
 
     def pool(self, buffer: Buffer) -> torch.Tensor:
-        """A buffer's pool, without the wait of `Step.pages`, as an engine that owns it has it."""
+        """Return a buffer's pool without the wait of `Step.pages`, as its owner has it."""
         return self._memory.pools.tensors[buffer.layer, buffer.name]
 
-    def pools(self, layer: int, component: str) -> list[torch.Tensor]:
-        layout = self.setup.layout
-        buffers = layout.components[layout.index(component)].buffers
-        return [self.pool(buffer) for buffer in buffers if buffer.layer == layer]
-
     def as_bytes(self, pool: torch.Tensor) -> torch.Tensor:
-        """A pool as (pages, rows, row bytes)."""
+        """Return a view of a pool as (pages, rows, row bytes)."""
         if id(pool) not in self._views:
             self._views[id(pool)] = pool, pool.view(torch.uint8).view(*pool.shape[:2], -1)
         return self._views[id(pool)][1]
 
     def host_contents(self) -> bytes:
         return self._memory.host.bytes.numpy().tobytes()
+
+    def poison(self, component: int, pages: Iterable[int]) -> None:
+        """Overwrite device pages in stream order, without a word to the cache."""
+        index = self.upload(np.fromiter(pages, np.int64))
+        for raw in self._memory.pools.raw[component]:
+            raw.index_fill_(0, index, POISON)
 
     def poison_host(self, extent: Extent) -> None:
         """Poison host pages as soon as they are freed, since no copy may touch them any more."""
@@ -187,10 +186,10 @@ class Testbed:
         planes = self._memory.pools.formats[0].written
         self._memory.host.view(extent)[planes.start :: planes.step].fill_(POISON)
 
-    def between_rules(self, free_pages: Callable[[int], Iterable[int]]) -> None:
-        """Poison the freed device pages that are still among a component's `free_pages`.
+    def between_rules(self) -> None:
+        """Poison the freed device pages that are still free.
 
-        A page under backup may be freed at once, so its turn comes when that backup has ended.
+        A page under backup may be freed at once, so it is poisoned after that backup has ended.
         Until then only the cache's own writers touch it, which is what tests their fence.
         """
         if not any(self.freed):
@@ -198,19 +197,15 @@ class Testbed:
         self._backups = [backup for backup in self._backups if not backup.job.done()]
         for c, freed in enumerate(self.freed):
             if freed:
-                freed.intersection_update(free_pages(c))
+                freed.intersection_update(self.free_pages(c))
                 if ready := freed.difference(*(b.sources.get(c, ()) for b in self._backups)):
                     freed -= ready
-                    self._poison(self._memory.pools.raw[c], np.array(list(ready), np.int64))
+                    self.poison(c, ready)
 
     def _start(
         self, plan: CopyPlan, after: Job | None, streams: Sequence[torch.cuda.Stream]
     ) -> Job:
-        return self._manual.submit(plan, after, streams)
-
-    def _poison(self, buffers: Sequence[torch.Tensor], pages: NDArray[np.int64]) -> None:
-        for raw in buffers:
-            raw.numpy()[pages] = POISON
+        return self.manual.submit(plan, after, streams)
 
 
 def _overlap(a: Extent, b: Extent) -> bool:

@@ -7,9 +7,10 @@ import pytest
 import torch
 
 from hiradix._base.plans.host_pages import PageFormat
+from hiradix._planner.frontends.own.admission import Admission
 from hiradix._runtime.ranks import Agreement
 from hiradix._transfer.codec import pack
-from hiradix.testing import LAYOUTS, BrokenPromise, Machine, Setup
+from hiradix.testing import LAYOUTS, BrokenPromise, Machine, Setup, stress
 from hiradix.testing import _oracle as oracle
 from hiradix.testing._setups import OWNERS
 from hiradix.testing._testbed import Testbed as Bed
@@ -85,7 +86,9 @@ def test_twins_that_round_differently_raise_no_alarm(owner, together, device):
 def test_jitter_changes_the_bytes():
     with Machine(setup("host_only", jitter=True)) as machine:
         machine.twins(grow=33, together=1)
-        pool = machine._driver.bed.pools(1, "full")[0].view(torch.uint8)
+        pool = machine._driver.bed.pool(LAYOUTS["hybrid"].components[0].buffers[0]).view(
+            torch.uint8
+        )
         first, second = (pool[client.request.blocks[0][0]] for client in machine._driver.clients)
         assert 0 < (first ^ second).max() < 4
 
@@ -115,14 +118,14 @@ def test_a_flush_meets_copies_in_both_directions(owner):
         machine.acquire(cut=64, grow=33, token=1)
         machine.forward()
         machine.flush_beside_copies(base=1)
-        assert {p.direction for p in machine._driver.bed._manual.pending} == {"backup", "restore"}
+        assert {p.direction for p in machine._driver.bed.manual.pending} == {"backup", "restore"}
 
 
 @pytest.mark.parametrize("layout", ["packed", "packed-fp8"])
 def test_some_slices_just_fit_and_some_just_overflow(layout):
     buffer, page = LAYOUTS[layout].buffers[0], PageFormat.of(LAYOUTS[layout])[0]
-    states = np.random.default_rng(0).integers(1 << 63, size=2000).astype(np.uint64)
-    rows = oracle.kv(states, 0, "kv", buffer.row_bytes, tame=buffer.dtype)
+    prefixes = np.random.default_rng(0).integers(1 << 63, size=2000).astype(np.uint64)
+    rows = oracle.kv(prefixes, 0, "kv", buffer.row_bytes, tame=buffer.dtype)
     _, sizes = pack(
         torch.from_numpy(rows).unfold(1, page.slice_bytes, 512).flatten(0, 1), page.kinds
     )
@@ -139,3 +142,24 @@ def test_every_layout_survives_a_pipelines_padding(layout):
         machine.come_back()
         machine.forward()
     assert machine.totals["restores"]
+
+
+@pytest.mark.parametrize("pipeline", [False, True])
+def test_storage_is_detached_and_still_has_its_objects(pipeline):
+    with Machine(setup("engine", span=1, pipeline=pipeline)) as machine:
+        machine.serve(grow=33)
+        first = machine._driver.cache.runtime.storage
+        for which in (2, 0):
+            machine.come_back_from_storage(fault=6, which=which)
+        assert machine._driver.cache.runtime.storage not in (None, first)
+        assert machine._driver.cache.stats().hit_storage
+
+
+@pytest.mark.parametrize("error", [-8, 8])
+def test_a_wrong_limit_on_answers_is_caught(error, monkeypatch):
+    right = Admission.require_room_to_end
+    monkeypatch.setattr(
+        Admission, "require_room_to_end", lambda self, end, chunk: right(self, end + error, chunk)
+    )
+    failure = stress(3000, layouts=[LAYOUTS["page-1"]], owners=["own"], shrink_seconds=0).failure
+    assert "an answer that can" in str(failure.error)
