@@ -25,13 +25,13 @@ def gather_over(ours: object, groups: Sequence[dist.ProcessGroup]) -> list[Any]:
     return found
 
 
-def head_replicas(modules: Iterable[torch.nn.Module], attention: type) -> Iterator[tuple[Any, int]]:
+def head_replicas(models: Iterable[torch.nn.Module], attention: type) -> Iterator[tuple[Any, int]]:
     """Each `attention` layer, and how many ranks in a row compute the same KV heads for it.
 
     The projection beside the layer says so. A model's configuration does not: its windows, its
     draft or single layers may have other numbers of heads, under names of their own.
     """
-    for parent in modules:
+    for parent in (module for model in models for module in model.modules()):
         for layer in parent.children():
             if isinstance(layer, attention):
                 counts = (

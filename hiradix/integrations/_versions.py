@@ -1,4 +1,6 @@
-"""The releases of the servers whose cache interfaces hiradix follows."""
+"""How hiradix refuses a server: for its release, or for its options."""
+
+from collections.abc import Mapping
 
 from packaging.version import Version
 
@@ -19,3 +21,9 @@ def require_version(server: str, installed: str) -> None:
             f"hiradix supports {server} {SUPPORTED[server]}, but this is {server} {installed}: its "
             "cache interface changes with every release"
         )
+
+
+def refuse(who: str, causes: Mapping[str, object]) -> None:
+    """Raise one error that names every cause whose value is true, so that one restart is enough."""
+    if lines := "".join(f"\n- {cause}" for cause, holds in causes.items() if holds):
+        raise UnsupportedError(f"{who} does not support{lines}")

@@ -32,4 +32,4 @@ def layer(*replicas):
 
 def test_a_layer_is_identical_only_as_far_as_all_its_projections_say():
     model = torch.nn.Sequential(layer(4), layer(), layer(4, 2), layer(4, 1))
-    assert [count for _, count in head_replicas(model.modules(), Attention)] == [4, 1, 2, 1]
+    assert [count for _, count in head_replicas([model], Attention)] == [4, 1, 2, 1]

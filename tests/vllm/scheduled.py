@@ -248,11 +248,8 @@ class Engine:
         )
         handshakes = {divmod(rank, ranks): w.handshake() for rank, w in enumerate(self.workers)}
         self.scheduler.connector.set_xfer_handshake_metadata_pp_aware(handshakes)
-        self.manager, self.half = (
-            self.scheduler.kv_cache_manager,
-            self.scheduler.connector._scheduler,
-        )
-        self.frontend = self.half.frontend
+        self.manager, self.connector = self.scheduler.kv_cache_manager, self.scheduler.connector
+        self.frontend = self.connector.frontend
         self.planner, self.stats = self.frontend.planner, self.frontend.planner.stats
         self.turns, self.preemptions = {}, 0
         self._depth, self._drafts = config.max_concurrent_batches, options.get("drafts", 0)

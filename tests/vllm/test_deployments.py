@@ -5,7 +5,7 @@ from deployments import DEPLOYMENTS, EAGLE, LLAMA_4, V4
 from scheduled import BLOCK, HYBRID, Engine
 from support import prompt
 
-from hiradix.integrations.vllm import _keys, _request
+from hiradix.integrations.vllm import _server
 
 A = prompt(1, 600)
 
@@ -49,7 +49,8 @@ def test_a_page_is_shared_only_if_the_tokens_after_it_are(name, shared, hit):
 
 
 def test_keys_that_do_not_look_ahead_give_the_draft_wrong_kv(monkeypatch):
-    monkeypatch.setattr(_request, "key_for", lambda request, _: _keys.key_for(request, 0))
+    key_for = _server.key_for
+    monkeypatch.setattr(_server, "key_for", lambda request, _: key_for(request, 0))
     engine = Engine([*HYBRID, None], **EAGLE)
     engine.serve(A)
     with pytest.raises(AssertionError, match=r"draft.* has wrong KV"):

@@ -214,13 +214,13 @@ def test_so_does_that_of_a_model_with_windows(monkeypatch):
 
 def test_a_forward_waits_before_it_overwrites_what_is_being_saved_again():
     engine = Engine((None, None), blocks=41, host_memory=30 * BLOCK_BYTES)
-    fences, step = [], engine.half.step
+    fences, step = [], engine.connector.build_connector_meta
 
     def noting(output):
-        fences.append((orders := step(output)).fence)
+        fences.append((orders := step(output)).batch.fence)
         return orders
 
-    engine.half.step = noting
+    engine.connector.build_connector_meta = noting
     for round_ in range(4):
         for tag in random.Random(round_).sample(range(8), 8):
             engine.add(prompt(tag, 129 + round_))

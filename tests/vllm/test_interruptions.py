@@ -39,7 +39,7 @@ def test_other_requests_run_while_one_loads():
 def test_blocks_that_vllm_frees_outlive_their_backup(pinned, monkeypatch):
     engine = Engine(delay=20, blocks=64)
     if not pinned:  # The control: without the pins, later chunks overwrite the sources.
-        monkeypatch.setattr(engine.half.device, "retain", lambda _: list)
+        monkeypatch.setattr(engine.connector._device, "retain", lambda _: list)
     engine.serve(prompt(1, 500))
     assert engine.preemptions == 0
     if pinned:

@@ -104,7 +104,7 @@ def test_the_options_may_be_filled_in_after_the_configuration_is_built():
     config.kv_transfer_config.kv_connector_extra_config = options = {}
     config._verify_kv_transfer_compat()
     options["host_memory"] = "32MiB"
-    assert create(config, cache)._options.host_memory == 32 << 20
+    assert create(config, cache).options.host_memory == 32 << 20
 
 
 def test_a_layer_that_reads_anothers_kv_is_not_stored():

@@ -105,9 +105,9 @@ def test_a_request_does_not_outwait_its_deadline_or_its_abort(tmp_path, abort):
 
 def test_options(monkeypatch):
     def parse(storage):
-        return parse_options({"host_memory": 1 << 20, "storage": storage}, "cpu").storage
+        return parse_options({"host_memory": 1 << 20, "storage": storage}, "cpu")
 
-    assert parse("/kv").where.url == "/kv"
+    assert parse("/kv").storage.url == "/kv"
     for storage, cause in (({"path": "/kv"}, "its options are url"), ({}, "url"), (3, "url")):
         with pytest.raises(InvalidArgumentError, match=cause):
             parse(storage)
@@ -118,4 +118,6 @@ def test_options(monkeypatch):
     monkeypatch.setenv("HIRADIX_STORAGE", "valkey://:secret@127.0.0.1")
     options = parse({"prefetch_threshold": 7})
     assert options.patience.prefetch_threshold == 7
-    assert StoreUrl(options.where.url).password == "secret" and "secret" not in repr(options)
+    assert StoreUrl(options.storage.url).password == "secret" and "secret" not in repr(
+        vars(options)
+    )

@@ -45,9 +45,7 @@ def replicas_of(context: Any) -> Replicas:
     if parallel.attn_tp_size == 1 or parallel.attn_dcp_size > 1:
         return Replicas()
     heads: dict[int, int] = {}
-    for layer, count in head_replicas(
-        context.tp_worker.model_runner.model.modules(), RadixAttention
-    ):
+    for layer, count in head_replicas([context.tp_worker.model_runner.model], RadixAttention):
         heads[layer.layer_id] = math.gcd(count, heads.get(layer.layer_id, parallel.attn_tp_size))
     return Replicas(parallel.attn_tp_size, heads)
 

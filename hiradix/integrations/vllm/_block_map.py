@@ -117,11 +117,6 @@ class BlockMap:
             sizes = [_host_bytes(groups[t.group], sharers.ranks) if t else 0 for t in self.tracks]
             self.layout = padded(self.layout, [sizes])
 
-    @property
-    def full_group(self) -> int | None:
-        track = self.tracks[FULL]
-        return None if track is None else track.group
-
     def arena(self, host_memory: int) -> ArenaShape:
         require_host_page(self.layout, host_memory)
         return arena_shape(self.layout, host_memory)

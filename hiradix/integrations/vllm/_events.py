@@ -11,7 +11,7 @@ from hiradix._base.keys import Key
 from hiradix._planner.planner import Planner
 from hiradix._planner.tree.node import Node
 from hiradix._planner.tree.placement import Change
-from hiradix.integrations.vllm._keys import RequestKey
+from hiradix.integrations.vllm._server import RequestKey
 
 
 class Events:

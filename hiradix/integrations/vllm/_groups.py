@@ -1,18 +1,66 @@
-"""Reads vLLM's cache groups from its configuration."""
+"""Reads vLLM's cache groups, and finds the workers that have the same KV in their layers."""
 
 from __future__ import annotations
 
-from collections.abc import Collection
+import math
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass
 from typing import Any
 
 import torch
+from vllm.model_executor.layers.attention import Attention
 
-from hiradix.integrations.vllm._block_map import Group, Layer
+from hiradix._base.options import Verify
+from hiradix._base.plans.host_pages import ALONE, Sharers
+from hiradix.integrations._identical import agree_on_sharers, best_run, head_replicas
+from hiradix.integrations.vllm._block_map import BlockMap, Group, Layer
 from hiradix.integrations.vllm._support import CHUNK_MANAGER, FULL_MANAGER, STATE_MANAGER
 
 
+@dataclass(frozen=True)
+class Identical:
+    """The `sharers` have the same KV in these `layers`, and each `run` of ranks in all layers."""
+
+    sharers: Sharers = ALONE
+    layers: frozenset[str] = frozenset()
+    run: int = 1
+
+
+def find_identical(
+    config: Any, cache: Any, models: Iterable[torch.nn.Module], group: Any, *others: Any
+) -> Identical:
+    """This is a collective call in the tensor-parallel `group` and in the engine's `others`."""
+    parallel = config.parallel_config
+    ranks = parallel.tensor_parallel_size
+    if ranks == 1 or parallel.decode_context_parallel_size > 1:
+        return Identical()
+    specs = {
+        name: spec
+        for group in cache.kv_cache_groups
+        for name, spec in group.kv_cache_specs.items()
+        if type(spec).__name__ != "MambaSpec"
+    }
+    # Only some layers, such as MLA, declare their shards. The others are judged by their heads.
+    shards = {name: spec.max_tp_shards for name, spec in specs.items()}
+    by_heads = {layer.layer_name: count for layer, count in head_replicas(models, Attention)}
+    replicas = {n: max(1, ranks // s) if s else by_heads.get(n, 1) for n, s in shards.items()}
+    run = best_run([(spec.page_size_bytes, replicas[name]) for name, spec in specs.items()])
+    in_all_layers = math.gcd(ranks, *replicas.values())
+    if parallel.pipeline_parallel_size > 1:
+        # The stages' pages are padded as if all their layers were identical.
+        run = in_all_layers
+    sharers = agree_on_sharers(run, group, others)
+    layers = (name for name, count in replicas.items() if count % sharers.ranks == 0)
+    return Identical(sharers, frozenset(layers), in_all_layers)
+
+
+def block_map_of(config: Any, cache: Any, verify: Verify, identical: Identical) -> BlockMap:
+    groups = groups_of(config, cache, identical.layers)
+    return BlockMap(groups, config.model_config.max_model_len, verify, identical.sharers)
+
+
 def groups_of(config: Any, cache: Any, identical: Collection[str] = ()) -> list[Group]:
-    """In a pipeline the groups have one stage's layers. The scheduler sees the first stage."""
+    """Return the cache's groups, which in a pipeline have only one stage's layers."""
     whole_blocks = config.cache_config.get_resolved_kv_cache_layout().is_block_compact
     shards = config.parallel_config.decode_context_parallel_size
     # A layer that reads another's KV has no tensor of its own.

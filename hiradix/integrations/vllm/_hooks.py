@@ -6,15 +6,22 @@ Each hook looks up whether its engine has this connector, and does nothing for a
 from __future__ import annotations
 
 import functools
+import logging
 from collections.abc import Callable
 from typing import Any
 
+from vllm import envs
 from vllm.config import VllmConfig
+from vllm.distributed.kv_transfer import get_kv_transfer_group
+from vllm.v1.kv_cache_layout import KVCacheLayout
 from vllm.v1.worker.worker_base import WorkerWrapperBase
 
 from hiradix.integrations._patching import call_before
+from hiradix.integrations.vllm._server import adapter_name
+from hiradix.integrations.vllm._support import checked_options
+from hiradix.integrations.vllm._worker import begin_warm_up
 
-NAME = "HiradixConnector"
+logger = logging.getLogger("vllm.hiradix")
 
 # Methods of vLLM's workers that only read the weights, so a call raises no doubt about them.
 # Every readiness probe calls `has_incomplete_weight_update`.
@@ -26,29 +33,15 @@ _READING = (
 )
 
 
-def is_ours(config: Any) -> bool:
-    transfer = config.kv_transfer_config
-    return bool(transfer and transfer.kv_connector == NAME and config.model_config)
-
-
-def before_configuration_ends(hook: Callable[[Any], object]) -> None:
-    """Call `hook` with the configuration before the weights load, which is earlier than vLLM shows
-    it to a connector. vLLM imports the connector in time, while it builds the configuration."""
-    call_before(VllmConfig, "_verify_kv_transfer_compat", lambda c: is_ours(c) and hook(c))
-
-
-def before_worker_call(name: str, hook: Callable[[Any], None]) -> None:
-    """Give `hook` vLLM's worker before each call of its method `name`, which takes no arguments.
-
-    The worker's class is only known later, but every executor calls it through this wrapper.
-    """
-
-    def call(wrapper: Any) -> Any:
-        if is_ours(wrapper.vllm_config):
-            hook(wrapper.worker)
-        return getattr(wrapper.worker, name)()
-
-    setattr(WorkerWrapperBase, name, call)
+def hook_start_up() -> None:
+    """vLLM imports the connector in time for these hooks, while it builds its configuration."""
+    call_before(VllmConfig, "_verify_kv_transfer_compat", _check_early)
+    _before_worker_call(
+        "compile_or_warm_up_model",
+        lambda worker: begin_warm_up(worker, checked_options(worker.vllm_config).host_memory),
+    )
+    # An idle data-parallel engine runs only dummy batches, for which vLLM calls no connector.
+    _before_worker_call("execute_dummy_batch", lambda _: get_kv_transfer_group().digests.poll())
 
 
 @functools.cache
@@ -62,17 +55,54 @@ def announce_updates() -> None:
     from vllm.v1.engine.core import EngineCore
 
     def before_reset(scheduler: Any, *_: Any, **__: Any) -> None:
-        if is_ours(scheduler.vllm_config):
-            scheduler.connector.doubt_weights(scheduler.encoder_cache_manager.cached)
+        if _is_ours(scheduler.vllm_config):
+            scheduler.connector.frontend.doubt_weights(scheduler.encoder_cache_manager.cached)
 
     def before_call(core: Any, method: object, *_: Any, **__: Any) -> None:
         if method not in _READING and hasattr(core, "scheduler"):  # A starting core has none.
             before_reset(core.scheduler)
 
     def before_adapter(core: Any, lora_request: Any) -> None:
-        if is_ours(core.vllm_config):
-            core.scheduler.connector.load_adapter(lora_request)
+        if _is_ours(core.vllm_config):
+            core.scheduler.connector.frontend.load_adapter(adapter_name(lora_request))
 
     call_before(Scheduler, "reset_prefix_cache", before_reset)
     call_before(EngineCore, "collective_rpc", before_call)
     call_before(EngineCore, "add_lora", before_adapter)
+
+
+def _is_ours(config: Any) -> bool:
+    transfer = config.kv_transfer_config
+    return bool(transfer and transfer.kv_connector == "HiradixConnector" and config.model_config)
+
+
+def _check_early(config: Any) -> None:
+    """Check the configuration before the weights load, which is before a connector sees it."""
+    if not _is_ours(config):
+        return
+    # A program may still add the options. The connector's constructor checks them in any case.
+    if "host_memory" in config.kv_transfer_config.kv_connector_extra_config:
+        checked_options(config)
+    # An unknown name passes: vLLM's older names are all compact, and it refuses a wrong one.
+    layout, cache = KVCacheLayout.__members__.get(envs.VLLM_KV_CACHE_LAYOUT), config.cache_config
+    if layout is not None and cache.enable_extensible_kv_cache and not layout.is_block_compact:
+        logger.warning(
+            "hiradix: the extensible KV cache is off, as vLLM has none for a connector with the "
+            "layout %s",
+            layout.name,
+        )
+        cache.enable_extensible_kv_cache = False
+
+
+def _before_worker_call(name: str, hook: Callable[[Any], None]) -> None:
+    """Give `hook` vLLM's worker before each call of its method `name`, which takes no arguments.
+
+    The worker's class is only known later, but every executor calls it through this wrapper.
+    """
+
+    def call(wrapper: Any) -> Any:
+        if _is_ours(wrapper.vllm_config):
+            hook(wrapper.worker)
+        return getattr(wrapper.worker, name)()
+
+    setattr(WorkerWrapperBase, name, call)

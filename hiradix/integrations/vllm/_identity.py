@@ -5,23 +5,23 @@ from __future__ import annotations
 import logging
 from collections.abc import Callable, Mapping
 from dataclasses import fields
-from functools import partial
 from typing import Any
 
 import torch
 import vllm
 from vllm import envs
 
-from hiradix.integrations._identity import Identity, identify, plain, variables_that_matter
+from hiradix._storage.executor import StorageExecutor
+from hiradix.integrations._identity import announce, identify, plain, variables_that_matter
 from hiradix.integrations.vllm import _harmless
 
 logger = logging.getLogger("vllm.hiradix")
 
 
-def identifier(
+def kv_namer(
     config: Any, caches: Mapping[str, torch.Tensor], tag: str
-) -> Callable[[str], Identity]:
-    """Returns the function from the digest of all workers' weights to the identity."""
+) -> Callable[[StorageExecutor, str], str]:
+    """Return a function that logs and names the identity for a digest of all workers' weights."""
     model, drafts = config.model_config, config.speculative_config
     models = [model, *filter(None, [drafts and drafts.draft_model_config])]
     layers = config.compilation_config.static_forward_context
@@ -39,16 +39,22 @@ def identifier(
         "blocks": {name: tuple(cache.shape[1:]) for name, cache in caches.items()},
     }
     logger.debug("hiradix: the options in the identity of KV are %s", plain(options))
-    identity = partial(
-        identify,
-        "vLLM",
-        vllm.__version__,
-        configs=[ours.hf_config for ours in models],
-        context_length=model.max_model_len,
-        options=options,
-        tag=tag,
-    )
-    return lambda weights: identity(weights=[weights])
+    configs, length = [ours.hf_config for ours in models], model.max_model_len
+
+    def name_of(storage: StorageExecutor, weights: str) -> str:
+        identity = identify(
+            "vLLM",
+            vllm.__version__,
+            weights=[weights],
+            configs=configs,
+            context_length=length,
+            options=options,
+            tag=tag,
+        )
+        announce(identity, storage, logger)
+        return identity.name
+
+    return name_of
 
 
 def _options_that_matter(section: Any) -> object:

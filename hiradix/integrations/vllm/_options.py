@@ -12,22 +12,23 @@ from hiradix._base.options import CacheOptions, as_bool
 from hiradix._planner.frontends.waiting import Patience
 from hiradix._storage.config import Storage
 from hiradix._storage.url import StoreUrl
-from hiradix.integrations._storage_options import StorageOptions
 
 _NAMES = ("host_memory", "verify", "pack", "share", "storage", "record", "eviction")
 
 
 class Options(CacheOptions):
-    """`host_memory` is for each worker."""
+    """The connector's options. `host_memory` is for each worker, and `storage.model` is only the
+    operator's tag, to which the identity of the KV is added later."""
 
     pack: bool
+    storage: Storage | None
 
     def __init__(
         self, *args: Any, pack: bool = False, share: bool = True, storage: Any = None, **common: Any
     ) -> None:
         super().__init__(*args, **common)
         self.pack, self.share = as_bool(pack, "pack"), as_bool(share, "share")
-        self.storage = None if storage is None else _storage(storage)
+        self.storage, self.patience = (None, Patience()) if storage is None else _storage(storage)
 
 
 def parse_options(given: Mapping[str, Any], device: str, stages: int = 1) -> Options:
@@ -44,7 +45,7 @@ def parse_options(given: Mapping[str, Any], device: str, stages: int = 1) -> Opt
     return Options(**{"pack": device == "cuda" and stages == 1, **given})
 
 
-def _storage(given: object) -> StorageOptions:
+def _storage(given: object) -> tuple[Storage, Patience]:
     """Parse a URL, or a mapping with the arguments of `Storage` and of `Patience`."""
     options: dict[str, Any] = dict(given) if isinstance(given, Mapping) else {"url": given}
     waits, places = ([field.name for field in fields(kind)] for kind in (Patience, Storage))
@@ -60,4 +61,4 @@ def _storage(given: object) -> StorageOptions:
             "the storage's URL in kv_connector_extra_config has a password, and vLLM logs its "
             'configuration. Change the password, leave "url" out, and set HIRADIX_STORAGE.'
         )
-    return StorageOptions(where, patience)
+    return where, patience

@@ -1,123 +1,169 @@
-"""The connector's half in the scheduler: translates vLLM's requests and steps for the front end."""
+"""The connector's calls in vLLM's scheduler, which translate its requests for the front end."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+import logging
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import partial
 from typing import Any, cast
 
+from vllm.distributed.kv_transfer.kv_connector.v1 import base
+from vllm.v1.metrics.cache_hit_source import CacheHitSource
+
 from hiradix._base.errors import CorruptionError
+from hiradix._base.layout import FULL
 from hiradix._base.plans.objects import span_pages
-from hiradix._base.plans.orders import CopyReport, StepOrders
-from hiradix._base.plans.storage import StorageResult
+from hiradix._base.plans.orders import StepOrders
 from hiradix._planner.frontends.host_only.bundles import Bundles
 from hiradix._planner.frontends.host_only.frontend import HostOnlyFrontend
+from hiradix._planner.recording.recorder import Recorder
 from hiradix._runtime.canary import page_heads
-from hiradix.integrations.vllm._block_map import BlockMap
-from hiradix.integrations.vllm._device_cache import DeviceCache
+from hiradix._storage.url import StoreUrl
+from hiradix.integrations._identical import describe_room
 from hiradix.integrations.vllm._events import Events
-from hiradix.integrations.vllm._keys import adapter_name
-from hiradix.integrations.vllm._options import Options
-from hiradix.integrations.vllm._request import VllmRequest
+from hiradix.integrations.vllm._groups import block_map_of
+from hiradix.integrations.vllm._hooks import announce_updates
+from hiradix.integrations.vllm._metrics import Changes, Reporter
+from hiradix.integrations.vllm._recording import recorder_for
+from hiradix.integrations.vllm._server import DeviceCache, VllmRequest, adapter_name
 from hiradix.integrations.vllm._states import steer
+from hiradix.integrations.vllm._support import checked_options
+
+logger = logging.getLogger("vllm.hiradix")  # vLLM prints only the loggers under its own name.
 
 
-class Scheduler:
-    """`manager` is vLLM's `KVCacheManager`, and `digests` are those of the workers' weights.
+@dataclass
+class Orders(base.KVConnectorMetadata):  # type: ignore[misc]
+    batch: StepOrders
 
-    A step may add up to `drafts` speculative tokens to a request.
-    """
 
-    def __init__(
-        self,
-        block_map: BlockMap,
-        options: Options,
-        manager: Any,
-        digests: Mapping[int, str],
-        drafts: int,
-    ) -> None:
-        self._manager, self._verify = manager, options.verify
-        self._size = block_map.layout.page_size
-        self.device = device = DeviceCache(manager, block_map, drafts)
+class SchedulerCalls(base.KVConnectorBase_V1, base.SupportsHMA):  # type: ignore[misc]
+    """The scheduler's half of the connector, which starts once the workers' handshakes arrive."""
+
+    _events: Events | None = None
+    _reporter: Reporter | None = None
+    _recorder: Recorder | None = None
+
+    def __init__(self, vllm_config: Any, role: Any, kv_cache_config: Any) -> None:
+        super().__init__(vllm_config, role, kv_cache_config)
+        self.options = checked_options(vllm_config, kv_cache_config)
+
+    def set_xfer_handshake_metadata_pp_aware(self, metadata: Mapping[Any, Any]) -> None:
+        """vLLM calls this before any request. The scheduler has the first stage's layers."""
+        config, cache, options = self._vllm_config, self._kv_cache_config, self.options
+        manager = self._kv_cache_manager
+        block_map = block_map_of(config, cache, options.verify, metadata[0, 0].identical)
+        bundles = Bundles(block_map.layout, block_map.alike)
+        arena, self._size = block_map.arena(options.host_memory), block_map.layout.page_size
+        drafts = config.num_speculative_tokens + config.num_lookahead_tokens
+        self._device = DeviceCache(manager, block_map, drafts)
         self.frontend = frontend = HostOnlyFrontend(
-            device,
-            Bundles(block_map.layout, block_map.alike),
-            block_map.arena(options.host_memory),
-            digests,
+            self._device,
+            bundles,
+            arena,
+            {rank: ours for sent in metadata.values() for rank, ours in sent.digests.items()},
             pack=options.pack,
             eviction=options.eviction,
             heads=None if options.verify == "off" else page_heads,
-            logger_name="vllm.hiradix",
+            logger_name=logger.name,
         )
         self._requests = cast(Mapping[str, VllmRequest], frontend.requests)
+        self._reporter = Reporter(frontend)
         if options.storage:
-            frontend.attach_storage(span_pages(frontend.planner.geometry), options.storage.patience)
-        self.events = None
-        if manager.enable_kv_cache_events and block_map.full_group is not None:
-            self.events = Events(frontend.planner, manager, block_map.full_group)
-            frontend.on_new_pages = self.events.arrived
+            frontend.attach_storage(span_pages(frontend.planner.geometry), options.patience)
+        if manager.enable_kv_cache_events and (full := block_map.tracks[FULL]):
+            self._events = Events(frontend.planner, manager, full.group)
+            frontend.on_new_pages = self._events.arrived
+        if options.record is not None:
+            self._recorder = recorder_for(options.record, config, cache, bundles, arena, options)
+            frontend.planner.record_to(self._recorder)
+        # A load can supply the windows that vLLM's own hit lacks. vLLM's own method finds such hits
+        # only for Mamba, and then takes all FULL blocks, which may leave nothing to load.
+        manager.get_computed_blocks_for_connector = self._local_hit
+        # vLLM tells a connector of a reset only if its caller asks for that. It also keeps its
+        # whole cache if any block is in use, so a reset right after the last request would fail,
+        # or not, with the speed of a backup.
+        manager.reset_prefix_cache = partial(
+            frontend.reset, manager.reset_prefix_cache, zeroes_blocks=cache.needs_kv_cache_zeroing
+        )
+        announce_updates()
+        logger.info("hiradix: %s", describe_room(frontend.planner))
 
-    def arrive(self, request: Any) -> None:
+    def on_new_request(self, request: Any) -> None:
         if request.lora_request and request.lora_request.load_inplace:
             self.frontend.load_adapter(adapter_name(request.lora_request))
-        self.frontend.arrive(VllmRequest(request, self.device))
+        self.frontend.arrive(VllmRequest(request, self._device))
 
-    def fetched(self, request: Any, external: int) -> int:
-        """Return how many of the last match's `external` tokens came from storage."""
-        ours = self._requests[request.request_id]
-        start, end = ours.fetched.start, ours.fetched.stop
-        return len(range(max(start, ours.local), min(end, ours.local + external)))
+    def may_load_async(self, request: Any) -> bool:
+        return self.frontend.host_hit(self._requests[request.request_id], 0) != 0
 
-    def host_hit(self, request: Any, local: int) -> int | None:
-        return self.frontend.host_hit(self._requests[request.request_id], local)
-
-    def local_hit(self, request: Any, limit: int | None) -> tuple[Any, int, int, bool]:
+    def _local_hit(self, request: Any, limit: int | None) -> tuple[Any, int, int, bool]:
         """Return vLLM's own hit: its blocks, its tokens, the length to which FULL alone goes
         further, and whether the hit is valid only with a load of its windows."""
         if self.frontend.in_doubt:
-            return self._manager.empty_kv_cache_blocks, 0, 0, False
-        blocks, local, junction = self._manager.get_computed_blocks(request, limit)
-        if junction and (external := self.host_hit(request, local - local % self._size)):
-            hit = local - local % self._size + external
-            full, tokens = self.device.sharing.full_blocks(request, hit)
-            if local < tokens:
-                return full, tokens, junction, True
+            return self._kv_cache_manager.empty_kv_cache_blocks, 0, 0, False
+        blocks, local, junction = self._kv_cache_manager.get_computed_blocks(request, limit)
+        if junction:
+            ours, start = self._requests[request.request_id], local - local % self._size
+            if external := self.frontend.host_hit(ours, start):
+                full, tokens = self._device.sharing.full_blocks(request, start + external)
+                if local < tokens:
+                    return full, tokens, junction, True
         return blocks, local, junction, False
 
-    def match(self, request: Any, local: int) -> int | None:
-        """Return the tokens to load after vLLM's `local` hit. None tells vLLM to ask again, for
-        example while another request loads some of those tokens or the GPU has no room."""
-        ours, device = self._requests[request.request_id], self.device
+    def get_num_new_matched_tokens(
+        self, request: Any, num_computed_tokens: int
+    ) -> tuple[int | None, bool]:
+        """Return the tokens to load after vLLM's own hit, and whether the request must wait for a
+        load. None tells vLLM to ask again, for example while another request loads some of those
+        tokens or the GPU has no room."""
+        ours, device, local = self._requests[request.request_id], self._device, num_computed_tokens
         if (external := self.frontend.match(ours, local)) is None:
-            return None
+            return None, False
         hit = local + external
         if device.states is not None:  # vLLM cuts the first chunk before it admits the request.
             wanted = self.frontend.wanted_states(ours)
             ours.stops = [] if wanted is None else device.states.stops(request, wanted, hit)
             steer(request, ours.stops, hit)
         if not external:
-            return 0
+            return 0, False
         for other, start, end, _ in self.frontend.loads.values():
             both = request, cast(VllmRequest, other).theirs
             if device.sharing.overlap(*both, max(local, start), min(hit, end)):
-                return None
-        return external if device.room.grants(request, hit) else None
+                return None, False
+        return (external, True) if device.room.grants(request, hit) else (None, False)
 
-    def admit(self, request: Any, external: int) -> None:
+    def get_external_cache_hit_sources(self, request: Any, num_external_tokens: int) -> Any:
+        """Say how many of the last match's tokens came from the host, and how many from storage."""
+        if not num_external_tokens:
+            return {}
+        ours, storage = self._requests[request.request_id], self.options.storage
+        end = min(ours.fetched.stop, ours.local + num_external_tokens)
+        fetched = len(range(max(ours.fetched.start, ours.local), end))
+        remote = storage and StoreUrl(storage.url).scheme
+        store = CacheHitSource.EXTERNAL_UNSPECIFIED if remote else CacheHitSource.DISK
+        sources = {CacheHitSource.HOST: num_external_tokens - fetched, store: fetched}
+        return {source: tokens for source, tokens in sources.items() if tokens}
+
+    def update_state_after_alloc(self, request: Any, blocks: Any, num_external_tokens: int) -> None:
         ours = self._requests[request.request_id]
-        if self.frontend.admit(ours, external, request.num_preemptions):
-            self.device.count(ours.local + external)
-        if external:
-            self.device.room.park(request, ours.local + external)
+        hit = ours.local + num_external_tokens
+        if self.frontend.admit(ours, num_external_tokens, request.num_preemptions):
+            self._device.count(hit)
+        if num_external_tokens:
+            self._device.room.park(request, hit)
         else:
-            self.device.room.run(request)
+            self._device.room.run(request)
 
-    def step(self, output: Any) -> StepOrders:
+    def build_connector_meta(self, scheduler_output: Any) -> Orders:
         """Back up what the step will compute, which `num_computed_tokens` does not count yet."""
-        frontend, states, scheduled = self.frontend, self.device.states, output.num_scheduled_tokens
-        for id_ in output.preempted_req_ids or ():
+        frontend, states = self.frontend, self._device.states
+        scheduled = scheduler_output.num_scheduled_tokens
+        for id_ in scheduler_output.preempted_req_ids or ():
             if ours := self._requests.get(id_):
                 frontend.preempt(ours, ours.theirs.num_preemptions)
-        offers = output.kv_connector_block_state.boundary_state_offloads
+        offers = scheduler_output.kv_connector_block_state.boundary_state_offloads
         for id_ in {**scheduled, **offers}:
             if ours := self._requests.get(id_):
                 offered = states.offered(offers.get(id_, ())) if states is not None else {}
@@ -127,18 +173,43 @@ class Scheduler:
                     if ours.stops:
                         steer(ours.theirs, ours.stops, reached)
                 frontend.advance(ours, reached, offered)
-        self.device.count(output.total_num_scheduled_tokens)
-        self.device.room.end_step(scheduled)
-        return frontend.end_step(bool(output.total_num_scheduled_tokens))
+        self._device.count(total := scheduler_output.total_num_scheduled_tokens)
+        self._device.room.end_step(scheduled)
+        return Orders(frontend.end_step(bool(total)))
 
-    def finish(self, request: Any) -> None:
-        """End the request, just before vLLM frees its blocks."""
-        self.device.room.leave(request)
+    def update_connector_output(self, connector_output: Any) -> None:
+        if (theirs := connector_output.kv_connector_worker_meta) is not None:
+            violations = self.frontend.retire(theirs.reports, theirs.stored)
+            if violations and self.options.verify == "raise":
+                raise CorruptionError(violations)
+            self.frontend.take_answers(theirs.answers)
+
+    def request_finished_all_groups(self, request: Any, block_ids: Any) -> tuple[bool, None]:
+        """End the request. vLLM may then free its blocks at once."""
+        self._device.room.leave(request)
         if ours := self._requests.get(request.request_id):
-            if ours.computing and self.device.states is not None:
-                self.device.states.hash_answer(request)
+            if ours.computing and self._device.states is not None:
+                self._device.states.hash_answer(request)
             self.frontend.finish(ours, request.num_computed_tokens - request.num_in_flight_tokens)
+        return False, None
 
-    def retire(self, reports: Iterable[CopyReport], stored: Iterable[StorageResult]) -> None:
-        if (violations := self.frontend.retire(reports, stored)) and self._verify == "raise":
-            raise CorruptionError(violations)
+    def has_pending_push_work(self) -> bool:
+        return self.frontend.busy
+
+    def has_pending_block_frees(self) -> bool:
+        return self._device.retains_free_blocks()
+
+    def reset_cache(self) -> bool:
+        self.frontend.flush()
+        self.frontend.doubt_weights()
+        return True
+
+    def shutdown(self) -> None:
+        if self._recorder is not None:
+            self._recorder.close()
+
+    def take_events(self) -> list[Any]:
+        return self._events.take() if self._events else []
+
+    def get_kv_connector_stats(self) -> Changes | None:
+        return self._reporter.changes() if self._reporter else None

@@ -36,13 +36,12 @@ class StateGroups:
 
     def in_table(self, request: Any, page: int) -> StateBlocks:
         tables = self._manager.get_blocks(request.request_id).blocks
-        return {
-            component: block.block_id
-            for group, component in self._component_of.items()
-            for block in tables[group][page * self._size // self._groups[group].block_size - 1 :][
-                :1
-            ]
-        }
+        found = {}
+        for group, component in self._component_of.items():
+            last = page * self._size // self._groups[group].block_size - 1
+            for block in tables[group][last:][:1]:
+                found[component] = block.block_id
+        return found
 
     def holds(self, request: Any, page: int, blocks: StateBlocks) -> bool:
         """Whether the blocks have the request's state after `page` pages. Even an offer may not:

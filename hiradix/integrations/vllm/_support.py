@@ -1,11 +1,12 @@
-"""Refuses the servers that hiradix cannot serve."""
+"""The vLLM servers that hiradix refuses to run in, each with what to change."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator
 from typing import Any
 
-from hiradix._base.errors import UnsupportedError
+from hiradix.integrations._versions import refuse
+from hiradix.integrations.vllm._options import Options, parse_options
 
 FULL_MANAGER, CHUNK_MANAGER = "FullAttentionManager", "ChunkedLocalAttentionManager"
 STATE_MANAGER = "MambaManager"
@@ -21,33 +22,32 @@ _ADVICE = {
 }
 
 
-def require_supported(config: Any, cache: Any = None) -> None:
-    """Raise one error that names every unsupported option, so that one restart is enough.
+def checked_options(config: Any, cache: Any = None) -> Options:
+    """Refuse an unsupported server, or return the connector's options. `cache` is known only once
+    the weights have loaded."""
+    of_groups = dict.fromkeys(() if cache is None else _groups(cache), True)
+    refuse("HiradixConnector", _options(config, cache) | of_groups)
+    given = config.kv_transfer_config.kv_connector_extra_config
+    stages = config.parallel_config.pipeline_parallel_size
+    return parse_options(given, config.device_config.device_type, stages)
 
-    `cache` is known only once the weights have loaded.
-    """
-    causes = [*_options(config, cache), *(() if cache is None else _groups(cache))]
-    if lines := "".join(f"\n- {cause}" for cause in dict.fromkeys(causes)):
-        raise UnsupportedError(f"HiradixConnector does not support{lines}")
 
-
-def _options(config: Any, cache: Any) -> Iterator[str]:
-    parallel, model, transfer = (
-        config.parallel_config,
-        config.model_config,
-        config.kv_transfer_config,
-    )
+def _options(config: Any, cache: Any) -> dict[str, object]:
+    parallel, model = config.parallel_config, config.model_config
+    transfer, pipelined = config.kv_transfer_config, parallel.pipeline_parallel_size > 1
+    recurrent = model.is_hybrid or model.is_attention_free
+    if cache is not None:
+        recurrent = cache.has_mamba_layers
     method = config.speculative_config and config.speculative_config.method
     device, role = config.device_config.device_type, transfer.kv_role
-    refused = {
+    return {
         f"the kv_role {role!r}: set it to 'kv_both'": role != "kv_both",
         # vLLM turns it off for models whose KV is not a function of the prefix.
         "running without prefix caching: drop --no-enable-prefix-caching, or, if the model "
         "implies it, the connector": not config.cache_config.enable_prefix_caching,
         f"the device {device}: use CUDA or the CPU": device not in ("cuda", "cpu"),
         'packing in a pipeline, whose stages must store pages alike: drop "pack"': (
-            parallel.pipeline_parallel_size > 1
-            and transfer.kv_connector_extra_config.get("pack") is True
+            pipelined and transfer.kv_connector_extra_config.get("pack") is True
         ),
         "a scheduler on every rank: drop --distributed-executor-backend external_launcher": (
             parallel.distributed_executor_backend == "external_launcher"
@@ -64,20 +64,11 @@ def _options(config: Any, cache: Any) -> Iterator[str]:
         "HiSparse, which has a host tier of its own: drop hisparse_config": (
             config.attention_config.hisparse_config is not None
         ),
-        _LATE_STATES: (
-            (
-                model.is_hybrid or model.is_attention_free
-                if cache is None
-                else cache.has_mamba_layers
-            )
-            and method
-            and parallel.pipeline_parallel_size > 1
-        ),
+        _LATE_STATES: recurrent and method and pipelined,
         "ReplaySSM and RecoverSSM, which keep part of a state outside its block: drop "
         "--use-replayssm": config.cache_config.use_replayssm,
         f"diffusion models: {_MODEL}": model.is_diffusion,
     }
-    return (what for what, present in refused.items() if present)
 
 
 def _groups(cache: Any) -> Iterator[str]:

@@ -1,27 +1,74 @@
-"""Makes a worker's half of the connector from its tensors. It imports nothing of vLLM."""
+"""Starts a worker's half of the connector. This module imports nothing of vLLM.
+
+vLLM shows a connector neither its worker nor its model. And by default it gives its KV cache all
+the GPU memory that is free after the warm-up, and only then makes the connector. So what the
+connector needs of those is taken as the warm-up begins.
+"""
 
 from __future__ import annotations
 
-import logging
+import weakref
 from collections.abc import Callable, Mapping
 from functools import partial
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
 
 from hiradix._runtime.host_only_worker import HostOnlyWorker
 from hiradix._runtime.shared_arena import start_executor
-from hiradix._storage.executor import StorageExecutor
-from hiradix._transfer.cuda_engine import CudaEngine, Tuning
+from hiradix._transfer.cuda_engine import CudaEngine, Tuning, gpu_bytes
 from hiradix._transfer.executor import gpu_problems
-from hiradix.integrations._identity import Identity, announce
+from hiradix.integrations._weights import weights_of
 from hiradix.integrations.vllm._block_map import BlockMap
 from hiradix.integrations.vllm._options import Options
 
-logger = logging.getLogger("vllm.hiradix")
-
 # The GPU's staging buffers can be small, because no forward waits for a load under vLLM.
 TUNING = Tuning(stage_bytes=80 << 20, stages=2)
+
+
+class _WarmUp(NamedTuple):
+    worker: weakref.ref[Any]
+    set_aside: torch.Tensor
+
+
+_begun: list[_WarmUp] = []
+
+
+def begin_warm_up(worker: Any, host_memory: int) -> None:
+    """Remember the worker, and set GPU memory aside for the copies before vLLM takes it all."""
+    size = gpu_bytes(TUNING, host_memory) if worker.device.type == "cuda" else 0
+    set_aside = torch.empty(size, dtype=torch.uint8, device=worker.device)
+    _begun[:] = [_WarmUp(weakref.ref(worker), set_aside)]
+
+
+def end_warm_up() -> Callable[[], list[torch.nn.Module]]:
+    """Free the memory set aside. Return a function that gives the worker's model and draft."""
+    if not _begun:
+        return list
+    worker = _begun.pop().worker
+    torch.cuda.empty_cache()
+    return partial(_models, worker)
+
+
+def weights_elsewhere(config: Any) -> list[str]:
+    """The options that are set and keep some weights where a digest of the model misses them."""
+    engram = config.engram_config
+    options = {
+        "--offload-group-size": config.offload_config.prefetch.offload_group_size,
+        "engram_config's disk_offload": engram and engram.disk_offload,
+        "engram_config's peer_group_size": engram and engram.peer_group_size,
+    }
+    return [name for name, is_set in options.items() if is_set]
+
+
+def _models(worker: weakref.ref[Any]) -> list[torch.nn.Module]:
+    """The worker's model and draft, or an empty list if some weights are kept outside them."""
+    theirs: Any = worker()
+    model, draft = theirs.get_model(), theirs.get_draft_model()
+    if model is None or not weights_of(model) or weights_elsewhere(theirs.vllm_config):
+        return []
+    return [model] if draft is None else [model, draft]
 
 
 def start_worker(
@@ -37,9 +84,3 @@ def start_worker(
         engine = partial(CudaEngine, tuning=TUNING)
     executor = start_executor(pools, block_map.arena(options.host_memory), group, engine=engine)
     return HostOnlyWorker(executor, rank, canary=options.verify != "off", pack=options.pack)
-
-
-def name_kv(identity_of: Callable[[str], Identity], storage: StorageExecutor, weights: str) -> str:
-    """Log the identity of the KV that the weights with this digest compute, and return its name."""
-    announce(identity := identity_of(weights), storage, logger)
-    return identity.name
