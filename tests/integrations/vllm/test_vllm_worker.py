@@ -5,17 +5,19 @@ import pickle
 import subprocess
 import sys
 import time
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
-from host_only import HostOnly
 from support import prompt, stall
 from vllm_layouts import BY_HEAD, LAYOUTS, allocate
 
 from hiradix import LayoutError
 from hiradix._base.keys import Key, as_tokens
-from hiradix._base.plans.orders import CopyOrder, StepOrders
+from hiradix._planner.frontends.host_only.bundles import Bundles
+from hiradix._planner.frontends.host_only.frontend import HostOnlyFrontend
+from hiradix._planner.frontends.host_only.server import ServerRequest
 from hiradix._runtime.canary import page_heads
 from hiradix._transfer.cuda_engine import gpu_bytes
 from hiradix.integrations.vllm._block_map import BlockMap, Group, Layer
@@ -33,8 +35,23 @@ OLD, NEW = _SHUFFLED[: 6 * PAGES].reshape(2, 3, PAGES)
 OLD[1:, :4] = NEW[1:, :6] = 0
 
 
+class Request(ServerRequest):
+    def __init__(self, blocks):
+        super().__init__("request", KEY)
+        self._blocks = blocks
+
+    def tables(self, start, end):
+        return self._blocks[:, start:end]
+
+    def cached(self, component, start, end):
+        return [0] * (end - start)
+
+    def holds_state(self, page, blocks):
+        return False
+
+
 class Halves:
-    """A worker, and a planner in place of the scheduler's half."""
+    """A worker, and the scheduler's front end for a server that caches nothing itself."""
 
     def __init__(self, device, layout="LBNHC", dtype=torch.bfloat16, **options):
         self.options = options = Options(8 << 20, **options)
@@ -55,9 +72,15 @@ class Halves:
         ]
         self.block_map = BlockMap(groups, 4096, options.verify)
         self.worker = start_worker(self.block_map, options, self.caches, BLOCKS, rank=3)
-        self.plans = []
-        arena = self.block_map.arena(options.host_memory)
-        self.planner = HostOnly(self.block_map.layout, arena, self.plans.append, pack=options.pack)
+        self.frontend = HostOnlyFrontend(
+            SimpleNamespace(pages=0, retain=lambda backup: lambda: None),
+            Bundles(self.block_map.layout, self.block_map.alike),
+            self.block_map.arena(options.host_memory),
+            {3: "weights"},
+            pack=options.pack,
+            eviction=options.eviction,
+            heads=None if options.verify == "off" else page_heads,
+        )
         values = torch.randn(self.memory.shape, generator=torch.Generator().manual_seed(1))
         self.computed = (values if dtype.is_floating_point else values * 20 + 128).to(dtype)
         self.computed = self.computed.to(device)
@@ -73,14 +96,14 @@ class Halves:
         self.memory.copy_(self.computed)
 
     def backup(self):
-        run = self.planner.begin(KEY)
-        self.planner.save(run, PAGES, lambda start, end: OLD[:, start:end])
-        self.planner.end(run)
-        return self._batch(OLD)
+        request = self._admit(OLD)
+        self.frontend.advance(request, PAGES * TOKENS, {})
+        self.frontend.finish(request, PAGES * TOKENS)
+        return self._batch()
 
     def restore(self):
-        self.planner.load(KEY, 0, lambda start, end: NEW[:, start:end])
-        return self._batch(NEW)
+        self._admit(NEW)
+        return self._batch()
 
     def step(self, batch, forward=lambda: None):
         self.worker.before_forward(batch)
@@ -94,7 +117,7 @@ class Halves:
             self.loads.update(self.worker.finished_loads())
             if reports := self.worker.take_reports():
                 (report,) = pickle.loads(pickle.dumps(reports))
-                self.planner.retire([report.result])
+                self.frontend.retire([report])
                 return report
         raise TimeoutError
 
@@ -112,14 +135,13 @@ class Halves:
         assert self.loads == {"request": True}
         self.assert_restored()
 
-    def _batch(self, tables):
-        plan, heads = self.plans.pop(), page_heads(KEY, TOKENS, 0, PAGES)
-        ours = [
-            heads[[tables[t.component].tolist().index(block) for block in t.handles]]
-            for t in plan.transfers
-        ]
-        order = CopyOrder("request", plan, () if self.options.verify == "off" else tuple(ours))
-        return pickle.loads(pickle.dumps(StepOrders((order,))))
+    def _admit(self, blocks):
+        self.frontend.arrive(request := Request(blocks))
+        self.frontend.admit(request, self.frontend.match(request, 0))
+        return request
+
+    def _batch(self):
+        return pickle.loads(pickle.dumps(self.frontend.end_step(True)))
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
@@ -132,7 +154,7 @@ def test_blocks_come_back_in_other_places(device, layout, dtype, verify, pack):
         assert rig.worker.executor.engine.name == device
         rig.step(rig.backup(), rig.forward)
         assert not rig.report().failed
-        stats = rig.planner.stats
+        stats = rig.frontend.planner.stats
         assert stats.packed_pages + stats.spilled_pages == 16 * pack
         rig.finish()
 
@@ -142,7 +164,7 @@ def test_a_page_that_does_not_pack_comes_back(device):
         wild = rig.computed.select(1, int(OLD[0, 6])).view(torch.int16)
         wild.copy_(torch.randint(1 << 15, wild.shape, dtype=torch.int16))
         rig.step(rig.backup(), rig.forward)
-        assert not rig.report().failed and rig.planner.stats.spilled_pages == 1
+        assert not rig.report().failed and rig.frontend.planner.stats.spilled_pages == 1
         rig.finish()
 
 
