@@ -141,5 +141,5 @@ def test_the_default_share_for_sglangs_pools_leaves_room_for_the_copies(resolve,
         monkeypatch.setattr(f"sglang.srt.{module}.get_device_memory_capacity", lambda _: 81920)
     ours = fraction("Nemotron-3", "")
     assert fraction("Kimi-Linear", "--mem-fraction-static 0.7") == 0.7
-    monkeypatch.setattr("hiradix.integrations.sglang._hooks._leave_gpu_memory", lambda _: None)
+    monkeypatch.setattr("hiradix.integrations.sglang._options._leave_gpu_memory", lambda _: None)
     assert 408 < (fraction("Nemotron-3", "") - ours) * 81920 < 1024

@@ -1,4 +1,4 @@
-"""SGLang's allocators and translation, in pages. Nothing here reads a slot back from the GPU."""
+"""SGLang's allocators, translation and request table, in pages. No slot is read back from a GPU."""
 
 from __future__ import annotations
 
@@ -10,13 +10,15 @@ from hiradix._base.layout import FULL
 
 
 class SglangAllocator:
-    """An `Allocator`. A page's slots are consecutive, and start at a multiple of the page size.
+    """The `Allocator` of an `EnginePages`, and the `RequestRows` of an `EngineDevice`.
 
-    A state's page is its one slot.
+    A page's slots are consecutive, and start at a multiple of the page size. A state's page is its
+    one slot. A request's row has a FULL slot for each token.
     """
 
-    def __init__(self, allocator: Any) -> None:
-        self._allocator = allocator
+    def __init__(self, params: Any) -> None:
+        self._allocator = allocator = params.token_to_kv_pool_allocator
+        self._table = params.req_to_token_pool
         self._size: int = allocator.page_size
         self._sides = [allocator]
         if allocator.has_window_pool:
@@ -37,7 +39,9 @@ class SglangAllocator:
 
     def allocate(self, component: int, pages: int) -> torch.Tensor:
         slots: torch.Tensor = self._sides[component].alloc(pages * self._sizes[component])
-        return slots if self._sides[component] is self._states else self.pages(FULL, slots)
+        return (
+            slots if self._sides[component] is self._states else slots[:: self._size] // self._size
+        )
 
     def free(self, component: int, pages: torch.Tensor) -> None:
         if (side := self._sides[component]) is self._states:
@@ -56,19 +60,27 @@ class SglangAllocator:
             return pages
         return torch.add(self._offsets, pages[:, None], alpha=self._size).view(-1)
 
-    def pages(self, component: int, full_slots: torch.Tensor) -> torch.Tensor:
-        """A new tensor of the component's pages for whole pages of FULL slots."""
+    def pages(self, req: Any, component: int, start: int, end: int) -> torch.Tensor:
+        row = self._row(req, start, end)
         if self._size == 1:
-            return (
-                full_slots.clone() if component == FULL else self._translate(component, full_slots)
-            )
-        return self._translate(component, full_slots[:: self._size]) // self._size
+            return row.clone() if component == FULL else self._translate(component, row)
+        return self._translate(component, row[:: self._size]) // self._size
 
-    def pages_as_read(self, component: int, full_slots: torch.Tensor) -> torch.Tensor:
-        """Like `pages`, with 0 for a page of which any slot is out of place."""
-        slots = self._translate(component, full_slots).view(-1, self._size)
+    def pages_as_read(self, req: Any, component: int, start: int, end: int) -> torch.Tensor:
+        slots = self._translate(component, self._row(req, start, end)).view(-1, self._size)
         pages = slots[:, 0] // self._size
         return pages * (slots == self.slots(pages).view_as(slots)).all(1)
+
+    def replace(self, req: Any, start: int, end: int, full: torch.Tensor) -> None:
+        self._row(req, start, end).copy_(self.slots(full))
+
+    def protect(self, req: Any, end: int) -> None:
+        req.kv.protect_prefix(end * self._size)
+        req.kv.record_insert(end * self._size)
+
+    def _row(self, req: Any, start: int, end: int) -> torch.Tensor:
+        table: torch.Tensor = self._table.req_to_token
+        return table[req.kv.req_pool_idx, start * self._size : end * self._size]
 
     def _translate(self, component: int, slots: torch.Tensor) -> torch.Tensor:
         if component == FULL:

@@ -6,9 +6,8 @@ SGLang's node handles, and the ids in its lock receipts, are `Request` records.
 from __future__ import annotations
 
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
-from functools import partial
 from typing import Any, cast
 
 import torch
@@ -29,9 +28,7 @@ from hiradix._runtime.streams import Streams
 from hiradix.integrations.sglang._allocator import SglangAllocator
 from hiradix.integrations.sglang._keys import key_for, lookahead_of, of_request
 from hiradix.integrations.sglang._pools import STATE, SWA, draft_pools, layer_count
-from hiradix.integrations.sglang._rows import SglangRows
 from hiradix.integrations.sglang._states import TrackingSlots
-from hiradix.integrations.sglang._stock_metrics import record_copy
 from hiradix.integrations.sglang._storage import StorageCalls
 
 
@@ -61,6 +58,8 @@ def _stop_server(error: CopyError) -> None:
 
 
 class HiradixCache(StorageCalls):
+    """The calls that take a request through its life. The base classes have all the others."""
+
     def __init__(
         self,
         context: Any,
@@ -73,9 +72,10 @@ class HiradixCache(StorageCalls):
         pool = params.token_to_kv_pool_allocator.get_kvcache()
         self._streams = Streams(runtime, worker.model_runner.forward_stream, layer_count(pool))
         self._tracking = TrackingSlots(params) if allocator.has_states else None
-        device = EngineDevice(runtime, pages, SglangRows(params, allocator), self._streams)
+        device = EngineDevice(runtime, pages, allocator, self._streams)
         requests = EngineRequests(runtime, device, self._tracking, _stop_server)
-        super().__init__(context, runtime, pages, requests, identical)
+        super().__init__(context, runtime, pages, requests)
+        self.identical = identical
         self._allocator, self._generates = allocator, context.model_config.is_generation
         self._lookahead = lookahead_of(params)
         self._by_priority = params.eviction_policy == "priority"
@@ -86,16 +86,8 @@ class HiradixCache(StorageCalls):
             for draft in draft_pools(params):
                 draft.register_layer_transfer_counter(_DraftCounter(self._streams))
 
-    def start_metrics(self, labels: Mapping[str, object]) -> None:
-        from hiradix.metrics import Publisher
-
-        self.publisher = Publisher(self, labels)
-        self.init_metrics_collector()
-        layout = self.runtime.pools.layout
-        self.view.watch_copies(partial(record_copy, self.metrics_collector, layout))
-
     def check_hicache_events(self) -> None:
-        """Runs before each batch. In a burst, only the first gets `flush_pending_backups`."""
+        """SGLang calls this before each batch, but `flush_pending_backups` only once in a burst."""
         self.requests.back_up()
         if self.runtime.storage is not None:
             self.turn_storage_on()
@@ -126,7 +118,7 @@ class HiradixCache(StorageCalls):
         )
 
     def touch_prefix(self, key: Any) -> None:
-        """Runs as a request arrives, and now and then while it waits."""
+        """SGLang calls this as a request arrives, and now and then while it waits."""
         self.requests.expect(key_for(key, self._lookahead))
 
     def inc_lock_ref(self, node: Any) -> Any:
@@ -145,7 +137,7 @@ class HiradixCache(StorageCalls):
         return (params.host_hit_length, request) if self.requests.restore(request) else None
 
     def ready_to_load_host_cache(self) -> int:
-        """An embedding model's forward does not call the layer counter."""
+        """Only a generating model's forward calls the layer counter, so others wait here."""
         return self._streams.announce(self.requests.last_restore, self._generates)
 
     def path_device_indices(self, node: Request) -> torch.Tensor:
@@ -169,7 +161,7 @@ class HiradixCache(StorageCalls):
         return super().evict_pool_shortfalls(demand)
 
     def maybe_hand_to_session(self, req: Any) -> None:
-        """SGLang's one call for each request of a prefill batch once its row is written."""
+        """Admit a prefill's request. SGLang makes no other call once its row is written."""
         request, attempt = self._locked(req), req.cache_request_handle
         if sources := self.requests.admit(request, req.rid, attempt, req.retracted_stain):
             assert req.prefix_len == request.end * self.page_size
@@ -177,13 +169,13 @@ class HiradixCache(StorageCalls):
         self.requests.verify(request, req, sources)
 
     def lease_checkpoint_state_slots(self, reqs: Sequence[Any]) -> AbstractContextManager[None]:
-        """SGLang calls it when a prefill has ended, before its tokens are sent."""
+        """SGLang calls this when a prefill has ended, before its tokens are sent."""
         self.requests.after_prefill()
         return nullcontext()
 
     def checkpoint(self, req: Any, *, up_to: int, **_: Any) -> None:
         request, tokens = self._locked(req), of_request(req).token_ids
-        if req.bidir_prefix_len >= 0:  # What follows it attends to later tokens.
+        if req.bidir_prefix_len >= 0:  # The tokens from there on attend to later ones.
             up_to = min(up_to, req.bidir_prefix_len)
         freed = [req.kv.get_evicted_seqlen(self.window)] if self.window else []
         self.requests.checkpoint(request, req, tokens, up_to, freed, req.finished())
@@ -200,25 +192,25 @@ class HiradixCache(StorageCalls):
         self.requests.end(req.rid, req.finished())
 
     def flush_pending_backups(self) -> None:
-        """Runs after each batch's results."""
+        """SGLang calls this after each batch's results."""
         self.requests.back_up()
         if self.requests.changed:
             self.publish_metrics()
 
     def wait_fenced_writes(self) -> None:
-        """Runs when idle. With the memory saver, SGLang may then unmap the pools before `reset`."""
+        """An idle SGLang calls this. Its memory saver may then unmap the pools before `reset`."""
         if self.view.has_copies_in_flight() and get_exec().features.enable_memory_saver:
             self.runtime.executor.synchronize()
 
     def reset(self) -> None:
-        """Runs for /flush_cache and weight updates."""
+        """SGLang calls this for /flush_cache and for weight updates."""
         self.requests.reset()
-        if self.events is not None:
-            self.events.cleared()
+        if self.kv_events is not None:
+            self.kv_events.cleared()
         self.publish_metrics()
 
     def release_host_resources(self) -> None:
-        """Runs after SIGTERM, once the requests have ended."""
+        """SGLang calls this after SIGTERM, once the requests have ended."""
         self.runtime.stop_recording()
         self.requests.storage.finish()
         self.runtime.detach_storage()

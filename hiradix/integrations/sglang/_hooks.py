@@ -1,20 +1,20 @@
 """Every place where hiradix reaches into SGLang. None affects a server with another cache.
 
-SGLang only logs what a plug-in raises as it loads, so the hooks refuse, and `install` does not.
-It runs in every process of every server, so the rest of hiradix is imported where it is needed.
+SGLang only logs what a plug-in raises as it loads, so the hooks refuse, and `register` does not.
+Every process of every server loads this module, so whatever is heavy is imported where it is used.
 """
 
 from __future__ import annotations
 
 import contextlib
 import functools
-import math
 from collections.abc import Callable
 from importlib import import_module
 from typing import Any
 
 from hiradix._base.errors import UnsupportedError
 from hiradix.integrations._patching import call_before, call_instead
+from hiradix.integrations._versions import require_version
 
 _NAME = "hiradix"
 _Step = Callable[[Any], None]
@@ -22,7 +22,7 @@ _Test = Callable[[Any], bool]
 
 _UPDATES = (
     *(f"update_weights_from_{source}" for source in ("disk", "distributed", "tensor", "ipc")),
-    *(f"{stage}_weight_update" for stage in ("begin", "plugin", "end")),
+    *(f"{phase}_weight_update" for phase in ("begin", "plugin", "end")),
 )
 # The methods of SGLang's weight updater, each with whether a request to it may write weights.
 _WRITES_WEIGHTS: dict[str, _Test] = {
@@ -37,7 +37,8 @@ _WRITES_WEIGHTS: dict[str, _Test] = {
 }
 
 
-def install() -> None:
+def register() -> None:
+    """Offer the cache to SGLang. This is the entry point in the group `sglang.srt.plugins`."""
     from sglang.srt.mem_cache.registry import register_radix_cache_backend
 
     register_radix_cache_backend(_NAME, _create)
@@ -58,20 +59,14 @@ def _allow_context_parallelism(arguments: Any, step: _Step) -> None:
 
 
 def _end_resolution(arguments: Any, step: _Step) -> None:
-    """Refuse before any weights load, and keep SGLang's canary, which needs its own tree, off."""
+    """Check and adjust the server's options before any weights load."""
     step(arguments)
     if _is_chosen(arguments):
-        from sglang.srt.arg_groups.overrides import declare_resolution
-
-        from hiradix.integrations.sglang._storage_options import url_from_environment
+        from hiradix.integrations.sglang._options import adjust_arguments
         from hiradix.integrations.sglang._support import check_arguments
 
         check_arguments(arguments)
-        _leave_gpu_memory(arguments)
-        if url_from_environment() and arguments.hicache_storage_backend is None:
-            # The scheduler prefetches only if there is some backend.
-            declare_resolution(arguments, _NAME, hicache_storage_backend="file")
-        declare_resolution(arguments, _NAME, kv_canary="none", kv_canary_sweep_interval=0)
+        adjust_arguments(arguments)
 
 
 def _create(context: Any) -> Any:
@@ -88,37 +83,34 @@ def _create(context: Any) -> Any:
     cache = create(context)
     # SGLang calls this next, to give a draft a host pool of its own. Ours copies the draft too.
     _switch_off("mem_cache.kv_cache_builder", "maybe_register_hicache_draft")
-    _follow_weights()
-    _answer_clears_truly()
-    _touch_on_arrival()
+    _hook_scheduler()
     return cache
 
 
 @functools.cache
-def _touch_on_arrival() -> None:
-    """SGLang refreshes the prefixes in its queue only on every 32nd pass."""
+def _hook_scheduler() -> None:
+    from sglang.srt.distributed.communication_op import control_request_barrier
+    from sglang.srt.managers.io_struct import ClearHiCacheReqOutput
     from sglang.srt.managers.scheduler import Scheduler
+    from sglang.srt.managers.scheduler_components import weight_updater
     from sglang.srt.mem_cache.common import touch_waiting_prefix
 
     def touch(scheduler: Any, req: Any, *_: Any, **__: Any) -> None:
+        """SGLang refreshes the prefixes in its queue only on every 32nd pass."""
         touch_waiting_prefix(req, scheduler.tree_cache)
 
-    call_before(Scheduler, "_prefetch_kvcache", touch)
-
-
-@functools.cache
-def _follow_weights() -> None:
-    """A cache is shown no draft model, and is told of an update only if that flushes it."""
-    from sglang.srt.distributed.communication_op import control_request_barrier
-    from sglang.srt.managers.scheduler import Scheduler
-    from sglang.srt.managers.scheduler_components import weight_updater
+    def clear(_method: object, scheduler: Any, _request: object) -> Any:
+        """SGLang reports success, whatever became of a clear."""
+        return ClearHiCacheReqOutput(success=scheduler.tree_cache.clear_store())
 
     def start(method: Callable[..., None], scheduler: Any) -> None:
+        """SGLang shows a cache no draft model, but its weight updater knows them all."""
         method(scheduler)
         selected = scheduler.weight_updater._select_runners  # noqa: SLF001
         scheduler.tree_cache.start_storage(lambda: [runner for _, runner in selected()])
 
     def update(writes: _Test, method: Callable[..., Any], manager: Any, request: Any) -> Any:
+        """SGLang tells a cache of a weight update only if the update flushes it."""
         if not writes(request):
             return method(manager, request)
         (cache := manager.scheduler.tree_cache).begin_weight_update()
@@ -129,39 +121,12 @@ def _follow_weights() -> None:
         cache.turn_storage_on()
         return reply
 
+    call_before(Scheduler, "_prefetch_kvcache", touch)
+    call_instead(Scheduler, "clear_hicache_storage_wrapped", clear)
     call_instead(Scheduler, "init_weight_updater", start)
     for name, writes in _WRITES_WEIGHTS.items():
         owner = weight_updater.SchedulerWeightUpdaterManager
         call_instead(owner, name, functools.partial(update, writes))
-
-
-@functools.cache
-def _answer_clears_truly() -> None:
-    """SGLang reports success, whatever became of a clear."""
-    from sglang.srt.managers.io_struct import ClearHiCacheReqOutput
-    from sglang.srt.managers.scheduler import Scheduler
-
-    def clear(_method: object, scheduler: Any, _request: object) -> Any:
-        return ClearHiCacheReqOutput(success=scheduler.tree_cache.clear_store())
-
-    call_instead(Scheduler, "clear_hicache_storage_wrapped", clear)
-
-
-def _leave_gpu_memory(arguments: Any) -> None:
-    """SGLang's default for its pools leaves room only for what it needs itself."""
-    from sglang.srt.arg_groups.model_override_base import resolving_view
-    from sglang.srt.arg_groups.overrides import declare_resolution
-    from sglang.srt.utils import get_device_memory_capacity
-
-    from hiradix._transfer.cuda_engine import Tuning, gpu_bytes
-
-    view = resolving_view(arguments)
-    is_default = arguments.mem_fraction_static is None and view.enable_hierarchical_cache
-    if is_default and view.device == "cuda" and (mib := get_device_memory_capacity(view.device)):
-        host = view.hicache_size * 1e9 or view.hicache_ratio * mib * 2**20
-        share = gpu_bytes(Tuning(), int(host)) / (mib * 2**20)
-        fraction = math.floor(1000 * (view.mem_fraction_static - share)) / 1000
-        declare_resolution(arguments, _NAME, mem_fraction_static=fraction)
 
 
 def _is_chosen(arguments: Any) -> bool:
@@ -172,8 +137,6 @@ def _is_chosen(arguments: Any) -> bool:
 
 def _require_version() -> None:
     import sglang
-
-    from hiradix.integrations._versions import require_version
 
     require_version("SGLang", sglang.__version__)
 

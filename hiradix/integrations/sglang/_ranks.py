@@ -12,13 +12,12 @@ import torch.distributed as dist
 from sglang.srt.layers.radix_attention import RadixAttention
 from sglang.srt.runtime_context import get_parallel
 
-from hiradix._base.errors import HostMemoryError, UnsupportedError
+from hiradix._base.errors import HostMemoryError
 from hiradix._base.layout import Layout
 from hiradix._base.units import format_size
 from hiradix._runtime.stages import host_page_bytes, padded
 from hiradix._transfer.host.machine import numa_binding, shared_memory
 from hiradix.integrations._identical import gather_over, head_replicas
-from hiradix.integrations.sglang._options import share_mode
 from hiradix.integrations.sglang._pools import Replicas
 
 
@@ -39,25 +38,18 @@ def same_requests(params: Any) -> Any:
 
 
 def replicas_of(context: Any) -> Replicas:
-    if not share_mode() or not context.enable_hierarchical_cache:
-        return Replicas()
-    parallel = get_parallel()
+    """How many ranks in a row have the same KV, as the server's layers show it."""
+    parallel, runner = get_parallel(), context.tp_worker.model_runner
     if parallel.attn_tp_size == 1 or parallel.attn_dcp_size > 1:
         return Replicas()
     heads: dict[int, int] = {}
-    for layer, count in head_replicas([context.tp_worker.model_runner.model], RadixAttention):
+    for layer, count in head_replicas([runner.model], RadixAttention):
         heads[layer.layer_id] = math.gcd(count, heads.get(layer.layer_id, parallel.attn_tp_size))
     return Replicas(parallel.attn_tp_size, heads)
 
 
 def pad_to_largest_stage(layout: Layout, group: Any) -> Layout:
-    stages = gather_over(host_page_bytes(layout), [group])
-    if any(min(sizes) == 0 < max(sizes) for sizes in zip(*stages, strict=True)):
-        raise UnsupportedError(
-            "a pipeline stage has no FULL layer, though others do: lower --pp-size, or set "
-            "SGLANG_PP_LAYER_PARTITION"
-        )
-    return padded(layout, stages)
+    return padded(layout, gather_over(host_page_bytes(layout), [group]))
 
 
 def agree_on_budget(budget: int, groups: Sequence[Any], replicas: int = 1) -> int:

@@ -1,9 +1,9 @@
-"""The half of `BasePrefixCache` that only reads. The scheduler asks for sizes on every step."""
+"""The calls of `BasePrefixCache` that only read. The scheduler asks for sizes on every step."""
 
 from __future__ import annotations
 
 import logging
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -12,12 +12,13 @@ from sglang.srt.mem_cache import base_prefix_cache as base
 from sglang.srt.mem_cache.unified_cache.component_type import ComponentType
 
 from hiradix._base.layout import FULL
+from hiradix._base.plans.copies import CopyResult
 from hiradix._base.stats import Capacity, Stats
 from hiradix._planner.frontends.engine.requests import EngineRequests
 from hiradix._planner.frontends.engine.view import EngineView
 from hiradix._planner.owners.engine import EngineOwner
 from hiradix._planner.request import Request
-from hiradix._planner.tree.node import Node
+from hiradix._planner.tree.node import Copy, Node
 from hiradix._runtime.runtime import Runtime
 from hiradix._runtime.slots import EnginePages
 from hiradix.integrations.sglang._events import KVEvents
@@ -49,16 +50,17 @@ class _HostPool:
 
 class ReadingCalls(base.BasePrefixCache):  # type: ignore[misc]
     request_mamba_only = False
+    swa_retain_window: int | None = None  # SGLang's property would work it out on every step.
 
     def __init__(
         self,
-        params: Any,
+        context: Any,
         runtime: Runtime[EngineOwner],
         pages: EnginePages,
         requests: EngineRequests,
     ) -> None:
-        self.runtime, self.pages, self.requests = runtime, pages, requests
-        self.view = EngineView(runtime.planner)
+        self.context, self.runtime, self.pages, self.requests = context, runtime, pages, requests
+        self.view, params = EngineView(runtime.planner), context.params
         self.req_to_token_pool = params.req_to_token_pool
         self.token_to_kv_pool_allocator = params.token_to_kv_pool_allocator
         self.page_size: int = params.page_size
@@ -69,9 +71,9 @@ class ReadingCalls(base.BasePrefixCache):  # type: ignore[misc]
         """SGLang's name for the SWA pool."""
         self.root_node = _Top(self.view.roots)
         self.full_kv_pool_host = _HostPool(self.view, self.page_size)
-        self.events = KVEvents(self.view, params) if params.enable_kv_cache_events else None
-        self._retained = params.swa_retain_window
-        self._windows = ((self.window, self._retained),) if self.window else ()
+        self.kv_events = KVEvents(self.view, params) if params.enable_kv_cache_events else None
+        self.swa_retain_window = params.swa_retain_window
+        self._windows = ((self.window, self.swa_retain_window),) if self.window else ()
         self._evictable = self.view.evictable
         self.publisher: Publisher | None = None
 
@@ -80,10 +82,6 @@ class ReadingCalls(base.BasePrefixCache):  # type: ignore[misc]
 
     def window_slots(self) -> tuple[Any, ...]:
         return (ComponentType.SWA,) if self.window else ()
-
-    @property
-    def swa_retain_window(self) -> Any:
-        return self._retained
 
     def window_sub_pools(self) -> tuple[tuple[str, int], ...]:
         return self._windows
@@ -137,14 +135,18 @@ class ReadingCalls(base.BasePrefixCache):  # type: ignore[misc]
         size = self.page_size
         return [tuple((n.serial, (n.end - n.start) * size) for n in path[::-1]) for path in paths]
 
-    def take_events(self) -> list[Any]:
-        return [] if self.events is None else self.events.take()
-
     def stats(self) -> Stats:
         return self.view.stats
 
     def capacity(self) -> Capacity:
         return self.runtime.capacity()
+
+    def start_metrics(self, labels: Mapping[str, object]) -> None:
+        from hiradix.metrics import Publisher
+
+        self.publisher = Publisher(self, labels)
+        self.init_metrics_collector()
+        self.view.watch_copies(self._count_copy)
 
     def publish_metrics(self) -> None:
         self.requests.changed = False
@@ -156,6 +158,23 @@ class ReadingCalls(base.BasePrefixCache):  # type: ignore[misc]
 
     def pretty_print(self) -> None:
         logger.info("%s, %s", self.capacity(), self.stats())
+
+    def _count_copy(self, copy: Copy, result: CopyResult) -> None:
+        """Feed the series of SGLang's own cache, so that dashboards built on them keep working."""
+        if result.error is not None:
+            return
+        series, name = (
+            self.metrics_collector,
+            "backup" if copy.direction == "backup" else "load_back",
+        )
+        for component, pages, _ in copy.pieces:
+            count = getattr(series, f"increment_{name}_num_tokens")
+            if component == STATE and self.requests.states:
+                count(len(pages), "mamba")
+            else:
+                count(len(pages) * self.page_size, "kv" if component == FULL else "swa")
+        getattr(series, f"increment_{name}_num_bytes")(copy.bytes)
+        getattr(series, f"observe_{name}_duration")(result.seconds)
 
     def _owned(self, component: int) -> torch.Tensor:
         free = self.pages.free_lists[component]

@@ -24,8 +24,8 @@ from hiradix._transfer.device.pools import Pools
 from hiradix.integrations._identical import agree_on_sharers, describe_room
 from hiradix.integrations.sglang._allocator import SglangAllocator
 from hiradix.integrations.sglang._cache import HiradixCache
-from hiradix.integrations.sglang._options import eviction_mode, pack_mode, trace_path, verify_mode
-from hiradix.integrations.sglang._pools import adopt
+from hiradix.integrations.sglang._options import Environment
+from hiradix.integrations.sglang._pools import Replicas, adopt
 from hiradix.integrations.sglang._ranks import (
     agree_on_budget,
     pad_to_largest_stage,
@@ -42,12 +42,14 @@ _LAPS = 2  # A copy gets one lap of a pipeline for the forwards ahead of it, and
 
 
 def create(context: Any) -> HiradixCache:
-    verify, params = verify_mode(context.server_args.kv_canary), context.params
+    ours, params = Environment(context.server_args), context.params
     require_supported(context)
-    allocator = SglangAllocator(params.token_to_kv_pool_allocator)
+    allocator = SglangAllocator(params)
     capacities = [allocator.capacity(c) for c in range(allocator.components)]
-    theirs, run = adopt(params, capacities, replicas := replicas_of(context))
-    layout, group = stored_layout(theirs.layout, verify), same_requests(params)
+    may_share = ours.share and context.enable_hierarchical_cache
+    replicas = replicas_of(context) if may_share else Replicas()
+    theirs, run = adopt(params, capacities, replicas)
+    layout, group = stored_layout(theirs.layout, ours.verify), same_requests(params)
     pipelined, host_bytes = params.pp_size > 1, 0
     if context.enable_hierarchical_cache:
         sized = pad_to_largest_stage(layout, group) if pipelined else theirs.layout
@@ -55,7 +57,7 @@ def create(context: Any) -> HiradixCache:
     host_bytes = agree_on_budget(host_bytes, server_groups(context), config.get_parallel().dp_size)
     if replicas.latent > 1:
         layout = shared(layout, agree_on_sharers(run, params.attn_tp_cache_group, [group]))
-    make: Any = partial(Runtime, pack=pack_mode())
+    make: Any = partial(Runtime, pack=ours.pack)
     if pipelined:
         layout = pad_to_largest_stage(layout, group)
         lag = _LAPS * (params.pp_size + params.pp_async_batch_depth) * _POLLS_OF_A_STEP
@@ -71,8 +73,8 @@ def create(context: Any) -> HiradixCache:
         pools,
         owner,
         host_bytes,
-        verify=verify,
-        eviction=eviction_mode(),
+        verify=ours.verify,
+        eviction=ours.eviction,
         group=group,
         resolve=pages.resolve,
     )
@@ -81,14 +83,12 @@ def create(context: Any) -> HiradixCache:
         time.perf_counter() - started,
         runtime.executor.engine.name,
         "on" if EngineView(runtime.planner).packs else "off",
-        verify,
+        ours.verify,
     )
     if host_bytes:
         logger.info("hiradix: %s", describe_room(runtime.planner))
-    trace = trace_path()
-    runtime.start_recording(
-        trace and for_replica(trace, _replica()), "sglang", chunk or USUAL_CHUNK
-    )
+    trace = ours.record and for_replica(ours.record, _replica())
+    runtime.start_recording(trace, "sglang", chunk or USUAL_CHUNK)
     cache = HiradixCache(context, runtime, allocator, pages, run)
     if params.enable_metrics:
         cache.start_metrics(_labels(context))

@@ -1,4 +1,4 @@
-"""The part of `BasePrefixCache` that concerns storage: prefetches, endpoints and weight updates."""
+"""The calls of `BasePrefixCache` for storage: prefetches, endpoints and weight updates."""
 
 from __future__ import annotations
 
@@ -11,12 +11,8 @@ from sglang.srt.distributed.communication_op import control_request_all_gather_o
 from sglang.srt.managers.mm_schedule import clear_mm_embedding_cache
 
 from hiradix._base.errors import HiradixError
-from hiradix._planner.frontends.engine.requests import EngineRequests
 from hiradix._planner.frontends.engine.storage import PREFETCH_POLICIES
-from hiradix._planner.owners.engine import EngineOwner
 from hiradix._planner.request import Request
-from hiradix._runtime.runtime import Runtime
-from hiradix._runtime.slots import EnginePages
 from hiradix.integrations._identical import gather_over
 from hiradix.integrations._identity import announce
 from hiradix.integrations.sglang._identity import Weights
@@ -28,37 +24,25 @@ logger = logging.getLogger("hiradix")
 
 
 class StorageCalls(ReadingCalls):
-    """`identical` is the length of each run of ranks that have the same KV."""
-
     hicache_storage_pass_prefix_keys = False
-
-    def __init__(
-        self,
-        context: Any,
-        runtime: Runtime[EngineOwner],
-        pages: EnginePages,
-        requests: EngineRequests,
-        identical: int,
-    ) -> None:
-        super().__init__(context.params, runtime, pages, requests)
-        self._context, self._identical, self._backend = context, identical, ""
-        self._storage = requests.storage
-        self._weights: Weights | None = None
+    identical: int
+    """The length of each run of ranks that have the same KV."""
+    _backend = ""
 
     def start_storage(self, runners: Callable[[], Sequence[Any]]) -> None:
-        """A collective call of all the server's ranks, as it starts."""
-        memory, self._weights = config.get_memory(), Weights(self._context.server_args, runners)
-        self._storage.policy = memory.hicache_storage_prefetch_policy
+        """Begin to follow the weights. All the server's ranks call this together as it starts."""
+        memory, self._weights = config.get_memory(), Weights(self.context.server_args, runners)
+        self.requests.storage.policy = memory.hicache_storage_prefetch_policy
         if memory.hicache_storage_backend is not None:
             self._attach(
                 memory.hicache_storage_backend, memory.hicache_storage_backend_extra_config
             )
-            gather_over(None, server_groups(self._context))  # All have posted their digests.
+            gather_over(None, server_groups(self.context))  # All have posted their digests.
             self.turn_storage_on()
 
     def turn_storage_on(self) -> None:
-        """Each rank does so by itself, and a plan fails while storage is off on any of them."""
-        if self._storage.turn_on(self._identify_weights):
+        """Each rank turns storage on by itself, and a plan fails while it is off on any of them."""
+        if self.requests.storage.turn_on(self._identify_weights):
             self.publish_metrics()
 
     def is_backuped(self, node: Any) -> bool:
@@ -81,13 +65,14 @@ class StorageCalls(ReadingCalls):
         **__: Any,
     ) -> None:
         self.turn_storage_on()
-        self._storage.arrive(handle, request.key, len(matched_prefix_tokens) + len(new_tokens))
+        most = len(matched_prefix_tokens) + len(new_tokens)
+        self.requests.storage.arrive(handle, request.key, most)
 
     def check_prefetch_progress(self, handle: Any) -> bool:
-        return not self._storage.must_wait(handle)
+        return not self.requests.storage.must_wait(handle)
 
     def pop_prefetch_loaded_span(self, handle: Any) -> tuple[int, int]:
-        tokens = self._storage.fetched(handle)
+        tokens = self.requests.storage.fetched(handle)
         return len(tokens), tokens.start
 
     def _abandon_attempt(self, handle: Any) -> None:
@@ -95,21 +80,19 @@ class StorageCalls(ReadingCalls):
 
     def transfers_in_flight(self) -> bool:
         """While this is true SGLang neither sleeps nor flushes, and a weight update must flush."""
-        return self.runtime.storage_busy and not self._storage.weights_are_changing
+        return self.runtime.storage_busy and not self.requests.storage.weights_are_changing
 
     def storage_kv_hint_sources(self) -> list[Any]:
         return []
 
     def begin_weight_update(self) -> None:
-        assert self._weights is not None
         self._weights.begin_update()
-        self._storage.begin_weight_update()
+        self.requests.storage.begin_weight_update()
         clear_mm_embedding_cache()  # Or new KV would rest on the former encoder's outputs.
         self.publish_metrics()
 
     def end_weight_update(self) -> None:
-        assert self._weights is not None
-        self._storage.end_weight_update()
+        self.requests.storage.end_weight_update()
         if self.runtime.storage is not None:
             self._weights.post()
 
@@ -120,23 +103,23 @@ class StorageCalls(ReadingCalls):
         hicache_storage_prefetch_policy: str | None = None,
         **_: Any,
     ) -> tuple[bool, str]:
-        """SGLang calls it only while the server is idle."""
-        policy = hicache_storage_prefetch_policy or self._storage.policy
+        """SGLang calls this only while the server is idle."""
+        policy = hicache_storage_prefetch_policy or self.requests.storage.policy
         if policy not in (known := tuple(PREFETCH_POLICIES)):
             return False, f"The prefetch policy must be one of {known}, got {policy!r}."
         if self.runtime.storage is not None:
             if storage_backend != self._backend:
                 return False, f"The backend {self._backend!r} is attached: detach it first."
-            self._storage.policy = policy
+            self.requests.storage.policy = policy
             return True, "The backend is attached already, and now has this prefetch policy."
         # The stages do not get the call at the same time, so they cannot open a store together.
-        if self._context.params.pp_size > 1:
+        if self.context.params.pp_size > 1:
             return False, "In a pipeline, hiradix needs its storage from the server's start."
         try:
             self._attach(storage_backend, storage_backend_extra_config_json)
         except HiradixError as error:
             return False, str(error)
-        self._storage.policy = policy
+        self.requests.storage.policy = policy
         self.turn_storage_on()
         return True, "The backend is attached."
 
@@ -149,8 +132,8 @@ class StorageCalls(ReadingCalls):
         return True, "The backend is detached."
 
     def clear_store(self) -> bool:
-        """A collective call of the ranks that take a control request in the same step."""
-        if cause := self._storage.clear(_first_failure):
+        """The ranks that take a control request in the same step must call this together."""
+        if cause := self.requests.storage.clear(_first_failure):
             logger.error("hiradix: storage was not cleared, as %s", cause)
             if self.runtime.storage is not None:
                 logger.warning("hiradix: storage is off until a clear succeeds")
@@ -159,24 +142,21 @@ class StorageCalls(ReadingCalls):
         return cause is None
 
     def _attach(self, backend: str, extra_config: str | None) -> None:
-        context, weights = self._context, self._weights
-        assert weights is not None
-        weights.require_visible()
+        self._weights.require_visible()
+        context = self.context
         folder = context.server_args.file_storage_path
         ranks = context.params.pp_size * context.tp_size
         storage, patience = read_options(backend, extra_config, folder, context.tp_rank, ranks)
-        if not self._storage.weights_are_changing:
-            weights.post()
-        executor = self.runtime.attach_storage(
-            storage, self._identical, patience.prefetch_threshold
-        )
-        self._storage.attached(patience)
+        if not self.requests.storage.weights_are_changing:
+            self._weights.post()
+        executor = self.runtime.attach_storage(storage, self.identical, patience.prefetch_threshold)
+        self.requests.storage.attached(patience)
         self._backend = backend
         self.cache_controller.storage_backend = executor.store  # SGLang reports its class's name.
 
     def _identify_weights(self) -> str | None:
         executor = self.runtime.storage
-        assert executor is not None and self._weights is not None
+        assert executor is not None
         if (identity := self._weights.identity(executor.storage.model)) is None:
             return None
         announce(identity, executor, logger)

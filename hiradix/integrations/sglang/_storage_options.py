@@ -15,7 +15,6 @@ from hiradix._base.errors import InvalidArgumentError, UnsupportedError
 from hiradix._base.units import parse_size
 from hiradix._planner.frontends.waiting import Patience
 from hiradix._storage.config import Storage
-from hiradix.integrations._storage_options import StorageOptions
 
 _MOONCAKE_ONLY_IN_SGLANG = ("standalone_storage", "enable_egm_store_pool", "hbm_segment_size")
 
@@ -30,8 +29,9 @@ def read_options(
     folder: str | None = None,
     rank: int = 0,
     ranks: int = 1,
-) -> StorageOptions:
-    """`folder` is the server's `--file-storage-path`."""
+) -> tuple[Storage, Patience]:
+    """`folder` is the server's `--file-storage-path`. The storage's `model` is only the operator's
+    tag, to which the identity of the KV is added later."""
     try:
         extra, *patience, _ = HybridCacheController.parse_storage_backend_extra_config(extra_config)
         extra = {"file_storage_path": folder, **extra}
@@ -45,9 +45,7 @@ def read_options(
     size = _size(extra, "max_size", envs.SGLANG_HICACHE_FILE_BACKEND_MAX_SIZE)
     free = _size(extra, "min_free_space", envs.SGLANG_HICACHE_FILE_BACKEND_MIN_FREE_SPACE)
     tag = f"tag {extra.get('extra_backend_tag')!r}"
-    return StorageOptions(
-        replace(storage, model=tag, size=size or None, min_free=free), Patience(*patience)
-    )
+    return replace(storage, model=tag, size=size or None, min_free=free), Patience(*patience)
 
 
 def _url(backend: str, extra: dict[str, Any], rank: int, ranks: int) -> Any:

@@ -1,9 +1,8 @@
-"""The servers that hiradix refuses to run in, each with what to change."""
+"""The SGLang servers that hiradix refuses to run in, each with what to change."""
 
 from __future__ import annotations
 
 import logging
-from collections.abc import Iterable, Iterator
 from typing import Any
 
 from sglang.srt.arg_groups.model_override_base import model_config_of, resolving_view
@@ -12,13 +11,14 @@ from sglang.srt.environ import envs
 from sglang.srt.mem_cache.kv.decl import STATE_PART
 from sglang.srt.mem_cache.kv_cache_builder import uses_ssm_state
 
-from hiradix._base.errors import UnsupportedError
-from hiradix.integrations.sglang._options import pack_mode, share_mode, verify_mode
+from hiradix.integrations._versions import refuse
+from hiradix.integrations.sglang._options import Environment
 from hiradix.integrations.sglang._pools import draft_pools
 from hiradix.integrations.sglang._storage_options import read_options, url_from_environment
 
 logger = logging.getLogger("hiradix")
 
+_WHO = "--radix-cache-backend hiradix"
 _ALLOCATORS = ("TokenToKVPoolAllocator", "PagedTokenToKVPoolAllocator", "SWATokenToKVPoolAllocator")
 _SHARDED_INDEX = "--dcp-size for a model with a sparse-attention index: drop it"
 _SWITCHES = (
@@ -43,15 +43,11 @@ _BY_SLOT = ("enable_return_routed_experts", "enable_return_indexer_topk")
 
 def check_arguments(arguments: Any) -> None:
     """Refuse what the options and the model's configuration rule out, before weights load."""
-    verify_mode(arguments.kv_canary)
-    share_mode()
     options, model = resolving_view(arguments), model_config_of(arguments)
     has_index = is_deepseek_dsa(model.hf_config) or uses_compressed_kv_attention(model.hf_config)
-    refused = {
-        **(_state_options(options) if uses_ssm_state(model) else {}),
-        _SHARDED_INDEX: has_index and options.dcp_size > 1,
-    }
-    _refuse([*_options(options), *(what for what, present in refused.items() if present)])
+    of_states = _state_options(options) if uses_ssm_state(model) else {}
+    sharded = {_SHARDED_INDEX: has_index and options.dcp_size > 1}
+    refuse(_WHO, _options(arguments) | of_states | sharded)
     if options.hicache_storage_backend or url_from_environment():
         read_options(options.hicache_storage_backend, options.hicache_storage_backend_extra_config)
     if options.disable_hybrid_swa_memory and not arguments.disable_hybrid_swa_memory:
@@ -66,23 +62,18 @@ def check_arguments(arguments: Any) -> None:
 
 def require_supported(context: Any) -> None:
     """Check the pools, and the options again: they may have been resolved without plug-ins."""
-    _refuse([*_options(resolving_view(context.server_args)), *_model(context)])
-
-
-def _refuse(causes: Iterable[str]) -> None:
-    """Names all that stands in the way, so that one restart is enough."""
-    if lines := "".join(f"\n- {cause}" for cause in dict.fromkeys(causes)):
-        raise UnsupportedError(f"--radix-cache-backend hiradix does not support{lines}")
+    refuse(_WHO, _options(context.server_args) | _model(context))
 
 
 def _flag(name: str) -> str:
     return "--" + name.replace("_", "-")
 
 
-def _options(options: Any) -> Iterator[str]:
+def _options(arguments: Any) -> dict[str, object]:
+    options, ours = resolving_view(arguments), Environment(arguments)
     host, policy = options.enable_hierarchical_cache, options.radix_eviction_policy
     draft = options.speculative_algorithm
-    refused = {
+    return {
         "a disabled prefix cache: drop --disable-radix-cache, or the option that implies it": (
             options.disable_radix_cache
         ),
@@ -103,7 +94,7 @@ def _options(options: Any) -> Iterator[str]:
         f"--speculative-algorithm {draft} with --dcp-size and a host tier: drop one of the three": (
             host and options.dcp_size > 1 and draft not in (None, "NGRAM", "DSPARK", "DFLASH")
         ),
-        "packing in a pipeline: unset HIRADIX_PACK": pack_mode() and options.pp_size > 1,
+        "packing in a pipeline: unset HIRADIX_PACK": ours.pack and options.pp_size > 1,
         "the decode side of disaggregation: choose hiradix on the prefill servers only": (
             options.disaggregation_mode == "decode"
         ),
@@ -112,7 +103,6 @@ def _options(options: Any) -> Iterator[str]:
         ),
         "diffusion models (--dllm-algorithm): use SGLang's own cache": options.dllm_algorithm,
     }
-    return (what for what, present in refused.items() if present)
 
 
 def _state_options(options: Any) -> dict[str, object]:
@@ -153,12 +143,12 @@ def _state_pools(params: Any) -> dict[str, object]:
     }
 
 
-def _model(context: Any) -> Iterator[str]:
+def _model(context: Any) -> dict[str, object]:
     params, options = context.params, resolving_view(context.server_args)
     allocator = params.token_to_kv_pool_allocator
     pool, kind = allocator.get_kvcache(), type(allocator).__name__
     device = str(allocator.device).partition(":")[0]
-    refused = {
+    return {
         **(_state_options(options) | _state_pools(params) if context.is_hybrid_ssm else {}),
         _SHARDED_INDEX: options.dcp_size > 1
         and type(pool).__name__.startswith(("DSA", "DeepSeek")),
@@ -178,4 +168,3 @@ def _model(context: Any) -> Iterator[str]:
         ),
         "SGLANG_ENABLE_POST_CAPTURE_KV_SIZING: unset it": pool.post_capture_active,
     }
-    return (what for what, present in refused.items() if present)
