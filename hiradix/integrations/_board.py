@@ -29,7 +29,7 @@ class Board:
         self._store.set(self._keys[self.rank], f"{number} {digest}")
 
     def read(self) -> list[Posted]:
-        """What each rank has posted, or nothing until all have."""
+        """Return what each rank has posted, or an empty list until all have."""
         values = self._store.multi_get(self._keys) if self._store.check(self._keys) else []
         pairs = (value.decode().split(" ", 1) for value in values)
         return [Posted(int(number), digest) for number, digest in pairs]

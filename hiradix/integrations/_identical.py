@@ -17,7 +17,7 @@ from hiradix._runtime.shared_arena import find_sharers
 
 
 def gather_over(ours: object, groups: Sequence[dist.ProcessGroup]) -> list[Any]:
-    """From every rank of a grid, of which `groups` are the lines through this rank."""
+    """Gather a value from every rank of a grid, whose lines through this rank are the `groups`."""
     found = [ours]
     with failing_together(*groups):
         for group in groups:
@@ -26,7 +26,7 @@ def gather_over(ours: object, groups: Sequence[dist.ProcessGroup]) -> list[Any]:
 
 
 def head_replicas(models: Iterable[torch.nn.Module], attention: type) -> Iterator[tuple[Any, int]]:
-    """Each `attention` layer, and how many ranks in a row compute the same KV heads for it.
+    """Yield each `attention` layer, and how many ranks in a row compute the same KV heads for it.
 
     The projection beside the layer says so. A model's configuration does not: its windows, its
     draft or single layers may have other numbers of heads, under names of their own.
@@ -41,7 +41,7 @@ def head_replicas(models: Iterable[torch.nn.Module], attention: type) -> Iterato
 
 
 def best_run(buffers: Sequence[tuple[int, int]]) -> int:
-    """The run of identical ranks that saves the most. Each buffer has its bytes and replicas."""
+    """Return the run of identical ranks that saves most. A buffer is its bytes and its replicas."""
 
     def saved(run: int) -> float:
         return sum(size for size, replicas in buffers if replicas % run == 0) * (1 - 1 / run)
@@ -52,7 +52,7 @@ def best_run(buffers: Sequence[tuple[int, int]]) -> int:
 def agree_on_sharers(
     run: int, group: dist.ProcessGroup, others: Sequence[dist.ProcessGroup]
 ) -> Sharers:
-    """Collective in the tensor-parallel `group`, and in the `others` that must plan alike."""
+    """This is a collective call in the tensor-parallel `group` and in `others` that plan alike."""
     with failing_together(group, *others):
         run = math.gcd(group.size(), *gather_over(run, [group, *others]))
         ranks = math.gcd(*gather_over(find_sharers(group, run).ranks, others))

@@ -101,10 +101,10 @@ def plain(value: object) -> object:
         return list(map(plain, value))
     if isinstance(value, set | frozenset):
         return sorted(map(plain, value), key=repr)
-    if name := getattr(value, "__qualname__", None):  # Of a class or a function.
+    if name := getattr(value, "__qualname__", None):  # The value is a class or a function.
         return f"{value.__module__}.{name}"
-    if state := getattr(value, "__dict__", None):
-        return [plain(type(value)), plain(state)]
+    if members := getattr(value, "__dict__", None):
+        return [plain(type(value)), plain(members)]
     return repr(value)
 
 

@@ -1,4 +1,4 @@
-"""For the calls of a server that it does not tell a cache about."""
+"""Hooks on a server's methods, for the calls that the server does not tell a cache about."""
 
 import functools
 from collections.abc import Callable

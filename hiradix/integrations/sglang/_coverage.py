@@ -1,4 +1,4 @@
-"""Finds state in a pool that a restore would leave behind."""
+"""Finds the buffers of a pool that a restore would leave behind."""
 
 from __future__ import annotations
 
@@ -50,5 +50,5 @@ def _tensors(value: Any, path: str, seen: set[int]) -> Iterator[tuple[str, torch
 
 
 def _is_per_request(value: Any) -> bool:
-    """DeepSeek-V4 pools 128 tokens in a request's own state. None is pending at a page's end."""
+    """DeepSeek-V4 pools 128 tokens in a request's own buffer. None is pending at a page's end."""
     return type(value).__name__ == "CompressStatePool" and value.ratio == 128

@@ -58,7 +58,7 @@ class KVEvents:
         return list(get_event_hash_str(key, prior, size))
 
     def _key(self, root: Any, node: Node, *, live: bool = True) -> Any:
-        """With a lookahead, a node's first token is its parent's last. A removal needs none."""
+        """With a lookahead, a key starts with the parent's last token, which a removal can omit."""
         before = bytes(TOKEN_BYTES * self._lookahead)
         if before and live:
             assert node.parent is not None
@@ -67,7 +67,7 @@ class KVEvents:
         return RadixKey(tokens, extra_key=root[1], cache_salt=root[0], is_bigram=self._bigrams)
 
     def _as_node(self, change: Change) -> SimpleNamespace:
-        """A node as SGLang's recorder reads it, to which a node without a parent is the root."""
+        """Return the node as SGLang's recorder reads it, which takes a None parent for the root."""
         parent = None
         if change.parent is not None:
             last = [change.parent]

@@ -142,7 +142,7 @@ def _require_version() -> None:
 
 
 def _switch_off(module: str, name: str) -> Callable[[], None]:
-    """Make a function do nothing for the callers in its own module. Returns the undoing."""
+    """Make a function do nothing for the callers in its own module. The result undoes that."""
     members = vars(import_module(f"sglang.srt.{module}"))
     functions = [value for value in members.values() if hasattr(value, "__code__")]
     if name not in members or not any(name in f.__code__.co_names for f in functions):

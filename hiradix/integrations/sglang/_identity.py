@@ -43,7 +43,7 @@ class Weights:
         assert dist.group.WORLD is not None
         self._board = Board(dist.group.WORLD)
         self._updates, self._posted = 0, -1
-        """Every rank gets the same calls, and so has the same count for the same weights."""
+        """Every rank gets the same calls, so equal counts of updates mean the same weights."""
         logger.debug("hiradix: the options in the identity of KV are %s", self._options)
 
     def require_visible(self) -> None:

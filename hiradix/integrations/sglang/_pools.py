@@ -15,7 +15,7 @@ from hiradix.integrations.sglang._coverage import require_covered
 
 SWA = STATE = 1  # No supported model has both SWA layers and recurrent state.
 
-# By exact class: a subclass may keep state that its parent has not.
+# The class must match exactly, because a subclass may have buffers that its parent has not.
 _BUFFERS = {
     "MHATokenToKVPool": ("k_buffer", "v_buffer", "k_scale_buffer", "v_scale_buffer"),
     "MLATokenToKVPool": ("kv_buffer", "kv_scale_buffer"),
@@ -55,7 +55,7 @@ def layer_count(pool: Any) -> int:
 
 
 def adopt(params: Any, pages: Sequence[int], replicas: Replicas) -> tuple[Pools, int]:
-    """The model's pool and its drafts', and the run of ranks that are identical in them.
+    """Wrap the pools of the model and its drafts, and find how many ranks in a row are identical.
 
     `pages` are the allocators' capacities.
     """
@@ -105,7 +105,7 @@ def adopt(params: Any, pages: Sequence[int], replicas: Replicas) -> tuple[Pools,
 
 
 def _find(pool: Any, rows: int, pages: Sequence[int]) -> list[_Found]:
-    """All buffers of a pool, in which so many `rows` make a page."""
+    """Return all buffers of a pool, in which so many `rows` make a page."""
     kind = type(pool).__name__
     if kind == "DeepSeekV4TokenToKVPool":
         found = list(_deepseek_v4(pool))

@@ -28,7 +28,7 @@ def server_groups(context: Any) -> list[Any]:
 
 
 def same_requests(params: Any) -> Any:
-    """The ranks that see the same requests. Under DP attention the others have their own trees."""
+    """Return the group that sees this rank's requests. Other DP ranks have trees of their own."""
     group = params.tp_cache_group
     others = [other for other in (params.attn_cp_cache_group, params.pp_cache_group) if other]
     ranks = sorted(set(gather_over(dist.get_rank(), [group, *others])))

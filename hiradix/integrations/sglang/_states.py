@@ -27,7 +27,7 @@ class TrackingSlots:
         self.alternates: bool = speculates and self._table.mamba_ping_pong_track_buffer_size > 1
 
     def last(self, req: Any, most_tokens: int) -> tuple[int, int]:
-        """No forward has gone further than the request's allocated KV."""
+        """A forward never goes further than the request's allocated KV, so that is the bound."""
         if req.finished():  # A draft's accepted tokens may go on past the answer's end.
             self._storage.advance(req, tracking=tracking_up_to(self._table, req.kv, most_tokens))
         return req.kv.mamba_last_track_seqlen or 0, req.kv.kv_allocated_len
@@ -45,7 +45,7 @@ class TrackingSlots:
             self._storage.advance(req, tracking=TrackingAdvance(boundary=None))
 
     def return_spares(self) -> None:
-        """While it admits, SGLang sets aside a slot for each waiting request, which none needs."""
+        """While it admits, SGLang sets aside a slot for each waiting request. None needs one."""
         self._slots.alloc_group_end()
 
     def release(self, req: Any) -> None:

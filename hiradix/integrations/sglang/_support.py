@@ -29,7 +29,7 @@ _SWITCHES = (
     "enable_session_radix_cache",
     "enable_streaming_session",
     "enable_decoder_swa_bounded_replay",
-    "enable_pd_role_switch",  # It would make this a decode server.
+    "enable_pd_role_switch",  # A switch would make this a decode server.
 )
 _STATE_SWITCHES = (
     "enable_int8_mamba_checkpoint",

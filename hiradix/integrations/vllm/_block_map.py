@@ -48,8 +48,8 @@ class Layer(NamedTuple):
 
 
 class Group(NamedTuple):
-    """`window` counts the query, and is None for FULL layers and recurrent `state`. In a pipeline,
-    no stage's block has more bytes and runs than `largest`."""
+    """One of vLLM's cache groups. `window` counts the query, and is None for FULL layers and for
+    recurrent `state`. In a pipeline, no stage's block has more bytes and runs than `largest`."""
 
     layers: Sequence[Layer]
     block_size: int
@@ -60,7 +60,7 @@ class Group(NamedTuple):
 
 
 class Track(NamedTuple):
-    """Says that a component has every `step`-th block of its group, from the block `first`."""
+    """A component's blocks are every `step`-th block of its `group`, from the block `first`."""
 
     group: int
     first: int
@@ -202,7 +202,7 @@ def _paged(cache: torch.Tensor, layer: Layer, run: int, blocks: int) -> torch.Te
     if layer.runs > 1:
         view = view[:, :, run]
     size = layer.block_bytes // layer.runs // layer.dtype.itemsize
-    span = 1 + sum((n - 1) * s for n, s in zip(view.shape[1:], view.stride()[1:], strict=True))
-    if not span <= size <= view.stride(0):
+    reach = 1 + sum((n - 1) * s for n, s in zip(view.shape[1:], view.stride()[1:], strict=True))
+    if not reach <= size <= view.stride(0):
         raise LayoutError(f"{what} does not have {layer.runs} contiguous runs in each block")
     return view.as_strided((blocks, 1, size), (view.stride(0), size, 1))

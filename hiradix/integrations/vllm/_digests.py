@@ -20,7 +20,7 @@ from hiradix.integrations._weights import weights_digest
 
 
 class _Open(NamedTuple):
-    """The scheduler's `question`, our `digest` for it, and our `call` for those of the peers."""
+    """An open `question`, this worker's `digest` for it, and its `call` for the peers' digests."""
 
     question: int
     digest: str

@@ -1,6 +1,6 @@
 """Where the connector reaches into vLLM, for what vLLM does not tell a connector.
 
-Each hook looks up whether its engine has this connector, and does nothing for another.
+Each hook does nothing unless its engine has this connector.
 """
 
 from __future__ import annotations

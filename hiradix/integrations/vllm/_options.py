@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import fields
 from typing import Any
 
@@ -32,11 +32,7 @@ class Options(CacheOptions):
 
 
 def parse_options(given: Mapping[str, Any], device: str, stages: int = 1) -> Options:
-    if unknown := given.keys() - set(_NAMES):
-        raise InvalidArgumentError(
-            f"kv_connector_extra_config has {sorted(unknown)}, but hiradix's options are "
-            f"{', '.join(_NAMES)}"
-        )
+    _require_known(given, _NAMES, "kv_connector_extra_config")
     if "host_memory" not in given:
         raise InvalidArgumentError(
             'kv_connector_extra_config needs the host memory for each worker, as in {"host_memory":'
@@ -50,10 +46,7 @@ def _storage(given: object) -> tuple[Storage, Patience]:
     options: dict[str, Any] = dict(given) if isinstance(given, Mapping) else {"url": given}
     waits, places = ([field.name for field in fields(kind)] for kind in (Patience, Storage))
     places.remove("shard")  # Each worker knows its own.
-    if unknown := options.keys() - {*waits, *places}:
-        raise InvalidArgumentError(
-            f'"storage" has {sorted(unknown)}, but its options are {", ".join(places + waits)}'
-        )
+    _require_known(options, places + waits, '"storage"')
     patience = Patience(**{name: options.pop(name) for name in waits if name in options})
     where = Storage(**{"url": os.environ.get("HIRADIX_STORAGE"), "model": "-", **options})
     if "url" in options and StoreUrl(where.url).password:
@@ -62,3 +55,8 @@ def _storage(given: object) -> tuple[Storage, Patience]:
             'configuration. Change the password, leave "url" out, and set HIRADIX_STORAGE.'
         )
     return where, patience
+
+
+def _require_known(given: Mapping[str, Any], names: Sequence[str], what: str) -> None:
+    if unknown := sorted(given.keys() - set(names)):
+        raise InvalidArgumentError(f"{what} has {unknown}, but its options are {', '.join(names)}")

@@ -18,7 +18,7 @@ from hiradix.integrations.vllm._support import STATE_MANAGER
 
 
 class Room:
-    """`manager` is vLLM's `KVCacheManager`. A step may add `drafts` speculative tokens."""
+    """Counts the blocks of `manager`, vLLM's `KVCacheManager`. A step may add `drafts` tokens."""
 
     def __init__(self, manager: Any, drafts: int) -> None:
         groups = manager.coordinator.single_type_managers

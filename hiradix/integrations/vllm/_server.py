@@ -23,7 +23,7 @@ from hiradix.integrations.vllm._states import StateGroups
 
 
 class DeviceCache(ServerCache):
-    """`manager` is vLLM's `KVCacheManager`. A step may add `drafts` speculative tokens."""
+    """The pool of `manager`, vLLM's `KVCacheManager`. A step may add `drafts` drafted tokens."""
 
     def __init__(self, manager: Any, block_map: BlockMap, drafts: int) -> None:
         self.manager, self.block_map, layout = manager, block_map, block_map.layout

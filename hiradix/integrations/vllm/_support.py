@@ -17,9 +17,6 @@ _SPECS = ("AttentionSpec", "MLAAttentionSpec", "MambaSpec")
 _MODEL = "serve this model without the connector"
 # The first stages learn what was accepted steps later, and only then write the state at a boundary.
 _LATE_STATES = "recurrent state with drafts in a pipeline: drop --speculative-config"
-_ADVICE = {
-    "DFlashSlidingWindowManager": "a DFlash draft with a sliding window: choose another draft",
-}
 
 
 def checked_options(config: Any, cache: Any = None) -> Options:
@@ -42,7 +39,7 @@ def _options(config: Any, cache: Any) -> dict[str, object]:
     device, role = config.device_config.device_type, transfer.kv_role
     return {
         f"the kv_role {role!r}: set it to 'kv_both'": role != "kv_both",
-        # vLLM turns it off for models whose KV is not a function of the prefix.
+        # vLLM turns prefix caching off for models whose KV is not a function of the prefix.
         "running without prefix caching: drop --no-enable-prefix-caching, or, if the model "
         "implies it, the connector": not config.cache_config.enable_prefix_caching,
         f"the device {device}: use CUDA or the CPU": device not in ("cuda", "cpu"),
@@ -75,8 +72,10 @@ def _groups(cache: Any) -> Iterator[str]:
     if not cache.kv_cache_groups:
         yield f"a model without a KV cache: {_MODEL}"
     for group in cache.kv_cache_groups:
-        if (manager := group.manager_cls.__name__) not in _MANAGERS:
-            yield _ADVICE.get(manager, f"cache groups of the kind {manager}: {_MODEL}")
+        if (manager := group.manager_cls.__name__) == "DFlashSlidingWindowManager":
+            yield "a DFlash draft with a sliding window: choose another draft"
+        elif manager not in _MANAGERS:
+            yield f"cache groups of the kind {manager}: {_MODEL}"
         elif not group.prefix_cacheable:
             yield f"a sliding window that is replayed instead of cached: {_MODEL}"
         elif group.host_resident or not group.enable_kv_transfer:
