@@ -71,15 +71,8 @@ def _end_resolution(arguments: Any, step: _Step) -> None:
 
 def _create(context: Any) -> Any:
     _require_version()
-    from sglang.srt.runtime_context import get_observability
-
     from hiradix.integrations.sglang._startup import create
 
-    if get_observability().kv_canary != "none":
-        raise UnsupportedError(
-            "--kv-canary needs hiradix's hook on SGLang's arguments, but they were resolved "
-            "without it. Load SGLang's plug-ins first, or set HIRADIX_VERIFY instead."
-        )
     cache = create(context)
     # SGLang calls this next, to give a draft a host pool of its own. Ours copies the draft too.
     _switch_off("mem_cache.kv_cache_builder", "maybe_register_hicache_draft")

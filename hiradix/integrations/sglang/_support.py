@@ -10,6 +10,7 @@ from sglang.srt.configs.model_config import is_deepseek_dsa, uses_compressed_kv_
 from sglang.srt.environ import envs
 from sglang.srt.mem_cache.kv.decl import STATE_PART
 from sglang.srt.mem_cache.kv_cache_builder import uses_ssm_state
+from sglang.srt.runtime_context import get_observability
 
 from hiradix.integrations._versions import refuse
 from hiradix.integrations.sglang._options import Environment
@@ -165,6 +166,10 @@ def _model(context: Any) -> dict[str, object]:
         ),
         "prefill-aware SWA: use SGLang's own cache": (
             context.tp_worker.model_runner.prefill_aware_swa
+        ),
+        "--kv-canary, which needs hiradix's hook on SGLang's arguments, but they were resolved "
+        "without it: load SGLang's plug-ins first, or set HIRADIX_VERIFY instead": (
+            get_observability().kv_canary != "none"
         ),
         "SGLANG_ENABLE_POST_CAPTURE_KV_SIZING: unset it": pool.post_capture_active,
     }
