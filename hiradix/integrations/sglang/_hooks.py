@@ -14,7 +14,7 @@ from typing import Any
 
 from hiradix._base.errors import UnsupportedError
 from hiradix.integrations._patching import call_before, call_instead
-from hiradix.integrations._versions import require_version
+from hiradix.integrations._support import require_version
 
 _NAME = "hiradix"
 _Step = Callable[[Any], None]

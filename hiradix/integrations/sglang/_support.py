@@ -12,7 +12,7 @@ from sglang.srt.mem_cache.kv.decl import STATE_PART
 from sglang.srt.mem_cache.kv_cache_builder import uses_ssm_state
 from sglang.srt.runtime_context import get_observability
 
-from hiradix.integrations._versions import refuse
+from hiradix.integrations._support import refuse
 from hiradix.integrations.sglang._options import Environment
 from hiradix.integrations.sglang._pools import draft_pools
 from hiradix.integrations.sglang._storage_options import read_options, url_from_environment

@@ -5,7 +5,7 @@ The connector is imported on first use, so the modules that need no vLLM load wi
 
 from typing import TYPE_CHECKING, Any
 
-from hiradix.integrations._versions import require_version
+from hiradix.integrations._support import require_version
 
 if TYPE_CHECKING:
     from hiradix.integrations.vllm._connector import HiradixConnector

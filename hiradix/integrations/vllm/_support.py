@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import Any
 
-from hiradix.integrations._versions import refuse
+from hiradix.integrations._support import refuse
 from hiradix.integrations.vllm._options import Options, parse_options
 
 FULL_MANAGER, CHUNK_MANAGER = "FullAttentionManager", "ChunkedLocalAttentionManager"
