@@ -3,9 +3,9 @@
 from hiradix.replay._fleet import Fleet, Replayer
 from hiradix.replay._layouts import uniform_layout
 from hiradix.replay._setting import Setting
-from hiradix.replay._traces.entry import Entry
 from hiradix.replay._traces.formats import FORMATS
-from hiradix.replay._traces.lines import TraceError
+from hiradix.replay._traces.places import TraceError
+from hiradix.replay._traces.spool import Entry
 from hiradix.replay._traces.trace import Trace
 
 __all__ = [

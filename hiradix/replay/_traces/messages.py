@@ -2,15 +2,22 @@
 
 from __future__ import annotations
 
-import hashlib
-import json
 import re
 import secrets
 from collections.abc import Iterator
 from typing import Any
 
-from hiradix.replay._traces.json import unquoted
-from hiradix.replay._traces.records import Record, get, need, of_kind, optional, show, within
+from hiradix.replay._traces.parsing import unquoted
+from hiradix.replay._traces.records import (
+    Record,
+    digest,
+    get,
+    need,
+    of_kind,
+    optional,
+    show,
+    within,
+)
 
 _TEXT_PARTS = ("text", "input_text", "output_text")
 _MEDIA_TOKENS = 1 << 62  # The tokens that stand for media start far above any vocabulary.
@@ -51,10 +58,6 @@ def split_media(text: str) -> Iterator[str | int]:
     """Yields the pieces of text, and between them one token for each part that is not text."""
     for index, piece in enumerate(_MEDIA.split(text)):
         yield _MEDIA_TOKENS + int(piece, 16) if index % 2 else piece
-
-
-def digest(value: Any) -> str:
-    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()
 
 
 def _part(part: Any) -> str:

@@ -1,7 +1,8 @@
-"""A record is one JSON object of a trace. A bad field raises `ValueError` with the cause."""
+"""Reads the fields of a record, one JSON object of a trace. A bad field raises `ValueError`."""
 
 from __future__ import annotations
 
+import hashlib
 import json
 import math
 import reprlib
@@ -12,12 +13,18 @@ from datetime import UTC, datetime
 from itertools import pairwise
 from typing import Any, TypeAlias, TypeVar
 
+from hiradix._base.keys import Namespace
+
 MAX_TOKENS = 1 << 24
 
 Record: TypeAlias = dict[str, Any]
 _T = TypeVar("_T")
 _EXACT_FLOATS = 1 << 53
 _KINDS = {dict: "an object", list: "a list", str: "text", bool: "true or false"}
+_SALTS = ("model", "cache_salt", "extra_key")
+_ADAPTERS = ("lora_path", "lora_name", "lora_id", "lora_request")
+_MEDIA = ("image_data", "audio_data", "video_data", "multi_modal_data")
+NAMESPACE_KEYS = _SALTS + _ADAPTERS + _MEDIA
 
 
 class _Repeating(Record):
@@ -120,3 +127,24 @@ def show(value: Any) -> str:
     if isinstance(value, dict | list):
         return "an object" if isinstance(value, dict) else "a list"
     return json.dumps(value) if value is None or type(value) is bool else reprlib.repr(value)
+
+
+def namespace_of(fields: Record) -> Namespace | None:
+    """Returns a request's namespace. Its names are JSON, so different fields never share one."""
+    if fields.keys().isdisjoint(NAMESPACE_KEYS):  # Most records have none, and this is quicker.
+        return None
+    salts, adapters, media = (_given(fields, keys) for keys in (_SALTS, _ADAPTERS, _MEDIA))
+    if media:  # The log does not say which tokens stand for the media.
+        salts["media"] = digest(media)
+    if not (salts or adapters):
+        return None
+    salt, adapter = (json.dumps(d, sort_keys=True) if d else None for d in (salts, adapters))
+    return Namespace(salt, adapter)
+
+
+def _given(fields: Record, keys: tuple[str, ...]) -> Record:
+    return {key: value for key in keys if (value := get(fields, key)) not in (None, [], {})}
+
+
+def digest(value: Any) -> str:
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()

@@ -6,14 +6,30 @@ import heapq
 import pickle
 import tempfile
 from array import array
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import numpy as np
 
 from hiradix._base.errors import ClosedError
 from hiradix._base.keys import Namespace, Tokens
-from hiradix.replay._traces.entry import Entry
+
+
+class Entry(NamedTuple):
+    """One request of a trace, whatever its format."""
+
+    prompt: Tokens
+    answer: Tokens
+    """The answer is cached as generated text. It is empty if the record has none."""
+    namespace: Namespace | None
+    priority: int = 0
+    keep: bool = True
+    flush: bool = False
+    """Whether the cache was flushed before this request."""
+    overlap: int = 0
+    """How many later requests were admitted while this one ran."""
+    waiting: bool = False
+    """Whether the request only joins the queue here. It comes again when it is admitted."""
 
 
 class StoredRequest(NamedTuple):
@@ -28,8 +44,6 @@ class StoredRequest(NamedTuple):
     namespace: Namespace | None = None
     priority: int = 0
     keep: bool = True
-    delay: float = 0
-    """How much later the request is than the time of its record."""
     overlap: int = 0
     waited: int = 0
     """How many admissions and flushes took place while the request was queued."""
@@ -38,8 +52,8 @@ class StoredRequest(NamedTuple):
 class Spool:
     """Holds the `limit` earliest requests. Equal times keep the order of adding."""
 
-    def __init__(self, name: str, limit: int | None) -> None:
-        self._name, self._limit = name, limit
+    def __init__(self, name: str, limit: int | None, progress: Callable[[], object] | None) -> None:
+        self._name, self._limit, self._progress = name, limit, progress
         self._file = tempfile.TemporaryFile()  # noqa: SIM115
         self._times, self._waits, self._offsets = array("d"), array("q"), array("q")
         self._flushes: list[float] = []
@@ -52,6 +66,8 @@ class Spool:
         return len(self._earliest) != self._limit or time < -self._earliest[0]
 
     def add(self, time: float, request: StoredRequest) -> None:
+        if self._progress is not None:
+            self._progress()
         if not self.wants(time):
             return
         if self._limit is not None:

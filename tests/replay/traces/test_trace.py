@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 
 from hiradix import ClosedError, InvalidArgumentError
 from hiradix.replay import Trace, TraceError
-from hiradix.replay._traces import lines, records
+from hiradix.replay._traces import files, records
 
 ROWS = [
     {"timestamp": 0, "input_length": 8, "output_length": 3, "hash_ids": [1, 2]},
@@ -118,7 +118,7 @@ def test_a_bad_line_gets_its_number_and_cause(write, line, cause):
 
 def test_values_at_the_limits_are_read(write):
     deep = json.loads("[" * 63 + "]" * 63)
-    line = changed(input_length=records.MAX_TOKENS, a=deep).ljust(lines.MAX_LINE)
+    line = changed(input_length=records.MAX_TOKENS, a=deep).ljust(files.MAX_LINE)
     with Trace(write(line + "\r\n"), block_size=records.MAX_TOKENS // 2) as trace:
         assert len(trace) == 1
 
@@ -151,7 +151,7 @@ def test_a_decompression_bomb_is_refused_in_little_memory(write, unit, cause):
     try:
         with pytest.raises(TraceError, match=cause):
             Trace(path, block_size=4)
-        assert tracemalloc.get_traced_memory()[1] < 4 * lines.MAX_LINE
+        assert tracemalloc.get_traced_memory()[1] < 4 * files.MAX_LINE
     finally:
         tracemalloc.stop()
 

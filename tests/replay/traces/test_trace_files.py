@@ -12,9 +12,8 @@ from trace_files import prompts_of, write_lines
 
 from hiradix import InvalidArgumentError
 from hiradix.replay import Trace, TraceError
-from hiradix.replay._traces import document
-from hiradix.replay._traces import json as _json
-from hiradix.replay._traces.lines import MAX_LINE
+from hiradix.replay._traces import parsing
+from hiradix.replay._traces.files import MAX_LINE
 
 
 def timed(*times):
@@ -106,7 +105,7 @@ def test_standard_input(monkeypatch):
 def test_bad_arguments(tmp_path):
     with pytest.raises(InvalidArgumentError, match="at least one path"):
         Trace([])
-    with pytest.raises(InvalidArgumentError, match=r"one of .*sharegpt.*, got 'csv'"):
+    with pytest.raises(InvalidArgumentError, match=r"must be .*sharegpt.*, got 'csv'"):
         Trace(tmp_path, format="csv")
 
 
@@ -122,7 +121,7 @@ DOCUMENTS = {
 def test_documents_are_read_wherever_a_piece_ends(tmp_path, monkeypatch, name):
     (path := tmp_path / "a").write_bytes(DOCUMENTS[name].encode())
     for size in range(1, len(DOCUMENTS[name])):
-        monkeypatch.setattr(document, "_PIECE", size)
+        monkeypatch.setattr(parsing, "_PIECE", size)
         assert order_of(path) == [0, 1, 2]
 
 
@@ -134,10 +133,10 @@ def test_a_document_has_the_values_of_json_lines(tmp_path, monkeypatch, encoding
         ' "text": "é😀\\ud83d\\ude00\\\\", "brackets": "\\"' + "[" * 99 + "7" * 5000 + '",'
         ' "deep": ' + "[" * 63 + "]" * 63 + "}"
     )
-    monkeypatch.setattr(document, "_PIECE", piece)
+    monkeypatch.setattr(parsing, "_PIECE", piece)
     for text in (row, f"[{row}]", row.replace("{", "{\n", 1)):
         (path := tmp_path / "a").write_bytes(text.encode(encoding))
-        assert [repr(found.record) for found in _json.read_records(path)] == [repr(json.loads(row))]
+        assert [repr(record) for _, record in parsing.read_records(path)] == [repr(json.loads(row))]
 
 
 @pytest.mark.parametrize("piece", [7, 1 << 18])
@@ -165,7 +164,7 @@ def test_a_document_has_the_values_of_json_lines(tmp_path, monkeypatch, encoding
 )
 def test_a_bad_document_gets_its_record_and_cause(tmp_path, monkeypatch, piece, rest, cause):
     (path := tmp_path / "a").write_text('[\n{"input_ids": [1]}' + rest, errors="surrogateescape")
-    monkeypatch.setattr(document, "_PIECE", piece)
+    monkeypatch.setattr(parsing, "_PIECE", piece)
     with pytest.raises(TraceError, match=f"a: record 2: {cause}") as caught:
         Trace(path)
     assert caught.value.line is None
@@ -200,7 +199,7 @@ def test_a_conversation_of_blocks_has_a_limit_of_its_own(tmp_path, monkeypatch):
     record = {"block_size": 4, "requests": [{"t": 0, "in": 4, "hash_ids": [1]}]}
     path = write_lines(tmp_path / "a", [record | {"a": "x" * MAX_LINE}])
     assert len(prompts_of(path)) == 1
-    monkeypatch.setattr(_json, "MAX_CONVERSATION", MAX_LINE + 1)
+    monkeypatch.setattr(parsing, "MAX_CONVERSATION", MAX_LINE + 1)
     with pytest.raises(TraceError, match="longer than 16,777,217"):
         Trace(path)
 

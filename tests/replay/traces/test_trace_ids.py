@@ -161,6 +161,7 @@ def test_the_last_line_of_a_run_may_be_cut_anywhere(write, between):
         ([{"input_ids": [[1], [2]], "output_ids": [[3]]}], "2 prompts but 1 answers"),
         ([{"input_ids": [1], "timestamp": "01/02/2026"}], "timestamp must be a number or an ISO"),
         (['{"body": {"input_ids": [1], "model": "a", "model": "b"}}'], "model appears twice"),
+        ([{"input_ids": [1]}, '{"body": {"input_ids": [1], "a": 1, "a": 2}}'], "a appears twice"),
         ([{"requests": []}], "block_size is missing"),
         ([conversation(scope="file")], "hash_id_scope must be"),
         ([conversation(7)], r"requests\[0\] must be an object"),

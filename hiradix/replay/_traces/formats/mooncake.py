@@ -2,10 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from typing import Any
-
-from hiradix.replay._traces.formats.namespaces import namespace_of
 from hiradix.replay._traces.formats.reader import Reader
 from hiradix.replay._traces.records import (
     MAX_TOKENS,
@@ -14,6 +10,7 @@ from hiradix.replay._traces.records import (
     get,
     integer,
     integers,
+    namespace_of,
     need,
     number,
     show,
@@ -24,14 +21,10 @@ from hiradix.replay._traces.spool import StoredRequest
 class MooncakeReader(Reader):
     name, keys, keeps_order = "mooncake", ("hash_ids",), True
 
-    def __init__(self, *arguments: Any) -> None:
-        super().__init__(*arguments)
-        self.block_sizes = range(self._given or 1, (self._given or MAX_TOKENS) + 1)
-
-    def time(self, record: Record) -> float | None:
+    def _time_of(self, record: Record) -> float | None:
         return None if (time := get(record, "timestamp")) is None else number(time, "timestamp")
 
-    def requests(self, record: Record) -> Iterator[StoredRequest]:
+    def _add_requests(self, record: Record) -> None:
         length = bounded(record, "input_length", 1)
         ids = integers(need(record, "hash_ids"), "hash_ids")
         output = get(record, "output_length")
@@ -40,11 +33,11 @@ class MooncakeReader(Reader):
         if not 1 <= len(ids) <= length:
             raise ValueError(f"{len(ids):,} hash_ids cannot cover an input_length of {length:,}")
         self._narrow(length, len(ids))
-        namespace = namespace_of(record)
-        yield StoredRequest(self._ids.as_tokens(ids), length, block_size=None, namespace=namespace)
+        tokens, namespace = self._ids.as_tokens(ids), namespace_of(record)
+        self._spool.add(self._time, StoredRequest(tokens, length, 0, None, namespace))
 
     def finish(self) -> None:
-        if not self.settled:
+        if len(self.block_sizes) > 1:
             sizes = _describe(self.block_sizes)
             raise ValueError(f"its lines fit {sizes}: choose with --block-size")
 
@@ -55,7 +48,7 @@ class MooncakeReader(Reader):
         known = self.block_sizes
         self.block_sizes = range(max(known.start, fitting.start), min(known.stop, fitting.stop))
         if not self.block_sizes:
-            source = "the lines before it fit" if self._given is None else "--block-size gives"
+            source = "--block-size gives" if self._given_size else "the lines before it fit"
             raise ValueError(
                 f"{ids:,} hash_ids for {length:,} tokens fit {_describe(fitting)}, "
                 f"but {source} {_describe(known)}"

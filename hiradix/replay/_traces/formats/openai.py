@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
 from typing import Any
 
 from hiradix.replay._traces.formats.logs import (
@@ -13,10 +12,9 @@ from hiradix.replay._traces.formats.logs import (
     token_ids,
     unwrapped,
 )
-from hiradix.replay._traces.json import unquoted
 from hiradix.replay._traces.messages import as_message
+from hiradix.replay._traces.parsing import unquoted
 from hiradix.replay._traces.records import Record, get, need, of_kind, optional, show
-from hiradix.replay._traces.spool import StoredRequest
 
 _SWITCHES = ("add_generation_prompt", "continue_final_message")
 
@@ -28,7 +26,7 @@ class OpenAIReader(Log):
     def matches(cls, record: Record) -> bool:
         return super().matches(record) or {"url", "body"} <= record.keys()
 
-    def requests(self, record: Record) -> Iterator[StoredRequest]:
+    def _add_requests(self, record: Record) -> None:
         fields = unwrapped(record)
         url = get(fields, "url")
         if get(fields, *self.keys) is None and isinstance(url, str) and "completions" not in url:
@@ -36,7 +34,7 @@ class OpenAIReader(Log):
             return
         given, answers = need(fields, *self.keys), _answers(fields)
         if get(fields, "messages") is None:
-            yield from self._completions(given, answers, fields)
+            self._add_completions(given, answers, fields)
             return
         messages = of_kind(unquoted(given), list, "messages")
         messages = [as_message(m, f"messages[{index}]") for index, m in enumerate(messages)]
@@ -48,11 +46,9 @@ class OpenAIReader(Log):
         elif len(messages) > 1 and messages[-1]["role"] == "assistant":
             as_it_is = options.get("continue_final_message") or "add_generation_prompt" in options
             answer = None if as_it_is else messages.pop()
-        yield from self._chat(messages, answer, options, fields)
+        self._add_chat(messages, answer, options, fields)
 
-    def _completions(
-        self, given: Any, answers: list[Record], fields: Record
-    ) -> Iterator[StoredRequest]:
+    def _add_completions(self, given: Any, answers: list[Record], fields: Record) -> None:
         prompts = given if is_batch(given) else [given]
         each = len(answers) // len(prompts)  # With `n`, each prompt has several choices.
         for index, namespace in enumerate(namespaces(fields, given)):
@@ -60,12 +56,12 @@ class OpenAIReader(Log):
                 raise ValueError(f"prompt must be text or a list, got {show(prompt)}")
             if isinstance(prompt, list):  # A text answer would need the server's own tokenizer.
                 ids = token_ids(prompt, "prompt")
-                yield from self._request(ids, ids[:0], namespace)
+                self._add(ids, ids[:0], namespace)
                 continue
             answer = optional(answers[index * each], "content", "") if each else ""
             if get(fields, "echo"):
                 answer = answer.removeprefix(prompt)
-            yield from self._request(*self._tokenizer.text(prompt, answer), namespace)
+            self._add(*self._tokenizer.text(prompt, answer), namespace)
 
     def _options(self, fields: Record) -> Record:
         variables = optional(fields, "chat_template_kwargs", dict[str, Any]())

@@ -6,20 +6,13 @@ from collections.abc import Iterator
 from typing import Any
 
 from hiradix._planner.recording.file import VERSION
-from hiradix.replay._traces.formats.reader import Flush, Reader
-from hiradix.replay._traces.json import BadLine, Found, parse_line
-from hiradix.replay._traces.records import (
-    Record,
-    bounded,
-    integer,
-    integers,
-    need,
-    optional,
-    show,
-)
+from hiradix.replay._traces.formats.reader import Reader
+from hiradix.replay._traces.parsing import BadLine, Found, parse_line
+from hiradix.replay._traces.records import Record, bounded, integer, integers, need, optional, show
 from hiradix.replay._traces.spool import StoredRequest
 
 _KEY = "hiradix_trace"
+_CUT = "the last line of a run is cut short and left out"
 _MAX_ORDER = 1 << 40  # Times are floats, and must stay exact over many runs.
 
 
@@ -27,33 +20,33 @@ class RecordedReader(Reader):
     """Reads a recording. A request's time is its `order`, counted on from all earlier runs."""
 
     name, keys, expects_order = "recorded", (_KEY,), False
+    _size = 0
+    """The block size of the present run."""
+    _start = _end = 0
+    """The present run's requests have times from `_start` to just before `_end`."""
 
-    def __init__(self, *arguments: Any) -> None:
-        super().__init__(*arguments)
-        self._size = self._start = self._end = 0
-
-    def mend(self, records: Iterator[Found]) -> Iterator[Found]:
+    def start_file(self, records: Iterator[Found]) -> Iterator[Found]:
         """Leaves out a run's last line if it is cut short, but not a header that follows on it."""
-        held = None
-        for found in records:
+        held = None  # A bad line ends the reading, unless the next line shows that it ended a run.
+        for place, record in super().start_file(records):
             if held is not None:
-                if isinstance(found.record, BadLine) or _KEY not in found.record:
+                if isinstance(record, BadLine) or _KEY not in record:
                     break
-                self._skip(held)
+                self._warnings.add(_CUT, held[0])
                 held = None
-            if not isinstance(bad := found.record, BadLine) or not bad.text.startswith("{"):
-                yield found
-            elif (header := bad.text.rfind(f'{{"{_KEY}"')) > 0:
-                self._skip(found)
-                yield found._replace(record=parse_line(bad.text[header:]))
-            elif bad.text.endswith("\n"):
-                held = found
+            if not isinstance(record, BadLine) or not record.text.startswith("{"):
+                yield place, record
+            elif (header := record.text.rfind(f'{{"{_KEY}"')) > 0:
+                self._warnings.add(_CUT, place)
+                yield place, parse_line(record.text[header:])
+            elif record.text.endswith("\n"):
+                held = place, record
             else:
-                self._skip(found)
+                self._warnings.add(_CUT, place)
         if held is not None:
             yield held
 
-    def time(self, record: Record) -> float:
+    def _time_of(self, record: Record) -> float:
         if _KEY in record:
             self._start_run(record)
             return self._start - 1
@@ -63,9 +56,9 @@ class RecordedReader(Reader):
         self._end = max(self._end, time + 1)
         return time
 
-    def requests(self, record: Record) -> Iterator[StoredRequest | Flush]:
+    def _add_requests(self, record: Record) -> None:
         if _KEY in record or optional(record, "flush", False):
-            yield Flush()
+            self._spool.add_flush(self._time)
             return
         prompt, answer = bounded(record, "input_length", 1), bounded(record, "output_length", 0)
         ids = integers(need(record, "hash_ids"), "hash_ids")
@@ -79,9 +72,10 @@ class RecordedReader(Reader):
         waited = bounded(record, "waited", 0, bounded(record, "order", 0, _MAX_ORDER), default=0)
         tokens = self._ids.with_rest(self._ids.as_tokens(ids))
         keep = optional(record, "keep", True)
-        yield StoredRequest(
-            tokens, prompt, answer, self._size, None, priority, keep, 0, overlap, waited
+        request = StoredRequest(
+            tokens, prompt, answer, self._size, None, priority, keep, overlap, waited
         )
+        self._spool.add(self._time, request)
 
     def _start_run(self, header: Record) -> None:
         if integer(version := header[_KEY], _KEY) != VERSION:
@@ -90,11 +84,8 @@ class RecordedReader(Reader):
                 f"reads only version {VERSION}"
             )
         self._size = bounded(header, "block_size", 1)
-        self._state_block_size(self._size)
+        self._note_block_size(self._size)
         self.header = self.header or header
         if optional(header, "setting", dict[str, Any]()) != (self.header.get("setting") or {}):
             self._warn("this run had another setting than the first, which is the one reported")
         self._start = self._end = self._end + 1
-
-    def _skip(self, cut: Found) -> None:
-        self._warnings.add("the last line of a run is cut short and left out", self.path, cut)

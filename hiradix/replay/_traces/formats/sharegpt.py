@@ -2,15 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
 from itertools import accumulate
 from typing import Any
 
 from hiradix.replay._traces.formats.logs import Log, unwrapped
-from hiradix.replay._traces.json import unquoted
 from hiradix.replay._traces.messages import as_message
+from hiradix.replay._traces.parsing import unquoted
+from hiradix.replay._traces.places import Place
 from hiradix.replay._traces.records import Record, get, need, of_kind, optional, show, within
-from hiradix.replay._traces.spool import StoredRequest
 from hiradix.replay._traces.tokenizer import TemplateRefusal
 
 MAX_PROMPTS = 1 << 30
@@ -28,17 +27,15 @@ _ROLES = {
 
 class ShareGPTReader(Log):
     name, keys = "sharegpt", ("conversations",)
-
-    def __init__(self, *arguments: Any) -> None:
-        super().__init__(*arguments)
-        self._with_history = 0
+    _with_history = 0
+    """How many conversations had more than one turn."""
 
     def finish(self) -> None:
         if self._with_history > 1:
             cause = "each conversation is replayed whole before the next, so memory matters less"
-            self._warnings.add(f"{cause} than on a server", self.path)
+            self._warnings.add(f"{cause} than on a server", Place(self._place.path))
 
-    def requests(self, record: Record) -> Iterator[StoredRequest]:
+    def _add_requests(self, record: Record) -> None:
         record = unwrapped(record)
         turns = of_kind(need(record, "conversations"), list, "conversations")
         messages = [_message(turn, f"conversations[{index}]") for index, turn in enumerate(turns)]
@@ -61,7 +58,7 @@ class ShareGPTReader(Log):
         try:
             for end in ends:
                 answer = messages[end] if end < len(messages) else None
-                yield from self._chat(messages[:end], answer, options, record)
+                self._add_chat(messages[:end], answer, options, record)
         except TemplateRefusal as error:  # The public files have many that start with an answer.
             self._warn(f"the rest of a conversation is left out, as {error}", kind="refused")
 
