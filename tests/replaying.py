@@ -8,7 +8,6 @@ import numpy as np
 from hiradix import Buffer, CacheFullError, Component, Namespace, NeverFitsError, PrefixCache
 from hiradix.replay import Setting, uniform_layout
 from hiradix.replay._setting import VllmSetting
-from hiradix.replay._vllm_pool import Vllm
 
 
 def pools(layout, full, swa):
@@ -21,16 +20,16 @@ def small(full=64, swa=32, *, layers=(1, 1), window=8, page=4, **more):
 
 
 def behind_vllm(setting, retention_interval=0):
-    return VllmSetting(**vars(setting), vllm=Vllm(retention_interval=retention_interval))
+    return VllmSetting(**vars(setting), retention_interval=retention_interval)
 
 
-def driver_of(replayer):
+def replica_of(replayer):
     """Returns the only replica, which this makes if it has had no request yet."""
     return replayer._replicas[replayer._choose(None, None)]
 
 
 def planner_of(replayer):
-    return driver_of(replayer).planner
+    return replica_of(replayer).planner
 
 
 def tokens(start, length):

@@ -8,27 +8,25 @@ from collections.abc import Hashable
 from typing import Any
 
 from hiradix._base.errors import InvalidArgumentError, NeverFitsError
-from hiradix._base.geometry import Geometry
 from hiradix._base.keys import Key, Namespace, Tokens, TokensLike, as_tokens
 from hiradix._base.layout import Layout
 from hiradix._base.options import as_bool, require_type
+from hiradix._base.plans.objects import span_pages
 from hiradix._base.units import format_size, parse_size, whole_number
+from hiradix._planner.frontends.waiting import Patience
 from hiradix._planner.recording.recorder import prompt_identity
 from hiradix._planner.tree.node import Hints
 from hiradix._storage.store import BLOCK
-from hiradix.replay._overlaps import Overlaps
 from hiradix.replay._own_replica import OwnReplica
-from hiradix.replay._replica import Host, Replica
+from hiradix.replay._replica import Overlaps, Replica
 from hiradix.replay._routing import ROUTES, make_router
 from hiradix.replay._setting import MAX_PAGES, Setting, Sizes, VllmSetting, sizes_of
 from hiradix.replay._storage import SizeStore
-from hiradix.replay._vllm_pool import VllmPool
 from hiradix.replay._vllm_replica import VllmReplica
 
 MAX_REPLICAS = 4096
 MAX_BYTES = 1 << 52
 """The limit of the storage, and of all hosts together, whose arenas' records take real memory."""
-PREFETCH_THRESHOLD = 256  # It is the default of both servers.
 
 
 class Fleet:
@@ -44,7 +42,7 @@ class Fleet:
         replicas: int = 1,
         route: str = ROUTES[0],
         storage: int | str = 0,
-        prefetch_threshold: int = PREFETCH_THRESHOLD,
+        prefetch_threshold: int = Patience.prefetch_threshold,
     ) -> None:
         require_type(setting, Setting, "setting")
         replicas, budget = whole_number(replicas, "replicas", 1), parse_size(storage, "storage")
@@ -54,7 +52,7 @@ class Fleet:
         self._route, self._router = route, make_router(route, replicas, setting)
         self._store, self._overlaps = SizeStore(budget), Overlaps()
         self._replicas: dict[int, Replica] = {}  # Each is made for its first request.
-        self._unflushed: dict[Replica, None] = {}
+        self._unflushed: dict[Replica, None] = {}  # These have served since the last flush.
         self._waiting: dict[Hashable, deque[int]] = {}
         """For each `prompt_identity`, the replicas at which such requests wait."""
         self._requests = [0] * replicas
@@ -117,20 +115,8 @@ class Fleet:
         """
         for replica in self._replicas.values():
             replica.finish()
-        return (
-            self._counts()
-            | _describe(self._setting, self._sizes)
-            | {
-                "replicas": len(self._requests),
-                "route": self._route,
-                "requests_by_replica": list(self._requests),
-                "storage_bytes": self._store.budget,
-                "storage_used_bytes": self._store.used,
-            }
-        )
-
-    def _counts(self) -> dict[str, Any]:
-        replicas = self._replicas.values()
+        replicas, setting, sizes = self._replicas.values(), self._setting, self._sizes
+        layout = setting.layout
 
         def total(name: str) -> int:
             return sum(getattr(replica.planner.stats, name) for replica in replicas)
@@ -154,14 +140,36 @@ class Fleet:
             "never_fit_requests": self._never_fit,
             "waits_for_copies": sum(replica.waits for replica in replicas),
             "us_per_request": round(self._nanoseconds / 1000 / max(requests, 1), 1),
+            "page_size": layout.page_size,
+            "chunk": sizes.chunk,
+            "device_tokens": {
+                component.name: pages * layout.page_size
+                for component, pages in zip(layout.components, sizes.pages, strict=True)
+                if component.buffers and not component.state
+            },
+            "device_states": sizes.pages[-1] if layout.components[-1].state else 0,
+            "device_bytes": setting.device_bytes,
+            "host_bytes": sizes.host_bytes,
+            "packed": setting.pack,
+            "eviction": setting.eviction,
+            "replicas": len(self._requests),
+            "route": self._route,
+            "requests_by_replica": list(self._requests),
+            "storage_bytes": self._store.budget,
+            "storage_used_bytes": self._store.used,
         }
 
     def _choose(self, key: Key, answer: Tokens) -> int:
+        """Routes a request, and returns the number of its replica."""
         if (index := self._router(key, answer)) not in self._replicas:
-            replica = self._replicas[index] = _make_replica(self._setting, self._sizes)
-            replica.overlaps = self._overlaps
+            setting, rest = self._setting, (self._sizes, self._overlaps, self._store)
+            replica = self._replicas[index] = (
+                VllmReplica(setting, *rest)
+                if isinstance(setting, VllmSetting)
+                else OwnReplica(setting, *rest)
+            )
             if self._store.budget:
-                replica.attach_storage(self._store, self._threshold)
+                replica.attach_storage(span_pages(replica.planner.geometry), self._threshold)
         return index
 
 
@@ -202,30 +210,3 @@ def _checked_key(prompt: TokensLike, namespace: Namespace | None) -> Key:
     if not len(tokens := as_tokens(prompt)):
         raise InvalidArgumentError("the prompt is empty")
     return Key(tokens, namespace)
-
-
-def _make_replica(setting: Setting, sizes: Sizes) -> Replica:
-    layout, host = setting.layout, Host(sizes.host_bytes, setting.pack, setting.eviction)
-    if isinstance(setting, VllmSetting):
-        device = VllmPool(layout, sizes.pages, sizes.chunk, setting.vllm)
-        return VllmReplica(layout, device, host, sizes.chunk)
-    return OwnReplica(layout, sizes.pages, host, sizes.chunk)
-
-
-def _describe(setting: Setting, sizes: Sizes) -> dict[str, Any]:
-    """Returns the keys of a result that give the setting of one replica."""
-    layout = setting.layout
-    return {
-        "page_size": layout.page_size,
-        "chunk": sizes.chunk,
-        "device_tokens": {
-            component.name: pages * layout.page_size
-            for component, pages in zip(layout.components, sizes.pages, strict=True)
-            if component.buffers and not component.state
-        },
-        "device_states": sizes.pages[-1] if Geometry(layout).states else 0,
-        "device_bytes": setting.device_bytes,
-        "host_bytes": sizes.host_bytes,
-        "packed": setting.pack,
-        "eviction": setting.eviction,
-    }

@@ -7,7 +7,6 @@ from functools import partial
 
 from hiradix._base.errors import NeverFitsError
 from hiradix._base.keys import Key, Tokens
-from hiradix._base.layout import Layout
 from hiradix._base.plans.copies import ArenaShape, CopyResult
 from hiradix._base.plans.storage import StorageResult
 from hiradix._planner.frontends.own.batch import LeasedRequest
@@ -16,28 +15,32 @@ from hiradix._planner.owners.own import OwnOwner
 from hiradix._planner.planner import Planner
 from hiradix._planner.request import NotYet
 from hiradix._planner.tree.node import Hints
-from hiradix.replay._replica import End, Host, Replica
+from hiradix.replay._replica import End, Overlaps, Replica
+from hiradix.replay._setting import Setting, Sizes
+from hiradix.replay._storage import SizeStore
 
 _LEAST_STEP = 16  # A step of an answer has at least so many tokens.
 
 
 class OwnReplica(Replica):
-    def __init__(self, layout: Layout, pages: Sequence[int], host: Host, chunk: int) -> None:
+    def __init__(
+        self, setting: Setting, sizes: Sizes, overlaps: Overlaps, store: SizeStore
+    ) -> None:
         planner = Planner(
-            layout,
-            OwnOwner(pages),
-            ArenaShape.for_budget(host.size),
+            setting.layout,
+            OwnOwner(sizes.pages),
+            ArenaShape.for_budget(sizes.host_bytes),
             lambda plan: self._in_flight.append(plan.id),
-            pack=host.pack,
-            eviction=host.eviction,
+            pack=setting.pack,
+            eviction=setting.eviction,
         )
-        super().__init__(planner)
-        self._layout, self._chunk, self._requests = layout, chunk, Requests(planner)
+        super().__init__(planner, overlaps, store)
+        self._layout, self._chunk, self._requests = setting.layout, sizes.chunk, Requests(planner)
 
     def flush(self) -> None:
         self.planner.flush()
 
-    def _attach(self, span: int, least_tokens: int) -> None:
+    def attach_storage(self, span: int, least_tokens: int) -> None:
         self.planner.attach_storage(self._storage_plans.append, span, least_tokens)
 
     def _report(self, copies: Sequence[CopyResult], stored: Sequence[StorageResult]) -> None:

@@ -18,7 +18,6 @@ from hiradix.replay._traces.records import (
     show,
     within,
 )
-from hiradix.replay._vllm_pool import Vllm
 
 _MAX_COMPONENTS, _MAX_NAME, _MAX_PAGE_SIZE = 64, 256, 1 << 24
 _MAX_ALL_PAGES = 2 * MAX_PAGES  # Every page of a pool takes some real memory.
@@ -43,7 +42,7 @@ class _Pool(NamedTuple):
 
 
 def recorded_setting(header: Record, page_size: int | None = None) -> RecordedSetting:
-    """Raises `ValueError` for a bad header. Another `page_size` keeps its tokens and bytes."""
+    """Raises `ValueError` for a bad header. With another `page_size`, the pools keep their size."""
     fields = of_kind(get(header, "setting"), dict, "setting")
     with within("setting."):
         server, size = _name(fields, "server"), bounded(fields, "page_size", 1, _MAX_PAGE_SIZE)
@@ -63,7 +62,7 @@ def recorded_setting(header: Record, page_size: int | None = None) -> RecordedSe
             # Without an interval, vLLM keeps every window and state.
             interval = bounded(fields, "retention_interval", 0, _MAX_TOKENS, default=1)
             blocks = tuple(pool.blocks for pool in pools) if size == page_size else None
-            options["vllm"] = Vllm(blocks, interval)
+            options |= {"blocks": blocks, "retention_interval": interval}
         host, pack = bounded(fields, "host_bytes", 0, MAX_HOST_BYTES), _flag(fields, "pack")
     components = tuple(pool.component for pool in pools)
     if (layout := Layout(components, page_size)).components != components:

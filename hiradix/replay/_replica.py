@@ -5,59 +5,65 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import NamedTuple
 
 from hiradix._base.keys import Key, Tokens
-from hiradix._base.options import Eviction
 from hiradix._base.plans.copies import CopyResult
-from hiradix._base.plans.objects import span_pages
 from hiradix._base.plans.storage import StoragePlan, StorageResult
 from hiradix._planner.owners.owner import Owner
 from hiradix._planner.planner import Planner
 from hiradix._planner.tree.node import Hints
-from hiradix.replay._overlaps import Overlaps
-from hiradix.replay._storage import SizeStorage, SizeStore
+from hiradix.replay._storage import SizeStore
 
 End = Callable[[], None]
 _MOST_RUNNING = 1024
 
 
-class Host(NamedTuple):
-    """The options of a planner that the device's owner has no say in."""
+class Overlaps:
+    """Ends each request after so many others have arrived, at any replica of the fleet."""
 
-    size: int
-    pack: bool
-    eviction: Eviction
+    def __init__(self) -> None:
+        self._arrivals = 0
+        self._ends: dict[int, list[End]] = {}
+
+    def arrive(self) -> None:
+        for end in self._ends.pop(self._arrivals, ()):
+            end()
+        self._arrivals += 1
+
+    def end_after(self, arrivals: int, end: End) -> None:
+        if arrivals:
+            self._ends.setdefault(self._arrivals + arrivals, []).append(end)
+        else:
+            end()
 
 
 class Replica(ABC):
-    """Copies are retired one request late: they stay in flight through the next request.
+    """One cache of a fleet. Its copies stay in flight through its next request, and end after it.
 
-    A request that needs the pages which they hold waits for them, as it would in a server. If
-    running requests hold them, those end early.
+    A request that needs the pages of such copies waits for them, as it would in a server. If it
+    needs those of running requests, these end early.
     """
 
-    def __init__(self, planner: Planner[Owner]) -> None:
-        self.planner, self.overlaps = planner, Overlaps()
+    def __init__(self, planner: Planner[Owner], overlaps: Overlaps, store: SizeStore) -> None:
+        self.planner, self._overlaps, self._store = planner, overlaps, store
         self._in_flight: list[int] = []
         self._storage_plans: list[StoragePlan] = []
-        self._storage: SizeStorage | None = None
         self._overdue = self.waits = 0
         self._running: dict[End, None] = {}
 
-    def attach_storage(self, store: SizeStore, least_tokens: int) -> None:
-        self._storage = SizeStorage(store, self.planner.host_page_bytes)
-        self._attach(span_pages(self.planner.geometry), least_tokens)
+    @abstractmethod
+    def attach_storage(self, span: int, least_tokens: int) -> None:
+        """Gives the planner a storage tier, whose plans go to `_storage_plans`."""
 
     def serve(self, key: Key, answer: Tokens, hints: Hints, overlap: int) -> int:
         """Returns the hit, or raises `NeverFitsError`."""
-        self.overlaps.arrive()
+        self._overlaps.arrive()
         if len(self._running) == _MOST_RUNNING:
             self._end(next(iter(self._running)))
         try:
             hit, end = self._run(key, answer, hints)
             self._running[end] = None
-            self.overlaps.end_after(overlap, partial(self._end, end))
+            self._overlaps.end_after(overlap, partial(self._end, end))
             return hit
         finally:
             self._wait_for_storage()
@@ -70,24 +76,20 @@ class Replica(ABC):
     def finish(self) -> None:
         for end in list(self._running):
             self._end(end)
-        self.retire_all()
+        self._retire_all()
 
-    def retire_all(self) -> None:
+    def _retire_all(self) -> None:
         while self._in_flight:
             self._retire(len(self._in_flight))
         self._overdue = 0
 
     @abstractmethod
-    def _attach(self, span: int, least_tokens: int) -> None:
-        """Give the planner a storage tier whose plans go to `_storage_plans`."""
-
-    @abstractmethod
     def _report(self, copies: Sequence[CopyResult], stored: Sequence[StorageResult]) -> None:
-        """Tell the planner of copies that have ended, or else let its storage tier go on."""
+        """Tells the planner of copies that have ended, or else let its storage tier go on."""
 
     @abstractmethod
     def _run(self, key: Key, answer: Tokens, hints: Hints) -> tuple[int, End]:
-        """From the request's arrival to its last token. Returns its hit, and what releases it."""
+        """Runs a request to its last token. Returns its hit, and the call that releases it."""
 
     def _end(self, end: End) -> None:
         if end in self._running:
@@ -98,14 +100,15 @@ class Replica(ABC):
     def _wait_for_pages(self) -> None:
         if self._in_flight:
             self.waits += 1
-            self.retire_all()
+            self._retire_all()
         else:
             self._end(next(iter(self._running)))
 
     def _wait_for_storage(self) -> None:
-        while self._storage and self.planner.storage_pending:
-            self.retire_all()  # A write follows its backup.
-            results = list(map(self._storage.run, self._storage_plans))
+        while self._store.budget and self.planner.storage_pending:
+            self._retire_all()  # A write follows its backup.
+            page_bytes = self.planner.host_page_bytes()
+            results = [self._store.run(plan, page_bytes) for plan in self._storage_plans]
             self._storage_plans.clear()
             self._report((), results)
 

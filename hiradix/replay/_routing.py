@@ -11,9 +11,9 @@ from typing import TypeAlias
 
 from sortedcontainers import SortedList
 
-from hiradix._base.errors import InvalidArgumentError
 from hiradix._base.keys import Key, Tokens
 from hiradix._base.layout import FULL
+from hiradix._base.options import one_of
 from hiradix.replay._hashes import block_hashes
 from hiradix.replay._setting import Setting, sizes_of
 
@@ -29,11 +29,10 @@ _LEAST_COMMON = 8  # Fewer requests are too few to tell that a prefix is common.
 
 
 def make_router(route: str, replicas: int, setting: Setting) -> Router:
-    if route not in ROUTES:
-        raise InvalidArgumentError(f"route must be one of {', '.join(ROUTES)}, got {route!r}")
+    one_of(route, ROUTES, "route")
     if route == "round-robin" or replicas == 1:
-        turns = cycle(range(replicas))
-        return lambda key, answer: next(turns)
+        in_turn = cycle(range(replicas))
+        return lambda key, answer: next(in_turn)
     if route == "random":
         random = Random(0).random  # Python keeps the results of only this method stable.
         return lambda key, answer: int(random() * replicas)
@@ -65,9 +64,9 @@ class PrefixRouter:
         last = blocks[matched - 1] if matched else None
         least, replica = self._by_load[0]
         if last is not None and not self._is_common(last):
-            owner = self._sent.get(last)
-            if owner is not None and self._loads[owner] - least <= _LEAD * matched / prompt:
-                replica = owner
+            holder = self._sent.get(last)
+            if holder is not None and self._loads[holder] - least <= _LEAD * matched / prompt:
+                replica = holder
         self._sent.add(blocks, replica)
         self._recent.append((replica, last))
         self._count(replica, last, 1)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import KW_ONLY, dataclass, field
+from dataclasses import KW_ONLY, dataclass
 from typing import NamedTuple
 
 from hiradix._base.errors import InvalidArgumentError
@@ -12,7 +12,6 @@ from hiradix._base.options import CacheOptions, Eviction, as_bool, require_type
 from hiradix._base.plans.host_pages import PageFormat, require_host_page
 from hiradix._base.sizing import pages_for_memory, pages_for_tokens
 from hiradix._base.units import format_size, parse_size, whole_number
-from hiradix.replay._vllm_pool import Vllm
 
 CHUNK = 8192
 MAX_PAGES = 1 << 27
@@ -58,7 +57,10 @@ class Setting:
 class VllmSetting(Setting):
     """A setting whose device cache is vLLM's own, for a trace that vLLM has recorded."""
 
-    vllm: Vllm = field(default_factory=Vllm)
+    blocks: tuple[int, ...] | None = None
+    """For each component, the blocks that a page takes. Without them, a page takes its bytes."""
+    retention_interval: int = 0
+    """Windows and states are also kept every so many tokens, unless this is 0."""
 
 
 class Sizes(NamedTuple):

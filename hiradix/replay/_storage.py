@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 from collections import OrderedDict
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Collection, Sequence
 
 from hiradix._base.plans.copies import round_up
 from hiradix._base.plans.objects import MARK, Object
-from hiradix._base.plans.storage import Read, Search, StoragePlan, StorageResult, Write
+from hiradix._base.plans.storage import Read, Search, StoragePlan, StorageResult
 from hiradix._storage.encoding import HEADER_BYTES
 from hiradix._storage.search import last_end
 from hiradix._storage.store import BLOCK
@@ -40,34 +40,23 @@ class SizeStore:
         self.used += size
         return True
 
+    def run(self, plan: StoragePlan, page_bytes: Sequence[int]) -> StorageResult:
+        """Carries out a plan of a planner whose host pages now have these sizes."""
 
-class SizeStorage:
-    """Carries out one planner's storage plans. `page_bytes` gives its host pages' present sizes."""
+        def size(item: Object) -> int:
+            page = 0 if item.component == MARK else page_bytes[item.component]
+            return HEADER_BYTES + item.pages * page
 
-    def __init__(self, store: SizeStore, page_bytes: Callable[[], Sequence[int]]) -> None:
-        self._store, self._page_bytes = store, page_bytes
-
-    def run(self, plan: StoragePlan) -> StorageResult:
         if isinstance(plan, Search):
-            return StorageResult(plan.id, ends=(last_end(plan, self._store.exists),))
+            return StorageResult(plan.id, ends=(last_end(plan, self.exists),))
         objects = [pages.item for pages in plan.pages]
         if isinstance(plan, Read):
             # Nobody has written since its search, so all that it wants is still there.
-            return StorageResult(plan.id, stored_bytes=sum(map(self._size, objects)))
-        return self._write(plan, objects)
-
-    def _write(self, plan: Write, objects: Sequence[Object]) -> StorageResult:
-        store = self._store
-        lacking = [objects[index] for index in self._missing(objects)]
+            return StorageResult(plan.id, stored_bytes=sum(map(size, objects)))
+        lacking = [item for item in objects if item not in self._sizes]
         chain = set(plan.chain) if lacking else ()
-        fitted = all(store.put(item, self._size(item), chain) for item in lacking)
-        store.touch(plan.chain)
-        missing, size = frozenset(self._missing(plan.chain)), sum(map(self._size, lacking))
-        return StorageResult(plan.id, not fitted, stored_bytes=size, missing=missing)
-
-    def _missing(self, objects: Sequence[Object]) -> list[int]:
-        return [index for index, there in enumerate(self._store.exists(objects)) if not there]
-
-    def _size(self, item: Object) -> int:
-        page = 0 if item.component == MARK else self._page_bytes()[item.component]
-        return HEADER_BYTES + item.pages * page
+        fitted = all(self.put(item, size(item), chain) for item in lacking)
+        self.touch(plan.chain)
+        missing = frozenset(i for i, item in enumerate(plan.chain) if item not in self._sizes)
+        written = sum(map(size, lacking))
+        return StorageResult(plan.id, not fitted, stored_bytes=written, missing=missing)

@@ -4,44 +4,35 @@ from __future__ import annotations
 
 from collections import OrderedDict
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
-from typing import NamedTuple
 
 from hiradix._base.errors import NeverFitsError
 from hiradix._base.geometry import Geometry
-from hiradix._base.layout import FULL, Layout
-from hiradix._base.plans.copies import CopyPlan
+from hiradix._base.layout import FULL
+from hiradix._base.plans.copies import CopyPlan, round_up
 from hiradix._planner.frontends.host_only.server import ServerCache, ServerRequest
 from hiradix._planner.owners.loans import COLD_SHARE
-
-
-class Vllm(NamedTuple):
-    """By component, the `blocks` that a page takes. Without them, a page takes its bytes.
-
-    Windows and states are also kept every `retention_interval` tokens, unless that is 0.
-    """
-
-    blocks: tuple[int, ...] | None = None
-    retention_interval: int = 0
+from hiradix.replay._setting import Sizes, VllmSetting
 
 
 class VllmPool(ServerCache):
-    """It is as large as the `pages` of all components together. Positions are in pages."""
+    """The pool is as large as all device pools of the setting together. Positions are in pages."""
 
-    def __init__(self, layout: Layout, pages: Sequence[int], chunk: int, vllm: Vllm) -> None:
-        self._layout, self._chunk, self._costs = layout, chunk, vllm.blocks or layout.page_bytes
+    def __init__(self, setting: VllmSetting, sizes: Sizes) -> None:
+        self._layout = layout = setting.layout
+        self._chunk, self._costs = sizes.chunk, setting.blocks or layout.page_bytes
         self._rules = Geometry(layout).rules
-        self._interval = layout.pages_for(vllm.retention_interval)
-        self._capacity, self._used = self._cost(pages), 0
+        self._interval = layout.pages_for(setting.retention_interval)
+        self._capacity, self._used = self._cost(sizes.pages), 0
         self.busy = 0
-        """What running requests take beside the pages that they will leave in the cache."""
+        """The room that running requests take beside the pages that they will leave cached."""
         self._cached: OrderedDict[tuple[int, int], None] = OrderedDict()
-        """A component and a page's hash. The oldest comes first."""
+        """For each cached page, its component and its hash. The oldest comes first."""
         self.pages = self._capacity // (self._costs[FULL] or self._capacity)
         self.shows_coldest = False
         """vLLM looks for cold blocks only after many were taken, which here is once a prompt."""
 
     def match(self, hashes: Sequence[int], prompt: int) -> tuple[int, int]:
-        """The hit of a prompt of so many tokens, and how far FULL alone would go."""
+        """Returns the hit of a prompt of so many tokens, and how far FULL alone would go."""
         layout, cached = self._layout, self._cached
         if self._cost(self._peak(0, prompt)) > self._capacity:
             raise NeverFitsError("the request needs more blocks than vLLM's pool has")
@@ -56,14 +47,12 @@ class VllmPool(ServerCache):
     def run(
         self, hashes: Sequence[int], prompt: int, total: int, hit: int, ends: Collection[int]
     ) -> int:
-        """Take a request from its `hit` to `total` tokens. vLLM keeps what resumes at the `ends`,
+        """Takes a request from its `hit` to `total` tokens. vLLM keeps what resumes at the `ends`,
         and at the prompt's end. Returns what the request adds to `busy`."""
         size = self._layout.page_size
         ends = {hit, (prompt - 1) // size, prompt // size, *ends}
         if self._interval:
-            ends |= {
-                *range(hit - hit % self._interval + self._interval, len(hashes) + 1, self._interval)
-            }
+            ends.update(range(round_up(hit, self._interval), len(hashes) + 1, self._interval))
         kept = [self._kept(c, ends, hit, len(hashes)) for c in range(len(self._costs))]
         # Ends go before their prefixes, and windows before FULL.
         entries = [(c, hashes[p]) for c, pages in enumerate(kept) for p in pages][::-1]
@@ -84,12 +73,12 @@ class VllmPool(ServerCache):
         return busy
 
     def cached(self, component: int, hashes: Sequence[int]) -> list[int]:
-        """An id for each of these pages that it has in the component, and 0 for the others."""
+        """Returns an id for each of these pages that is cached in the component, or else 0."""
         entries = ((component, hash_) for hash_ in hashes)
         return [hash(entry) if entry in self._cached else 0 for entry in entries]
 
     def coldest(self) -> Iterator[int]:
-        """What is evicted next, once the free room is taken."""
+        """Yields the ids of the pages that are evicted next, once the free room is taken."""
         left = self._capacity // COLD_SHARE - max(0, self._capacity - self.busy - self._used)
         for entry in self._cached if self.shows_coldest else ():
             if (left := left - self._costs[entry[0]]) < 0:
@@ -123,7 +112,7 @@ class VllmPool(ServerCache):
         return sorted({page for end in ends if end >= hit for page in self._needs(c, end)})
 
     def _peak(self, start: int, end: int) -> list[int]:
-        """A step reads one state and writes another."""
+        """Returns the most pages that a prefill holds. A step reads one state and writes one."""
         pairs = zip(self._layout.components, self._rules, strict=True)
         return [2 if c.state else rule.peak_pages(start, end, self._chunk) for c, rule in pairs]
 

@@ -9,7 +9,6 @@ import numpy as np
 
 from hiradix._base.geometry import Geometry
 from hiradix._base.keys import Key, Tokens
-from hiradix._base.layout import Layout
 from hiradix._base.plans.copies import ArenaShape, CopyResult
 from hiradix._base.plans.orders import CopyReport
 from hiradix._base.plans.storage import StorageResult
@@ -19,7 +18,9 @@ from hiradix._planner.frontends.host_only.server import ServerRequest, StateBloc
 from hiradix._planner.frontends.waiting import Patience
 from hiradix._planner.tree.node import Hints
 from hiradix.replay._hashes import block_hashes
-from hiradix.replay._replica import End, Host, Replica
+from hiradix.replay._replica import End, Overlaps, Replica
+from hiradix.replay._setting import Sizes, VllmSetting
+from hiradix.replay._storage import SizeStore
 from hiradix.replay._vllm_pool import VllmPool
 
 
@@ -34,7 +35,7 @@ class _ReplayedRequest(ServerRequest):
         self._pool, self._geometry = pool, geometry
 
     def tables(self, start: int, end: int) -> Sequence[Sequence[int]]:
-        """vLLM has freed the pages that the step does not read."""
+        """Returns block tables that have 0 where vLLM has freed a page that no step will read."""
         firsts = np.array(self._geometry.first_pages(self.position))
         return np.arange(start, end) >= firsts[:, None]  # type: ignore[return-value]
 
@@ -46,23 +47,26 @@ class _ReplayedRequest(ServerRequest):
 
 
 class VllmReplica(Replica):
-    def __init__(self, layout: Layout, pool: VllmPool, host: Host, chunk: int) -> None:
-        shape = ArenaShape.for_budget(host.size)
+    def __init__(
+        self, setting: VllmSetting, sizes: Sizes, overlaps: Overlaps, store: SizeStore
+    ) -> None:
+        layout, shape = setting.layout, ArenaShape.for_budget(sizes.host_bytes)
+        self._pool = pool = VllmPool(setting, sizes)
         self._frontend = HostOnlyFrontend(
-            pool, Bundles(layout), shape, {0: ""}, pack=host.pack, eviction=host.eviction
+            pool, Bundles(layout), shape, {0: ""}, pack=setting.pack, eviction=setting.eviction
         )
-        super().__init__(self._frontend.planner)
-        self._pool, self._geometry = pool, self.planner.geometry
+        super().__init__(self._frontend.planner, overlaps, store)
+        self._geometry = self.planner.geometry
         self._state = dict.fromkeys(self._geometry.states, 1)
         # States can be saved only where a step ends on a page.
-        whole_pages = max(1, chunk // layout.page_size) * layout.page_size
-        self._chunk = whole_pages if self._state else chunk
+        whole_pages = max(1, sizes.chunk // layout.page_size) * layout.page_size
+        self._chunk = whole_pages if self._state else sizes.chunk
 
     def flush(self) -> None:
         self._pool.forget(())
         self._frontend.flush()
 
-    def _attach(self, span: int, least_tokens: int) -> None:
+    def attach_storage(self, span: int, least_tokens: int) -> None:
         self._frontend.attach_storage(span, Patience(least_tokens))
 
     def _report(self, copies: Sequence[CopyResult], stored: Sequence[StorageResult]) -> None:
@@ -97,8 +101,8 @@ class VllmReplica(Replica):
         return hit, partial(self._release, request, busy)
 
     def _step(self, request: _ReplayedRequest, start: int, end: int, *, state: bool) -> None:
-        """Compute the tokens [start, end), and with `state` offer the last page's state."""
-        self.retire_all()  # vLLM's workers report their copies with each step.
+        """Computes the tokens [start, end), and with `state` offers the last page's state."""
+        self._retire_all()  # vLLM's workers report their copies with each step.
         request.position = start
         offered = {end // self._geometry.page_size: self._state} if state else {}
         self._frontend.advance(request, end, offered)

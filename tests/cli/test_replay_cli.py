@@ -182,7 +182,7 @@ def test_deepseek_v4_has_the_bytes_of_sglangs_pool(tmp_path):
         ("--host 999999TiB", "--host is too large: .* 256 TiB"),
         ("--host-ratio nan", "--host-ratio must be"),
         ("--host-ratio -1", "--host-ratio must be"),
-        ("--route best", "--route must be one of round-robin, random, prefix"),
+        ("--route best", "--route must be 'round-robin', 'random' or 'prefix'"),
         ("--route prefix --route random", "need --replicas"),
         ("--storage lots", "--storage must be a size"),
         ("--storage 4", "--storage is 4 B, but one page"),

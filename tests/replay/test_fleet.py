@@ -11,7 +11,6 @@ from hiradix._base.keys import Key
 from hiradix._planner.frontends.waiting import Patience
 from hiradix._storage.folder import Folder
 from hiradix.replay import Fleet, Replayer
-from hiradix.replay._fleet import PREFETCH_THRESHOLD
 from hiradix.replay._routing import PrefixRouter
 from hiradix.replay._storage import SizeStore
 
@@ -111,7 +110,7 @@ def test_a_flush_empties_every_replica_but_not_storage():
 
 
 def test_storage_has_the_threshold_of_the_servers():
-    assert Patience().prefetch_threshold == PREFETCH_THRESHOLD
+    assert Patience().prefetch_threshold == 256
     for length, hit in ((255, 0), (257, 256)):
         fleet = Fleet(WITH_HOST, replicas=2, storage="1MiB")
         assert [fleet.serve(tokens(0, length)) for _ in range(2)] == [0, hit]
@@ -172,7 +171,7 @@ def test_the_store_evicts_and_refuses_as_a_folder_does(tmp_path):
         ({"replicas": 4097}, "at most 4,096"),
         ({"replicas": 4096, "setting": small(1 << 20)}, "all together have at most"),
         ({"replicas": 17, "setting": small(host_memory="256TiB")}, "all together have at most"),
-        ({"route": "best"}, "one of round-robin, random, prefix"),
+        ({"route": "best"}, "must be 'round-robin', 'random' or 'prefix'"),
         ({"storage": "lots"}, "storage must be a size"),
         ({"storage": 512}, "storage is 512 B, but one page"),
         ({"storage": 1 << 60}, "storage is too large"),

@@ -9,10 +9,10 @@ import pytest
 from replaying import (
     KINDS,
     chats,
-    driver_of,
     planner_of,
     pools,
     real_cache,
+    replica_of,
     run_for_real,
     small,
     tokens,
@@ -93,8 +93,8 @@ def test_answers_namespaces_hints_and_flushes_equal_a_real_caches(kind):
 
 def test_an_answer_takes_few_steps(monkeypatch):
     replayer, steps = Replayer(small(4096, layers=(1, 0))), []
-    step = driver_of(replayer)._step
-    monkeypatch.setattr(driver_of(replayer), "_step", lambda *given: steps.append(step(*given)))
+    step = replica_of(replayer)._step
+    monkeypatch.setattr(replica_of(replayer), "_step", lambda *given: steps.append(step(*given)))
     replayer.serve(tokens(0, 10), answer=tokens(10, 2000))
     assert len(steps) < 2000 / 15
     assert replayer.serve(tokens(0, 2020)) == 2008

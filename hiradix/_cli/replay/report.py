@@ -7,8 +7,8 @@ from rich.table import Table
 
 from hiradix._base.layout import Component
 from hiradix._base.units import format_size
+from hiradix._cli.replay.plot import ReplayResult, curves
 from hiradix.replay import Setting
-from hiradix.replay._plot import ReplayResult, curves
 
 
 def title(

@@ -2,126 +2,91 @@
 
 import os
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
-from functools import partial
 from typing import Any
 
 from hiradix._base.errors import InvalidArgumentError
 from hiradix._base.layout import Layout
-from hiradix._base.options import Eviction
+from hiradix._cli.replay.flags import Flags
 from hiradix.replay import _layouts as layouts
 from hiradix.replay._recorded_setting import RecordedSetting
 from hiradix.replay._setting import CHUNK, Setting, VllmSetting, can_pack
 
 
-@dataclass(kw_only=True)
-class CacheFlags:
-    """The flags that describe one replica. A flag that was not given is None."""
+def setting_for(flags: Flags, config: Any, recorded: RecordedSetting | None) -> Setting:
+    """Returns a setting without a host. What no flag gives is as recorded, or else the default.
 
-    model: str | None
-    kv_dtype: str | None
-    layers: str | None
-    window: int | None
-    layer_bytes: int | None
-    page_size: int | None
-    chunk: int | None
-    device_memory: str | None
-    device_full: int | None
-    device_swa: int | None
-    device_states: int | None
-    pack: bool | None
-    eviction: Eviction | None
-    _config: Any = field(init=False)
+    `config` is transformers' configuration of `--model`, if that was given.
+    """
+    theirs = recorded.setting if recorded else None
+    layout = _layout(flags, config, theirs)
+    packs = bool(recorded and recorded.pack and can_pack(layout))
+    options: dict[str, Any] = _device(flags, layout, theirs) | {
+        "chunk": flags.chunk or (theirs.chunk if theirs else CHUNK),
+        "pack": packs if flags.pack is None else flags.pack,
+        "eviction": flags.eviction or (theirs.eviction if theirs else "learned"),
+    }
+    with as_flags(
+        device_memory="--device-memory",
+        device_tokens="--device-full or --device-swa",
+        device_states="--device-states",
+    ):
+        if not isinstance(theirs, VllmSetting):
+            return Setting(layout, **options)
+        blocks, interval = None if flags.names_a_model else theirs.blocks, theirs.retention_interval
+        return VllmSetting(layout, **options, blocks=blocks, retention_interval=interval)
 
-    def __post_init__(self) -> None:
-        self._exclusive("model", "layers", "window", "layer_bytes")
-        self._exclusive("device_memory", "device_full", "device_swa")
-        if self.model is None and self.kv_dtype is not None:
-            raise InvalidArgumentError("--kv-dtype needs --model; without one, use --layer-bytes")
-        self._config = None if self.model is None else _read_config(self.model)
 
-    @property
-    def names_a_model(self) -> bool:
-        return self.model is not None or self.layers is not None
-
-    def setting(self, recorded: RecordedSetting | None) -> Setting:
-        """Returns a setting without a host. What no flag gives is as recorded, or the default."""
-        theirs = recorded.setting if recorded else None
-        layout = self._layout(theirs)
-        packs = bool(recorded and recorded.pack and can_pack(layout))
-        make: Callable[..., Setting] = Setting
-        if isinstance(theirs, VllmSetting):
-            blocks = None if self.names_a_model else theirs.vllm.blocks
-            make = partial(VllmSetting, vllm=theirs.vllm._replace(blocks=blocks))
-        with as_flags(
-            device_memory="--device-memory",
-            device_tokens="--device-full or --device-swa",
-            device_states="--device-states",
-        ):
-            return make(
-                layout,
-                **self._device(layout, theirs),
-                chunk=self.chunk or (theirs.chunk if theirs else CHUNK),
-                pack=packs if self.pack is None else self.pack,
-                eviction=self.eviction or (theirs.eviction if theirs else "learned"),
-            )
-
-    def _exclusive(self, flag: str, *others: str) -> None:
-        for other in others:
-            if getattr(self, flag) is not None and getattr(self, other) is not None:
-                raise InvalidArgumentError(
-                    f"give --{flag} or --{other}, not both".replace("_", "-")
-                )
-
-    def _layout(self, recorded: Setting | None) -> Layout:
-        if recorded and not self.names_a_model:
-            if self.window or self.layer_bytes:
-                raise InvalidArgumentError(
-                    "--window and --layer-bytes need --layers, to replace the recorded model"
-                )
-            return recorded.layout
-        size = self.page_size or (recorded.layout.page_size if recorded else layouts.PAGE_SIZE)
-        if self.model is not None:
-            return self._model_layout(size)
-        return layouts.uniform_layout(
-            *_layer_counts("1:5" if self.layers is None else self.layers),
-            window=self.window or layouts.WINDOW,
-            page_size=size,
-            layer_bytes=self.layer_bytes or layouts.LAYER_BYTES,
-        )
-
-    def _model_layout(self, page_size: int) -> Layout:
-        from hiradix.integrations.transformers import layout_from_config
-
-        if self._config.model_type != "deepseek_v4":
-            return layout_from_config(self._config, page_size=page_size, dtype=self.kv_dtype)
-        if self.kv_dtype is not None or self.page_size not in (None, layouts.V4_PAGE_SIZE):
+def _layout(flags: Flags, config: Any, recorded: Setting | None) -> Layout:
+    if recorded and not flags.names_a_model:
+        if flags.window or flags.layer_bytes:
             raise InvalidArgumentError(
-                f"DeepSeek-V4 has pages of {layouts.V4_PAGE_SIZE} tokens in a format of its own: "
-                "drop --page-size and --kv-dtype"
+                "--window and --layer-bytes need --layers, to replace the recorded model"
             )
-        return layouts.deepseek_v4_layout(self._config)
+        return recorded.layout
+    size = flags.page_size or (recorded.layout.page_size if recorded else layouts.PAGE_SIZE)
+    if flags.model is not None:
+        return _model_layout(flags, config, size)
+    return layouts.uniform_layout(
+        *_layer_counts("1:5" if flags.layers is None else flags.layers),
+        window=flags.window or layouts.WINDOW,
+        page_size=size,
+        layer_bytes=flags.layer_bytes or layouts.LAYER_BYTES,
+    )
 
-    def _device(self, layout: Layout, recorded: Setting | None) -> dict[str, Any]:
-        memory: int | str | None = self.device_memory
-        states, tokens = self.device_states, {}
-        if recorded and layout is recorded.layout:
-            assert isinstance(recorded.device_tokens, dict)
-            tokens = dict(recorded.device_tokens)
-            states = states or (recorded.device_states if memory is None else None)
-        elif recorded and memory is None and not (self.device_full or self.device_swa):
-            memory = recorded.device_bytes  # Another model gets the same GPUs.
-        if memory is not None:
-            return {"device_memory": memory, "device_states": states}
-        full = self.device_full or layouts.FULL_TOKENS
-        for c in layout.components:
-            if c.buffers and not c.state:
-                given = self.device_full if c.window is None else self.device_swa
-                default = full if c.window is None else max(1, full // 4)
-                tokens[c.name] = given or tokens.get(c.name, default)
-        return {"device_tokens": tokens, "device_states": states}
+
+def _model_layout(flags: Flags, config: Any, page_size: int) -> Layout:
+    from hiradix.integrations.transformers import layout_from_config
+
+    if config.model_type != "deepseek_v4":
+        return layout_from_config(config, page_size=page_size, dtype=flags.kv_dtype)
+    if flags.kv_dtype is not None or flags.page_size not in (None, layouts.V4_PAGE_SIZE):
+        raise InvalidArgumentError(
+            f"DeepSeek-V4 has pages of {layouts.V4_PAGE_SIZE} tokens in a format of its own: "
+            "drop --page-size and --kv-dtype"
+        )
+    return layouts.deepseek_v4_layout(config)
+
+
+def _device(flags: Flags, layout: Layout, recorded: Setting | None) -> dict[str, Any]:
+    memory: int | str | None = flags.device_memory
+    states, tokens = flags.device_states, {}
+    if recorded and layout is recorded.layout:
+        assert isinstance(recorded.device_tokens, dict)
+        tokens = dict(recorded.device_tokens)
+        states = states or (recorded.device_states if memory is None else None)
+    elif recorded and memory is None and not (flags.device_full or flags.device_swa):
+        memory = recorded.device_bytes  # Another model gets the same GPUs.
+    if memory is not None:
+        return {"device_memory": memory, "device_states": states}
+    full = flags.device_full or layouts.FULL_TOKENS
+    for c in layout.components:
+        if c.buffers and not c.state:
+            given = flags.device_full if c.window is None else flags.device_swa
+            default = full if c.window is None else max(1, full // 4)
+            tokens[c.name] = given or tokens.get(c.name, default)
+    return {"device_tokens": tokens, "device_states": states}
 
 
 @contextmanager
@@ -145,7 +110,7 @@ def _layer_counts(layers: str) -> tuple[int, int]:
     return int(counts[1]), int(counts[2])
 
 
-def _read_config(model: str) -> Any:
+def read_config(model: str) -> Any:
     # transformers takes a path that is not there for a name on the hub, and finds fault with that.
     is_path = model.startswith(("/", ".", "~")) or model.endswith(("/", ".json"))
     if (is_path or model.count("/") > 1 or os.path.exists(model)) and not (
