@@ -1,1 +1,1 @@
-"""The parts of a recorded trace. `docs/recording.md` has its format."""
+"""Records a cache's requests as a trace. Read `docs/recording.md`, and then `recorder.py`."""

@@ -16,7 +16,7 @@ _LEAST_TOKENS = 4
 _NO_TOKEN = b"\xff" * TOKEN_BYTES
 
 
-def pages_of_a_block(page_size: int) -> int:
+def pages_per_block(page_size: int) -> int:
     return -(-_LEAST_TOKENS // page_size)
 
 
@@ -27,13 +27,14 @@ class BlockIds:
     """
 
     def __init__(self, page_size: int) -> None:
-        self.size = pages_of_a_block(page_size) * page_size
+        self.size = pages_per_block(page_size) * page_size
         self._keyed = hashlib.blake2b(key=secrets.token_bytes(32), digest_size=8)
 
     def ids(self, key: Key, tokens: int) -> list[int]:
         """Return the ids of the whole blocks among the first `tokens` of the key's sequence."""
         data, media = _sequence(key)
         step, chain, digests = self.size * TOKEN_BYTES, self._keyed.copy(), []
+        # The salt and the adapter are hashed before the first block, and media before their own.
         before = defaultdict[int, bytes](bytes, {0: _spell(key.root[:2])})
         for item in media:
             before[item.position // self.size * step] += _spell(item)
@@ -42,6 +43,7 @@ class BlockIds:
                 chain.update(before[start])
             chain.update(data[start : start + step])
             digests.append(chain.digest())
+        # A replay takes ids below 2^62 as they are, and would have to remember any other.
         ids: list[int] = (np.frombuffer(b"".join(digests), np.uint64) >> np.uint64(2)).tolist()
         return ids
 
@@ -50,11 +52,11 @@ def _sequence(key: Key) -> tuple[bytes, tuple[Media, ...]]:
     """Return the tokens and media at the request's own positions, undoing any lookahead."""
     if not key.lookahead:
         return key.tokens.tobytes(), key.media
-    first, early = key.root[2:]
+    first_tokens, early = key.root[2:]
     later = (Media(item.position + key.lookahead, item.identity) for item in key.media)
-    return first + key.tokens.tobytes(), (*early, *later)
+    return first_tokens + key.tokens.tobytes(), (*early, *later)
 
 
 def _spell(value: object) -> bytes:
-    """Return bytes for the value that no tokens and no other value start with."""
+    """Encode a value so that its bytes cannot be mistaken for tokens or for another value."""
     return _NO_TOKEN + ascii(value).encode() + _NO_TOKEN

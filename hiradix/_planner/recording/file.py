@@ -23,8 +23,8 @@ VERSION = 1
 _PAUSE_SECONDS = 0.2
 _CLOSE_SECONDS = 5
 _BACKLOG_BYTES = 64 << 20
-_LONGEST_HEADER = _PIECE = 1 << 20
-_HEADER, _LINE = b'{"hiradix_trace": %d,' % VERSION, b'{"order":'
+_PIECE = 1 << 20  # So many bytes are read at once, and no header is longer.
+_HEADER_START, _LINE_START = b'{"hiradix_trace": %d,' % VERSION, b'{"order":'
 
 
 def for_replica(path: Path, replica: int) -> Path:
@@ -41,7 +41,7 @@ class TraceFile:
         except OSError as error:
             raise InvalidArgumentError(f"cannot record to {path}: {error.strerror}") from None
         self._queued, self._warned = 0, False
-        # A finalizer also runs as the interpreter exits.
+        # The thread knows only the writer, so this object can be collected. An exit closes it too.
         self.close = weakref.finalize(self, self._writer.close)
 
     @property
@@ -49,6 +49,7 @@ class TraceFile:
         return self._writer.stopped
 
     def write(self, line: bytes) -> None:
+        """Queue a line, or drop it if too many bytes wait for the disk already."""
         writer = self._writer
         if self._queued - writer.written <= _BACKLOG_BYTES:
             writer.lines.append(line)
@@ -59,7 +60,7 @@ class TraceFile:
 
 
 class _Writer:
-    """Appends lines on a thread. Only it uses the descriptor, so no forked child writes."""
+    """Appends lines on a thread. Only that thread uses the descriptor, so no forked child does."""
 
     def __init__(self, path: Path, descriptor: int) -> None:
         self.path, self._descriptor = path, descriptor
@@ -71,7 +72,7 @@ class _Writer:
 
     def close(self) -> None:
         self._closing.set()
-        if self._thread is not threading.current_thread():  # The collector runs on any thread.
+        if self._thread is not threading.current_thread():  # Garbage collection may call this.
             self._thread.join(_CLOSE_SECONDS)
 
     def _run(self) -> None:
@@ -82,8 +83,8 @@ class _Writer:
                 self._append(b"".join([self.lines.popleft() for _ in range(len(self.lines))]))
         except OSError as error:
             logger.warning("hiradix: recording to %s has stopped: %s", self.path, error.strerror)
-            with contextlib.suppress(OSError):  # If this fails, the next run mends the last line.
-                os.ftruncate(self._descriptor, _whole_lines(self._descriptor))
+            with contextlib.suppress(OSError):  # If this fails, the next run mends the line.
+                os.ftruncate(self._descriptor, _end_of_whole_lines(self._descriptor))
         finally:
             self.stopped = True
             with contextlib.suppress(OSError):  # A forked child would keep the lock.
@@ -113,30 +114,29 @@ def _open(path: Path) -> int:
             raise OSError(0, "another cache is recording to it. Give each its own file") from None
         except OSError:
             pass  # Some network file systems have no locks.
-        _make_ready(descriptor)
+        _check_and_mend(descriptor)
     except BaseException:
         os.close(descriptor)
         raise
     return descriptor
 
 
-def _make_ready(descriptor: int) -> None:
+def _check_and_mend(descriptor: int) -> None:
     """Refuse a file that is no trace, and mend a last line that a kill has cut short."""
-    size, whole = os.fstat(descriptor).st_size, _whole_lines(descriptor)
-    first = _parse(os.pread(descriptor, _LONGEST_HEADER, 0).partition(b"\n")[0])
+    size, whole = os.fstat(descriptor).st_size, _end_of_whole_lines(descriptor)
+    header = _parse(os.pread(descriptor, _PIECE, 0).partition(b"\n")[0])
     tail = os.pread(descriptor, min(size - whole, _BACKLOG_BYTES), whole)
-    starts = (_HEADER, _LINE) if whole else (_HEADER,)
-    if (whole and first.get("hiradix_trace") != VERSION) or not any(
-        tail[: len(start)] == start[: len(tail)] for start in starts
-    ):
+    starts = (_HEADER_START, _LINE_START) if whole else (_HEADER_START,)
+    tail_is_ours = any(tail.startswith(start) or start.startswith(tail) for start in starts)
+    if not tail_is_ours or (whole and header.get("hiradix_trace") != VERSION):
         raise OSError(0, f"it has something other than a recorded trace of version {VERSION}")
-    if _parse(tail):
+    if _parse(tail):  # The last line lacks only its line feed.
         os.write(descriptor, b"\n")
     elif tail:
         os.ftruncate(descriptor, whole)
 
 
-def _whole_lines(descriptor: int) -> int:
+def _end_of_whole_lines(descriptor: int) -> int:
     """Return the number of bytes up to and including the file's last line feed."""
     for start in reversed(range(0, os.fstat(descriptor).st_size, _PIECE)):
         if (at := os.pread(descriptor, _PIECE, start).rfind(b"\n")) >= 0:

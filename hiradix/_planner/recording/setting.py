@@ -1,4 +1,4 @@
-"""Describes a cache to a replay."""
+"""Describes a cache in its trace's header, so that a replay can build the same one."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from typing import Any
 from hiradix._base.layout import Component, Layout
 from hiradix._base.plans.copies import ArenaShape
 from hiradix._base.plans.host_pages import PageFormat, sharers_of
-from hiradix._planner.recording.blocks import pages_of_a_block
+from hiradix._planner.recording.blocks import pages_per_block
 
 USUAL_CHUNK = 8192
 """The tokens of a prefill step, for a cache that does not know how long its own are."""
@@ -28,13 +28,13 @@ def describe(
 ) -> dict[str, Any]:
     """Return the `setting` of a trace's header.
 
-    `layout` and `shape` are one rank's, and `pages` has the size of each device pool. Tiny pages
-    are described a block at a time. Otherwise a replay would cache what follows a request's last
-    whole block, and keep a window where no next turn can be seen to resume.
+    `layout` and `shape` are one rank's, and `pages` has the size of each device pool. Pages smaller
+    than a block are merged into one page for each block. The trace has no ids past a
+    request's last whole block, so a replay would otherwise keep windows where nothing can resume.
     """
-    merged = pages_of_a_block(layout.page_size)
+    merged = pages_per_block(layout.page_size)
     scales = [1 if component.state else merged for component in layout.components]
-    arenas = ranks // sharers_of(layout).ranks
+    arenas = ranks // sharers_of(layout).ranks  # Ranks that share an arena count once.
     return {
         "server": server,
         "ranks": ranks,
