@@ -36,6 +36,8 @@ class _Cache(Protocol):
 
 
 class _Family(NamedTuple):
+    """One metric. Each key of `values` has a value for each of the `labels`."""
+
     name: str
     help: str
     labels: tuple[str, ...]
@@ -50,11 +52,11 @@ def _one(name: str, help_: str, value: float) -> _Family:
     return _Family(f"hiradix_{name}", help_, (), {(): value})
 
 
-def _by(name: str, help_: str, label: str, **values: float) -> _Family:
+def _by(name: str, help_: str, label: str, values: Mapping[str, float]) -> _Family:
     return _Family(f"hiradix_{name}", help_, (label,), {(k,): v for k, v in values.items()})
 
 
-def _states(usage: Usage) -> dict[str, int]:
+def _occupancy(usage: Usage) -> dict[str, int]:
     return {"free": usage.free, "evictable": usage.evictable, "held": usage.held}
 
 
@@ -62,7 +64,7 @@ def _pools(name: str, help_: str, pools: Mapping[str, Usage]) -> _Family:
     values: dict[tuple[str, ...], float] = {
         (component, state): count
         for component, usage in pools.items()
-        for state, count in _states(usage).items()
+        for state, count in _occupancy(usage).items()
     }
     return _Family(f"hiradix_{name}", help_, ("component", "state"), values)
 
@@ -70,68 +72,41 @@ def _pools(name: str, help_: str, pools: Mapping[str, Usage]) -> _Family:
 def _families(cache: _Cache) -> Iterator[_Family]:
     s = cache.stats()
     yield _one("requests_total", "Requests admitted.", s.requests)
-    yield _one("prompt_tokens_total", "Their prompt tokens: hits and misses.", s.prompt_tokens)
-    yield _by(
-        "hit_tokens_total",
-        "Prompt tokens served from the cache.",
-        "tier",
-        device=s.hit_device,
-        host=s.hit_host,
-        storage=s.hit_storage,
-    )
+    yield _one("prompt_tokens_total", "Prompt tokens, both hits and misses.", s.prompt_tokens)
+    hits = {"device": s.hit_device, "host": s.hit_host, "storage": s.hit_storage}
+    yield _by("hit_tokens_total", "Prompt tokens served from the cache.", "tier", hits)
     yield _by(
         "miss_tokens_total",
         "Prompt tokens computed: never seen, FULL pages evicted, or a window or state missing.",
         "reason",
-        unseen=s.miss_unseen,
-        evicted=s.miss_evicted,
-        window=s.miss_window,
-        state=s.miss_state,
+        {
+            "unseen": s.miss_unseen,
+            "evicted": s.miss_evicted,
+            "window": s.miss_window,
+            "state": s.miss_state,
+        },
     )
     for name, help_, backup, restore in (
         ("copies_total", "Copies that succeeded.", s.backups, s.restores),
-        ("copy_bytes_total", "The bytes that they moved.", s.backup_bytes, s.restore_bytes),
-        ("copy_seconds_total", "The time that they took.", s.backup_seconds, s.restore_seconds),
+        ("copy_bytes_total", "Bytes that copies moved.", s.backup_bytes, s.restore_bytes),
+        ("copy_seconds_total", "Time that copies took.", s.backup_seconds, s.restore_seconds),
     ):
-        yield _by(name, help_, "direction", backup=backup, restore=restore)
+        yield _by(name, help_, "direction", {"backup": backup, "restore": restore})
     yield _one("failed_copies_total", "Copies that failed.", s.failed_copies)
-    yield _by(
-        "packed_pages_total",
-        "Packed backups of pages: they fit their room, or spilled out of it.",
-        "result",
-        fit=s.packed_pages,
-        spilled=s.spilled_pages,
-    )
-    yield _by(
-        "evicted_pages_total",
-        "Pages evicted, of all components.",
-        "tier",
-        device=s.device_evicted_pages,
-        host=s.host_evicted_pages,
-    )
-    yield _by(
-        "storage_operations_total",
-        "Batches that storage has answered.",
-        "direction",
-        lookup=s.storage_lookups,
-        read=s.storage_reads,
-        write=s.storage_writes,
-    )
-    yield _by(
-        "storage_seconds_total",
-        "The time from their start to their answer.",
-        "direction",
-        lookup=s.storage_lookup_seconds,
-        read=s.storage_read_seconds,
-        write=s.storage_write_seconds,
-    )
-    yield _by(
-        "storage_bytes_total",
-        "The stored bytes that they moved.",
-        "direction",
-        read=s.storage_read_bytes,
-        write=s.storage_write_bytes,
-    )
+    packed = {"fit": s.packed_pages, "spilled": s.spilled_pages}
+    yield _by("packed_pages_total", "Packed pages that fit or spilled.", "result", packed)
+    evicted = {"device": s.device_evicted_pages, "host": s.host_evicted_pages}
+    yield _by("evicted_pages_total", "Pages evicted, of all components.", "tier", evicted)
+    batches = {"lookup": s.storage_lookups, "read": s.storage_reads, "write": s.storage_writes}
+    yield _by("storage_operations_total", "Batches that storage answered.", "direction", batches)
+    seconds = {
+        "lookup": s.storage_lookup_seconds,
+        "read": s.storage_read_seconds,
+        "write": s.storage_write_seconds,
+    }
+    yield _by("storage_seconds_total", "Time until storage answered.", "direction", seconds)
+    moved = {"read": s.storage_read_bytes, "write": s.storage_write_bytes}
+    yield _by("storage_bytes_total", "Bytes moved, as they are stored.", "direction", moved)
     yield _one(
         "storage_drops_total", "Prefixes not written whole, and refused fetches.", s.storage_drops
     )
@@ -147,7 +122,7 @@ def _families(cache: _Cache) -> Iterator[_Family]:
     yield _pools("device_tokens", "Occupancy of the device pools.", capacity.device)
     if capacity.states:
         yield _pools("device_states", "Occupancy of the pools of recurrent state.", capacity.states)
-    yield _by("host_bytes", "Occupancy of the host tier.", "state", **_states(capacity.host))
+    yield _by("host_bytes", "Occupancy of the host tier.", "state", _occupancy(capacity.host))
     yield _one("copies_in_flight", "Copies not yet retired.", capacity.copies_in_flight)
     yield _one(
         "storage_pending", "Prefetches and writes that have not ended.", capacity.storage_pending
