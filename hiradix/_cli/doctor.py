@@ -1,4 +1,4 @@
-"""`hiradix doctor`."""
+"""`hiradix doctor`, which examines the machine and says how to fix what is missing."""
 
 import json
 import resource
@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 
 _PROBE_BYTES = 256 << 20
 _PATHS = {
-    "cpu": "the CPU engine, on CPU tensors",
+    "cpu": "plain torch copies, on CPU tensors",
     "torch": "plain torch copies: correct, but slow",
     "cuda": "the CUDA extension, over pinned memory",
 }

@@ -1,4 +1,4 @@
-"""`hiradix stress`."""
+"""`hiradix stress`, which runs the stress machine and prints its counts."""
 
 import json
 import sys
@@ -6,6 +6,8 @@ import traceback
 from typing import Annotated
 
 import typer
+
+from hiradix._cli.display import progress_bar
 
 
 def stress(
@@ -15,13 +17,9 @@ def stress(
     as_json: Annotated[bool, typer.Option("--json", help="Print the result as JSON.")] = False,
 ) -> None:
     """Drive tiny caches at random, and check every byte that attention reads."""
-    from rich.console import Console
-    from rich.progress import MofNCompleteColumn, Progress
-
     from hiradix import testing
 
-    columns = (*Progress.get_default_columns(), MofNCompleteColumn())
-    with Progress(*columns, console=Console(stderr=True), refresh_per_second=2) as bar:
+    with progress_bar() as bar:
         task = bar.add_task("stress", total=steps)
         report = testing.stress(steps, seed, device=device, progress=lambda n: bar.advance(task, n))
     totals, failure = report.totals, report.failure

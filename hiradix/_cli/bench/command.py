@@ -1,4 +1,4 @@
-"""`hiradix bench`."""
+"""`hiradix bench`: its options and its tables."""
 
 import json
 from pathlib import Path
@@ -6,12 +6,11 @@ from typing import Annotated, Any
 
 import typer
 from rich.console import Console
-from rich.progress import track
-from rich.table import Column, Table
 from rich.text import Text
 
 from hiradix._base.errors import InvalidArgumentError
 from hiradix._base.units import format_size, parse_size
+from hiradix._cli.display import table_of
 
 _SMALLEST = 4 << 20
 
@@ -59,19 +58,7 @@ def bench(
         sample.save(save_kv)
         print(json.dumps({"saved": sample.source}) if as_json else f"Saved: {sample.source}")
         return
-    progress = Console(stderr=True)
-    report = run_suite(
-        where,
-        wanted,
-        rows,
-        pages,
-        repeats,
-        sample,
-        # No refresh thread: it would compete with what is being timed.
-        lambda cases: track(
-            cases, "Measuring", auto_refresh=False, console=progress, transient=True
-        ),
-    )
+    report = run_suite(where, wanted, rows, pages, repeats, sample)
     if as_json:
         print(json.dumps(report, indent=2))
     else:
@@ -79,28 +66,13 @@ def bench(
 
 
 def _show(report: dict[str, Any]) -> None:
-    table = _table(
-        f"{report['device']}, {report['engine']} engine",
-        "Speeds are fractions of the link in the same direction. The link is in GB/s.",
-        "link|rest-\nore|beside\nGEMMs|with\ncanary|back-\nup|start\nms|layer\n0 ms|"
-        "torch|batch\nDMA|SG-\nLang",
-    )
-    for case in report["cases"]:
-        link = case["link_gbps"]
-        ours = ("restore_gbps", "restore_beside_gemms_gbps", "canary_restore_gbps")
-        table.add_row(
-            *_shape(case),
-            f"{link:.1f}",
-            *(_ratio(case.get(key), link) for key in ours),
-            _ratio(case["backup_gbps"], case["link_to_host_gbps"]),
-            f"{case['start_ms']:.2f}",
-            f"{case['first_layer_ms']:.2f}",
-            *(_ratio(speed, link) for speed in case["peers"].values()),
-        )
-    console = Console()
-    console.print(table)
-    console.print(_packed_table(report))
-    console.print(f"The small restore took {report['cases'][-1]['restore_ms']:.2f} ms.")
+    console, cases = Console(), report["cases"]
+    title = f"{report['device']}, {report['engine']} copy engine"
+    caption = "Speeds are fractions of the link in the same direction. The link is in GB/s."
+    console.print(table_of(list(map(_raw_row, cases)), title=title, caption=caption))
+    packed, caption = Text(f"Packed: {report['data']['packed']}"), "Speeds count unpacked bytes."
+    console.print(table_of(list(map(_packed_row, cases)), title=packed, caption=caption))
+    console.print(f"The small restore took {cases[-1]['restore_ms']:.2f} ms.")
     states = report["states"]
     console.print(
         f"Recurrent states of {format_size(states['state_bytes'])}: "
@@ -112,7 +84,7 @@ def _show(report: dict[str, Any]) -> None:
         f"The longest of {burst['requests']} starts in a row took {burst['longest_start_ms']:.2f} "
         f"ms, and they left {burst['copies_in_flight']} copies in flight."
     )
-    runs = [case["median_run_bytes"] for case in report["cases"]]
+    runs = [case["median_run_bytes"] for case in cases]
     console.print(f"Median host runs: {format_size(min(runs))} to {format_size(max(runs))}.")
     if pinning := report["pinning"]:
         console.print(
@@ -121,36 +93,37 @@ def _show(report: dict[str, Any]) -> None:
         )
 
 
-def _packed_table(report: dict[str, Any]) -> Table:
-    table = _table(
-        Text(f"Packed: {report['data']['packed']}"),
-        "Speeds count unpacked bytes.",
-        "restore|beside\nGEMMs|backup|capacity|over-\nflows|FP8\nrestore|FP8\ncapacity",
-    )
-    for case in report["cases"]:
-        table.add_row(
-            *_shape(case),
-            _ratio(case["packed_restore_gbps"], case["link_gbps"]),
-            _ratio(case.get("packed_restore_beside_gemms_gbps"), case["link_gbps"]),
-            _ratio(case["packed_backup_gbps"], case["link_to_host_gbps"]),
-            f"{case['pack_ratio']:.3f}",
-            str(case["overflowed_pages"]),
-            _ratio(case["fp8_restore_gbps"], case["link_gbps"]),
-            f"{case['fp8_pack_ratio']:.3f}",
-        )
-    return table
+def _raw_row(case: dict[str, Any]) -> dict[str, str]:
+    link, peers = case["link_gbps"], case["peers"]
+    return _shape(case) | {
+        "link": f"{link:.1f}",
+        "rest-\nore": _ratio(case["restore_gbps"], link),
+        "beside\nGEMMs": _ratio(case.get("restore_beside_gemms_gbps"), link),
+        "with\ncanary": _ratio(case["canary_restore_gbps"], link),
+        "back-\nup": _ratio(case["backup_gbps"], case["link_to_host_gbps"]),
+        "start\nms": f"{case['start_ms']:.2f}",
+        "layer\n0 ms": f"{case['first_layer_ms']:.2f}",
+        "torch": _ratio(peers["torch"], link),
+        "batch\nDMA": _ratio(peers["batched_dma"], link),
+        "SG-\nLang": _ratio(peers["sglang"], link),
+    }
 
 
-def _table(title: str | Text, caption: str, headings: str) -> Table:
-    """A table that starts with the columns of a case's `_shape`. "|" separates `headings`."""
-    columns = (Column(name, justify="right") for name in f"size|row|page|{headings}".split("|"))
-    return Table(
-        *columns, title=title, caption=caption, box=None, pad_edge=False, collapse_padding=True
-    )
+def _packed_row(case: dict[str, Any]) -> dict[str, str]:
+    return _shape(case) | {
+        "restore": _ratio(case["packed_restore_gbps"], case["link_gbps"]),
+        "beside\nGEMMs": _ratio(case.get("packed_restore_beside_gemms_gbps"), case["link_gbps"]),
+        "backup": _ratio(case["packed_backup_gbps"], case["link_to_host_gbps"]),
+        "capacity": f"{case['pack_ratio']:.3f}",
+        "over-\nflows": str(case["overflowed_pages"]),
+        "FP8\nrestore": _ratio(case["fp8_restore_gbps"], case["link_gbps"]),
+        "FP8\ncapacity": f"{case['fp8_pack_ratio']:.3f}",
+    }
 
 
-def _shape(case: dict[str, Any]) -> list[str]:
-    return [format_size(case["bytes"]), str(case["row_bytes"]), str(case["page_size"])]
+def _shape(case: dict[str, Any]) -> dict[str, str]:
+    size = format_size(case["bytes"])
+    return {"size": size, "row": str(case["row_bytes"]), "page": str(case["page_size"])}
 
 
 def _ratio(speed: float | None, link: float) -> str:

@@ -25,7 +25,7 @@ class Sample(NamedTuple):
     values: torch.Tensor
 
     def as_fp8(self) -> torch.Tensor:
-        """E4M3 without a scale, as the servers store it by default."""
+        """Returns the values as E4M3 without a scale, as the servers store FP8 by default."""
         largest = torch.finfo(torch.float8_e4m3fn).max
         return self.values.clamp(-largest, largest).to(torch.float8_e4m3fn)
 
@@ -38,7 +38,7 @@ class Sample(NamedTuple):
 
 
 def default_sample() -> Sample:
-    """The demo's model if it has been downloaded: a benchmark should not need the network."""
+    """Takes the demo's model only if it is on disk, as a benchmark should not need the network."""
     try:
         return _from_model(_DEFAULT_MODEL, local_files_only=True)
     except (ImportError, OSError):
@@ -63,7 +63,7 @@ def load_sample(name: str) -> Sample:
 
 
 def _from_file(path: Path) -> Sample:
-    with contextlib.suppress(Exception):  # Whatever unpickling meets.
+    with contextlib.suppress(Exception):  # A bad file raises whatever unpickling meets.
         sample = Sample(**torch.load(path))
         rows, length = sample.values.shape
         if sample.values.dtype == torch.bfloat16 and rows and length >= WHOLE_HEADS:
@@ -73,7 +73,7 @@ def _from_file(path: Path) -> Sample:
 
 @torch.inference_mode()
 def _from_model(name: str, **options: Any) -> Sample:
-    """The KV of English text: Python's own manual."""
+    """Returns the model's KV for English text, which is a page of Python's own manual."""
     from transformers import AutoModel, AutoTokenizer, Cache
 
     ids = AutoTokenizer.from_pretrained(name, **options)(

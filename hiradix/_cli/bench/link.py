@@ -24,7 +24,7 @@ def settle(device: torch.device) -> None:
 
 
 def median_seconds(work: Callable[[], object], device: torch.device, repeats: int = 5) -> float:
-    """Wall time until the device is idle again, after one run that is not counted."""
+    """Returns the time until the device is idle again. A first run is not counted."""
     times = []
     for _ in range(repeats + 1):
         settle(device)
@@ -36,7 +36,7 @@ def median_seconds(work: Callable[[], object], device: torch.device, repeats: in
 
 
 def random_host_bytes(size: int, device: torch.device) -> torch.Tensor:
-    """Random bytes on the host, which cudaHostAlloc has pinned if `device` is a GPU."""
+    """Returns random bytes on the host, which cudaHostAlloc has pinned if `device` is a GPU."""
     host = torch.empty(size, dtype=torch.uint8, pin_memory=device.type == "cuda")
     return host.copy_(torch.empty_like(host, device=device).random_())
 
@@ -50,7 +50,7 @@ def measure_link(host: torch.Tensor, device: torch.device) -> Link:
 
 
 def measure_pinning(size: int, device: torch.device, repeats: int = 3) -> dict[str, float]:
-    """Time the pinning of an arena and cudaHostAlloc, in turns."""
+    """Time the pinning of an arena and cudaHostAlloc, alternately."""
     cupy, ours, theirs = load_cupy()[0], [], []
     for _ in range(repeats):
         started = time.perf_counter()

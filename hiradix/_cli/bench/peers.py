@@ -20,7 +20,7 @@ _MAX_PIECES = 1 << 16  # At a microsecond a piece, more would only make the run 
 
 
 class _Task(NamedTuple):
-    """Move all of `host` to `pages` of the pools in `memory`."""
+    """What a peer has to do: move all of `host` to `pages` of the pools in `memory`."""
 
     host: torch.Tensor
     memory: torch.Tensor
@@ -40,7 +40,7 @@ class _Peer(NamedTuple):
 def measure_peers(
     host: torch.Tensor, device: torch.device, row_bytes: int, page_size: int
 ) -> dict[str, float | None]:
-    """GB/s by peer, with the bytes checked. None for one that is absent or refuses the shape."""
+    """Returns each peer's GB/s and checks its bytes. One that cannot run this shape gets None."""
     page = 2 * _LAYERS * page_size * row_bytes
     count = min(min(len(host), _MAX_BYTES) // page, _MAX_PIECES // _LAYERS)
     pages = torch.randperm(4 * count, generator=torch.Generator().manual_seed(0))[:count]
@@ -63,7 +63,7 @@ def _by_layer(task: _Task, data: torch.Tensor) -> torch.Tensor:
 
 
 def _indexing(task: _Task) -> _Peer:
-    """`pool[pages] = host[pages].to(device)` for each buffer."""
+    """Restores as plain torch does, with `pool[pages] = host[pages].to(device)` for each buffer."""
     source, pools = _by_layer(task, task.host), _by_layer(task, task.memory)
     rows, pages = torch.arange(len(task.pages)), task.pages.to(pools.device)
     wide = [tensor.view(torch.int64).flatten(0, 1) for tensor in (pools, source)]
@@ -76,7 +76,7 @@ def _indexing(task: _Task) -> _Peer:
 
 
 def _batched_dma(task: _Task) -> _Peer | None:
-    """vLLM's way: one descriptor for each page and layer, with K and V together."""
+    """Restores as vLLM does, with one descriptor for each page and layer's K and V together."""
     device = task.memory.device
     if (native := extension(device)) is None:
         return None
@@ -101,7 +101,7 @@ def _batched_dma(task: _Task) -> _Peer | None:
 
 
 def _sglang(task: _Task) -> _Peer | None:
-    """SGLang's kernel, layer by layer, from its default host layout."""
+    """Restores with SGLang's kernel, layer by layer, from its default host layout."""
     if not task.memory.is_cuda or importlib.util.find_spec("sglang") is None:
         return None
     kernels = importlib.import_module("sglang.kernels.ops.kvcache.hicache")

@@ -34,7 +34,7 @@ _GEMM_SIDE = 8192
 
 @dataclass(frozen=True)
 class Case:
-    """K and V rows of `row_bytes` in 32 layers, SWA and FULL in turn."""
+    """A restore of `bytes`, for K and V rows of `row_bytes` in 32 layers, SWA and FULL in turn."""
 
     bytes: int
     row_bytes: int
@@ -93,28 +93,24 @@ class RestoreBench:
         self._scramble()
         self._recent: list[Tokens] = []
         # The torch path packs slowly, and is no faster for long runs.
-        turnovers = _TURNOVERS if kv is None or self.engine == "cuda" else 0
+        turnovers = _TURNOVERS if kv is None or self.probe.engine_name == "cuda" else 0
         self._churn((1 + turnovers) * case.host_bytes * options.get("identical_ranks", 1))
 
-    @property
-    def engine(self) -> str:
-        return self.probe.engine_name
-
-    def median_run_bytes(self) -> float:
-        """The median bytes of a host extent in one plane, which one DMA descriptor can move."""
-        return statistics.median(
-            extent.pages * extent.stride for _, extent in self.probe.host_extents()
-        )
-
-    def pack_ratio(self) -> float:
-        """The bytes of KV on the host, over the bytes that they take there."""
-        extents = self.probe.host_extents()
+    def packing(self) -> dict[str, float]:
+        """Returns the host's bytes of KV over the bytes that they take, and the pages packed."""
+        extents, stats = self.probe.host_extents(), self.cache.stats()
         held = sum(extent.pages * self._layout.page_bytes[c] for c, extent in extents)
-        return held / sum(PLANES * e.pages * (e.stride + e.spill_stride) for _, e in extents)
+        taken = sum(PLANES * e.pages * (e.stride + e.spill_stride) for _, e in extents)
+        return {
+            "pack_ratio": held / taken,
+            "packed_pages": stats.packed_pages,
+            "overflowed_pages": stats.spilled_pages,
+        }
 
     def measure(self, repeats: int, *, gemms: bool) -> dict[str, Any]:
-        """The medians of so many rounds after a warm-up, each with a new prompt."""
-        run_bytes = self.median_run_bytes()
+        """Returns the medians of so many rounds after a warm-up, each with a new prompt."""
+        # A run is a host extent's share of one plane, which one DMA descriptor can move.
+        run_bytes = statistics.median(e.pages * e.stride for _, e in self.probe.host_extents())
         samples = warmed_up(lambda: self._round(gemms), repeats)
         medians = {key: statistics.median(s[key] for s in samples) for key in samples[0]}
         medians["median_run_bytes"] = run_bytes
@@ -193,14 +189,13 @@ class RestoreBench:
             started = time.perf_counter()
             torch.mm(a, a, out=out)
             stream.synchronize()
-            for _ in range(
-                10 + math.ceil(self.case.bytes / 1e10 / (time.perf_counter() - started))
-            ):
+            seconds = time.perf_counter() - started
+            for _ in range(10 + math.ceil(self.case.bytes / 1e10 / seconds)):
                 torch.mm(a, a, out=out)
         return stream
 
     def _read(self, step: Step) -> list[torch.Tensor]:
-        """The measured prompt's whole pages, as attention finds them."""
+        """Returns the measured prompt's whole pages, as attention finds them."""
         found, end = [], self._length // self.case.page_size
         for layer in range(LAYERS):
             pages = step.pages(layer)
@@ -209,16 +204,17 @@ class RestoreBench:
         return found
 
     def _length_for(self, size: int) -> int:
-        """The shortest hit whose restore has `size` bytes."""
+        """Returns the shortest hit whose restore has `size` bytes."""
         layout, page = self._layout, self.case.page_size
         pages = -(-size // layout.page_bytes[FULL])
         return page * max(-(-pages // 2), pages - (_WINDOW - 1) // page)
 
     def _scramble(self) -> None:
+        """Overwrites every device pool with new values."""
         for i, pool in enumerate(self._pools.values()):
             if self._kv is None:
                 pool.view(torch.int32).random_(-(2**31), 2**31)
-            else:  # An odd period and a new start, so that a misplaced or stale page shows.
+            else:  # An odd period and a new start make a misplaced or stale page show.
                 bits = torch.int16 if pool.dtype.itemsize == 2 else torch.uint8
                 units = (self._kv.shape[1] // WHOLE_HEADS - 1) | 1
                 row = self._kv[i % len(self._kv), : units * WHOLE_HEADS].view(bits)
@@ -231,7 +227,7 @@ class RestoreBench:
         return np.arange(length) + next(self._tags)
 
     def _fill_host(self) -> AbstractContextManager[None]:
-        """With no room to spare on the host, nothing is backed up before the clock starts."""
+        """Fills the host, so that nothing is backed up before the clock starts."""
         for size in (self.case.bytes, *[1] * _TOP_UPS):
             self._churn(size)
             evict_device(self.cache)

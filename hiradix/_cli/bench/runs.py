@@ -14,7 +14,7 @@ CHUNK = 8192
 
 
 def warmed_up(run: Callable[[], T], repeats: int) -> list[T]:
-    """The results of `repeats` runs, after one run that is not counted."""
+    """Returns the results of `repeats` runs, after one run that is not counted."""
     return [run() for _ in range(repeats + 1)][1:]
 
 

@@ -15,12 +15,12 @@ from hiradix._cli.bench.runs import evict_device, warmed_up
 from hiradix._library.cache import PrefixCache
 from hiradix._library.step.step import Step
 
-_LAYERS, _HEADS, _HEAD = 30, 32, 128  # Qwen3.5-35B-A3B's.
+_LAYERS, _HEADS, _HEAD = 30, 32, 128  # These are the shapes of Qwen3.5-35B-A3B's state.
 _PAGE, _REQUESTS = 64, 16
 
 
 def measure_states(size: int, device: torch.device, repeats: int) -> dict[str, float]:
-    """Medians for requests that come together and restore about `size` bytes, and for one alone.
+    """Times requests that come together and restore about `size` bytes, and then one alone.
 
     Below 1 GiB the states have fewer heads than the model's.
     """
@@ -60,7 +60,7 @@ def _layout(heads: int) -> Layout:
 
 
 def _words(step: Step) -> list[torch.Tensor]:
-    """Every pool, as integers, so that random bits compare equal."""
+    """Returns every pool as integers, so that random bits compare equal."""
     pools = (pool for layer in range(_LAYERS) for pool in step.states(layer).pools)
     return [pool.flatten(1).view(torch.int32) for pool in pools]
 

@@ -1,11 +1,13 @@
-"""All of `hiradix bench`."""
+"""Runs every measurement of `hiradix bench`, and gathers the report."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
+from rich.console import Console
+from rich.progress import track
 
 from hiradix._base.options import Verify
 from hiradix._cli.bench.burst import measure_burst
@@ -31,7 +33,6 @@ def run_suite(
     page_sizes: Sequence[int],
     repeats: int,
     sample: Sample,
-    track: Callable[[list[Case]], Iterable[Case]],
 ) -> dict[str, Any]:
     host_bytes = max(4 * size, _MIN_HOST_BYTES)
     require_memory(host_bytes + size, "the benchmark's host memory")
@@ -50,22 +51,26 @@ def run_suite(
     # Each of the torch path's many kernels would wait for a GEMM, and outlast them all.
     gemms = on_gpu and not gpu_problems(device)
 
-    def measure(case: Case, verify: Verify) -> dict[str, Any]:
-        bench = RestoreBench(case, device, verify)
+    def measure(
+        case: Case, verify: Verify = "off", kv: torch.Tensor | None = None, *, gemms: bool = False
+    ) -> dict[str, Any]:
+        bench = RestoreBench(case, device, verify, None if kv is None else kv.to(device))
         with bench.cache:
-            report["engine"] = bench.engine
-            return bench.measure(repeats, gemms=gemms and verify == "off")
+            report.setdefault("engine", bench.probe.engine_name)
+            found = bench.measure(repeats, gemms=gemms)
+            return found if kv is None else found | bench.packing()
 
     def measure_packed(case: Case) -> dict[str, Any]:
-        found = _measure_packed(case, sample.values.to(device), repeats, gemms=gemms)
-        speeds = {f"packed_{key}": found[key] for key in found if key.endswith(("gbps", "ms"))}
-        return speeds | {key: found[key] for key in _PACKING}
+        bf16, fp8 = measure(case, kv=sample.values, gemms=gemms), measure(case, kv=sample.as_fp8())
+        return (
+            {f"packed_{key}": bf16[key] for key in bf16 if key.endswith(("gbps", "ms"))}
+            | {key: bf16[key] for key in _PACKING}
+            | {f"fp8_{key}": fp8[key] for key in ("restore_gbps", "backup_gbps", *_PACKING)}
+        )
 
-    def measure_fp8(case: Case) -> dict[str, Any]:
-        found = _measure_packed(case, sample.as_fp8().to(device), repeats, gemms=False)
-        return {f"fp8_{key}": found[key] for key in ("restore_gbps", "backup_gbps", *_PACKING)}
-
-    for case in track(cases):
+    # The bar has no thread to refresh it, which would compete with what is being timed.
+    console = Console(stderr=True)
+    for case in track(cases, "Measuring", auto_refresh=False, console=console, transient=True):
         source = host[: case.bytes]
         link = measure_link(source, device)
         # The canary costs most where rows and pages are smallest, so the first row size shows it.
@@ -76,9 +81,8 @@ def run_suite(
                 "page_size": case.page_size,
                 "link_gbps": link.to_device_gbps,
                 "link_to_host_gbps": link.to_host_gbps,
-                **measure(case, "off"),
+                **measure(case, gemms=gemms),
                 **measure_packed(case),
-                **measure_fp8(case),
                 "canary_restore_gbps": measure(case, "raise")["restore_gbps"] if canary else None,
                 "peers": measure_peers(source, device, case.row_bytes, case.page_size),
             }
@@ -87,11 +91,3 @@ def run_suite(
     report["states"] = {"link_gbps": link.to_device_gbps, **measure_states(size, device, repeats)}
     report["burst"] = measure_burst(size, device, repeats)
     return report
-
-
-def _measure_packed(case: Case, kv: torch.Tensor, repeats: int, *, gemms: bool) -> dict[str, Any]:
-    bench = RestoreBench(case, kv.device, kv=kv)
-    with bench.cache:
-        found, stats = bench.measure(repeats, gemms=gemms), bench.cache.stats()
-        figures = bench.pack_ratio(), stats.packed_pages, stats.spilled_pages
-    return found | dict(zip(_PACKING, figures, strict=True))

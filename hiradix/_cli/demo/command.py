@@ -6,21 +6,16 @@ import contextlib
 import json
 import sys
 from dataclasses import asdict
-from enum import StrEnum
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Literal
 
 import typer
+from rich.console import Console
+from rich.table import Table
 
 from hiradix._base.errors import HiradixError
 
 if TYPE_CHECKING:
     from hiradix._cli.demo.run import DemoReport
-
-
-class Dtype(StrEnum):
-    float32 = "float32"
-    bfloat16 = "bfloat16"
-    float16 = "float16"
 
 
 def demo(
@@ -42,7 +37,8 @@ def demo(
     ] = None,
     new_tokens: Annotated[int, typer.Option(min=1, help="The answer's length.")] = 8,
     dtype: Annotated[
-        Dtype | None, typer.Option(show_default="float32; bfloat16 for random:gemma3-4b")
+        Literal["float32", "bfloat16", "float16"] | None,
+        typer.Option(show_default="float32; bfloat16 for random:gemma3-4b"),
     ] = None,
     device: Annotated[
         str | None, typer.Option(help="cpu, cuda or cuda:N.", show_default="the GPU, if any")
@@ -50,14 +46,14 @@ def demo(
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON, and no table.")] = False,
 ) -> None:
     """Answer over one long document: cold, and from the device, the host and storage."""
-    # First, because it says what to install if transformers is missing.
+    # This import comes first, because it says what to install if transformers is missing.
     import hiradix.integrations.transformers  # noqa: F401
     from hiradix._cli.demo.models import load
     from hiradix._cli.demo.run import run
 
     with contextlib.redirect_stdout(sys.stderr):
         _say(f"Loading {model}")
-        subject = load(model, tokens, new_tokens, dtype and dtype.value, device)
+        subject = load(model, tokens, new_tokens, dtype, device)
         report = run(subject, _say)
     if as_json:
         print(json.dumps(asdict(report), indent=2))
@@ -76,9 +72,6 @@ def _error(value: float | None) -> str:
 
 
 def _show(report: DemoReport) -> None:
-    from rich.console import Console
-    from rich.table import Table
-
     console = Console(markup=False, emoji=False, highlight=False)
     table = Table("tier")
     for heading in ("prompt", "cached", "first token", "speed-up", "log-prob error"):

@@ -59,6 +59,11 @@ class Subject:
         input_ids = torch.tensor([tokens], device=self.model.device)
         return {"input_ids": input_ids, "attention_mask": torch.ones_like(input_ids)}
 
+    def decode(self, tokens: tuple[int, ...]) -> str | None:
+        if self.tokenizer is None:
+            return None
+        return str(self.tokenizer.decode(list(tokens), clean_up_tokenization_spaces=False))
+
 
 def load(
     name: str, tokens: int | None, new_tokens: int, dtype: str | None, device: str | None
@@ -95,7 +100,7 @@ def load(
     else:
         document = tokenizer(_harbour_log(tokens), truncation=True, max_length=tokens).input_ids
         model = _fetch(AutoModelForCausalLM, name, dtype=getattr(torch, dtype))
-    # Greedy and of a fixed length, whatever the checkpoint prefers.
+    # Answers are greedy and of a fixed length, whatever the checkpoint prefers.
     model.generation_config = GenerationConfig()
     return Subject(name, model.to(where).eval(), tokenizer, document + question, new_tokens)
 
@@ -133,7 +138,7 @@ def _fetch(kind: Any, name: str, **options: Any) -> Any:
 
 
 def _harbour_log(tokens: int) -> str:
-    """A text of at least `tokens` tokens. Only its first line answers the question."""
+    """Returns a text of at least `tokens` tokens. Only its first line answers the question."""
     pick = random.Random(0)
     ships = ("Heron", "Marigold", "North Star", "Patience", "Silver Eel", "Two Sisters")
     goods = ("salt", "timber", "wool", "lamp oil", "barley", "slate", "rope", "apples")

@@ -17,7 +17,7 @@ ROUNDING_MARGIN = 4
 
 
 class Reference:
-    """Plain `generate`, made to give a run's answer so that the two compare."""
+    """Runs plain `generate`, and forces it to give a run's answer, so that the logits compare."""
 
     def __init__(self, subject: Subject) -> None:
         self._subject = subject
@@ -25,11 +25,11 @@ class Reference:
         self._prefixes: dict[int, Cache] = {}
 
     def error(self, logits: torch.Tensor, answer: tuple[int, ...], split: int) -> float:
-        """The largest difference in log-probability from a prefill that is split at `split`."""
+        """Returns the largest difference in log-probability from a prefill split at `split`."""
         return _distance(logits.double().log_softmax(-1), self._logprobs(answer, split))
 
     def rounding(self, answer: tuple[int, ...], split: int) -> float:
-        """How far transformers differs from itself when its prefill is split.
+        """Returns how far transformers differs from itself when its prefill is split.
 
         Some kernels round a short pass exactly as a long one, so single tokens are tried too.
         """

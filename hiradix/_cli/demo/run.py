@@ -6,9 +6,8 @@ import gc
 import math
 import tempfile
 import time
-from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
 
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
@@ -78,6 +77,8 @@ class _Answer:
 
 @dataclass(frozen=True)
 class _Round:
+    """The answers cold, from the device and from the host, and what became of the pages."""
+
     answers: list[_Answer]
     pages: int
     overwritten: int
@@ -101,7 +102,7 @@ def run(subject: Subject, say: Callable[[str], None]) -> DemoReport:
         stored, stored_bytes = _after_a_restart(subject)
         result.answers.append(stored)
         say("Comparing with plain transformers")
-        reference, hit = Reference(subject), _expected_hit(subject)
+        reference, hit = Reference(subject), (len(prompt) - 1) // PAGE_SIZE * PAGE_SIZE
         errors = [reference.error(a.logits, a.tokens, a.hit.hit) for a in result.answers]
         cold, device, host, _ = result.answers
         rounding = reference.rounding(cold.tokens, hit)
@@ -116,12 +117,11 @@ def run(subject: Subject, say: Callable[[str], None]) -> DemoReport:
     # Once a run fills a page that is on the device already, it reads that copy from then on. The
     # cold run computed it in a longer pass, with other rounding, so the comparison ends there.
     compared = min(subject.new_tokens, -len(prompt) % PAGE_SIZE + 1)
-    same = {
-        tier: torch.equal(*(a.logits[:compared].view(torch.int32) for a in (answer, device)))
-        for tier, answer in (("host", host), ("storage", stored))
-    }
+    from_device, from_host, from_storage = (
+        answer.logits[:compared].view(torch.int32) for answer in (device, host, stored)
+    )
     on_gpu = model.device.type == "cuda"
-    return DemoReport(
+    report = DemoReport(
         model=subject.name,
         device=torch.cuda.get_device_name(model.device) if on_gpu else "cpu",
         dtype=str(model.dtype).removeprefix("torch."),
@@ -129,7 +129,7 @@ def run(subject: Subject, say: Callable[[str], None]) -> DemoReport:
         rounding_error=_finite(rounding),
         allowed_error=allowed,
         host_speedup=cold.ttft_ms / host.ttft_ms,
-        host_equals_device=same["host"],
+        host_equals_device=torch.equal(from_host, from_device),
         restored_kv_equal=result.kv_equal,
         compared_tokens=compared,
         document_pages=result.pages,
@@ -137,55 +137,42 @@ def run(subject: Subject, say: Callable[[str], None]) -> DemoReport:
         moved_pages=result.moved,
         restored_bytes=result.restored_bytes,
         question=None if subject.tokenizer is None else QUESTION.strip(),
-        answer=None if subject.tokenizer is None else _decode(subject.tokenizer, host.tokens),
-        failures=_failures(subject, result, runs, same, allowed),
+        answer=subject.decode(host.tokens),
+        failures=[],
         storage_run=runs[-1],
-        storage_equals_device=same["storage"],
+        storage_equals_device=torch.equal(from_storage, from_device),
         stored_bytes=stored_bytes,
     )
-
-
-def _decode(tokenizer: Any, tokens: tuple[int, ...]) -> str:
-    return str(tokenizer.decode(list(tokens), clean_up_tokenization_spaces=False))
+    return replace(report, failures=list(_failures(report, result.answers, hit)))
 
 
 def _finite(value: float) -> float | None:
     return value if math.isfinite(value) else None
 
 
-def _expected_hit(subject: Subject) -> int:
-    return (len(subject.prompt) - 1) // PAGE_SIZE * PAGE_SIZE
-
-
-def _failures(
-    subject: Subject,
-    result: _Round,
-    runs: list[DemoRun],
-    same: dict[str, bool],
-    allowed: float | None,
-) -> list[str]:
-    hit = _expected_hit(subject)
-    failures = []
-    if allowed is None:
-        failures.append("plain transformers' log-probabilities are not finite")
-    for run, answer, expected in zip(
-        runs, result.answers, (Match(0, 0), Match(hit, hit), *[Match(hit, 0)] * 2), strict=True
-    ):
+def _failures(report: DemoReport, answers: list[_Answer], hit: int) -> Iterator[str]:
+    if (allowed := report.allowed_error) is None:
+        yield "plain transformers' log-probabilities are not finite"
+    matches = Match(0, 0), Match(hit, hit), Match(hit, 0), Match(hit, 0)
+    runs = *report.runs, report.storage_run
+    for run, answer, expected in zip(runs, answers, matches, strict=True):
         if answer.hit != expected:
-            failures.append(f"the {run.tier} run had {answer.hit}, not {expected}")
+            yield f"the {run.tier} run had {answer.hit}, not {expected}"
         if run.max_logprob_error is None:
-            failures.append(f"the {run.tier} run's log-probabilities are not finite")
+            yield f"the {run.tier} run's log-probabilities are not finite"
         elif allowed is not None and run.max_logprob_error > allowed:
-            failures.append(
+            yield (
                 f"the {run.tier} run's error of {run.max_logprob_error:.1e} is over the "
                 f"{allowed:.1e} that this machine's rounding allows"
             )
-    if result.overwritten < result.pages:
-        failures.append(f"traffic overwrote only {result.overwritten} of {result.pages} pages")
-    if not result.kv_equal:
-        failures.append("the restored KV differs from what was on the device")
-    failures += [f"the {tier} hit differs from the device hit" for tier in same if not same[tier]]
-    return failures
+    if report.overwritten_pages < report.document_pages:
+        yield f"traffic overwrote only {report.overwritten_pages} of {report.document_pages} pages"
+    if not report.restored_kv_equal:
+        yield "the restored KV differs from what was on the device"
+    if not report.host_equals_device:
+        yield "the host hit differs from the device hit"
+    if not report.storage_equals_device:
+        yield "the storage hit differs from the device hit"
 
 
 def _request_tokens(subject: Subject) -> int:
@@ -193,7 +180,7 @@ def _request_tokens(subject: Subject) -> int:
 
 
 def _small_cache(subject: Subject, storage: Storage | None = None) -> PrefixCache:
-    """Device pools for one request, so that the next evicts it, and a host tier for a few."""
+    """Returns a cache whose host holds a few requests, and whose device holds only one."""
     model, tokens = subject.model, _request_tokens(subject)
     layout = layout_from_config(model.config, page_size=PAGE_SIZE, dtype=model.dtype)
     device, host = {}, 64 * 2**20
@@ -208,7 +195,7 @@ def _small_cache(subject: Subject, storage: Storage | None = None) -> PrefixCach
 
 
 def _after_a_restart(subject: Subject) -> tuple[_Answer, int]:
-    """The answer of a cache that has nothing but the folder of an earlier one, and what it read."""
+    """Answers with a cache that has only an earlier one's folder, and counts the bytes read."""
     with tempfile.TemporaryDirectory() as folder:
         for _ in range(2):
             with _small_cache(subject, Storage(folder, model=subject.name)) as cache:
@@ -233,7 +220,7 @@ def _round(subject: Subject, cache: PrefixCache) -> _Round:
 
 
 def _traffic(subject: Subject, cache: PrefixCache, name: str) -> None:
-    """Two other prompts that fill the device between them.
+    """Serves two other prompts, which together fill the device.
 
     Asking the first again changes which is evicted first. In the plain order, the free list
     would hand the document its old slots back, and hide a stale translation.
@@ -247,13 +234,13 @@ def _traffic(subject: Subject, cache: PrefixCache, name: str) -> None:
 
 
 class _Clock:
-    """A streamer. It is handed the prompt, and then each token once that is on the host."""
+    """A streamer for `generate`, which hands it the prompt and then each new token."""
 
     def __init__(self) -> None:
         self.times: list[float] = []
 
     def put(self, tokens: torch.Tensor) -> None:
-        tokens.cpu()
+        tokens.cpu()  # This waits for the GPU.
         self.times.append(time.perf_counter())
 
     def end(self) -> None:
@@ -304,7 +291,7 @@ class _Footprint:
         self.count = sum(map(len, self._tables))
 
     def overwritten(self) -> int:
-        """The pages whose content has since changed in every layer."""
+        """Counts the pages whose content has since changed in every layer."""
         count = 0
         for table, kv in zip(self._tables, self._kv, strict=True):
             changed = [(pool[table] != old).flatten(1).any(1) for pool, old in kv]

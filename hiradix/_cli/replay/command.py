@@ -8,10 +8,8 @@ from contextlib import suppress
 from functools import partial, wraps
 from typing import Any
 
-from rich.console import Console
-from rich.progress import MofNCompleteColumn, Progress
-
 from hiradix._base.errors import InvalidArgumentError
+from hiradix._cli.display import progress_bar
 from hiradix._cli.replay.flags import Flags
 from hiradix._cli.replay.plot import plot_sweep, require_plottable
 from hiradix._cli.replay.report import show, title
@@ -49,8 +47,7 @@ def replay(**given: Any) -> None:
             raise
 
     tokenizer = flags.model if flags.tokenizer is None else flags.tokenizer
-    columns = (*Progress.get_default_columns(), MofNCompleteColumn())
-    with Progress(*columns, console=Console(stderr=True), refresh_per_second=2) as bar:
+    with progress_bar() as bar:
         advance = partial(bar.advance, task := bar.add_task("reading", total=None))
         with read(limit=flags.limit, progress=advance, tokenizer=tokenizer) as trace:
             setting, fleets = plan(recorded := _recorded(trace, flags.page_size))

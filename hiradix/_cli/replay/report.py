@@ -1,12 +1,12 @@
 """Replay results as text."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
 from rich.console import Console
-from rich.table import Table
 
 from hiradix._base.layout import Component
 from hiradix._base.units import format_size
+from hiradix._cli.display import table_of
 from hiradix._cli.replay.plot import ReplayResult, curves
 from hiradix.replay import Setting
 
@@ -45,23 +45,14 @@ def show(reports: Sequence[ReplayResult], heading: str) -> None:
     blocks = f", in blocks of {first['block_size']:,}" if (first["block_size"] or 1) > 1 else ""
     print(f"Requests: {first['requests']:,}. Prompt tokens: {first['prompt_tokens']:,}{blocks}.\n")
     console = Console(width=200, markup=False)  # A terminal should wrap the figures, not cut them.
-    console.print(_table([_details(report, reports) for report in reports]))
+    console.print(table_of([_details(report, reports) for report in reports]))
     if 1 < len({report["host_bytes"] for report in reports}) < len(reports):
         print(f"\nHit rate by the host memory{' of a replica' * (first['replicas'] > 1)}:")
-        console.print(_table(_comparison(reports)))
+        console.print(table_of(_comparison(reports)))
     worst = max(reports, key=lambda report: report["never_fit_requests"])
     if count := worst["never_fit_requests"]:
         share = worst["misses"]["never_fit"] / worst["prompt_tokens"]
         print(f"\nRequests that never fit the device: {count:,}, with {share:.1%} of the tokens.")
-
-
-def _table(rows: Sequence[Mapping[str, str]]) -> Table:
-    table = Table(box=None, pad_edge=False, collapse_padding=True)
-    for name in (names := list(rows[0])):
-        table.add_column(name, justify="left" if name == "route" else "right", no_wrap=True)
-    for row in rows:
-        table.add_row(*(row.get(name, "") for name in names))
-    return table
 
 
 def _curve(report: ReplayResult, reports: Sequence[ReplayResult]) -> dict[str, str]:
