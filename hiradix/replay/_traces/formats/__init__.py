@@ -1,4 +1,4 @@
-"""One reader for each format, and which of them a record belongs to."""
+"""Has one reader for each format, and finds the format that a record belongs to."""
 
 from __future__ import annotations
 

@@ -34,6 +34,8 @@ class Reader(ABC):
 
     header: Record | None = None
     first_unordered: int | None = None
+    _place: Place
+    """The place of the record that is being read."""
 
     def __init__(
         self, spool: Spool, warnings: Warnings, tokenizer: Tokenizer, block_size: int | None
@@ -49,7 +51,7 @@ class Reader(ABC):
         return any(record.get(key) is not None for key in cls.keys)
 
     def start_file(self, records: Iterator[Found]) -> Iterator[Found]:
-        """Returns those of a file's records that are to be read."""
+        """Starts on a file, and returns its records without the damage that the format allows."""
         self._time_in_file = -math.inf
         return records
 
@@ -64,7 +66,7 @@ class Reader(ABC):
             self._add_requests(record)
 
     def can_skip_rest_of_file(self) -> bool:
-        """A later record may still be an earlier request, unless the times cannot go back."""
+        """Whether the limit is reached, and no later record of the file can be an earlier one."""
         return (self.keeps_order or self._time == -math.inf) and self._past_limit()
 
     def finish(self) -> None:
