@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -11,9 +10,10 @@ from transformers import GenerationConfig
 
 from hiradix._base.errors import InvalidArgumentError, UnsupportedError
 from hiradix._base.keys import Tokens, as_tokens
+from hiradix._base.options import require_type
 from hiradix._base.units import whole_number
 
-# Arguments that only choose tokens. Any other that is no generation setting would reach the
+# These arguments only choose tokens. Any other that is no generation setting would reach the
 # model's forward, and could change the KV of the same tokens.
 _HARMLESS = frozenset(
     {
@@ -45,23 +45,13 @@ _REFUSED_IF_SET = {
 }
 
 
-@dataclass(frozen=True)
-class GenerateArguments:
-    """The checked arguments of a call. `prompt` has the tokens of `input_ids` on the host."""
-
-    input_ids: torch.Tensor
-    prompt: Tokens
-    chunk: int | None
-    options: dict[str, Any]
-
-
-def read_call(base: Any, inputs: Any, arguments: dict[str, Any]) -> GenerateArguments:
+def read_call(
+    base: Any, inputs: Any, arguments: dict[str, Any]
+) -> tuple[torch.Tensor, Tokens, int | None, dict[str, Any]]:
+    """Return a call's `input_ids`, their tokens on the host, its chunk and its other arguments."""
     options = dict(arguments)
-    given = options.get("generation_config")
-    if not isinstance(given, GenerationConfig | None):
-        raise InvalidArgumentError(
-            f"generation_config must be a GenerationConfig, got {type(given).__name__}"
-        )
+    if (given := options.get("generation_config")) is not None:
+        require_type(given, GenerationConfig, "generation_config")
 
     def chosen(name: str) -> Any:
         return options[name] if name in options else getattr(given, name, None)
@@ -93,7 +83,7 @@ def read_call(base: Any, inputs: Any, arguments: dict[str, Any]) -> GenerateArgu
             options[name] = None
     if setting("use_cache") is False:
         options["use_cache"] = True
-    return GenerateArguments(input_ids, prompt, chunk, options)
+    return input_ids, prompt, chunk, options
 
 
 def _drop_text_markers(base: Any, options: dict[str, Any]) -> None:

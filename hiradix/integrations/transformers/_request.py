@@ -1,23 +1,29 @@
-"""Takes one call of `generate` to its next forward pass, through chunks and preemptions."""
+"""Takes a call of `generate` to its next forward pass, through chunks, waits and preemptions."""
 
 from __future__ import annotations
 
 import inspect
-from typing import Any
+import threading
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any, TypeVar
+from weakref import WeakKeyDictionary
 
 import torch
 from transformers import GenerationMixin
 
-from hiradix._base.errors import CacheFullError, NeverFitsError
+from hiradix._base.errors import CacheFullError, CorruptionError, NeverFitsError
 from hiradix._base.keys import Namespace
 from hiradix._library.cache import PrefixCache, context_of
 from hiradix._library.lease import Lease
 from hiradix.integrations.transformers._config import has_one_mask
-from hiradix.integrations.transformers._forwards import Forwards
 from hiradix.integrations.transformers._kv import PagedCache
 from hiradix.integrations.transformers._models import base_model
-from hiradix.integrations.transformers._turns import turns_of
 from hiradix.integrations.transformers._watch import Witness
+
+T = TypeVar("T")
 
 # transformers renamed this argument within version 5, and warns of the old name.
 CACHE_ARGUMENT = (
@@ -25,6 +31,57 @@ CACHE_ARGUMENT = (
     if "cache" in inspect.signature(GenerationMixin.prepare_inputs_for_generation).parameters
     else "past_key_values"
 )
+
+
+class Callers:
+    """The threads that call `generate` on one cache. A thread that finds no room waits only while
+    another one runs, so there is no deadlock."""
+
+    def __init__(self) -> None:
+        self._ended = threading.Condition()
+        self._calls: Counter[int] = Counter()  # By thread. A logits processor may generate too.
+        self._waiting: set[int] = set()
+
+    @contextmanager
+    def call(self) -> Iterator[None]:
+        ours = Counter([threading.get_ident()])
+        with self._ended:
+            self._calls += ours
+        try:
+            yield
+        finally:
+            with self._ended:
+                self._calls -= ours
+                self._ended.notify_all()
+
+    def try_or_wait(
+        self, cache: PrefixCache, attempt: Callable[[], T], give_way: Callable[[], None]
+    ) -> T | None:
+        """Return the result of `attempt`. If that finds no room beside other threads, call
+        `give_way`, and return None once one of their calls has ended."""
+        try:
+            return attempt()
+        except CacheFullError:
+            pass
+        ours = threading.get_ident()
+        with self._ended:
+            if not self._calls.keys() - self._waiting - {ours}:
+                cache.synchronize()  # Only copies, or leases of the user's own, are in the way.
+                return attempt()
+            give_way()
+            self._waiting.add(ours)
+            try:
+                self._ended.wait()
+            finally:
+                self._waiting.remove(ours)
+        return None
+
+
+_callers: WeakKeyDictionary[PrefixCache, Callers] = WeakKeyDictionary()
+
+
+def callers_of(cache: PrefixCache) -> Callers:
+    return _callers.setdefault(cache, Callers())
 
 
 class Generation:
@@ -39,16 +96,12 @@ class Generation:
         chunk: int,
         witness: Witness,
     ) -> None:
-        self._witness, self._confirmed = witness, True
+        self._witness, self._confirmed, self._callers = witness, True, callers_of(cache)
         self._model, self._base, self._cache = model, base_model(model), cache
-        self._tokens, self._namespace, self._most = prompt, namespace, chunk
-        self._turns = turns_of(cache)
-        self._forwards = Forwards(cache, self._acquire(None))
-        self.kv = PagedCache(cache, self._forwards, one_mask=has_one_mask(self._base.config))
-
-    @property
-    def lease(self) -> Lease:
-        return self._forwards.lease
+        self._tokens, self._namespace, self._largest_chunk = prompt, namespace, chunk
+        self._parameters = inspect.signature(self._base.forward).parameters
+        self.lease = self._acquire(None)
+        self.kv = PagedCache(cache, self.lease, one_mask=has_one_mask(self._base.config))
 
     def close(self) -> None:
         try:
@@ -56,49 +109,86 @@ class Generation:
         finally:
             self.lease.release()
 
+    def inputs(self, input_ids: torch.Tensor) -> dict[str, Any]:
+        """The arguments that transformers is given beside `input_ids`."""
+        inputs = {"attention_mask": torch.ones_like(input_ids), CACHE_ARGUMENT: self.kv}
+        # Without positions, an M-RoPE model would resume at the offset of its last image.
+        if "position_ids" in self._parameters:
+            inputs["position_ids"] = torch.arange(input_ids.shape[1], device=input_ids.device)[None]
+        return inputs
+
     def commit(self) -> None:
         """End a forward. Storage is offered a prompt with its last whole page, and the rest when
         the lease ends, so those are the times at which the model must be known to be the same."""
-        start, end, size = self.lease.length, self._forward_end, self._cache.layout.page_size
+        start, size = self.lease.length, self._cache.layout.page_size
+        end = start + len(self.kv.forwards.tokens)
         if start // size < end // size:  # Only whole pages are kept.
             self._confirmed = False
         if start < self._stored_at <= end:
             self._confirm()
         self.kv.commit()
 
+    def require_sound(self) -> None:
+        """Wait for the canary, and raise if the KV that was read cannot be trusted."""
+        self._cache.verdict()
+        # Another thread's poll may have taken the finding that concerns this lease.
+        error, strict = self.lease.error, self._cache.verify == "raise"
+        if error is not None and (strict or not isinstance(error, CorruptionError)):
+            raise error
+
     def prefill(self, input_ids: torch.Tensor, last: int) -> None:
         """Compute the tokens up to a last chunk, which transformers computes for its logits, and
         which starts no earlier than token `last`."""
         while True:
             start, total = self.lease.length, len(self._tokens)
-            end = min(_chunk_end(self._cache, self.lease, self._chunk, total), total)
-            end = min(end, last) if start < last else end
+            end = min(self._chunk_end(), last if start < last else total)
             if self._reserve(self._tokens[start:end]):
                 if end == total:
                     return
-                self._model(**_chunk_inputs(self._base, input_ids[:, :end], self.kv))
-                self.commit()
+                self._compute(input_ids[:, :end])
 
-    def go_on(self, input_ids: torch.Tensor) -> None:
-        """Prepare the next forward pass, once the last token of `input_ids` has been chosen."""
+    def go_on(self, input_ids: torch.Tensor, scores: Any, **_: Any) -> torch.Tensor:
+        """Prepare the forward pass for the token that was just chosen. This is a stopping criterion
+        that never stops, because transformers waits for the GPU there anyway."""
         self._tokens += (token := input_ids[0, -1:].tolist())
         if not self._reserve(token, certain=False):
             self.prefill(input_ids, len(self._tokens) - 1)
+        return input_ids.new_zeros(1, dtype=torch.bool)
+
+    def _compute(self, input_ids: torch.Tensor) -> None:
+        """Run the model on the uncached end of `input_ids`. Its inputs are made as `generate` makes
+        them, because some models shift their positions there."""
+        inputs = self._base.prepare_inputs_for_generation(
+            input_ids,
+            next_sequence_length=input_ids.shape[1] - self.lease.length,
+            is_first_iteration=True,
+            use_cache=True,
+            **self.inputs(input_ids),
+            **({"logits_to_keep": 1} if "logits_to_keep" in self._parameters else {}),
+        )
+        self._model(**inputs)
+        self.commit()
+
+    def _chunk_end(self) -> int:
+        """Where the next chunk ends. Recurrent state is cached only if that is a page boundary."""
+        start, total, snapshot = self.lease.length, len(self._tokens), self.lease.next_snapshot
+        end = min(start + self._chunk, snapshot or total, total)
+        boundary = end - end % self._cache.layout.page_size
+        return boundary if snapshot and start < boundary and end < total else end
 
     def _reserve(self, tokens: list[int], *, certain: bool = True) -> bool:
         """Reserve pages for the next forward. Returns False if the request was preempted instead,
         and has a new lease. Unless the forward is `certain` to come, a refusal is left to it."""
-        self._forwards.announce(tokens)
-        self._forward_end = self.lease.length + len(tokens)
+        self.kv.forwards.tokens = tokens
         try:
-            if self._turns.insist(self._cache, self._forwards.begin, self._preempt):
+            if self._callers.try_or_wait(self._cache, self.kv.forwards.step, self._preempt):
                 return True
         except (CacheFullError, NeverFitsError):
             if certain:
                 raise
             return True
-        self._forwards.lease = self._acquire(self.lease)
-        self.kv.follow_new_lease()
+        self.lease = self._acquire(self.lease)
+        self.kv.start_from(self.lease)
         return False
 
     def _confirm(self) -> None:
@@ -114,12 +204,9 @@ class Generation:
         cache, tokens = self._cache, self._tokens
         whole_pages = len(tokens) - len(tokens) % cache.layout.page_size
         self._stored_at = whole_pages if context_of(cache).storage else 0
-        self._chunk = _fitting_chunk(cache, len(tokens), self._most)
-
-        def attempt() -> Lease:
-            return cache.acquire(tokens, self._namespace, chunk=self._chunk, resume=resume)
-
-        while (lease := self._turns.insist(cache, attempt, lambda: None)) is None:
+        self._chunk = _fitting_chunk(cache, len(tokens), self._largest_chunk)
+        acquire = partial(cache.acquire, tokens, self._namespace, chunk=self._chunk, resume=resume)
+        while (lease := self._callers.try_or_wait(cache, acquire, lambda: None)) is None:
             pass
         return lease
 
@@ -131,39 +218,3 @@ def _fitting_chunk(cache: PrefixCache, tokens: int, chunk: int) -> int:
         if component.window is not None and (total := pools[component.name].total) < tokens:
             chunk = min(chunk, max(1, total - (component.window - 1) - (size - 1)))
     return chunk
-
-
-def _chunk_end(cache: PrefixCache, lease: Lease, chunk: int, tokens: int) -> int:
-    """Where the next chunk ends. Recurrent state is cached only if that is a page boundary."""
-    end, snapshot = lease.length + chunk, lease.next_snapshot
-    if snapshot is None:
-        return end
-    if (
-        end < min(snapshot, tokens)
-        and (boundary := end - end % cache.layout.page_size) > lease.length
-    ):
-        return boundary
-    return min(end, snapshot)
-
-
-def positions(base: Any, input_ids: torch.Tensor) -> dict[str, torch.Tensor]:
-    """Explicit positions, or an M-RoPE model would resume at the offset of its last image."""
-    if "position_ids" not in inspect.signature(base.forward).parameters:
-        return {}
-    return {"position_ids": torch.arange(input_ids.shape[1], device=input_ids.device)[None]}
-
-
-def _chunk_inputs(base: Any, input_ids: torch.Tensor, kv: PagedCache) -> Any:
-    """The inputs for the uncached end of `input_ids`, made as `generate` does, because some models
-    shift their positions here."""
-    accepted = inspect.signature(base.forward).parameters
-    return base.prepare_inputs_for_generation(
-        input_ids,
-        next_sequence_length=input_ids.shape[1] - kv.get_seq_length(),
-        attention_mask=torch.ones_like(input_ids),
-        is_first_iteration=True,
-        use_cache=True,
-        **{CACHE_ARGUMENT: kv},
-        **positions(base, input_ids),
-        **({"logits_to_keep": 1} if "logits_to_keep" in accepted else {}),
-    )

@@ -14,7 +14,7 @@ from transformers_support import ask, checked_ask, text, tiny_cache, tiny_config
 from hiradix import Namespace, Storage, UnsupportedError
 from hiradix.integrations.transformers import _watch
 from hiradix.integrations.transformers._glance import Scan
-from hiradix.integrations.transformers._turns import Turns
+from hiradix.integrations.transformers._request import Callers
 
 PROMPT = text(0, 13)
 
@@ -196,7 +196,7 @@ def test_a_call_that_is_preempted_after_a_change_stores_nothing_of_it(tmp_path, 
         return scores
 
     with stored_cache(model, tmp_path) as cache, monkeypatch.context() as patch:
-        patch.setattr(Turns, "insist", crowded)
+        patch.setattr(Callers, "try_or_wait", crowded)
         with pytest.raises(KeyboardInterrupt):
             ask(model, cache, PROMPT, 8, logits_processor=[change])
     with stored_cache(model := small(), tmp_path) as cache:
