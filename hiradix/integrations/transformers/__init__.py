@@ -11,8 +11,8 @@ try:
 except ImportError as error:
     raise missing_extra(error, "transformers") from error
 
-from hiradix.integrations.transformers._cache_for import cache_for
 from hiradix.integrations.transformers._config import layout_from_config
 from hiradix.integrations.transformers._generation import generate
+from hiradix.integrations.transformers._watch import cache_for
 
 __all__ = ["cache_for", "generate", "layout_from_config"]

@@ -1,4 +1,4 @@
-"""Gives each state of a model's PEFT adapters a namespace of its own."""
+"""Gives a model's active PEFT adapters, with their settings and weights, a namespace."""
 
 from __future__ import annotations
 
@@ -58,6 +58,7 @@ def with_adapters(model: Any, namespace: Namespace) -> Namespace:
 
 
 def adapted_layers(modules: list[Any]) -> list[Any]:
+    """The modules that PEFT has put in the place of the model's own."""
     kinds = set(filter(_is_adapted, set(map(type, modules))))
     return [module for module in modules if type(module) in kinds] if kinds else []
 

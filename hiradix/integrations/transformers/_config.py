@@ -10,15 +10,22 @@ from transformers import PreTrainedConfig
 from hiradix._base.errors import InvalidArgumentError, UnsupportedError
 from hiradix._base.layout import Buffer, Component, Layout, group_by_window
 from hiradix.integrations._identity import rope_types
-from hiradix.integrations.transformers._recurrent import (
-    RECURRENT,
-    has_unserved_state,
-    state_buffers,
-)
 
 _FULL, _SLIDING = "full_attention", "sliding_attention"
+_RECURRENT = "linear_attention"  # transformers uses this type of layer for Mamba too.
+_TYPES_WITH_STATE = frozenset({_RECURRENT, "conv", "hybrid", "hybrid_sliding"})
 _FEED_FORWARD = ("mlp", "moe")  # Nemotron-H counts these as layers. They keep nothing.
 _CROSS_FIELDS = ("add_cross_attention", "cross_attention_layers", "cross_layer_interval")
+_STATE_FIELDS = (
+    "state_size",
+    "ssm_state_size",
+    "mamba_d_state",
+    "linear_attn_config",
+    "lru_width",
+    "rescale_every",
+    "qk_dim_factor",
+)
+_ACTIVATION_DTYPES = ("float64", "float32", "bfloat16", "float16")
 
 
 def layout_from_config(config: Any, *, page_size: int = 16, dtype: Any = None) -> Layout:
@@ -45,8 +52,8 @@ def layout_from_config(config: Any, *, page_size: int = 16, dtype: Any = None) -
         states = [
             buffer
             for layer, kind in enumerate(_layer_types(text))
-            if kind == RECURRENT
-            for buffer in state_buffers(text, layer, dtype)
+            if kind == _RECURRENT
+            for buffer in _state_buffers(text, layer, dtype)
         ]
     except AttributeError as error:
         raise UnsupportedError(
@@ -68,7 +75,7 @@ def _problems(config: Any, text: Any) -> Iterator[str]:
         yield "an encoder-decoder architecture"
     if any(getattr(text, field, None) for field in _CROSS_FIELDS):
         yield "cross-attention"
-    if has_unserved_state(text):
+    if _has_unserved_state(text):
         yield (
             "recurrent state, which is served only for transformers' own Qwen3.5, Qwen3-Next, "
             "Nemotron-H and Kimi-Linear"
@@ -77,7 +84,7 @@ def _problems(config: Any, text: Any) -> Iterator[str]:
         yield "compressed attention"
     if getattr(text, "index_topk", None):
         yield "sparse attention with an indexer"
-    if other := sorted(set(_layer_types(text)) - {_FULL, _SLIDING, RECURRENT, *_FEED_FORWARD}):
+    if other := sorted(set(_layer_types(text)) - {_FULL, _SLIDING, _RECURRENT, *_FEED_FORWARD}):
         yield f"layers of type {', '.join(other)}"
     if not getattr(text, "is_causal", True) or getattr(
         text, "use_bidirectional_attention", None
@@ -132,3 +139,47 @@ def _rows(layer: Any, window: int | None) -> tuple[tuple[int, int], tuple[int, i
         heads *= 2  # Only its modelling code says so.
     size = getattr(layer, "head_dim", None) or layer.hidden_size // layer.num_attention_heads
     return (heads, size), (heads, getattr(layer, "v_head_dim", None) or size)
+
+
+def _gated_delta_net(text: Any) -> tuple[tuple[int, ...], ...]:
+    heads = text.linear_num_value_heads
+    key, value = text.linear_key_head_dim, text.linear_value_head_dim
+    channels = 2 * text.linear_num_key_heads * key + heads * value
+    return (channels, text.linear_conv_kernel_dim), (heads, key, value)
+
+
+def _mamba2(text: Any) -> tuple[tuple[int, ...], ...]:
+    heads, size, state = text.mamba_num_heads, text.mamba_head_dim, text.ssm_state_size
+    return (heads * size + 2 * text.n_groups * state, text.conv_kernel), (heads, size, state)
+
+
+def _kimi_delta_attention(text: Any) -> tuple[tuple[int, ...], ...]:
+    heads, size = text.linear_num_heads, text.linear_head_dim
+    return (3 * heads * size, text.linear_conv_kernel_dim), (heads, size, size)
+
+
+# The shapes of the two states of each recurrent architecture that is served. Each is listed because
+# its code was read and tested: given several new tokens, it continues from the state in its cache.
+# Others may start from zeros, or keep a part of their state elsewhere.
+_SHAPES = {
+    **dict.fromkeys(("qwen3_5_text", "qwen3_5_moe_text", "qwen3_next"), _gated_delta_net),
+    "nemotron_h": _mamba2,
+    "kimi_linear": _kimi_delta_attention,
+}
+
+
+def _has_unserved_state(text: Any) -> bool:
+    types = getattr(text, "layer_types", None)
+    # A checkpoint's own code may use one of these names, but it lists its layers in another way.
+    if text.model_type in _SHAPES and types is not None:
+        return False
+    listed = not _TYPES_WITH_STATE.isdisjoint(types or ())
+    return any(hasattr(text, field) for field in _STATE_FIELDS) or listed
+
+
+def _state_buffers(text: Any, layer: int, dtype: Any) -> list[Buffer]:
+    """The convolution's last inputs, in the model's dtype, and the recurrence's float32 matrix."""
+    if str(dtype).removeprefix("torch.") not in _ACTIVATION_DTYPES:
+        dtype = "bfloat16"  # Servers quantize KV, and leave the state as it is.
+    conv, recurrent = _SHAPES[text.model_type](text)
+    return [Buffer(layer, "conv", conv, dtype), Buffer(layer, "recurrent", recurrent, "float32")]

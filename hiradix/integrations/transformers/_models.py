@@ -1,8 +1,9 @@
-"""Matches a model with a cache."""
+"""Checks that a model can be served, and that a cache fits it."""
 
 from __future__ import annotations
 
 import inspect
+import math
 from types import CodeType
 from typing import Any
 
@@ -14,7 +15,6 @@ from hiradix._base.layout import Layout
 from hiradix._base.options import require_type
 from hiradix._library.cache import PrefixCache
 from hiradix.integrations.transformers._config import has_one_mask, layout_from_config
-from hiradix.integrations.transformers._recurrent import time_step_limit
 
 _WINDOW_MASKS = frozenset({"create_sliding_window_causal_mask", "create_masks_for_generate"})
 
@@ -40,7 +40,14 @@ def require_inference(base: Any, cache: PrefixCache) -> None:
 
 def require_fit(base: Any, cache: PrefixCache) -> None:
     """Check that the cache can hold this model's KV. It walks the model, so it is slow."""
-    _refuse_an_unapplied_window(base.config.get_text_config(decoder=True), cache.layout)
+    text = base.config.get_text_config(decoder=True)
+    attention = str(text._attn_implementation)  # noqa: SLF001
+    # FlashAttention takes no mask, and these models do not tell it of their window.
+    ignores_window = text.model_type in ("phimoe", "qwen2_moe") and "flash" in attention
+    if ignores_window and any(component.window for component in cache.layout.components):
+        raise UnsupportedError(
+            f"{attention} does not apply the sliding_window of {text.model_type}: use sdpa"
+        )
     dtype = str(base.dtype).removeprefix("torch.")
     layout = served_layout(base, cache.layout.page_size)
     if base.device != cache.device:
@@ -51,20 +58,8 @@ def require_fit(base: Any, cache: PrefixCache) -> None:
         )
 
 
-def _refuse_an_unapplied_window(text: Any, layout: Layout) -> None:
-    """Refuse the models that do not tell FlashAttention, which takes no mask, of their window."""
-    attention = str(text._attn_implementation)  # noqa: SLF001
-    if (
-        text.model_type in ("phimoe", "qwen2_moe")
-        and "flash" in attention
-        and any(component.window for component in layout.components)
-    ):
-        raise UnsupportedError(
-            f"{attention} does not apply the sliding_window of {text.model_type}: use sdpa"
-        )
-
-
 def served_layout(base: Any, page_size: int) -> Layout:
+    """The model's layout. This also refuses a model for what its config does not show."""
     layout = layout_from_config(base.config, page_size=page_size, dtype=base.dtype)
     devices = sorted({str(parameter.device) for parameter in base.parameters()})
     problem = None
@@ -83,7 +78,7 @@ def served_layout(base: Any, page_size: int) -> Layout:
             "its config declares a sliding_window that its attention mask does not apply, so a "
             "token's KV depends on where the prompt ended"
         )
-    elif limit := time_step_limit(base):
+    elif limit := _time_step_limit(base):
         problem = (
             f"its Mamba layers have the time_step_limit {limit}, which transformers applies to a "
             "prompt but not to a single token, so a state depends on where the prompt ended. Set "
@@ -99,7 +94,7 @@ def served_layout(base: Any, page_size: int) -> Layout:
 
 
 def _takes_a_cache(base: Any) -> bool:
-    """Whether the model's forward takes a cache, or a parent's to which it hands `**kwargs`."""
+    """Whether the model's forward takes a cache, or hands `**kwargs` to a parent's that does."""
     forwards = (vars(kind).get("forward") for kind in type(base).__mro__)
     return any(
         inspect.signature(forward).parameters.keys() & {"cache", "past_key_values"}
@@ -137,6 +132,18 @@ def _masks_its_window(base: Any) -> bool:
 def _builds_a_window(code: CodeType) -> bool:
     inner = (constant for constant in code.co_consts if isinstance(constant, CodeType))
     return not _WINDOW_MASKS.isdisjoint(code.co_names) or any(map(_builds_a_window, inner))
+
+
+def _time_step_limit(base: Any) -> tuple[float, float] | None:
+    """A limit on Mamba-2's time step, which transformers skips in a forward pass of one token.
+
+    Version 5.17 gives every Nemotron-H one, whatever its config says.
+    """
+    for module in base.modules():
+        lowest, highest = getattr(module, "time_step_limit", (0, math.inf))
+        if lowest > 0 or highest < math.inf:
+            return lowest, highest
+    return None
 
 
 def _text_modules(base: Any) -> Any:
