@@ -33,14 +33,13 @@ from hiradix._library.lease import Lease, hand_over, preempted_request, request_
 from hiradix._library.shards import require_known_shard
 from hiradix._library.step.buffers import StepBuffers, StepMemory, memory_of
 from hiradix._library.step.step import Step
-from hiradix._planner.frontends.own.naming import joined
+from hiradix._planner.frontends.own.batch import joined
 from hiradix._planner.frontends.own.requests import Requests, checked_match
 from hiradix._planner.invariants import check_own_pages
 from hiradix._planner.owners.own import OwnOwner
 from hiradix._planner.recording.setting import USUAL_CHUNK
 from hiradix._planner.request import NotYet
 from hiradix._planner.tree.node import Hints
-from hiradix._planner.tree.radix import Lookup
 from hiradix._runtime.pipeline import Pipeline, check_pipeline
 from hiradix._runtime.runtime import Runtime, stored_layout
 from hiradix._runtime.shared_arena import find_sharers
@@ -159,8 +158,8 @@ class PrefixCache:
         self, prompt: TokensLike, namespace: Namespace | None = None, *, max_hit: int | None = None
     ) -> Match:
         """Say what `acquire` would hit now, without changing anything."""
-        key = Key(as_unchecked_tokens(prompt), namespace)
-        found = self._context.call(self._lookup, key, max_hit)
+        context, key = self._context, Key(as_unchecked_tokens(prompt), namespace)
+        found = context.call(lambda: checked_match(context.runtime.planner, key, max_hit))
         return Match(found.hit * self.layout.page_size, found.device_hit * self.layout.page_size)
 
     def prefetch(self, prompt: TokensLike, namespace: Namespace | None = None) -> Fetch:
@@ -220,11 +219,27 @@ class PrefixCache:
         The hit has at most `max_hit` tokens. `resume` is the preempted lease of the same request,
         which is then not counted again.
         """
-        as_bool(keep, "keep")
-        hints = Hints(whole_number(priority, "priority"), keep)
-        key = Key(as_unchecked_tokens(prompt), namespace)
+        hints = Hints(whole_number(priority, "priority"), as_bool(keep, "keep"))
+        context, key = self._context, Key(as_unchecked_tokens(prompt), namespace)
         key.borrowed = not isinstance(prompt, list | tuple | range)
-        return hand_over(self._context, partial(self._acquire, key, chunk, hints, max_hit, resume))
+
+        def admit(made: list[Lease]) -> Lease:
+            requests = context.polled()
+            resumed = None if resume is None else preempted_request(resume, context, key)
+            while True:
+                request = requests.match(key, chunk, hints, max_hit)
+                made.append(lease := Lease(request, context))
+                if not (refusal := requests.admit(request, resumed)):
+                    if chunk:
+                        requests.record_chunk(request)
+                    return lease
+                made.clear()
+                if not refusal.copies:
+                    raise CacheFullError(refusal.reason)
+                # The hit's pages are still on their way to the host, which is rare.
+                context.runtime.poll(copies=True)
+
+        return hand_over(context, admit)
 
     def prepare(
         self,
@@ -335,9 +350,6 @@ class PrefixCache:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _lookup(self, key: Key, max_hit: int | None) -> Lookup:
-        return checked_match(self._context.runtime.planner, key, max_hit)
-
     def _fit(self, shortage: Callable[[Requests], NotYet | None]) -> Fit:
         context = self._context
         if context.runtime.alone:  # `acquire` and `prepare` would poll first too.
@@ -353,30 +365,6 @@ class PrefixCache:
         planner = self._context.runtime.planner
         planner.expect(key)
         return Fetch(planner.prefetch(key, awaited=False), self._context)
-
-    def _acquire(
-        self,
-        key: Key,
-        chunk: int | None,
-        hints: Hints,
-        max_hit: int | None,
-        resume: Lease | None,
-        made: list[Lease],
-    ) -> Lease:
-        requests = self._context.polled()
-        resumed = None if resume is None else preempted_request(resume, self._context, key)
-        while True:
-            request = requests.match(key, chunk, hints, max_hit)
-            made.append(lease := Lease(request, self._context))
-            if not (refusal := requests.admit(request, resumed)):
-                if chunk:
-                    requests.record_chunk(request)
-                return lease
-            made.clear()
-            if not refusal.copies:
-                raise CacheFullError(refusal.reason)
-            # The hit's pages are still on their way to the host, which is rare.
-            self._context.runtime.poll(copies=True)
 
     def _prepare(
         self,
@@ -403,7 +391,8 @@ class PrefixCache:
         if isinstance(batch, NotYet):
             raise CacheFullError(batch.reason)
         host = memory.fill(batch, requests.pages)
-        requests.end_aborted()  # Filling the buffers may have ended an aborted request's step.
+        if requests.ending:  # Filling the buffers may have ended the step that they wait for.
+            requests.end_released()
         return Step(context, batch, memory, host, leases, layerwise=layerwise)
 
     def _synchronize(self) -> list[Violation]:
@@ -417,7 +406,7 @@ class PrefixCache:
 
 
 context_of: Callable[[PrefixCache], Context] = attrgetter("_context")
-"""Gives a cache's internal state to the rest of the package. It is not public."""
+"""Gives the context of a cache to the rest of the package. It is not public."""
 
 
 def _unpack(batch: Iterable[tuple[Lease, TokensLike]]) -> tuple[list[Lease], Tokens, list[int]]:

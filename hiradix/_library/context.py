@@ -9,10 +9,9 @@ import weakref
 from collections import deque
 from collections.abc import Callable
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 from hiradix._base.errors import (
-    CacheFullError,
     ClosedError,
     CorruptionError,
     HiradixError,
@@ -27,10 +26,8 @@ from hiradix._library.step.write import Writer
 from hiradix._planner.frontends.own.batch import LeasedRequest
 from hiradix._planner.frontends.own.requests import Requests
 from hiradix._planner.owners.own import OwnOwner
-from hiradix._planner.request import NotYet
 from hiradix._runtime.runtime import Runtime
 from hiradix._storage.executor import StorageExecutor
-from hiradix._transfer.device.gpu import on_device
 
 logger = logging.getLogger("hiradix")
 
@@ -57,9 +54,8 @@ class Context:
         self.requests = _requests_of(runtime)
         self.later: deque[Callable[[], object]] = deque()
         """Calls to make as soon as none is running. Each may be repeated after an interrupt."""
-        lock: Any = threading.RLock()
-        self._lock = lock
-        self.in_call: Callable[[], bool] = lock._is_owned  # noqa: SLF001
+        self._lock = threading.RLock()
+        self.in_call: Callable[[], bool] = cast(Any, self._lock)._is_owned  # noqa: SLF001
         """Whether the current thread is in the middle of a call of the cache."""
         if self.alone and runtime.storage and runtime.storage.workers.in_background:
             threading.Thread(
@@ -83,6 +79,7 @@ class Context:
         return self.runtime.storage
 
     def call(self, function: Callable[..., T], *arguments: Any) -> T:
+        """Call `function` under the lock. An operation that is cut short restarts the cache."""
         if self.in_call():
             raise ReentryError(
                 "a finalizer or a signal handler called the cache in the middle of another call, "
@@ -152,16 +149,6 @@ class Context:
         elif request.preempted and not preempted:  # The request was aborted while it waited.
             self.requests.planner.forget(request.name)
 
-    def fork(self, request: LeasedRequest, fork: LeasedRequest) -> None:
-        pools, executor = self.runtime.pools, self.runtime.executor
-        if isinstance(copies := self.requests.fork(request, fork), NotYet):
-            raise CacheFullError(copies.reason)
-        if copies:  # Like a step, the copies follow earlier steps and any backup of their targets.
-            executor.join_users()
-            executor.wait(*self.requests.copies_before(()))
-            on_device(pools.device, partial(pools.copy_pages, copies))
-            executor.record_use()
-
     def close(self) -> None:
         if self._memory is None:
             return
@@ -198,6 +185,7 @@ class Context:
                 self._catch_up()
 
     def _catch_up(self) -> None:
+        """Restart if an operation was cut short, and make the calls that were put off."""
         while True:
             if self.requests.scope.open and not self.closed:
                 self._restart()
@@ -225,7 +213,7 @@ class Context:
         logger.error("hiradix: %s. Its %d running requests fail.", error, len(old.live))
         runtime.restart(OwnOwner(runtime.pools.pages))
         new = _requests_of(runtime)
-        new.succeed(old, error)
+        new.take_over(old, error)
         self.requests = new
 
 

@@ -8,11 +8,12 @@ from functools import partial
 from operator import attrgetter
 from typing import Self
 
-from hiradix._base.errors import HiradixError, InvalidArgumentError
+from hiradix._base.errors import CacheFullError, HiradixError, InvalidArgumentError
 from hiradix._base.keys import Key
 from hiradix._library.context import Context
 from hiradix._planner.frontends.own.batch import LeasedRequest
-from hiradix._transfer.device.gpu import refuse_capture
+from hiradix._planner.request import NotYet
+from hiradix._transfer.device.gpu import on_device, refuse_capture
 
 
 class Lease:
@@ -81,11 +82,18 @@ class Lease:
         self._context.call_soon(self._context.release, self._request)
 
     def _fork(self, made: list[Lease]) -> Lease:
-        context = self._context
-        refuse_capture(context.runtime.pools.device, "forking a lease")
-        fork = context.polled().new_fork(self._request)
+        context, runtime = self._context, self._context.runtime
+        pools, executor = runtime.pools, runtime.executor
+        refuse_capture(pools.device, "forking a lease")
+        fork = (requests := context.polled()).new_fork(self._request)
         made.append(lease := Lease(fork, context))
-        context.fork(self._request, fork)
+        if isinstance(copies := requests.fork(self._request, fork), NotYet):
+            raise CacheFullError(copies.reason)
+        if copies:  # Like a step, the copies follow earlier steps and any backup of their targets.
+            executor.join_users()
+            executor.wait(*requests.copies_before(()))
+            on_device(pools.device, partial(pools.copy_pages, copies))
+            executor.record_use()
         return lease
 
     def __del__(self) -> None:
@@ -107,8 +115,8 @@ class Lease:
         self.release()
 
     def __repr__(self) -> str:
-        state = ", released" if self._request.released else ""
-        return f"Lease(hit={self.hit}, host_hit={self.host_hit}, length={self.length}{state})"
+        released = ", released" if self._request.released else ""
+        return f"Lease(hit={self.hit}, host_hit={self.host_hit}, length={self.length}{released})"
 
 
 request_of: Callable[[Lease], LeasedRequest] = attrgetter("_request")

@@ -18,8 +18,7 @@ from hiradix._library.context import Context
 from hiradix._library.step.buffers import StepMemory
 from hiradix._library.step.fields import Fields
 from hiradix._library.step.write import Writer
-from hiradix._planner.frontends.own.batch import Batch
-from hiradix._planner.frontends.own.naming import Names
+from hiradix._planner.frontends.own.batch import Batch, RealIds
 from hiradix._runtime.canary import Canary, Stretch
 from hiradix._transfer.device.gpu import current_stream, is_capturing, on_device, refuse_capture
 from hiradix._transfer.device.native import upload
@@ -64,13 +63,12 @@ class States(NamedTuple):
 class _Progress:
     """What the forward pass has done with a step so far. Its `unpadded` views share this."""
 
-    waited: set[tuple[int | None, object]] = field(default_factory=set)
-    streams: set[int] = field(default_factory=set)
-    writes: bool = False
-    written: set[int] = field(default_factory=set)
-    """The layers whose KV has been written. `written_states` has those whose state has been."""
+    waited: set[tuple[int | None, object]] = field(default_factory=set)  # (layer, stream)
+    streams: set[int] = field(default_factory=set)  # These wait for the pools' earlier users.
+    writes: bool = False  # Whether `write` was called, even if it was then interrupted.
+    written: set[int] = field(default_factory=set)  # The layers whose KV has been written.
     written_states: set[int] = field(default_factory=set)
-    knows_targets: bool = False
+    knows_targets: bool = False  # Whether `states` was called, so the model may write them itself.
 
 
 class Step:
@@ -131,9 +129,9 @@ class Step:
         the layer has buffers in several."""
         index = self._component(layer, component)
         self.wait(layer)
-        targets, fields = self._context.writer.targets(layer), self._fields
+        pools, fields = self._context.writer.destinations(layer), self._fields
         return Pages(
-            tuple(target.tensor for target in targets if target.component == index),
+            tuple(pool.tensor for pool in pools if pool.component == index),
             fields.tables[index],
             fields.lengths,
             fields.query_starts,
@@ -148,7 +146,7 @@ class Step:
         index = self._component(layer, component, writer)
         self.wait(layer)
         self._progress.knows_targets = True
-        pools = (t.tensor[:, 0] for t in writer.targets(layer) if t.component == index)
+        pools = (d.tensor[:, 0] for d in writer.destinations(layer) if d.component == index)
         assert self._state_slots is not None
         sources, targets, _ = self._state_slots[index - self._context.geometry.states.start]
         return States(tuple(pools), sources, targets)
@@ -206,7 +204,7 @@ class Step:
         self,
         accepted: Sequence[int] | None = None,
         *,
-        tokens: Names | None = None,
+        tokens: RealIds | None = None,
         rewound: bool = False,
     ) -> None:
         """End the step, once its forward is queued. Other requests can then hit its tokens.
@@ -225,10 +223,10 @@ class Step:
         self._context.call_soon(self._cancel)
 
     def _wait(self, layer: int | None = None, *, noted: bool = True) -> None:
-        """Only a `noted` wait counts as a sign that the forward has run."""
+        """Do the work of `wait`. A commit takes a `noted` wait as a sign that the forward ran."""
         self._fresh()
         if layer is not None and layer not in self._context.state_writer.layers:
-            self._context.writer.targets(layer)
+            self._context.writer.destinations(layer)  # This refuses an unknown layer.
         stream, device = None, self._executor.device
         if device.type == "cuda":
             if is_capturing(device):
@@ -261,11 +259,11 @@ class Step:
         writer.write(layer, tensors, self._state_slots[:, 2], fields.real_tokens)
         self._progress.written_states.add(layer)
 
-    def _commit(self, accepted: Sequence[int] | None, names: Names | None, rewound: bool) -> None:
+    def _commit(self, accepted: Sequence[int] | None, ids: RealIds | None, rewound: bool) -> None:
         context = self._context
         refuse_capture(self._executor.device, "committing a step")
         taken = context.requests.check_commit(self._batch, accepted, rewound)
-        tokens = self._batch.check_names(taken, names)
+        tokens = self._batch.check_ids(taken, ids)
         if not self._fixed:  # A replayed graph writes without passing through here.
             self._require_written(any(taken))
         self._wait(noted=False)
@@ -303,8 +301,8 @@ class Step:
 
     def _component(self, layer: int, name: str | None, writer: Writer | None = None) -> int:
         self._fresh()
-        layout, targets = self._context.layout, (writer or self._context.writer).targets(layer)
-        found = {layout.components[target.component].name for target in targets}
+        layout, pools = self._context.layout, (writer or self._context.writer).destinations(layer)
+        found = {layout.components[pool.component].name for pool in pools}
         if name is None and len(found) == 1:
             (name,) = found
         if not isinstance(name, str) or name not in found:

@@ -39,16 +39,16 @@ class Writer:
         self._layers: dict[int, list[Destination]] = {}
         ranks, rank = (1, 0) if states else layout.context_parallel
         for c in geometry.states if states else geometry.paged:
-            # The canary's tags come last in `raw`, and are no target.
+            # The canary's tags come last in `raw`, and are not written here.
             for buffer, raw in zip(layout.components[c].buffers, pools.raw[c], strict=False):
                 period = buffer.tokens_per_row * ranks
                 tensor = pools.tensors[buffer.layer, buffer.name]
                 phase = rank if ranks > 1 else period - 1
-                target = Destination(c, buffer, tensor, raw, period, phase)
-                self._layers.setdefault(buffer.layer, []).append(target)
+                pool = Destination(c, buffer, tensor, raw, period, phase)
+                self._layers.setdefault(buffer.layer, []).append(pool)
         self.layers = sorted(self._layers)
 
-    def targets(self, layer: int) -> list[Destination]:
+    def destinations(self, layer: int) -> list[Destination]:
         try:
             return self._layers[layer]
         except (KeyError, TypeError):
@@ -57,20 +57,20 @@ class Writer:
             ) from None
 
     def require_fit(self, layer: int, sources: Sequence[torch.Tensor], tokens: int) -> None:
-        targets = self.targets(layer)
-        if len(sources) != len(targets):
-            names = [target.buffer.name for target in targets]
+        pools = self.destinations(layer)
+        if len(sources) != len(pools):
+            names = [pool.buffer.name for pool in pools]
             raise LayoutError(
                 f"layer {layer} takes a tensor for each of {names}, got {len(sources)}"
             )
-        for target, source in zip(targets, sources, strict=True):
-            wanted = ((tokens, *target.buffer.shape), target.tensor.dtype, self._device)
+        for pool, source in zip(pools, sources, strict=True):
+            wanted = ((tokens, *pool.buffer.shape), pool.tensor.dtype, self._device)
             got: object = type(source)
             if isinstance(source, torch.Tensor):
                 got = (tuple(source.shape), source.dtype, source.device)
             if got != wanted:
                 raise LayoutError(
-                    f"buffer {target.buffer.name!r} of layer {layer} takes a tensor with the "
+                    f"buffer {pool.buffer.name!r} of layer {layer} takes a tensor with the "
                     f"shape, dtype and device {wanted}, got {got}"
                 )
 
@@ -82,24 +82,24 @@ class Writer:
         real_tokens: torch.Tensor,
     ) -> None:
         """Write a layer's rows. A graph can capture this, as the device decides which are real."""
-        for target, source in zip(self._layers[layer], sources, strict=True):
+        for pool, source in zip(self._layers[layer], sources, strict=True):
             if not len(source):
                 return
             rows = source if source[0].is_contiguous() else source.contiguous()
-            ours = slots[target.component - self._first]
+            ours = slots[pool.component - self._first]
             if self._native is None:
-                self._write_by_torch(target, as_bytes(rows), ours, real_tokens)
+                self._write_by_torch(pool, as_bytes(rows), ours, real_tokens)
                 continue
             self._native.write_rows(
                 self._device.index,
                 current_stream(self._device),
-                target.raw.data_ptr(),
-                len(target.raw),
-                target.raw.stride(0),
-                target.buffer.row_bytes,
+                pool.raw.data_ptr(),
+                len(pool.raw),
+                pool.raw.stride(0),
+                pool.buffer.row_bytes,
                 self._page_size,
-                target.period,
-                target.phase,
+                pool.period,
+                pool.phase,
                 rows.data_ptr(),
                 rows.stride(0) * rows.element_size(),
                 len(rows),
@@ -110,14 +110,14 @@ class Writer:
     @torch.inference_mode()
     def _write_by_torch(
         self,
-        target: Destination,
+        pool: Destination,
         rows: torch.Tensor,
         slots: torch.Tensor,
         real_tokens: torch.Tensor,
     ) -> None:
         page, offset = slots // self._page_size, slots % self._page_size
         stored = torch.arange(len(slots), device=self._device) < real_tokens
-        stored &= (page > 0) & (page < len(target.raw)) & (offset % target.period == target.phase)
+        stored &= (page > 0) & (page < len(pool.raw)) & (offset % pool.period == pool.phase)
         # Indexing cannot skip rows without a wait, so skipped rows put zeros in the zero page.
-        pool = target.raw.unflatten(1, (-1, rows.shape[1]))
-        pool[page * stored, offset // target.period] = rows * stored[:, None]
+        pages = pool.raw.unflatten(1, (-1, rows.shape[1]))
+        pages[page * stored, offset // pool.period] = rows * stored[:, None]

@@ -24,7 +24,7 @@ MUTANTS = {
             "_planner.owners.own:OwnOwner.copies_for", "if ours.source in ours.own", "if False"
         ),
         "fork_overtakes_a_backup": Mutant(
-            "_library.context:Context.fork", "*self.requests.copies_before(())", "0, 0"
+            "_library.lease:Lease._fork", "*requests.copies_before(())", "0, 0"
         ),
         "flush_spares_its_namespace": Mutant(
             "_planner.planner:Planner.flush", "or covers(namespace, label)", ""

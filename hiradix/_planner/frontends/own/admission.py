@@ -1,7 +1,8 @@
 """Which requests and steps may have pages, so that every admitted prompt can be finished.
 
-All of a prompt's FULL pages are reserved at once, but its SWA pages a step at a time. Those that
-it may yet need are promised to it, and nothing else may take them.
+All of a prompt's FULL pages are reserved at once, but its SWA pages a step at a time. The SWA pages
+that a prompt may still need are promised to it: they are not reserved, but no other request may
+take them.
 """
 
 from __future__ import annotations
@@ -17,7 +18,7 @@ from hiradix._planner.request import NotYet
 from hiradix._planner.tree.node import Part
 
 Growth = Sequence[tuple[PagedRequest, int]]
-"""Requests, each with the page at which its step ends."""
+"""The requests of a step that need more pages, each with the page at which its step ends."""
 
 
 class Admission:
@@ -29,7 +30,7 @@ class Admission:
         self._pools, self._rules = planner.residency.pools[:paged], self._geometry.rules[:paged]
 
     def require_fit(self, start: int, end: int, chunk: int) -> None:
-        """The pools must be able to take one request from token `start` to `end` in chunks."""
+        """Raise unless empty pools could take a request from token `start` to `end` in chunks."""
         for c, rule in enumerate(self._rules):
             if rule.step_pages(start, end) <= (pool := self._pools[c]):
                 continue
@@ -42,7 +43,7 @@ class Admission:
                 )
 
     def require_room_to_end(self, end: int, chunk: int) -> None:
-        """The pools must be able to take a request to token `end`, wherever it is resumed."""
+        """Raise unless empty pools could take a request to token `end`, wherever it resumes."""
         for c, (rule, pool) in enumerate(zip(self._rules, self._pools, strict=True)):
             if (pages := rule.most_pages(0, end, chunk)) > pool:
                 raise NeverFitsError(
@@ -55,21 +56,23 @@ class Admission:
         promises = self._promises()
         if not promises and request.length + request.chunk >= request.prompt_tokens:
             return None
-        demand = [sum(pages) for pages in zip(self._most(request), *promises.values(), strict=True)]
-        demand[FULL] = 0
+        demand = [
+            sum(pages) for pages in zip(self._most_pages(request), *promises.values(), strict=True)
+        ]
+        demand[FULL] = 0  # The caller reserves all FULL pages now, so none is promised.
         return self._owner.lack(demand)
 
     def for_step(self, growing: Growth) -> NotYet | None:
         """Why the requests cannot have pages up to their ends, or None. It changes nothing."""
-        return self._lack(self._demand(growing)[1])
+        return self._lack_after_sliding(self._demand(growing)[1])
 
     def grow(self, growing: Growth) -> NotYet | None:
         """Give each request pages up to its end: all or nothing."""
         owner, (demand, needed) = self._owner, self._demand(growing)
         if owner.lack(needed):
-            if refusal := self._lack(needed):
+            if refusal := self._lack_after_sliding(needed):
                 return refusal
-            for request in owner.running:
+            for request in owner.running:  # The pages behind the windows make up the rest.
                 firsts = self._geometry.first_pages(request.length)
                 owner.holds.slide(request.hold, firsts, exactly=True)
         owner.make_room(demand)
@@ -78,17 +81,18 @@ class Admission:
         owner.backups.top_up_reserve()
         return None
 
-    def _lack(self, needed: Sequence[int]) -> NotYet | None:
+    def _lack_after_sliding(self, needed: Sequence[int]) -> NotYet | None:
+        """Why the pages cannot be had even by unlocking all those behind windows, or None."""
         refusal = self._owner.lack(needed)
         rest = (pages - self._behind_windows(c) for c, pages in enumerate(needed))
         return refusal if refusal and self._owner.lack(list(rest)) else None
 
     def _demand(self, growing: Growth) -> tuple[list[int], list[int]]:
-        """The pages that a step takes, and those that must be available for that."""
+        """By component, the pages that a step takes, and those that must be available first."""
         owner, components = self._owner, self._geometry.paged
         demand = [sum([max(0, end - r.ends[c]) for r, end in growing]) for c in components]
         needed = demand.copy()
-        # Steps within the promises to their own requests need leave room for no others.
+        # A step that takes more than its requests were promised must leave room for all promises.
         if len(owner.running) > 1 and (promises := self._promises()):
             for c in components:
                 beyond = sum(
@@ -99,31 +103,31 @@ class Admission:
                     needed[c] = beyond + sum(pages[c] for pages in promises.values())
         return demand, needed
 
-    def _most(self, request: PagedRequest) -> list[int]:
-        if request.length >= request.prompt_tokens:  # A fork, which copies a page that is begun.
+    def _most_pages(self, request: PagedRequest) -> list[int]:
+        """By component, the most pages that the request holds at once until its prompt ends."""
+        if request.length >= request.prompt_tokens:  # A fork needs a copy of its unfinished page.
             return [bool(request.length % self._geometry.page_size)] * len(self._pools)
         span = (request.length, request.prompt_tokens, request.chunk)
         rules = zip(self._rules, self._pools, strict=True)
         return [min(rule.most_pages(*span), pool) for rule, pool in rules]
 
     def _promises(self) -> dict[PagedRequest, list[int]]:
-        """The pages that each unfinished prompt may yet take from those that are available."""
+        """For each unfinished prompt, the available pages of each component that it may take."""
         promises = {}
         for request in [r for r in self._owner.running if r.room < r.prompt_tokens]:
-            # What the request alone holds comes back as its window moves on.
+            # The pages that only this request holds become available as its window moves on.
             ours = [end - request.end for end in request.ends]
             for c, start in enumerate(request.hold.starts[1 : len(ours)], 1):
                 ours[c] += sum(
                     n.pages for n in request.hold.tip.ancestry(start) if n.parts[c].locks == 1
                 )
             last = self._geometry.pages_for(request.prompt_tokens)
-            triples = zip(request.ends, self._most(request), ours, strict=True)
+            triples = zip(request.ends, self._most_pages(request), ours, strict=True)
             promises[request] = [max(0, min(last - end, most - own)) for end, most, own in triples]
         return promises
 
     def _behind_windows(self, c: int) -> int:
-        """The pages that are locked only because answers move their windows several pages at a
-        time."""
+        """Count the pages that no window covers, but that are locked until the windows slide."""
         behind: Counter[tuple[Part, int]] = Counter()
         for request in self._owner.running if c != FULL else ():
             first = self._geometry.first_page(c, request.length)

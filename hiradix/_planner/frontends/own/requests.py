@@ -1,4 +1,8 @@
-"""Drives the planner for the library's requests and their batches, as a server would."""
+"""Drives the planner for the library's requests and their steps, as a server would.
+
+A request is matched and admitted. Each of its steps is prepared, checked and committed, and then
+the request is released. Bad input is refused before an `operation` begins, so it changes nothing.
+"""
 
 from __future__ import annotations
 
@@ -29,12 +33,7 @@ from hiradix._planner.scope import operation
 from hiradix._planner.tree.node import NO_HINTS, NOWHERE, Hints, Hold
 from hiradix._planner.tree.radix import Lookup
 
-_MOST_UNPUBLISHED = 128
-
-
-Seal = Callable[[int, Key, int, Handles], None]
-"""The canary's function, which is shown a component's pages of a key, from a position, before they
-enter the tree."""
+_MOST_UNPUBLISHED = 128  # An answer's tokens enter the tree at least this often.
 
 
 class Requests:
@@ -45,10 +44,12 @@ class Requests:
         self.geometry, self.scope = planner.geometry, planner.scope
         self._admission = Admission(planner)
         self.live: dict[LeasedRequest, None] = {}
-        self._aborted: list[LeasedRequest] = []
-        """Released requests whose step goes on for others, and may still write their pages."""
-        self.seal: Seal | None = None
+        self.ending: list[LeasedRequest] = []
+        """Released requests whose pages are not free yet, because an open step may write them."""
+        self.seal: Callable[[int, Key, int, Handles], None] | None = None
+        """The canary's function, which tags pages before they enter the tree."""
         self.fatal: tuple[type[HiradixError], ...] = (CopyError, RestartError)
+        """A request whose pages have one of these errors can take no more steps."""
         size = self.geometry.page_size
         windows = [c.window // 8 for c in self.geometry.components if c.window is not None]
         self.publish_every = max(1, min([_MOST_UNPUBLISHED, *windows]) // size) * size
@@ -64,7 +65,7 @@ class Requests:
         hit = found.hit * self.geometry.page_size
         chunk = tokens if chunk is None else whole_number(chunk, "chunk", 1)
         self._admission.require_fit(hit, tokens, chunk)
-        if self.geometry.states:  # Steps that end at the snapshots meet a window at other offsets.
+        if self.geometry.states:  # A chunk is cut short at each snapshot, which shifts the rest.
             snapshots = self.planner.retention.snapshots(tokens, found)
             stops = {hit, tokens, *(s.page * self.geometry.page_size for s in snapshots)}
             for start, end in pairwise(sorted(stops)):
@@ -80,7 +81,8 @@ class Requests:
 
     @operation
     def admit(self, request: LeasedRequest, resumed: LeasedRequest | None = None) -> NotYet | None:
-        """Reserve the hit, FULL pages for the prompt, SWA pages for its first chunk, and slots."""
+        """Hold the hit, and reserve FULL pages for the prompt, SWA pages for its first chunk, and
+        slots for its state. `resumed` is its earlier life, if it was preempted."""
         hit, (ends, extra) = request.length, self._first_pages(request)
         if refusal := self._admission.for_request(request) or self.planner.restore(request, extra):
             return refusal
@@ -117,7 +119,7 @@ class Requests:
 
     def new_fork(self, request: LeasedRequest) -> LeasedRequest:
         """Make the second request that `fork` admits. It changes nothing."""
-        self.require_usable(request)
+        self._require_usable(request)
         if request.batch is not None and request.batch.stale is None:
             raise InvalidArgumentError("the lease is in an open step: commit or cancel that first")
         fork = LeasedRequest(
@@ -128,7 +130,7 @@ class Requests:
 
     @operation
     def fork(self, request: LeasedRequest, fork: LeasedRequest) -> list[PageCopy] | NotYet:
-        """Admit the fork beside the request. What they cannot share has yet to be copied."""
+        """Admit the fork, and return the copies that the caller must make of unshared pages."""
         ends, extra = self._first_pages(fork)
         if refusal := self._admission.for_request(fork) or self.owner.lack(extra):
             return refusal
@@ -156,13 +158,14 @@ class Requests:
     def _growth(
         self, requests: Sequence[LeasedRequest], tokens: Tokens, counts: Sequence[int]
     ) -> Growth:
+        """Check a step, and return those of its requests that need more pages."""
         if len(set(requests)) < len(requests):
             raise InvalidArgumentError("a lease appears twice in the batch")
         live, growing, offset = self.live, [], 0
         for request, count in zip(requests, counts, strict=True):
             start = request.length
             if request not in live or request.hold.tip.error is not None:
-                self.require_usable(request)
+                self._require_usable(request)
             if start < request.prompt_tokens or not count:
                 request.require_next(tokens[offset : offset + count])
             if start + count > request.room:
@@ -174,13 +177,13 @@ class Requests:
     def check_commit(
         self, batch: Batch, accepted: Sequence[int] | None, rewound: bool = False
     ) -> Sequence[int]:
-        """How many tokens each request may commit."""
+        """Refuse a commit that cannot be made, or return how many tokens each request keeps."""
         batch.require_fresh()
         for request in batch.requests:
             if request.hold.tip.error is not None and not request.released:
-                self.require_usable(request)
+                self._require_usable(request)
         taken = batch.counts if accepted is None else batch.check_accepted(accepted)
-        if self._aborted:
+        if self.ending:
             taken = [0 if r.released else n for r, n in zip(batch.requests, taken, strict=True)]
         if (
             self.geometry.states
@@ -195,7 +198,8 @@ class Requests:
 
     @operation
     def commit(self, batch: Batch, accepted: Sequence[int], tokens: Tokens | None = None) -> None:
-        """Keep the first `accepted[i]` tokens of each request, and roll the rest back."""
+        """Keep the first `accepted[i]` tokens of each request, and roll the rest back. `tokens` are
+        those of the batch with their real ids."""
         batch.stale = "it has ended"
         if tokens is not None:
             batch.tokens = tokens
@@ -207,64 +211,28 @@ class Requests:
             self._commit_any(batch, accepted)
         if self.owner.backups.offers:
             self.owner.backups.back_up_offers()
-        self.end_aborted()
+        if self.ending:
+            self.end_released()
 
     @operation
     def release(self, request: LeasedRequest, preempted: bool = False) -> None:
         """Cache what was committed and free the rest, as soon as no open step needs it."""
         request.released, request.preempted = True, preempted
-        if (batch := request.batch) is not None and batch.deserted:
+        if (batch := request.batch) is not None and batch.all_released:
             batch.stale = batch.stale or "its leases were released"
-        # Look at every step, as one that was cut short is unknown to some of its requests.
-        for step in [step for step in self.owner.withheld if step.deserted]:
+        # Pages are withheld for the steps from before a restart. All are looked at, because a step
+        # that was cut short as it opened is not the `batch` of all its requests.
+        for step in [step for step in self.owner.withheld if step.all_released]:
             self.owner.stop_withholding(step)
         if request in self.live:
             del self.live[request]
-            self._aborted.append(request)
-        self._end_aborted()
-
-    def end_aborted(self) -> None:
-        """Free the released requests whose step has ended or was superseded."""
-        if self._aborted:
-            self._end_aborted()
-
-    def abandon(self, reason: str, error: HiradixError | None = None) -> None:
-        """End every request and step without touching the records, which are being dropped."""
-        for request in (*self.live, *self._aborted):
-            if request.batch is not None:
-                request.batch.stale = request.batch.stale or reason
-            if error is None:
-                request.released = True
-            else:
-                request.hold = Hold(replace(NOWHERE, error=error), (), NO_HINTS)
-
-    def succeed(self, old: Requests, error: RestartError) -> None:
-        """Take over the pools from `old`, whose records cannot be trusted, and fail its requests.
-
-        A step that is open may yet write its new pages, so those are given to nobody else.
-        """
-        withheld = {batch: list(pages) for batch, pages in old.owner.withheld.items()}
-        for request in (*old.live, *old._aborted):
-            if (batch := request.batch) is not None and batch.stale in (None, str(error)):
-                first = request.length // self.geometry.page_size
-                pages = old.owner.tables(request, first, min(request.ends))
-                tables = [*pages.tables, *(slots.handles() for slots in request.states)]
-                withheld.setdefault(batch, []).append(pages._replace(tables=tables))
-        self.owner.withhold({b: pages for b, pages in withheld.items() if not b.deserted})
-        old.abandon(str(error), error)
-
-    def require_usable(self, request: LeasedRequest) -> None:
-        if request.released:
-            raise ClosedError("the lease was released")
-        error = request.hold.tip.error
-        if request not in self.live and not isinstance(error, RestartError):
-            raise InvalidArgumentError("the lease belongs to another cache")
-        if isinstance(error, self.fatal):
-            raise error.with_traceback(None)
+            self.ending.append(request)
+        self.end_released()
 
     @operation
-    def _end_aborted(self) -> None:
-        for request in [r for r in self._aborted if r.batch is None or r.batch.stale]:
+    def end_released(self) -> None:
+        """End the released requests that are in no open step, and free their pages."""
+        for request in [r for r in self.ending if r.batch is None or r.batch.stale]:
             self._publish(request, last=True)
             self.planner.finish(request)
             self.owner.backups.back_up_offers()
@@ -274,7 +242,41 @@ class Requests:
                 self.planner.expect_again(request)
             else:
                 self.planner.forget(request.name)
-            self._aborted.remove(request)
+            self.ending.remove(request)
+
+    def abandon(self, reason: str, error: HiradixError | None = None) -> None:
+        """End every request and step without touching the records, which are being dropped."""
+        for request in (*self.live, *self.ending):
+            if request.batch is not None:
+                request.batch.stale = request.batch.stale or reason
+            if error is None:
+                request.released = True
+            else:
+                request.hold = Hold(replace(NOWHERE, error=error), (), NO_HINTS)
+
+    def take_over(self, old: Requests, error: RestartError) -> None:
+        """Take the pools from `old`, whose records cannot be trusted, and fail its requests.
+
+        A step that is open may yet write its new pages, so those are given to nobody else.
+        """
+        withheld = {batch: list(pages) for batch, pages in old.owner.withheld.items()}
+        for request in (*old.live, *old.ending):
+            if (batch := request.batch) is not None and batch.stale in (None, str(error)):
+                first = request.length // self.geometry.page_size
+                pages = old.owner.tables(request, first, min(request.ends))
+                tables = [*pages.tables, *(slots.handles() for slots in request.states)]
+                withheld.setdefault(batch, []).append(pages._replace(tables=tables))
+        self.owner.withhold({b: pages for b, pages in withheld.items() if not b.all_released})
+        old.abandon(str(error), error)
+
+    def _require_usable(self, request: LeasedRequest) -> None:
+        if request.released:
+            raise ClosedError("the lease was released")
+        error = request.hold.tip.error
+        if request not in self.live and not isinstance(error, RestartError):
+            raise InvalidArgumentError("the lease belongs to another cache")
+        if isinstance(error, self.fatal):
+            raise error.with_traceback(None)
 
     @operation
     def _open(self, batch: Batch, growing: Growth) -> Batch | NotYet:
@@ -287,6 +289,7 @@ class Requests:
         return batch
 
     def _advance_states(self, batch: Batch, accepted: Sequence[int]) -> None:
+        """Make each request go on from its new state, which may be cached if it ends a page."""
         for request, taken in zip(batch.requests, accepted, strict=True):
             page, within = divmod(request.length + taken, self.geometry.page_size)
             for slots in request.states if taken else ():
@@ -332,6 +335,7 @@ class Requests:
         return ends, [end - shared for end in ends] + [SLOTS] * len(geometry.states)
 
     def _publish(self, request: LeasedRequest, *, last: bool = False) -> None:
+        """Give the tree the request's pages and states. The `last` call is that at its end."""
         # Pages come first, so that the request's previous state can make room for the new one.
         self._publish_pages(request)
         for slots in request.states:
@@ -355,7 +359,8 @@ class Requests:
         self.planner.slide(request, request.length)
 
     def _snapshot(self, request: LeasedRequest, slots: StateSlots, *, replace_slot: bool) -> None:
-        """Give the tree the saved slot. It stays with the request if no other can replace it."""
+        """Give the tree the slot that has the request's state at the end of a page. A request that
+        goes on must `replace_slot` with a new one, and keeps the slot if there is none."""
         c, slot = slots.component, np.array([slots.saved], np.int32)
         if replace_slot and not self.owner.available(c):
             return
@@ -370,9 +375,10 @@ class Requests:
 
 
 def checked_match(planner: Planner[OwnOwner], key: Key, max_hit: int | None) -> Lookup:
+    """Look up a key whose tokens have not been checked yet, and refuse negative ones."""
     if max_hit is not None:
         max_hit = min(whole_number(max_hit, "max_hit"), max(len(key.tokens) - 1, 0))
     found = planner.match(key, max_hit)
-    # The matched tokens equal those in the tree, which were checked before.
+    # The tokens that match the tree's were checked when they entered it.
     require_valid(key.tokens, found.seen * planner.geometry.page_size)
     return found
