@@ -96,7 +96,7 @@ class Generation:
         chunk: int,
         witness: Witness,
     ) -> None:
-        self._witness, self._confirmed, self._callers = witness, True, callers_of(cache)
+        self._witness, self._callers = witness, callers_of(cache)
         self._model, self._base, self._cache = model, base_model(model), cache
         self._tokens, self._namespace, self._largest_chunk = prompt, namespace, chunk
         self._parameters = inspect.signature(self._base.forward).parameters
@@ -105,7 +105,7 @@ class Generation:
 
     def close(self) -> None:
         try:
-            self._confirm()
+            self._witness.confirm()
         finally:
             self.lease.release()
 
@@ -123,9 +123,9 @@ class Generation:
         start, size = self.lease.length, self._cache.layout.page_size
         end = start + len(self.kv.forwards.tokens)
         if start // size < end // size:  # Only whole pages are kept.
-            self._confirmed = False
+            self._witness.confirmed = False
         if start < self._stored_at <= end:
-            self._confirm()
+            self._witness.confirm()
         self.kv.commit()
 
     def require_sound(self) -> None:
@@ -191,13 +191,8 @@ class Generation:
         self.kv.start_from(self.lease)
         return False
 
-    def _confirm(self) -> None:
-        if not self._confirmed:
-            self._witness.confirm()
-            self._confirmed = True
-
     def _preempt(self) -> None:
-        self._confirm()
+        self._witness.confirm()
         self.lease.preempt()
 
     def _acquire(self, resume: Lease | None) -> Lease:

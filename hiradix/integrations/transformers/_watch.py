@@ -146,6 +146,7 @@ class Witness:
         self._watch = watches.setdefault(base, Watch(base, main=main))
         self._base, self._cache = base, cache
         self._scan: Scan | None = None
+        self.confirmed = True  # The call clears this whenever it has computed KV that is kept.
 
     def begin(self) -> None:
         self._scan = Scan(self._base.config, modules_in(self._base))
@@ -158,7 +159,9 @@ class Witness:
 
     def confirm(self) -> None:
         """If the model has changed since the call began, its KV is neither hit nor stored."""
-        context_of(self._cache).call(self._confirm)
+        if not self.confirmed:
+            context_of(self._cache).call(self._confirm)
+            self.confirmed = True
 
     def end(self) -> None:
         self._watch.running.discard(self)
