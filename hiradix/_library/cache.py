@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 from functools import partial
 from itertools import chain
-from operator import add, attrgetter
+from operator import attrgetter
 from typing import Self
 
 import torch
@@ -31,9 +31,9 @@ from hiradix._library.device_pools import make_pools
 from hiradix._library.fetch import Fetch
 from hiradix._library.lease import Lease, hand_over, preempted_request, request_of
 from hiradix._library.shards import require_known_shard
-from hiradix._library.step.buffers import StepBuffers, StepMemory, memory_of
+from hiradix._library.step.buffers import StepBuffers
 from hiradix._library.step.step import Step
-from hiradix._planner.frontends.own.batch import joined
+from hiradix._planner.frontends.own.batch import Batch, joined
 from hiradix._planner.frontends.own.requests import Requests, checked_match
 from hiradix._planner.invariants import check_own_pages
 from hiradix._planner.owners.own import OwnOwner
@@ -194,7 +194,7 @@ class PrefixCache:
         leases, tokens, counts = _unpack(batch)
         members = list(map(request_of, leases))
         return self._context.call(
-            self._fit, lambda ours: ours.step_shortage(members, tokens, counts)
+            self._fit, lambda ours: ours.step_shortage(Batch(members, tokens, counts))
         )
 
     def acquire(
@@ -257,12 +257,33 @@ class PrefixCache:
         """
         if buffers is not None and not isinstance(buffers, StepBuffers):
             raise InvalidArgumentError("buffers must come from step_buffers()")
-        fixed = None if buffers is None else memory_of(buffers)
-        return self._context.call(self._prepare, *_unpack(batch), fixed, layerwise)
+        context, (leases, tokens, counts) = self._context, _unpack(batch)
+
+        def open_step() -> Step:
+            requests, ours = context.polled(), Batch(list(map(request_of, leases)), tokens, counts)
+            sizes = {"tokens": len(tokens), "requests": len(leases), "length": ours.longest()}
+            if buffers is not None:
+                buffers.require_room(self.layout, self.device, **sizes)
+            memory = buffers or StepBuffers(
+                self.layout, context.geometry, self.device, **sizes, single_use=True
+            )
+            refusal = requests.prepare(ours)
+            if refusal and context.alone and requests.any_restoring(ours.requests):
+                # A lease's own restore holds the window that it has moved on from.
+                context.runtime.poll(copies=True)
+                refusal = requests.prepare(ours)
+            if refusal:
+                raise CacheFullError(refusal.reason)
+            host = memory.fill(ours, requests.pages)
+            if requests.ending:  # Filling the buffers may have ended the step that they wait for.
+                requests.end_released()
+            return Step(context, ours, memory, host, leases, layerwise=layerwise)
+
+        return context.call(open_step)
 
     def step_buffers(self, *, tokens: int, requests: int, length: int) -> StepBuffers:
         """Make room for steps of up to `tokens`, from `requests` of up to `length` tokens each."""
-        memory = StepMemory(
+        return StepBuffers(
             self.layout,
             self._context.geometry,
             self._context.runtime.pools.device,
@@ -270,7 +291,6 @@ class PrefixCache:
             whole_number(requests, "requests", 1),
             whole_number(length, "length", 1),
         )
-        return StepBuffers(memory)
 
     def poll(self) -> list[Violation]:
         """Take in the copies and checks that have ended, and return the canary's findings.
@@ -365,35 +385,6 @@ class PrefixCache:
         planner = self._context.runtime.planner
         planner.expect(key)
         return Fetch(planner.prefetch(key, awaited=False), self._context)
-
-    def _prepare(
-        self,
-        leases: list[Lease],
-        tokens: Tokens,
-        counts: list[int],
-        fixed: StepMemory | None,
-        layerwise: bool,
-    ) -> Step:
-        context, members = self._context, list(map(request_of, leases))
-        requests = context.polled()
-        longest = max(map(add, [request.length for request in members], counts), default=0)
-        sizes = {"tokens": len(tokens), "requests": len(members), "length": longest}
-        if fixed is not None:
-            fixed.require_room(self.layout, self.device, **sizes)
-        memory = fixed or StepMemory(
-            self.layout, context.geometry, self.device, **sizes, single_use=True
-        )
-        batch = requests.prepare(members, tokens, counts)
-        if isinstance(batch, NotYet) and context.alone and requests.any_restoring(members):
-            # A lease's own restore holds the window that it has moved on from.
-            context.runtime.poll(copies=True)
-            batch = requests.prepare(members, tokens, counts)
-        if isinstance(batch, NotYet):
-            raise CacheFullError(batch.reason)
-        host = memory.fill(batch, requests.pages)
-        if requests.ending:  # Filling the buffers may have ended the step that they wait for.
-            requests.end_released()
-        return Step(context, batch, memory, host, leases, layerwise=layerwise)
 
     def _synchronize(self) -> list[Violation]:
         self._context.runtime.finish_storage()

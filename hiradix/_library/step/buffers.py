@@ -5,8 +5,6 @@ from __future__ import annotations
 import contextlib
 import mmap
 import sys
-from collections.abc import Callable
-from operator import add, attrgetter
 from typing import Any
 
 import numpy as np
@@ -64,18 +62,10 @@ class _Places:
 
 
 class StepBuffers:
-    """Step tensors at fixed addresses for a CUDA graph, made by `PrefixCache.step_buffers`."""
+    """Step tensors at fixed addresses for a CUDA graph, made by `PrefixCache.step_buffers`.
 
-    def __init__(self, memory: StepMemory) -> None:
-        self._memory = memory
-
-
-memory_of: Callable[[StepBuffers], StepMemory] = attrgetter("_memory")
-"""Gives the memory behind step buffers to the rest of the package. It is not public."""
-
-
-class StepMemory:
-    """The device tensors of a step, which `fill` sets to the values of a batch."""
+    Pass them to `PrefixCache.prepare`, which fills them. They have no public members.
+    """
 
     def __init__(
         self,
@@ -88,12 +78,13 @@ class StepMemory:
         *,
         single_use: bool = False,
     ) -> None:
-        """Memory for `single_use` serves one step, which has exactly these sizes."""
+        """Buffers for `single_use` serve one step that has exactly these sizes."""
         refuse_capture(device, "making a step's buffers")
         self._layout, self._geometry, self._device = layout, geometry, device
         self._limits = {"tokens": tokens, "requests": requests, "length": length}
         self._places = _Places(len(geometry.paged), tokens, requests, geometry.pages_for(length))
         self.single_use = single_use
+        # Whether the host makes the whole block. Otherwise the device pads the real values.
         self._whole = single_use or self._places.size <= _WHOLE_BYTES
         self._mapping: mmap.mmap | None = None
         # Tensors made in inference mode could not be refilled outside it.
@@ -103,8 +94,7 @@ class StepMemory:
             self.fields = self._places.tensors(self._block)
             self.state_slots: torch.Tensor | None = None
             if geometry.states:
-                empty = state_slots(geometry, (), requests)
-                self.state_slots = upload(empty, device)
+                self.state_slots = upload(state_slots(geometry, (), requests), device)
         self._targets: Fields[Any] = self.fields
         if not self._whole and device.type == "cpu":  # numpy assigns in a tenth of torch's time.
             self._targets = self._places.arrays(self._block.numpy())
@@ -134,6 +124,7 @@ class StepMemory:
         )
 
     def require_room(self, layout: Layout, device: torch.device, **sizes: int) -> None:
+        """Refuse a step of these `sizes` that the buffers cannot take now."""
         if layout != self._layout or device != self._device:
             raise InvalidArgumentError("the step buffers were made for another layout or device")
         refuse_capture(device, "preparing a step")
@@ -155,7 +146,7 @@ class StepMemory:
             slots = state_slots(geometry, batch.requests, self._limits["requests"])
             upload_into(self.state_slots, slots)
         if not self._whole:
-            width = geometry.pages_for(max(map(add, batch.starts, batch.counts), default=0))
+            width = geometry.pages_for(batch.longest())
             places = _Places(len(geometry.paged), len(batch.tokens), len(batch.requests), width)
         block = np.empty(places.size, np.uint8)
         host = places.arrays(block)

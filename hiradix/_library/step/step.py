@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from hiradix._base.errors import InvalidArgumentError
 from hiradix._base.options import as_bool
 from hiradix._library.context import Context
-from hiradix._library.step.buffers import StepMemory
+from hiradix._library.step.buffers import StepBuffers
 from hiradix._library.step.fields import Fields
 from hiradix._library.step.write import Writer
 from hiradix._planner.frontends.own.batch import Batch, RealIds
@@ -81,14 +81,14 @@ class Step:
         self,
         context: Context,
         batch: Batch,
-        memory: StepMemory,
+        buffers: StepBuffers,
         host: Fields[NDArray[Any]],
         leases: Sequence[object],
         *,
         layerwise: bool,
     ) -> None:
-        self._context, self._batch, self._fixed = context, batch, not memory.single_use
-        self._fields, self._host, self._state_slots = memory.fields, host, memory.state_slots
+        self._context, self._batch, self._fixed = context, batch, not buffers.single_use
+        self._fields, self._host, self._state_slots = buffers.fields, host, buffers.state_slots
         self._leases = leases  # A lease that nobody refers to is released.
         self._executor = context.runtime.executor
         self._restore, self._fence = context.requests.copies_before(batch.requests)

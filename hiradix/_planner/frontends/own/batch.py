@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from functools import reduce
-from operator import iadd
+from operator import add, iadd
 
 import numpy as np
 
@@ -50,17 +49,17 @@ class LeasedRequest(PagedRequest):
             )
 
 
-@dataclass(eq=False, slots=True)
 class Batch:
     """A step without its tensors. `tokens` has `counts[i]` tokens for `requests[i]`."""
 
-    requests: Sequence[LeasedRequest]
-    tokens: Tokens
-    counts: Sequence[int]
-    starts: list[int]
-    """Each request's length before the step."""
-    stale: str | None = None
-    """Why the step can no longer be used, or None while it is open."""
+    def __init__(self, requests: list[LeasedRequest], tokens: Tokens, counts: list[int]) -> None:
+        self.requests, self.tokens, self.counts = requests, tokens, counts
+        self.starts = [request.length for request in requests]
+        self.stale: str | None = None  # Why the step can no longer be used.
+
+    def longest(self) -> int:
+        """The length of the longest request, with this step's tokens."""
+        return max(map(add, self.starts, self.counts), default=0)
 
     @property
     def all_released(self) -> bool:

@@ -142,32 +142,24 @@ class Requests:
         self.owner.backups.top_up_reserve()
         return self.owner.copies_for(request, fork)
 
-    def prepare(
-        self, requests: Sequence[LeasedRequest], tokens: Tokens, counts: Sequence[int]
-    ) -> Batch | NotYet:
-        """Reserve pages for `counts[i]` more tokens of each request: all or nothing."""
-        growing = self._growth(requests, tokens, counts)
-        return self._open(Batch(requests, tokens, counts, [r.length for r in requests]), growing)
+    def prepare(self, batch: Batch) -> NotYet | None:
+        """Open the step, and reserve pages for its tokens: all or nothing."""
+        return self._open(batch, self._growth(batch))
 
-    def step_shortage(
-        self, requests: Sequence[LeasedRequest], tokens: Tokens, counts: Sequence[int]
-    ) -> NotYet | None:
+    def step_shortage(self, batch: Batch) -> NotYet | None:
         """Why `prepare` would refuse the step, or None. It changes nothing."""
-        return self._admission.for_step(self._growth(requests, tokens, counts))
+        return self._admission.for_step(self._growth(batch))
 
-    def _growth(
-        self, requests: Sequence[LeasedRequest], tokens: Tokens, counts: Sequence[int]
-    ) -> Growth:
+    def _growth(self, batch: Batch) -> Growth:
         """Check a step, and return those of its requests that need more pages."""
-        if len(set(requests)) < len(requests):
+        if len(set(batch.requests)) < len(batch.requests):
             raise InvalidArgumentError("a lease appears twice in the batch")
         live, growing, offset = self.live, [], 0
-        for request, count in zip(requests, counts, strict=True):
-            start = request.length
+        for request, start, count in zip(batch.requests, batch.starts, batch.counts, strict=True):
             if request not in live or request.hold.tip.error is not None:
                 self._require_usable(request)
             if start < request.prompt_tokens or not count:
-                request.require_next(tokens[offset : offset + count])
+                request.require_next(batch.tokens[offset : offset + count])
             if start + count > request.room:
                 self._admission.require_fit(start, start + count, count)
                 growing.append((request, self.geometry.pages_for(start + count)))
@@ -279,14 +271,14 @@ class Requests:
             raise error.with_traceback(None)
 
     @operation
-    def _open(self, batch: Batch, growing: Growth) -> Batch | NotYet:
+    def _open(self, batch: Batch, growing: Growth) -> NotYet | None:
         if growing and (refusal := self._admission.grow(growing)):
             return refusal
         for request in batch.requests:
             if request.batch is not None:
                 request.batch.stale = "one of its leases is in a newer step"
             request.batch = batch
-        return batch
+        return None
 
     def _advance_states(self, batch: Batch, accepted: Sequence[int]) -> None:
         """Make each request go on from its new state, which may be cached if it ends a page."""
