@@ -20,8 +20,13 @@ from hiradix._library.cache import PrefixCache, context_of
 from hiradix._storage.backend import StorageBackend
 from hiradix._storage.config import WHOLE, Storage
 from hiradix.integrations._identity import Identity, announce
-from hiradix.integrations.transformers._glance import Glance, Scan, modules_in
-from hiradix.integrations.transformers._model_identity import glance_at_identity, identity_of
+from hiradix.integrations.transformers._model_identity import (
+    Glance,
+    Scan,
+    glance_at_identity,
+    identity_of,
+    modules_in,
+)
 from hiradix.integrations.transformers._models import base_model, require_fit, served_layout
 
 logger = logging.getLogger("hiradix")

@@ -13,7 +13,7 @@ from transformers_support import ask, checked_ask, text, tiny_cache, tiny_config
 
 from hiradix import Namespace, Storage, UnsupportedError
 from hiradix.integrations.transformers import _watch
-from hiradix.integrations.transformers._glance import Scan
+from hiradix.integrations.transformers._model_identity import Scan
 from hiradix.integrations.transformers._request import Callers
 
 PROMPT = text(0, 13)
