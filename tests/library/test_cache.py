@@ -293,10 +293,10 @@ def test_a_tree_deeper_than_the_recursion_limit():
 def test_threads_may_share_a_cache(device):
     def client(seed):
         hits = 0
-        for turn in range(25):
-            tokens = prompt(turn % 3, 8) + prompt(3 + seed, 5 + turn % 7)
+        for number in range(25):
+            tokens = prompt(number % 3, 8) + prompt(3 + seed, 5 + number % 7)
             hits += serve(cache, tokens, chunk=4, generate=[seed]).hit
-            if turn % 5 == seed:
+            if number % 5 == seed:
                 cache.evict_device()
         return hits
 

@@ -58,8 +58,8 @@ def run_rank(rank, folder):
         with pytest.raises(InvalidArgumentError, match="cannot tell which shard"):
             stored_hit(folder / "refused", **options)
     assert [stored_hit(folder / "all", group=dist.group.WORLD) for _ in range(2)] == [0, 32]
-    for turn in range(2):
-        if turn == rank:
+    for writer in range(2):
+        if writer == rank:
             assert stored_hit(folder / "kv", f"{rank} of 2") == 0
             assert stored_hit(folder / "kv", "whole", group=ours) == 32 * rank
             # Each rank is a replica of a pipeline whose group has all of its one stage.

@@ -1,8 +1,7 @@
 """Which requests and steps may have pages, so that every admitted prompt can be finished.
 
 All of a prompt's FULL pages are reserved at once, but its SWA pages a step at a time. The SWA pages
-that a prompt may still need are promised to it: they are not reserved, but no other request may
-take them.
+that a prompt may still need are promised to it, which means that no other request may take them.
 """
 
 from __future__ import annotations
@@ -56,9 +55,8 @@ class Admission:
         promises = self._promises()
         if not promises and request.length + request.chunk >= request.prompt_tokens:
             return None
-        demand = [
-            sum(pages) for pages in zip(self._most_pages(request), *promises.values(), strict=True)
-        ]
+        claims = self._most_pages(request), *promises.values()
+        demand = [sum(pages) for pages in zip(*claims, strict=True)]
         demand[FULL] = 0  # The caller reserves all FULL pages now, so none is promised.
         return self._owner.lack(demand)
 

@@ -125,6 +125,6 @@ def joined(pieces: Sequence[TokensLike]) -> Tokens:
     """Return the pieces end to end, in a new array. They may have placeholders."""
     if len(pieces) == 1 and isinstance(pieces[0], list):
         return as_tokens(pieces[0], PLACEHOLDER)
-    if set(map(type, pieces)) <= {list, tuple}:  # One conversion for a whole decode batch.
+    if set(map(type, pieces)) <= {list, tuple}:  # A decode batch is converted in one call.
         return as_tokens(reduce(iadd, pieces, []), PLACEHOLDER)
     return np.concatenate([as_tokens(piece, PLACEHOLDER) for piece in pieces])

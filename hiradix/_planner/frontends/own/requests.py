@@ -33,7 +33,7 @@ from hiradix._planner.scope import operation
 from hiradix._planner.tree.node import NO_HINTS, NOWHERE, Hints, Hold
 from hiradix._planner.tree.radix import Lookup
 
-_MOST_UNPUBLISHED = 128  # An answer's tokens enter the tree at least this often.
+_MOST_UNPUBLISHED = 128  # Small windows lower this, and large pages raise it: see `publish_every`.
 
 
 class Requests:
@@ -43,7 +43,7 @@ class Requests:
         self.planner, self.owner, self.pages = planner, planner.owner, planner.owner.pages
         self.geometry, self.scope = planner.geometry, planner.scope
         self._admission = Admission(planner)
-        self.live: dict[LeasedRequest, None] = {}
+        self.live: dict[LeasedRequest, None] = {}  # These are admitted and not released.
         self.ending: list[LeasedRequest] = []
         """Released requests whose pages are not free yet, because an open step may write them."""
         self.seal: Callable[[int, Key, int, Handles], None] | None = None
@@ -76,14 +76,14 @@ class Requests:
         """Why `admit` would refuse the request, apart from copies, or None. It changes nothing."""
         if answer:
             self._admission.require_room_to_end(request.prompt_tokens + answer, request.chunk)
-        extra = self._first_pages(request)[1]
+        extra = self._initial_pages(request)[1]
         return self._admission.for_request(request) or self.owner.shortage(request.found, extra)
 
     @operation
     def admit(self, request: LeasedRequest, resumed: LeasedRequest | None = None) -> NotYet | None:
         """Hold the hit, and reserve FULL pages for the prompt, SWA pages for its first chunk, and
         slots for its state. `resumed` is its earlier life, if it was preempted."""
-        hit, (ends, extra) = request.length, self._first_pages(request)
+        hit, (ends, extra) = request.length, self._initial_pages(request)
         if refusal := self._admission.for_request(request) or self.planner.restore(request, extra):
             return refusal
         request.name = object()
@@ -131,7 +131,7 @@ class Requests:
     @operation
     def fork(self, request: LeasedRequest, fork: LeasedRequest) -> list[PageCopy] | NotYet:
         """Admit the fork, and return the copies that the caller must make of unshared pages."""
-        ends, extra = self._first_pages(fork)
+        ends, extra = self._initial_pages(fork)
         if refusal := self._admission.for_request(fork) or self.owner.lack(extra):
             return refusal
         self._publish_pages(request)
@@ -301,7 +301,7 @@ class Requests:
                     self._publish(request)
 
     def _commit_any(self, batch: Batch, accepted: Sequence[int]) -> None:
-        # One conversion for a whole decode batch, and none for the long chunks of a prefill.
+        # A list is faster to slice, but converting the long chunks of a prefill would be slow.
         short = len(batch.tokens) <= _MOST_UNPUBLISHED * len(batch.requests)
         tokens = batch.tokens.tolist() if short else batch.tokens
         publish_every, offset = self.publish_every, 0
@@ -317,7 +317,7 @@ class Requests:
                 self._publish(request)
             offset += count
 
-    def _first_pages(self, request: LeasedRequest) -> tuple[list[int], list[int]]:
+    def _initial_pages(self, request: LeasedRequest) -> tuple[list[int], list[int]]:
         """By component, where a new request's pages end, and how many it must allocate."""
         geometry, start = self.geometry, request.length
         tokens = max(start, request.prompt_tokens)
@@ -327,7 +327,7 @@ class Requests:
         return ends, [end - shared for end in ends] + [SLOTS] * len(geometry.states)
 
     def _publish(self, request: LeasedRequest, *, last: bool = False) -> None:
-        """Give the tree the request's pages and states. The `last` call is that at its end."""
+        """Give the tree the request's pages and states. `last` says that it is ending."""
         # Pages come first, so that the request's previous state can make room for the new one.
         self._publish_pages(request)
         for slots in request.states:
