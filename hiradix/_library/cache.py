@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 from functools import partial
 from itertools import chain
-from operator import add, attrgetter
+from operator import attrgetter
 from typing import Self
 
 import torch
@@ -31,16 +31,15 @@ from hiradix._library.device_pools import make_pools
 from hiradix._library.fetch import Fetch
 from hiradix._library.lease import Lease, hand_over, preempted_request, request_of
 from hiradix._library.shards import require_known_shard
-from hiradix._library.step.buffers import StepBuffers, StepMemory, memory_of
+from hiradix._library.step.buffers import StepBuffers
 from hiradix._library.step.step import Step
-from hiradix._planner.frontends.own.naming import joined
+from hiradix._planner.frontends.own.batch import Batch, joined
 from hiradix._planner.frontends.own.requests import Requests, checked_match
 from hiradix._planner.invariants import check_own_pages
 from hiradix._planner.owners.own import OwnOwner
 from hiradix._planner.recording.setting import USUAL_CHUNK
 from hiradix._planner.request import NotYet
 from hiradix._planner.tree.node import Hints
-from hiradix._planner.tree.radix import Lookup
 from hiradix._runtime.pipeline import Pipeline, check_pipeline
 from hiradix._runtime.runtime import Runtime, stored_layout
 from hiradix._runtime.shared_arena import find_sharers
@@ -159,8 +158,8 @@ class PrefixCache:
         self, prompt: TokensLike, namespace: Namespace | None = None, *, max_hit: int | None = None
     ) -> Match:
         """Say what `acquire` would hit now, without changing anything."""
-        key = Key(as_unchecked_tokens(prompt), namespace)
-        found = self._context.call(self._lookup, key, max_hit)
+        context, key = self._context, Key(as_unchecked_tokens(prompt), namespace)
+        found = context.call(lambda: checked_match(context.runtime.planner, key, max_hit))
         return Match(found.hit * self.layout.page_size, found.device_hit * self.layout.page_size)
 
     def prefetch(self, prompt: TokensLike, namespace: Namespace | None = None) -> Fetch:
@@ -195,7 +194,7 @@ class PrefixCache:
         leases, tokens, counts = _unpack(batch)
         members = list(map(request_of, leases))
         return self._context.call(
-            self._fit, lambda ours: ours.step_shortage(members, tokens, counts)
+            self._fit, lambda ours: ours.step_shortage(Batch(members, tokens, counts))
         )
 
     def acquire(
@@ -220,11 +219,27 @@ class PrefixCache:
         The hit has at most `max_hit` tokens. `resume` is the preempted lease of the same request,
         which is then not counted again.
         """
-        as_bool(keep, "keep")
-        hints = Hints(whole_number(priority, "priority"), keep)
-        key = Key(as_unchecked_tokens(prompt), namespace)
+        hints = Hints(whole_number(priority, "priority"), as_bool(keep, "keep"))
+        context, key = self._context, Key(as_unchecked_tokens(prompt), namespace)
         key.borrowed = not isinstance(prompt, list | tuple | range)
-        return hand_over(self._context, partial(self._acquire, key, chunk, hints, max_hit, resume))
+
+        def admit(made: list[Lease]) -> Lease:
+            requests = context.polled()
+            resumed = None if resume is None else preempted_request(resume, context, key)
+            while True:
+                request = requests.match(key, chunk, hints, max_hit)
+                made.append(lease := Lease(request, context))
+                if not (refusal := requests.admit(request, resumed)):
+                    if chunk:
+                        requests.record_chunk(request)
+                    return lease
+                made.clear()
+                if not refusal.copies:
+                    raise CacheFullError(refusal.reason)
+                # The hit's pages are still on their way to the host, which is rare.
+                context.runtime.poll(copies=True)
+
+        return hand_over(context, admit)
 
     def prepare(
         self,
@@ -242,12 +257,33 @@ class PrefixCache:
         """
         if buffers is not None and not isinstance(buffers, StepBuffers):
             raise InvalidArgumentError("buffers must come from step_buffers()")
-        fixed = None if buffers is None else memory_of(buffers)
-        return self._context.call(self._prepare, *_unpack(batch), fixed, layerwise)
+        context, (leases, tokens, counts) = self._context, _unpack(batch)
+
+        def open_step() -> Step:
+            requests, ours = context.polled(), Batch(list(map(request_of, leases)), tokens, counts)
+            sizes = {"tokens": len(tokens), "requests": len(leases), "length": ours.longest()}
+            if buffers is not None:
+                buffers.require_room(self.layout, self.device, **sizes)
+            memory = buffers or StepBuffers(
+                self.layout, context.geometry, self.device, **sizes, single_use=True
+            )
+            refusal = requests.prepare(ours)
+            if refusal and context.alone and requests.any_restoring(ours.requests):
+                # A lease's own restore holds the window that it has moved on from.
+                context.runtime.poll(copies=True)
+                refusal = requests.prepare(ours)
+            if refusal:
+                raise CacheFullError(refusal.reason)
+            host = memory.fill(ours, requests.pages)
+            if requests.ending:  # Filling the buffers may have ended the step that they wait for.
+                requests.end_released()
+            return Step(context, ours, memory, host, leases, layerwise=layerwise)
+
+        return context.call(open_step)
 
     def step_buffers(self, *, tokens: int, requests: int, length: int) -> StepBuffers:
         """Make room for steps of up to `tokens`, from `requests` of up to `length` tokens each."""
-        memory = StepMemory(
+        return StepBuffers(
             self.layout,
             self._context.geometry,
             self._context.runtime.pools.device,
@@ -255,7 +291,6 @@ class PrefixCache:
             whole_number(requests, "requests", 1),
             whole_number(length, "length", 1),
         )
-        return StepBuffers(memory)
 
     def poll(self) -> list[Violation]:
         """Take in the copies and checks that have ended, and return the canary's findings.
@@ -335,9 +370,6 @@ class PrefixCache:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _lookup(self, key: Key, max_hit: int | None) -> Lookup:
-        return checked_match(self._context.runtime.planner, key, max_hit)
-
     def _fit(self, shortage: Callable[[Requests], NotYet | None]) -> Fit:
         context = self._context
         if context.runtime.alone:  # `acquire` and `prepare` would poll first too.
@@ -354,58 +386,6 @@ class PrefixCache:
         planner.expect(key)
         return Fetch(planner.prefetch(key, awaited=False), self._context)
 
-    def _acquire(
-        self,
-        key: Key,
-        chunk: int | None,
-        hints: Hints,
-        max_hit: int | None,
-        resume: Lease | None,
-        made: list[Lease],
-    ) -> Lease:
-        requests = self._context.polled()
-        resumed = None if resume is None else preempted_request(resume, self._context, key)
-        while True:
-            request = requests.match(key, chunk, hints, max_hit)
-            made.append(lease := Lease(request, self._context))
-            if not (refusal := requests.admit(request, resumed)):
-                if chunk:
-                    requests.record_chunk(request)
-                return lease
-            made.clear()
-            if not refusal.copies:
-                raise CacheFullError(refusal.reason)
-            # The hit's pages are still on their way to the host, which is rare.
-            self._context.runtime.poll(copies=True)
-
-    def _prepare(
-        self,
-        leases: list[Lease],
-        tokens: Tokens,
-        counts: list[int],
-        fixed: StepMemory | None,
-        layerwise: bool,
-    ) -> Step:
-        context, members = self._context, list(map(request_of, leases))
-        requests = context.polled()
-        longest = max(map(add, [request.length for request in members], counts), default=0)
-        sizes = {"tokens": len(tokens), "requests": len(members), "length": longest}
-        if fixed is not None:
-            fixed.require_room(self.layout, self.device, **sizes)
-        memory = fixed or StepMemory(
-            self.layout, context.geometry, self.device, **sizes, single_use=True
-        )
-        batch = requests.prepare(members, tokens, counts)
-        if isinstance(batch, NotYet) and context.alone and requests.any_restoring(members):
-            # A lease's own restore holds the window that it has moved on from.
-            context.runtime.poll(copies=True)
-            batch = requests.prepare(members, tokens, counts)
-        if isinstance(batch, NotYet):
-            raise CacheFullError(batch.reason)
-        host = memory.fill(batch, requests.pages)
-        requests.end_aborted()  # Filling the buffers may have ended an aborted request's step.
-        return Step(context, batch, memory, host, leases, layerwise=layerwise)
-
     def _synchronize(self) -> list[Violation]:
         self._context.runtime.finish_storage()
         self._context.runtime.retire_backups_in_turn()
@@ -417,7 +397,7 @@ class PrefixCache:
 
 
 context_of: Callable[[PrefixCache], Context] = attrgetter("_context")
-"""Gives a cache's internal state to the rest of the package. It is not public."""
+"""Gives the context of a cache to the rest of the package. It is not public."""
 
 
 def _unpack(batch: Iterable[tuple[Lease, TokensLike]]) -> tuple[list[Lease], Tokens, list[int]]:
