@@ -62,7 +62,6 @@ class HostOnlyWorker:
         layout, host = self.executor.memory.pools.layout, self.executor.memory.host
         arena = host.bytes.numpy(), host.shape.plane_bytes
         self.storage = StorageExecutor(storage, layout, *arena, shard, pack=self._pack)
-        self.storage.warn_of_problems()
         self._store_for(weights)
 
     def storage_results(self) -> list[StorageResult]:

@@ -138,7 +138,6 @@ class Runtime(Generic[AnyDeviceOwner]):
         executor = together(group, start, StorageError, "open its storage")
         self.storage, self._least_tokens = executor, least_tokens
         self._attach_to_planner(executor)
-        executor.warn_of_problems()
         return executor
 
     def detach_storage(self) -> None:

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from concurrent.futures import Future, wait
+from collections.abc import Callable
+from concurrent.futures import wait
 from dataclasses import fields
 from functools import cached_property
 from typing import Any, Self, TypeVar
@@ -68,11 +69,11 @@ class StorageBackend(Storage):
 
     def open(self, workers: Workers) -> Store:
         """Make the store on a worker's thread, because even that can hang."""
-        seconds = max(self.timeout, _SECONDS_TO_OPEN)
-        return self.result(workers.start("other", self.make_store), seconds)
+        return self.call(workers, self.make_store, max(self.timeout, _SECONDS_TO_OPEN))
 
-    def result(self, call: Future[T], seconds: float) -> T:
-        """The result of a call to the store. Raises `StorageError` if the call fails or hangs."""
+    def call(self, workers: Workers, function: Callable[[], T], seconds: float) -> T:
+        """Call the store on a worker's thread. Raises `StorageError` if the call fails or hangs."""
+        call = workers.start("other", function)
         if not wait([call], seconds).done:
             call.cancel()  # If it is still queued, it must not run after it was reported as failed.
             cause = f"it has not answered within {seconds:g} s"

@@ -13,7 +13,7 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import Future, wait
 from dataclasses import dataclass, field
 from functools import partial
-from typing import NamedTuple, TypeVar
+from typing import TypeVar
 
 from hiradix._base.errors import StorageError
 from hiradix._base.layout import Layout
@@ -45,18 +45,11 @@ _FAILURES_TO_PAUSE, _PAUSE_SECONDS = 3, 5.0
 _SHARE_OF_TIMEOUT_WHEN_BEHIND = 1 / 20
 
 
-class _Submitted(NamedTuple):
-    """A plan's tasks, and a future for each of them."""
-
-    tasks: Tasks
-    futures: Sequence[Future[StorageResult]]
-
-
 @dataclass
 class _Lane:
     """The queue of one kind of plan, which is lookups, reads or writes, and its health."""
 
-    jobs: deque[_Submitted] = field(default_factory=deque)
+    queue: deque[Tasks] = field(default_factory=deque)
     running: dict[object, float] = field(default_factory=dict)
     """For each running task, the time at which it started."""
     failures: int = 0
@@ -90,7 +83,7 @@ class StorageExecutor:
         self.rename(storage.model)
         self._lanes = {lane: _Lane() for lane in LANES}
         self._process, self._quiet_until = os.getpid(), 0.0
-        self._warnings = self._examine()
+        self._warn_of_problems()
 
     @property
     def is_on(self) -> bool:
@@ -98,7 +91,7 @@ class StorageExecutor:
 
     @property
     def is_writing(self) -> bool:
-        return bool(self._lanes["write"].jobs)
+        return bool(self._lanes["write"].queue)
 
     def fingerprint_of(self, name: str) -> bytes:
         """The fingerprint of this cache's objects, if its weights have this name."""
@@ -117,9 +110,7 @@ class StorageExecutor:
 
     def call(self, function: Callable[[Store], T], seconds: float) -> T:
         """Call the store and wait for it. Only start-up and administration may block like this."""
-        return self.storage.result(
-            self.workers.start("other", partial(function, self.store)), seconds
-        )
+        return self.storage.call(self.workers, partial(function, self.store), seconds)
 
     def delete(self, tags: str, end_writes: Callable[[], None]) -> None:
         """Delete the objects with these tags, after `end_writes` and the writes in flight.
@@ -129,7 +120,7 @@ class StorageExecutor:
         fingerprint, self._fingerprint = self._fingerprint, None
         end_writes()
         lane, seconds = self._lanes["write"], max(self.storage.close_timeout, self.storage.timeout)
-        writes = [future for job in lane.jobs for future in job.futures]
+        writes = [future for tasks in lane.queue for future in tasks.futures]
         deadline = self.workers.now() + seconds
         while lane.running or not all(write.done() for write in writes):
             if self.workers.now() > deadline:
@@ -138,39 +129,33 @@ class StorageExecutor:
         self.call(lambda store: store.clear(tags), seconds)
         self._fingerprint = fingerprint
 
-    def warn_of_problems(self) -> None:
-        for warning in self._warnings:
-            logger.warning("hiradix: %s", warning)
-
     def submit(self, plan: StoragePlan) -> None:
         lane = self._lanes[plan.lane]
         if not isinstance(plan, Write) and plan.cancel:
-            if job := next((job for job in lane.jobs if job.tasks.plan.id == plan.id), None):
-                job.tasks.cancelled = True
+            if tasks := next((tasks for tasks in lane.queue if tasks.plan.id == plan.id), None):
+                tasks.cancelled = True
             return
-        if not lane.jobs or lane.jobs[-1].tasks.started:
+        if not lane.queue or lane.queue[-1].started:
             lane.caught_up = self.workers.now()
         ours = self._fingerprint or b"", self._sharers, self._slices, self._report
         tasks = Tasks(plan, self.store, *ours)
-        futures: list[Future[StorageResult]] = []
-        # This comes first, so that `drain` finds the plan even after an interrupt.
-        lane.jobs.append(_Submitted(tasks, futures))
+        lane.queue.append(tasks)  # This comes first, so that `drain` finds it after an interrupt.
         # Behind a task that hangs, the queue would only grow.
         tasks.abandoned = not self.is_on or self._hangs(lane)
-        run = partial(self._run, lane, tasks, self.workers.now())
+        run = partial(self._run, tasks, self.workers.now())
         for group in () if tasks.abandoned else (tasks.side_by_side(), tasks.afterwards()):
-            after = tuple(futures)
-            futures += [self.workers.start(plan.lane, partial(run, task, after)) for task in group]
+            after = tuple(tasks.futures)
+            tasks.futures += [self.workers.start(plan.lane, partial(run, t, after)) for t in group]
 
     def finished(self, name: Lane) -> list[StorageResult]:
         """The results that have come in, in order. Each is returned once."""
         lane, results = self._lanes[name], []
-        forked = bool(lane.jobs) and os.getpid() != self._process  # A child has no threads.
+        forked = bool(lane.queue) and os.getpid() != self._process  # A child has no threads.
         hangs = self._hangs(lane)
-        while lane.jobs:
-            tasks, futures = lane.jobs[0]
-            if not tasks.abandoned and all(future.done() for future in futures):
-                ours = (future.result() for future in futures)
+        while lane.queue:
+            tasks = lane.queue[0]
+            if not tasks.abandoned and all(future.done() for future in tasks.futures):
+                ours = (future.result() for future in tasks.futures)
                 results.append(merge_storage_results([StorageResult(tasks.plan.id), *ours]))
             elif hangs or forked or tasks.abandoned:
                 tasks.abandoned = True
@@ -181,18 +166,18 @@ class StorageExecutor:
                 results.append(StorageResult(tasks.plan.id, failed=True, errors=int(hangs)))
             else:
                 break
-            lane.jobs.popleft()
+            lane.queue.popleft()
         return results
 
     def drain(self) -> None:
         """Give up every plan in flight, wait until none touches the arena, and forget them."""
-        jobs = [job.tasks for lane in self._lanes.values() for job in lane.jobs]
-        for tasks in jobs:
+        queued = [tasks for lane in self._lanes.values() for tasks in lane.queue]
+        for tasks in queued:
             tasks.abandoned = True
-        while os.getpid() == self._process and any(tasks.touches_arena for tasks in jobs):
+        while os.getpid() == self._process and any(tasks.touches_arena for tasks in queued):
             time.sleep(0.0005)
         for lane in self._lanes.values():
-            lane.jobs.clear()
+            lane.queue.clear()
 
     def close(self) -> None:
         self.drain()
@@ -203,19 +188,20 @@ class StorageExecutor:
                 self.call(lambda store: store.close(), min(self.storage.close_timeout, 2))
         self.workers.close()
 
-    def _examine(self) -> list[str]:
-        """The warnings about the store. Being down is only a warning, as a store may come up."""
+    def _warn_of_problems(self) -> None:
+        """Log the store's wrong settings. Being down is only a warning, as a store may come up."""
         try:
             problems = self.call(lambda store: store.problems(), self.storage.timeout)
         except Unusable:
             raise
         except StorageError as error:
-            return [f"{error}. Until it works, every prefetch is a miss."]
-        if self.storage.address.scheme and self.storage.size is not None:
+            logger.warning("hiradix: %s. Until it works, every prefetch is a miss.", error)
+            return
+        address = self.storage.address
+        if address.scheme and self.storage.size is not None:
             problems.append("it keeps to its own memory limit, and not to the size that was given")
-        return [
-            f"the store {self.storage.address.place!r} works, but {problem}" for problem in problems
-        ]
+        for problem in problems:
+            logger.warning("hiradix: the store %r works, but %s", address.place, problem)
 
     def _longest_wait(self, lane: _Lane) -> float:
         """How long a lookup may wait for a thread.
@@ -240,15 +226,11 @@ class StorageExecutor:
         return Slices(self._arena, self._plane_bytes, pages.extents, page.slice_bytes, packs)
 
     def _run(
-        self,
-        lane: _Lane,
-        tasks: Tasks,
-        submitted: float,
-        task: Task,
-        after: Sequence[Future[StorageResult]],
+        self, tasks: Tasks, submitted: float, task: Task, after: Sequence[Future[StorageResult]]
     ) -> StorageResult:
+        """Run one task on a worker's thread, once those that it comes `after` have ended."""
         wait(after)
-        result = StorageResult(tasks.plan.id, failed=True)
+        lane, result = self._lanes[tasks.plan.lane], StorageResult(tasks.plan.id, failed=True)
         lane.running[task] = now = self.workers.now()
         tasks.started = True
         try:
@@ -256,11 +238,8 @@ class StorageExecutor:
             waited = now - submitted
             if wanted and isinstance(tasks.plan, Search) and waited > self._longest_wait(lane):
                 result = result._replace(errors=1)
-                self._report(
-                    StorageError(
-                        f"it is too slow: a lookup was given up after {waited:.2g} s in the queue"
-                    )
-                )
+                cause = f"it is too slow: a lookup was given up after {waited:.2g} s in the queue"
+                self._report(StorageError(cause))
             elif wanted:
                 result, lane.failures = task(), 0
         except Abandoned:

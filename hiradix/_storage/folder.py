@@ -18,7 +18,7 @@ import sqlite3
 import threading
 import time
 from collections.abc import Collection, Iterator, Sequence
-from contextlib import closing, contextmanager, suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from hiradix._base.errors import StorageError
@@ -135,7 +135,7 @@ class Folder(Store):
 
     def _files(self) -> dict[str, os.DirEntry[str]]:
         """The file of each object, by the object's name. Unfinished files count too."""
-        with closing(os.scandir(self._objects)) as entries:
+        with os.scandir(self._objects) as entries:
             return {m[1]: entry for entry in entries if (m := _FILE.fullmatch(entry.name))}
 
     def _direct_flag(self) -> int:
@@ -181,11 +181,11 @@ class Folder(Store):
         with self._ledger() as ledger:
             ledger.execute("PRAGMA journal_mode = WAL")
             ledger.execute("BEGIN IMMEDIATE")
-            self._start_tables(ledger, self._size)
+            self._start_tables(ledger)
             self._reconcile(ledger)
             self._make_room(ledger, 0, ())
 
-    def _start_tables(self, ledger: sqlite3.Connection, size: int | None) -> None:
+    def _start_tables(self, ledger: sqlite3.Connection) -> None:
         (version,) = ledger.execute("PRAGMA user_version").fetchone()
         if version > _VERSION:
             raise StorageError(
@@ -197,8 +197,8 @@ class Folder(Store):
                 ledger.execute(statement)
             half = shutil.disk_usage(self._root).free // 2
             ledger.execute("INSERT INTO totals VALUES (?, 0)", (half,))
-        if size is not None:
-            ledger.execute("UPDATE totals SET budget = ?", (min(size, (1 << 63) - 1),))
+        if self._size is not None:
+            ledger.execute("UPDATE totals SET budget = ?", (min(self._size, (1 << 63) - 1),))
 
     def _reconcile(self, ledger: sqlite3.Connection) -> None:
         """Make the ledger agree with the files, which a power cut or a deletion can undo."""

@@ -17,9 +17,7 @@ _BYTES = 4 << 20
 def round_trip(storage: StorageBackend) -> tuple[tuple[float, float], list[str]]:
     """The GB/s of the write and of the read, and the store's `problems`. Raises `StorageError`."""
     with closing(storage.make_workers()) as workers:
-        return storage.result(
-            workers.start("other", partial(_try, storage.open(workers))), storage.timeout
-        )
+        return storage.call(workers, partial(_try, storage.open(workers)), storage.timeout)
 
 
 def _try(store: Store) -> tuple[tuple[float, float], list[str]]:

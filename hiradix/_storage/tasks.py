@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future
 from contextlib import contextmanager
 from functools import cached_property, partial
 from itertools import accumulate, compress
@@ -23,7 +24,7 @@ _TASK_BYTES = 4 << 20  # Smaller objects go to the store together.
 
 
 class Abandoned(Exception):
-    """The job was given up, and its host pages may have been reused by now."""
+    """The plan was given up, and its host pages may have been reused by now."""
 
 
 class Tasks:
@@ -42,6 +43,7 @@ class Tasks:
     ) -> None:
         self.plan, self._store, self._fingerprint = plan, store, fingerprint
         self._sharers, self._slices, self._report = sharers, slices, report
+        self.futures: list[Future[StorageResult]] = []
         self.started = False
         self.cancelled = False
         """Tasks that have not started are skipped, and the others end as usual."""
@@ -130,11 +132,9 @@ class Tasks:
                 total += length
         if damaged:  # No write would replace an object that exists.
             self._store.delete(damaged)
-        errors = len(missing) - lengths.count(None)
         return StorageResult(
             plan.id,
-            False,
-            errors,
+            errors=len(missing) - lengths.count(None),
             stored_bytes=total,
             missing=frozenset(missing),
             sizes=sizes.tobytes(),
@@ -153,4 +153,4 @@ class Tasks:
             widths = list(map(encoding.gather, slices, buffers))
         sizes = list(map(encoding.seal, names, slices, widths, buffers))
         fitted = self._store.put(names, buffers, sizes, self._chain)
-        return StorageResult(plan.id, not fitted, stored_bytes=sum(sizes))
+        return StorageResult(plan.id, failed=not fitted, stored_bytes=sum(sizes))

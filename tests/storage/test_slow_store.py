@@ -87,9 +87,9 @@ def test_under_lasting_overload_the_queue_stays_short_and_lookups_are_in_time(ri
             rig.arrive(name, prompt(3 + name, 9))
             rig.queue.leave(name - 40)
         rig.workers.wake(0.2)
-        before, jobs = len(calls), rig.cache._context.runtime.storage._lanes["lookup"].jobs
+        before, queue = len(calls), rig.cache._context.runtime.storage._lanes["lookup"].queue
         while len(calls) == before:  # Only a call of the store takes time.
-            name = jobs[0].tasks.plan.id - 1
+            name = queue[0].plan.id - 1
             rig.crawl("lookup", 1)
         answered.append(4 * tick - name)
         assert rig.pending <= 2 * 44
