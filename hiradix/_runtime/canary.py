@@ -90,7 +90,7 @@ class Canary:
     """
 
     def __init__(self, pools: Pools, rank: int) -> None:
-        self._pools, self._rank = pools, rank
+        self._pools, self._users, self._rank = pools, pools.users, rank
         self._layout, self._device = pools.layout, pools.device
         self._tags = {
             c: pools.tensors[tag.layer, tag.name][:, 0]
@@ -118,40 +118,35 @@ class Canary:
         """Do as `seal` does, with heads that were made elsewhere."""
 
         def queue() -> None:
-            self._pools.users.catch_up()
+            self._users.catch_up()
             index = pages if isinstance(pages, torch.Tensor) else upload(pages, self._device)
             tags = [upload(heads, self._device), self._checksums(component, index.int())]
             self._tags[component].index_copy_(0, index.long(), torch.cat(tags, 1))
-            self._pools.users.record_use()
+            self._users.record_use()
 
         if not is_inherited(self):
-            self._pools.users.outside_capture(queue)
+            self._users.outside_capture(queue)
 
     def check(
         self, component: int, stretches: Sequence[Stretch], pages: torch.Tensor, *, read_bytes: bool
     ) -> None:
         """Queue a check that `pages`, as attention finds them, are those of `stretches` in turn."""
         if component in self._tags and len(pages):
-            size = self._layout.page_size
-            heads = [
-                page_heads(stretch.key, size, stretch.start, stretch.end) for stretch in stretches
-            ]
-            self._stretches[self.check_as(component, heads, pages, read_bytes=read_bytes)] = (
-                stretches
-            )
+            heads = [page_heads(s.key, self._layout.page_size, s.start, s.end) for s in stretches]
+            check = self.check_as(component, heads, pages, read_bytes=read_bytes)
+            self._stretches[check] = stretches
 
     def check_as(
         self, component: int, heads: Sequence[Heads], pages: torch.Tensor, *, read_bytes: bool
     ) -> int:
         """Do as `check` does, given each stretch's heads. The returned id needs no `retire`."""
-        return self._pools.users.outside_capture(
-            lambda: self._queue_check(component, heads, pages, read_bytes)
-        )
+        queue = partial(self._queue_check, component, heads, pages, read_bytes)
+        return self._users.outside_capture(queue)
 
     def _queue_check(
         self, component: int, heads: Sequence[Heads], pages: torch.Tensor, read_bytes: bool
     ) -> int:
-        self._pools.users.catch_up()
+        self._users.catch_up()
         tags = self._tags[component]
         pages = pages.clamp(0, len(tags) - 1).int()  # A ruined table must be reported, not crash.
         expected = upload(np.concatenate(heads), self._device)
@@ -166,8 +161,8 @@ class Canary:
             download = partial(any_wrong.to, "cpu", non_blocking=True)
             any_wrong = on_device(self._device, download, self._readback)
             ready = self._readback.record_event()
+        check = _Check(self._next_id, component, heads, pages, found, wrong, any_wrong, ready)
         self._next_id += 1
-        check = _Check(self._next_id - 1, component, heads, pages, found, wrong, any_wrong, ready)
         self._running.append(check)
         return check.id
 
@@ -175,7 +170,7 @@ class Canary:
         """Return the checks that have ended, in order, with a `BadPage` for each wrong page."""
         if not self._running or is_inherited(self):
             return []
-        return self._pools.users.outside_capture(lambda: self._take_finished(wait))
+        return self._users.outside_capture(lambda: self._take_finished(wait))
 
     def _take_finished(self, wait: bool) -> list[Outcome]:
         outcomes = []

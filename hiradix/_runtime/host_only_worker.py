@@ -4,16 +4,15 @@ from __future__ import annotations
 
 from collections import deque
 from collections.abc import Callable, Hashable, Iterator
-from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import numpy as np
 import torch
 
-from hiradix._base.errors import Violation
 from hiradix._base.plans.copies import CopyResult
 from hiradix._base.plans.orders import CopyOrder, CopyReport, Heads, StepOrders
 from hiradix._base.plans.storage import LANES, StorageResult
-from hiradix._runtime.canary import Canary
+from hiradix._runtime.canary import BadPage, Canary
 from hiradix._storage.config import Storage
 from hiradix._storage.encoding import Shard
 from hiradix._storage.executor import FOUND_DAMAGE, StorageExecutor
@@ -21,14 +20,12 @@ from hiradix._transfer.device.native import upload
 from hiradix._transfer.executor import Executor
 
 
-@dataclass
-class _Restored:
-    """A restore that has ended, and waits for `checks` verdicts of the canary."""
+class _Restored(NamedTuple):
+    """A restore that has ended, with the ids of the canary's checks of its pages."""
 
     request: Hashable
     result: CopyResult
-    checks: int
-    violations: list[Violation] = field(default_factory=list)
+    checks: list[int]
 
 
 class HostOnlyWorker:
@@ -41,6 +38,8 @@ class HostOnlyWorker:
         """With the canary on, the id of the last backup that read a tag, by component and block."""
         self._restoring: dict[int, CopyOrder] = {}
         self._restored: deque[_Restored] = deque()
+        self._bad_pages: dict[int, tuple[BadPage, ...]] = {}
+        """What each check of those restores has found, once it has ended."""
         self._reports: list[CopyReport] = []
         self._pack = pack
         self.storage: StorageExecutor | None = None
@@ -101,21 +100,19 @@ class HostOnlyWorker:
     def finished_loads(self, *, wait: bool = False) -> dict[Hashable, bool]:
         """Return for each request whose restore has ended and been checked whether it succeeded."""
         for result in self.executor.finished("restore", wait=wait):
-            order, checks = self._restoring.pop(result.id), 0
+            order, checks = self._restoring.pop(result.id), []
             if self._canary is not None and result.error is None:
                 for component, pages, heads in self._tagged(order):
-                    self._canary.check_as(component, [heads], pages, read_bytes=True)
-                    checks += 1
+                    checks.append(self._canary.check_as(component, [heads], pages, read_bytes=True))
             self._restored.append(_Restored(order.request, result, checks))
         for verdict in self._canary.finished(wait=wait) if self._canary else ():
-            restored = next(restored for restored in self._restored if restored.checks)
-            restored.checks -= 1
-            restored.violations += (finding.violation for finding in verdict.problems)
+            self._bad_pages[verdict.id] = verdict.problems
         loads = {}
-        while self._restored and not self._restored[0].checks:
-            restored = self._restored.popleft()
-            self._reports.append(report := CopyReport(restored.result, tuple(restored.violations)))
-            loads[restored.request] = not report.failed
+        while self._restored and all(id_ in self._bad_pages for id_ in self._restored[0].checks):
+            request, result, checks = self._restored.popleft()
+            violations = (bad.violation for check in checks for bad in self._bad_pages.pop(check))
+            self._reports.append(report := CopyReport(result, tuple(violations)))
+            loads[request] = not report.failed
             if report.violations and self.storage is not None:
                 self._found_damage = True
                 self.storage.turn_off(FOUND_DAMAGE)

@@ -44,8 +44,10 @@ def barrier(group: dist.ProcessGroup) -> None:
     least(group, [0])
 
 
-def gather(group: dist.ProcessGroup, ours: object) -> list[Any]:
-    """Return each rank's value. This is a collective call."""
+def gather(group: dist.ProcessGroup | None, ours: object) -> list[Any]:
+    """Return each rank's value, or only ours if there is no group. This is a collective call."""
+    if group is None:
+        return [ours]
     data = pickle.dumps(ours)
     longest = -least(group, [-len(data)])[0]
     # `loads` stops at the end of the value, and so ignores the padding.
@@ -54,7 +56,7 @@ def gather(group: dist.ProcessGroup, ours: object) -> list[Any]:
     return [pickle.loads(row) for row in theirs.numpy()]
 
 
-def require_same(group: dist.ProcessGroup, facts: Mapping[str, object]) -> None:
+def require_same(group: dist.ProcessGroup | None, facts: Mapping[str, object]) -> None:
     """Raise on every rank if the ranks' facts differ, and name the first difference."""
     require_equal_facts(gather(group, facts))
 
@@ -138,8 +140,8 @@ class Agreement:
         clean = not any(outcome.problems for lane in self._pending for outcome in lane)
         restarts = -1 if self.withdrawn else self._restarts
         # The least of a negated vote gives the most.
-        state = [restarts, -self._restarts, clock, -clock]
-        votes = [*state, int(seconds * 1e6), int(clean), *map(len, self._pending)]
+        history = [restarts, -self._restarts, clock, -clock]
+        votes = [*history, int(seconds * 1e6), int(clean), *map(len, self._pending)]
         fewest, most, earliest, latest, micros, all_clean, *counts = least(self._group, votes)
         self.seconds = micros / 1e6
         if (fewest, earliest) != (-most, -latest):

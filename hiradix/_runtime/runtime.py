@@ -33,7 +33,7 @@ from hiradix._planner.recording.file import TraceFile
 from hiradix._planner.recording.recorder import Recorder
 from hiradix._planner.recording.setting import describe
 from hiradix._runtime.canary import Canary, Stretch, with_tags
-from hiradix._runtime.ranks import Agreement, Outcome, barrier, gather, together
+from hiradix._runtime.ranks import Agreement, Outcome, barrier, gather, require_same, together
 from hiradix._runtime.shared_arena import start_executor
 from hiradix._storage.config import Storage
 from hiradix._storage.encoding import Shard
@@ -130,11 +130,8 @@ class Runtime(Generic[AnyDeviceOwner]):
         """
         group, host = self._group, self.executor.memory.host
         shard = Shard(self.agreement.rank, group.size() if group else 1, identical, tokens)
-        arena = self.pools.layout, host.bytes.numpy(), host.shape.plane_bytes
-
-        def start() -> StorageExecutor:
-            return StorageExecutor(storage, *arena, shard, pack=self._pack)
-
+        arena = host.bytes.numpy(), host.shape.plane_bytes
+        start = partial(StorageExecutor, storage, self.pools.layout, *arena, shard, pack=self._pack)
         executor = together(group, start, StorageError, "open its storage")
         self.storage, self._least_tokens = executor, least_tokens
         self._attach_to_planner(executor)
@@ -153,7 +150,7 @@ class Runtime(Generic[AnyDeviceOwner]):
         This is a collective call, which fails on all ranks or on none.
         """
         group, pools = self._group, self.pools
-        asked = gather(group, path is not None) if group else [path is not None]
+        asked = gather(group, path is not None)
         if not any(asked):
             return
 
@@ -230,7 +227,7 @@ class Runtime(Generic[AnyDeviceOwner]):
         for id_ in self.planner.backups_in_flight()[:-1] if self.alone else ():
             with contextlib.suppress(RuntimeError):  # The copy reports the error in its result.
                 self.executor.synchronize_backup(id_)
-            self.planner.as_one_operation(self._take_in_backups)
+            self.planner.as_one_operation(lambda: self._retire(*self._finished("backup", False)))
 
     def _start(self, owner: AnyDeviceOwner, stats: Stats) -> None:
         layout, submit = self.pools.layout, self.executor.submit
@@ -249,7 +246,7 @@ class Runtime(Generic[AnyDeviceOwner]):
         self.planner.attach_storage(executor.submit, span, self._least_tokens)
 
     def _compare(self, facts: dict[str, object]) -> None:
-        self.agreement.require_same(facts)
+        require_same(self._group, facts)
 
     def _facts(self) -> dict[str, object]:
         """Return all that steers the planner's decisions, in which the ranks must not differ."""
@@ -291,9 +288,6 @@ class Runtime(Generic[AnyDeviceOwner]):
             self.planner.advance_storage(results, self._unretired_checks())
         self._busy_since = now if self.storage_busy else math.inf
         return violations
-
-    def _take_in_backups(self) -> None:
-        self._retire(*self._finished("backup", False))
 
     def _retire(self, *ended: Outcome) -> None:
         if ended:

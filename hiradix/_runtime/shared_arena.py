@@ -10,6 +10,7 @@ import os
 import secrets
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from operator import attrgetter
 from typing import NamedTuple, TypeVar
 
 import torch.distributed as dist
@@ -59,8 +60,7 @@ def find_sharers(group: dist.ProcessGroup | None, identical: int, shard: int = 0
     """
     require_gloo(group)
     size, rank = (1, 0) if group is None else (group.size(), group.rank())
-    if group is not None:
-        require_same(group, {"identical_ranks": identical})
+    require_same(group, {"identical_ranks": identical})
     if size % whole_number(identical, "identical_ranks", 1):
         cause = "there is no group" if group is None else f"the group has {size} ranks"
         raise InvalidArgumentError(f"identical_ranks is {identical}, but {cause}")
@@ -112,13 +112,8 @@ def start_executor(
 
 def _require_same_buffers(group: dist.ProcessGroup, layout: Layout) -> None:
     ranks = sharers_of(layout).ranks
-    found = gather(
-        group,
-        [
-            (b.layer, b.name, b.row_bytes, b.dtype, b.tokens_per_row, b.sharded)
-            for b in layout.buffers
-        ],
-    )
+    facts = attrgetter("layer", "name", "row_bytes", "dtype", "tokens_per_row", "sharded")
+    found = gather(group, [facts(buffer) for buffer in layout.buffers])
     for rank, buffers in enumerate(found):
         if buffers != found[first := rank - rank % ranks]:
             raise InvalidArgumentError(

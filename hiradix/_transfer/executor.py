@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import math
 import warnings
 import weakref
+from collections import defaultdict
 
 import torch
 
@@ -22,7 +24,6 @@ from hiradix._transfer.torch_engine import CpuEngine, FinishedJob, TorchEngine
 
 _FORKED = "the cache's GPU belongs to the process that this one was forked from"
 
-_warned: set[str] = set()
 _unreleased: set[_Resources] = set()
 """A finalizer runs only once. If it is interrupted, a leak is better than an early unmapping."""
 
@@ -39,7 +40,7 @@ class _Resources:
     def __init__(self, memory: Memory) -> None:
         self.memory: Memory | None = memory
         self.engine: Engine | None = None
-        self.jobs: dict[Direction, dict[int, Job]] = {"backup": {}, "restore": {}}
+        self.jobs: dict[Direction, dict[int, Job]] = defaultdict(dict)
         self.parents_jobs: list[dict[int, Job]] = []
         """The jobs that a forked child has given up. Freeing them would call CUDA."""
         self._device = memory.pools.device
@@ -50,20 +51,13 @@ class _Resources:
         if self.engine is not None and not is_inherited(self):
             on_device(self._device, self.engine.drain)
 
-    def drain(self) -> None:
-        if is_inherited(self):
-            return
-        self.synchronize()
-        for jobs in self.jobs.values():
-            jobs.clear()
-
     def release(self) -> None:
         if is_inherited(self):
             return
         # Unmapping memory under a running copy would corrupt whatever takes its place.
         with contextlib.suppress(RuntimeError):  # The GPU has stopped, and so have its copies.
-            self.drain()
-        self.jobs = {"backup": {}, "restore": {}}
+            self.synchronize()
+        self.jobs.clear()
         self.engine = None
         if self.memory is not None:
             self.memory.host.unpin()
@@ -87,12 +81,14 @@ class Executor:
         shape = host.shape
         memory = Memory(pools, host, resolve or (lambda _, pages: upload(pages, device)))
         self._resources = _Resources(memory)
+        self._jobs = self._resources.jobs
         weakref.finalize(self, self._resources.release)
         _unreleased.add(self._resources)
         default: MakeEngine = CpuEngine
         if device.type == "cuda":
             problems = gpu_problems(device, host_tier=shape.chunks > 0)
-            _warn_once(problems)
+            if problems:
+                _warn_once("; and ".join(problems))
             if shape.chunks and (cupy := load_cupy()[0]):
                 host.pin(cupy, device)
             default = CudaEngine if shape.chunks and not problems else TorchEngine
@@ -109,10 +105,6 @@ class Executor:
         if self._resources.memory is None:
             raise ClosedError("the cache is closed")
         return self._resources.memory
-
-    @property
-    def _jobs(self) -> dict[Direction, dict[int, Job]]:
-        return self._resources.jobs
 
     def follow(self, stream: torch.cuda.Stream | None = None) -> None:
         """From now on, every copy waits for the work that is queued on this stream."""
@@ -163,7 +155,7 @@ class Executor:
             return []
         if is_inherited(self._resources):
             self._resources.parents_jobs.append(jobs)
-            self._jobs[direction] = {}
+            del self._jobs[direction]
             return [CopyResult(id_, _FORKED) for id_ in jobs]
         return on_device(self.device, lambda: self._take_finished(jobs, wait, up_to))
 
@@ -183,7 +175,9 @@ class Executor:
 
     def drain(self) -> None:
         """Wait for every copy, and forget its result. If this is interrupted, call it again."""
-        self._resources.drain()
+        if not is_inherited(self._resources):
+            self.synchronize()
+            self._jobs.clear()
 
     def close(self) -> None:
         """Drain, unpin, and let go of both tiers' memory. If interrupted, call it again."""
@@ -221,8 +215,7 @@ class Executor:
         return None
 
 
-def _warn_once(problems: list[str]) -> None:
-    message = "hiradix uses its slow torch path on this GPU, because " + "; and ".join(problems)
-    if problems and message not in _warned:
-        _warned.add(message)
-        warnings.warn(message, RuntimeWarning, stacklevel=5)
+@functools.cache
+def _warn_once(cause: str) -> None:
+    message = f"hiradix uses its slow torch path on this GPU, because {cause}"
+    warnings.warn(message, RuntimeWarning, stacklevel=5)

@@ -90,7 +90,7 @@ def test_uploads_of_any_size_keep_their_bytes_behind_a_stall(device):
 @pytest.mark.gpu
 @pytest.mark.parametrize("missing", ["extension", "CuPy"])
 def test_without_a_part_the_torch_path_serves_after_one_warning(missing, monkeypatch):
-    monkeypatch.setattr(executor, "_warned", set())
+    executor._warn_once.cache_clear()
     if missing == "CuPy":
         monkeypatch.setattr(executor, "load_cupy", lambda: (None, "CuPy is missing"))
     else:
