@@ -1,4 +1,4 @@
-"""Moves pages and states between a server's requests and the tree's handles, past the canary."""
+"""Moves pages and states between a server's requests and the tree, and has the canary tag them."""
 
 from __future__ import annotations
 
@@ -36,7 +36,7 @@ class RequestRows(Protocol):
 
 
 class EngineDevice:
-    """Positions are in pages. `to_pools` is for a server whose page numbers are on the CPU."""
+    """The front end's `DeviceCalls`. `to_pools` uploads page numbers if they are on the CPU."""
 
     def __init__(
         self,
@@ -65,7 +65,7 @@ class EngineDevice:
         return PageTables(starts[FULL], end, handles)
 
     def share(self, row: Any, own: PageTables, full: Handles) -> None:
-        """The request has published its `own` pages, and goes on with the tree's `full` ones."""
+        """Make a request that has published its `own` pages go on with the tree's `full` ones."""
         if not np.array_equal(full, own.tables[FULL]):
             self._rows.replace(row, own.start, own.end, self._pages.resolve(FULL, full))
         self._rows.protect(row, own.end)

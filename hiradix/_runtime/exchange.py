@@ -78,7 +78,7 @@ def _disconnect(group: dist.ProcessGroup) -> None:
 
 
 def _listen(group: dist.ProcessGroup, peer: int) -> dist.Work:
-    """Starts a receive, which raises at once if the connection to the peer is closed.
+    """Start a receive, which raises at once if the connection to the peer is closed.
 
     On an open connection gloo keeps some 40 bytes for it, so only calls that are late may ask.
     """
@@ -90,6 +90,6 @@ def _peers(group: dist.ProcessGroup) -> list[int]:
 
 
 def _keep_alive(group: dist.ProcessGroup, work: dist.Work) -> None:
-    """Holds the group, whose destructor would make the process's exit wait for the work."""
+    """Keep the group alive, as its destructor would make the process's exit wait for the work."""
     while not work.is_completed():
         time.sleep(_PATIENCE.total_seconds())

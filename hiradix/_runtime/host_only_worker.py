@@ -29,7 +29,7 @@ class _Restored(NamedTuple):
 
 
 class HostOnlyWorker:
-    """Call the worker on the model's stream. Only `close` and `wait=True` wait for the GPU."""
+    """A worker is called on the model's stream. Only `close` and `wait=True` wait for the GPU."""
 
     def __init__(self, executor: Executor, rank: int, *, canary: bool, pack: bool) -> None:
         self.executor, pools = executor, executor.memory.pools

@@ -13,7 +13,7 @@ from hiradix._transfer.device.native import upload
 
 
 class Allocator(Protocol):
-    """Like `Backend`, but pages are int64 tensors of page numbers, which nobody reads back."""
+    """An engine's allocator. It is like a `Backend`, but its pages are int64 tensors on the GPU."""
 
     def capacity(self, component: int) -> int: ...
 

@@ -58,8 +58,8 @@ class StageRuntime(Runtime[AnyDeviceOwner]):
     """The runtime of one pipeline stage. A copy ends `lag` polls after the first poll that saw it,
     and that later poll waits for it if need be.
 
-    It does not pack, because each stage's pages would need another stride. A shared arena needs the
-    group of this `stage`, whose ranks do run in step. An engine may `gather` what the stages
+    A stage does not pack, because each one's pages would need another stride. A shared arena needs
+    the group of this `stage`, whose ranks do run in step. An engine may `gather` what the stages
     compare by its own means, and then only storage needs a `group` of all.
     """
 
@@ -109,7 +109,7 @@ class StageRuntime(Runtime[AnyDeviceOwner]):
         if self.storage is None:
             return ended
         if self._votes and self._votes[-1].done():
-            self._votes[-1].result()  # A rank's death steers nothing, so it need not wait its turn.
+            self._votes[-1].result()  # A rank's death steers nothing, so it is raised at once.
         ours = partial(self._vote, [(), (), (), *ended[3:]], self._own_seconds)
         self._votes.append(self.storage.workers.start("vote", ours))
         stored: Sequence[Sequence[Outcome]] = ()

@@ -42,18 +42,18 @@ class Streams:
         self._executor.wait(restore, 0)
 
     def before_next_forward(self, restore: int) -> None:
-        """The next forward first copies all layers of a state, so it follows all of `restore`."""
+        """Make the next forward wait for all of `restore`, as it first copies a whole state."""
         self._needed_whole = max(self._needed_whole, restore)
 
     def announce(self, restore: int, calls_counter: bool = True) -> int:
-        """The next forward reads up to `restore`. Returns the index for its `set_consumer`."""
+        """Note that the next forward needs `restore`, and return the index for `set_consumer`."""
         if not calls_counter:
             self.after_restore(restore)
         self._announced = restore
         return restore if restore > self._waited else -1
 
     def set_consumer(self, index: int) -> None:
-        """Call it before each forward. A batch that goes on to decode repeats its index."""
+        """Begin a forward. A batch that goes on to decode repeats its index from `announce`."""
         layerwise = index > self._waited
         if self._needed_whole:
             self.after_restore(self._needed_whole)
@@ -67,7 +67,7 @@ class Streams:
         self.consumer_index, self._last_layer = self._announced if layerwise else -1, -1
 
     def wait_until(self, layer: int) -> None:
-        """Call it before a layer's KV is read. The last layer stands for all of them."""
+        """Order the forward after the restore of this layer's KV. The last layer stands for all."""
         if self.consumer_index >= 0 and layer != self._last_layer:
             self._last_layer = layer
             self._executor.wait(self.consumer_index, 0, layer if layer in self._layers else None)

@@ -52,7 +52,7 @@ class StorageBackend(Storage):
         return Workers()
 
     def make_store(self) -> Store:
-        """The store does not connect yet, so that a server can start while its store is down."""
+        """Make the store without connecting, so that a server can start while its store is down."""
         url = self.address
         if url.scheme == "mooncake":
             from hiradix._storage.mooncake import MooncakeStore

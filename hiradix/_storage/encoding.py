@@ -42,7 +42,7 @@ class Shard(NamedTuple):
     ranks: int = 1
     identical: int = 1
     tokens: tuple[int, int] = (1, 0)
-    """A `Layout.context_parallel`, for a rank that may have no group."""
+    """The rank's share of the tokens, as in `Layout.context_parallel`. It may have no group."""
 
 
 def fingerprint(model: str, layout: Layout, shard: Shard, *, pack: bool) -> bytes:
@@ -90,7 +90,7 @@ class Slices(NamedTuple):
         return HEADER_BYTES + PLANES * self.pages * self.widest
 
     def pairs(self, body: Bytes) -> Iterator[tuple[Extent, Bytes]]:
-        """Each extent with its pages of `body`."""
+        """Yield each extent with the pages of `body` that belong in it."""
         first = 0
         for extent in self.extents:
             yield extent, body[:, first : (first := first + extent.pages)]
@@ -101,7 +101,7 @@ class Slices(NamedTuple):
 
 
 def gather(slices: Slices, buffer: Bytes) -> int:
-    """Copy the pages from the arena to behind the header. Returns the width of a slice."""
+    """Copy the pages from the arena to the buffer, behind its header. Returns a slice's width."""
     size, width = slices.slice_bytes, slices.slice_bytes
     if slices.packs:
         needs = [
@@ -125,7 +125,7 @@ def gather(slices: Slices, buffer: Bytes) -> int:
 
 
 def seal(name: str, slices: Slices, width: int, buffer: Bytes) -> int:
-    """Write the header. Returns the object's size."""
+    """Write the header of the pages that `gather` has copied. Returns the object's size."""
     size = HEADER_BYTES + PLANES * slices.pages * width
     fields = VERSION, bytes.fromhex(name), slices.packs, slices.pages, width
     _FIELDS.pack_into(buffer.data, _CHECKED, *fields)
@@ -134,7 +134,7 @@ def seal(name: str, slices: Slices, width: int, buffer: Bytes) -> int:
 
 
 def open_sealed(name: str, slices: Slices, data: Bytes) -> Bytes:
-    """The pages of a sound object, as (planes, pages, width)."""
+    """Check that `data` is the sound object `name`, and return it as (planes, pages, width)."""
     checksum = xxhash.xxh3_128_digest(data[_CHECKED:].data)
     if len(data) < _CHECKED + 4 or data[:_CHECKED].tobytes() != _MAGIC + checksum:
         raise Damaged("it fails its checksum")
@@ -149,7 +149,7 @@ def open_sealed(name: str, slices: Slices, data: Bytes) -> Bytes:
 
 
 def scatter(slices: Slices, body: Bytes) -> NDArray[np.int32]:
-    """Copy the pages to the arena. Returns each one's longest packed slice, or 0."""
+    """Copy the pages to the arena. Returns the size of each one's longest packed slice, or 0."""
     for extent, ours in slices.pairs(body):
         for range_, rows in zip(extent.ranges, np.split(ours, [extent.stride], 2), strict=False):
             slices.view(range_)[..., : rows.shape[2]] = rows
@@ -164,7 +164,7 @@ def _body(buffer: Bytes, pages: int, width: int) -> Bytes:
 
 
 def _packed_sizes(packed: Bytes, size: int) -> NDArray[np.int64]:
-    """A packed slice starts with the word at which each of its blocks ends."""
+    """Read each packed slice's size from its start, which lists where each of its blocks ends."""
     last = (size - 1) // BLOCK_BYTES
     return 4 * packed[..., 4 * last : 4 * last + 4].view(np.uint32)[..., 0].astype(np.int64)
 

@@ -55,7 +55,7 @@ class _Lane:
     failures: int = 0
     paused_until: float = 0.0
     caught_up: float = 0.0
-    """When a plan last came that found no other one waiting for a thread."""
+    """The last time at which a new plan found no other plan waiting for a thread."""
 
 
 class StorageExecutor:

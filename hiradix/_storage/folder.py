@@ -139,7 +139,7 @@ class Folder(Store):
             return {m[1]: entry for entry in entries if (m := _FILE.fullmatch(entry.name))}
 
     def _direct_flag(self) -> int:
-        """Direct I/O keeps objects from pushing all else out of the page cache."""
+        """Return O_DIRECT if the disk has it, so that objects do not flood the page cache."""
         try:
             os.close(os.open(self._lock, os.O_CREAT | os.O_RDWR | os.O_DIRECT, 0o600))
         except OSError as error:
@@ -160,7 +160,7 @@ class Folder(Store):
 
     @contextmanager
     def _locked(self) -> Iterator[None]:
-        """Writers queue at a lock of our own. At SQLite's they would sleep and try again."""
+        """Hold the writers' lock. At SQLite's own lock they would sleep and try again."""
         lock = os.open(self._lock, os.O_RDONLY)
         try:
             fcntl.flock(lock, fcntl.LOCK_EX)

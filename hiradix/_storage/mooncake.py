@@ -38,7 +38,7 @@ _DEFAULTS = {
 }
 
 _retired: list[Bytes] = []
-"""A peer that has hung may write to a buffer long after the call failed, so its address is kept."""
+"""The memory of failed calls. It stays mapped, as a peer that has hung may write to it later."""
 
 
 class MooncakeStore(Store):
@@ -58,7 +58,7 @@ class MooncakeStore(Store):
         self._reading = threading.Semaphore(max(1, len(os.sched_getaffinity(0)) // 2))
         # Without the pool, each transfer opens a connection.
         os.environ.setdefault("MC_TCP_ENABLE_CONNECTION_POOL", "1")
-        # By default it tries 20 times. The second try is for a local port that was taken.
+        # By default `setup` tries 20 times. The second try is for a local port that was taken.
         os.environ.setdefault("MC_STORE_CLIENT_SETUP_RETRIES", "2")
 
     def exists(self, names: Sequence[str]) -> list[bool]:
@@ -124,7 +124,7 @@ class MooncakeStore(Store):
         return self._connected
 
     def _connect(self) -> Any:
-        """`setup` holds the GIL while it waits, so it is called only if it is likely to succeed."""
+        """Start a client, if that is likely to succeed: its `setup` holds the GIL as it waits."""
         if time.monotonic() < self._next_setup:
             raise StorageError("Mooncake's client failed to start, and will be tried again later")
         self._await_master()
@@ -135,7 +135,7 @@ class MooncakeStore(Store):
         return client
 
     def _await_master(self) -> None:
-        """A master that hangs still accepts connections, so this waits for an answer."""
+        """Wait for an answer of the master, since one that hangs still accepts connections."""
         try:
             with socket.create_connection(self._master, self._timeout) as master:
                 if os.environ.get("MC_RPC_PROTOCOL") != "rdma":  # That starts in another way.
@@ -183,7 +183,7 @@ class MooncakeStore(Store):
         return None
 
     def _tries(self, complaint: str) -> Iterator[None]:
-        """Yield the turns of a retry loop, with pauses between them, and raise at the timeout."""
+        """Yield once for each try, with pauses between them, and raise at the timeout."""
         deadline = time.monotonic() + self._timeout
         while True:
             yield
@@ -191,25 +191,25 @@ class MooncakeStore(Store):
                 raise StorageError(f"{complaint} after {self._timeout:g} s")
             time.sleep(0.02)
 
-    def _new_staging(self, size: int) -> Bytes:
+    def _new_memory(self, size: int) -> Bytes:
         self._unregister()
-        staging = super()._new_staging(size)
-        _checked([self._client().register_buffer(staging.ctypes.data, size)])
-        self._registered[threading.get_ident()] = staging
-        return staging
+        memory = super()._new_memory(size)
+        _checked([self._client().register_buffer(memory.ctypes.data, size)])
+        self._registered[threading.get_ident()] = memory
+        return memory
 
     def _unregister(self) -> None:
-        self._thread.staging = ()
-        if (staging := self._registered.pop(threading.get_ident(), None)) is not None:
-            self._client().unregister_buffer(staging.ctypes.data)
+        self._thread.memory = ()
+        if (memory := self._registered.pop(threading.get_ident(), None)) is not None:
+            self._client().unregister_buffer(memory.ctypes.data)
 
     def _transferred(self, codes: list[int], *expected: int) -> list[int]:
         try:
             return _checked(codes, *expected)
         except StorageError:
-            _retired.append(staging := self._thread.staging)
+            _retired.append(memory := self._thread.memory)
             self._unregister()
-            staging.base.obj.madvise(mmap.MADV_DONTNEED)
+            memory.base.obj.madvise(mmap.MADV_DONTNEED)
             raise
 
 

@@ -28,7 +28,7 @@ def last_end(plan: Search, exists: Exists) -> int:
 
 
 def _candidates(plan: Search, limit: int, exists: Exists) -> Iterator[int]:
-    """The possible ends, last first. A span's pages are asked about only when it is reached."""
+    """Yield the possible ends, last first. The store is asked about a span once it is reached."""
     chain = plan.chain
     starts = range((plan.least - 1) // chain.span * chain.span, limit, chain.span)[::-1]
     for start, marked in zip(starts, exists([chain.mark(s + 1) for s in starts]), strict=True):
@@ -42,7 +42,7 @@ def _candidates(plan: Search, limit: int, exists: Exists) -> Iterator[int]:
 
 
 def _own_objects(plan: Search, end: int, *, last_only: bool = False) -> list[Object]:
-    """What the end needs of the store besides whole FULL spans, or each component's last."""
+    """List the objects that `end` needs besides whole FULL spans, or only their last spans."""
     chain, objects = plan.chain, []
     for component, pages in chain.ranges(end).items():
         start = pages.start

@@ -38,16 +38,16 @@ class Store(ABC):
     def buffers(self, sizes: Sequence[int]) -> list[Bytes]:
         """Buffers for this thread's next `get` or `put`, with sizes rounded up to whole blocks."""
         *starts, total = accumulate((round_up(size, BLOCK) for size in sizes), initial=0)
-        if len(getattr(self._thread, "staging", ())) < total:
-            self._thread.staging = self._new_staging(total)
-        return np.split(self._thread.staging[:total], starts[1:])
+        if len(getattr(self._thread, "memory", ())) < total:
+            self._thread.memory = self._new_memory(total)
+        return np.split(self._thread.memory[:total], starts[1:])
 
     @abstractmethod
     def exists(self, names: Sequence[str]) -> list[bool]: ...
 
     @abstractmethod
     def touch(self, names: Sequence[str]) -> list[bool]:
-        """Like `exists`, but it also marks the objects as used, in this order."""
+        """Return which objects exist, and count them as used, in this order."""
 
     @abstractmethod
     def get(self, names: Sequence[str], buffers: Sequence[Bytes]) -> list[int | None]:
@@ -61,18 +61,16 @@ class Store(ABC):
         sizes: Sequence[int],
         chain: Collection[str],
     ) -> bool:
-        """Write objects, and return whether all had room. They are of no use without the objects of
-        their `chain`, which should not be evicted for them."""
+        """Write objects, and return whether all had room. The store should not make that room by
+        evicting the objects of their `chain`, without which they are of no use."""
 
     @abstractmethod
     def delete(self, names: Sequence[str]) -> None: ...
 
     @abstractmethod
     def clear(self, ending: str = "") -> None:
-        """Delete hiradix's objects whose names have this ending, in which `?` is any digit.
-
-        It raises if one of them may be left.
-        """
+        """Delete hiradix's objects whose names have this ending, in which `?` is any digit. Raises
+        if any of those objects may be left."""
 
     @abstractmethod
     def problems(self) -> list[str]:
@@ -81,7 +79,8 @@ class Store(ABC):
     def close(self) -> None:  # noqa: B027
         """Close the connections. No other call may be running."""
 
-    def _new_staging(self, size: int) -> Bytes:
+    def _new_memory(self, size: int) -> Bytes:
+        """Allocate the memory from which this thread's `buffers` are cut."""
         memory = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
         with contextlib.suppress(OSError):  # Only speed depends on it.
             memory.madvise(mmap.MADV_HUGEPAGE)

@@ -28,9 +28,8 @@ class Abandoned(Exception):
 
 
 class Tasks:
-    """The tasks of one plan. Ranks that share an arena take its objects in turn. Each object has
-    whole pages, because halves from two computations of a page, or a value and another's scale, are
-    not its KV."""
+    """The tasks of one plan. Ranks that share an arena divide its objects among them, and never a
+    page's planes: two ranks' computations of a page may differ, and a mix of them is not its KV."""
 
     def __init__(
         self,
@@ -53,7 +52,7 @@ class Tasks:
 
     @property
     def touches_arena(self) -> bool:
-        """Whether a task is copying. If none is once they are abandoned, none ever will be."""
+        """Whether a task is copying. Once the tasks are abandoned, none starts to copy."""
         return any(lock.locked() for lock in list(self._copying))
 
     def side_by_side(self) -> list[Task]:

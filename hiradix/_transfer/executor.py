@@ -1,4 +1,4 @@
-"""Owns the bytes: takes copy plans, orders streams after them, and returns their results."""
+"""The executor takes copy plans, orders streams after them, and returns their results."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ from hiradix._transfer.torch_engine import CpuEngine, FinishedJob, TorchEngine
 _FORKED = "the cache's GPU belongs to the process that this one was forked from"
 
 _unreleased: set[_Resources] = set()
-"""A finalizer runs only once. If it is interrupted, a leak is better than an early unmapping."""
+"""Keeps resources whose finalizer was interrupted, as a leak is better than an early unmapping."""
 
 
 def gpu_problems(device: torch.device, *, host_tier: bool = True) -> list[str]:
@@ -208,7 +208,7 @@ class Executor:
         return results
 
     def _job_up_to(self, direction: Direction, id_: int) -> Job | None:
-        """The job whose end implies that of all up to `id_`. One that never ran implies none."""
+        """The last job up to `id_` that was queued. Once it has ended, all earlier ones have."""
         for other, job in reversed(self._jobs[direction].items()):
             if other <= id_ and not isinstance(job, FinishedJob):
                 return job

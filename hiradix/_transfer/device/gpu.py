@@ -31,7 +31,7 @@ _inherited: set[int] = set()
 
 
 class _Tenancy:
-    """Lives as long as a stream. A weak reference to the stream itself crashes torch 2.11."""
+    """Stands in for a stream in a finalizer, as a weak reference to one crashes torch 2.11."""
 
 
 @functools.cache
@@ -45,7 +45,7 @@ def _check(status: int, what: str) -> None:
 
 
 def current_stream(device: torch.device) -> int:
-    """The stream's handle. The public call makes an object, at twenty times the cost."""
+    """The current stream's handle. torch's public call makes an object, at 20 times the cost."""
     return int(torch._C._cuda_getCurrentRawStream(device.index))  # noqa: SLF001
 
 
@@ -110,7 +110,7 @@ def on_device(
 
 
 def _require_context(index: int) -> None:
-    """A new thread is on GPU 0 as far as torch can tell, but has no context for the driver."""
+    """Give a new thread the driver's context. It has none, though torch takes it to be on GPU 0."""
     driver, context = _driver(), ctypes.c_void_p()
     _check(driver.cuCtxGetCurrent(ctypes.byref(context)), "cuCtxGetCurrent")
     if not context:
@@ -145,7 +145,7 @@ def private_stream(device: torch.device) -> torch.cuda.Stream:
 
 
 def leave_to_parent(owner: object) -> None:
-    """A forked child never frees `owner`: its threads, events and mappings do not exist there."""
+    """Keep a forked child from freeing `owner`, whose threads, events and mappings it lacks."""
     _parents_own.add(owner)
 
 

@@ -60,7 +60,7 @@ def upload(array: NDArray[Any], device: torch.device) -> torch.Tensor:
 
 
 def upload_into(tensor: torch.Tensor, array: NDArray[Any]) -> None:
-    """Copy `array` to a contiguous `tensor` of its shape and type. It can be reused at once."""
+    """Copy `array`, which may then be reused at once, to a contiguous `tensor` that is like it."""
     device, array = tensor.device, np.ascontiguousarray(array)
     if (native := extension(device)) is not None:
         source = array.__array_interface__["data"][0]

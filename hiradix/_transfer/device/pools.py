@@ -156,14 +156,14 @@ def _paged(
 
 def _require_disjoint(paged: Tensors) -> None:
     """Refuse buffers that share a byte. They may interleave page by page, as K and V often do."""
-    spans = sorted(
+    buffers = sorted(
         (raw.data_ptr(), raw.stride(0), raw.shape[1], len(raw), key)
         for key, tensor in paged.items()
         if len(tensor)
         for raw in [as_bytes(tensor)]
     )
-    for i, (start, stride, size, pages, key) in enumerate(spans):
-        for other_start, other_stride, other_size, _, other in spans[i + 1 :]:
+    for i, (start, stride, size, pages, key) in enumerate(buffers):
+        for other_start, other_stride, other_size, _, other in buffers[i + 1 :]:
             if other_start >= start + (pages - 1) * stride + size:
                 break
             shift = (other_start - start) % stride

@@ -24,13 +24,13 @@ class PoolUsers:
     """The CUDA streams that use the pools. On the CPU there are none.
 
     Any of them may be capturing a graph. Waiting for such a stream would pull ours into the
-    capture, so each has a mark: the last event that was recorded on it outside a capture.
+    capture, so ours waits for the last event that was recorded on it outside a capture.
     """
 
     def __init__(self, device: torch.device) -> None:
         self._device, self._on_gpu = device, device.type == "cuda"
         self._streams: dict[int, torch.cuda.Stream] = {}
-        self._marks: dict[int, torch.cuda.Event] = {}
+        self._last_events: dict[int, torch.cuda.Event] = {}
         if self._on_gpu:
             leave_to_parent(self)
 
@@ -48,7 +48,7 @@ class PoolUsers:
     def record_use(self) -> None:
         """Note the work that is queued so far, in case a capture begins before it has run."""
         if any(self._streams):  # The default stream, whose handle is 0, cannot be captured.
-            on_device(self._device, lambda: [self._mark(h) for h in self._streams if h])
+            on_device(self._device, lambda: [self._last_event(h) for h in self._streams if h])
 
     def outside_capture(self, work: Callable[[], T]) -> T:
         """Call `work` on the current stream, unless that would put it in a graph.
@@ -92,14 +92,15 @@ class PoolUsers:
     def _follow_others(self, follower: torch.cuda.Stream) -> None:
         skipped = (current_stream(self._device), follower.cuda_stream)
         for handle in self._streams:
-            if handle not in skipped and (mark := self._mark(handle)) is not None:
-                follower.wait_event(mark)
+            if handle not in skipped and (event := self._last_event(handle)) is not None:
+                follower.wait_event(event)
 
-    def _mark(self, handle: int) -> torch.cuda.Event | None:
+    def _last_event(self, handle: int) -> torch.cuda.Event | None:
+        """Record an event on the stream unless it is being captured, and return its last one."""
         # This asks twice, as another thread may begin a capture at any moment. Recording an event
         # does a capture no harm. Only waiting for that event would.
         if not is_captured(handle):
             event = self._streams[handle].record_event()
             if not is_captured(handle):
-                self._marks[handle] = event
-        return self._marks.get(handle)
+                self._last_events[handle] = event
+        return self._last_events.get(handle)

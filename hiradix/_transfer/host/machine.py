@@ -92,17 +92,17 @@ def cpus_near(device: torch.device, root: Path = Path("/")) -> set[int]:
     return set() if allowed <= cpus else cpus & allowed
 
 
-def _numbers(spans: str) -> set[int]:
+def _numbers(ranges: str) -> set[int]:
     """The numbers in a list of the kernel's, such as "0-3,8"."""
     numbers: set[int] = set()
-    for span in filter(None, spans.split(",")):
-        first, _, last = span.partition("-")
+    for range_ in filter(None, ranges.split(",")):
+        first, _, last = range_.partition("-")
         numbers.update(range(int(first), int(last or first) + 1))
     return numbers
 
 
 def _first_mapping(numa_maps: Path) -> str:
-    """The first line, which shows the thread's policy. Each further one costs a walk of pages."""
+    """Read only the first line, which has the thread's policy. Each line costs a walk of pages."""
     try:
         with numa_maps.open("rb", buffering=0) as file:
             return file.readline().decode(errors="replace")

@@ -43,7 +43,7 @@ def require_memory(size: int, what: str = "host_memory", *, all_ranks: bool = Fa
 
 
 class HostMemory:
-    """Maps exactly the arena's bytes, as torch's and CuPy's pinned allocators round sizes up."""
+    """A mapping of exactly the arena's size, which torch's and CuPy's allocators would round up."""
 
     def __init__(
         self, shape: ArenaShape, file: str | None = None, planes: range = range(PLANES)
@@ -81,20 +81,20 @@ class HostMemory:
         """Fault our planes in. The driver would do it on one thread, and on any NUMA node."""
         cpus, shape = cpus_near(device), self.shape
         chunks = self.bytes.numpy().reshape(shape.chunks, PLANES, shape.plane_bytes)
-        stretches = [
+        pieces = [
             chunk[plane, start : start + _TOUCH_BYTES]
             for chunk in chunks
             for plane in self._untouched
             for start in range(0, shape.plane_bytes, _TOUCH_BYTES)
         ]
 
-        def touch(stretch: np.ndarray[Any, Any]) -> None:
+        def touch(piece: np.ndarray[Any, Any]) -> None:
             if cpus:
                 os.sched_setaffinity(0, cpus)  # This thread only. A page lands where it is touched.
-            stretch[:: mmap.PAGESIZE] = 0
+            piece[:: mmap.PAGESIZE] = 0
 
         with ThreadPoolExecutor(min(_TOUCH_THREADS, len(os.sched_getaffinity(0)))) as pool:
-            list(pool.map(touch, stretches))
+            list(pool.map(touch, pieces))
         self._untouched = range(0)
 
     def pin(self, cupy: Any, device: torch.device) -> None:
