@@ -9,7 +9,7 @@ from typing import Any, get_args
 import torch
 
 from hiradix._base.plans.codes import KINDS, longest_packed
-from hiradix._base.plans.copies import ALIGN, PLANES, CopyPlan, Direction
+from hiradix._base.plans.copies import ALIGN, PLANES, CopyPlan, CopyResult, Direction
 from hiradix._base.plans.host_pages import PageFormat
 from hiradix._transfer.device.gpu import current_stream, private_stream
 from hiradix._transfer.device.native import extension
@@ -45,20 +45,18 @@ def _stage_bytes(restore: int) -> dict[Direction, int]:
     return {"backup": restore // 2, "restore": restore}
 
 
+@dataclass(eq=False)
 class _NativeJob:
-    def __init__(
-        self,
-        native: Any,
-        device: torch.device,
-        plan: CopyPlan,
-        sizes: torch.Tensor,
-        tensors: list[torch.Tensor],
-    ) -> None:
-        self.native, self._device, self._plan, self._sizes = native, device, plan, sizes
-        self._tensors = tensors  # They must stay alive while the copy streams read them.
+    """The extension's job, with the `tensors` that must stay alive while its streams read them."""
+
+    native: Any
+    device: torch.device
+    plan: CopyPlan
+    sizes: torch.Tensor
+    tensors: list[torch.Tensor]
 
     def wait(self, plane: int) -> None:
-        self.native.wait(plane, current_stream(self._device))
+        self.native.wait(plane, current_stream(self.device))
 
     def done(self) -> bool:
         return bool(self.native.done())
@@ -66,11 +64,12 @@ class _NativeJob:
     def synchronize(self) -> None:
         self.native.synchronize()
 
-    def seconds(self) -> float:
-        return float(self.native.seconds())
-
-    def sizes(self) -> bytes:
-        return report_sizes(self._plan, self._sizes)
+    def result(self) -> CopyResult:
+        try:
+            seconds = self.native.seconds()
+        except RuntimeError as error:  # A later wave could not be queued.
+            return CopyResult(self.plan.id, str(error))
+        return CopyResult(self.plan.id, None, seconds, report_sizes(self.plan, self.sizes))
 
 
 def _native_format(page: PageFormat, direction: Direction) -> tuple[int, ...]:

@@ -9,7 +9,7 @@ from typing import Protocol
 import numpy as np
 import torch
 
-from hiradix._base.plans.copies import PACKED, PLANES, CopyPlan, Handles
+from hiradix._base.plans.copies import PACKED, PLANES, CopyPlan, CopyResult, Handles
 from hiradix._transfer.device.pools import Pools
 from hiradix._transfer.host.memory import HostMemory
 
@@ -27,7 +27,7 @@ class Memory:
 
 
 class Job(Protocol):
-    """A submitted copy. A failed one raises `RuntimeError` from `seconds`."""
+    """A submitted copy. If a call raises `RuntimeError`, the copy may still be running."""
 
     def wait(self, plane: int) -> None:
         """Order the current stream after the copy's planes up to `plane`."""
@@ -37,11 +37,8 @@ class Job(Protocol):
 
     def synchronize(self) -> None: ...
 
-    def seconds(self) -> float:
-        """How long a finished copy took."""
-
-    def sizes(self) -> bytes:
-        """A finished copy's `CopyResult.sizes`."""
+    def result(self) -> CopyResult:
+        """How a copy that is `done` has ended."""
 
 
 class Engine(Protocol):

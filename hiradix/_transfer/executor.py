@@ -137,7 +137,7 @@ class Executor:
         except RuntimeError as error:
             if started:  # The copy is running, so it must not be reported as failed.
                 raise
-            started.append(FinishedJob(error=error.with_traceback(None)))
+            started.append(FinishedJob(CopyResult(plan.id, str(error))))
         self._jobs[plan.direction][plan.id] = started[0]
 
     def wait(self, restore: int, fence: int, layer: int | None = None) -> None:
@@ -193,15 +193,11 @@ class Executor:
                     job.synchronize()
                 if not job.done():
                     break
+                results.append(job.result())
             except RuntimeError as error:
                 # The copy may still be running, and the planner reuses both ends of a failed copy.
                 with contextlib.suppress(RuntimeError):
                     self.synchronize()
-                results.append(CopyResult(id_, str(error)))
-                continue
-            try:
-                results.append(CopyResult(id_, None, job.seconds(), job.sizes()))
-            except RuntimeError as error:
                 results.append(CopyResult(id_, str(error)))
         for result in results:
             del jobs[result.id]

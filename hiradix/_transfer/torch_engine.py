@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 
 import torch
 
-from hiradix._base.plans.copies import PACKED, PLANES, CopyPlan, Extent
+from hiradix._base.plans.copies import PACKED, PLANES, CopyPlan, CopyResult, Extent
 from hiradix._transfer.codec import pack, unpack
 from hiradix._transfer.device.gpu import on_device, private_stream
 from hiradix._transfer.engine import Job, Memory, report_sizes, slice_sizes
@@ -69,13 +69,8 @@ def _short_extents(extents: Sequence[Extent]) -> Iterator[Extent]:
 class FinishedJob:
     """A copy that ended within `submit`."""
 
-    def __init__(
-        self,
-        seconds: float = 0.0,
-        error: RuntimeError | None = None,
-        sizes: bytes = b"",
-    ) -> None:
-        self._seconds, self._error, self._sizes = seconds, error, sizes
+    def __init__(self, result: CopyResult) -> None:
+        self._result = result
 
     def wait(self, plane: int) -> None:
         pass
@@ -86,13 +81,8 @@ class FinishedJob:
     def synchronize(self) -> None:
         pass
 
-    def seconds(self) -> float:
-        if self._error is not None:
-            raise self._error
-        return self._seconds
-
-    def sizes(self) -> bytes:
-        return self._sizes
+    def result(self) -> CopyResult:
+        return self._result
 
 
 class CpuEngine:
@@ -107,7 +97,7 @@ class CpuEngine:
         started = time.perf_counter()
         pages = [self._memory.resolve(t.component, t.handles) for t in plan.transfers]
         sizes = report_sizes(plan, copy_pages(self._memory, plan, pages))
-        return FinishedJob(time.perf_counter() - started, sizes=sizes)
+        return FinishedJob(CopyResult(plan.id, None, time.perf_counter() - started, sizes))
 
     def drain(self) -> None:
         pass
@@ -132,11 +122,9 @@ class _StreamJob:
     def synchronize(self) -> None:
         self.end.synchronize()
 
-    def seconds(self) -> float:
-        return float(self.start.elapsed_time(self.end)) / 1e3
-
-    def sizes(self) -> bytes:
-        return report_sizes(self._plan, self.slices)
+    def result(self) -> CopyResult:
+        seconds = self.start.elapsed_time(self.end) / 1e3
+        return CopyResult(self._plan.id, None, seconds, report_sizes(self._plan, self.slices))
 
 
 class TorchEngine:
