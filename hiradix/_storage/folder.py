@@ -24,7 +24,7 @@ from pathlib import Path
 from hiradix._base.errors import StorageError
 from hiradix._base.plans.copies import round_up
 from hiradix._storage.private_folder import make_private
-from hiradix._storage.store import BLOCK, Bytes, Store
+from hiradix._storage.store import BLOCK, Bytes, Filled, Store
 
 _VERSION = 1
 _FILE = re.compile(r"([0-9a-f]{64})(\.part)?")
@@ -78,15 +78,9 @@ class Folder(Store):
         self._follow()  # Once the folder has been deleted, anybody may have made one of its name.
         return list(map(self._read, names, buffers))
 
-    def put(
-        self,
-        names: Sequence[str],
-        buffers: Sequence[Bytes],
-        sizes: Sequence[int],
-        chain: Collection[str],
-    ) -> bool:
+    def put(self, objects: Sequence[Filled], chain: Collection[str]) -> bool:
         self._follow()
-        return all(self._write(*item, chain) for item in zip(names, buffers, sizes, strict=True))
+        return all(self._write(*item, chain) for item in objects)
 
     def delete(self, names: Sequence[str]) -> None:
         errors = []

@@ -16,7 +16,7 @@ from typing import Any
 from urllib.parse import parse_qsl, urlsplit
 
 from hiradix._base.errors import StorageError, missing_extra
-from hiradix._storage.store import Bytes, Store
+from hiradix._storage.store import Bytes, Filled, Store
 
 try:
     from mooncake.store import MooncakeDistributedStore
@@ -74,13 +74,8 @@ class MooncakeStore(Store):
         # An object that is too long has brought no bytes, and so counts as damaged.
         return [None if code in (_MISSING, _INCOMPLETE) else max(code, 0) for code in codes]
 
-    def put(
-        self,
-        names: Sequence[str],
-        buffers: Sequence[Bytes],
-        sizes: Sequence[int],
-        chain: Collection[str],
-    ) -> bool:
+    def put(self, objects: Sequence[Filled], chain: Collection[str]) -> bool:
+        names, buffers, sizes = zip(*objects, strict=True)
         self._lately_put.extend(names)
         addresses = [buffer.ctypes.data for buffer in buffers]
         codes = self._client().batch_put_from(_keys(names), addresses, list(sizes))

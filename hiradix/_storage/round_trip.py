@@ -21,16 +21,16 @@ def round_trip(storage: StorageBackend) -> tuple[tuple[float, float], list[str]]
 
 
 def _try(store: Store) -> tuple[tuple[float, float], list[str]]:
-    problems, names, data = store.problems(), [secrets.token_hex(32)], secrets.token_bytes(_BYTES)
+    problems, name, data = store.problems(), secrets.token_hex(32), secrets.token_bytes(_BYTES)
     sent, received = store.buffers([_BYTES, _BYTES])
     sent.data[:] = data
     started = time.perf_counter()
-    if not store.put(names, [sent], [_BYTES], ()):
+    if not store.put([(name, sent, _BYTES)], ()):
         raise StorageError(f"it has no room for an object of {_BYTES >> 20} MiB")
     written = time.perf_counter()
-    sizes = store.get(names, [received])
+    sizes = store.get([name], [received])
     read = time.perf_counter()
-    store.delete(names)
+    store.delete([name])
     store.close()
     if sizes != [_BYTES] or received.tobytes() != data:
         raise StorageError("an object did not come back as it was written")

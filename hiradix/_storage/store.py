@@ -17,6 +17,8 @@ from hiradix._base.errors import StorageError
 from hiradix._base.plans.copies import round_up
 
 Bytes: TypeAlias = NDArray[np.uint8]
+Filled: TypeAlias = tuple[str, Bytes, int]
+"""An object to write: its name, the store's buffer that starts with it, and its size."""
 
 BLOCK = 4096
 """Direct I/O needs addresses and lengths that are multiples of this."""
@@ -54,13 +56,7 @@ class Store(ABC):
         """Read objects into the buffers. Returns the size of each, or None if it is missing."""
 
     @abstractmethod
-    def put(
-        self,
-        names: Sequence[str],
-        buffers: Sequence[Bytes],
-        sizes: Sequence[int],
-        chain: Collection[str],
-    ) -> bool:
+    def put(self, objects: Sequence[Filled], chain: Collection[str]) -> bool:
         """Write objects, and return whether all had room. The store should not make that room by
         evicting the objects of their `chain`, without which they are of no use."""
 

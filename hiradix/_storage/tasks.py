@@ -151,5 +151,5 @@ class Tasks:
         with self._arena():
             widths = list(map(encoding.gather, slices, buffers))
         sizes = list(map(encoding.seal, names, slices, widths, buffers))
-        fitted = self._store.put(names, buffers, sizes, self._chain)
+        fitted = self._store.put(list(zip(names, buffers, sizes, strict=True)), self._chain)
         return StorageResult(plan.id, failed=not fitted, stored_bytes=sum(sizes))

@@ -9,7 +9,7 @@ from typing import Any, BinaryIO
 from urllib.parse import parse_qsl, urlsplit
 
 from hiradix._base.errors import StorageError, missing_extra
-from hiradix._storage.store import Bytes, Store, Unusable
+from hiradix._storage.store import Bytes, Filled, Store, Unusable
 
 try:
     import valkey
@@ -46,18 +46,10 @@ class Valkey(Store):
         with self._send([("GET", _PREFIX + name) for name in names]) as replies:
             return [_read_value(replies, buffer) for buffer in buffers]
 
-    def put(
-        self,
-        names: Sequence[str],
-        buffers: Sequence[Bytes],
-        sizes: Sequence[int],
-        chain: Collection[str],
-    ) -> bool:
-        items = zip(names, buffers, sizes, strict=True)
-        with self._send(
-            [("SET", _PREFIX + n, data[:size].data) for n, data, size in items]
-        ) as replies:
-            return all([_read_line(replies) == b"OK" for _ in names])  # noqa: C419
+    def put(self, objects: Sequence[Filled], chain: Collection[str]) -> bool:
+        commands = [("SET", _PREFIX + name, buffer[:size].data) for name, buffer, size in objects]
+        with self._send(commands) as replies:
+            return all([_read_line(replies) == b"OK" for _ in objects])  # noqa: C419
 
     def delete(self, names: Sequence[str]) -> None:
         self._client.unlink(*(_PREFIX + name for name in names))

@@ -68,7 +68,7 @@ def replace_object(store, name, data):
     store.delete([name])
     (buffer,) = store.buffers([len(data)])
     buffer.data[: len(data)] = data
-    assert store.put([name], [buffer], [len(data)], ())
+    assert store.put([(name, buffer, len(data))], ())
 
 
 def files(folder):

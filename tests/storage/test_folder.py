@@ -35,7 +35,7 @@ def ledger(folder):
 def put(store, name, data):
     (buffer,) = store.buffers([len(data)])
     buffer.data[: len(data)] = data
-    return store.put([name], [buffer], [len(data)], ())
+    return store.put([(name, buffer, len(data))], ())
 
 
 def test_the_budget_stays_with_the_folder(tmp_path):
@@ -96,7 +96,7 @@ store, deadline = Folder(sys.argv[1], None, 0), time.time() + 60
 print(flush=True)
 while time.time() < deadline:
     buffer[:] = number = random.randrange(10)
-    store.put([f"{number:064x}"], [buffer], [2_000_000 + number], ())
+    store.put([(f"{number:064x}", buffer, 2_000_000 + number)], ())
 """
 
 

@@ -83,7 +83,7 @@ def test_a_flush_right_behind_large_writes_leaves_neither_objects_nor_files(tmp_
     with stores.mooncake(files=tmp_path) as master, stored_cache(master.url, **options) as cache:
         store, names = cache._context.runtime.storage.store, []
         put = store.put
-        store.put = lambda *given: names.extend(given[0]) or put(*given)
+        store.put = lambda *given: names.extend(name for name, *_ in given[0]) or put(*given)
         for tag in range(3):
             serve(cache, prompt(tag, 1025), TENANT)
             cache.synchronize()
