@@ -47,12 +47,12 @@ class EngineDevice:
         to_pools: Callable[[torch.Tensor], torch.Tensor] = lambda pages: pages,
     ) -> None:
         self._pages, self._rows, self._streams = pages, rows, streams
-        self._canary, self._to_pools = runtime.canary, to_pools
+        self._executor, self._canary, self._to_pools = runtime.executor, runtime.canary, to_pools
         self._paged = Geometry(runtime.pools.layout).paged
         self.verifies = runtime.canary is not None
 
     def after_backup(self, backup: int) -> None:
-        self._streams.after_backup(backup)
+        self._executor.wait(0, backup)
 
     def take(self, row: Any, key: Key, starts: Sequence[int], end: int) -> PageTables:
         """Handles for the request's pages of each component, from `starts[component]` to `end`."""

@@ -109,10 +109,6 @@ class Agreement:
     def alone(self) -> bool:
         return self._group is None
 
-    def require_same(self, facts: Mapping[str, object]) -> None:
-        if self._group is not None:
-            require_same(self._group, facts)
-
     def restart(self, *, only_together: bool) -> None:
         """Note that this rank has started empty. Unless all have, the next `agree` makes them.
 

@@ -28,10 +28,7 @@ class Streams:
         self._forward = forward_stream if runtime.pools.device.type == "cuda" else None
         self._waited = self._announced = self._needed_whole = 0
         self._last_layer = -1
-        self._executor.follow(self._forward)
-
-    def after_backup(self, backup: int) -> None:
-        self._executor.wait(0, backup)
+        self._executor.users.add(self._forward)
 
     def after_forward(self) -> None:
         """Order the scheduler's stream after the forwards launched so far."""

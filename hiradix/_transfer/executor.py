@@ -76,7 +76,7 @@ class Executor:
         engine: MakeEngine | None = None,
     ) -> None:
         self.device = device = pools.device
-        self._planes, self._users = last_planes(pools.layout), pools.users
+        self._planes, self.users = last_planes(pools.layout), pools.users
         host = arena if isinstance(arena, HostMemory) else HostMemory(arena)
         shape = host.shape
         memory = Memory(pools, host, resolve or (lambda _, pages: upload(pages, device)))
@@ -106,34 +106,17 @@ class Executor:
             raise ClosedError("the cache is closed")
         return self._resources.memory
 
-    def follow(self, stream: torch.cuda.Stream | None = None) -> None:
-        """From now on, every copy waits for the work that is queued on this stream."""
-        self._users.add(stream)
-
-    def join_users(self) -> None:
-        """`follow` the current stream, and order it after the others that have used the pools.
-
-        A step reads pages that earlier steps have written, and writes pages that they have read.
-        """
-        self._users.add()
-        if self._users.several:
-            self._users.outside_capture(self._users.catch_up)
-
-    def record_use(self) -> None:
-        """Call when a step ends. Copies then follow it even if its stream goes on to capture."""
-        self._users.record_use()
-
     def submit(self, plan: CopyPlan) -> None:
         engine, after = self.engine, self._job_up_to("backup", plan.after)
         started: list[Job] = []
 
         def start() -> None:
-            started.append(engine.submit(plan, after, self._users.stand_ins()))
+            started.append(engine.submit(plan, after, self.users.stand_ins()))
 
         try:
             if is_inherited(self._resources):
                 raise RuntimeError(_FORKED)
-            self._users.outside_capture(start)
+            self.users.outside_capture(start)
         except RuntimeError as error:
             if started:  # The copy is running, so it must not be reported as failed.
                 raise

@@ -34,19 +34,21 @@ class PoolUsers:
         if self._on_gpu:
             leave_to_parent(self)
 
-    @property
-    def several(self) -> bool:
-        return len(self._streams) > 1
-
     def add(self, stream: torch.cuda.Stream | None = None) -> None:
-        """Count a stream among the users, by default the current one."""
+        """Make every later copy wait for the work on this stream, by default the current one."""
         if stream is not None:
             self._streams[stream.cuda_stream] = stream
         elif self._on_gpu and current_stream(self._device) not in self._streams:
             self.add(torch.cuda.current_stream(self._device))
 
+    def join(self) -> None:
+        """Add a step's stream, and order it after the others, as steps read each other's pages."""
+        self.add()
+        if len(self._streams) > 1:
+            self.outside_capture(self.catch_up)
+
     def record_use(self) -> None:
-        """Note the work that is queued so far, in case a capture begins before it has run."""
+        """Note the work queued so far, so that copies follow it even if a capture begins next."""
         if any(self._streams):  # The default stream, whose handle is 0, cannot be captured.
             on_device(self._device, lambda: [self._last_event(h) for h in self._streams if h])
 
@@ -70,7 +72,7 @@ class PoolUsers:
     def catch_up(self) -> None:
         """Order the current stream after the others, and add it. Call this in `outside_capture`."""
         self.add()
-        if self.several:
+        if len(self._streams) > 1:
             self._follow_others(torch.cuda.current_stream(self._device))
 
     def stand_ins(self) -> list[torch.cuda.Stream]:
@@ -80,7 +82,7 @@ class PoolUsers:
             return []
         self.add()
         current = self._streams[current_stream(self._device)]
-        if not self.several:
+        if len(self._streams) == 1:
             return [current]
         self._follow_others(self._ours)
         return [current, self._ours]
