@@ -19,6 +19,7 @@ import torch
 from hiradix._base.errors import Violation
 from hiradix._base.keys import Key
 from hiradix._base.layout import Buffer, Layout, with_buffers
+from hiradix._base.options import Verify
 from hiradix._base.plans.copies import Handles
 from hiradix._base.plans.orders import Heads
 from hiradix._planner.tree.node import Node
@@ -38,11 +39,13 @@ def page_heads(key: Key, page_size: int, start: int, end: int) -> Heads:
     return np.stack([positions, page_hashes(key, page_size, end)[start:]], 1)
 
 
-def with_tags(layout: Layout) -> Layout:
-    """Add the tags to a layout, in a layer after the last so that no real layer waits for them.
+def stored_layout(layout: Layout, verify: Verify) -> Layout:
+    """Add the tags if the canary is on. They follow the last layer, so that none waits for them.
 
     Each rank keeps its own checksums, which is what shows that ranks are not identical.
     """
+    if verify == "off":
+        return layout
     layer, tags = layout.layers[-1] + 1, []
     for c in layout.components:
         shape, tokens = (_HEAD + len(c.buffers),), 1 if c.state else layout.page_size

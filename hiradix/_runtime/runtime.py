@@ -21,7 +21,6 @@ from hiradix._base.errors import (
     Violation,
 )
 from hiradix._base.geometry import Geometry
-from hiradix._base.layout import Layout
 from hiradix._base.options import Eviction, Verify
 from hiradix._base.plans.copies import PLANES, ArenaShape, CopyResult, Direction, merge_results
 from hiradix._base.plans.host_pages import ALONE, arena_shape, sharers_of
@@ -32,7 +31,7 @@ from hiradix._planner.planner import Planner
 from hiradix._planner.recording.file import TraceFile
 from hiradix._planner.recording.recorder import Recorder
 from hiradix._planner.recording.setting import describe
-from hiradix._runtime.canary import Canary, Stretch, with_tags
+from hiradix._runtime.canary import Canary, Stretch
 from hiradix._runtime.ranks import Agreement, Outcome, barrier, gather, require_same, together
 from hiradix._runtime.shared_arena import start_executor
 from hiradix._storage.config import Storage
@@ -44,11 +43,6 @@ from hiradix._transfer.engine import MakeEngine, Resolve
 AnyDeviceOwner = TypeVar("AnyDeviceOwner", bound=DeviceOwner)
 
 logger = logging.getLogger("hiradix")
-
-
-def stored_layout(layout: Layout, verify: Verify) -> Layout:
-    """Return the layout with the canary's tags, if `verify` makes them travel with the pages."""
-    return layout if verify == "off" else with_tags(layout)
 
 
 class Runtime(Generic[AnyDeviceOwner]):

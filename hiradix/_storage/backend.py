@@ -13,9 +13,8 @@ from hiradix._base.geometry import Geometry
 from hiradix._base.layout import Layout
 from hiradix._base.plans.objects import span_pages
 from hiradix._base.units import parse_size
-from hiradix._storage.config import Storage
+from hiradix._storage.config import Storage, StoreUrl
 from hiradix._storage.store import Store, Unusable
-from hiradix._storage.url import StoreUrl
 from hiradix._storage.workers import Workers
 
 T = TypeVar("T")

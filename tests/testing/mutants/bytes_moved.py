@@ -43,7 +43,10 @@ MUTANTS = {
     },
     "stages": {
         "copies_end_when_one_stage_sees_them_end": Mutant(
-            "_runtime.stages:StageRuntime._finished", "wait=True, up_to=due", "wait=wait", "engine"
+            "_runtime.pipeline:StageRuntime._finished",
+            "wait=True, up_to=due",
+            "wait=wait",
+            "engine",
         ),
     },
     "shared arena": {
