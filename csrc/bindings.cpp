@@ -65,13 +65,14 @@ void bind_copies(nb::module_& m) {
       .def(
           "__init__",
           [](Mover* self, int device, bool restore, Address dma, Address kernels, Address ring,
-             Address host, int64_t stages, int64_t stage_bytes, int64_t plane_bytes,
+             Address host, int64_t staging_buffers, int64_t staging_bytes, int64_t plane_bytes,
              int64_t dma_bytes) {
-            new (self) Mover({device, restore, stream_at(dma), stream_at(kernels), at<char>(ring),
-                              at<char>(host), stages, stage_bytes, plane_bytes, dma_bytes});
+            new (self)
+                Mover({device, restore, stream_at(dma), stream_at(kernels), at<char>(ring),
+                       at<char>(host), staging_buffers, staging_bytes, plane_bytes, dma_bytes});
           },
-          "device"_a, "restore"_a, "dma"_a, "kernels"_a, "ring"_a, "host"_a, "stages"_a,
-          "stage_bytes"_a, "plane_bytes"_a, "dma_bytes"_a)
+          "device"_a, "restore"_a, "dma"_a, "kernels"_a, "ring"_a, "host"_a, "staging_buffers"_a,
+          "staging_bytes"_a, "plane_bytes"_a, "dma_bytes"_a)
       .def(
           "submit",
           [](Mover& mover, std::vector<Part> parts, Address sizes, int64_t pages,

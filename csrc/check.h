@@ -1,4 +1,4 @@
-// CUDA errors as exceptions, and owners for the little CUDA state that the extension keeps.
+// CUDA errors as exceptions, and owners for the few CUDA objects that the extension keeps.
 #pragma once
 
 #include <cuda_runtime.h>

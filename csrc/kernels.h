@@ -50,8 +50,8 @@ struct Sizes {
 };
 
 // Pages [first, first + count) of a list of runs, in the host format. Planes lie plane_bytes
-// apart from `base`: on the host all of them, and in a stage only those of format.planes. In a
-// stage the slices lie end to end, and on the host at their runs' offsets.
+// apart from `base`: on the host all of them, and in a staging buffer only those of format.planes.
+// In a staging buffer the slices lie end to end, and on the host at their runs' offsets.
 struct Slices {
   Pages pages;
   Format format;
@@ -68,10 +68,10 @@ struct Slices {
 
 void move_pages(bool to_pools, std::vector<Slices> all, cudaStream_t stream);
 
-// Makes the stream let go of its copy engine for a moment. A wait for an event does not.
+// Makes the stream let go of its DMA unit for a moment. A wait for an event does not.
 void pause_copies(cudaStream_t stream);
 
-// In stream order, without a copy engine. `from` may be any host memory, and is free on return.
+// In stream order, without a DMA unit. `from` may be any host memory, and is free on return.
 void upload(void* to, const void* from, size_t size, cudaStream_t stream);
 
 // These throw unless the kernels were built for the current device.

@@ -43,12 +43,13 @@ Mover::Mover(const Setup& setup)
     : setup_(setup),
       first_(setup.restore ? setup.dma : setup.kernels),
       last_(setup.restore ? setup.kernels : setup.dma) {
-  for (int i = 0; i < setup.stages; ++i) stages_.push_back({setup.ring + i * setup.stage_bytes});
+  for (int i = 0; i < setup.staging_buffers; ++i)
+    ring_.push_back({setup.ring + i * setup.staging_bytes});
   OnDevice on(setup.device);
   // Wide and short: such a kernel fits between GEMMs, where a narrow one falls behind.
-  check(cudaDeviceGetAttribute(&stage_warps_, cudaDevAttrMultiProcessorCount, setup.device),
+  check(cudaDeviceGetAttribute(&staging_warps_, cudaDevAttrMultiProcessorCount, setup.device),
         "cudaDeviceGetAttribute");
-  stage_warps_ *= 32;
+  staging_warps_ *= 32;
 }
 
 Job Mover::submit(std::vector<Transfer> transfers, const std::vector<int>& waves,
@@ -84,7 +85,7 @@ Job Mover::submit(std::vector<Transfer> transfers, const std::vector<int>& waves
                            }
                          });
   } catch (...) {
-    // `resolve` may have been interrupted with a stage half filled. Its next user starts afresh.
+    // An interrupt of `resolve` may leave a staging buffer half filled. Its next user starts anew.
     wait_for_streams();
     throw;
   }
@@ -139,7 +140,7 @@ void Mover::list_runs(Work& work, List list, bool staged) const {
     while (++i < extents.size() && ours && belongs(i) &&
            std::get<0>(extents[i]) == offset + pages * slice)
       pages += std::get<1>(extents[i]);
-    const bool fits = slice * planes <= setup_.stage_bytes;
+    const bool fits = slice * planes <= setup_.staging_bytes;
     if (ours && staged == (fits && pages * slice >= setup_.dma_bytes)) {
       work.runs.push_back({list.pages, index, offset});
       list.pages += pages;
@@ -157,36 +158,36 @@ void Mover::queue_wave(Work& work) {
       work.after->wait(plane + planes - 1, stream);
   if (plane == 0) work.job.start(setup_.dma);
 
-  // Stages of about equal size: a last one that is nearly empty would waste a launch.
+  // Fill the staging buffers about equally: a last one that is nearly empty would waste a launch.
   int64_t total = 0, page = 0;
   for (const List& list : work.long_runs) {
     total += list.pages * work.page_bytes(list);
     page = std::max(page, work.page_bytes(list));
   }
   const int64_t limit =
-      std::min(setup_.stage_bytes, total / (total / setup_.stage_bytes + 1) + page);
+      std::min(setup_.staging_bytes, total / (total / setup_.staging_bytes + 1) + page);
 
   std::vector<Share> shares;
-  Stage* stage = nullptr;
+  StagingBuffer* staging = nullptr;
   int64_t used = 0;
   for (const List& list : work.long_runs) {
     const int64_t page_bytes = work.page_bytes(list);
     for (int first = 0; page_bytes && first < list.pages;) {
-      if (!stage || used + page_bytes > limit) {
-        if (stage) queue_stage(work, *stage, std::exchange(shares, {}));
-        stage = &stages_[next_stage_++ % stages_.size()];
+      if (!staging || used + page_bytes > limit) {
+        if (staging) queue_staging(work, *staging, std::exchange(shares, {}));
+        staging = &ring_[next_staging_++ % ring_.size()];
         used = 0;
       }
       const int count = std::min<int64_t>((limit - used) / page_bytes, list.pages - first);
-      shares.push_back({&list, first, count, stage->memory + used});
+      shares.push_back({&list, first, count, staging->memory + used});
       first += count;
       used += count * page_bytes;
     }
   }
   for (const List& list : work.fragments)
     if (work.planes_of(list)) shares.push_back({&list, 0, list.pages, nullptr});
-  if (stage) {
-    queue_stage(work, *stage, shares);
+  if (staging) {
+    queue_staging(work, *staging, shares);
   } else {
     launch(work, shares);
     handover_.record(first_);
@@ -195,16 +196,16 @@ void Mover::queue_wave(Work& work) {
   work.job.end_wave(last_);
 }
 
-void Mover::queue_stage(Work& work, Stage& stage, const std::vector<Share>& shares) {
-  stage.drained.block(first_);
+void Mover::queue_staging(Work& work, StagingBuffer& staging, const std::vector<Share>& shares) {
+  staging.drained.block(first_);
   setup_.restore ? queue_dma(work, shares) : launch(work, shares);
-  stage.filled.record(first_);
-  // A copy engine serves one stream until that has to wait. Without a pause, a server's read of
+  staging.filled.record(first_);
+  // A DMA unit serves one stream until that has to wait. Without a pause, a server's read of
   // one number from the GPU would wait for every backup that is queued.
   if (!setup_.restore) pause_copies(setup_.dma);
-  stage.filled.block(last_);
+  staging.filled.block(last_);
   setup_.restore ? launch(work, shares) : queue_dma(work, shares);
-  stage.drained.record(last_);
+  staging.drained.record(last_);
 }
 
 void Mover::queue_dma(const Work& work, const std::vector<Share>& shares) {
@@ -261,7 +262,7 @@ void Mover::launch(Work& work, const std::vector<Share>& shares) {
     share.plane_bytes = staged ? count * list->slice_bytes : setup_.plane_bytes;
     share.host = setup_.host;
     share.host_plane_bytes = setup_.plane_bytes;
-    share.warps = staged ? stage_warps_ : list->packed ? kPackedFragmentWarps : kFragmentWarps;
+    share.warps = staged ? staging_warps_ : list->packed ? kPackedFragmentWarps : kFragmentWarps;
   }
   move_pages(setup_.restore, std::move(slices), setup_.kernels);
 }

@@ -1,16 +1,16 @@
 // Queues copies between the pools and the host arena, in one direction.
 //
 // Only DMA reaches link speed and keeps it beside GEMMs, but only in runs far longer than a page
-// of one buffer. So long host runs go through a ring of stages in device memory:
+// of one buffer. So long host runs go through a ring of staging buffers in device memory:
 //
-//   restore:  host --DMA--> stage --kernel--> pools
-//   backup:   pools --kernel--> stage --DMA--> host
+//   restore:  host --DMA--> staging buffer --kernel--> pools
+//   backup:   pools --kernel--> staging buffer --DMA--> host
 //
 // with DMA and kernels on a stream each. For fragments the kernel touches the host itself.
 //
-// Two measured costs fix the rest. Only one kernel gets the GPU between two GEMMs, so a stage
-// is large and has one launch for all components and fragments. A DMA piece takes a microsecond to
-// queue, so the caller queues only the first wave, and a thread the others.
+// Two measured costs fix the rest. Only one kernel gets the GPU between two GEMMs, so a staging
+// buffer is large and has one launch for all components and fragments. A DMA piece takes a
+// microsecond to queue, so the caller queues only the first wave, and a thread the others.
 #pragma once
 
 #include <cstdint>
@@ -53,7 +53,7 @@ class Mover {
     bool restore;
     cudaStream_t dma, kernels;
     char *ring, *host;
-    int64_t stages, stage_bytes, plane_bytes;
+    int64_t staging_buffers, staging_bytes, plane_bytes;
     int64_t dma_bytes;  // Runs shorter than this in one plane are fragments.
   };
 
@@ -72,7 +72,7 @@ class Mover {
   void drain() const;
 
  private:
-  struct Stage {
+  struct StagingBuffer {
     char* memory;
     Event filled{}, drained{};
   };
@@ -84,7 +84,7 @@ class Mover {
     int64_t slice_bytes;
     bool packed;
   };
-  // Pages [first, first + count) of a list, in a stage or, if that is null, on the host.
+  // Pages [first, first + count) of a list, in a staging buffer or, if that is null, on the host.
   struct Share {
     const List* list;
     int first, count;
@@ -95,16 +95,16 @@ class Mover {
   void list_transfer(Work& work, size_t transfer) const;
   void list_runs(Work& work, List list, bool staged) const;
   void queue_wave(Work& work);
-  void queue_stage(Work& work, Stage& stage, const std::vector<Share>& shares);
+  void queue_staging(Work& work, StagingBuffer& staging, const std::vector<Share>& shares);
   void queue_dma(const Work& work, const std::vector<Share>& shares);
   void launch(Work& work, const std::vector<Share>& shares);
   void wait_for_streams() const;
 
   const Setup setup_;
   const cudaStream_t first_, last_;
-  int stage_warps_ = 0;
-  std::vector<Stage> stages_;
-  size_t next_stage_ = 0;
+  int staging_warps_ = 0;
+  std::vector<StagingBuffer> ring_;
+  size_t next_staging_ = 0;
   Event handover_;
   std::future<void> thread_;  // Last, so that it is joined before the rest is destroyed.
 };

@@ -1,6 +1,6 @@
 // Small uploads: page numbers, and a step's tensors.
 //
-// A cudaMemcpyAsync of more than about 24 KiB needs a copy engine, and waits there until a whole
+// A cudaMemcpyAsync of more than about 24 KiB needs a DMA unit, and waits there until a whole
 // restore has passed. On the compute stream that would hold up the first layer, so a kernel
 // fetches the bytes instead: from its own arguments, or from a reused pinned block.
 #include <algorithm>

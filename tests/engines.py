@@ -4,8 +4,8 @@ import functools
 
 import pytest
 
-from hiradix._transfer.cuda_engine import CudaEngine, Tuning
-from hiradix._transfer.torch_engine import TorchEngine
+from hiradix._transfer.cuda_copy_engine import CudaCopyEngine, Tuning
+from hiradix._transfer.torch_copy_engine import TorchCopyEngine
 from hiradix.testing._engine import ManualEngine
 
 
@@ -14,7 +14,7 @@ def on_gpu(name, engine):
 
 
 def tuned(**tuning):
-    return functools.partial(CudaEngine, tuning=Tuning(**tuning))
+    return functools.partial(CudaCopyEngine, tuning=Tuning(**tuning))
 
 
 ENGINES = pytest.mark.parametrize(
@@ -22,11 +22,11 @@ ENGINES = pytest.mark.parametrize(
     [
         pytest.param("cpu", None, id="cpu"),
         pytest.param("cpu", ManualEngine, id="manual"),
-        on_gpu("torch", TorchEngine),
+        on_gpu("torch", TorchCopyEngine),
         on_gpu("kernel", tuned(dma_bytes=1 << 40)),
         on_gpu("dma", tuned(dma_bytes=0)),
-        on_gpu("dma-in-waves", tuned(dma_bytes=0, stage_bytes=16384, wave_bytes=1)),
-        on_gpu("mixed", tuned(dma_bytes=512, stage_bytes=8192, wave_bytes=20000)),
-        on_gpu("mixed-large", tuned(dma_bytes=6000, stage_bytes=65536, wave_bytes=200000)),
+        on_gpu("dma-in-waves", tuned(dma_bytes=0, staging_bytes=16384, wave_bytes=1)),
+        on_gpu("mixed", tuned(dma_bytes=512, staging_bytes=8192, wave_bytes=20000)),
+        on_gpu("mixed-large", tuned(dma_bytes=6000, staging_bytes=65536, wave_bytes=200000)),
     ],
 )

@@ -37,8 +37,8 @@ from hiradix._runtime.shared_arena import start_executor
 from hiradix._storage.config import Storage
 from hiradix._storage.encoding import Shard
 from hiradix._storage.executor import FOUND_DAMAGE, StorageExecutor
+from hiradix._transfer.copy_engine import MakeCopyEngine, Resolve
 from hiradix._transfer.device.pools import Pools
-from hiradix._transfer.engine import MakeEngine, Resolve
 
 AnyDeviceOwner = TypeVar("AnyDeviceOwner", bound=DeviceOwner)
 
@@ -64,7 +64,7 @@ class Runtime(Generic[AnyDeviceOwner]):
         eviction: Eviction = "learned",
         group: dist.ProcessGroup | None = None,
         resolve: Resolve | None = None,
-        engine: MakeEngine | None = None,
+        copy_engine: MakeCopyEngine | None = None,
     ) -> None:
         self._shape = arena_shape(pools.layout, host_bytes)
         self._pack = pools.device.type == "cuda" if pack is None else pack
@@ -77,7 +77,7 @@ class Runtime(Generic[AnyDeviceOwner]):
         self._own_seconds, self._busy_since, self._least_tokens = 0.0, math.inf, 0
         self._unreported: list[Violation] = []
         self._compare(self._facts())
-        self.executor = start_executor(pools, self._shape, group, resolve, engine)
+        self.executor = start_executor(pools, self._shape, group, resolve, copy_engine)
         self._start(owner, Stats())
 
     def restart(self, owner: AnyDeviceOwner) -> None:
@@ -213,7 +213,7 @@ class Runtime(Generic[AnyDeviceOwner]):
             raise CorruptionError(violations)
         return violations
 
-    def retire_backups_in_turn(self) -> None:
+    def retire_backups_one_by_one(self) -> None:
         """Wait for each backup but the last, and retire it at once, unless there are other ranks.
 
         Freeing a backup's spills takes a while, which can pass while the later backups run.

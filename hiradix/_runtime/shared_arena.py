@@ -21,8 +21,8 @@ from hiradix._base.plans.copies import PLANES, ArenaShape
 from hiradix._base.plans.host_pages import ALONE, Sharers, sharers_of
 from hiradix._base.units import whole_number
 from hiradix._runtime.ranks import gather, require_gloo, require_same, together
+from hiradix._transfer.copy_engine import MakeCopyEngine, Resolve
 from hiradix._transfer.device.pools import Pools
-from hiradix._transfer.engine import MakeEngine, Resolve
 from hiradix._transfer.executor import Executor
 from hiradix._transfer.host.memory import HostMemory, require_memory
 
@@ -84,7 +84,7 @@ def start_executor(
     shape: ArenaShape,
     group: dist.ProcessGroup | None,
     resolve: Resolve | None = None,
-    engine: MakeEngine | None = None,
+    copy_engine: MakeCopyEngine | None = None,
 ) -> Executor:
     """Allocate the host arena, and return an executor for it.
 
@@ -92,7 +92,7 @@ def start_executor(
     """
     sharers = sharers_of(pools.layout)
     if sharers == ALONE or not shape.chunks:
-        return Executor(pools, shape, resolve, engine)
+        return Executor(pools, shape, resolve, copy_engine)
     assert group is not None
     _require_same_buffers(group, pools.layout)
     with ExitStack() as files:
@@ -107,7 +107,7 @@ def start_executor(
         host = _together(group, lambda: HostMemory(shape, file.path, sharers.planes))
     if pools.device.type == "cuda":  # Pinning would put other ranks' planes on our NUMA node.
         _together(group, lambda: host.touch(pools.device))
-    return _together(group, lambda: Executor(pools, host, resolve, engine))
+    return _together(group, lambda: Executor(pools, host, resolve, copy_engine))
 
 
 def _require_same_buffers(group: dist.ProcessGroup, layout: Layout) -> None:

@@ -14,13 +14,13 @@ import torch
 from hiradix._base.errors import ClosedError
 from hiradix._base.plans.copies import PLANES, ArenaShape, CopyPlan, CopyResult, Direction
 from hiradix._base.plans.host_pages import last_planes
-from hiradix._transfer.cuda_engine import CudaEngine
+from hiradix._transfer.copy_engine import CopyEngine, Job, MakeCopyEngine, Memory, Resolve
+from hiradix._transfer.cuda_copy_engine import CudaCopyEngine
 from hiradix._transfer.device.gpu import is_inherited, leave_to_parent, on_device
 from hiradix._transfer.device.native import extension_problem, upload
 from hiradix._transfer.device.pools import Pools
-from hiradix._transfer.engine import Engine, Job, MakeEngine, Memory, Resolve
 from hiradix._transfer.host.memory import HostMemory, load_cupy
-from hiradix._transfer.torch_engine import CpuEngine, FinishedJob, TorchEngine
+from hiradix._transfer.torch_copy_engine import CpuCopyEngine, FinishedJob, TorchCopyEngine
 
 _FORKED = "the cache's GPU belongs to the process that this one was forked from"
 
@@ -39,7 +39,7 @@ class _Resources:
 
     def __init__(self, memory: Memory) -> None:
         self.memory: Memory | None = memory
-        self.engine: Engine | None = None
+        self.copy_engine: CopyEngine | None = None
         self.jobs: dict[Direction, dict[int, Job]] = defaultdict(dict)
         self.parents_jobs: list[dict[int, Job]] = []
         """The jobs that a forked child has given up. Freeing them would call CUDA."""
@@ -48,8 +48,8 @@ class _Resources:
             leave_to_parent(self)
 
     def synchronize(self) -> None:
-        if self.engine is not None and not is_inherited(self):
-            on_device(self._device, self.engine.drain)
+        if self.copy_engine is not None and not is_inherited(self):
+            on_device(self._device, self.copy_engine.drain)
 
     def release(self) -> None:
         if is_inherited(self):
@@ -58,7 +58,7 @@ class _Resources:
         with contextlib.suppress(RuntimeError):  # The GPU has stopped, and so have its copies.
             self.synchronize()
         self.jobs.clear()
-        self.engine = None
+        self.copy_engine = None
         if self.memory is not None:
             self.memory.host.unpin()
         self.memory = None
@@ -73,7 +73,7 @@ class Executor:
         pools: Pools,
         arena: ArenaShape | HostMemory,
         resolve: Resolve | None = None,
-        engine: MakeEngine | None = None,
+        copy_engine: MakeCopyEngine | None = None,
     ) -> None:
         self.device = device = pools.device
         self._planes, self.users = last_planes(pools.layout), pools.users
@@ -84,21 +84,21 @@ class Executor:
         self._jobs = self._resources.jobs
         weakref.finalize(self, self._resources.release)
         _unreleased.add(self._resources)
-        default: MakeEngine = CpuEngine
+        default: MakeCopyEngine = CpuCopyEngine
         if device.type == "cuda":
             problems = gpu_problems(device, host_tier=shape.chunks > 0)
             if problems:
                 _warn_once("; and ".join(problems))
             if shape.chunks and (cupy := load_cupy()[0]):
                 host.pin(cupy, device)
-            default = CudaEngine if shape.chunks and not problems else TorchEngine
-        self._resources.engine = on_device(device, lambda: (engine or default)(memory))
+            default = CudaCopyEngine if shape.chunks and not problems else TorchCopyEngine
+        self._resources.copy_engine = on_device(device, lambda: (copy_engine or default)(memory))
 
     @property
-    def engine(self) -> Engine:
-        if self._resources.engine is None:
+    def copy_engine(self) -> CopyEngine:
+        if self._resources.copy_engine is None:
             raise ClosedError("the cache is closed")
-        return self._resources.engine
+        return self._resources.copy_engine
 
     @property
     def memory(self) -> Memory:
@@ -107,11 +107,11 @@ class Executor:
         return self._resources.memory
 
     def submit(self, plan: CopyPlan) -> None:
-        engine, after = self.engine, self._job_up_to("backup", plan.after)
+        copy_engine, after = self.copy_engine, self._job_up_to("backup", plan.after)
         started: list[Job] = []
 
         def start() -> None:
-            started.append(engine.submit(plan, after, self.users.stand_ins()))
+            started.append(copy_engine.submit(plan, after, self.users.stand_ins()))
 
         try:
             if is_inherited(self._resources):
@@ -144,8 +144,8 @@ class Executor:
 
     def finish_queueing(self) -> None:
         """Wait until the GPU has been given every copy, so that synchronising it ends them."""
-        if isinstance(engine := self.engine, CudaEngine) and not is_inherited(self._resources):
-            engine.finish_queueing()
+        if isinstance(self.copy_engine, CudaCopyEngine) and not is_inherited(self._resources):
+            self.copy_engine.finish_queueing()
 
     def synchronize(self) -> None:
         """Wait for every copy. `finished` still returns their results."""

@@ -82,7 +82,7 @@ def test_each_rank_writes_its_planes_and_restores_its_own_bytes(where, engine, r
     for rank, host in enumerate(hosts):
         layout = shared(LAYOUT, Sharers(ranks, rank))
         pools = Pools(layout, torch.empty(0, device=where).device, [2 * PAGES] * 4, {})
-        executors.append(Executor(pools, host, engine=engine))
+        executors.append(Executor(pools, host, copy_engine=engine))
     planes = hosts[0].bytes.view(PLANES, -1).fill_(0xAB)
     for rank, executor in enumerate(executors):
         pools, before = executor.memory.pools, planes.clone()

@@ -1,4 +1,4 @@
-"""Packing is exact, and every engine gives the reference's bytes. `make sanitize` runs this."""
+"""Packing is exact, and all copy engines give the reference's bytes. `make sanitize` runs this."""
 
 import numpy as np
 import pytest
@@ -98,7 +98,7 @@ class Trip:
             self.extents.append(extent)
             offset = extent.end + 48 * (i % 2)
         shape = ArenaShape.for_budget(PLANES * 2 * count * longest)
-        self.copier = Executor(pools, shape, engine=engine)
+        self.copier = Executor(pools, shape, copy_engine=engine)
         self.host = self.copier.memory.host
         self.host.bytes.fill_(UNWRITTEN)
         transfer = Transfer(0, self.sources, tuple(self.extents))

@@ -1,4 +1,4 @@
-"""Every engine and kernel moves exactly the right bytes. `make sanitize` runs this file."""
+"""Every copy engine and kernel moves exactly the right bytes. `make sanitize` runs this file."""
 
 import warnings
 
@@ -29,7 +29,7 @@ def random_pools(layout, device, pages=40):
 def test_a_round_trip_fills_its_targets_and_nothing_else(where, engine, page_size):
     pools = random_pools(odd_layout(page_size), where)
     before = [[raw.clone() for raw in buffers] for buffers in pools.raw]
-    copier = Executor(pools, ArenaShape.for_budget(16 << 20), engine=engine)
+    copier = Executor(pools, ArenaShape.for_budget(16 << 20), copy_engine=engine)
     order = np.random.default_rng(page_size).permutation(40).astype(np.int32) + 1
     sources, targets = order[:17], order[17:34]
     offset, extents = 0, []

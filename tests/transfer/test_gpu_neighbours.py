@@ -26,12 +26,12 @@ from support import (
 )
 
 from hiradix import InvalidArgumentError, Layout, Storage
-from hiradix._transfer.torch_engine import TorchEngine
+from hiradix._transfer.torch_copy_engine import TorchCopyEngine
 
 pytestmark = pytest.mark.gpu
 
 A, B = prompt(1, 24), prompt(2, 24)
-IN_WAVES = tuned(dma_bytes=0, stage_bytes=1024, wave_bytes=1)
+IN_WAVES = tuned(dma_bytes=0, staging_bytes=1024, wave_bytes=1)
 
 
 def in_thread(call):
@@ -76,7 +76,7 @@ def warmed_up(engine):
     return cache
 
 
-@pytest.fixture(params=[IN_WAVES, TorchEngine], ids=["cuda", "torch"])
+@pytest.fixture(params=[IN_WAVES, TorchCopyEngine], ids=["cuda", "torch"])
 def cache(request):
     with warmed_up(request.param) as cache:
         yield cache
@@ -169,7 +169,7 @@ def test_storage_starts_a_backup_and_writes_beside_a_capture(tmp_path, verify):
         assert serve(cache, [*A, 0]).storage_hit == len(A)
 
 
-@pytest.mark.parametrize("engine", [IN_WAVES, TorchEngine], ids=["cuda", "torch"])
+@pytest.mark.parametrize("engine", [IN_WAVES, TorchCopyEngine], ids=["cuda", "torch"])
 def test_a_cache_is_collected_in_mid_capture(engine):
     cache = warmed_up(engine)
     stall(torch.cuda.current_stream())
@@ -216,7 +216,7 @@ def test_nothing_waits_for_an_unrelated_stream(cache):
 
 def test_synchronising_the_device_ends_the_copies_that_backup_has_started():
     layout = Layout.for_attention([None] * 8, kv_heads=8, head_dim=128, dtype="bfloat16")
-    engine = tuned(dma_bytes=0, stage_bytes=1 << 20, wave_bytes=1)
+    engine = tuned(dma_bytes=0, staging_bytes=1 << 20, wave_bytes=1)
     with small_cache(layout, full=4096, host="256MiB", device="cuda", engine=engine) as cache:
         for tag in range(5):
             cache.flush()

@@ -21,7 +21,7 @@ from hiradix._transfer.device import users
 from hiradix._transfer.device.pools import Pools
 from hiradix._transfer.executor import Executor
 from hiradix._transfer.host import memory as host
-from hiradix._transfer.torch_engine import CpuEngine
+from hiradix._transfer.torch_copy_engine import CpuCopyEngine
 
 WATCHED = (str(Path(_transfer.__file__).parent), _gpu.__file__, users.__file__)
 SOURCES, TARGETS = np.arange(1, 13, dtype=np.int32), np.arange(13, 25, dtype=np.int32)
@@ -79,10 +79,10 @@ def streams_of(engine):
 
 
 @ENGINES
-def test_after_an_interrupt_at_any_line_and_a_drain_the_engine_works(where, engine):
+def test_after_an_interrupt_at_any_line_and_a_drain_copies_work(where, engine):
     pools, ids = make_pools(where), count(1)
-    copier, buffers = Executor(pools, SHAPE, engine=engine), [*pools.raw[0], *pools.raw[1]]
-    streams = streams_of(copier.engine)
+    copier, buffers = Executor(pools, SHAPE, copy_engine=engine), [*pools.raw[0], *pools.raw[1]]
+    streams = streams_of(copier.copy_engine)
 
     def work():
         copier.wait(start_round_trip(copier, ids), 0)
@@ -120,10 +120,10 @@ def test_after_an_interrupt_at_any_line_and_a_drain_the_engine_works(where, engi
 @ENGINES
 def test_close_can_be_repeated_and_frees_the_memory_of_an_executor_that_is_kept(where, engine):
     for nth in count():
-        copier = Executor(make_pools(where), SHAPE, engine=engine)
+        copier = Executor(make_pools(where), SHAPE, copy_engine=engine)
         start_round_trip(copier, count(1))
-        memory, streams = copier.memory, streams_of(copier.engine)
-        held = [memory.host.bytes, memory.pools.raw[0][0], copier.engine]
+        memory, streams = copier.memory, streams_of(copier.copy_engine)
+        held = [memory.host.bytes, memory.pools.raw[0][0], copier.copy_engine]
         held = [weakref.ref(each) for each in held]
         del memory
         was_interrupted = interrupted(copier.close, nth)
@@ -155,7 +155,7 @@ def test_nothing_stays_pinned_after_an_interrupt_at_any_line(monkeypatch):
 
 
 def test_a_copy_whose_state_cannot_be_read_has_stopped_before_it_counts_as_failed():
-    class Unreadable(CpuEngine):
+    class Unreadable(CpuCopyEngine):
         running = False
 
         def submit(self, *_):
@@ -168,7 +168,7 @@ def test_a_copy_whose_state_cannot_be_read_has_stopped_before_it_counts_as_faile
         def drain(self):
             self.running = False
 
-    copier = Executor(make_pools("cpu"), SHAPE, engine=Unreadable)
+    copier = Executor(make_pools("cpu"), SHAPE, copy_engine=Unreadable)
     start_round_trip(copier, count(1))
     assert [result.error for result in copier.finished("backup")] == ["the query was refused"]
-    assert not copier.engine.running
+    assert not copier.copy_engine.running

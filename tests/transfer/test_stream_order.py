@@ -23,7 +23,7 @@ from support import (
 from hiradix import HostMemoryError, Layout
 from hiradix._base.plans import copies as plans
 from hiradix._base.plans.copies import ArenaShape
-from hiradix._transfer.cuda_engine import CudaEngine, Tuning
+from hiradix._transfer.cuda_copy_engine import CudaCopyEngine, Tuning
 from hiradix._transfer.host.memory import HostMemory, load_cupy
 
 pytestmark = pytest.mark.gpu
@@ -33,7 +33,7 @@ A, B = prompt(1, 32), prompt(2, 32)
 
 @pytest.fixture(params=[Tuning(), Tuning(1024, 3, 0, 1)], ids=["kernel", "dma"])
 def cache(request):
-    engine = functools.partial(CudaEngine, tuning=request.param)
+    engine = functools.partial(CudaCopyEngine, tuning=request.param)
     layout = small_layout([None, 8] * 4)
     with small_cache(layout, full=36, swa=36, device="cuda", engine=engine) as cache:
         # A kernel's first launch can wait for the whole GPU, which would hide a race.
@@ -174,14 +174,14 @@ def test_a_read_from_the_gpu_does_not_wait_for_all_queued_backups():
             for tag in range(16):
                 with cache.acquire(tokens := prompt(tag, 512)) as lease:
                     commit_unwritten(cache, lease, tokens)
-            torch.cuda._sleep(1_000_000)  # The first of the backups gets the copy engine.
+            torch.cuda._sleep(1_000_000)  # The first of the backups gets the DMA unit.
             assert number.item() == 1
             cache.poll()
         assert cache.capacity().copies_in_flight > 4
 
 
 def test_many_components_go_in_one_copy():
-    engine = functools.partial(CudaEngine, tuning=Tuning(dma_bytes=40, wave_bytes=1))
+    engine = functools.partial(CudaCopyEngine, tuning=Tuning(dma_bytes=40, wave_bytes=1))
     with small_cache(small_layout([None, *range(2, 14)]), device="cuda", engine=engine) as cache:
         serve(cache, A[:24])
         overwrite_pools(cache)
@@ -190,7 +190,7 @@ def test_many_components_go_in_one_copy():
 
 def test_copies_cross_the_chunks_of_an_arena(monkeypatch):
     monkeypatch.setattr(plans, "_MAX_CHUNK", 1 << 16)
-    engine = functools.partial(CudaEngine, tuning=Tuning(dma_bytes=0))
+    engine = functools.partial(CudaCopyEngine, tuning=Tuning(dma_bytes=0))
     tokens = prompt(1, 2000)
     with small_cache(full=2048, swa=2048, host="1MiB", device="cuda", engine=engine) as cache:
         serve(cache, tokens)

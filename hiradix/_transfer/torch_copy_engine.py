@@ -1,4 +1,4 @@
-"""Copies by plain torch indexing: the CPU engine, and the fallback on a GPU."""
+"""Copies by plain torch indexing: the CPU's copy engine, and the fallback on a GPU."""
 
 from __future__ import annotations
 
@@ -9,8 +9,8 @@ import torch
 
 from hiradix._base.plans.copies import PACKED, PLANES, CopyPlan, CopyResult, Extent
 from hiradix._transfer.codec import pack, unpack
+from hiradix._transfer.copy_engine import Job, Memory, report_sizes, slice_sizes
 from hiradix._transfer.device.gpu import on_device, private_stream
-from hiradix._transfer.engine import Job, Memory, report_sizes, slice_sizes
 
 _STEP_BYTES = 8 << 20  # Bounds the temporary tensors.
 
@@ -85,7 +85,7 @@ class FinishedJob:
         return self._result
 
 
-class CpuEngine:
+class CpuCopyEngine:
     name = "cpu"
 
     def __init__(self, memory: Memory) -> None:
@@ -127,7 +127,7 @@ class _StreamJob:
         return CopyResult(self._plan.id, None, seconds, report_sizes(self._plan, self.slices))
 
 
-class TorchEngine:
+class TorchCopyEngine:
     """Copies on one side stream for both directions, without overlap between layers."""
 
     name = "torch"

@@ -41,7 +41,7 @@ class Job(Protocol):
         """How a copy that is `done` has ended."""
 
 
-class Engine(Protocol):
+class CopyEngine(Protocol):
     name: str
 
     def submit(
@@ -58,7 +58,7 @@ class Engine(Protocol):
         """Wait until no copy touches either end, not even one whose `submit` was cut short."""
 
 
-MakeEngine = Callable[[Memory], Engine]
+MakeCopyEngine = Callable[[Memory], CopyEngine]
 
 
 def slice_sizes(plan: CopyPlan, device: torch.device) -> torch.Tensor:

@@ -1,4 +1,4 @@
-"""Copies by the extension: staged DMA for long runs, and a kernel for fragments."""
+"""Copies by the extension: DMA through staging buffers, or for fragments a kernel alone."""
 
 from __future__ import annotations
 
@@ -11,9 +11,9 @@ import torch
 from hiradix._base.plans.codes import KINDS, longest_packed
 from hiradix._base.plans.copies import ALIGN, PLANES, CopyPlan, CopyResult, Direction
 from hiradix._base.plans.host_pages import PageFormat
+from hiradix._transfer.copy_engine import Job, Memory, report_sizes, slice_sizes
 from hiradix._transfer.device.gpu import current_stream, private_stream
 from hiradix._transfer.device.native import extension
-from hiradix._transfer.engine import Job, Memory, report_sizes, slice_sizes
 
 _SCRATCH_BYTES = 32 << 20  # For the tables of the copies in flight, and a digest of the weights.
 _PINNED_BYTES_PER_GPU_BYTE = 512  # The GPU maps each pinned page of 4 KiB with 8 bytes of its own.
@@ -21,27 +21,27 @@ _PINNED_BYTES_PER_GPU_BYTE = 512  # The GPU maps each pinned page of 4 KiB with 
 
 @dataclass(frozen=True)
 class Tuning:
-    """The sizes by which the CUDA engine cuts up a copy."""
+    """The sizes by which the CUDA copy engine cuts up a copy."""
 
-    stage_bytes: int = 136 << 20
-    stages: int = 2
-    """Restores pass through a ring of `stages` buffers on the GPU, each of `stage_bytes`. A stage's
-    DMA must outlast the GEMM that a kernel waits behind."""
+    staging_bytes: int = 136 << 20
+    staging_buffers: int = 2
+    """Restores pass through a ring of so many staging buffers on the GPU, each of `staging_bytes`.
+    The DMA that fills one must outlast the GEMM that a kernel waits behind."""
     dma_bytes: int = 128 << 10
     """Runs shorter than this, in one plane, cost DMA too much host time."""
     wave_bytes: int = 32 << 20
     """A copy moves in waves of planes. The first has about this many bytes, and the others double
-    until they fill a stage."""
+    until they fill a staging buffer."""
 
 
 def gpu_bytes(tuning: Tuning, host_bytes: int) -> int:
     """The most GPU memory that a host tier of this size takes, for a server to leave free."""
-    rings = tuning.stages * sum(_stage_bytes(tuning.stage_bytes).values())
+    rings = tuning.staging_buffers * sum(_staging_bytes(tuning.staging_bytes).values())
     return rings + _SCRATCH_BYTES + host_bytes // _PINNED_BYTES_PER_GPU_BYTE
 
 
-def _stage_bytes(restore: int) -> dict[Direction, int]:
-    """Nothing waits for most backups, so their stages are half as large as those of restores."""
+def _staging_bytes(restore: int) -> dict[Direction, int]:
+    """A staging buffer's size in each direction. Backups get half, as nothing waits for most."""
     return {"backup": restore // 2, "restore": restore}
 
 
@@ -78,7 +78,7 @@ def _native_format(page: PageFormat, direction: Direction) -> tuple[int, ...]:
     return page.slice_bytes, longest_packed(page.slice_bytes), kinds, planes
 
 
-class CudaEngine:
+class CudaCopyEngine:
     name = "cuda"
 
     def __init__(self, memory: Memory, tuning: Tuning | None = None) -> None:
@@ -92,11 +92,11 @@ class CudaEngine:
             ]
             for direction in get_args(Direction)
         }
-        host, stages = memory.host, self._tuning.stages
-        size = min(self._tuning.stage_bytes, host.shape.total_bytes)
+        host, count = memory.host, self._tuning.staging_buffers
+        size = min(self._tuning.staging_bytes, host.shape.total_bytes)
         self._rings = {
-            direction: torch.empty((stages, n // ALIGN * ALIGN), dtype=torch.uint8, device=device)
-            for direction, n in _stage_bytes(size).items()
+            direction: torch.empty((count, n // ALIGN * ALIGN), dtype=torch.uint8, device=device)
+            for direction, n in _staging_bytes(size).items()
         }
         # torch may have given the ring memory that queued work still uses.
         torch.cuda.current_stream(device).synchronize()
@@ -113,8 +113,8 @@ class CudaEngine:
                 dma=dma.cuda_stream,
                 kernels=kernels.cuda_stream,
                 ring=ring.data_ptr(),
-                stage_bytes=ring.shape[1],
-                stages=stages,
+                staging_bytes=ring.shape[1],
+                staging_buffers=count,
                 dma_bytes=self._tuning.dma_bytes,
                 host=host.bytes.data_ptr(),
                 plane_bytes=host.shape.plane_bytes,
