@@ -67,12 +67,9 @@ class HostOnlyWorker:
         return [r for lane in LANES for r in self.storage.finished(lane)] if self.storage else []
 
     def close(self) -> None:
-        if (storage := self.storage) is not None:
-            deadline = storage.workers.now() + storage.storage.close_timeout
-            while storage.is_writing and storage.workers.now() < deadline:
-                storage.finished("write")
-                storage.workers.pause()
-            storage.close()
+        if self.storage is not None:
+            self.storage.finish_writes()
+            self.storage.close()
         self.storage = None
         self.executor.close()
 

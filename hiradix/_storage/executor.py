@@ -89,10 +89,6 @@ class StorageExecutor:
     def is_on(self) -> bool:
         return self._fingerprint is not None
 
-    @property
-    def is_writing(self) -> bool:
-        return bool(self._lanes["write"].queue)
-
     def fingerprint_of(self, name: str) -> bytes:
         """The fingerprint of this cache's objects, if its weights have this name."""
         shard = self.storage.shard
@@ -168,6 +164,13 @@ class StorageExecutor:
                 break
             lane.queue.popleft()
         return results
+
+    def finish_writes(self) -> None:
+        """Wait for the writes up to the `close_timeout`, and drop their results."""
+        deadline = self.workers.now() + self.storage.close_timeout
+        while self._lanes["write"].queue and self.workers.now() < deadline:
+            self.finished("write")
+            self.workers.pause()
 
     def drain(self) -> None:
         """Give up every plan in flight, wait until none touches the arena, and forget them."""
