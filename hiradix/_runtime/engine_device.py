@@ -1,4 +1,4 @@
-"""Moves pages and states between a server's requests and the tree's handles, past the canary."""
+"""Moves pages and states between a server's requests and the tree, and has the canary tag them."""
 
 from __future__ import annotations
 
@@ -36,7 +36,7 @@ class RequestRows(Protocol):
 
 
 class EngineDevice:
-    """Positions are in pages. `to_pools` is for a server whose page numbers are on the CPU."""
+    """The front end's `DeviceCalls`. `to_pools` uploads page numbers if they are on the CPU."""
 
     def __init__(
         self,
@@ -47,12 +47,12 @@ class EngineDevice:
         to_pools: Callable[[torch.Tensor], torch.Tensor] = lambda pages: pages,
     ) -> None:
         self._pages, self._rows, self._streams = pages, rows, streams
-        self._canary, self._to_pools = runtime.canary, to_pools
+        self._executor, self._canary, self._to_pools = runtime.executor, runtime.canary, to_pools
         self._paged = Geometry(runtime.pools.layout).paged
         self.verifies = runtime.canary is not None
 
     def after_backup(self, backup: int) -> None:
-        self._streams.after_backup(backup)
+        self._executor.wait(0, backup)
 
     def take(self, row: Any, key: Key, starts: Sequence[int], end: int) -> PageTables:
         """Handles for the request's pages of each component, from `starts[component]` to `end`."""
@@ -65,7 +65,7 @@ class EngineDevice:
         return PageTables(starts[FULL], end, handles)
 
     def share(self, row: Any, own: PageTables, full: Handles) -> None:
-        """The request has published its `own` pages, and goes on with the tree's `full` ones."""
+        """Make a request that has published its `own` pages go on with the tree's `full` ones."""
         if not np.array_equal(full, own.tables[FULL]):
             self._rows.replace(row, own.start, own.end, self._pages.resolve(FULL, full))
         self._rows.protect(row, own.end)

@@ -21,7 +21,6 @@ from hiradix._base.errors import (
     Violation,
 )
 from hiradix._base.geometry import Geometry
-from hiradix._base.layout import Layout
 from hiradix._base.options import Eviction, Verify
 from hiradix._base.plans.copies import PLANES, ArenaShape, CopyResult, Direction, merge_results
 from hiradix._base.plans.host_pages import ALONE, arena_shape, sharers_of
@@ -32,23 +31,18 @@ from hiradix._planner.planner import Planner
 from hiradix._planner.recording.file import TraceFile
 from hiradix._planner.recording.recorder import Recorder
 from hiradix._planner.recording.setting import describe
-from hiradix._runtime.canary import Canary, Stretch, with_tags
-from hiradix._runtime.ranks import Agreement, Outcome, barrier, gather, together
+from hiradix._runtime.canary import Canary, Stretch
+from hiradix._runtime.ranks import Agreement, Outcome, barrier, gather, require_same, together
 from hiradix._runtime.shared_arena import start_executor
 from hiradix._storage.config import Storage
 from hiradix._storage.encoding import Shard
 from hiradix._storage.executor import FOUND_DAMAGE, StorageExecutor
+from hiradix._transfer.copy_engine import MakeCopyEngine, Resolve
 from hiradix._transfer.device.pools import Pools
-from hiradix._transfer.engine import MakeEngine, Resolve
 
 AnyDeviceOwner = TypeVar("AnyDeviceOwner", bound=DeviceOwner)
 
 logger = logging.getLogger("hiradix")
-
-
-def stored_layout(layout: Layout, verify: Verify) -> Layout:
-    """Return the layout with the canary's tags, if `verify` makes them travel with the pages."""
-    return layout if verify == "off" else with_tags(layout)
 
 
 class Runtime(Generic[AnyDeviceOwner]):
@@ -70,7 +64,7 @@ class Runtime(Generic[AnyDeviceOwner]):
         eviction: Eviction = "learned",
         group: dist.ProcessGroup | None = None,
         resolve: Resolve | None = None,
-        engine: MakeEngine | None = None,
+        copy_engine: MakeCopyEngine | None = None,
     ) -> None:
         self._shape = arena_shape(pools.layout, host_bytes)
         self._pack = pools.device.type == "cuda" if pack is None else pack
@@ -83,7 +77,7 @@ class Runtime(Generic[AnyDeviceOwner]):
         self._own_seconds, self._busy_since, self._least_tokens = 0.0, math.inf, 0
         self._unreported: list[Violation] = []
         self._compare(self._facts())
-        self.executor = start_executor(pools, self._shape, group, resolve, engine)
+        self.executor = start_executor(pools, self._shape, group, resolve, copy_engine)
         self._start(owner, Stats())
 
     def restart(self, owner: AnyDeviceOwner) -> None:
@@ -130,15 +124,11 @@ class Runtime(Generic[AnyDeviceOwner]):
         """
         group, host = self._group, self.executor.memory.host
         shard = Shard(self.agreement.rank, group.size() if group else 1, identical, tokens)
-        arena = self.pools.layout, host.bytes.numpy(), host.shape.plane_bytes
-
-        def start() -> StorageExecutor:
-            return StorageExecutor(storage, *arena, shard, pack=self._pack)
-
+        arena = host.bytes.numpy(), host.shape.plane_bytes
+        start = partial(StorageExecutor, storage, self.pools.layout, *arena, shard, pack=self._pack)
         executor = together(group, start, StorageError, "open its storage")
         self.storage, self._least_tokens = executor, least_tokens
         self._attach_to_planner(executor)
-        executor.warn_of_problems()
         return executor
 
     def detach_storage(self) -> None:
@@ -154,7 +144,7 @@ class Runtime(Generic[AnyDeviceOwner]):
         This is a collective call, which fails on all ranks or on none.
         """
         group, pools = self._group, self.pools
-        asked = gather(group, path is not None) if group else [path is not None]
+        asked = gather(group, path is not None)
         if not any(asked):
             return
 
@@ -223,7 +213,7 @@ class Runtime(Generic[AnyDeviceOwner]):
             raise CorruptionError(violations)
         return violations
 
-    def retire_backups_in_turn(self) -> None:
+    def retire_backups_one_by_one(self) -> None:
         """Wait for each backup but the last, and retire it at once, unless there are other ranks.
 
         Freeing a backup's spills takes a while, which can pass while the later backups run.
@@ -231,7 +221,7 @@ class Runtime(Generic[AnyDeviceOwner]):
         for id_ in self.planner.backups_in_flight()[:-1] if self.alone else ():
             with contextlib.suppress(RuntimeError):  # The copy reports the error in its result.
                 self.executor.synchronize_backup(id_)
-            self.planner.as_one_operation(self._take_in_backups)
+            self.planner.as_one_operation(lambda: self._retire(*self._finished("backup", False)))
 
     def _start(self, owner: AnyDeviceOwner, stats: Stats) -> None:
         layout, submit = self.pools.layout, self.executor.submit
@@ -250,7 +240,7 @@ class Runtime(Generic[AnyDeviceOwner]):
         self.planner.attach_storage(executor.submit, span, self._least_tokens)
 
     def _compare(self, facts: dict[str, object]) -> None:
-        self.agreement.require_same(facts)
+        require_same(self._group, facts)
 
     def _facts(self) -> dict[str, object]:
         """Return all that steers the planner's decisions, in which the ranks must not differ."""
@@ -292,9 +282,6 @@ class Runtime(Generic[AnyDeviceOwner]):
             self.planner.advance_storage(results, self._unretired_checks())
         self._busy_since = now if self.storage_busy else math.inf
         return violations
-
-    def _take_in_backups(self) -> None:
-        self._retire(*self._finished("backup", False))
 
     def _retire(self, *ended: Outcome) -> None:
         if ended:

@@ -10,6 +10,7 @@ import os
 import secrets
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from operator import attrgetter
 from typing import NamedTuple, TypeVar
 
 import torch.distributed as dist
@@ -20,8 +21,8 @@ from hiradix._base.plans.copies import PLANES, ArenaShape
 from hiradix._base.plans.host_pages import ALONE, Sharers, sharers_of
 from hiradix._base.units import whole_number
 from hiradix._runtime.ranks import gather, require_gloo, require_same, together
+from hiradix._transfer.copy_engine import MakeCopyEngine, Resolve
 from hiradix._transfer.device.pools import Pools
-from hiradix._transfer.engine import MakeEngine, Resolve
 from hiradix._transfer.executor import Executor
 from hiradix._transfer.host.memory import HostMemory, require_memory
 
@@ -59,8 +60,7 @@ def find_sharers(group: dist.ProcessGroup | None, identical: int, shard: int = 0
     """
     require_gloo(group)
     size, rank = (1, 0) if group is None else (group.size(), group.rank())
-    if group is not None:
-        require_same(group, {"identical_ranks": identical})
+    require_same(group, {"identical_ranks": identical})
     if size % whole_number(identical, "identical_ranks", 1):
         cause = "there is no group" if group is None else f"the group has {size} ranks"
         raise InvalidArgumentError(f"identical_ranks is {identical}, but {cause}")
@@ -84,7 +84,7 @@ def start_executor(
     shape: ArenaShape,
     group: dist.ProcessGroup | None,
     resolve: Resolve | None = None,
-    engine: MakeEngine | None = None,
+    copy_engine: MakeCopyEngine | None = None,
 ) -> Executor:
     """Allocate the host arena, and return an executor for it.
 
@@ -92,7 +92,7 @@ def start_executor(
     """
     sharers = sharers_of(pools.layout)
     if sharers == ALONE or not shape.chunks:
-        return Executor(pools, shape, resolve, engine)
+        return Executor(pools, shape, resolve, copy_engine)
     assert group is not None
     _require_same_buffers(group, pools.layout)
     with ExitStack() as files:
@@ -107,18 +107,13 @@ def start_executor(
         host = _together(group, lambda: HostMemory(shape, file.path, sharers.planes))
     if pools.device.type == "cuda":  # Pinning would put other ranks' planes on our NUMA node.
         _together(group, lambda: host.touch(pools.device))
-    return _together(group, lambda: Executor(pools, host, resolve, engine))
+    return _together(group, lambda: Executor(pools, host, resolve, copy_engine))
 
 
 def _require_same_buffers(group: dist.ProcessGroup, layout: Layout) -> None:
     ranks = sharers_of(layout).ranks
-    found = gather(
-        group,
-        [
-            (b.layer, b.name, b.row_bytes, b.dtype, b.tokens_per_row, b.sharded)
-            for b in layout.buffers
-        ],
-    )
+    facts = attrgetter("layer", "name", "row_bytes", "dtype", "tokens_per_row", "sharded")
+    found = gather(group, [facts(buffer) for buffer in layout.buffers])
     for rank, buffers in enumerate(found):
         if buffers != found[first := rank - rank % ranks]:
             raise InvalidArgumentError(

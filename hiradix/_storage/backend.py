@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from concurrent.futures import Future, wait
+from collections.abc import Callable
+from concurrent.futures import wait
 from dataclasses import fields
 from functools import cached_property
 from typing import Any, Self, TypeVar
@@ -12,9 +13,8 @@ from hiradix._base.geometry import Geometry
 from hiradix._base.layout import Layout
 from hiradix._base.plans.objects import span_pages
 from hiradix._base.units import parse_size
-from hiradix._storage.config import Storage
+from hiradix._storage.config import Storage, StoreUrl
 from hiradix._storage.store import Store, Unusable
-from hiradix._storage.url import StoreUrl
 from hiradix._storage.workers import Workers
 
 T = TypeVar("T")
@@ -51,7 +51,7 @@ class StorageBackend(Storage):
         return Workers()
 
     def make_store(self) -> Store:
-        """The store does not connect yet, so that a server can start while its store is down."""
+        """Make the store without connecting, so that a server can start while its store is down."""
         url = self.address
         if url.scheme == "mooncake":
             from hiradix._storage.mooncake import MooncakeStore
@@ -68,11 +68,11 @@ class StorageBackend(Storage):
 
     def open(self, workers: Workers) -> Store:
         """Make the store on a worker's thread, because even that can hang."""
-        seconds = max(self.timeout, _SECONDS_TO_OPEN)
-        return self.result(workers.start("other", self.make_store), seconds)
+        return self.call(workers, self.make_store, max(self.timeout, _SECONDS_TO_OPEN))
 
-    def result(self, call: Future[T], seconds: float) -> T:
-        """The result of a call to the store. Raises `StorageError` if the call fails or hangs."""
+    def call(self, workers: Workers, function: Callable[[], T], seconds: float) -> T:
+        """Call the store on a worker's thread. Raises `StorageError` if the call fails or hangs."""
+        call = workers.start("other", function)
         if not wait([call], seconds).done:
             call.cancel()  # If it is still queued, it must not run after it was reported as failed.
             cause = f"it has not answered within {seconds:g} s"

@@ -18,13 +18,13 @@ import sqlite3
 import threading
 import time
 from collections.abc import Collection, Iterator, Sequence
-from contextlib import closing, contextmanager, suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from hiradix._base.errors import StorageError
 from hiradix._base.plans.copies import round_up
 from hiradix._storage.private_folder import make_private
-from hiradix._storage.store import BLOCK, Bytes, Store
+from hiradix._storage.store import BLOCK, Bytes, Filled, Store
 
 _VERSION = 1
 _FILE = re.compile(r"([0-9a-f]{64})(\.part)?")
@@ -78,15 +78,9 @@ class Folder(Store):
         self._follow()  # Once the folder has been deleted, anybody may have made one of its name.
         return list(map(self._read, names, buffers))
 
-    def put(
-        self,
-        names: Sequence[str],
-        buffers: Sequence[Bytes],
-        sizes: Sequence[int],
-        chain: Collection[str],
-    ) -> bool:
+    def put(self, objects: Sequence[Filled], chain: Collection[str]) -> bool:
         self._follow()
-        return all(self._write(*item, chain) for item in zip(names, buffers, sizes, strict=True))
+        return all(self._write(*item, chain) for item in objects)
 
     def delete(self, names: Sequence[str]) -> None:
         errors = []
@@ -135,11 +129,11 @@ class Folder(Store):
 
     def _files(self) -> dict[str, os.DirEntry[str]]:
         """The file of each object, by the object's name. Unfinished files count too."""
-        with closing(os.scandir(self._objects)) as entries:
+        with os.scandir(self._objects) as entries:
             return {m[1]: entry for entry in entries if (m := _FILE.fullmatch(entry.name))}
 
     def _direct_flag(self) -> int:
-        """Direct I/O keeps objects from pushing all else out of the page cache."""
+        """Return O_DIRECT if the disk has it, so that objects do not flood the page cache."""
         try:
             os.close(os.open(self._lock, os.O_CREAT | os.O_RDWR | os.O_DIRECT, 0o600))
         except OSError as error:
@@ -160,7 +154,7 @@ class Folder(Store):
 
     @contextmanager
     def _locked(self) -> Iterator[None]:
-        """Writers queue at a lock of our own. At SQLite's they would sleep and try again."""
+        """Hold the writers' lock. At SQLite's own lock they would sleep and try again."""
         lock = os.open(self._lock, os.O_RDONLY)
         try:
             fcntl.flock(lock, fcntl.LOCK_EX)
@@ -181,11 +175,11 @@ class Folder(Store):
         with self._ledger() as ledger:
             ledger.execute("PRAGMA journal_mode = WAL")
             ledger.execute("BEGIN IMMEDIATE")
-            self._start_tables(ledger, self._size)
+            self._start_tables(ledger)
             self._reconcile(ledger)
             self._make_room(ledger, 0, ())
 
-    def _start_tables(self, ledger: sqlite3.Connection, size: int | None) -> None:
+    def _start_tables(self, ledger: sqlite3.Connection) -> None:
         (version,) = ledger.execute("PRAGMA user_version").fetchone()
         if version > _VERSION:
             raise StorageError(
@@ -197,8 +191,8 @@ class Folder(Store):
                 ledger.execute(statement)
             half = shutil.disk_usage(self._root).free // 2
             ledger.execute("INSERT INTO totals VALUES (?, 0)", (half,))
-        if size is not None:
-            ledger.execute("UPDATE totals SET budget = ?", (min(size, (1 << 63) - 1),))
+        if self._size is not None:
+            ledger.execute("UPDATE totals SET budget = ?", (min(self._size, (1 << 63) - 1),))
 
     def _reconcile(self, ledger: sqlite3.Connection) -> None:
         """Make the ledger agree with the files, which a power cut or a deletion can undo."""

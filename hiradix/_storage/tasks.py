@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future
 from contextlib import contextmanager
 from functools import cached_property, partial
 from itertools import accumulate, compress
@@ -23,13 +24,12 @@ _TASK_BYTES = 4 << 20  # Smaller objects go to the store together.
 
 
 class Abandoned(Exception):
-    """The job was given up, and its host pages may have been reused by now."""
+    """The plan was given up, and its host pages may have been reused by now."""
 
 
 class Tasks:
-    """The tasks of one plan. Ranks that share an arena take its objects in turn. Each object has
-    whole pages, because halves from two computations of a page, or a value and another's scale, are
-    not its KV."""
+    """The tasks of one plan. Ranks that share an arena divide its objects among them, and never a
+    page's planes: two ranks' computations of a page may differ, and a mix of them is not its KV."""
 
     def __init__(
         self,
@@ -42,6 +42,7 @@ class Tasks:
     ) -> None:
         self.plan, self._store, self._fingerprint = plan, store, fingerprint
         self._sharers, self._slices, self._report = sharers, slices, report
+        self.futures: list[Future[StorageResult]] = []
         self.started = False
         self.cancelled = False
         """Tasks that have not started are skipped, and the others end as usual."""
@@ -51,7 +52,7 @@ class Tasks:
 
     @property
     def touches_arena(self) -> bool:
-        """Whether a task is copying. If none is once they are abandoned, none ever will be."""
+        """Whether a task is copying. Once the tasks are abandoned, none starts to copy."""
         return any(lock.locked() for lock in list(self._copying))
 
     def side_by_side(self) -> list[Task]:
@@ -130,11 +131,9 @@ class Tasks:
                 total += length
         if damaged:  # No write would replace an object that exists.
             self._store.delete(damaged)
-        errors = len(missing) - lengths.count(None)
         return StorageResult(
             plan.id,
-            False,
-            errors,
+            errors=len(missing) - lengths.count(None),
             stored_bytes=total,
             missing=frozenset(missing),
             sizes=sizes.tobytes(),
@@ -152,5 +151,5 @@ class Tasks:
         with self._arena():
             widths = list(map(encoding.gather, slices, buffers))
         sizes = list(map(encoding.seal, names, slices, widths, buffers))
-        fitted = self._store.put(names, buffers, sizes, self._chain)
-        return StorageResult(plan.id, not fitted, stored_bytes=sum(sizes))
+        fitted = self._store.put(list(zip(names, buffers, sizes, strict=True)), self._chain)
+        return StorageResult(plan.id, failed=not fitted, stored_bytes=sum(sizes))

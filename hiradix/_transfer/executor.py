@@ -1,30 +1,31 @@
-"""Owns the bytes: takes copy plans, orders streams after them, and returns their results."""
+"""The executor takes copy plans, orders streams after them, and returns their results."""
 
 from __future__ import annotations
 
 import contextlib
+import functools
 import math
 import warnings
 import weakref
+from collections import defaultdict
 
 import torch
 
 from hiradix._base.errors import ClosedError
 from hiradix._base.plans.copies import PLANES, ArenaShape, CopyPlan, CopyResult, Direction
 from hiradix._base.plans.host_pages import last_planes
-from hiradix._transfer.cuda_engine import CudaEngine
+from hiradix._transfer.copy_engine import CopyEngine, Job, MakeCopyEngine, Memory, Resolve
+from hiradix._transfer.cuda_copy_engine import CudaCopyEngine
 from hiradix._transfer.device.gpu import is_inherited, leave_to_parent, on_device
 from hiradix._transfer.device.native import extension_problem, upload
 from hiradix._transfer.device.pools import Pools
-from hiradix._transfer.engine import Engine, Job, MakeEngine, Memory, Resolve
 from hiradix._transfer.host.memory import HostMemory, load_cupy
-from hiradix._transfer.torch_engine import CpuEngine, FinishedJob, TorchEngine
+from hiradix._transfer.torch_copy_engine import CpuCopyEngine, FinishedJob, TorchCopyEngine
 
 _FORKED = "the cache's GPU belongs to the process that this one was forked from"
 
-_warned: set[str] = set()
 _unreleased: set[_Resources] = set()
-"""A finalizer runs only once. If it is interrupted, a leak is better than an early unmapping."""
+"""Keeps resources whose finalizer was interrupted, as a leak is better than an early unmapping."""
 
 
 def gpu_problems(device: torch.device, *, host_tier: bool = True) -> list[str]:
@@ -38,8 +39,8 @@ class _Resources:
 
     def __init__(self, memory: Memory) -> None:
         self.memory: Memory | None = memory
-        self.engine: Engine | None = None
-        self.jobs: dict[Direction, dict[int, Job]] = {"backup": {}, "restore": {}}
+        self.copy_engine: CopyEngine | None = None
+        self.jobs: dict[Direction, dict[int, Job]] = defaultdict(dict)
         self.parents_jobs: list[dict[int, Job]] = []
         """The jobs that a forked child has given up. Freeing them would call CUDA."""
         self._device = memory.pools.device
@@ -47,24 +48,17 @@ class _Resources:
             leave_to_parent(self)
 
     def synchronize(self) -> None:
-        if self.engine is not None and not is_inherited(self):
-            on_device(self._device, self.engine.drain)
-
-    def drain(self) -> None:
-        if is_inherited(self):
-            return
-        self.synchronize()
-        for jobs in self.jobs.values():
-            jobs.clear()
+        if self.copy_engine is not None and not is_inherited(self):
+            on_device(self._device, self.copy_engine.drain)
 
     def release(self) -> None:
         if is_inherited(self):
             return
         # Unmapping memory under a running copy would corrupt whatever takes its place.
         with contextlib.suppress(RuntimeError):  # The GPU has stopped, and so have its copies.
-            self.drain()
-        self.jobs = {"backup": {}, "restore": {}}
-        self.engine = None
+            self.synchronize()
+        self.jobs.clear()
+        self.copy_engine = None
         if self.memory is not None:
             self.memory.host.unpin()
         self.memory = None
@@ -79,30 +73,32 @@ class Executor:
         pools: Pools,
         arena: ArenaShape | HostMemory,
         resolve: Resolve | None = None,
-        engine: MakeEngine | None = None,
+        copy_engine: MakeCopyEngine | None = None,
     ) -> None:
         self.device = device = pools.device
-        self._planes, self._users = last_planes(pools.layout), pools.users
+        self._planes, self.users = last_planes(pools.layout), pools.users
         host = arena if isinstance(arena, HostMemory) else HostMemory(arena)
         shape = host.shape
         memory = Memory(pools, host, resolve or (lambda _, pages: upload(pages, device)))
         self._resources = _Resources(memory)
+        self._jobs = self._resources.jobs
         weakref.finalize(self, self._resources.release)
         _unreleased.add(self._resources)
-        default: MakeEngine = CpuEngine
+        default: MakeCopyEngine = CpuCopyEngine
         if device.type == "cuda":
             problems = gpu_problems(device, host_tier=shape.chunks > 0)
-            _warn_once(problems)
+            if problems:
+                _warn_once("; and ".join(problems))
             if shape.chunks and (cupy := load_cupy()[0]):
                 host.pin(cupy, device)
-            default = CudaEngine if shape.chunks and not problems else TorchEngine
-        self._resources.engine = on_device(device, lambda: (engine or default)(memory))
+            default = CudaCopyEngine if shape.chunks and not problems else TorchCopyEngine
+        self._resources.copy_engine = on_device(device, lambda: (copy_engine or default)(memory))
 
     @property
-    def engine(self) -> Engine:
-        if self._resources.engine is None:
+    def copy_engine(self) -> CopyEngine:
+        if self._resources.copy_engine is None:
             raise ClosedError("the cache is closed")
-        return self._resources.engine
+        return self._resources.copy_engine
 
     @property
     def memory(self) -> Memory:
@@ -110,42 +106,21 @@ class Executor:
             raise ClosedError("the cache is closed")
         return self._resources.memory
 
-    @property
-    def _jobs(self) -> dict[Direction, dict[int, Job]]:
-        return self._resources.jobs
-
-    def follow(self, stream: torch.cuda.Stream | None = None) -> None:
-        """From now on, every copy waits for the work that is queued on this stream."""
-        self._users.add(stream)
-
-    def join_users(self) -> None:
-        """`follow` the current stream, and order it after the others that have used the pools.
-
-        A step reads pages that earlier steps have written, and writes pages that they have read.
-        """
-        self._users.add()
-        if self._users.several:
-            self._users.outside_capture(self._users.catch_up)
-
-    def record_use(self) -> None:
-        """Call when a step ends. Copies then follow it even if its stream goes on to capture."""
-        self._users.record_use()
-
     def submit(self, plan: CopyPlan) -> None:
-        engine, after = self.engine, self._job_up_to("backup", plan.after)
+        copy_engine, after = self.copy_engine, self._job_up_to("backup", plan.after)
         started: list[Job] = []
 
         def start() -> None:
-            started.append(engine.submit(plan, after, self._users.stand_ins()))
+            started.append(copy_engine.submit(plan, after, self.users.stand_ins()))
 
         try:
             if is_inherited(self._resources):
                 raise RuntimeError(_FORKED)
-            self._users.outside_capture(start)
+            self.users.outside_capture(start)
         except RuntimeError as error:
             if started:  # The copy is running, so it must not be reported as failed.
                 raise
-            started.append(FinishedJob(error=error.with_traceback(None)))
+            started.append(FinishedJob(CopyResult(plan.id, str(error))))
         self._jobs[plan.direction][plan.id] = started[0]
 
     def wait(self, restore: int, fence: int, layer: int | None = None) -> None:
@@ -163,14 +138,14 @@ class Executor:
             return []
         if is_inherited(self._resources):
             self._resources.parents_jobs.append(jobs)
-            self._jobs[direction] = {}
+            del self._jobs[direction]
             return [CopyResult(id_, _FORKED) for id_ in jobs]
         return on_device(self.device, lambda: self._take_finished(jobs, wait, up_to))
 
     def finish_queueing(self) -> None:
         """Wait until the GPU has been given every copy, so that synchronising it ends them."""
-        if isinstance(engine := self.engine, CudaEngine) and not is_inherited(self._resources):
-            engine.finish_queueing()
+        if isinstance(self.copy_engine, CudaCopyEngine) and not is_inherited(self._resources):
+            self.copy_engine.finish_queueing()
 
     def synchronize(self) -> None:
         """Wait for every copy. `finished` still returns their results."""
@@ -183,7 +158,9 @@ class Executor:
 
     def drain(self) -> None:
         """Wait for every copy, and forget its result. If this is interrupted, call it again."""
-        self._resources.drain()
+        if not is_inherited(self._resources):
+            self.synchronize()
+            self._jobs.clear()
 
     def close(self) -> None:
         """Drain, unpin, and let go of both tiers' memory. If interrupted, call it again."""
@@ -199,30 +176,25 @@ class Executor:
                     job.synchronize()
                 if not job.done():
                     break
+                results.append(job.result())
             except RuntimeError as error:
                 # The copy may still be running, and the planner reuses both ends of a failed copy.
                 with contextlib.suppress(RuntimeError):
                     self.synchronize()
-                results.append(CopyResult(id_, str(error)))
-                continue
-            try:
-                results.append(CopyResult(id_, None, job.seconds(), job.sizes()))
-            except RuntimeError as error:
                 results.append(CopyResult(id_, str(error)))
         for result in results:
             del jobs[result.id]
         return results
 
     def _job_up_to(self, direction: Direction, id_: int) -> Job | None:
-        """The job whose end implies that of all up to `id_`. One that never ran implies none."""
+        """The last job up to `id_` that was queued. Once it has ended, all earlier ones have."""
         for other, job in reversed(self._jobs[direction].items()):
             if other <= id_ and not isinstance(job, FinishedJob):
                 return job
         return None
 
 
-def _warn_once(problems: list[str]) -> None:
-    message = "hiradix uses its slow torch path on this GPU, because " + "; and ".join(problems)
-    if problems and message not in _warned:
-        _warned.add(message)
-        warnings.warn(message, RuntimeWarning, stacklevel=5)
+@functools.cache
+def _warn_once(cause: str) -> None:
+    message = f"hiradix uses its slow torch path on this GPU, because {cause}"
+    warnings.warn(message, RuntimeWarning, stacklevel=5)
