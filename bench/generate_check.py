@@ -16,7 +16,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, GenerationConfig
 
 from hiradix import Storage
 from hiradix.integrations.transformers import cache_for, generate
-from hiradix.integrations.transformers._glance import Scan, modules_in
+from hiradix.integrations.transformers._model_identity import Scan, modules_in
 from hiradix.integrations.transformers._watch import Witness
 
 FIELDS = (

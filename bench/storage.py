@@ -213,7 +213,7 @@ def client_runs(store, size, object_bytes):
 
     def put():
         store.delete(names)
-        return timed(lambda: [store.put([name], [buffer], [object_bytes], ()) for name in names])
+        return timed(lambda: [store.put([(name, buffer, object_bytes)], ()) for name in names])
 
     def get():
         if any(store.get([name], [buffer]) != [object_bytes] for name in names):

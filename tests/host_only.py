@@ -11,8 +11,8 @@ class HostOnly(Planner):
 
     def hit(self, key, start=0):
         """None if the engine, which has `start` pages, must ask again."""
-        request = Request(key, self.match(key), end=start)
-        return None if self.must_wait(request) else request.found.hit
+        found = self.match(key)
+        return None if self.must_wait(found, start) else found.hit
 
     def begin(self, key):
         found = self.match(key)

@@ -192,7 +192,7 @@ def stall(*streams):
 
 
 def copy_streams(cache, direction):
-    return cache._context.runtime.executor.engine.streams[direction]
+    return cache._context.runtime.executor.copy_engine.streams[direction]
 
 
 def commit_unwritten(cache, lease, tokens):

@@ -13,7 +13,7 @@ from rich.text import Text
 
 from hiradix._base.errors import HostMemoryError, StorageError
 from hiradix._base.units import format_size
-from hiradix.integrations._versions import SUPPORTED, is_supported
+from hiradix.integrations._support import SUPPORTED, is_supported
 
 if TYPE_CHECKING:
     import torch

@@ -40,13 +40,20 @@ from hiradix._planner.owners.own import OwnOwner
 from hiradix._planner.recording.setting import USUAL_CHUNK
 from hiradix._planner.request import NotYet
 from hiradix._planner.tree.node import Hints
-from hiradix._runtime.pipeline import Pipeline, check_pipeline
-from hiradix._runtime.runtime import Runtime, stored_layout
+from hiradix._runtime.canary import stored_layout
+from hiradix._runtime.pipeline import (
+    Pipeline,
+    StageRuntime,
+    check_pipeline,
+    host_page_bytes,
+    padded,
+)
+from hiradix._runtime.ranks import require_same
+from hiradix._runtime.runtime import Runtime
 from hiradix._runtime.shared_arena import find_sharers
-from hiradix._runtime.stages import StageRuntime, host_page_bytes, padded
 from hiradix._storage.config import Storage, require_model
+from hiradix._transfer.copy_engine import MakeCopyEngine
 from hiradix._transfer.device.pools import Tensors
-from hiradix._transfer.engine import MakeEngine
 from hiradix._transfer.host.memory import require_memory
 
 _ALL = 1 << 62
@@ -98,7 +105,7 @@ class PrefixCache:
         identical_ranks: int = 1,
         pipeline: Pipeline | None = None,
         record: str | os.PathLike[str] | None = None,
-        engine: MakeEngine | None = None,
+        engine: MakeCopyEngine | None = None,
     ) -> None:
         require_type(layout, Layout, "layout")
         if engine is not None and not callable(engine):
@@ -134,12 +141,16 @@ class PrefixCache:
         )
         owner = OwnOwner(ours.pages)
         runtime = make(
-            ours, owner, host_bytes, verify=verify, eviction=eviction, group=group, engine=engine
+            ours,
+            owner,
+            host_bytes,
+            verify=verify,
+            eviction=eviction,
+            group=group,
+            copy_engine=engine,
         )
         timeout = storage and storage.close_timeout
-        runtime.agreement.require_same(
-            {"the close_timeout of their storage, if they have any": timeout}
-        )
+        require_same(group, {"the close_timeout of their storage, if they have any": timeout})
         if storage is not None:
             runtime.attach_storage(storage, int(identical_ranks), tokens=layout.context_parallel)
         try:
@@ -388,7 +399,7 @@ class PrefixCache:
 
     def _synchronize(self) -> list[Violation]:
         self._context.runtime.finish_storage()
-        self._context.runtime.retire_backups_in_turn()
+        self._context.runtime.retire_backups_one_by_one()
         return self._context.runtime.poll(copies=True, checks=True)
 
     def _backup(self) -> None:

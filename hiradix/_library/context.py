@@ -144,7 +144,7 @@ class Context:
     def release(self, request: LeasedRequest, preempted: bool = False) -> None:
         if not request.released and not self.closed:
             if request.batch is not None:  # The forward pass of its step may be queued.
-                self.runtime.executor.record_use()
+                self.runtime.executor.users.record_use()
             self.requests.release(request, preempted)
         elif request.preempted and not preempted:  # The request was aborted while it waited.
             self.requests.planner.forget(request.name)

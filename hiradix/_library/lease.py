@@ -90,10 +90,10 @@ class Lease:
         if isinstance(copies := requests.fork(self._request, fork), NotYet):
             raise CacheFullError(copies.reason)
         if copies:  # Like a step, the copies follow earlier steps and any backup of their targets.
-            executor.join_users()
+            executor.users.join()
             executor.wait(*requests.copies_before(()))
             on_device(pools.device, partial(pools.copy_pages, copies))
-            executor.record_use()
+            executor.users.record_use()
         return lease
 
     def __del__(self) -> None:

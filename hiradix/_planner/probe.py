@@ -6,6 +6,8 @@ from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, 
 from contextlib import contextmanager
 from typing import Any
 
+import numpy as np
+
 from hiradix._base.plans.copies import ALIGN, PLANES, Extent
 from hiradix._planner.owners.owner import Owner
 from hiradix._planner.planner import Planner
@@ -14,7 +16,7 @@ from hiradix._planner.tree.node import Hold, Node, Restore
 
 
 class PlannerProbe:
-    """Reads the records of one planner. Only the last three methods change anything."""
+    """Reads the records of one planner. Only the last four methods change anything."""
 
     def __init__(self, planner: Planner[Owner]) -> None:
         self._planner = planner
@@ -51,6 +53,17 @@ class PlannerProbe:
     def order_of(self, name: Hashable = None) -> int | None:
         """Return the trace's `order` of the running request of this name, or of the newest one."""
         return self._planner.recorder.order_of(name) if self._planner.recorder else None
+
+    def host_extents(self) -> list[tuple[int, Extent]]:
+        """Every extent of the host tier, with the number of its component."""
+        parts = (p for root in self.roots.values() for node in root.subtree() for p in node.parts)
+        return [(part.component, extent) for part in parts for extent in part.host or ()]
+
+    def shuffle_free_pages(self, random: np.random.Generator) -> None:
+        """Scatter the device pages that the library's later requests get, as long use would."""
+        owner: Any = self._planner.owner
+        for pages in owner.pages.free_lists:
+            random.shuffle(pages.contents())
 
     def learn_at_once(self) -> None:
         """Have a learned order use its scores without waiting for LRU to lose hits first."""

@@ -9,11 +9,10 @@ from hiradix._base.errors import NeverFitsError
 from hiradix._base.keys import Key, Tokens
 from hiradix._base.plans.copies import ArenaShape, CopyResult
 from hiradix._base.plans.storage import StorageResult
-from hiradix._planner.frontends.own.batch import LeasedRequest
+from hiradix._planner.frontends.own.batch import Batch, LeasedRequest
 from hiradix._planner.frontends.own.requests import Requests
 from hiradix._planner.owners.own import OwnOwner
 from hiradix._planner.planner import Planner
-from hiradix._planner.request import NotYet
 from hiradix._planner.tree.node import Hints
 from hiradix.replay._replica import End, Overlaps, Replica
 from hiradix.replay._setting import Setting, Sizes
@@ -85,7 +84,7 @@ class OwnReplica(Replica):
                 step = size
 
     def _step(self, request: LeasedRequest, tokens: Tokens) -> None:
-        requests = self._requests
-        while isinstance(batch := requests.prepare([request], tokens, [len(tokens)]), NotYet):
+        requests, batch = self._requests, Batch([request], tokens, [len(tokens)])
+        while requests.prepare(batch):
             self._wait_for_pages()
         requests.commit(batch, requests.check_commit(batch, None))

@@ -1,6 +1,6 @@
 """The stress machine, and a copy engine that tests control."""
 
-from hiradix._transfer.cuda_engine import Tuning
+from hiradix._transfer.cuda_copy_engine import Tuning
 from hiradix.testing._engine import ManualCopies
 from hiradix.testing._layouts import LAYOUTS
 from hiradix.testing._loop import Failure, Report, stress

@@ -13,10 +13,10 @@ from numpy.typing import NDArray
 from hiradix._base.errors import UnsupportedError
 from hiradix._base.layout import Buffer
 from hiradix._base.plans.copies import CopyPlan, Direction
-from hiradix._transfer.cuda_engine import CudaEngine
+from hiradix._transfer.copy_engine import CopyEngine, Job, Memory
+from hiradix._transfer.cuda_copy_engine import CudaCopyEngine
 from hiradix._transfer.device.native import upload
 from hiradix._transfer.device.pools import resolve_device
-from hiradix._transfer.engine import Engine, Job, Memory
 from hiradix._transfer.executor import gpu_problems
 from hiradix.testing._oracle import BrokenPromise
 from hiradix.testing._setups import Setup
@@ -33,7 +33,7 @@ class _SampledJob:
 
     def __init__(self, real: Job) -> None:
         self.real, self.ended = real, False
-        self.wait, self.seconds, self.sizes = real.wait, real.seconds, real.sizes
+        self.wait, self.result = real.wait, real.result
 
     def done(self) -> bool:
         return self.ended
@@ -57,10 +57,10 @@ class CudaTestbed(Testbed):
         self._unjudged_bytes = 0
         super().__init__(setup, rank, failed, shelf)
 
-    def attach(self, memory: Memory) -> Engine:
+    def attach(self, memory: Memory) -> CopyEngine:
         self._memory = memory
         if memory.host.shape.chunks:  # Without a host tier nothing is ever submitted.
-            self._copy_engine = CudaEngine(memory, self.setup.tuning)
+            self._copy_engine = CudaCopyEngine(memory, self.setup.tuning)
         return self
 
     def drain(self) -> None:

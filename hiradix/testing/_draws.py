@@ -11,8 +11,8 @@ from hiradix._base.layout import Layout
 from hiradix._base.options import Verify, require_type
 from hiradix._base.plans.copies import PLANES
 from hiradix._base.plans.host_pages import PageFormat
-from hiradix._runtime.runtime import stored_layout
-from hiradix._transfer.cuda_engine import Tuning
+from hiradix._runtime.canary import stored_layout
+from hiradix._transfer.cuda_copy_engine import Tuning
 from hiradix.testing._layouts import LAYOUTS, draw_odd_layout
 from hiradix.testing._setups import (
     LONG_ANSWER,
@@ -123,8 +123,8 @@ def _draw_tuning(random: Random, slice_bytes: int) -> Tuning | None:
     if random.random() < 0.25:
         return None
     return Tuning(
-        stage_bytes=slice_bytes * random.choice((4, 16, 32, 64)),
-        stages=random.choice((2, 3)),
+        staging_bytes=slice_bytes * random.choice((4, 16, 32, 64)),
+        staging_buffers=random.choice((2, 3)),
         dma_bytes=slice_bytes * random.choice((1, 1, 2, 3)),
         wave_bytes=slice_bytes * random.choice((4, 16, 32, 64)),
     )

@@ -12,9 +12,9 @@ import torch
 from numpy.typing import NDArray
 
 from hiradix._base.errors import InvalidArgumentError, UnsupportedError
-from hiradix._base.plans.copies import PACKED, PLANES, CopyPlan, Direction, Extent
+from hiradix._base.plans.copies import PACKED, PLANES, CopyPlan, CopyResult, Direction, Extent
 from hiradix._transfer.codec import pack, unpack
-from hiradix._transfer.engine import Job, Memory, report_sizes, slice_sizes
+from hiradix._transfer.copy_engine import Job, Memory, report_sizes, slice_sizes
 
 _Pages: TypeAlias = NDArray[np.intp]
 _Sizes: TypeAlias = NDArray[np.int32]
@@ -44,13 +44,10 @@ class ManualJob:
         while not self.done():
             self._copies.complete_next(self.plan.direction)
 
-    def seconds(self) -> float:
+    def result(self) -> CopyResult:
         if self.failed:
-            raise RuntimeError("the test failed this copy")
-        return 0.0
-
-    def sizes(self) -> bytes:
-        return report_sizes(self.plan, self.slices)
+            return CopyResult(self.plan.id, "the test failed this copy")
+        return CopyResult(self.plan.id, sizes=report_sizes(self.plan, self.slices))
 
 
 class ManualEngine:

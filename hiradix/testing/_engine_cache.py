@@ -25,9 +25,9 @@ from hiradix._planner.owners.engine import EngineOwner
 from hiradix._planner.recording.setting import USUAL_CHUNK
 from hiradix._planner.request import Request
 from hiradix._runtime.engine_device import EngineDevice
+from hiradix._runtime.pipeline import StageRuntime
 from hiradix._runtime.runtime import Runtime
 from hiradix._runtime.slots import EnginePages
-from hiradix._runtime.stages import StageRuntime
 from hiradix._runtime.streams import Streams
 from hiradix.testing._allocator import ServerPages
 from hiradix.testing._internals import Internals
@@ -139,7 +139,7 @@ class EngineCache(Internals):
             eviction=setup.eviction,
             group=group,
             resolve=lambda component, handles: bed.upload(self._resolve(component, handles)),
-            engine=bed.attach,
+            copy_engine=bed.attach,
         )
         self.runtime.start_recording(trace, "sglang", chunk or USUAL_CHUNK)
         super().__init__(self.runtime.planner, [bed])

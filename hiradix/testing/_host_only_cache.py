@@ -38,7 +38,7 @@ class HostOnlyCache(Internals):
         shape, canary = arena_shape(pools[0].layout, setup.host_bytes), setup.verify != "off"
         with memory_file(shape.total_bytes) as file:
             hosts = [HostMemory(shape, file.path if setup.identical else None) for _ in beds]
-        executors = [Executor(pools[b.rank], hosts[b.rank], engine=b.attach) for b in beds]
+        executors = [Executor(pools[b.rank], hosts[b.rank], copy_engine=b.attach) for b in beds]
         self._workers = [
             HostOnlyWorker(executor, rank, canary=canary, pack=setup.pack)
             for rank, executor in enumerate(executors)

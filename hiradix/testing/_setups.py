@@ -13,8 +13,8 @@ from hiradix._base.options import CacheOptions, Eviction, Verify, one_of, requir
 from hiradix._base.plans.copies import PLANES
 from hiradix._base.plans.host_pages import ALONE, PageFormat, Sharers, shared
 from hiradix._base.units import whole_number
-from hiradix._runtime.runtime import stored_layout
-from hiradix._transfer.cuda_engine import Tuning
+from hiradix._runtime.canary import stored_layout
+from hiradix._transfer.cuda_copy_engine import Tuning
 from hiradix._transfer.device.pools import resolve_device
 from hiradix.testing._layouts import LAYOUTS
 

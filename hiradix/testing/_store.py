@@ -15,7 +15,7 @@ from hiradix._base.keys import Namespace
 from hiradix._base.layout import Layout
 from hiradix._base.plans.storage import LANES
 from hiradix._storage.backend import StorageBackend
-from hiradix._storage.store import Bytes, Store
+from hiradix._storage.store import Bytes, Filled, Store
 from hiradix._storage.workers import Workers
 from hiradix.testing._prompts import pick
 
@@ -69,15 +69,9 @@ class FaultyStore(Store):
             buffer.data[: len(data or b"")] = data or b""
         return [None if data is None else len(data) for data in found]
 
-    def put(
-        self,
-        names: Sequence[str],
-        buffers: Sequence[Bytes],
-        sizes: Sequence[int],
-        chain: Collection[str],
-    ) -> bool:
+    def put(self, objects: Sequence[Filled], chain: Collection[str]) -> bool:
         self._may_fail()
-        for name, buffer, size in zip(names, buffers, sizes, strict=True):
+        for name, buffer, size in objects:
             self.objects[name] = buffer[:size].tobytes()
         return True
 

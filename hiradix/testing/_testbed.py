@@ -15,9 +15,9 @@ from numpy.typing import NDArray
 from hiradix._base.layout import Buffer
 from hiradix._base.plans.copies import CopyPlan, Direction, Extent, Handles, round_up
 from hiradix._base.stats import Stats
-from hiradix._runtime.stages import host_page_bytes, padded
+from hiradix._runtime.pipeline import host_page_bytes, padded
+from hiradix._transfer.copy_engine import CopyEngine, Job, Memory
 from hiradix._transfer.device.pools import Pools, Tensors
-from hiradix._transfer.engine import Engine, Job, Memory
 from hiradix.testing._engine import ManualEngine
 from hiradix.testing._oracle import require
 from hiradix.testing._setups import Setup, host_layout
@@ -59,7 +59,7 @@ class Testbed:
         """Return the cache's `storage` argument."""
         return self.shelf.storage(self.setup.span) if self.setup.span else None
 
-    def attach(self, memory: Memory) -> Engine:
+    def attach(self, memory: Memory) -> CopyEngine:
         """Become the copy engine of `memory`. This method is the cache's `engine` argument."""
         self._memory = memory
         self.manual = ManualEngine(memory)

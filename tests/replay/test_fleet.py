@@ -156,7 +156,7 @@ def test_the_store_evicts_and_refuses_as_a_folder_does(tmp_path):
         if not ours.exists([name])[0]:
             size = int(random.choice([80, 4096, 4097, 15_000, 41_000]))
             outcomes.add(fitted := ours.put(name, size, chain))
-            assert real.put([name], real.buffers([size]), [size], chain) == fitted
+            assert real.put([(name, *real.buffers([size]), size)], chain) == fitted
         ours.touch(chain[:2])
         real.touch(chain[:2])
         assert ours.exists(names) == real.exists(names)

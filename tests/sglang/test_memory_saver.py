@@ -9,7 +9,7 @@ from hiradix.testing._engine import ManualEngine
 
 def test_no_copy_touches_the_pools_once_they_may_be_unmapped(monkeypatch):
     monkeypatch.setenv("HIRADIX_PACK", "on")
-    monkeypatch.setattr(executor, "CpuEngine", ManualEngine)
+    monkeypatch.setattr(executor, "CpuCopyEngine", ManualEngine)
     with configured(enable_memory_saver=True):
         scheduler = Scheduler(pool := mha("cpu"))
         cache, request = scheduler.cache, scheduler.match(range(70))
@@ -18,7 +18,7 @@ def test_no_copy_touches_the_pools_once_they_may_be_unmapped(monkeypatch):
             256, (16, 2, 128), dtype=torch.uint8
         )
         scheduler.finish(request)
-        engine, late = cache.runtime.executor.engine, []
+        engine, late = cache.runtime.executor.copy_engine, []
         assert engine.pending
 
         cache.wait_fenced_writes()

@@ -194,7 +194,7 @@ def test_a_failed_restore_stops_the_server(monkeypatch):
         scheduler = Scheduler(hybrid("cpu"))
         scheduler.run(range(200))
         scheduler.evict_all()
-        monkeypatch.setattr(scheduler.cache.runtime.executor.engine, "submit", fail)
+        monkeypatch.setattr(scheduler.cache.runtime.executor.copy_engine, "submit", fail)
         scheduler.admit(scheduler.match(range(200)))
         with pytest.raises(CopyError, match="the link is down"):
             scheduler.cache.check_hicache_events()

@@ -18,7 +18,7 @@ def rig():
     waits = []
     runtime = SimpleNamespace(
         executor=SimpleNamespace(
-            follow=lambda _: None,
+            users=SimpleNamespace(add=lambda _: None),
             wait=lambda restore, fence, layer=WHOLE: waits.append((restore, fence, layer)),
         ),
         pools=SimpleNamespace(layout=SimpleNamespace(layers=(0, 1, 2)), device=torch.device("cpu")),

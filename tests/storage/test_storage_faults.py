@@ -231,14 +231,16 @@ def test_an_abort_during_a_prefetch_returns_its_pages_and_its_quota(url):
     write(url, A, B)
     with stored_cache(url, host=700 * 128) as cache:
         context, gate = cache._context, Gate(cache, "get")
-        tier, key = context.runtime.planner.storage, cache.prefetch(A)._record.key
-        tier.end_fetches()
-        aborted = context.call(tier.prefetch, key, 150, True)  # As for a server's queue.
+        planner, key = context.runtime.planner, cache.prefetch(A)._record.key
+        planner.end_fetches()
+        aborted = context.call(
+            partial(planner.prefetch, key, awaited=True)
+        )  # As for a server's queue.
         eventually(lambda: gate.reached)
         assert cache.capacity().host.held > 0
         waiting = cache.prefetch(B)
         assert not waiting.wait(0.2)
-        context.call(tier.end_fetch, aborted)
+        context.call(planner.end_fetch, aborted)
         gate.open.set()
         assert waiting.wait(60) and serve(cache, B).hit == 600
         assert_idle(cache)

@@ -5,7 +5,7 @@ import torch
 from hiradix import PrefixCache
 from hiradix._base.keys import Key
 from hiradix._base.rules import Window
-from hiradix._library.step.buffers import StepMemory
+from hiradix._library.step.buffers import StepBuffers
 from hiradix._library.step.write import Writer
 from hiradix._planner.device_pages import OwnPages
 from hiradix._planner.frontends.own.batch import Batch
@@ -116,12 +116,12 @@ def _fill_all_but(padding, fill, buffers, batch, pages):
     return host
 
 
-@plant(StepMemory, "fill", "padding")
+@plant(StepBuffers, "fill", "padding")
 def padded_positions_not_reset(*args):
     return _fill_all_but(lambda fields: fields.positions, *args)
 
 
-@plant(StepMemory, "fill", "padding", "bytes")
+@plant(StepBuffers, "fill", "padding", "bytes")
 def padded_slots_not_reset(*args):
     return _fill_all_but(lambda fields: fields.slots, *args)
 

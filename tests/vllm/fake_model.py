@@ -22,8 +22,9 @@ from vllm.v1.outputs import ModelRunnerOutput
 from vllm.v1.worker.gpu.kv_connector import ActiveKVConnector
 from vllm.v1.worker.worker_base import WorkerWrapperBase
 
+from hiradix._base.plans.copies import CopyResult
 from hiradix._transfer import executor
-from hiradix._transfer.torch_engine import CpuEngine
+from hiradix._transfer.torch_copy_engine import CpuCopyEngine
 
 ROWS = 2039
 WILD = 999_999_999
@@ -56,7 +57,7 @@ class LateCopies:
     name = "late"
 
     def __init__(self, memory):
-        self.engine, self.queues = CpuEngine(memory), {"backup": [], "restore": []}
+        self.engine, self.queues = CpuCopyEngine(memory), {"backup": [], "restore": []}
         self.delay, self.failing, self.pages = 0, None, {"backup": 0, "restore": 0}
 
     def submit(self, plan, after, streams):
@@ -90,13 +91,8 @@ class LateJob:
     def done(self):
         return self.ran is not None
 
-    def seconds(self):
-        if self.fails:
-            raise RuntimeError("the link is down")
-        return self.ran.seconds()
-
-    def sizes(self):
-        return self.ran.sizes()
+    def result(self):
+        return CopyResult(self.plan.id, "the link is down") if self.fails else self.ran.result()
 
 
 class FakeWorker:
@@ -124,12 +120,12 @@ class FakeWorker:
         wrapper.compile_or_warm_up_model()
         with (
             mock.patch.object(kv_transfer_state, "_KV_CONNECTOR_AGENT", self.connector),
-            mock.patch.object(executor, "CpuEngine", LateCopies),
+            mock.patch.object(executor, "CpuCopyEngine", LateCopies),
         ):
             self.hooks = ActiveKVConnector(config, self.caches)
             self.connector.on_kv_cache_ready()
         self.executor = self.connector._worker.executor
-        self.copies, self.pretends = self.executor.engine, False
+        self.copies, self.pretends = self.executor.copy_engine, False
 
     def compile_or_warm_up_model(self):
         pass

@@ -9,7 +9,7 @@ from scheduled import BLOCK, HYBRID, WINDOW, StoringEngine, recurrent, traffic
 from vllm.lora.request import LoRARequest
 
 from hiradix import InvalidArgumentError
-from hiradix._storage.url import StoreUrl
+from hiradix._storage.config import StoreUrl
 from hiradix.integrations.vllm._options import parse_options
 
 A = list(range(10, 10 + 25 * BLOCK + 3))

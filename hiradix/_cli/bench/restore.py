@@ -21,9 +21,9 @@ from hiradix._base.plans.copies import PLANES
 from hiradix._cli.bench.kv import WHOLE_HEADS
 from hiradix._cli.bench.link import settle
 from hiradix._cli.bench.runs import CHUNK, evict_device, prefill, warmed_up
-from hiradix._library.cache import PrefixCache
-from hiradix._library.probe import CacheProbe
+from hiradix._library.cache import PrefixCache, context_of
 from hiradix._library.step.step import Step
+from hiradix._planner.probe import PlannerProbe
 
 LAYERS = 32
 _WINDOW = 1024
@@ -88,12 +88,16 @@ class RestoreBench:
             pack=kv is not None,
             **options,
         )
-        self.probe = CacheProbe(self.cache)
+        runtime = context_of(self.cache).runtime
+        self.probe, self.copy_engine = (
+            PlannerProbe(runtime.planner),
+            runtime.executor.copy_engine.name,
+        )
         self.probe.shuffle_free_pages(self._random)
         self._scramble()
         self._recent: list[Tokens] = []
         # The torch path packs slowly, and is no faster for long runs.
-        turnovers = _TURNOVERS if kv is None or self.probe.engine_name == "cuda" else 0
+        turnovers = _TURNOVERS if kv is None or self.copy_engine == "cuda" else 0
         self._churn((1 + turnovers) * case.host_bytes * options.get("identical_ranks", 1))
 
     def packing(self) -> dict[str, float]:
@@ -231,10 +235,11 @@ class RestoreBench:
         for size in (self.case.bytes, *[1] * _TOP_UPS):
             self._churn(size)
             evict_device(self.cache)
-            if self.probe.host_is_full():
+            host = self.cache.capacity().host
+            if host.free + self.probe.spare_host_bytes < host.total // 20:
                 return nullcontext()
         # A small host tier never gets that full, as each backup frees its spills.
-        return self.probe.of_planner.host_filled()
+        return self.probe.host_filled()
 
     def _churn(self, size: int) -> None:
         """Serve log-uniform lengths until `size` more bytes have gone to the host.

@@ -56,7 +56,7 @@ def run_suite(
     ) -> dict[str, Any]:
         bench = RestoreBench(case, device, verify, None if kv is None else kv.to(device))
         with bench.cache:
-            report.setdefault("engine", bench.probe.engine_name)
+            report.setdefault("engine", bench.copy_engine)
             found = bench.measure(repeats, gemms=gemms)
             return found if kv is None else found | bench.packing()
 

@@ -237,7 +237,7 @@ class Step:
         waited = self._progress.waited
         if (layer, stream) not in waited and (None, stream) not in waited:
             if stream is not None and stream not in self._progress.streams:
-                self._executor.join_users()
+                self._executor.users.join()
                 self._progress.streams.add(stream)
             self._executor.wait(self._restore, self._fence, layer)
             if noted:
@@ -269,7 +269,7 @@ class Step:
         self._wait(noted=False)
         if (canary := context.runtime.canary) is not None:
             on_device(self._executor.device, lambda: self._check(canary))
-        self._executor.record_use()
+        self._executor.users.record_use()
         context.requests.commit(self._batch, taken, tokens)
 
     def _require_written(self, keeps_tokens: bool) -> None:
@@ -292,7 +292,7 @@ class Step:
 
     def _cancel(self) -> None:
         if self._batch.stale is None and not self._context.closed:
-            self._executor.record_use()
+            self._executor.users.record_use()
             self._context.requests.commit(self._batch, [0] * self.num_requests)
 
     def _fresh(self) -> Fields[torch.Tensor]:

@@ -12,7 +12,7 @@ from sglang.srt.arg_groups.model_override_base import resolving_view
 from sglang.srt.arg_groups.overrides import declare_resolution
 
 from hiradix._base.options import Eviction, Verify, as_path, one_of
-from hiradix._transfer.cuda_engine import Tuning, gpu_bytes
+from hiradix._transfer.cuda_copy_engine import Tuning, gpu_bytes
 from hiradix.integrations.sglang._storage_options import url_from_environment
 
 _PACK = {"auto": None, "on": True, "off": False}

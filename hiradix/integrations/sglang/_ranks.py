@@ -15,7 +15,7 @@ from sglang.srt.runtime_context import get_parallel
 from hiradix._base.errors import HostMemoryError
 from hiradix._base.layout import Layout
 from hiradix._base.units import format_size
-from hiradix._runtime.stages import host_page_bytes, padded
+from hiradix._runtime.pipeline import host_page_bytes, padded
 from hiradix._transfer.host.machine import numa_binding, shared_memory
 from hiradix.integrations._identical import gather_over, head_replicas
 from hiradix.integrations.sglang._pools import Replicas

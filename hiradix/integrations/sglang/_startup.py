@@ -17,9 +17,10 @@ from hiradix._planner.frontends.engine.view import EngineView
 from hiradix._planner.owners.engine import EngineOwner
 from hiradix._planner.recording.file import for_replica
 from hiradix._planner.recording.setting import USUAL_CHUNK
-from hiradix._runtime.runtime import Runtime, stored_layout
+from hiradix._runtime.canary import stored_layout
+from hiradix._runtime.pipeline import StageRuntime
+from hiradix._runtime.runtime import Runtime
 from hiradix._runtime.slots import EnginePages
-from hiradix._runtime.stages import StageRuntime
 from hiradix._transfer.device.pools import Pools
 from hiradix.integrations._identical import agree_on_sharers, describe_room
 from hiradix.integrations.sglang._allocator import SglangAllocator
@@ -81,7 +82,7 @@ def create(context: Any) -> HiradixCache:
     logger.info(
         "hiradix: ready in %.2f s, with the %s copy engine, packing %s and the canary set to %r",
         time.perf_counter() - started,
-        runtime.executor.engine.name,
+        runtime.executor.copy_engine.name,
         "on" if EngineView(runtime.planner).packs else "off",
         ours.verify,
     )

@@ -27,8 +27,8 @@ from hiradix._base.layout import FULL, Buffer, Component, Layout
 from hiradix._base.options import Verify
 from hiradix._base.plans.copies import ALIGN, PLANES, ArenaShape
 from hiradix._base.plans.host_pages import ALONE, Sharers, arena_shape, require_host_page, shared
-from hiradix._runtime.runtime import stored_layout
-from hiradix._runtime.stages import padded
+from hiradix._runtime.canary import stored_layout
+from hiradix._runtime.pipeline import padded
 from hiradix._transfer.device.pools import Pools
 
 

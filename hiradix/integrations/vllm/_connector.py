@@ -108,7 +108,7 @@ class HiradixConnector(SchedulerCalls):
             "hiradix: %s ready in %.2f s, with the %s copy engine and the canary set to %r",
             format_size(options.host_memory),
             time.perf_counter() - started,
-            self._worker.executor.engine.name,
+            self._worker.executor.copy_engine.name,
             options.verify,
         )
 

@@ -10,8 +10,7 @@ from typing import Any
 from hiradix._base.errors import InvalidArgumentError
 from hiradix._base.options import CacheOptions, as_bool
 from hiradix._planner.frontends.waiting import Patience
-from hiradix._storage.config import Storage
-from hiradix._storage.url import StoreUrl
+from hiradix._storage.config import Storage, StoreUrl
 
 _NAMES = ("host_memory", "verify", "pack", "share", "storage", "record", "eviction")
 

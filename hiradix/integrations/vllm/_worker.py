@@ -17,14 +17,14 @@ import torch.distributed as dist
 
 from hiradix._runtime.host_only_worker import HostOnlyWorker
 from hiradix._runtime.shared_arena import start_executor
-from hiradix._transfer.cuda_engine import CudaEngine, Tuning, gpu_bytes
+from hiradix._transfer.cuda_copy_engine import CudaCopyEngine, Tuning, gpu_bytes
 from hiradix._transfer.executor import gpu_problems
 from hiradix.integrations._weights import weights_of
 from hiradix.integrations.vllm._block_map import BlockMap
 from hiradix.integrations.vllm._options import Options
 
 # The GPU's staging buffers can be small, because no forward waits for a load under vLLM.
-TUNING = Tuning(stage_bytes=80 << 20, stages=2)
+TUNING = Tuning(staging_bytes=80 << 20, staging_buffers=2)
 
 
 class _WarmUp(NamedTuple):
@@ -79,8 +79,10 @@ def start_worker(
     rank: int = 0,
     group: dist.ProcessGroup | None = None,
 ) -> HostOnlyWorker:
-    pools, engine = block_map.pools(caches, blocks), None
+    pools, copy_engine = block_map.pools(caches, blocks), None
     if pools.device.type == "cuda" and not gpu_problems(pools.device):
-        engine = partial(CudaEngine, tuning=TUNING)
-    executor = start_executor(pools, block_map.arena(options.host_memory), group, engine=engine)
+        copy_engine = partial(CudaCopyEngine, tuning=TUNING)
+    executor = start_executor(
+        pools, block_map.arena(options.host_memory), group, copy_engine=copy_engine
+    )
     return HostOnlyWorker(executor, rank, canary=options.verify != "off", pack=options.pack)

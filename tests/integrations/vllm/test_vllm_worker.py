@@ -19,7 +19,7 @@ from hiradix._planner.frontends.host_only.bundles import Bundles
 from hiradix._planner.frontends.host_only.frontend import HostOnlyFrontend
 from hiradix._planner.frontends.host_only.server import ServerRequest
 from hiradix._runtime.canary import page_heads
-from hiradix._transfer.cuda_engine import gpu_bytes
+from hiradix._transfer.cuda_copy_engine import gpu_bytes
 from hiradix.integrations.vllm._block_map import BlockMap, Group, Layer
 from hiradix.integrations.vllm._options import Options
 from hiradix.integrations.vllm._worker import TUNING, start_worker
@@ -151,7 +151,7 @@ class Halves:
 )
 def test_blocks_come_back_in_other_places(device, layout, dtype, verify, pack):
     with torch.inference_mode(), Halves(device, layout, dtype, verify=verify, pack=pack) as rig:
-        assert rig.worker.executor.engine.name == device
+        assert rig.worker.executor.copy_engine.name == device
         rig.step(rig.backup(), rig.forward)
         assert not rig.report().failed
         stats = rig.frontend.planner.stats
@@ -189,7 +189,7 @@ def test_a_copy_that_cannot_start_fails_its_load(device, monkeypatch):
     with Halves(device, verify="log") as rig:
         rig.step(rig.backup(), rig.forward)
         rig.report()
-        monkeypatch.setattr(rig.worker.executor.engine, "submit", refuse)
+        monkeypatch.setattr(rig.worker.executor.copy_engine, "submit", refuse)
         rig.step(rig.restore())
         assert rig.report().result.error == "out of memory"
         assert rig.loads == {"request": False}
@@ -200,7 +200,7 @@ def test_a_forward_that_may_overwrite_a_backups_source_follows_it(device):
         rig.forward()
         batch = rig.backup()
         if device == "cuda":
-            stall(*rig.worker.executor.engine.streams["backup"])
+            stall(*rig.worker.executor.copy_engine.streams["backup"])
         rig.step(batch._replace(fence=batch.orders[0].plan.id), rig.memory.zero_)
         rig.report()
         rig.finish()

@@ -24,7 +24,7 @@ def install(hook):
     # For its AMX kernels, SGLang would give each rank KV heads of its own.
     hook("sglang.srt.configs.update_config.adjust_config_with_unaligned_cpu_tp", _keep_the_heads)
     if "RIG_LATE_RANK" in os.environ:
-        hook("hiradix._transfer.torch_engine.CpuEngine.submit", _end_late)
+        hook("hiradix._transfer.torch_copy_engine.CpuCopyEngine.submit", _end_late)
 
 
 def _as_if_on_a_gpu(initialize, *arguments, **options):

@@ -22,7 +22,7 @@ def install(hook):
     hook("sglang.srt.model_executor.model_runner.ModelRunner.forward", _record)
     hook(f"{_INTEGRATION}._cache.HiradixCache.init_load_back", _restore)
     hook("hiradix._runtime.engine_device.EngineDevice.check", _check)
-    hook("hiradix._transfer.torch_engine.CpuEngine.submit", _submit)
+    hook("hiradix._transfer.torch_copy_engine.CpuCopyEngine.submit", _submit)
 
 
 def is_on(name):
@@ -50,7 +50,7 @@ def _record(forward, runner, batch, *arguments, **options):
 def _restore(restore, cache, params):
     runtime, skipped = cache.runtime, []
     if is_on("race") and runtime.pools.device.type == "cuda":
-        for stream in runtime.executor.engine.streams["restore"]:
+        for stream in runtime.executor.copy_engine.streams["restore"]:
             with torch.cuda.stream(stream):
                 torch.cuda._sleep(_DELAY_CYCLES)
     if is_on("leave_out"):
