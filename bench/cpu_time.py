@@ -1,7 +1,7 @@
 """The CPU time of hiradix, SGLang and vLLM in one process, device only. See docs/hit-rates.md.
 
-Times are the process's CPU time. The caches take short turns, so that other load on the machine
-falls on all alike.
+Times are the process's CPU time. The caches alternate in short rounds, so that other load on
+the machine falls on all alike.
 """
 
 from __future__ import annotations
@@ -28,7 +28,7 @@ from hiradix.replay import Trace
 
 VOCABULARY = 150_000
 PARTS = ("request", "match", "decode", "scale")
-_TURN = 50
+_ROUND = 50
 
 
 def as_list(tokens: np.ndarray) -> list[int]:
@@ -55,10 +55,10 @@ def serve(cache: Cache, prompts: Sequence[list[int]]) -> float:
     return (time.process_time_ns() - cache.untimed_ns - start) / 1e6
 
 
-def samples(calls: Mapping[str, Callable[[], object]], turns: int) -> dict[str, list[float]]:
-    """Makes each call 16 times a turn, and returns the milliseconds of every one."""
+def samples(calls: Mapping[str, Callable[[], object]], rounds: int) -> dict[str, list[float]]:
+    """Makes each call 16 times a round, and returns the milliseconds of every one."""
     times: dict[str, list[float]] = {name: [] for name in calls}
-    for _ in range(turns):
+    for _ in range(rounds):
         for name, call in calls.items():
             for _ in range(16):
                 start = time.process_time_ns()
@@ -71,9 +71,9 @@ def per_request(names: Sequence[str], trace: Trace, page_size: int) -> dict[str,
     totals, prompts = dict.fromkeys(names, 0.0), map(as_list, trace)
     with opened(names, Case(page_size=page_size)) as caches:
         order = deque(names)
-        while turn := list(islice(prompts, _TURN)):
+        while some := list(islice(prompts, _ROUND)):
             for name in order:
-                totals[name] += serve(caches[name], turn)
+                totals[name] += serve(caches[name], some)
             order.rotate()  # The first pays for the garbage collector's visits to the new prompts.
     return {name: total / len(trace) for name, total in totals.items()}
 
@@ -118,10 +118,10 @@ def scaling(trace: Trace, factor: int = 10, warm: int = 400, timed: int = 400) -
             gc.collect()
             memory[scale] = tracemalloc.get_traced_memory()[0] / 2**20
             tracemalloc.stop()
-        # With one request a turn, only the small cache would always find the CPU's caches cold.
-        for start in range(warm, len(head), _TURN):
+        # With one request a round, only the small cache would always find the CPU's caches cold.
+        for start in range(warm, len(head), _ROUND):
             for scale, cache in caches.items():
-                for prompt, stream in product(head[start : start + _TURN], range(scale)):
+                for prompt, stream in product(head[start : start + _ROUND], range(scale)):
                     totals[scale] += serve(cache, [(prompt + (stream << 48)).tolist()]) / scale
     for what, small, large, unit, target in (
         ("time per request", totals[1] / timed, totals[factor] / timed, "ms", 1.5),

@@ -12,7 +12,7 @@ from hiradix import Layout, PrefixCache
 
 SMALL = {"tokens": 256, "requests": 256, "length": 1024}
 LARGE = {"tokens": 256, "requests": 256, "length": 131072}
-_TURNS, _STEPS = 20, 25
+_ROUNDS, _STEPS = 20, 25
 
 
 def step_cost(device: str) -> dict[str, float]:
@@ -21,7 +21,7 @@ def step_cost(device: str) -> dict[str, float]:
     times: dict[str, list[float]] = {"small": [], "large": []}
     with PrefixCache(layout, device=device, device_tokens=8192) as cache:
         buffers = {"small": cache.step_buffers(**SMALL), "large": cache.step_buffers(**LARGE)}
-        for name in [*buffers] * _TURNS:  # In turns, so that other load falls on both alike.
+        for name in [*buffers] * _ROUNDS:  # They alternate, so that other load falls on both alike.
             with cache.acquire([1]) as lease:
                 for _ in range(_STEPS):
                     started = time.perf_counter()

@@ -69,7 +69,8 @@ def _pools(name: str, help_: str, pools: Mapping[str, Usage]) -> _Family:
     return _Family(f"hiradix_{name}", help_, ("component", "state"), values)
 
 
-def _families(cache: _Cache) -> Iterator[_Family]:
+def families(cache: _Cache) -> Iterator[_Family]:
+    """Yield every metric with its present values, for the classes below and for vLLM."""
     s = cache.stats()
     yield _one("requests_total", "Requests admitted.", s.requests)
     yield _one("prompt_tokens_total", "Prompt tokens, both hits and misses.", s.prompt_tokens)
@@ -146,7 +147,7 @@ class Collector:
         self._cache, self._labels = cache, _checked(labels)
 
     def collect(self) -> Iterator[Metric]:
-        for family in _families(self._cache):
+        for family in families(self._cache):
             kind = CounterMetricFamily if family.is_counter else GaugeMetricFamily
             metric = kind(family.name, family.help, labels=[*self._labels, *family.labels])
             for labels, value in family.values.items():
@@ -164,7 +165,7 @@ class Publisher:
         self.update()
 
     def update(self) -> None:
-        for family in _families(self._cache):
+        for family in families(self._cache):
             for labels, value in family.values.items():
                 before = self._written.get(key := (family.name, *labels))
                 if value == before:

@@ -6,7 +6,7 @@ import pytest
 
 from hiradix._transfer.cuda_copy_engine import CudaCopyEngine, Tuning
 from hiradix._transfer.torch_copy_engine import TorchCopyEngine
-from hiradix.testing._engine import ManualEngine
+from hiradix.testing._manual_copies import ManualCopyEngine
 
 
 def on_gpu(name, engine):
@@ -21,7 +21,7 @@ ENGINES = pytest.mark.parametrize(
     ("where", "engine"),
     [
         pytest.param("cpu", None, id="cpu"),
-        pytest.param("cpu", ManualEngine, id="manual"),
+        pytest.param("cpu", ManualCopyEngine, id="manual"),
         on_gpu("torch", TorchCopyEngine),
         on_gpu("kernel", tuned(dma_bytes=1 << 40)),
         on_gpu("dma", tuned(dma_bytes=0)),

@@ -13,7 +13,7 @@ from types import FrameType
 from typing import Any, NamedTuple
 
 from hiradix._base.errors import ClosedError, ReentryError, RestartError
-from hiradix.testing import _engine
+from hiradix.testing import _manual_copies
 from hiradix.testing._driver import Driver
 from hiradix.testing._faults import require_refused
 from hiradix.testing._oracle import require, require_equal
@@ -64,7 +64,7 @@ def at_line(
             call = frame
         file = frame.f_code.co_filename
         ours = file.startswith(_PACKAGE) and not file.startswith(_TESTING)
-        ours = (ours and not file.endswith(_MEMOISED)) or file == _engine.__file__
+        ours = (ours and not file.endswith(_MEMOISED)) or file == _manual_copies.__file__
         if ours and frame.f_code.co_name != "__del__":  # A finalizer would swallow an interrupt.
             return on_line if left and (call or not code) else None
         return None

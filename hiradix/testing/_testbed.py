@@ -18,7 +18,7 @@ from hiradix._base.stats import Stats
 from hiradix._runtime.pipeline import host_page_bytes, padded
 from hiradix._transfer.copy_engine import CopyEngine, Job, Memory
 from hiradix._transfer.device.pools import Pools, Tensors
-from hiradix.testing._engine import ManualEngine
+from hiradix.testing._manual_copies import ManualCopyEngine
 from hiradix.testing._oracle import require
 from hiradix.testing._setups import Setup, host_layout
 from hiradix.testing._store import Shelf
@@ -62,7 +62,7 @@ class Testbed:
     def attach(self, memory: Memory) -> CopyEngine:
         """Become the copy engine of `memory`. This method is the cache's `engine` argument."""
         self._memory = memory
-        self.manual = ManualEngine(memory)
+        self.manual = ManualCopyEngine(memory)
         return self
 
     def submit(

@@ -29,7 +29,7 @@ from hiradix import (
     PrefixCache,
     StaleStepError,
 )
-from hiradix.testing._engine import ManualCopies
+from hiradix.testing._manual_copies import ManualCopies
 
 A, B = prompt(1, 16), prompt(2, 16)
 PAGE_BYTES = 256

@@ -24,7 +24,7 @@ from support import (
 )
 
 from hiradix import CacheFullError, CopyError, Media, Namespace, StaleStepError
-from hiradix.testing._engine import ManualCopies
+from hiradix.testing._manual_copies import ManualCopies
 
 A, B, C = (prompt(tag, 16) for tag in (1, 2, 3))
 

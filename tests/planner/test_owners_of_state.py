@@ -71,3 +71,16 @@ def test_only_the_planners_package_reaches_into_its_parts():
     ]
     assert any(place.startswith("_planner/") for place in places)
     assert [place for place in places if not place.startswith("_planner/")] == []
+
+
+def test_no_module_imports_a_private_name_of_another():
+    """Ruff's rule covers attributes, but not imports."""
+    imported = [
+        Path(*node.module.split("."), alias.name)
+        for nodes in NODES.values()
+        for node in nodes
+        if isinstance(node, ast.ImportFrom) and node.module.startswith("hiradix")
+        for alias in node.names
+        if alias.name.startswith("_") and not alias.name.startswith("__")
+    ]
+    assert [name for name in imported if ROOT.parent.joinpath(f"{name.parent}.py").exists()] == []

@@ -27,7 +27,7 @@ from hiradix import (
 from hiradix._planner.invariants import check_own_pages
 from hiradix.replay import Replayer, Setting, Trace, uniform_layout
 from hiradix.replay._setting import sizes_of
-from hiradix.testing._engine import ManualCopies
+from hiradix.testing._manual_copies import ManualCopies
 
 ROOT = Path(__file__).parents[2]
 EXAMPLES = ROOT / "examples"

@@ -19,7 +19,7 @@ from support import (
 )
 
 from hiradix import InvalidArgumentError, RestartError
-from hiradix.testing._engine import ManualCopies
+from hiradix.testing._manual_copies import ManualCopies
 
 A = prompt(1, 16)
 

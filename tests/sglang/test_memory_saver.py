@@ -4,12 +4,12 @@ import torch
 from in_process import Scheduler, configured, mha
 
 from hiradix._transfer import executor
-from hiradix.testing._engine import ManualEngine
+from hiradix.testing._manual_copies import ManualCopyEngine
 
 
 def test_no_copy_touches_the_pools_once_they_may_be_unmapped(monkeypatch):
     monkeypatch.setenv("HIRADIX_PACK", "on")
-    monkeypatch.setattr(executor, "CpuCopyEngine", ManualEngine)
+    monkeypatch.setattr(executor, "CpuCopyEngine", ManualCopyEngine)
     with configured(enable_memory_saver=True):
         scheduler = Scheduler(pool := mha("cpu"))
         cache, request = scheduler.cache, scheduler.match(range(70))

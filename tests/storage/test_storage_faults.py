@@ -233,9 +233,8 @@ def test_an_abort_during_a_prefetch_returns_its_pages_and_its_quota(url):
         context, gate = cache._context, Gate(cache, "get")
         planner, key = context.runtime.planner, cache.prefetch(A)._record.key
         planner.end_fetches()
-        aborted = context.call(
-            partial(planner.prefetch, key, awaited=True)
-        )  # As for a server's queue.
+        # As for a request in a server's queue.
+        aborted = context.call(lambda: planner.prefetch(key, awaited=True))
         eventually(lambda: gate.reached)
         assert cache.capacity().host.held > 0
         waiting = cache.prefetch(B)

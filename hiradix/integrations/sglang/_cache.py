@@ -199,7 +199,7 @@ class HiradixCache(StorageCalls):
 
     def wait_fenced_writes(self) -> None:
         """An idle SGLang calls this. Its memory saver may then unmap the pools before `reset`."""
-        if self.view.has_copies_in_flight() and get_exec().features.enable_memory_saver:
+        if self.runtime.planner.copies_in_flight and get_exec().features.enable_memory_saver:
             self.runtime.executor.synchronize()
 
     def reset(self) -> None:

@@ -13,7 +13,8 @@ from sglang.srt.mem_cache.utils import get_event_hash_str
 from sglang.srt.multimodal.cache.prefix_identity import MediaPrefixIdentity
 
 from hiradix._base.keys import TOKEN_BYTES
-from hiradix._planner.frontends.engine.view import EngineView
+from hiradix._planner.owners.owner import Owner
+from hiradix._planner.planner import Planner
 from hiradix._planner.tree.node import Node
 from hiradix._planner.tree.placement import Change
 from hiradix.integrations.sglang._keys import lookahead_of
@@ -22,7 +23,7 @@ _MEDIA = {"device": StorageMedium.GPU, "host": StorageMedium.CPU}
 
 
 class KVEvents:
-    def __init__(self, view: EngineView, params: Any) -> None:
+    def __init__(self, planner: Planner[Owner], params: Any) -> None:
         self._page_size, self._lookahead = params.page_size, lookahead_of(params)
         # Beside recurrent state, SGLang's own keys are single tokens even with a draft.
         has_states = params.token_to_kv_pool_allocator.state_slots is not None
@@ -33,7 +34,7 @@ class KVEvents:
             dynamo_format=params.dynamo_kv_event_format,
             lora_names=params.kv_event_lora_names,
         )
-        self._placement = view.watch_placement(self._hash)
+        self._placement = planner.watch_placement(self._hash)
         # SGLang compiles its hash on first use: at start-up, not under the first request.
         get_event_hash_str(RadixKey(array("q", [0])), None, 1)
         self.cleared()

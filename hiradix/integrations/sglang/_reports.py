@@ -16,6 +16,7 @@ from hiradix._base.plans.copies import CopyResult
 from hiradix._base.stats import Capacity, Stats
 from hiradix._planner.frontends.engine.requests import EngineRequests
 from hiradix._planner.frontends.engine.view import EngineView
+from hiradix._planner.invariants import check_planner
 from hiradix._planner.owners.engine import EngineOwner
 from hiradix._planner.request import Request
 from hiradix._planner.tree.node import Copy, Node
@@ -60,7 +61,8 @@ class ReadingCalls(base.BasePrefixCache):  # type: ignore[misc]
         requests: EngineRequests,
     ) -> None:
         self.context, self.runtime, self.pages, self.requests = context, runtime, pages, requests
-        self.view, params = EngineView(runtime.planner), context.params
+        planner, params = runtime.planner, context.params
+        self.view = EngineView(planner)
         self.req_to_token_pool = params.req_to_token_pool
         self.token_to_kv_pool_allocator = params.token_to_kv_pool_allocator
         self.page_size: int = params.page_size
@@ -71,7 +73,7 @@ class ReadingCalls(base.BasePrefixCache):  # type: ignore[misc]
         """SGLang's name for the SWA pool."""
         self.root_node = _Top(self.view.roots)
         self.full_kv_pool_host = _HostPool(self.view, self.page_size)
-        self.kv_events = KVEvents(self.view, params) if params.enable_kv_cache_events else None
+        self.kv_events = KVEvents(planner, params) if params.enable_kv_cache_events else None
         self.swa_retain_window = params.swa_retain_window
         self._windows = ((self.window, self.swa_retain_window),) if self.window else ()
         self._evictable = self.view.evictable
@@ -136,7 +138,7 @@ class ReadingCalls(base.BasePrefixCache):  # type: ignore[misc]
         return [tuple((n.serial, (n.end - n.start) * size) for n in path[::-1]) for path in paths]
 
     def stats(self) -> Stats:
-        return self.view.stats
+        return self.runtime.planner.stats
 
     def capacity(self) -> Capacity:
         return self.runtime.capacity()
@@ -154,7 +156,7 @@ class ReadingCalls(base.BasePrefixCache):  # type: ignore[misc]
             self.publisher.update()
 
     def sanity_check(self) -> None:
-        self.view.check()
+        check_planner(self.runtime.planner)
 
     def pretty_print(self) -> None:
         logger.info("%s, %s", self.capacity(), self.stats())
@@ -163,10 +165,8 @@ class ReadingCalls(base.BasePrefixCache):  # type: ignore[misc]
         """Feed the series of SGLang's own cache, so that dashboards built on them keep working."""
         if result.error is not None:
             return
-        series, name = (
-            self.metrics_collector,
-            "backup" if copy.direction == "backup" else "load_back",
-        )
+        series = self.metrics_collector
+        name = "backup" if copy.direction == "backup" else "load_back"
         for component, pages, _ in copy.pieces:
             count = getattr(series, f"increment_{name}_num_tokens")
             if component == STATE and self.requests.states:

@@ -13,7 +13,6 @@ from hiradix._base.errors import InvalidArgumentError
 from hiradix._base.geometry import Geometry
 from hiradix._base.layout import Layout
 from hiradix._base.plans.host_pages import shared
-from hiradix._planner.frontends.engine.view import EngineView
 from hiradix._planner.owners.engine import EngineOwner
 from hiradix._planner.recording.file import for_replica
 from hiradix._planner.recording.setting import USUAL_CHUNK
@@ -83,7 +82,7 @@ def create(context: Any) -> HiradixCache:
         "hiradix: ready in %.2f s, with the %s copy engine, packing %s and the canary set to %r",
         time.perf_counter() - started,
         runtime.executor.copy_engine.name,
-        "on" if EngineView(runtime.planner).packs else "off",
+        "on" if runtime.planner.packs else "off",
         ours.verify,
     )
     if host_bytes:

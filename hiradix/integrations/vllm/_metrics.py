@@ -10,7 +10,7 @@ from vllm.distributed.kv_transfer.kv_connector.v1 import metrics
 
 from hiradix._base.stats import Capacity, Stats, Usage
 from hiradix._planner.frontends.host_only.frontend import HostOnlyFrontend
-from hiradix.metrics import _families
+from hiradix.metrics import families
 
 _GAUGES = ("copies_in_flight", "storage_pending", "storage_on")
 
@@ -66,7 +66,7 @@ class Series(metrics.KVConnectorPromMetrics):  # type: ignore[misc]
 
     def observe(self, transfer_stats_data: dict[str, Any], engine_idx: int = 0) -> None:
         engine = self.per_engine_labelvalues[engine_idx]
-        for family in _families(Changes(transfer_stats_data)):
+        for family in families(Changes(transfer_stats_data)):
             kind = self._counter_cls if family.is_counter else self._gauge_cls
             metric = _metric(kind, family.name, family.help, (*self._labelnames, *family.labels))
             for labels, value in family.values.items():

@@ -6,7 +6,7 @@ from support import Request, assert_idle, kv_bytes, prompt, serve, small_cache, 
 
 from hiradix import CopyError, InvalidArgumentError, PrefixCache
 from hiradix.testing import ManualCopies
-from hiradix.testing._engine import GARBAGE, ManualEngine
+from hiradix.testing._manual_copies import GARBAGE, ManualCopyEngine
 
 TOKENS = prompt(1, 17)
 LAYOUT = small_layout((None,) * 4)
@@ -88,7 +88,7 @@ def test_a_rejected_launch_is_a_failed_copy():
 
 
 def test_the_class_itself_is_a_factory():
-    cache = small_cache(engine=ManualEngine)
+    cache = small_cache(engine=ManualCopyEngine)
     serve(cache, TOKENS)
     cache.evict_device()
     assert serve(cache, TOKENS).host_hit == 16

@@ -27,7 +27,7 @@ class ManualJob:
     """A held copy. `landed` counts the planes that it has moved."""
 
     def __init__(
-        self, copies: ManualEngine, plan: CopyPlan, pages: list[_Pages], after: ManualJob | None
+        self, copies: ManualCopyEngine, plan: CopyPlan, pages: list[_Pages], after: ManualJob | None
     ) -> None:
         self.plan, self.pages, self.after = plan, pages, after
         self.landed, self.failed = 0, False
@@ -50,7 +50,7 @@ class ManualJob:
         return CopyResult(self.plan.id, sizes=report_sizes(self.plan, self.slices))
 
 
-class ManualEngine:
+class ManualCopyEngine:
     """Holds every copy. The CPU stands for the compute stream, so a wait moves bytes at once.
 
     A wait lands the planes that it names and whatever the copy follows, and nothing else. So a
@@ -215,14 +215,14 @@ class ManualEngine:
         return np.ndarray((pages, PLANES, stride), np.uint8, self._host.data, offset, strides)
 
 
-class ManualCopies(ManualEngine):
-    """A `ManualEngine` that the test makes first: `PrefixCache(..., engine=copies)`."""
+class ManualCopies(ManualCopyEngine):
+    """A `ManualCopyEngine` that the test makes first: `PrefixCache(..., engine=copies)`."""
 
     def __init__(self) -> None:
         super().__init__()
         self._attached = False
 
-    def __call__(self, memory: Memory) -> ManualEngine:
+    def __call__(self, memory: Memory) -> ManualCopyEngine:
         if self._attached:
             raise InvalidArgumentError("a ManualCopies serves one cache: make another")
         self._attach(memory)
