@@ -34,7 +34,7 @@ class Rig:
         self.queue = WaitingFetches(runtime.planner, Patience())
 
     def arrive(self, name, tokens):
-        self.queue.arrive(name, Key(as_tokens(tokens)), (len(tokens) - 1) // 4, 0.0)
+        self.queue.arrive(name, Key(as_tokens(tokens)), now=0.0)
 
     def crawl(self, lane, tasks, seconds=0):
         self.workers.crawl(lane, tasks, seconds)
