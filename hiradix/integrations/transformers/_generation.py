@@ -15,11 +15,12 @@ from hiradix._base.options import require_type
 from hiradix._base.stats import Match
 from hiradix._library.cache import PrefixCache
 from hiradix.integrations.transformers._adapters import with_adapters
+from hiradix.integrations.transformers._callers import callers_of
 from hiradix.integrations.transformers._kv import PagedCache
 from hiradix.integrations.transformers._models import base_model, require_inference
 from hiradix.integrations.transformers._options import read_call
 from hiradix.integrations.transformers._plain import plain_generate
-from hiradix.integrations.transformers._request import CACHE_ARGUMENT, Generation, callers_of
+from hiradix.integrations.transformers._request import CACHE_ARGUMENT, Generation
 from hiradix.integrations.transformers._watch import witnessed
 
 DEFAULT_CHUNK = 2048

@@ -13,8 +13,8 @@ from transformers_support import ask, checked_ask, text, tiny_cache, tiny_config
 
 from hiradix import Namespace, Storage, UnsupportedError
 from hiradix.integrations.transformers import _watch
+from hiradix.integrations.transformers._callers import Callers
 from hiradix.integrations.transformers._model_identity import Scan
-from hiradix.integrations.transformers._request import Callers
 
 PROMPT = text(0, 13)
 
