@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import itertools
 import multiprocessing
 import pickle
 import random
@@ -402,12 +403,17 @@ class NoEncoder(Request):
     has_encoder_inputs = False
 
 
-def traffic(engine, seed, steps, updates=0):
+def traffic(engine, seed, steps, update_every=None):
     """Conversations that branch, are cut short, and outgrow both tiers.
 
-    In a share of the steps that `updates` gives, the weights change or may have.
+    After each `update_every` steps, the weights change or may have, with or without a reset.
+    Updates empty the tiers, so they end after `steps`, and the traffic goes on until it has
+    outgrown them.
     """
     draw, history, turns = random.Random(seed), [[]], []
+    # Updates are not drawn: the disk's timing shifts the draws, so a run might get none.
+    calls = [engine.update_weights, lambda: engine.call_workers("version")]
+    updates = itertools.cycle(itertools.product([False, True], calls))
 
     def text(low, high):
         return [
@@ -434,9 +440,10 @@ def traffic(engine, seed, steps, updates=0):
         if draw.random() < 0.1:
             failing = draw.choice([None] * 20 + ["backup", "restore"])
             draw.choice(engine.workers).set_copies(delay=draw.randrange(6), failing=failing)
-        if updates and draw.random() < updates:
-            draw.choice([engine.update_weights, lambda: engine.call_workers("version")])()
-            if draw.random() < 0.3:
+        if update_every and 0 < step < steps and not step % update_every:
+            resets, update = next(updates)
+            update()
+            if resets:
                 engine.scheduler.reset_prefix_cache()
         engine.step()
         check_planner(engine.planner)

@@ -159,8 +159,8 @@ def test_kv_from_what_the_former_encoder_made_of_an_image_is_not_saved():
 
 @deployments
 def test_random_traffic_with_updates(tmp_path, layers, options):
-    host = len(layers[0] if layers else HYBRID) * 8 * BLOCK_BYTES
+    host = len(layers[0] if layers else HYBRID) * 30 * BLOCK_BYTES
     sizes = {"blocks": 100, "chunk": 64, "host_memory": host}
     engine = StoringEngine(tmp_path, *layers, **sizes, **options)
-    traffic(engine, seed=1, steps=400, updates=0.02)
+    traffic(engine, seed=1, steps=400, update_every=45)
     assert engine.workers[0].version() > 1 and engine.stats.storage_writes
