@@ -18,6 +18,10 @@ from hiradix import InvalidArgumentError, UnsupportedError
 from hiradix.integrations.sglang._storage_options import read_options
 
 HOST = "--page-size 4 --enable-hierarchical-cache --hicache-ratio 3"
+# Without a warm-up, SGLang may call its own port before it listens, and logs the refusal.
+REFUSED_OWN_CALL = re.compile(
+    r"post-warmup freeze_gc failed\n.*?^requests\.exceptions\.ConnectionError", re.S | re.M
+)
 
 
 def extra(folder=None, **options):
@@ -310,7 +314,7 @@ def test_ranks_agree_on_storage_and_finish_their_writes_at_shutdown(flags, shape
     # One copy of its only object, or one for each stage.
     added = set((tmp_path / "hiradix" / "objects").iterdir()) - before
     assert len(added) == 1 + flags.startswith("--pp-size")
-    assert "Traceback" not in server.log.read_text()
+    assert "Traceback" not in REFUSED_OWN_CALL.sub("", server.log.read_text())
 
 
 @pytest.mark.slow
