@@ -16,8 +16,8 @@ using namespace hiradix;
 namespace {
 
 using Address = uintptr_t;
-using Part =
-    std::tuple<Address, int, int64_t, int64_t, uint32_t, uint32_t, decltype(Transfer::extents)>;
+using Part = std::tuple<Address, int, int64_t, int64_t, uint32_t, uint32_t, int64_t,
+                        decltype(Transfer::extents)>;
 using Shape = std::vector<int64_t>;
 // Its start in each block, its item size, its shape in each block, and each word of its padding.
 using Field = std::tuple<int64_t, int64_t, int64_t, Shape, Shape, int32_t>;
@@ -65,22 +65,24 @@ void bind_copies(nb::module_& m) {
       .def(
           "__init__",
           [](Mover* self, int device, bool restore, Address dma, Address kernels, Address ring,
-             Address host, int64_t staging_buffers, int64_t staging_bytes, int64_t plane_bytes,
-             int64_t dma_bytes) {
-            new (self)
-                Mover({device, restore, stream_at(dma), stream_at(kernels), at<char>(ring),
-                       at<char>(host), staging_buffers, staging_bytes, plane_bytes, dma_bytes});
+             Address host, int64_t staging_buffers, int64_t staging_bytes, int64_t chunks,
+             int64_t plane_bytes, int64_t dma_bytes) {
+            new (self) Mover({device, restore, stream_at(dma), stream_at(kernels), at<char>(ring),
+                              at<char>(host), staging_buffers, staging_bytes, chunks, plane_bytes,
+                              dma_bytes});
           },
           "device"_a, "restore"_a, "dma"_a, "kernels"_a, "ring"_a, "host"_a, "staging_buffers"_a,
-          "staging_bytes"_a, "plane_bytes"_a, "dma_bytes"_a)
+          "staging_bytes"_a, "chunks"_a, "plane_bytes"_a, "dma_bytes"_a)
       .def(
           "submit",
           [](Mover& mover, std::vector<Part> parts, Address sizes, int64_t pages,
              const std::vector<int>& waves, const std::vector<Address>& handles, const Job* after,
              const Resolve& resolve) {
             std::vector<Transfer> transfers;
-            for (auto& [buffers, count, raw_bytes, longest_bytes, kinds, planes, extents] : parts) {
+            for (auto& [buffers, count, raw_bytes, longest_bytes, kinds, planes, page_count,
+                        extents] : parts) {
               transfers.push_back({{at<BufferRef>(buffers), count, nullptr},
+                                   page_count,
                                    {raw_bytes, longest_bytes, kinds, planes},
                                    {at<int32_t>(sizes), pages},
                                    std::move(extents)});

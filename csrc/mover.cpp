@@ -2,6 +2,8 @@
 
 #include <algorithm>
 #include <set>
+#include <stdexcept>
+#include <string>
 
 namespace hiradix {
 namespace {
@@ -55,6 +57,7 @@ Mover::Mover(const Setup& setup)
 Job Mover::submit(std::vector<Transfer> transfers, const std::vector<int>& waves,
                   const std::vector<cudaStream_t>& streams, const Job* after,
                   const Resolve& resolve) {
+  for (const Transfer& transfer : transfers) require_fit(transfer);
   OnDevice on(setup_.device);
   const Job job(setup_.device, waves);
   Work work{std::move(transfers), *std::max_element(waves.begin(), waves.end()), job};
@@ -106,6 +109,34 @@ void Mover::wait_for_streams() const {
   OnDevice on(setup_.device, std::nothrow);
   cudaStreamSynchronize(setup_.dma);
   cudaStreamSynchronize(setup_.kernels);
+}
+
+// The kernels and DMA check no address. This is not in Python, as a copy may have an extent for
+// every token.
+void Mover::require_fit(const Transfer& transfer) const {
+  using std::to_string;
+  const int64_t plane = setup_.plane_bytes, chunk = plane * kPlanes;
+  const auto require_inside = [&](int64_t offset, int64_t pages, int64_t stride) {
+    if (offset < 0 || offset >= setup_.chunks * chunk || pages < 0 || stride < 0 ||
+        stride > plane || offset % chunk + pages * stride > plane)
+      throw std::invalid_argument(to_string(pages) + " pages of " + to_string(stride) +
+                                  " bytes at " + to_string(offset) +
+                                  " are not inside a plane of the arena");
+  };
+  int64_t count = 0;
+  for (auto [offset, pages, stride, format, spill, spill_stride] : transfer.extents) {
+    if (format == kPacked ? !transfer.format.kinds : stride != transfer.format.raw_bytes)
+      throw std::invalid_argument("its host pages have " + to_string(stride) +
+                                  (format == kPacked ? " packed" : "") +
+                                  " bytes in a plane, but the pools' have " +
+                                  to_string(transfer.format.raw_bytes) + " raw ones");
+    require_inside(offset, pages, stride);
+    if (spill_stride) require_inside(spill, pages, spill_stride);
+    count += pages;
+  }
+  if (count != transfer.page_count)
+    throw std::invalid_argument("it pairs " + to_string(transfer.page_count) +
+                                " device pages with " + to_string(count) + " host pages");
 }
 
 void Mover::list_transfer(Work& work, size_t transfer) const {

@@ -32,6 +32,7 @@ constexpr size_t kExtentBytes = sizeof(Run) + sizeof(Spill);
 // One component's share of a copy: its host extents, in the order of its page numbers.
 struct Transfer {
   Pages pages;
+  int64_t page_count;
   Format format;
   Sizes sizes;
   // hiradix._base.plans.copies.Extent: the offset, pages, stride and format, and the spill's offset
@@ -53,7 +54,7 @@ class Mover {
     bool restore;
     cudaStream_t dma, kernels;
     char *ring, *host;
-    int64_t staging_buffers, staging_bytes, plane_bytes;
+    int64_t staging_buffers, staging_bytes, chunks, plane_bytes;
     int64_t dma_bytes;  // Runs shorter than this in one plane are fragments.
   };
 
@@ -61,7 +62,8 @@ class Mover {
   Mover(const Mover&) = delete;
 
   // The pools are touched after the work on `streams`, and each plane after `after` is done with
-  // it. If this throws, what it had queued has ended.
+  // it. If this throws, what it had queued has ended. Extents that do not fit the arena or their
+  // pages give std::invalid_argument.
   Job submit(std::vector<Transfer> transfers, const std::vector<int>& waves,
              const std::vector<cudaStream_t>& streams, const Job* after, const Resolve& resolve);
 
@@ -92,6 +94,7 @@ class Mover {
   };
   struct Work;
 
+  void require_fit(const Transfer& transfer) const;
   void list_transfer(Work& work, size_t transfer) const;
   void list_runs(Work& work, List list, bool staged) const;
   void queue_wave(Work& work);

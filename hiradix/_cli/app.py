@@ -8,8 +8,9 @@ import typer
 import hiradix
 from hiradix._base.errors import HiradixError
 from hiradix._cli.bench.command import bench
+from hiradix._cli.changes import changes
 from hiradix._cli.demo.command import demo
-from hiradix._cli.doctor import doctor
+from hiradix._cli.doctor.command import doctor
 from hiradix._cli.replay.command import replay
 from hiradix._cli.stress import stress
 
@@ -19,7 +20,7 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-for command in (demo, doctor, bench, replay, stress):
+for command in (demo, doctor, bench, replay, stress, changes):
     app.command()(command)
 
 

@@ -6,10 +6,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, get_args
 
+import numpy as np
 import torch
 
+from hiradix._base.errors import InvariantError
 from hiradix._base.plans.codes import KINDS, longest_packed
-from hiradix._base.plans.copies import ALIGN, PLANES, CopyPlan, CopyResult, Direction
+from hiradix._base.plans.copies import ALIGN, PLANES, CopyPlan, CopyResult, Direction, Transfer
 from hiradix._base.plans.host_pages import PageFormat
 from hiradix._transfer.copy_engine import Job, Memory, report_sizes, slice_sizes
 from hiradix._transfer.device.gpu import current_stream, private_stream
@@ -117,6 +119,7 @@ class CudaCopyEngine:
                 staging_buffers=count,
                 dma_bytes=self._tuning.dma_bytes,
                 host=host.bytes.data_ptr(),
+                chunks=host.shape.chunks,
                 plane_bytes=host.shape.plane_bytes,
             )
 
@@ -135,15 +138,18 @@ class CudaCopyEngine:
             tensors.append(torch.empty(size, dtype=torch.uint8, device=self._device))
             return [tensor.data_ptr() for tensor in tensors]
 
-        native = self._movers[plan.direction].submit(
-            [(*self._formats[plan.direction][t.component], t.extents) for t in plan.transfers],
-            sizes.data_ptr(),
-            sizes.shape[1],
-            self._waves(plan),
-            [stream.cuda_stream for stream in streams],
-            after.native if isinstance(after, _NativeJob) else None,
-            resolve,
-        )
+        try:
+            native = self._movers[plan.direction].submit(
+                [self._native_transfer(plan.direction, transfer) for transfer in plan.transfers],
+                sizes.data_ptr(),
+                sizes.shape[1],
+                self._waves(plan),
+                [stream.cuda_stream for stream in streams],
+                after.native if isinstance(after, _NativeJob) else None,
+                resolve,
+            )
+        except ValueError as error:
+            raise InvariantError(f"the {plan.direction} {plan.id} is refused: {error}") from None
         return _NativeJob(native, self._device, plan, sizes, tensors)
 
     def finish_queueing(self) -> None:
@@ -153,6 +159,15 @@ class CudaCopyEngine:
     def drain(self) -> None:
         for mover in self._movers.values():
             mover.drain()
+
+    def _native_transfer(self, direction: Direction, transfer: Transfer) -> tuple[object, ...]:
+        """Raises `ValueError` for a page that the pools lack. The extension checks the host's."""
+        (component, handles, extents), pages = transfer, self._memory.pools.pages
+        if not 0 <= component < len(pages):
+            raise ValueError(f"the pools have no component {component}")
+        if handles.astype(np.uint32).max(initial=0) > pages[component]:  # Negative ones wrap.
+            raise ValueError(f"component {component} has only the pages 1 to {pages[component]}")
+        return *self._formats[direction][component], len(handles), extents
 
     def _waves(self, plan: CopyPlan) -> list[int]:
         """How many planes each wave has: few at first, so that the first layer comes early, and

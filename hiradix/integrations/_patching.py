@@ -4,8 +4,18 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
+from hiradix._base.errors import UnsupportedError
 
-def call_before(owner: type, name: str, hook: Callable[..., object]) -> None:
+
+def target_of(owner: object, name: str) -> Any:
+    """Return what is about to be replaced. Replacing what is gone would silently do nothing."""
+    if not hasattr(owner, name):
+        whose = getattr(owner, "__name__", type(owner).__name__)
+        raise UnsupportedError(f"hiradix must hook {whose}.{name}, but this server has none")
+    return getattr(owner, name)
+
+
+def call_before(owner: object, name: str, hook: Callable[..., object]) -> None:
     """From now on, `hook` gets the arguments of each call of that method, before it runs."""
 
     def hooked(method: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
@@ -15,9 +25,9 @@ def call_before(owner: type, name: str, hook: Callable[..., object]) -> None:
     call_instead(owner, name, hooked)
 
 
-def call_instead(owner: type, name: str, hook: Callable[..., object]) -> None:
+def call_instead(owner: object, name: str, hook: Callable[..., object]) -> None:
     """From now on, `hook` runs in place of that method, and gets it as its first argument."""
-    method = getattr(owner, name)
+    method = target_of(owner, name)
 
     @functools.wraps(method)
     def hooked(*arguments: Any, **options: Any) -> Any:

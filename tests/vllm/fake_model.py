@@ -11,6 +11,7 @@ from unittest import mock
 import numpy as np
 import torch
 from fake_state import FakeStates
+from releases import runner_hooks
 from start_up import allocate_kv_cache
 from vllm.config import set_current_vllm_config
 from vllm.distributed import parallel_state
@@ -19,7 +20,6 @@ from vllm.distributed.kv_transfer.kv_connector.factory import KVConnectorFactory
 from vllm.distributed.kv_transfer.kv_connector.v1 import KVConnectorRole
 from vllm.v1.core.single_type_kv_cache_manager import MambaManager
 from vllm.v1.outputs import ModelRunnerOutput
-from vllm.v1.worker.gpu.kv_connector import ActiveKVConnector
 from vllm.v1.worker.worker_base import WorkerWrapperBase
 
 from hiradix._base.plans.copies import CopyResult
@@ -122,9 +122,9 @@ class FakeWorker:
             mock.patch.object(kv_transfer_state, "_KV_CONNECTOR_AGENT", self.connector),
             mock.patch.object(executor, "CpuCopyEngine", LateCopies),
         ):
-            self.hooks = ActiveKVConnector(config, self.caches)
+            self.hooks = runner_hooks(config, cache, self.caches)
             self.connector.on_kv_cache_ready()
-        self.executor = self.connector._worker.executor
+        self.executor = self.connector.worker.executor
         self.copies, self.pretends = self.executor.copy_engine, False
 
     def compile_or_warm_up_model(self):
@@ -140,6 +140,7 @@ class FakeWorker:
         return int(self.model.version)
 
     def execute(self, scheduled, work):
+        self.hooks.handle_preemptions(scheduled)
         self._prepare_blocks(scheduled)
         self.states.update(scheduled)
         if not work:
@@ -188,7 +189,7 @@ class FakeWorker:
         return self.version() if work.weights is None else work.weights[self.rank]
 
     def _prepare_blocks(self, scheduled):
-        """vLLM zeroes new blocks and copies partly shared ones before it calls the connector."""
+        """vLLM zeroes new blocks and copies partly shared ones before the forward."""
         for words in self._words.values():
             words[scheduled.new_block_ids_to_zero or []] = 0
         for copy in scheduled.kv_cache_block_copies or ():

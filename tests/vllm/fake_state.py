@@ -8,7 +8,7 @@ import zlib
 from dataclasses import dataclass
 
 import numpy as np
-from vllm.model_executor.layers.mamba.checkpoint import compute_mamba_prefill_checkpoints
+from releases import checkpoint_block
 from vllm.v1.core.single_type_kv_cache_manager import MambaManager
 
 
@@ -33,6 +33,7 @@ class FakeStates:
         self._block = max((group.block_size for group in self._groups.values()), default=1)
 
     def update(self, scheduled):
+        self._scheduled = scheduled
         for new in scheduled.scheduled_new_reqs:
             column = (new.num_computed_tokens - 1) // self._block
             self._running[new.req_id] = Running(tuple(map(list, new.block_ids)), column)
@@ -52,15 +53,20 @@ class FakeStates:
     def forward(self, work, hashes, weights):
         running, certain = self._running[work.request], len(work.tokens) - work.drafts
         written = {running.column + draft: certain + draft for draft in range(work.drafts + 1)}
-        for name, words, table, rule in self._layers(running):
+        for name, words, table, group in self._layers(running):
             seed = zlib.crc32(repr((name, self._rank, weights)).encode())
             if work.start:
                 state = words[table[running.column + running.accepted_drafts]]
                 right = np.array_equal(state, _state(hashes[work.start - 1] + seed, state))
                 assert right, f"{name} has a wrong state"
-            for column, tokens in (self._checkpoint(work, rule) | written).items():
-                assert table[column], "a state is written to the null block"
-                words[table[column]] = _state(hashes[tokens - 1] + seed, words[0])
+            rule, context = (
+                self._groups[group].manager_config.params,
+                (self._cache, self._lookahead),
+            )
+            blocks = checkpoint_block(self._scheduled, work, group, rule, table, *context)
+            for block, tokens in (blocks | {table[c]: n for c, n in written.items()}).items():
+                assert block, "a state is written to the null block"
+                words[block] = _state(hashes[tokens - 1] + seed, words[0])
 
     def after_sampling(self, work):
         """If the accepted drafts cross the end of a block, that block gets the state there."""
@@ -73,23 +79,6 @@ class FakeStates:
             if column == running.column:
                 running.accepted_drafts = 0
 
-    def _checkpoint(self, work, rule):
-        """Some kernels also write a state from the middle of a prefill."""
-        if work.drafts or not rule.num_prefill_checkpoint_blocks:
-            return {}
-        (offset,), (column,) = compute_mamba_prefill_checkpoints(
-            [len(work.tokens)],
-            [len(work.tokens) - work.start],
-            self._cache.hash_block_size,
-            self._block,
-            rule.prefill_checkpoint_alignment,
-            self._cache.cache_hit_alignment_tokens,
-            self._lookahead,
-        )
-        tables = self._running[work.request].tables
-        backed = offset and all(tables[group][column] for group in self._groups)
-        return {column: work.start + offset} if backed else {}
-
     def _copy(self, running, source, target):
         for _, words, table, _ in self._layers(running):
             words[table[target]] = words[table[source]]
@@ -97,7 +86,7 @@ class FakeStates:
     def _layers(self, running):
         for index, group in self._groups.items():
             for name in group.kv_cache_specs:
-                yield name, self._words[name], running.tables[index], group.manager_config.params
+                yield name, self._words[name], running.tables[index], index
 
 
 def _state(value, like):

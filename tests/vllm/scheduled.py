@@ -146,7 +146,10 @@ def configure_stages(
             target_model_config=config.model_config,
             target_parallel_config=config.parallel_config,
         )
-    config.num_hash_lookahead_tokens = lookahead
+    # vLLM decides that. Only a draft of several modules is beyond the rig's configurations.
+    config.num_hash_lookahead_tokens = config._resolve_num_hash_lookahead_tokens() * max(
+        lookahead, 1
+    )
     config.parallel_config.pipeline_parallel_size = len(stages)
     config.parallel_config.tensor_parallel_size = ranks
     config.parallel_config.world_size = ranks * len(stages)

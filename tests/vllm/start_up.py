@@ -1,6 +1,7 @@
 """vLLM's own planning of its KV cache at start-up, with the defaults that it has on a GPU."""
 
 import copy
+import dataclasses
 import os
 from types import SimpleNamespace
 from unittest import mock
@@ -34,7 +35,7 @@ class _Executor:
         blocks = self._blocks * (1 + config.cache_config.enable_extensible_kv_cache)
         groups = planning.get_global_kv_cache_groups(config, self._layers)
         builder = planning.get_kv_cache_config_builder(config)
-        own = (planning._project_kv_cache_groups_to_worker(groups, ours) for ours in self._layers)
+        own = ([_on_stage(group, ours) for group in groups] for ours in self._layers)
         size = planning._pool_bytes_per_block_from_builder
         return [blocks * size(builder, config, ours) for ours in own]
 
@@ -51,6 +52,11 @@ class _Executor:
     extend_kv_cache = collective_rpc = _nothing
 
 
+def _on_stage(group, layers):
+    specs = {name: spec for name, spec in group.kv_cache_specs.items() if name in layers}
+    return dataclasses.replace(group, kv_cache_specs=specs)
+
+
 def start_up(config, layers, blocks, layout, extensible=None):
     """Returns the cache's configuration for each worker, and for the scheduler."""
     cache = config.cache_config
@@ -61,7 +67,6 @@ def start_up(config, layers, blocks, layout, extensible=None):
         cache.kv_cache_memory_bytes = None  # The CPU's platform has set it.
         with mock.patch.object(type(current_platform), "is_cuda_alike", lambda _: True):
             config._resolve_extensible_kv_cache()
-        config._verify_kv_transfer_compat()
         # The tests' caches are too small for the longest context, and so are their requests.
         with mock.patch.object(kv_cache_planning, "_check_enough_kv_cache_memory"):
             for_scheduler = EngineCore._initialize_kv_caches(core, config)

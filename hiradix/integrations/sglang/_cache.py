@@ -5,6 +5,7 @@ SGLang's node handles, and the ids in its lock receipts, are `Request` records.
 
 from __future__ import annotations
 
+import sys
 import time
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
@@ -25,6 +26,7 @@ from hiradix._runtime.engine_device import EngineDevice
 from hiradix._runtime.runtime import Runtime
 from hiradix._runtime.slots import EnginePages
 from hiradix._runtime.streams import Streams
+from hiradix.integrations._releases import trial
 from hiradix.integrations.sglang._allocator import SglangAllocator
 from hiradix.integrations.sglang._keys import key_for, lookahead_of, of_request
 from hiradix.integrations.sglang._pools import STATE, SWA, draft_pools, layer_count
@@ -151,13 +153,21 @@ class HiradixCache(StorageCalls):
         freed, size = [count - owned(c) for c, count in enumerate(before)], self.page_size
         self.update_eviction_metrics(freed[FULL] * size, started)
         windows = {self.window: freed[SWA] * size} if self.window else {}
-        return base.EvictResult(freed[FULL] * size, freed[STATE] if states else 0, windows)
+        return base.EvictResult(
+            num_tokens_evicted=freed[FULL] * size,
+            mamba_num_evicted=freed[STATE] if states else 0,
+            window_num_tokens_evicted=windows,
+        )
 
     def evict_pool_shortfalls(self, demand: Any) -> Any:
         """SGLang would evict as many states as it needs, however many slots are free."""
         if demand.state_slots:
             missing = self.requests.missing_slots(STATE, demand.state_slots)
-            demand = KVDemand(demand.full_tokens, demand.window_tokens, missing)
+            demand = KVDemand(
+                full_tokens=demand.full_tokens,
+                window_tokens=demand.window_tokens,
+                state_slots=missing,
+            )
         return super().evict_pool_shortfalls(demand)
 
     def maybe_hand_to_session(self, req: Any) -> None:
@@ -208,6 +218,18 @@ class HiradixCache(StorageCalls):
         if self.kv_events is not None:
             self.kv_events.cleared()
         self.publish_metrics()
+
+    def overwrite_device(self) -> bool:
+        """For the doctor: evict and overwrite every device page, unless some are still in use."""
+        self.requests.back_up()
+        self.runtime.executor.synchronize()
+        self.requests.poll()
+        self.requests.evict([sys.maxsize, sys.maxsize])
+        if any(map(self.pages.owned, range(self._allocator.components))):
+            return False
+        self.runtime.executor.synchronize()
+        trial.overwrite(self.runtime.pools)
+        return True
 
     def release_host_resources(self) -> None:
         """SGLang calls this after SIGTERM, once the requests have ended."""

@@ -36,7 +36,7 @@ class KVEvents:
         )
         self._placement = planner.watch_placement(self._hash)
         # SGLang compiles its hash on first use: at start-up, not under the first request.
-        get_event_hash_str(RadixKey(array("q", [0])), None, 1)
+        get_event_hash_str(RadixKey(token_ids=array("q", [0])), None, 1)
         self.cleared()
 
     def cleared(self) -> None:
@@ -54,7 +54,7 @@ class KVEvents:
         media = [(m.position, m.identity) for m in (root[3] if ahead else ())]
         for above in reversed(list(node.ancestry())):
             media += [(m.position + ahead, m.identity) for m in above.media]
-        whole = MediaPrefixIdentity(tuple(media))
+        whole = MediaPrefixIdentity(boundaries=tuple(media))
         key.media_identity = whole.slice(node.start * size, node.end * size + self._bigrams)
         return list(get_event_hash_str(key, prior, size))
 
@@ -65,7 +65,9 @@ class KVEvents:
             assert node.parent is not None
             before = node.parent.tokens[-TOKEN_BYTES:] or root[2]
         tokens = array("q", before + node.tokens)[: node.pages * self._page_size + self._bigrams]
-        return RadixKey(tokens, extra_key=root[1], cache_salt=root[0], is_bigram=self._bigrams)
+        return RadixKey(
+            token_ids=tokens, extra_key=root[1], cache_salt=root[0], is_bigram=self._bigrams
+        )
 
     def _as_node(self, change: Change) -> SimpleNamespace:
         """Return the node as SGLang's recorder reads it, which takes a None parent for the root."""

@@ -14,15 +14,18 @@ from typing import Any
 
 from hiradix._base.errors import UnsupportedError
 from hiradix.integrations._patching import call_before, call_instead
-from hiradix.integrations._support import require_version
+from hiradix.integrations._releases import trial
+from hiradix.integrations._releases.release import Release
+from hiradix.integrations.sglang._releases import SERVER
 
 _NAME = "hiradix"
 _Step = Callable[[Any], None]
 _Test = Callable[[Any], bool]
 
 _UPDATES = (
-    *(f"update_weights_from_{source}" for source in ("disk", "distributed", "tensor", "ipc")),
-    *(f"{phase}_weight_update" for phase in ("begin", "plugin", "end")),
+    *("update_weights_from_disk", "update_weights_from_distributed"),
+    *("update_weights_from_tensor", "update_weights_from_ipc"),
+    *("begin_weight_update", "plugin_weight_update", "end_weight_update"),
 )
 # The methods of SGLang's weight updater, each with whether a request to it may write weights.
 _WRITES_WEIGHTS: dict[str, _Test] = {
@@ -42,7 +45,11 @@ def register() -> None:
     from sglang.srt.mem_cache.registry import register_radix_cache_backend
 
     register_radix_cache_backend(_NAME, _create)
+    _hook_resolution()
 
+
+@functools.cache
+def _hook_resolution() -> None:
     from sglang.srt.arg_groups.resolution_hooks import register_resolution_hook
 
     register_resolution_hook("handle_hicache")(_allow_context_parallelism)
@@ -70,7 +77,8 @@ def _end_resolution(arguments: Any, step: _Step) -> None:
 
 
 def _create(context: Any) -> Any:
-    _require_version()
+    Release.running(SERVER).require_usable()
+    _hook_resolution()  # If it failed in `register`, SGLang has only logged that.
     from hiradix.integrations.sglang._startup import create
 
     cache = create(context)
@@ -94,6 +102,10 @@ def _hook_scheduler() -> None:
 
     def clear(_method: object, scheduler: Any, _request: object) -> Any:
         """SGLang reports success, whatever became of a clear."""
+        if (
+            trial.folder()
+        ):  # It has no storage, and the doctor needs a call that reaches every rank.
+            return ClearHiCacheReqOutput(success=scheduler.tree_cache.overwrite_device())
         return ClearHiCacheReqOutput(success=scheduler.tree_cache.clear_store())
 
     def start(method: Callable[..., None], scheduler: Any) -> None:
@@ -124,14 +136,8 @@ def _hook_scheduler() -> None:
 
 def _is_chosen(arguments: Any) -> bool:
     if chosen := arguments.radix_cache_backend == _NAME:
-        _require_version()
+        Release.running(SERVER).require_usable()
     return bool(chosen)
-
-
-def _require_version() -> None:
-    import sglang
-
-    require_version("SGLang", sglang.__version__)
 
 
 def _switch_off(module: str, name: str) -> Callable[[], None]:

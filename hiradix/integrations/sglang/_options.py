@@ -13,6 +13,9 @@ from sglang.srt.arg_groups.overrides import declare_resolution
 
 from hiradix._base.options import Eviction, Verify, as_path, one_of
 from hiradix._transfer.cuda_copy_engine import Tuning, gpu_bytes
+from hiradix.integrations._releases import trial
+from hiradix.integrations._releases.release import Release
+from hiradix.integrations.sglang._releases import SERVER
 from hiradix.integrations.sglang._storage_options import url_from_environment
 
 _PACK = {"auto": None, "on": True, "off": False}
@@ -25,6 +28,10 @@ class Environment:
         self.verify: Verify = _choice("HIRADIX_VERIFY", get_args(Verify))
         if arguments.kv_canary != "none":
             self.verify = arguments.kv_canary
+        if trial.folder():
+            self.verify = "raise"
+        elif self.verify == "off" and not Release.running(SERVER).is_supported:
+            self.verify = "log"
         self.pack = _PACK[_choice("HIRADIX_PACK", _PACK)]
         self.share = _choice("HIRADIX_SHARE", ("on", "off")) == "on"
         # SGLang's own flag says "lru" unless it is given, so it cannot ask for that.
@@ -36,7 +43,9 @@ class Environment:
 def adjust_arguments(arguments: Any) -> None:
     """Set what hiradix needs of SGLang. SGLang's canary stays off, as it needs its own tree."""
     _leave_gpu_memory(arguments)
-    if url_from_environment() and arguments.hicache_storage_backend is None:
+    if trial.folder():
+        declare_resolution(arguments, "hiradix", hicache_storage_backend=None)
+    elif url_from_environment() and arguments.hicache_storage_backend is None:
         # The scheduler prefetches only if there is some backend.
         declare_resolution(arguments, "hiradix", hicache_storage_backend="file")
     declare_resolution(arguments, "hiradix", kv_canary="none", kv_canary_sweep_interval=0)

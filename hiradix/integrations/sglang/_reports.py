@@ -79,6 +79,18 @@ class ReadingCalls(base.BasePrefixCache):  # type: ignore[misc]
         self._evictable = self.view.evictable
         self.publisher: Publisher | None = None
 
+    # These answers are also SGLang's defaults, which a release may change.
+    def supports_prefix_sharing(self) -> bool:
+        return True
+
+    def supports_fast_match_prefix(self) -> bool:
+        return False
+
+    load_back_is_cache_owned = supports_prefix_sharing
+    probes_external_store = forwards_kv_hints = supports_fast_match_prefix
+    can_poll_prefetch_progress = supports_fast_match_prefix
+    storage_kv_events_enabled = False
+
     def supports_swa(self) -> bool:
         return self.window is not None
 

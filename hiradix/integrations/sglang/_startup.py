@@ -22,6 +22,8 @@ from hiradix._runtime.runtime import Runtime
 from hiradix._runtime.slots import EnginePages
 from hiradix._transfer.device.pools import Pools
 from hiradix.integrations._identical import agree_on_sharers, describe_room
+from hiradix.integrations._releases import trial
+from hiradix.integrations._releases.release import Release
 from hiradix.integrations.sglang._allocator import SglangAllocator
 from hiradix.integrations.sglang._cache import HiradixCache
 from hiradix.integrations.sglang._options import Environment
@@ -33,6 +35,7 @@ from hiradix.integrations.sglang._ranks import (
     same_requests,
     server_groups,
 )
+from hiradix.integrations.sglang._releases import SERVER
 from hiradix.integrations.sglang._support import require_supported
 
 logger = logging.getLogger("hiradix")
@@ -87,6 +90,9 @@ def create(context: Any) -> HiradixCache:
     )
     if host_bytes:
         logger.info("hiradix: %s", describe_room(runtime.planner))
+    Release.running(SERVER).warn_if_untested(logger)
+    answer_grid = grid and config.mamba_track_grid(params.page_size)
+    trial.report_lengths(layout, context.model_config.context_len, max(grid, answer_grid))
     trace = ours.record and for_replica(ours.record, _replica())
     runtime.start_recording(trace, "sglang", chunk or USUAL_CHUNK)
     cache = HiradixCache(context, runtime, allocator, pages, run)

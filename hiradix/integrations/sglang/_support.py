@@ -5,16 +5,20 @@ from __future__ import annotations
 import logging
 from typing import Any
 
+import msgspec
 from sglang.srt.arg_groups.model_override_base import model_config_of, resolving_view
 from sglang.srt.configs.model_config import is_deepseek_dsa, uses_compressed_kv_attention
-from sglang.srt.environ import envs
+from sglang.srt.environ import envs, exportable_env_vars
 from sglang.srt.mem_cache.kv.decl import STATE_PART
 from sglang.srt.mem_cache.kv_cache_builder import uses_ssm_state
 from sglang.srt.runtime_context import get_observability
 
-from hiradix.integrations._support import refuse
+from hiradix.integrations._identity import plain
+from hiradix.integrations._refusal import refuse
+from hiradix.integrations._releases.release import Release
 from hiradix.integrations.sglang._options import Environment
 from hiradix.integrations.sglang._pools import draft_pools
+from hiradix.integrations.sglang._releases import SERVER
 from hiradix.integrations.sglang._storage_options import read_options, url_from_environment
 
 logger = logging.getLogger("hiradix")
@@ -103,7 +107,21 @@ def _options(arguments: Any) -> dict[str, object]:
             options.disaggregation_decode_retraction_backup == "host_pool"
         ),
         "diffusion models (--dllm-algorithm): use SGLang's own cache": options.dllm_algorithm,
+        **_unknown_options(arguments),
     }
+
+
+def _unknown_options(arguments: Any) -> dict[str, bool]:
+    if (release := Release.running(SERVER)).is_supported:
+        return {}
+    known = {option.rpartition(".")[2] for option in release.known.options}
+    settings: dict[str, object] = {**release.unknown_variables(exportable_env_vars())}
+    for field in msgspec.structs.fields(arguments):
+        factory, value = field.default_factory, getattr(arguments, field.name)
+        default = field.default if factory is msgspec.NODEFAULT else factory()
+        if not (field.name in known or field.name.startswith("_") or value == default):
+            settings[_flag(field.name)] = plain(value)
+    return release.unknown_options(settings)
 
 
 def _state_options(options: Any) -> dict[str, object]:

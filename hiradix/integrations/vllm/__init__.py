@@ -5,7 +5,8 @@ The connector is imported on first use, so the modules that need no vLLM load wi
 
 from typing import TYPE_CHECKING, Any
 
-from hiradix.integrations._support import require_version
+from hiradix.integrations._releases.release import Release
+from hiradix.integrations.vllm._releases import SERVER
 
 if TYPE_CHECKING:
     from hiradix.integrations.vllm._connector import HiradixConnector
@@ -16,9 +17,7 @@ __all__ = ["HiradixConnector"]
 def __getattr__(name: str) -> Any:
     if name != "HiradixConnector":
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    import vllm
-
-    require_version("vLLM", vllm.__version__)
+    Release.running(SERVER).require_usable()
     from hiradix.integrations.vllm._connector import HiradixConnector
 
     return HiradixConnector

@@ -80,7 +80,7 @@ class BlockMap:
         verify: Verify = "off",
         sharers: Sharers = ALONE,
     ) -> None:
-        size = math.lcm(*(group.block_size for group in groups))
+        self.groups, size = groups, math.lcm(*(group.block_size for group in groups))
         self.tracks: list[Track | None] = [None]
         self._sources: dict[tuple[int, str], tuple[Layer, int]] = {}
         components, alike = [Component("full", ())], defaultdict[Hashable, list[int]](list)

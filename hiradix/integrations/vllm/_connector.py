@@ -20,14 +20,22 @@ from hiradix._transfer.host.memory import require_memory
 from hiradix.integrations._identical import gather_over
 from hiradix.integrations._weights import require_visible_weights
 from hiradix.integrations.vllm._digests import Digests
-from hiradix.integrations.vllm._groups import Identical, block_map_of, find_identical
-from hiradix.integrations.vllm._hooks import hook_start_up
+from hiradix.integrations.vllm._groups import Identical, block_map_of, find_identical, places_of
+from hiradix.integrations.vllm._handshake import Handshake, Worker, sizes_of
+from hiradix.integrations.vllm._hooks import hook_workers
 from hiradix.integrations.vllm._identity import kv_namer
 from hiradix.integrations.vllm._metrics import Changes, Series
 from hiradix.integrations.vllm._scheduler import Orders, SchedulerCalls, logger
 from hiradix.integrations.vllm._worker import end_warm_up, start_worker, weights_elsewhere
 
-hook_start_up()
+_GROUPS = {
+    "tp": parallel_state.get_tp_group,
+    "pcp": parallel_state.get_pcp_group,
+    "pp": parallel_state.get_pp_group,
+    "dp": parallel_state.get_dp_group,
+}
+
+hook_workers()
 
 
 @dataclass
@@ -42,27 +50,10 @@ class _Reports(base.KVConnectorWorkerMetadata):  # type: ignore[misc]
         )
 
 
-@dataclass
-class _Handshake(base.KVConnectorHandshakeMetadata):  # type: ignore[misc]
-    identical: Identical
-    digests: dict[int, str]
-    """The digests of the workers' weights, by rank."""
-
-
 class HiradixConnector(SchedulerCalls):
     """vLLM makes one connector for its scheduler and one for each worker."""
 
-    requires_kv_delivery = False
-    supports_transfer_polling = supports_divergent_local_hybrid_hits = True
     _worker: HostOnlyWorker | None = None
-
-    @classmethod
-    def supports_sleep_mode(cls, kv_transfer_config: Any) -> bool:
-        return False
-
-    @classmethod
-    def only_restores_canonical_kv(cls, kv_transfer_config: Any) -> bool:
-        return True
 
     @classmethod
     def build_kv_connector_stats(cls, data: dict[str, Any] | None = None) -> Changes:
@@ -81,29 +72,32 @@ class HiradixConnector(SchedulerCalls):
         parallel, models = config.parallel_config, end_warm_up()
         if options.storage is not None:
             require_visible_weights("vLLM", models(), weights_elsewhere(config))
-        kinds = ("tp", "pcp", "pp", "dp") if parallel_state.model_parallel_is_initialized() else ()
-        groups = {kind: getattr(parallel_state, f"get_{kind}_group")().cpu_group for kind in kinds}
+        kinds = _GROUPS if parallel_state.model_parallel_is_initialized() else {}
+        groups = {kind: get_group().cpu_group for kind, get_group in kinds.items()}
         engine = [group for kind, group in groups.items() if kind != "dp"]
         identical = Identical()
         if options.share and engine:
             identical = find_identical(config, cache, models(), *engine)
-        block_map = block_map_of(config, cache, options.verify, identical)
+        places = places_of(cache)
+        block_map = block_map_of(config, cache, places, options.verify, identical)
         if (here := parallel.local_world_size) > 1:
             require_memory(
                 here * options.host_memory, f"host_memory for {here} workers", all_ranks=True
             )
         rank = parallel.rank % parallel.world_size
         self.digests = Digests(models, rank, groups.get("dp"))
+        block_sizes = [group.block_size for group in block_map.groups]
+        sizes = sizes_of(block_map, options.host_memory, cache.num_blocks, block_sizes)
         # This collective call also makes every worker check the free memory before any pins some.
-        digests = dict(gather_over((rank, self.digests.first()), engine))
-        self._handshake, started = _Handshake(identical, digests), time.perf_counter()
+        workers = dict(gather_over((rank, Worker(self.digests.first(), sizes)), engine))
+        self._handshake, started = Handshake(identical, places, workers), time.perf_counter()
         self._worker = start_worker(
             block_map, options, self._caches, cache.num_blocks, parallel.rank, groups.get("tp")
         )
         if (storage := options.storage) is not None:
             shard = Shard(rank, parallel.world_size, identical.run)
             name_of = kv_namer(config, self._caches, storage.model)
-            self._worker.attach_storage(storage, shard, name_of, combined(digests))
+            self._worker.attach_storage(storage, shard, name_of, combined(self._handshake.digests))
         logger.info(
             "hiradix: %s ready in %.2f s, with the %s copy engine and the canary set to %r",
             format_size(options.host_memory),
@@ -112,7 +106,7 @@ class HiradixConnector(SchedulerCalls):
             options.verify,
         )
 
-    def get_handshake_metadata(self) -> _Handshake:
+    def get_handshake_metadata(self) -> Handshake:
         return self._handshake
 
     def handle_preemptions(self, kv_connector_metadata: Orders) -> None:
@@ -120,7 +114,7 @@ class HiradixConnector(SchedulerCalls):
         if question := kv_connector_metadata.batch.question:
             self.digests.ask(question)
         self.digests.poll()
-        self._registered.before_forward(kv_connector_metadata.batch)
+        self.worker.before_forward(kv_connector_metadata.batch)
 
     def start_load_kv(self, *args: Any, **kwargs: Any) -> None:
         """Do nothing. A request waits for its whole restore outside any forward, so CUDA graphs
@@ -129,15 +123,15 @@ class HiradixConnector(SchedulerCalls):
     wait_for_layer_load = save_kv_layer = start_load_kv
 
     def wait_for_save(self) -> None:
-        self._registered.after_forward(self._get_connector_metadata().batch)
+        self.worker.after_forward(self._get_connector_metadata().batch)
 
     def get_transfer_results(self, finished_req_ids: set[str]) -> Any:
-        loads = self._registered.finished_loads()
+        loads = self.worker.finished_loads()
         failed = {request for request, succeeded in loads.items() if not succeeded}
         return base.KVConnectorTransferResults(finished_recving=set(loads), failed_recving=failed)
 
     def build_connector_worker_meta(self) -> _Reports | None:
-        reports, stored = self._registered.take_reports(), self._registered.storage_results()
+        reports, stored = self.worker.take_reports(), self.worker.storage_results()
         answers = self.digests.take_answers()
         return _Reports(reports, stored, answers) if reports or stored or answers else None
 
@@ -147,6 +141,6 @@ class HiradixConnector(SchedulerCalls):
             self._worker.close()
 
     @property
-    def _registered(self) -> HostOnlyWorker:
+    def worker(self) -> HostOnlyWorker:
         assert self._worker is not None, "vLLM has not registered its KV cache"
         return self._worker

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Hashable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,7 +14,11 @@ from hiradix._base.options import Verify
 from hiradix._base.plans.host_pages import ALONE, Sharers
 from hiradix.integrations._identical import agree_on_sharers, best_run, head_replicas
 from hiradix.integrations.vllm._block_map import BlockMap, Group, Layer
+from hiradix.integrations.vllm._releases import specs_of_all_stages
 from hiradix.integrations.vllm._support import CHUNK_MANAGER, FULL_MANAGER, STATE_MANAGER
+
+Places = Mapping[str, Hashable]
+"""Where each of a worker's layers lies in its memory."""
 
 
 @dataclass(frozen=True)
@@ -54,21 +58,28 @@ def find_identical(
     return Identical(sharers, frozenset(layers), in_all_layers)
 
 
-def block_map_of(config: Any, cache: Any, verify: Verify, identical: Identical) -> BlockMap:
-    groups = groups_of(config, cache, identical.layers)
-    return BlockMap(groups, config.model_config.max_model_len, verify, identical.sharers)
-
-
-def groups_of(config: Any, cache: Any, identical: Collection[str] = ()) -> list[Group]:
-    """Return the cache's groups, which in a pipeline have only one stage's layers."""
-    whole_blocks = config.cache_config.get_resolved_kv_cache_layout().is_block_compact
-    shards = config.parallel_config.decode_context_parallel_size
-    # A layer that reads another's KV has no tensor of its own.
-    places = {
+def places_of(cache: Any) -> Places:
+    """Only a worker's `cache` has tensors. A layer that reads another's KV has none of its own."""
+    return {
         name: (tensor.offset, tensor.layer_stride, tensor.block_stride, index)
         for tensor in cache.kv_cache_tensors
         for index, name in enumerate(tensor.layers)
     }
+
+
+def block_map_of(
+    config: Any, cache: Any, places: Places, verify: Verify, identical: Identical
+) -> BlockMap:
+    groups = groups_of(config, cache, places, identical.layers)
+    return BlockMap(groups, config.model_config.max_model_len, verify, identical.sharers)
+
+
+def groups_of(
+    config: Any, cache: Any, places: Places, identical: Collection[str] = ()
+) -> list[Group]:
+    """Return the cache's groups, with those of their layers that have one of the `places`."""
+    whole_blocks = config.cache_config.get_resolved_kv_cache_layout().is_block_compact
+    shards = config.parallel_config.decode_context_parallel_size
 
     def layer(name: str, spec: Any) -> Layer:
         if type(spec).__name__ == "MambaSpec":  # Its states lie side by side, before any padding.
@@ -78,11 +89,11 @@ def groups_of(config: Any, cache: Any, identical: Collection[str] = ()) -> list[
             name, spec.dtype, spec.page_size_bytes, runs, places.get(name), name in identical
         )
 
-    def largest(group: Any) -> tuple[int, int] | None:
+    def largest(index: int) -> tuple[int, int] | None:
         if len(cache.pipeline_stages) < 2:
             return None
         size = max(stage.bytes_per_block for stage in cache.pipeline_stages)
-        kinds = [layer("", spec) for spec in group.distinct_specs]
+        kinds = [layer("", spec) for spec in specs_of_all_stages(cache, index)]
         return size, size // min(kind.block_bytes // kind.runs for kind in kinds)
 
     return [
@@ -91,11 +102,11 @@ def groups_of(config: Any, cache: Any, identical: Collection[str] = ()) -> list[
             # Under context parallelism each rank's block has its share of a longer one.
             group.block_size * (shards if group.dcp_sharded else 1),
             _window(group),
-            largest(group),
+            largest(index),
             chunked=group.manager_cls.__name__ == CHUNK_MANAGER,
             state=group.manager_cls.__name__ == STATE_MANAGER,
         )
-        for group in cache.kv_cache_groups
+        for index, group in enumerate(cache.kv_cache_groups)
     ]
 
 

@@ -12,7 +12,7 @@ OPTIONS = {
         performance_mode aux_output_config watermark_config structured_outputs_config
         reasoning_config observability_config logging_config profiler_config watchdog_config
         kv_transfer_config kv_events_config ec_events_config ec_manager_config
-        weight_transfer_config instance_id shutdown_timeout quant_config
+        weight_transfer_config model_share_config instance_id shutdown_timeout quant_config
     """,
     "ModelConfig": """
         model model_weights served_model_name revision hf_config hf_text_config hf_config_path
@@ -29,7 +29,7 @@ OPTIONS = {
         limit_per_prompt mm_processor_cache_gb mm_processor_cache_type
         mm_shm_cache_max_object_size_mb mm_shm_cache_buffer_name skip_mm_profiling mm_tensor_ipc
         mm_ipc_gpu_memory_gb mm_encoder_fp8_scale_save_path mm_encoder_fp8_scale_save_margin
-        interleave_mm_strings
+        mm_encoder_fp8_scale_save_every_wrap interleave_mm_strings
     """,
     "CacheConfig": """
         gpu_memory_utilization kv_cache_memory_bytes num_gpu_blocks_override num_gpu_blocks
@@ -55,7 +55,7 @@ OPTIONS = {
         enable_shm_tensor_arena enable_dbo ubatch_size dbo_decode_token_threshold
         dbo_prefill_token_threshold dbo_schedule enable_elastic_ep elastic_ep_max_dp_size
         enable_fault_tolerance fault_tolerance_config eplb_config _all2all_backend_auto_one_sided
-        _allow_auto_resolve_cp_interleave_size
+        _allow_auto_resolve_cp_interleave_size all2all_timeout_seconds
     """,
     "SchedulerConfig": """
         max_num_batched_tokens max_num_scheduled_tokens max_num_seqs max_num_active_seqs
@@ -65,7 +65,8 @@ OPTIONS = {
         encoder_cache_size policy scheduler_cls disable_hybrid_kv_cache_manager
         scheduler_reserve_full_isl watermark prefill_schedule_interval
         cache_aware_admission_window cache_aware_admission_threshold async_scheduling
-        async_scheduling_depth stream_interval
+        async_scheduling_depth stream_interval enable_prefill_hold prefill_hold_max_wait
+        prefill_hold_ttft_weight
     """,
     "DeviceConfig": "device",
     "AttentionConfig": """
@@ -75,7 +76,7 @@ OPTIONS = {
     "KernelConfig": """
         ir_op_priority enable_flashinfer_autotune enable_flashinfer_mm_encoder_autotune
         enable_rocm_segmented_attn_autotune enable_rocm_aiter_gemm_warmup enable_cutedsl_warmup
-        enable_jit_warmup
+        enable_jit_warmup deepep_v2_do_cpu_sync deepep_v2_do_expand
     """,
     "EngramConfig": """
         cpu_offload disk_offload dp_shared_memory use_thp peer_group_transport peer_group_fetch
@@ -90,14 +91,15 @@ OPTIONS = {
         suffix_decoding_min_token_prob num_speculative_tokens_per_batch_size
         rejection_sample_method synthetic_acceptance_rates synthetic_acceptance_length
         enable_adaptive_verification draft_sample_method use_local_argmax_reduction
-        fly_window_size fly_entropy_threshold fly_entropy_top_k
+        fly_window_size fly_entropy_threshold fly_entropy_top_k draft_temperature_scale
     """,
 }
 
 # Patterns of the environment variables that vLLM reads. A variable counts only if it is set.
 VARIABLES = """
     MAX_JOBS NVCC_THREADS CMAKE_BUILD_TYPE VERBOSE CUDA_HOME LD_LIBRARY_PATH LOCAL_RANK
-    CUDA_VISIBLE_DEVICES NO_COLOR FORCE_COLOR S3_* VLLM_BUILD_* VLLM_IMAGE_TAG VLLM_DOCKER_*
+    CUDA_VISIBLE_DEVICES NO_COLOR FORCE_COLOR S3_* AZURE_*
+    VLLM_BUILD_* VLLM_IMAGE_TAG VLLM_DOCKER_*
     VLLM_*PRECOMPILED* VLLM_*_ROOT VLLM_*_PATH VLLM_*_DIR VLLM_*_IP VLLM_*_HOST VLLM_PORT
     VLLM_*_PORT VLLM_*TIMEOUT* VLLM_*USAGE* VLLM_DO_NOT_TRACK VLLM_*LOGGING* VLLM_LOG_*
     VLLM_*_LOG_* VLLM_DEBUG_* VLLM_*_FOR_PROFILING VLLM_TRACE_FUNCTION VLLM_GC_DEBUG

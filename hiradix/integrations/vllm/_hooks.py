@@ -6,22 +6,17 @@ Each hook does nothing unless its engine has this connector.
 from __future__ import annotations
 
 import functools
-import logging
 from collections.abc import Callable
 from typing import Any
 
-from vllm import envs
-from vllm.config import VllmConfig
 from vllm.distributed.kv_transfer import get_kv_transfer_group
-from vllm.v1.kv_cache_layout import KVCacheLayout
+from vllm.v1.executor.abstract import Executor
 from vllm.v1.worker.worker_base import WorkerWrapperBase
 
-from hiradix.integrations._patching import call_before
+from hiradix.integrations._patching import call_before, target_of
 from hiradix.integrations.vllm._server import adapter_name
-from hiradix.integrations.vllm._support import checked_options
+from hiradix.integrations.vllm._support import options_of
 from hiradix.integrations.vllm._worker import begin_warm_up
-
-logger = logging.getLogger("vllm.hiradix")
 
 # Methods of vLLM's workers that only read the weights, so a call raises no doubt about them.
 # Every readiness probe calls `has_incomplete_weight_update`.
@@ -33,12 +28,11 @@ _READING = (
 )
 
 
-def hook_start_up() -> None:
-    """vLLM imports the connector in time for these hooks, while it builds its configuration."""
-    call_before(VllmConfig, "_verify_kv_transfer_compat", _check_early)
+def hook_workers() -> None:
+    """A worker imports the connector in time for these hooks, before its warm-up."""
     _before_worker_call(
         "compile_or_warm_up_model",
-        lambda worker: begin_warm_up(worker, checked_options(worker.vllm_config).host_memory),
+        lambda worker: begin_warm_up(worker, options_of(worker.vllm_config).host_memory),
     )
     # An idle data-parallel engine runs only dummy batches, for which vLLM calls no connector.
     _before_worker_call("execute_dummy_batch", lambda _: get_kv_transfer_group().digests.poll())
@@ -76,33 +70,16 @@ def _is_ours(config: Any) -> bool:
     return bool(transfer and transfer.kv_connector == "HiradixConnector" and config.model_config)
 
 
-def _check_early(config: Any) -> None:
-    """Check the configuration before the weights load, which is before a connector sees it."""
-    if not _is_ours(config):
-        return
-    # A program may still add the options. The connector's constructor checks them in any case.
-    if "host_memory" in config.kv_transfer_config.kv_connector_extra_config:
-        checked_options(config)
-    # An unknown name passes: vLLM's older names are all compact, and it refuses a wrong one.
-    layout, cache = KVCacheLayout.__members__.get(envs.VLLM_KV_CACHE_LAYOUT), config.cache_config
-    if layout is not None and cache.enable_extensible_kv_cache and not layout.is_block_compact:
-        logger.warning(
-            "hiradix: the extensible KV cache is off, as vLLM has none for a connector with the "
-            "layout %s",
-            layout.name,
-        )
-        cache.enable_extensible_kv_cache = False
-
-
 def _before_worker_call(name: str, hook: Callable[[Any], None]) -> None:
-    """Give `hook` vLLM's worker before each call of its method `name`, which takes no arguments.
+    """Give `hook` vLLM's worker before each call of its method `name`.
 
     The worker's class is only known later, but every executor calls it through this wrapper.
     """
+    target_of(Executor, name)
 
-    def call(wrapper: Any) -> Any:
+    def call(wrapper: Any, *arguments: Any, **options: Any) -> Any:
         if _is_ours(wrapper.vllm_config):
             hook(wrapper.worker)
-        return getattr(wrapper.worker, name)()
+        return getattr(wrapper.worker, name)(*arguments, **options)
 
     setattr(WorkerWrapperBase, name, call)

@@ -11,7 +11,7 @@ from typing import Any, cast
 from vllm.distributed.kv_transfer.kv_connector.v1 import base
 from vllm.v1.metrics.cache_hit_source import CacheHitSource
 
-from hiradix._base.errors import CorruptionError
+from hiradix._base.errors import CorruptionError, InvariantError
 from hiradix._base.layout import FULL
 from hiradix._base.plans.objects import span_pages
 from hiradix._base.plans.orders import StepOrders
@@ -21,14 +21,18 @@ from hiradix._planner.recording.recorder import Recorder
 from hiradix._runtime.canary import page_heads
 from hiradix._storage.config import StoreUrl
 from hiradix.integrations._identical import describe_room
+from hiradix.integrations._patching import call_instead
+from hiradix.integrations._releases import trial
+from hiradix.integrations.vllm._capabilities import Capabilities
 from hiradix.integrations.vllm._events import Events
 from hiradix.integrations.vllm._groups import block_map_of
+from hiradix.integrations.vllm._handshake import Handshake, sizes_of
 from hiradix.integrations.vllm._hooks import announce_updates
 from hiradix.integrations.vllm._metrics import Changes, Reporter
 from hiradix.integrations.vllm._recording import recorder_for
 from hiradix.integrations.vllm._server import DeviceCache, VllmRequest, adapter_name
 from hiradix.integrations.vllm._states import steer
-from hiradix.integrations.vllm._support import checked_options
+from hiradix.integrations.vllm._support import checked_options, require_known_options
 
 logger = logging.getLogger("vllm.hiradix")  # vLLM prints only the loggers under its own name.
 
@@ -38,7 +42,7 @@ class Orders(base.KVConnectorMetadata):  # type: ignore[misc]
     batch: StepOrders
 
 
-class SchedulerCalls(base.KVConnectorBase_V1, base.SupportsHMA):  # type: ignore[misc]
+class SchedulerCalls(Capabilities):
     """The scheduler's half of the connector, which starts once the workers' handshakes arrive."""
 
     _events: Events | None = None
@@ -49,11 +53,17 @@ class SchedulerCalls(base.KVConnectorBase_V1, base.SupportsHMA):  # type: ignore
         super().__init__(vllm_config, role, kv_cache_config)
         self.options = checked_options(vllm_config, kv_cache_config)
 
-    def set_xfer_handshake_metadata_pp_aware(self, metadata: Mapping[Any, Any]) -> None:
-        """vLLM calls this before any request. The scheduler has the first stage's layers."""
+    def set_xfer_handshake_metadata_pp_aware(self, metadata: Mapping[Any, Handshake]) -> None:
+        """vLLM calls this before any request. It plans with the first stage's layers."""
         config, cache, options = self._vllm_config, self._kv_cache_config, self.options
-        manager = self._kv_cache_manager
-        block_map = block_map_of(config, cache, options.verify, metadata[0, 0].identical)
+        require_known_options(config, cache)
+        manager, first = self._kv_cache_manager, metadata[0, 0]
+        block_map = block_map_of(config, cache, first.places, options.verify, first.identical)
+        blocks = manager.block_pool.num_gpu_blocks
+        block_sizes = [group.block_size for group in manager.coordinator.single_type_managers]
+        planned = sizes_of(block_map, options.host_memory, blocks, block_sizes)
+        for handshake in metadata.values():
+            handshake.require_sizes(planned)
         bundles = Bundles(block_map.layout, block_map.alike)
         arena, self._size = block_map.arena(options.host_memory), block_map.layout.page_size
         drafts = config.num_speculative_tokens + config.num_lookahead_tokens
@@ -80,14 +90,14 @@ class SchedulerCalls(base.KVConnectorBase_V1, base.SupportsHMA):  # type: ignore
             frontend.planner.record_to(self._recorder)
         # A load can supply the windows that vLLM's own hit lacks. vLLM's own method finds such hits
         # only for Mamba, and then takes all FULL blocks, which may leave nothing to load.
-        manager.get_computed_blocks_for_connector = self._local_hit
+        call_instead(manager, "get_computed_blocks_for_connector", self._local_hit)
         # vLLM tells a connector of a reset only if its caller asks for that. It also keeps its
         # whole cache if any block is in use, so a reset right after the last request would fail,
         # or not, with the speed of a backup.
-        manager.reset_prefix_cache = partial(
-            frontend.reset, manager.reset_prefix_cache, zeroes_blocks=cache.needs_kv_cache_zeroing
-        )
+        reset = partial(frontend.reset, zeroes_blocks=cache.needs_kv_cache_zeroing)
+        call_instead(manager, "reset_prefix_cache", reset)
         announce_updates()
+        trial.report_lengths(block_map.layout, config.model_config.max_model_len)
         logger.info("hiradix: %s", describe_room(frontend.planner))
 
     def on_new_request(self, request: Any) -> None:
@@ -98,14 +108,19 @@ class SchedulerCalls(base.KVConnectorBase_V1, base.SupportsHMA):  # type: ignore
     def may_load_async(self, request: Any) -> bool:
         return self.frontend.host_hit(self._requests[request.request_id], 0) != 0
 
-    def _local_hit(self, request: Any, limit: int | None) -> tuple[Any, int, int, bool]:
+    def _local_hit(
+        self, _theirs: object, request: Any, limit: int | None
+    ) -> tuple[Any, int, int, bool]:
         """Return vLLM's own hit: its blocks, its tokens, the length to which FULL alone goes
         further, and whether the hit is valid only with a load of its windows."""
+        ours = self._requests[request.request_id]
+        # This is the only call that shows the limit, and vLLM does not apply it to a load.
+        ours.limit = limit and min(limit, request.num_tokens - 1)
         if self.frontend.in_doubt:
             return self._kv_cache_manager.empty_kv_cache_blocks, 0, 0, False
         blocks, local, junction = self._kv_cache_manager.get_computed_blocks(request, limit)
         if junction:
-            ours, start = self._requests[request.request_id], local - local % self._size
+            start = local - local % self._size
             if external := self.frontend.host_hit(ours, start):
                 full, tokens = self._device.sharing.full_blocks(request, start + external)
                 if local < tokens:
@@ -175,7 +190,10 @@ class SchedulerCalls(base.KVConnectorBase_V1, base.SupportsHMA):  # type: ignore
                 frontend.advance(ours, reached, offered)
         self._device.count(total := scheduler_output.total_num_scheduled_tokens)
         self._device.room.end_step(scheduled)
-        return Orders(frontend.end_step(bool(total)))
+        batch = frontend.end_step(bool(total))
+        if batch.orders:
+            _require_untouched(batch, scheduler_output)
+        return Orders(batch)
 
     def update_connector_output(self, connector_output: Any) -> None:
         if (theirs := connector_output.kv_connector_worker_meta) is not None:
@@ -213,3 +231,16 @@ class SchedulerCalls(base.KVConnectorBase_V1, base.SupportsHMA):  # type: ignore
 
     def get_kv_connector_stats(self) -> Changes | None:
         return self._reporter.changes() if self._reporter else None
+
+
+def _require_untouched(batch: StepOrders, scheduler_output: Any) -> None:
+    """A worker starts a step's loads before vLLM zeroes and copies that step's blocks."""
+    touched = set(scheduler_output.new_block_ids_to_zero or ())
+    for copy in scheduler_output.kv_cache_block_copies or ():
+        touched |= {copy.src_block_id, copy.dst_block_id}
+    for order in batch.orders if touched else ():
+        for transfer in order.plan.transfers if order.plan.direction == "restore" else ():
+            if both := touched.intersection(transfer.handles.tolist()) - {0}:
+                raise InvariantError(
+                    f"vLLM zeroes or copies block {min(both)} while a load writes to it"
+                )

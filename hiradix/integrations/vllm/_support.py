@@ -2,11 +2,16 @@
 
 from __future__ import annotations
 
+import logging
 from collections.abc import Iterator
 from typing import Any
 
-from hiradix.integrations._support import refuse
+from hiradix.integrations._refusal import refuse
+from hiradix.integrations._releases import trial
+from hiradix.integrations._releases.release import Release
 from hiradix.integrations.vllm._options import Options, parse_options
+from hiradix.integrations.vllm._releases import SERVER, specs_of_all_stages
+from hiradix.integrations.vllm._unknown import unknown_settings
 
 FULL_MANAGER, CHUNK_MANAGER = "FullAttentionManager", "ChunkedLocalAttentionManager"
 STATE_MANAGER = "MambaManager"
@@ -19,24 +24,39 @@ _MODEL = "serve this model without the connector"
 _LATE_STATES = "recurrent state with drafts in a pipeline: drop --speculative-config"
 
 
-def checked_options(config: Any, cache: Any = None) -> Options:
-    """Refuse an unsupported server, or return the connector's options. `cache` is known only once
-    the weights have loaded."""
-    of_groups = dict.fromkeys(() if cache is None else _groups(cache), True)
-    refuse("HiradixConnector", _options(config, cache) | of_groups)
+def checked_options(config: Any, cache: Any) -> Options:
+    """Refuse an unsupported server, or return the connector's options."""
+    refuse("HiradixConnector", _options(config, cache) | dict.fromkeys(_groups(cache), True))
+    return options_of(config)
+
+
+def options_of(config: Any) -> Options:
     given = config.kv_transfer_config.kv_connector_extra_config
     stages = config.parallel_config.pipeline_parallel_size
-    return parse_options(given, config.device_config.device_type, stages)
+    options = parse_options(given, config.device_config.device_type, stages)
+    if trial.folder():
+        options.verify, options.storage, options.record = "raise", None, None
+    elif options.verify == "off" and not Release.running(SERVER).is_supported:
+        options.verify = "log"
+    return options
+
+
+def require_known_options(config: Any, cache: Any) -> None:
+    if not (release := Release.running(SERVER)).is_supported:
+        refuse(
+            "HiradixConnector", release.unknown_options(unknown_settings(release, config, cache))
+        )
+        release.warn_if_untested(logging.getLogger("vllm.hiradix"))
 
 
 def _options(config: Any, cache: Any) -> dict[str, object]:
-    parallel, model = config.parallel_config, config.model_config
+    parallel, model, drafts = config.parallel_config, config.model_config, config.speculative_config
     transfer, pipelined = config.kv_transfer_config, parallel.pipeline_parallel_size > 1
-    recurrent = model.is_hybrid or model.is_attention_free
-    if cache is not None:
-        recurrent = cache.has_mamba_layers
-    method = config.speculative_config and config.speculative_config.method
-    device, role = config.device_config.device_type, transfer.kv_role
+    device, role, method = (
+        config.device_config.device_type,
+        transfer.kv_role,
+        drafts and drafts.method,
+    )
     return {
         f"the kv_role {role!r}: set it to 'kv_both'": role != "kv_both",
         # vLLM turns prefix caching off for models whose KV is not a function of the prefix.
@@ -61,7 +81,13 @@ def _options(config: Any, cache: Any) -> dict[str, object]:
         "HiSparse, which has a host tier of its own: drop hisparse_config": (
             config.attention_config.hisparse_config is not None
         ),
-        _LATE_STATES: recurrent and method and pipelined,
+        _LATE_STATES: cache.has_mamba_layers and method and pipelined,
+        "a draft whose KV depends on later tokens than vLLM's num_hash_lookahead_tokens says: drop "
+        "--speculative-config": (
+            drafts
+            and config.num_hash_lookahead_tokens
+            < drafts.speculator_config.num_hash_lookahead_tokens
+        ),
         "ReplaySSM and RecoverSSM, which keep part of a state outside its block: drop "
         "--use-replayssm": config.cache_config.use_replayssm,
         f"diffusion models: {_MODEL}": model.is_diffusion,
@@ -71,7 +97,7 @@ def _options(config: Any, cache: Any) -> dict[str, object]:
 def _groups(cache: Any) -> Iterator[str]:
     if not cache.kv_cache_groups:
         yield f"a model without a KV cache: {_MODEL}"
-    for group in cache.kv_cache_groups:
+    for index, group in enumerate(cache.kv_cache_groups):
         if (manager := group.manager_cls.__name__) == "DFlashSlidingWindowManager":
             yield "a DFlash draft with a sliding window: choose another draft"
         elif manager not in _MANAGERS:
@@ -81,6 +107,6 @@ def _groups(cache: Any) -> Iterator[str]:
         elif group.host_resident or not group.enable_kv_transfer:
             yield f"a cache group that connectors may not copy: {_MODEL}"
         else:
-            for kind in (type(spec).__name__ for spec in group.distinct_specs):
+            for kind in (type(spec).__name__ for spec in specs_of_all_stages(cache, index)):
                 if kind not in _SPECS:
                     yield f"layers of the kind {kind}: {_MODEL}"

@@ -61,9 +61,9 @@ class Tools:
     def damage_host_tier(self):
         from vllm.distributed.kv_transfer import get_kv_transfer_group
 
-        get_kv_transfer_group()._worker.executor.memory.host.bytes[: 64 << 10] = 0
+        get_kv_transfer_group().worker.executor.memory.host.bytes[: 64 << 10] = 0
 
     def host_tier_bytes(self):
         from vllm.distributed.kv_transfer import get_kv_transfer_group
 
-        return len(get_kv_transfer_group()._worker.executor.memory.host.bytes)
+        return len(get_kv_transfer_group().worker.executor.memory.host.bytes)

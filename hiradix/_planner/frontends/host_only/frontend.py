@@ -125,8 +125,7 @@ class HostOnlyFrontend:
             return 0
         if self._fetches.must_wait(request.name, self._clock(), local):
             return None
-        request.catch_up()
-        found = self.planner.match(request.key)
+        found = self._look_up(request)
         if self.planner.must_wait(found, local // self._size):
             return None
         return max(0, found.hit * self._size - local)
@@ -160,8 +159,7 @@ class HostOnlyFrontend:
             self._end_life(request)
         if request.life is not None or not self._is_cached(request):
             return False
-        request.catch_up()
-        planner, found = self.planner, self.planner.match(request.key)
+        planner, found = self.planner, self._look_up(request)
         start = found.hit - external // self._size
         life = Request(request.key, found, request.hints, end=start)
         tables = BlockTables(self._bundles, request.tables)
@@ -308,6 +306,10 @@ class HostOnlyFrontend:
 
     def _may_load(self, request: ServerRequest) -> bool:
         return self._is_cached(request) and request.may_load()
+
+    def _look_up(self, request: ServerRequest) -> Lookup:
+        request.catch_up()
+        return self.planner.match(request.key, request.limit)
 
     def _prefetch(self, request: ServerRequest) -> None:
         """Start the request's fetch, unless the weights are in doubt: `take_answers` then does."""

@@ -40,6 +40,8 @@ class ServerRequest(ABC):
         """The request's preemptions when its last life began, or None before its first life."""
         self.computing = False
         """Whether this life has been in a forward."""
+        self.limit: int | None = None
+        """The longest hit that the server would take, if that is less than all but one token."""
         self.local = 0
         """The tokens that the server's own cache had at the request's last match."""
         self.fetched = range(0)

@@ -1,68 +1,31 @@
-"""`hiradix doctor`, which examines the machine and says how to fix what is missing."""
+"""Examines the machine and a store."""
 
-import json
 import resource
-from dataclasses import asdict, dataclass
 from importlib.metadata import PackageNotFoundError, version
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING
 
-import typer
-from rich.console import Console
-from rich.table import Table
-from rich.text import Text
+from packaging.version import Version
 
 from hiradix._base.errors import HostMemoryError, StorageError
 from hiradix._base.units import format_size
-from hiradix.integrations._support import SUPPORTED, is_supported
+from hiradix._cli.doctor.diagnosis import Diagnosis
+from hiradix._cli.servers import SERVERS
+from hiradix.integrations._releases.release import Release
+from hiradix.integrations._releases.server import Server
 
 if TYPE_CHECKING:
     import torch
 
 _PROBE_BYTES = 256 << 20
-_PATHS = {
+PATHS = {
     "cpu": "plain torch copies, on CPU tensors",
     "torch": "plain torch copies: correct, but slow",
     "cuda": "the CUDA extension, over pinned memory",
 }
 
 
-@dataclass(frozen=True)
-class Diagnosis:
-    name: str
-    found: str
-    fix: str | None = None
-
-
-def doctor(
-    storage: Annotated[
-        str | None,
-        typer.Option(metavar="URL", help="Also write to this folder or store, and read it back."),
-    ] = None,
-    as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
-) -> None:
-    """Say what this machine has, which copy path will run, and how to fix what is missing."""
-    stored = [] if storage is None else _storage(storage)
-    path, findings = _examine()
-    findings += stored
-    if as_json:
-        print(json.dumps({"path": path, "findings": [asdict(f) for f in findings]}, indent=2))
-    else:
-        _show(path, findings)
-    if any(finding.fix for finding in stored):
-        raise typer.Exit(1)
-
-
-def _show(path: str, findings: list[Diagnosis]) -> None:
-    table = Table(show_header=False, box=None)
-    for finding in findings:
-        table.add_row(finding.name, Text(finding.found))
-        if finding.fix:
-            table.add_row("", Text(f"Fix: {finding.fix}", "yellow"))
-    table.add_row("Path", _PATHS[path], style="bold")
-    Console().print(table)
-
-
-def _examine() -> tuple[str, list[Diagnosis]]:
+def examine_machine() -> tuple[str, list[Diagnosis]]:
+    """Return which of the `PATHS` copies will take, and what the machine has."""
     import torch
 
     from hiradix._transfer.device.native import extension_problem
@@ -92,12 +55,12 @@ def _examine() -> tuple[str, list[Diagnosis]]:
         Diagnosis("Host memory", f"{format_size(memory.bytes)}, by {memory.limited_by}"),
         _lockable(device, probe),
         _link(device, probe),
-        *map(_server, SUPPORTED),
+        *map(_server, SERVERS.values()),
     ]
     return "cpu" if not on_gpu else "torch" if gpu_problems(device) else "cuda", findings
 
 
-def _storage(url: str) -> list[Diagnosis]:
+def examine_storage(url: str) -> list[Diagnosis]:
     from hiradix._storage.backend import StorageBackend
     from hiradix._storage.round_trip import round_trip
 
@@ -114,15 +77,20 @@ def _storage(url: str) -> list[Diagnosis]:
     ]
 
 
-def _server(name: str) -> Diagnosis:
+def _server(server: Server) -> Diagnosis:
     try:
-        installed = version(name)
+        release = Release(server, Version(version(server.package)))
     except PackageNotFoundError:
-        return Diagnosis(name, "not installed")
-    if is_supported(name, installed):
-        return Diagnosis(name, f"{installed}, which is supported")
-    fix = f"to serve with it, install {name.lower()}=={SUPPORTED[name]}"
-    return Diagnosis(name, f"{installed}, which is not supported", fix)
+        return Diagnosis(server.name, "not installed")
+    state, fix = "is supported", None
+    if release.version < server.releases[0]:
+        state = "is not supported"
+        fix = f"to serve with it, install {server.package}=={server.releases[-1]}"
+    elif not release.is_supported and release.pass_file.is_file():
+        state = "is untested, but has passed its check"
+    elif not release.is_supported:
+        state, fix = "is untested", f"to serve with it, run `{release.command}`"
+    return Diagnosis(server.name, f"{release.version}, which {state}", fix)
 
 
 def _lockable(device: "torch.device", size: int) -> Diagnosis:
