@@ -8,7 +8,8 @@ import torch
 from engines import ENGINES
 from support import assert_idle, odd_layout, overwrite_pools, prompt, serve, small_cache, stall
 
-from hiradix._base.plans.copies import ArenaShape, CopyPlan, Extent, Transfer
+from hiradix._base.errors import InvariantError
+from hiradix._base.plans.copies import PACKED, ArenaShape, CopyPlan, Extent, Transfer
 from hiradix._transfer import executor
 from hiradix._transfer.device import native
 from hiradix._transfer.device.checksum import checksums, reference_checksums
@@ -63,6 +64,41 @@ def test_a_host_hit_gives_the_written_bytes(where, engine, page_size):
         lease = serve(cache, [*tokens, 5, 6, 7])
         assert lease.hit == lease.host_hit == (len(tokens) + 2) // page_size * page_size
         assert_idle(cache)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("direction", ["backup", "restore"])
+def test_the_cuda_engine_refuses_a_plan_that_does_not_fit(direction):
+    pools, shape = random_pools(odd_layout(1), "cuda"), ArenaShape(2, 1 << 16)
+    copier, size = Executor(pools, shape), pools.formats[0].slice_bytes
+    assert not pools.formats[0].kinds
+    copier.memory.host.bytes.fill_(7)
+    before = [raw.clone() for raw in pools.raw[0]]
+
+    def submit(handles, extent, component=0):
+        transfer = Transfer(component, np.array(handles, np.int32), (extent,))
+        copier.submit(CopyPlan(1, direction, (transfer,)))
+
+    last = Extent(shape.chunk_bytes + shape.plane_bytes - 2 * size, 2, size)
+    for *arguments, cause in [
+        ([1, 2], Extent(0, 2, 32), f"have 32 bytes in a plane, but the pools' have {size}"),
+        ([1, 2], Extent(0, 2, size, PACKED), "packed bytes"),
+        ([1, 2], last._replace(offset=last.offset + 16), "not inside a plane"),
+        ([1, 2], Extent(shape.total_bytes, 2, size), "not inside a plane"),
+        ([1, 2], Extent(-16, 2, size), "not inside a plane"),
+        ([1, 2], last._replace(spill_offset=shape.plane_bytes, spill_stride=16), "not inside"),
+        ([1], last, "pairs 1 device pages with 2 host pages"),
+        ([1, 41], last, "only the pages 1 to 40"),
+        ([1, -1], last, "only the pages 1 to 40"),
+        ([1, 2], last, 3, "no component 3"),
+    ]:
+        with pytest.raises(InvariantError, match=cause):
+            submit(*arguments)
+    copier.synchronize()
+    assert all(map(torch.equal, before, pools.raw[0])) and (copier.memory.host.bytes == 7).all()
+    submit([1, 40], last)
+    assert [result.error for result in copier.finished(direction, wait=True)] == [None]
+    copier.close()
 
 
 @pytest.mark.gpu

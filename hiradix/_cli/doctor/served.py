@@ -26,7 +26,10 @@ _LOOPBACK = {
     **dict.fromkeys(("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"), "lo"),
 }
 # An exception's line in a log, with the causes that hiradix lists below it.
-_ERROR = re.compile(r"[\w.]*(?:Error|Exception|\berror): .*(?:\n(?:.*\] )?- .*)*")
+_ERROR = re.compile(
+    r"(?:^|[])] )((?:[\w.]+(?:Error|Exception)|[\w. ]+: error): .*(?:\n(?:.*[])] )?- .*)*)",
+    re.MULTILINE,
+)
 
 
 class TrialError(HiradixError):
@@ -125,7 +128,7 @@ class Served(ABC):
         if time.monotonic() >= self._deadline:
             return TrialError(f"the server {what} within --timeout")
         errors = _ERROR.findall((self.folder / "log").read_text(errors="replace"))
-        errors = [re.sub(r"\n.*\] - ", "\n- ", error) for error in errors]
+        errors = [re.sub(r"\n.*[])] - ", "\n- ", error) for error in errors]
         # A server reports one failure in several processes, and hiradix's own error says most.
         ours = [error for error in errors if error.startswith("hiradix.")]
         causes = ours[:1] or list(dict.fromkeys(errors))[-3:]

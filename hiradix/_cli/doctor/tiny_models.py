@@ -25,11 +25,10 @@ TINY_MODELS: dict[str, dict[str, Any]] = {
     "Recurrent model": {
         "model_type": "nemotron_h",
         "hybrid_override_pattern": "M*M-",
-        "mamba_num_heads": 4,
+        "mamba_num_heads": 8,
         "mamba_head_dim": 64,
         "ssm_state_size": 16,
-        "n_groups": 2,
-        "mamba_n_groups": 2,  # SGLang reads this one.
+        "n_groups": 8,  # SGLang does not read this, and takes 8.
         "chunk_size": 64,
     },
 }
