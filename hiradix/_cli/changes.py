@@ -49,8 +49,8 @@ def changes(
         for change in group:
             print(change)
             if change.subject in old.texts and change.subject in new.texts:
-                sides = (side.texts[change.subject].split("\n") for side in (old, new))
-                for line in list(difflib.unified_diff(*sides, n=2, lineterm=""))[2:]:
+                was, now = (side.texts[change.subject].split("\n") for side in (old, new))
+                for line in list(difflib.unified_diff(was, now, n=2, lineterm=""))[2:]:
                     print(f"    {line}")
 
 

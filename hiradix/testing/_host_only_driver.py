@@ -254,7 +254,9 @@ class HostOnlyDriver(Driver[BlockClient, _Forward]):
     ) -> tuple[BlockClient, list[int]] | None:
         """Admit a request if it can be, and return its client and the pages that it must load."""
         namespace = arrival.namespace
-        local, tables = self._local_hit(arrival.prompt, namespace)
+        # A batch-invariant model wants at least two tokens to prefill.
+        request.limit = max(len(arrival.prompt) - 2, 0) if self._arrivals % 3 == 2 else None
+        local, tables = self._local_hit(arrival.prompt, namespace, request.limit)
         if self.setup.span and self._frontend.match(request, local * self.size) is None:
             if self._arrivals % 2 and not arrival.again:
                 self.synchronize()
@@ -299,7 +301,7 @@ class HostOnlyDriver(Driver[BlockClient, _Forward]):
         """Return the hit in pages, or None for "ask again", and the pages that a load must move."""
         expected, missing = local, [0] * len(self.components)
         if self._is_cached(request, namespace):
-            match, missing = self.expect(request.known, namespace, local)
+            match, missing = self.expect(request.known, namespace, local, request.limit)
             expected = max(local, match.hit // self.size)
         external = self._frontend.match(request, local * self.size)
         hit = None if external is None else local + external // self.size
@@ -310,11 +312,13 @@ class HostOnlyDriver(Driver[BlockClient, _Forward]):
             require_equal(hit, expected, "hit", "the pages of the hit")
         return hit, missing
 
-    def _local_hit(self, prompt: list[int], namespace: Namespace) -> tuple[int, list[list[int]]]:
+    def _local_hit(
+        self, prompt: list[int], namespace: Namespace, limit: int | None
+    ) -> tuple[int, list[list[int]]]:
         """Return the pages that the server's cache, its last request, can share, and its tables."""
         for other in self.clients[-1:]:
             if other.request.computing and not other.flushed:
-                count = min(len(prompt) - 1, len(other.tokens))
+                count = min(len(prompt) - 1 if limit is None else limit, len(other.tokens))
                 ours = oracle.prefixes(prompt[:count], namespace)
                 same = int((ours == oracle.prefixes(other.tokens[:count], other.namespace)).sum())
                 tiers = [

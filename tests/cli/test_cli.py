@@ -139,11 +139,12 @@ def test_doctor_names_the_path_and_each_fix(monkeypatch):
     [("1.0.1", True), ("1.0.1.post2", True), ("1.0.1+cu130", True), ("1.0.1rc1", False)],
 )
 def test_doctor_says_whether_the_servers_are_supported(installed, supported, monkeypatch):
-    monkeypatch.setattr("hiradix._cli.doctor.version", lambda name: installed)
+    monkeypatch.setattr("hiradix._cli.doctor.machine.version", lambda name: installed)
     findings = {found["name"]: found for found in json.loads(run("doctor", "--json"))["findings"]}
     assert findings["SGLang"]["found"].startswith(installed)
     assert (findings["SGLang"]["fix"] is None) == supported
-    assert "vllm==0.35.0" in findings["vLLM"]["fix"]
+    assert supported or "install sglang==1.0.1" in findings["SGLang"]["fix"]
+    assert "run `hiradix doctor --server vllm`" in findings["vLLM"]["fix"]
 
 
 @pytest.mark.gpu

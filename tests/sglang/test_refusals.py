@@ -6,7 +6,6 @@ import sys
 from types import SimpleNamespace
 
 import pytest
-import sglang
 import torch
 from in_process import PAGES, configured, context_for, create, deepseek_v4, dsa, hybrid, mha
 from sglang.srt.mem_cache import kv_cache_builder
@@ -35,12 +34,6 @@ from hiradix.integrations.sglang import _ranks
 def test_options(options, name):
     with configured(**options), pytest.raises(UnsupportedError, match=re.escape(name)):
         create(context_for(mha("cpu")))
-
-
-def test_another_version(monkeypatch):
-    monkeypatch.setattr(sglang, "__version__", "1.0.2")
-    with pytest.raises(UnsupportedError, match=r"this is SGLang 1\.0\.2"):
-        create(None)
 
 
 def test_models():

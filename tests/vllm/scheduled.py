@@ -94,7 +94,7 @@ def layer(window, spec=AttentionSpec, **changes):
     return SlidingWindowManager.layer_config(spec, sliding_window=window)
 
 
-def recurrent(drafts=0, block_size=BLOCK, checkpoints=False, padded=BLOCK_BYTES // 2):
+def recurrent(drafts=0, block_size=BLOCK, checkpoints=False, padded=BLOCK_BYTES // 2, **rule):
     """A Mamba layer, whose block vLLM pads to that of a `layer`. With `checkpoints` its kernel
     also writes a state in the middle of a prefill."""
     shapes, dtypes = ((3 + drafts, 128), (HEADS, 16, 48)), (torch.bfloat16, torch.float32)
@@ -104,6 +104,7 @@ def recurrent(drafts=0, block_size=BLOCK, checkpoints=False, padded=BLOCK_BYTES 
         num_speculative_blocks=drafts,
         num_prefill_checkpoint_blocks=int(checkpoints),
         prefill_checkpoint_alignment=1 if checkpoints else None,
+        **rule,
     )
 
 

@@ -10,7 +10,7 @@ from support import prompt
 
 from hiradix._base.plans.host_pages import PageFormat, Sharers
 from hiradix.integrations.vllm._block_map import BlockMap
-from hiradix.integrations.vllm._groups import groups_of
+from hiradix.integrations.vllm._groups import groups_of, places_of
 
 A, BUDGET = prompt(1, 300), 2 << 20
 LATENT = latent(None, BLOCK, 512, torch.bfloat16, max_tp_shards=1)
@@ -65,7 +65,7 @@ def test_the_bound_on_a_stages_page_has_room_for_every_ranks_tag_and_state(ranks
     names = [name for group in cache.kv_cache_groups for name in group.kv_cache_specs]
     groups = [
         group._replace(largest=(sum(one.block_bytes for one in group.layers), len(group.layers)))
-        for group in groups_of(config, cache, names)
+        for group in groups_of(config, cache, places_of(cache), names)
     ]
     layout = BlockMap(groups, 2048, "log", Sharers(ranks, 0)).layout
     assert [16 * page.slice_bytes for page in PageFormat.of(layout)] == list(layout.page_bytes)

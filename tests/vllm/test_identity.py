@@ -10,13 +10,15 @@ import scheduled
 import torch
 import vllm
 from fake_model import FakeWorker
+from releases import NEWEST
 from scheduled import Engine, StoringEngine
 from support import prompt
-from vllm import envs
 from vllm.config import MultiModalConfig, VllmConfig
 
 from hiradix import UnsupportedError
+from hiradix.integrations._releases.release import Release
 from hiradix.integrations.vllm import _harmless
+from hiradix.integrations.vllm._releases import SERVER
 
 A, HIT = prompt(1, 300), 288
 LONG_ROPE = {"full_attention": {"rope_type": "longrope"}}
@@ -44,10 +46,11 @@ def test_every_option_has_been_reviewed():
     harmless = {f"{s}.{name}" for s, names in _harmless.OPTIONS.items() for name in names.split()}
     options = set(options_of(VllmConfig))
     assert options - matter - harmless == set(), "in neither class"
-    assert (matter | harmless) - options == set(), "unknown to vLLM"
+    recorded = {one for r in SERVER.releases for one in Release(SERVER, r).known.options}
+    assert (matter | harmless) - options - recorded == set(), "unknown to vLLM"
     assert matter & harmless == set()
     patterns = _harmless.VARIABLES.split()
-    assert [p for p in patterns if not matching(envs.environment_variables, p)] == []
+    assert [p for p in patterns if not matching(recorded, p)] == []
 
 
 def change(patch, path, value):
@@ -71,7 +74,7 @@ HARMLESS = {
     "model_config.max_model_len": 1024,
     "parallel_config.master_port": 1234,
     "scheduler_config.max_num_seqs": 4,
-    "version": "0.35.0.post1+cu130",
+    "version": f"{vllm.__version__}.post1+cu130",
     "VLLM_PORT": "1234",
 }
 HARMFUL = {
@@ -81,6 +84,7 @@ HARMFUL = {
     "cache_config.mamba_ssm_cache_dtype": "float16",
     "additional_config": {"anything": 1},
     "VLLM_SSM_CONV_STATE_LAYOUT": "DS",
+    **({"cache_config.sliding_window_cache_dtype": "fp8"} if NEWEST else {}),
 }
 
 

@@ -1,4 +1,4 @@
-"""The launch lines of today's large models, through vLLM's own parser and hiradix's early checks.
+"""The launch lines of today's large models, through vLLM's own parser and hiradix's checks.
 
 Each model is transformers' default configuration of its kind, with no weights.
 """
@@ -7,12 +7,14 @@ import json
 
 import pytest
 import transformers
+from scheduled import configure, recurrent
 from vllm.engine.arg_utils import EngineArgs
 from vllm.model_executor.models import registry
 from vllm.platforms import current_platform
 from vllm.utils.argparse_utils import FlexibleArgumentParser
 
 from hiradix import UnsupportedError
+from hiradix.integrations.vllm._support import checked_options
 
 OURS = {
     "kv_connector": "HiradixConnector",
@@ -59,7 +61,6 @@ SERVED = [
 NO_CACHE = "--async-scheduling --no-enable-prefix-caching"
 NGRAM = '{"method":"ngram","num_speculative_tokens":3}'
 REFUSED = [
-    ("Nemotron-3", "--use-replayssm", "drop --use-replayssm"),
     ("Qwen3-Next", f"-pp 2 --speculative-config {NGRAM}", "recurrent state with drafts in a pipe"),
     ("Llama-3.3", NO_CACHE, "drop --no-enable-prefix-caching"),
     ("Llama-4", NO_CACHE, "drop --no-enable-prefix-caching"),
@@ -77,6 +78,8 @@ def launch(tmp_path, monkeypatch):
     def saved(name):
         kind, architecture = MODELS[name]
         config = transformers.AutoConfig.for_model(kind, architectures=[architecture])
+        if kind == "gemma4":
+            config.vision_config = transformers.Gemma4VisionConfig()
         config.save_pretrained(folder := tmp_path / architecture)
         return str(folder)
 
@@ -87,7 +90,10 @@ def launch(tmp_path, monkeypatch):
             draft = {"method": "eagle3", "model": saved("an EAGLE3 draft")}
             line[-1:] = "--speculative-config", json.dumps(draft | {"num_speculative_tokens": 3})
         parser = EngineArgs.add_cli_args(FlexibleArgumentParser())
-        return EngineArgs.from_cli_args(parser.parse_args(line)).create_engine_config()
+        config = EngineArgs.from_cli_args(parser.parse_args(line)).create_engine_config()
+        _, cache = configure([recurrent(), None] if config.model_config.is_hybrid else [None])
+        checked_options(config, cache)
+        return config
 
     return launch
 
@@ -100,7 +106,7 @@ def test_a_line_passes(launch, model, flags):
 
 
 @pytest.mark.parametrize(("model", "flags", "cause"), REFUSED)
-def test_a_line_is_refused_before_the_weights_load(launch, model, flags, cause):
+def test_a_line_is_refused(launch, model, flags, cause):
     with pytest.raises(UnsupportedError, match=f"(?s)HiradixConnector.*{cause}"):
         launch(model, flags)
 

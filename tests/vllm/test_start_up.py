@@ -5,37 +5,31 @@ from types import SimpleNamespace
 
 import psutil
 import pytest
-import vllm
 from fake_model import FakeWorker
-from scheduled import WINDOW, configure, configure_stages, layer
+from scheduled import WINDOW, Engine, configure, layer
 from vllm.distributed.kv_transfer.kv_connector.factory import KVConnectorFactory
 from vllm.distributed.kv_transfer.kv_connector.v1 import KVConnectorRole
 from vllm.v1.core import single_type_kv_cache_manager as managers
 from vllm.v1.kv_cache_interface import HiddenStateCacheSpec, KVCacheGroup
 
 from hiradix import HostMemoryError, InvalidArgumentError, UnsupportedError
-from hiradix.integrations.vllm._groups import groups_of
+from hiradix.integrations.vllm._groups import groups_of, places_of
 from hiradix.integrations.vllm._options import parse_options
+
+EXTRACTS = SimpleNamespace(
+    method="extract_hidden_states", speculator_config=SimpleNamespace(num_hash_lookahead_tokens=0)
+)
 
 
 def create(config, cache):
     return KVConnectorFactory.create_connector(config, KVConnectorRole.WORKER, cache)
 
 
-def test_another_version(monkeypatch):
-    config, cache = configure()
-    monkeypatch.setattr(vllm, "__version__", "0.35.0.post1+cu130")
-    assert type(create(config, cache)).__name__ == "HiradixConnector"
-    monkeypatch.setattr(vllm, "__version__", "0.36.0")
-    with pytest.raises(UnsupportedError, match=r"supports vLLM 0.35.0, but this is vLLM 0.36.0"):
-        create(config, cache)
-
-
 def test_sleep_mode():
     config, _ = configure()
     config._verify_kv_transfer_compat()
     config.model_config.enable_sleep_mode = True
-    with pytest.raises(UnsupportedError, match="drop --enable-sleep-mode"):
+    with pytest.raises(ValueError, match="HiradixConnector does not support sleep mode"):
         config._verify_kv_transfer_compat()
 
 
@@ -49,8 +43,9 @@ def test_sleep_mode():
         ("parallel_config.distributed_executor_backend", "external_launcher", "external_launcher"),
         ("parallel_config.enable_elastic_ep", True, "--enable-elastic-ep"),
         ("parallel_config.enable_fault_tolerance", True, "--enable-fault-tolerance"),
-        ("speculative_config", SimpleNamespace(method="extract_hidden_states"), "'extract_hidden"),
+        ("speculative_config", EXTRACTS, "'extract_hidden"),
         ("aux_output_config", SimpleNamespace(enabled=True), "auxiliary outputs"),
+        ("cache_config.use_replayssm", True, "drop --use-replayssm"),
         ("model_config.is_diffusion", True, "diffusion models"),
     ],
 )
@@ -74,6 +69,7 @@ def test_other_kinds_of_group_are_all_named_at_once():
         layer(None, HiddenStateCacheSpec),
     ]
     cache.kv_cache_groups += [KVCacheGroup.from_layers({"other": other}) for other in others]
+    cache.global_kv_cache_groups = cache.kv_cache_groups
     with pytest.raises(UnsupportedError) as refusal:
         create(config, cache)
     for name in ("DFlash", "RSWA", "replayed", "HiddenState"):
@@ -99,19 +95,11 @@ def test_options_of_the_connector(options, message):
         FakeWorker(config, cache, 0)
 
 
-def test_the_options_may_be_filled_in_after_the_configuration_is_built():
-    config, cache = configure()
-    config.kv_transfer_config.kv_connector_extra_config = options = {}
-    config._verify_kv_transfer_compat()
-    options["host_memory"] = "32MiB"
-    assert create(config, cache).options.host_memory == 32 << 20
-
-
 def test_a_layer_that_reads_anothers_kv_is_not_stored():
     config, cache = configure()
-    before = groups_of(config, cache)
+    before = groups_of(config, cache, places_of(cache))
     cache.kv_cache_groups[0].kv_cache_specs["model.layers.6.attn"] = layer(WINDOW).spec
-    assert groups_of(config, cache) == before
+    assert groups_of(config, cache, places_of(cache)) == before
 
 
 def test_packing_is_on_for_a_gpu_unless_it_is_turned_off():
@@ -123,7 +111,7 @@ def test_packing_is_on_for_a_gpu_unless_it_is_turned_off():
 def test_a_pipeline_does_not_pack():
     assert not parse_options({"host_memory": "1GiB"}, "cuda", stages=2).pack
     with pytest.raises(UnsupportedError, match=r'packing in a pipeline.*drop "pack"'):
-        configure_stages(stages=[3, 3], pack=True)
+        Engine(stages=[3, 3], pack=True)
 
 
 def test_the_workers_of_one_machine_must_fit_together():

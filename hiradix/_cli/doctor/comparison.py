@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import random
 import statistics
 from collections.abc import Callable
@@ -89,4 +90,4 @@ def _distance(a: Reply, b: Reply) -> float:
             floors = min(ours.values()), min(theirs.values())
             gaps = (abs(ours.get(t, floors[0]) - theirs.get(t, floors[1])) for t in ours | theirs)
             means.append(statistics.fmean(gaps))
-    return max(means)
+    return math.inf if any(map(math.isnan, means)) else max(means)

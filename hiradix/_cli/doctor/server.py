@@ -107,7 +107,9 @@ class ServerCheck:
 
     def _advice(self, folder: Path) -> str:
         advice = f"read the server's log, {folder / 'log'}"
-        if suspects := [change.subject for change in self.changes if change.topic == CODE]:
+        suspects = [change.subject for change in self.changes if change.topic == CODE]
+        called = self.release.known.names
+        if suspects := sorted(suspects, key=lambda path: path not in called):  # Likeliest first.
             more = f" and {len(suspects) - _LISTED} more" if len(suspects) > _LISTED else ""
             changed = ", ".join(suspects[:_LISTED]) + more
             advice += f". Since {self.release.nearest} this code has changed: {changed}"

@@ -33,7 +33,7 @@ class Change(NamedTuple):
 def changes(server: Server, old: Surface, new: Surface) -> list[Change]:
     uses = uses_of(server)
     found = [*_names(old, new), *_defaults(uses, old, new), *_options(uses, old, new)]
-    for hook in old.hooks.keys() - new.hooks.keys():
+    for hook in (old.hooks.keys() - new.hooks) | ({*old.direct_hooks} - {*new.direct_hooks}):
         found.append(Change(HOOKS, hook, "is no longer called, so hiradix's would not run", True))
     for rule, _ in old.rules.items() ^ new.rules.items():
         state = "has changed" if rule in old.rules else "is new"
@@ -96,7 +96,7 @@ def _fits(before: str, after: str, may_grow: bool) -> bool:
 
 class _Parameter(NamedTuple):
     position: int | None
-    type_words: frozenset[str]
+    type_words: list[str]
     default: str
 
 
@@ -109,7 +109,9 @@ def _parameters(signature: str) -> dict[str, _Parameter]:
     ) -> _Parameter:
         words = re.split(r"\W+", ast.unparse(type_).lower()) if type_ else []
         return _Parameter(
-            position, frozenset(words) - _SPELLING, ast.unparse(default) if default else ""
+            position,
+            sorted(w for w in words if w not in _SPELLING),
+            ast.unparse(default) if default else "",
         )
 
     given = function.args

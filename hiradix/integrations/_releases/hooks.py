@@ -3,39 +3,41 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
 
 from hiradix.integrations._releases.server import Server
-from hiradix.integrations._releases.source import Source, without_prose
+from hiradix.integrations._releases.source import Source
 
 
-def calling_files(source: Source, files: Iterable[str], pattern: str, hook: str) -> Iterator[str]:
-    """Yield those of the `files` whose code matches `pattern`, which has the `hook` in it."""
-    for file in files:
-        if hook in (text := source.text(file)) and re.search(pattern, without_prose(text)):
-            yield file
+class Call(NamedTuple):
+    """A way to call a `hook`. A `direct` call is on one of `Server.receivers`, which tells it from
+    a call of another object's method. Any other use of the name counts as a call too."""
 
+    server: Server
+    hook: str
+    direct: bool
 
-def any_call(hook: str) -> str:
-    """A regular expression for any use of the name but its definition."""
-    return rf'[."]{hook}\b|(?<!def )\b{hook}[(,]'
+    def is_in(self, code: str) -> bool:
+        if (hook := self.hook) not in code:
+            return False
+        # With the name first, a search is many times faster.
+        pattern = rf'{hook}(?:(?<=[."]{hook})\b|(?<!def {hook})(?<!\w{hook})[(,])'
+        if self.direct:
+            pattern = rf'(?:{self.server.receivers})(?:\s*\.|, "){hook}\b'
+        return bool(re.search(pattern, code))
+
+    def files(self, source: Source, among: Iterable[str]) -> Iterator[str]:
+        return (f for f in among if self.hook in source.text(f) and self.is_in(source.code(f)))
+
+    def is_made(self, source: Source, likely: str) -> bool:
+        """Whether the server makes this call. The `likely` file saves a search of all others."""
+        return any(self.files(source, source.files(likely))) or any(
+            self.files(source, own_files(self.server, source))
+        )
 
 
 def own_files(server: Server, source: Source) -> list[str]:
     """All files from which a call can reach hiradix."""
     others = set(source.files(server.other_caches))
     return [file for file in source.files("**/*.py") if file not in others]
-
-
-def uncalled(server: Server, source: Source, hooks: Mapping[str, str]) -> list[str]:
-    """Those of the `hooks` that nothing calls. Each comes with the file to look in first."""
-
-    def files(first: str) -> Iterator[str]:
-        yield from source.files(first)
-        yield from own_files(server, source)
-
-    return [
-        hook
-        for hook, first in hooks.items()
-        if not any(calling_files(source, files(first), any_call(hook), hook))
-    ]

@@ -14,7 +14,8 @@ from packaging.version import Version
 
 import hiradix
 from hiradix._base.errors import UnsupportedError
-from hiradix.integrations._releases import hooks, trial
+from hiradix.integrations._releases import trial
+from hiradix.integrations._releases.hooks import Call
 from hiradix.integrations._releases.server import Server
 from hiradix.integrations._releases.source import Source
 from hiradix.integrations._releases.surface import Surface, digest
@@ -112,8 +113,13 @@ def _require_hooks(release: Release) -> None:
     server, known = release.server, release.known
     source = Source.installed(server.package)
     base = source.find(f"{server.package}.{server.base}")
-    dropped = (known.hooks.keys() & known.defaults) - (source.members(base) if base else {}).keys()
-    if lost := sorted({*dropped, *hooks.uncalled(server, source, known.hooks)}):
+    members = source.members(base) if base else {}
+    if lost := [
+        hook
+        for hook, file in known.hooks.items()
+        if (hook in known.defaults and hook not in members)
+        or not Call(server, hook, hook in known.direct_hooks).is_made(source, file)
+    ]:
         raise UnsupportedError(
             f"hiradix overrides or patches {', '.join(lost)}, which this copy of {release} does "
             "not call. Use an unmodified release that hiradix supports."

@@ -26,9 +26,9 @@ class Server:
     other_caches: str
     """The files of other connectors or caches, whose calls never reach hiradix."""
     objects: str
-    """The classes whose objects the server gives hiradix. What hiradix imports is found by itself."""
+    """The classes whose objects the server gives hiradix, besides those that hiradix imports."""
     rules: str
-    """What KV depends on: code that hiradix's keys repeat, and classes whose methods write weights."""
+    """Code that hiradix's keys repeat, and classes whose methods may write weights."""
     options: str
     """The files whose classes have the options, and the parameters of a cache, as their fields."""
     variables: str

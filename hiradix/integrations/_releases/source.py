@@ -36,8 +36,10 @@ class Source:
     def __init__(self, root: Path) -> None:
         self.root = root
         self.text = functools.cache(lambda file: (root / file).read_text("utf-8"))
+        self.code = functools.cache(lambda file: without_prose(self.text(file)))
         self.tree = functools.cache(lambda file: ast.parse(self.text(file)))
         self._lines = functools.cache(lambda file: self.text(file).split("\n"))
+        self._globals: dict[tuple[str, str], Definition | None] = {}
 
     @classmethod
     def installed(cls, package: str) -> Source:
@@ -92,6 +94,12 @@ class Source:
         return next(found, None) if package == self.root.name else None
 
     def _global(self, module: str, name: str) -> Definition | None:
+        if (module, name) not in self._globals:
+            self._globals[module, name] = None  # Imports may run in a circle.
+            self._globals[module, name] = self._defined_or_imported(module, name)
+        return self._globals[module, name]
+
+    def _defined_or_imported(self, module: str, name: str) -> Definition | None:
         if (file := self._file(module)) is None:
             return None
         body = list(_flat(self.tree(file).body))
@@ -110,7 +118,7 @@ class Source:
     def _defined(self, module: str, body: list[ast.stmt]) -> Iterator[tuple[str, Definition]]:
         file = self._file(module)
         assert file is not None
-        for node, after in zip(body, [*body[1:], None], strict=True):
+        for node, after in zip(body, [*body[1:], None], strict=False):
             names = names_of(node)
             docstring = after if isinstance(after, ast.Expr) else None  # A field's follows it.
             for name in names:

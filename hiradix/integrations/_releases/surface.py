@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from hiradix.integrations._releases import hooks
+from hiradix.integrations._releases.hooks import Call, own_files
 from hiradix.integrations._releases.server import Server
 from hiradix.integrations._releases.source import (
     Definition,
@@ -35,6 +35,8 @@ class Surface:
     """What each member of `Server.base` does, if that is one statement."""
     hooks: dict[str, str] = field(default_factory=dict)
     """A file that calls each of hiradix's overrides and patches."""
+    direct_hooks: list[str] = field(default_factory=list)
+    """The hooks that have a direct `Call`."""
     rules: dict[str, str] = field(default_factory=dict)
     """A digest of each of `Server.rules`, or for a class a `VALUE` for each public method."""
     code: dict[str, str] = field(default_factory=dict)
@@ -96,18 +98,19 @@ def _used(server: Server, source: Source, uses: Uses) -> Iterator[tuple[str, Def
 
 
 def _add_hooks(surface: Surface, server: Server, source: Source, overrides: set[str]) -> None:
-    files, patches = hooks.own_files(server, source), set(server.patches.split())
-    for hook in overrides | patches:
-        callers = list(hooks.calling_files(source, files, pattern := hooks.any_call(hook), hook))
-        if hook in overrides:  # Other objects may have a method of this name.
-            pattern = rf'(?:{server.receivers})(?:\s*\.|, "){hook}\b'
-        likely = list(hooks.calling_files(source, callers, pattern, hook))
-        if callers:
-            surface.hooks[hook] = (likely or callers)[0]
-        for file in likely:
+    files = own_files(server, source)
+    for hook in sorted({*overrides, *server.patches.split()}):
+        if not (callers := list(Call(server, hook, False).files(source, files))):
+            continue
+        call = Call(server, hook, hook in overrides)
+        certain = list(call.files(source, callers))
+        surface.hooks[hook] = (certain or callers)[0]
+        if certain and call.direct:
+            surface.direct_hooks.append(hook)
+        for file in certain:
             for name, node in scopes(source.tree(file)):
                 text = source.written(file, node) if isinstance(node, Function) else ""
-                if hook in text and re.search(pattern, without_prose(text)):
+                if hook in text and call.is_in(without_prose(text)):
                     surface.add_code(f"{file.removesuffix('.py').replace('/', '.')}.{name}", text)
 
 

@@ -23,7 +23,8 @@ class Uses(NamedTuple):
 def uses_of(server: Server) -> Uses:
     uses, classes = Uses(set(), set(), set(), set()), []
     for path in server.integration.glob("*.py"):
-        imported, nodes = {}, list(ast.walk(ast.parse(path.read_text("utf-8"))))
+        imported: dict[str, str] = {}
+        nodes = list(ast.walk(ast.parse(path.read_text("utf-8"))))
         for node in nodes:
             match node:
                 case ast.Import(aliases):

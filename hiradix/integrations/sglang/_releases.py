@@ -24,7 +24,8 @@ SERVER = Server(
         configs.model_config.ModelConfig managers.req.Req managers.req.ReqKvInfo
         managers.tp_worker.TpModelWorker model_executor.model_runner.ModelRunner
         managers.io_struct.CheckWeightsReqInput managers.io_struct.ReleaseMemoryOccupationReqInput
-        distributed.parallel_state.GroupCoordinator observability.metrics_collector.RadixCacheMetricsCollector
+        distributed.parallel_state.GroupCoordinator
+        observability.metrics_collector.RadixCacheMetricsCollector
         """,
     )
     + below(

@@ -1,19 +1,15 @@
 """What differs between vLLM's releases, and where in its source hiradix looks for changes."""
 
-from collections.abc import Collection
 from typing import Any
 
 from hiradix.integrations._releases.server import Server, below
 
 
-def specs_of_all_stages(cache: Any, group: int) -> Collection[Any]:
+def specs_of_all_stages(cache: Any, group: int) -> list[Any]:
     """The kinds of layer in a cache group, in every stage of a pipeline."""
-    specs: Collection[Any]
     if hasattr(cache, "global_kv_cache_groups"):  # From 0.36 on.
-        specs = cache.global_kv_cache_groups[group].kv_cache_specs.values()
-    else:
-        specs = cache.kv_cache_groups[group].distinct_specs
-    return specs
+        return list(cache.global_kv_cache_groups[group].kv_cache_specs.values())
+    return list(cache.kv_cache_groups[group].distinct_specs)
 
 
 SERVER = Server(

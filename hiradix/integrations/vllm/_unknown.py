@@ -30,12 +30,15 @@ def _settings(record: Any, known: Collection[str]) -> Iterator[tuple[str, object
         if is_section:
             yield from _settings(value, known)
         is_known = any(f"{kind}.{field.name}" in known for kind in classes)
-        if not (is_known or field.name.startswith("_") or (is_section and default is not None)):
-            if plain(value) != plain(default):
-                yield f"{classes[0]}.{field.name}", is_section or plain(value)
+        # A new section's fields count one by one, unless the section is off by default.
+        counts = not (
+            is_known or field.name.startswith("_") or (is_section and default is not None)
+        )
+        if counts and plain(value) != plain(default):
+            yield f"{classes[0]}.{field.name}", is_section or plain(value)
 
 
-def _default(field: dataclasses.Field[Any]) -> object:
+def _default(field: Any) -> object:
     if hasattr(field.default, "get_default"):  # It is pydantic's `Field`.
         return field.default.get_default(call_default_factory=True)
     return (

@@ -24,6 +24,7 @@ MUTANTS = {
             '.ravel("F")',
             layout="groups",
         ),
+        "hit_past_the_servers_limit": _mutant(f"{_FRONTEND}._look_up", "request.limit", "None"),
         "zeroed_sources_kept": _mutant(f"{_FRONTEND}.reset", "and zeroes_blocks", "and False"),
         "admitted_again_with_its_old_life": _mutant(
             f"{_FRONTEND}.admit", " or request.preemptions != preemptions", ""
