@@ -9,9 +9,13 @@ STORES := $(CURDIR)/build/stores
 # Mooncake's clients listen on every interface, so they get a network that has only loopback.
 WITH_STORES := PATH=$(STORES)/bin:$$PATH LD_LIBRARY_PATH=$(STORES)/mooncake tests/isolated
 KERNELS := build/vllm-cpu/kernels.so
+PREVIOUS_VLLM := $(VLLM_VENV)/previous
+VLLM_PYTEST := OMP_NUM_THREADS=1 $(VLLM_VENV)/bin/pytest -n $(WORKERS) --dist worksteal
+# The tests that lean most on vLLM's internals.
+SENSITIVE := $(patsubst %,tests/vllm/test_%.py,deployments hits identity reports start_up states vllm_releases)
 NATIVE := CMakeLists.txt pyproject.toml $(wildcard csrc/*)
 
-.PHONY: demo test test-mutants test-slow test-storage test-sglang test-vllm vllm-kernels bench-stores lint format extension test-gpu sanitize
+.PHONY: demo test test-mutants test-slow test-storage test-sglang test-vllm test-vllm-previous changes surfaces venvs vllm-kernels bench-stores lint format extension test-gpu sanitize
 
 demo: .venv/.installed
 	$(BIN)/hiradix demo
@@ -24,7 +28,7 @@ test-mutants: .venv/.installed
 
 test-slow: .venv/.installed $(KERNELS)
 	$(PYTEST) -m slow $(ARGS)
-	$(VLLM_VENV)/bin/pytest -m slow tests/vllm/test_engine.py
+	$(VLLM_VENV)/bin/pytest -m slow tests/vllm/test_engine.py tests/vllm/test_vllm_doctor.py
 
 test-storage: .venv/.installed $(SGLANG_VENV)/.installed build/stores/.installed
 	$(WITH_STORES) env $(PYTEST) -m stores tests/storage $(ARGS)
@@ -36,10 +40,28 @@ bench-stores: .venv/.installed build/stores/.installed
 	done
 
 test-sglang: $(SGLANG_VENV)/.installed
-	$(SGLANG_VENV)/bin/pytest tests/sglang $(ARGS)
+	OMP_NUM_THREADS=1 $(SGLANG_VENV)/bin/pytest -n $(WORKERS) --dist loadfile tests/sglang $(ARGS)
 
 test-vllm: $(VLLM_VENV)/.installed
-	OMP_NUM_THREADS=1 $(VLLM_VENV)/bin/pytest -n $(WORKERS) --dist worksteal tests/vllm $(ARGS)
+	$(VLLM_PYTEST) tests/vllm $(ARGS)
+
+test-vllm-previous: $(PREVIOUS_VLLM)/.installed
+	PYTHONPATH=$(abspath $(PREVIOUS_VLLM)) $(VLLM_PYTEST) $(SENSITIVE) $(ARGS)
+
+venvs: .venv/.installed $(SGLANG_VENV)/.installed $(PREVIOUS_VLLM)/.installed
+
+changes: .venv/.installed
+	$(if $(SERVER),,$(error say SERVER=sglang or SERVER=vllm))
+	rm -rf build/wheels
+	$(BIN)/pip download -q --no-deps --only-binary :all: -d build/wheels/newest $(SERVER)
+	$(BIN)/pip download -q --no-deps --only-binary :all: -d build/wheels/tested $(SERVER) \
+		-c tests/$(SERVER)/requirements-no-deps.txt
+	$(BIN)/hiradix changes $(SERVER) build/wheels/newest/*.whl --since build/wheels/tested/*.whl
+
+surfaces: venvs
+	$(SGLANG_VENV)/bin/hiradix changes sglang --record
+	$(VLLM_VENV)/bin/hiradix changes vllm --record
+	PYTHONPATH=$(PREVIOUS_VLLM) $(VLLM_VENV)/bin/hiradix changes vllm --record
 
 vllm-kernels: $(KERNELS)
 
@@ -71,7 +93,7 @@ sanitize: build/gpu/.installed
 
 .venv/.tools: requirements-dev.txt
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install -q -r requirements-dev.txt
+	$(BIN)/pip install -q --no-compile -r requirements-dev.txt
 	cupy=$$($(BIN)/python -c 'import torch; torch.cuda.is_available() and print(torch.version.cuda[:2])'); \
 		[ -z "$$cupy" ] || $(BIN)/pip install -q "cupy-cuda$${cupy}x==14.2.0"
 	touch $@
@@ -90,17 +112,22 @@ build/stores/.installed:
 # SGLang's own requirements are those of a GPU server, so the CPU rig lists what it needs.
 $(SGLANG_VENV)/.installed: pyproject.toml $(wildcard tests/sglang/requirements*.txt)
 	$(PYTHON) -m venv $(SGLANG_VENV)
-	$(SGLANG_VENV)/bin/pip install -q -r tests/sglang/requirements.txt
-	HIRADIX_CUDA=OFF $(SGLANG_VENV)/bin/pip install -q --no-deps \
+	$(SGLANG_VENV)/bin/pip install -q --no-compile -r tests/sglang/requirements.txt
+	HIRADIX_CUDA=OFF $(SGLANG_VENV)/bin/pip install -q --no-compile --no-deps \
 		-r tests/sglang/requirements-no-deps.txt -e .
 	touch $@
 
 # The same goes for vLLM's.
 $(VLLM_VENV)/.installed: pyproject.toml $(wildcard tests/vllm/requirements*.txt)
 	$(PYTHON) -m venv $(VLLM_VENV)
-	$(VLLM_VENV)/bin/pip install -q -r tests/vllm/requirements.txt
-	HIRADIX_CUDA=OFF $(VLLM_VENV)/bin/pip install -q --no-deps \
+	$(VLLM_VENV)/bin/pip install -q --no-compile -r tests/vllm/requirements.txt
+	HIRADIX_CUDA=OFF $(VLLM_VENV)/bin/pip install -q --no-compile --no-deps \
 		-r tests/vllm/requirements-no-deps.txt -e .
+	touch $@
+
+$(PREVIOUS_VLLM)/.installed: tests/vllm/requirements-previous.txt | $(VLLM_VENV)/.installed
+	rm -rf $(@D)
+	$(VLLM_VENV)/bin/pip install -q --no-compile --no-deps --target $(@D) -r $<
 	touch $@
 
 # vLLM's wheel has no CPU kernels, so they come from its source distribution.

@@ -46,7 +46,7 @@ class FakeServer:
 )
 def test_a_sound_server_passes_within_its_context(tmp_path, lengths):
     server, steps = FakeServer(tmp_path, lengths=lengths), []
-    assert compare_with_recomputation(server, steps.append).startswith("12 answers are within 0 ")
+    assert compare_with_recomputation(server, steps.append).startswith("15 answers are within 0 ")
     assert len(steps) == 3 and sum(lengths[:2]) < server.longest <= lengths[2]
 
 
@@ -60,7 +60,7 @@ def test_a_sound_server_passes_within_its_context(tmp_path, lengths):
         ({"fault": "salts"}, "from under another salt"),
         ({"fault": "dummy"}, "do not depend on the prefix"),
         ({"lengths": None}, "runs without hiradix"),
-        ({"lengths": (16, 128, 256)}, "a context of 256 tokens is too short"),
+        ({"lengths": (16, 128, 200)}, "a context of 200 tokens is too short"),
     ],
 )
 def test_each_fault_is_named(tmp_path, options, cause):
@@ -69,7 +69,7 @@ def test_each_fault_is_named(tmp_path, options, cause):
 
 
 class Script(Served):
-    tiny_flags, ask, overwrite_device = "", None, None
+    tiny_flags, ask, _overwrite_if_idle = "", None, None
 
     def _line(self, model, flags, env, is_tiny):
         assert env[trial.VARIABLE] == str(self.folder) and "HIRADIX_STORAGE" not in env
@@ -81,7 +81,7 @@ class Script(Served):
 @pytest.mark.parametrize(
     ("script", "seconds", "message"),
     [
-        ("import time; time.sleep(600)", 1, "the server did not start within --timeout"),
+        ("import time; time.sleep(600)", 1, "has not ended within --timeout"),
         (
             "import sys; sys.exit(' '.join(['x: error:', *sys.argv[1:5]]))",
             60,
@@ -132,6 +132,7 @@ def test_changes_between_two_wheels(tmp_path, monkeypatch, capsys):
 
 
 def test_bad_input_is_named(tmp_path, monkeypatch):
+    monkeypatch.setattr("signal.signal", print)
     old = wheel(tmp_path / "old.whl", "0.34.0", " pass")
     for *arguments, cause in [
         ("doctor", "--model", "m", "need --server"),

@@ -138,7 +138,7 @@ def context_for(pool, rows=4, **params):
         server_args=get_context().server_args,
         tp_group=SimpleNamespace(cpu_group=dist.group.WORLD),
         tp_rank=0,
-        model_config=SimpleNamespace(is_generation=True),
+        model_config=SimpleNamespace(is_generation=True, context_len=4096),
         enable_hierarchical_cache=True,
         disable_radix_cache=False,
         is_hybrid_ssm=allocator.state is not None,

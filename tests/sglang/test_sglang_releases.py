@@ -4,6 +4,7 @@ import dataclasses
 from pathlib import Path
 
 import cpu_server
+import msgspec
 import pytest
 import sglang
 from in_process import Scheduler, configured, context_for, create, hybrid, mha
@@ -54,17 +55,19 @@ def test_an_unknown_option_is_refused_by_name_if_it_is_set(monkeypatch, tmp_path
     monkeypatch.setattr(sglang, "__version__", NEWER)
     monkeypatch.setenv("HIRADIX_CHECKS", str(tmp_path))
     (release := Release.running(SERVER)).pass_file.touch()
-    known, variable = release.known, "SGLANG_LOG_MS"
+    known, variable = release.known, "SGLANG_MAMBA_CONV_DTYPE"
     known.options = [
         one for one in known.options if not one.endswith((".stream_interval", variable))
     ]
     monkeypatch.setattr(Surface, "load", lambda _: known)
     with configured():
         assert create(context_for(mha("cpu"))).runtime.canary is not None
-    monkeypatch.setenv(variable, "1")
+    monkeypatch.setenv(variable, "float32")
     cause = f"(?s)- {variable}, which SGLang {NEWER} has.*- --stream-interval, which"
-    with configured(stream_interval=7), pytest.raises(UnsupportedError, match=cause):
-        create(context_for(mha("cpu")))
+    with configured(), pytest.raises(UnsupportedError, match=cause):
+        context = context_for(mha("cpu"))
+        context.server_args = msgspec.structs.replace(context.server_args, stream_interval=7)
+        create(context)
 
 
 def test_a_renamed_hook_is_an_error_at_start_up(planted, monkeypatch):
@@ -121,7 +124,7 @@ def test_real_requests_find_a_change_that_keeps_its_signature(planted):
     report = planted.doctor(*ON_THE_CPU, **RIG)
     assert not report["passed"] and not planted.checks.exists()
     assert not any(change["breaks"] for change in report["changes"])
-    print(report["found"]["Hybrid model"])
+    assert "the server has stopped" in report["found"]["Hybrid model"]
     assert "ReqKvInfo.get_evicted_seqlen" in report["found"]["Hybrid model"]
 
 
@@ -138,7 +141,7 @@ def test_a_newer_release_starts_once_the_doctor_has_passed_it(planted, tmp_path)
     report = planted.doctor(*ON_THE_CPU, **RIG)
     assert report["passed"], report
     assert all(
-        "12 answers" in report["found"][name] for name in ("Hybrid model", "Recurrent model")
+        "15 answers" in report["found"][name] for name in ("Hybrid model", "Recurrent model")
     )
     with start() as server:
         assert model.error(server.wait_until_ready().generate(cpu_server.prompt(1))) < 1e-4

@@ -31,7 +31,7 @@ def test_a_newer_release_passes_with_an_option_that_it_resolves_itself(planted):
     report = planted.doctor(*ON_THE_CPU, **ONE_CORE)
     assert report["passed"], report
     assert all(
-        "12 answers" in report["found"][name] for name in ("Hybrid model", "Recurrent model")
+        "15 answers" in report["found"][name] for name in ("Hybrid model", "Recurrent model")
     )
     (file,) = planted.checks.iterdir()
     assert file.read_text().startswith("CacheConfig.rotate_keys ")
@@ -48,16 +48,16 @@ def test_a_scheduler_that_gets_no_tensors_fails(planted):
 
 
 def test_wrong_kv_fails_even_if_the_canary_cannot_see_it(planted, tmp_path):
-    """The server repeats a block once their load has ended and has been checked."""
+    """The server swaps two blocks once their load has ended and has been checked."""
     tables = "self.kv_cache_manager.get_blocks(request.request_id).blocks"
-    lose = rf"\n\1for table in {tables}: table[-1] = table[-2]\g<0>"
+    lose = rf"\n\1for table in {tables}: table[-3:] = table[:-4:-1]\g<0>"
     planted.edit(
         "v1/core/sched/scheduler.py", r"\n( +)self.finished_recving_kv_req_ids.remove\(", lose
     )
     model = save_tiny_model("Hybrid model", tmp_path / "model")
     flags = ["--skip-tokenizer-init", "--gpu-memory-utilization", "0.1"]
     report = planted.doctor("--model", model, *ON_THE_CPU, *flags, **ONE_CORE)
-    assert "wrong KV for a repeated prompt, from the host" in report["found"]["Model"]
+    assert "wrong KV for " in report["found"]["Model"]
 
 
 @pytest.mark.gpu

@@ -82,7 +82,7 @@ def test_a_newer_release_starts_once_it_has_passed_and_then_has_the_canary_on(ne
             "MambaManager.Params.num_prefill_checkpoint_blocks",
             {"layers": [recurrent(checkpoints=True), None]},
         ),
-        ("VLLM_PORT", {}),
+        ("VLLM_SSM_CONV_STATE_LAYOUT", {}),
     ],
 )
 def test_an_unknown_option_is_refused_by_name_if_it_is_set(newer, monkeypatch, name, options):
@@ -92,7 +92,7 @@ def test_an_unknown_option_is_refused_by_name_if_it_is_set(newer, monkeypatch, n
     newer.pass_file.touch()
     Engine([recurrent(), None])
     if name in envs.environment_variables:
-        monkeypatch.setenv(name, "1234")
+        monkeypatch.setenv(name, "DS")
     with pytest.raises(UnsupportedError, match=f"- {name}, which vLLM .* has and hiradix has not"):
         Engine(**options)
     with monkeypatch.context() as patch:  # As if the server had chosen it during the check.

@@ -1,6 +1,7 @@
 """The options of `hiradix doctor`, and its output."""
 
 import json
+import signal
 from dataclasses import asdict
 from typing import Annotated
 
@@ -45,6 +46,8 @@ def doctor(
         findings, result = findings + decisive, {"path": path}
         last = Diagnosis("Path", PATHS[path])
     else:
+        for ending in (signal.SIGTERM, signal.SIGHUP):  # Then the server is stopped too.
+            signal.signal(ending, signal.default_int_handler)
         check = ServerCheck(SERVERS[server], flags or [], timeout)
         passed = check.run(model)
         findings = decisive = check.findings + decisive

@@ -12,7 +12,8 @@ from hiradix._cli.doctor.served import Reply, Served, TrialError
 from hiradix.integrations._releases import trial
 
 _TOKENS = range(110, 500)  # Every vocabulary has these, and they stand for no image or sound.
-_ANSWER, _COMPARED, _TAIL = 80, 4, 5
+_COMPARED, _TAIL = 4, 5
+_PAST_THE_WINDOW = 192  # SGLang frees an answer's pages once 128 tokens have left its window.
 # Rounding differs between a hit and its recomputation, by an amount that depends on the model. So a
 # hit may move an answer by this share of what another prefix moves it.
 _TOLERANCE = 0.15
@@ -24,18 +25,20 @@ def compare_with_recomputation(served: Served, progress: Callable[[str], None]) 
     if not (reports := trial.reports(served.folder, "lengths")):
         raise TrialError("the server runs without hiradix")
     step, window, context = trial.Lengths(*reports[0])
-    room = (context - 2 * _ANSWER) // step * step
+    answered = min(max(window, step) + _PAST_THE_WINDOW, context // 4)
+    room = (context - answered - 8 * _TAIL) // step * step
     length = min(round_up(max(3 * window, 384, 3 * step), step), room)
     if length < window + 2 * step:
         raise TrialError(f"a context of {context} tokens is too short to pass a window and branch")
 
-    progress(f"prefilling {length} tokens, and branching")
+    progress(f"prefilling {length} tokens, generating {answered}, and branching")
     draw, fork = random.Random(0), (length - max(step, window // 2)) // step * step
     first = _prompt(draw, [], length)
-    answer = served.ask(first, _ANSWER, "shared").tokens
+    answer = served.ask(first, answered, "shared").tokens
     prompts = {
         "a repeated prompt": first,
-        "a next turn": _prompt(draw, first + answer, len(first) + _ANSWER),
+        "a next turn": _prompt(draw, first + answer, len(first) + answered),
+        "a branch in the answer": _prompt(draw, first + answer[: answered // 3], length + answered),
         "a first branch": _prompt(draw, first[:fork], length),
         "a second branch": _prompt(draw, first[:fork], length),
     }

@@ -91,8 +91,15 @@ class Served(ABC):
         """Only requests with the same `salt` share KV. All go to the first replica."""
 
     @abstractmethod
+    def _overwrite_if_idle(self) -> bool: ...
+
     def overwrite_device(self) -> None:
         """Evict all KV from the device, and overwrite its pages. The host tier keeps its own."""
+        for _ in range(50):  # The last request's pages are in use for a step after its answer.
+            if self._overwrite_if_idle():
+                return
+            time.sleep(0.2)
+        raise TrialError("the idle server still has pages in use")
 
     def wait_until_ready(self) -> None:
         while self._process.poll() is None:
@@ -102,7 +109,7 @@ class Served(ABC):
             time.sleep(0.5)
         raise self._stopped("did not start")
 
-    def _post(self, path: str, body: object = None) -> Any:
+    def _post(self, path: str, body: object = None) -> tuple[int, str]:
         try:
             status, answer = self._send("POST", path, json.dumps(body))
         except (OSError, http.client.HTTPException):
@@ -126,7 +133,7 @@ class Served(ABC):
 
     def _stopped(self, what: str) -> TrialError:
         if time.monotonic() >= self._deadline:
-            return TrialError(f"the server {what} within --timeout")
+            return TrialError("the check has not ended within --timeout, and may only need longer")
         errors = _ERROR.findall((self.folder / "log").read_text(errors="replace"))
         errors = [re.sub(r"\n.*[])] - ", "\n- ", error) for error in errors]
         # A server reports one failure in several processes, and hiradix's own error says most.
@@ -168,10 +175,10 @@ class ServedVllm(Served):
             [{id_of(token): p for token, p in top.items()} for top in logprobs["top_logprobs"]],
         )
 
-    def overwrite_device(self) -> None:
-        if not self._ask("/reset_prefix_cache")["success"]:
-            raise TrialError("the idle server still has blocks in use")
-        self._ask("/collective_rpc", {"method": "hiradix_overwrite"})
+    def _overwrite_if_idle(self) -> bool:
+        if was_reset := self._ask("/reset_prefix_cache")["success"]:
+            self._ask("/collective_rpc", {"method": "hiradix_overwrite"})
+        return bool(was_reset)
 
 
 class ServedSglang(Served):
@@ -199,12 +206,9 @@ class ServedSglang(Served):
             [{token: p for p, token, _ in top} for top in answer["output_top_logprobs"]],
         )
 
-    def overwrite_device(self) -> None:
-        for _ in range(50):  # The last request's pages are in use for a step after its answer.
-            if self._post("/hicache/storage-backend/clear")[0] == 200:
-                return
-            time.sleep(0.2)
-        raise TrialError("the idle server still has pages in use")
+    def _overwrite_if_idle(self) -> bool:
+        """On trial, hiradix gives this endpoint that meaning."""
+        return self._post("/hicache/storage-backend/clear")[0] == 200
 
 
 SERVED: dict[str, type[Served]] = {"sglang": ServedSglang, "vllm": ServedVllm}

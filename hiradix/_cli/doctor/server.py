@@ -98,7 +98,9 @@ class ServerCheck:
         """Refuse the unknown options that the user has set, and keep the server's own choices."""
         lines = {line for report in trial.reports(folder, "settings") for line in report}
         files = [Path(path) for flag, path in pairwise(self._flags) if flag == "--config"]
-        given = " ".join([*self._flags, *(file.read_text() for file in files), *os.environ])
+        given = " ".join(
+            [*self._flags, *(file.read_text(errors="replace") for file in files), *os.environ]
+        )
         words = set(re.findall(r"\w+", re.sub(r"--(no-)?", " ", given).replace("-", "_")))
         names = {line.split()[0] for line in lines}
         if ours := sorted(n for n in names if re.split(r"\.|--", n)[-1].replace("-", "_") in words):

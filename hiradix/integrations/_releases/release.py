@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import logging
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from importlib import import_module
 from pathlib import Path
@@ -102,10 +102,9 @@ class Release:
             for name, line in lines.items()
         }
 
-    def unknown_variables(self, declared: Iterable[str]) -> dict[str, str]:
-        """Those of the server's `declared` environment variables that are new, and are set."""
-        new = set(declared).difference(self.known.options)
-        return {name: os.environ[name] for name in sorted(new) if name in os.environ}
+    def unknown_variables(self, variables: Mapping[str, str]) -> dict[str, object]:
+        """Those of the server's environment `variables` that are new."""
+        return {name: variables[name] for name in sorted(variables.keys() - self.known.options)}
 
 
 @functools.cache

@@ -13,9 +13,10 @@ from sglang.srt.mem_cache.kv.decl import STATE_PART
 from sglang.srt.mem_cache.kv_cache_builder import uses_ssm_state
 from sglang.srt.runtime_context import get_observability
 
-from hiradix.integrations._identity import plain
+from hiradix.integrations._identity import plain, variables_that_matter
 from hiradix.integrations._refusal import refuse
 from hiradix.integrations._releases.release import Release
+from hiradix.integrations.sglang import _harmless
 from hiradix.integrations.sglang._options import Environment
 from hiradix.integrations.sglang._pools import draft_pools
 from hiradix.integrations.sglang._releases import SERVER
@@ -115,7 +116,8 @@ def _unknown_options(arguments: Any) -> dict[str, bool]:
     if (release := Release.running(SERVER)).is_supported:
         return {}
     known = {option.rpartition(".")[2] for option in release.known.options}
-    settings: dict[str, object] = {**release.unknown_variables(exportable_env_vars())}
+    variables = variables_that_matter(exportable_env_vars(), _harmless.VARIABLES)
+    settings = release.unknown_variables(variables)
     for field in msgspec.structs.fields(arguments):
         factory, value = field.default_factory, getattr(arguments, field.name)
         default = field.default if factory is msgspec.NODEFAULT else factory()

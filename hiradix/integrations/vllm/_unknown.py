@@ -8,8 +8,9 @@ from typing import Any
 
 from vllm import envs
 
-from hiradix.integrations._identity import plain
+from hiradix.integrations._identity import plain, variables_that_matter
 from hiradix.integrations._releases.release import Release
+from hiradix.integrations.vllm import _harmless
 
 
 def unknown_settings(release: Release, config: Any, cache: Any) -> dict[str, object]:
@@ -17,7 +18,8 @@ def unknown_settings(release: Release, config: Any, cache: Any) -> dict[str, obj
     for group in cache.kv_cache_groups:
         records += [group, group.manager_config.params, *group.kv_cache_specs.values()]
     settings = {name: value for record in records for name, value in _settings(record, known)}
-    return settings | release.unknown_variables(envs.environment_variables)
+    variables = variables_that_matter(envs.environment_variables, _harmless.VARIABLES)
+    return settings | release.unknown_variables(variables)
 
 
 def _settings(record: Any, known: Collection[str]) -> Iterator[tuple[str, object]]:
