@@ -8,7 +8,7 @@ import typer
 from stored import files
 from typer.testing import CliRunner
 
-from hiradix._cli.doctor import doctor
+from hiradix._cli.doctor.command import doctor
 
 app = typer.Typer()
 app.command()(doctor)
