@@ -8,7 +8,7 @@ import vllm
 from planted import Planted, require_fresh_record, undeclared_capabilities
 from releases import NEWEST
 from scheduled import Engine, configure, layer, recurrent
-from support import prompt
+from support import assert_public_keys, prompt
 from vllm import envs
 from vllm.config import VllmConfig
 from vllm.v1.core.kv_cache_manager import KVCacheManager
@@ -82,7 +82,7 @@ def test_a_newer_release_starts_once_it_has_passed_and_then_has_the_canary_on(ne
             "MambaManager.Params.num_prefill_checkpoint_blocks",
             {"layers": [recurrent(checkpoints=True), None]},
         ),
-        ("VLLM_SSM_CONV_STATE_LAYOUT", {}),
+        ("VLLM_USE_DEEP_GEMM", {}),
     ],
 )
 def test_an_unknown_option_is_refused_by_name_if_it_is_set(newer, monkeypatch, name, options):
@@ -92,7 +92,7 @@ def test_an_unknown_option_is_refused_by_name_if_it_is_set(newer, monkeypatch, n
     newer.pass_file.touch()
     Engine([recurrent(), None])
     if name in envs.environment_variables:
-        monkeypatch.setenv(name, "DS")
+        monkeypatch.setenv(name, "0")
     with pytest.raises(UnsupportedError, match=f"- {name}, which vLLM .* has and hiradix has not"):
         Engine(**options)
     with monkeypatch.context() as patch:  # As if the server had chosen it during the check.
@@ -209,7 +209,8 @@ def test_the_doctor_names_each_change_of_the_surface(planted):
     planted.edit("config/cache.py", "\n    block_size:", "\n    rotate_keys: bool = False\\g<0>")
     planted.edit("v1/kv_cache_interface.py", r"\Z", "\nclass SparseSpec(AttentionSpec): ...\n")
     report = planted.doctor()
-    found = report["found"]
+    found = report.pop("found")
+    assert_public_keys("doctor --server", report)
     assert not (report["passed"] or passed.exists()) and "Hybrid model" not in found
     assert (
         "get_finished_count defaulted to None, and now to 1; hiradix inherits" in found["Defaults"]
