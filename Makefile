@@ -15,6 +15,10 @@ VLLM_PYTEST := OMP_NUM_THREADS=1 $(VLLM_VENV)/bin/pytest -n $(WORKERS) --dist wo
 SENSITIVE := $(patsubst %,tests/vllm/test_%.py,deployments hits identity reports start_up states vllm_releases)
 NATIVE := CMakeLists.txt pyproject.toml $(wildcard csrc/*)
 
+# The environments are installed without bytecode. Were none kept, every process that a test starts
+# would compile torch and its server again.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: demo test test-mutants test-slow test-storage test-sglang test-vllm test-vllm-previous changes surfaces venvs vllm-kernels bench-stores lint format extension test-gpu sanitize
 
 demo: .venv/.installed
