@@ -31,7 +31,7 @@ class Daemon:
         quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
         self._process = subprocess.Popen(self._command, start_new_session=True, **quiet)
         while self._process.poll() is None:
-            with contextlib.suppress(OSError), socket.create_connection(("127.0.0.1", self.port)):
+            if self._listens():
                 return
             time.sleep(0.02)
         raise RuntimeError(f"{self._command[4]} has stopped")
@@ -41,8 +41,15 @@ class Daemon:
             os.killpg(self._process.pid, number)
 
     def stop(self):
-        self.send(signal.SIGKILL)
-        self._process.wait()
+        if self._process.poll() is None:
+            self.send(signal.SIGKILL)
+            self._process.wait()
+            while self._listens():  # The store outlives `timeout` by a moment.
+                time.sleep(0.02)
+
+    def _listens(self):
+        with socket.socket() as probe:
+            return probe.connect_ex(("127.0.0.1", self.port)) == 0
 
     def __enter__(self):
         return self
