@@ -13,6 +13,10 @@ from hiradix._cli.doctor.served import Reply, Served, TrialError
 from hiradix.integrations._releases import trial
 
 
+def seeded(value):
+    return random.Random(zlib.crc32(repr(value).encode()))
+
+
 class FakeServer:
     """Its answers depend on all of a prompt. A `fault` is the one way in which it is wrong."""
 
@@ -29,10 +33,11 @@ class FakeServer:
         wrong = cached and self._fault == ("host" if restored else "device")
         self._seen.append((salt, prompt))
         self.longest = max(self.longest, len(prompt) + tokens)
-        draw = random.Random(
-            self._fault == "dummy" or zlib.crc32(repr((prompt, wrong or 0)).encode())
-        )
-        likely = [{t: -5 * draw.random() for t in range(20)} for _ in range(tokens)]
+        likely = []
+        for at in range(tokens):
+            draw = seeded(self._fault == "dummy" or (prompt + [7] * at, bool(wrong)))
+            noise, coarse = seeded((len(prompt), cached, at)), self._fault == "rounding"
+            likely.append({t: -5 * draw.random() - 2 * coarse * noise.random() for t in range(20)})
         if self._fault == "nan" and restored:
             likely[-1][0] = float("nan")
         return Reply(0 if restored and self._fault == "miss" else cached, [7] * tokens, likely)
@@ -56,6 +61,7 @@ def test_a_sound_server_passes_within_its_context(tmp_path, lengths):
         ({"fault": "host"}, "wrong KV for a repeated prompt, from the host"),
         ({"fault": "nan"}, "wrong KV for a repeated prompt, from the host"),
         ({"fault": "device"}, "wrong KV for a repeated prompt, when it was new"),
+        ({"fault": "rounding"}, "cannot be told from rounding.*more precise --dtype"),
         ({"fault": "miss"}, "the host had only 0 of the 384 tokens"),
         ({"fault": "salts"}, "from under another salt"),
         ({"fault": "dummy"}, "do not depend on the prefix"),

@@ -34,7 +34,8 @@ def compare_with_recomputation(served: Served, progress: Callable[[str], None]) 
     progress(f"prefilling {length} tokens, generating {answered}, and branching")
     draw, fork = random.Random(0), (length - max(step, window // 2)) // step * step
     first = _prompt(draw, [], length)
-    answer = served.ask(first, answered, "shared").tokens
+    generated = served.ask(first, answered, "shared")
+    answer = generated.tokens
     prompts = {
         "a repeated prompt": first,
         "a next turn": _prompt(draw, first + answer, len(first) + answered),
@@ -66,14 +67,29 @@ def compare_with_recomputation(served: Served, progress: Callable[[str], None]) 
         raise TrialError("the answers do not depend on the prefix, as with dummy weights")
     errors = {case: _distance(reply, cold[name]) for case, (name, reply) in hits.items()}
     scale = f"where another prefix moves them by {effect:.2g}"
-    for case, error in errors.items():
-        if not error < _TOLERANCE * effect:
-            raise TrialError(
-                f"wrong KV for {case}: the log-probabilities are {error:.2g} off, {scale}"
-            )
     worst = max(errors.values())
+    if off := [case for case, error in errors.items() if not error < _TOLERANCE * effect]:
+        if worst < 2 * (drift := _drift(served, first, generated)) < math.inf:
+            raise TrialError(
+                f"wrong KV cannot be told from rounding: the log-probabilities are {worst:.2g} off "
+                f"with a hit and {drift:.2g} without one, {scale}. Try a more precise --dtype"
+            )
+        raise TrialError(
+            f"wrong KV for {off[0]}: the log-probabilities are {errors[off[0]]:.2g} off, {scale}"
+        )
     return (
         f"{len(hits)} answers are within {worst:.2g} of their recomputed log-probabilities, {scale}"
+    )
+
+
+def _drift(served: Served, prompt: list[int], reply: Reply) -> float:
+    """How far generating an answer and prefilling it move apart, which involves no hit."""
+    return max(
+        _distance(
+            served.ask(prompt + reply.tokens[:at], 1, f"drift {at}"),
+            Reply(0, reply.tokens[at:], reply.likely[at:]),
+        )
+        for at in range(1, len(reply.tokens), len(reply.tokens) // 8)
     )
 
 
