@@ -23,7 +23,8 @@ from hiradix.integrations.sglang._cache import HiradixCache
 from hiradix.integrations.sglang._releases import SERVER
 
 NEWER, BASE = "1.99.0", "srt/mem_cache/base_prefix_cache.py"
-NEW_OPTION = "\n    radix_eviction_policy:", '\n    rotate_keys: A[bool, "Rotate."] = False\\g<0>'
+NEW_FIELD = 'rotate_keys: A[bool, Arg(help="Rotate.", aliases=["--spin"])] = False'
+NEW_OPTION = "\n    radix_eviction_policy:", f"\n    {NEW_FIELD}\\g<0>"
 KERNELS = "--attention-backend triton --sampling-backend pytorch --grammar-backend none"
 ON_THE_CPU = f"-- {KERNELS} --device cpu --dtype float32 --mem-fraction-static 0.5".split()
 RIG = {
@@ -156,9 +157,9 @@ def test_the_users_own_line_keeps_its_store_and_may_not_set_an_unknown_option(pl
     line = ["--model", save_tiny_model("Hybrid model", tmp_path / "model"), *ON_THE_CPU]
     line += ["--skip-tokenizer-init", "--max-total-tokens", "4096", "--port", "1"]
     line += ["--hicache-storage-backend", "file", "--file-storage-path", store]
-    report = planted.doctor(*line, "--rotate-keys", **RIG)
-    assert "has not seen --rotate-keys" in report["found"]["Model"]
-    assert not planted.checks.exists()
+    for flag in ("--rotate-keys", "--spin"):
+        assert f"has not seen {flag}," in planted.doctor(*line, flag, **RIG)["found"]["Model"]
+        assert not planted.checks.exists()
     assert planted.doctor(*line, **RIG, HIRADIX_RECORD=str(store / "trace"))["passed"]
     assert list(store.iterdir()) == []
 

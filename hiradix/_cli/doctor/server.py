@@ -2,11 +2,8 @@
 
 from __future__ import annotations
 
-import os
-import re
 import shutil
 import tempfile
-from itertools import pairwise
 from pathlib import Path
 
 from rich.console import Console
@@ -14,6 +11,7 @@ from rich.console import Console
 from hiradix._base.errors import InvalidArgumentError
 from hiradix._cli.doctor.comparison import compare_with_recomputation
 from hiradix._cli.doctor.diagnosis import Diagnosis
+from hiradix._cli.doctor.given_options import given_options
 from hiradix._cli.doctor.served import SERVED, TrialError
 from hiradix._cli.doctor.tiny_models import TINY_MODELS, save_tiny_model
 from hiradix.integrations._releases import trial
@@ -36,7 +34,9 @@ class ServerCheck:
         self.release = release = Release(server, source.version)
         known = release.known
         self._say(f"Comparing {release} with what hiradix uses of {release.nearest}")
-        self.changes = changes(server, known, surface_of(server, source))
+        surface = surface_of(server, source)
+        self.changes = changes(server, known, surface)
+        self._new_flags = set(surface.flags) - set(known.flags)
         self.findings: list[Diagnosis] = []
         self.verdict = f"{release} has failed."
         self._chosen: set[str] = set()
@@ -97,14 +97,9 @@ class ServerCheck:
     def _take_settings(self, folder: Path) -> None:
         """Refuse the unknown options that the user has set, and keep the server's own choices."""
         lines = {line for report in trial.reports(folder, "settings") for line in report}
-        files = [Path(path) for flag, path in pairwise(self._flags) if flag == "--config"]
-        given = " ".join(
-            [*self._flags, *(file.read_text(errors="replace") for file in files), *os.environ]
-        )
-        words = set(re.findall(r"\w+", re.sub(r"--(no-)?", " ", given).replace("-", "_")))
-        names = {line.split()[0] for line in lines}
-        if ours := sorted(n for n in names if re.split(r"\.|--", n)[-1].replace("-", "_") in words):
-            raise TrialError(f"hiradix has not seen {', '.join(ours)}, which must stay unset")
+        changed = {line.split()[0] for line in lines}
+        if given := given_options(self._flags, changed, self._new_flags, self.release.known):
+            raise TrialError(f"hiradix has not seen {', '.join(given)}, which must stay unset")
         self._chosen |= lines
 
     def _advice(self, folder: Path) -> str:

@@ -31,6 +31,8 @@ class Server:
     """Code that hiradix's keys repeat, and classes whose methods may write weights."""
     options: str
     """The files whose classes have the options, and the parameters of a cache, as their fields."""
+    flags: str
+    """The files that spell out the flags whose names need not be those of their options."""
     variables: str
     """The file that declares the environment variables."""
     kinds: str

@@ -43,6 +43,8 @@ class Surface:
     """A digest of what hiradix calls or inherits, and of what calls hiradix."""
     options: list[str] = field(default_factory=list)
     """Fields as `Class.field`, and environment variables."""
+    flags: list[str] = field(default_factory=list)
+    """Those that `Server.flags` spell out, with their dashes."""
     kinds: list[str] = field(default_factory=list)
     texts: dict[str, str] = field(default_factory=dict, compare=False)
     """The source behind each digest."""
@@ -82,6 +84,8 @@ def surface_of(server: Server, source: Source) -> Surface:
         elif rule:
             surface.rules[path], surface.texts[path] = digest(without_prose(rule.text)), rule.text
     surface.options = sorted({*_fields(server, source), *_variables(server, source)})
+    texts = (source.text(file) for file in source.files(server.flags))
+    surface.flags = sorted({flag for text in texts for flag in re.findall(r'"(--[\w-]+)"', text)})
     kinds = (name for file in source.files(server.kinds) for name, _ in scopes(source.tree(file)))
     surface.kinds = sorted({name for name in kinds if re.fullmatch(server.kind_names, name)})
     return surface

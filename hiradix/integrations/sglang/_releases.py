@@ -56,6 +56,7 @@ SERVER = Server(
     rules=below("srt.mem_cache.radix_cache.RadixKey.", "__slots__ from_req")
     + " srt.managers.scheduler_components.weight_updater.SchedulerWeightUpdaterManager",
     options="srt/arg_groups/fields/*.py",
+    flags="srt/arg_groups/fields/*.py srt/server_args.py",
     variables="srt/environ.py",
     kinds="srt/mem_cache/*pool.py srt/mem_cache/allocator/*.py",
     kind_names=r"[A-Z]\w*(Pool|Allocator)",

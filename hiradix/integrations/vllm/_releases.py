@@ -65,6 +65,7 @@ SERVER = Server(
         "generate_block_hash_extra_keys _gen_lora_extra_hash_keys _gen_mm_extra_hash_keys",
     ),
     options="config/*.py v1/kv_cache_interface.py v1/core/single_type_kv_cache_manager.py",
+    flags="engine/arg_utils.py",
     variables="envs.py",
     kinds="v1/kv_cache_interface.py v1/core/single_type_kv_cache_manager.py",
     kind_names=r"\w+(Spec|Manager)",
