@@ -26,6 +26,7 @@ def given(line):
         ("--kv-spin", FLAG),
         ("--no-kv-spin", FLAG),
         ("--kv_spin=2", FLAG),
+        ("--kv-sp", FLAG),
     ],
 )
 def test_each_spelling_is_named(line, named):
@@ -39,3 +40,7 @@ def test_a_file_of_flags_counts(tmp_path):
 
 def test_a_known_flag_is_no_abbreviation():
     assert given("--block-size 16 --kv-cache-dtype fp8") == []
+
+
+def test_an_abbreviation_counts_only_if_an_unknown_option_has_changed():
+    assert given_options(["--host", "127.0.0.1"], set(), {"--host-cache"}, KNOWN) == []

@@ -22,9 +22,13 @@ def given_options(
     text = " ".join([*line, *(file.read_text(errors="replace") for file in files), *os.environ])
     words = set(re.findall(r"\w+", re.sub(r"--(no-)?", " ", text).replace("-", "_")))
     flags = {_word(flag) for flag in re.findall(r"--\w[\w-]*", " ".join(line))}
-    abbreviations = tuple(flags - {_word(name) for name in (*known.options, *known.flags)})
-    given = {name for name in changed | new_flags if _word(name) in words}
-    return sorted(given | {name for name in changed if _word(name).startswith(abbreviations)})
+    known_words = {_word(name) for name in (*known.options, *known.flags)}
+    abbreviations = tuple(flags - known_words) if changed else ()
+    return sorted(
+        name
+        for name in changed | new_flags
+        if _word(name) in words or _word(name).startswith(abbreviations)
+    )
 
 
 def _word(name: str) -> str:
