@@ -207,7 +207,9 @@ def test_max_size_is_the_folders_budget(server, tmp_path):
         assert ledger.execute("SELECT budget FROM totals").fetchone() == (3 << 20,)
 
 
-def require_each_weights_get_their_own_kv(server, model, other, tokens, flush=True, **fields):
+def require_each_weights_get_their_own_kv(
+    server, model, other, tokens, flush=True, pipeline=False, **fields
+):
     def ask():
         reply = server.generate(tokens, 4, **fields)
         server.flush()
@@ -215,6 +217,8 @@ def require_each_weights_get_their_own_kv(server, model, other, tokens, flush=Tr
 
     ask()
     server.generate(tokens, **fields)  # So that memory has it too.
+    if pipeline:  # SGLang drops a batch one step after its reply, and refuses to flush until then.
+        assert server.call("GET", "/server_info").ok
     load(server, other, flush_cache=flush)
     try:
         replies = [ask(), ask()]
@@ -306,14 +310,15 @@ def test_ranks_agree_on_storage_and_finish_their_writes_at_shutdown(flags, shape
     with cpu_server.start_with("ranks", model, tmp_path / "log", flags, **env) as server:
         require_conversations_come_from_storage(server.wait_until_ready(), server, model, 4)
         other = Model(tmp_path / "other", "llama", seed=1, **shape)
-        require_each_weights_get_their_own_kv(server, model, other, prompt(2))
+        pipeline = flags.startswith("--pp-size")
+        require_each_weights_get_their_own_kv(server, model, other, prompt(2), pipeline=pipeline)
         assert server.metrics()("hiradix_storage_errors_total") == 0
         before = set((tmp_path / "hiradix" / "objects").iterdir())
         server.generate(prompt(1))
         server.shut_down()
     # One copy of its only object, or one for each stage.
     added = set((tmp_path / "hiradix" / "objects").iterdir()) - before
-    assert len(added) == 1 + flags.startswith("--pp-size")
+    assert len(added) == 1 + pipeline
     assert "Traceback" not in REFUSED_OWN_CALL.sub("", server.log.read_text())
 
 
