@@ -108,7 +108,8 @@ sanitize: build/gpu/.installed
 
 # Mooncake's wheel needs libibverbs even over TCP. Only that is put on the library path.
 build/stores/.installed:
-	micromamba create -q -y -p $(STORES) -c conda-forge valkey-server=9.1 rdma-core
+	micromamba create -q -y -p $(STORES) -c conda-forge valkey-server=9.1 rdma-core \
+		seaweedfs=4.18 etcd
 	mkdir -p $(STORES)/mooncake
 	ln -sf $(STORES)/lib/libibverbs.so.1 $(STORES)/lib/libnl-*.so.200 $(STORES)/mooncake
 	touch $@

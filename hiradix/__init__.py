@@ -34,12 +34,14 @@ if TYPE_CHECKING:
     from hiradix._library.step.step import Pages, RaggedPages, States, Step
     from hiradix._runtime.pipeline import Pipeline
     from hiradix._storage.config import Storage
+    from hiradix._storage.store import Store, StoredObject, StoreSettings
 
 # Imported on first use, so that a process with only a planner never loads torch.
 _LAZY = {
     "PrefixCache": "hiradix._library.cache",
     "Fetch": "hiradix._library.fetch",
     "Storage": "hiradix._storage.config",
+    **dict.fromkeys(("Store", "StoredObject", "StoreSettings"), "hiradix._storage.store"),
     "Lease": "hiradix._library.lease",
     "Pipeline": "hiradix._runtime.pipeline",
     "StepBuffers": "hiradix._library.step.buffers",
@@ -82,6 +84,9 @@ __all__ = [
     "StepBuffers",
     "Storage",
     "StorageError",
+    "Store",
+    "StoreSettings",
+    "StoredObject",
     "UnsupportedError",
     "Usage",
     "Violation",

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from concurrent.futures import wait
-from dataclasses import fields
+from dataclasses import dataclass, fields
 from functools import cached_property
 from typing import Any, Self, TypeVar
 
@@ -13,8 +13,9 @@ from hiradix._base.geometry import Geometry
 from hiradix._base.layout import Layout
 from hiradix._base.plans.objects import span_pages
 from hiradix._base.units import parse_size
-from hiradix._storage.config import Storage, StoreUrl
-from hiradix._storage.store import Store, Unusable
+from hiradix._storage.config import Storage
+from hiradix._storage.store import Store, StoreSettings, Unusable
+from hiradix._storage.url import StoreUrl
 from hiradix._storage.workers import Workers
 
 T = TypeVar("T")
@@ -22,11 +23,15 @@ T = TypeVar("T")
 _SECONDS_TO_OPEN = 60  # Each rank compares a folder's files with its ledger, one after the other.
 
 
+@dataclass(frozen=True, repr=False, kw_only=True)
 class StorageBackend(Storage):
     """A `Storage` together with the means to use it.
 
     The stress machine and the transformers integration pass a subclass wherever a `Storage` goes.
     """
+
+    ttl: float | None = None
+    """That of the cache."""
 
     @classmethod
     def of(cls, storage: Storage, **changes: Any) -> Self:
@@ -52,19 +57,10 @@ class StorageBackend(Storage):
 
     def make_store(self) -> Store:
         """Make the store without connecting, so that a server can start while its store is down."""
-        url = self.address
-        if url.scheme == "mooncake":
-            from hiradix._storage.mooncake import MooncakeStore
-
-            return MooncakeStore(url.text, self.timeout)
-        if url.scheme:
-            from hiradix._storage.valkey import Valkey
-
-            return Valkey(url.text, self.timeout)
-        from hiradix._storage.folder import Folder
-
         size = None if self.size is None else parse_size(self.size, "size")
-        return Folder(url.text, size, parse_size(self.min_free, "min_free"))
+        min_free = parse_size(self.min_free, "min_free")
+        settings = StoreSettings(self.address.text, self.timeout, size, min_free, self.ttl)
+        return self.address.store_class()(settings)
 
     def open(self, workers: Workers) -> Store:
         """Make the store on a worker's thread, because even that can hang."""
@@ -89,4 +85,4 @@ class StorageBackend(Storage):
     def describe(self, error: BaseException) -> str:
         """The text of a store's error, as a log may show it."""
         text = str(error) if isinstance(error, StorageError) else f"{type(error).__name__}: {error}"
-        return self.address.without_password(text)
+        return self.address.without_secrets(text)

@@ -6,9 +6,10 @@ import contextlib
 import mmap
 import threading
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Sequence
-from itertools import accumulate
-from typing import TypeAlias
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass, field
+from itertools import accumulate, islice
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
@@ -22,19 +23,43 @@ Filled: TypeAlias = tuple[str, Bytes, int]
 
 BLOCK = 4096
 """Direct I/O needs addresses and lengths that are multiples of this."""
+NAMES_IN_A_DELETE = 1000
 
 
 class Unusable(StorageError):
     """The store answers, but it is of a kind that cannot work, so waiting will not help."""
 
 
+@dataclass(frozen=True)
+class StoreSettings:
+    """What a store is opened with. Sizes are in bytes, and times in seconds."""
+
+    url: str = field(repr=False)
+    timeout: float = 10.0
+    size: int | None = None
+    min_free: int = 0
+    ttl: float | None = None
+    """An object that was last used longer ago must be missing, and should be deleted."""
+
+
+class StoredObject(NamedTuple):
+    """An object as a listing shows it."""
+
+    name: str
+    size: int
+    used: float | None
+    """The Unix time of its last use, or of its write where the store keeps no other."""
+
+
 class Store(ABC):
     """Objects by name, for any thread. A call may hang or raise. Names are 64 hexadecimal digits.
 
     A store exchanges bytes only with its own `buffers`, so an answer that comes late harms nothing.
+    It connects at its first call, so that a server can start while its store is down.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, settings: StoreSettings) -> None:
+        self.settings = settings
         self._thread = threading.local()
 
     def buffers(self, sizes: Sequence[int]) -> list[Bytes]:
@@ -45,15 +70,17 @@ class Store(ABC):
         return np.split(self._thread.memory[:total], starts[1:])
 
     @abstractmethod
-    def exists(self, names: Sequence[str]) -> list[bool]: ...
+    def exists(self, names: Sequence[str]) -> list[bool]:
+        """Return which objects exist."""
 
-    @abstractmethod
     def touch(self, names: Sequence[str]) -> list[bool]:
         """Return which objects exist, and count them as used, in this order."""
+        return self.exists(names)
 
     @abstractmethod
     def get(self, names: Sequence[str], buffers: Sequence[Bytes]) -> list[int | None]:
-        """Read objects into the buffers. Returns the size of each, or None if it is missing."""
+        """Read objects into the buffers. Returns the bytes that each has brought, which are at
+        most those of its buffer, or None if it is missing."""
 
     @abstractmethod
     def put(self, objects: Sequence[Filled], chain: Collection[str]) -> bool:
@@ -61,16 +88,24 @@ class Store(ABC):
         evicting the objects of their `chain`, without which they are of no use."""
 
     @abstractmethod
-    def delete(self, names: Sequence[str]) -> None: ...
+    def delete(self, names: Sequence[str]) -> None:
+        """Delete the objects that exist. Raises if any of them may be left."""
 
     @abstractmethod
+    def scan(self, ending: str = "") -> Iterator[StoredObject]:
+        """Yield hiradix's objects whose names have this ending, in which `?` is any digit, also
+        those past the `ttl`. This is no use of them. They may be deleted while it goes on."""
+
     def clear(self, ending: str = "") -> None:
-        """Delete hiradix's objects whose names have this ending, in which `?` is any digit. Raises
-        if any of those objects may be left."""
+        """Delete the objects that `scan` would yield. Raises if any of them may be left."""
+        names = (item.name for item in self.scan(ending))
+        while batch := list(islice(names, NAMES_IN_A_DELETE)):
+            self.delete(batch)
 
-    @abstractmethod
     def problems(self) -> list[str]:
         """The store's wrong settings, each with its remedy. Raises if the store does not answer."""
+        self.exists(["0" * 64])
+        return []
 
     def close(self) -> None:  # noqa: B027
         """Close the connections. No other call may be running."""

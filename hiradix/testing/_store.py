@@ -6,7 +6,7 @@ import fnmatch
 import sys
 import threading
 from collections import defaultdict, deque
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass
 from typing import Any, TypeVar
@@ -15,7 +15,7 @@ from hiradix._base.keys import Namespace
 from hiradix._base.layout import Layout
 from hiradix._base.plans.storage import LANES
 from hiradix._storage.backend import StorageBackend
-from hiradix._storage.store import Bytes, Filled, Store
+from hiradix._storage.store import Bytes, Filled, Store, StoredObject, StoreSettings
 from hiradix._storage.workers import Workers
 from hiradix.testing._prompts import pick
 
@@ -28,7 +28,7 @@ class FaultyStore(Store):
     """A store in memory, which all ranks share and which outlives their caches."""
 
     def __init__(self) -> None:
-        super().__init__()
+        super().__init__(StoreSettings("held"))
         self.objects: dict[str, bytes | None] = {}
         """An object that is None is said to exist, and cannot be read."""
         self.failures = 0
@@ -79,8 +79,12 @@ class FaultyStore(Store):
         for name in names:
             self.objects.pop(name, None)
 
+    def scan(self, ending: str = "") -> Iterator[StoredObject]:
+        for name in fnmatch.filter(self.objects, "*" + ending):
+            yield StoredObject(name, len(self.objects[name] or b""), None)
+
     def clear(self, ending: str = "") -> None:
-        self.delete(fnmatch.filter(self.objects, "*" + ending))
+        super().clear(ending)
         if not ending:
             self.failures, self.ambush = 0, None
 

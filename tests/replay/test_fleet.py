@@ -9,7 +9,8 @@ from replaying import KINDS, chats, real_cache, run_for_real, small, tokens
 from hiradix import InvalidArgumentError, Namespace, Storage
 from hiradix._base.keys import Key
 from hiradix._planner.frontends.waiting import Patience
-from hiradix._storage.folder import Folder
+from hiradix._storage.store import StoreSettings
+from hiradix._storage.stores.folder import Folder
 from hiradix.replay import Fleet, Replayer
 from hiradix.replay._routing import PrefixRouter
 from hiradix.replay._storage import SizeStore
@@ -149,7 +150,7 @@ def test_storage_equals_real_caches_that_share_a_folder(kind, tmp_path):
 
 
 def test_the_store_evicts_and_refuses_as_a_folder_does(tmp_path):
-    ours, real = SizeStore(40_000), Folder(str(tmp_path), 40_000, 0)
+    ours, real = SizeStore(40_000), Folder(StoreSettings(str(tmp_path), size=(40_000)))
     random, names, outcomes = np.random.default_rng(0), [f"{n:064x}" for n in range(12)], set()
     for _ in range(150):
         name, *chain = map(str, random.choice(names, 4, replace=False))

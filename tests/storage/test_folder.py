@@ -18,7 +18,8 @@ from stored import A, B, fetch_and_serve, files, hit_after_restart, read_object,
 from support import assert_idle, prompt, small_layout
 
 from hiradix import Namespace, StorageError
-from hiradix._storage.folder import Folder
+from hiradix._storage.store import StoreSettings
+from hiradix._storage.stores.folder import Folder
 
 FULL_ONLY = {"layout": small_layout((None,))}
 SPAN_FILE = 20 << 10  # 256 tokens and a header, in whole blocks.
@@ -75,7 +76,7 @@ def test_two_writers_of_one_object_leave_a_whole_one(tmp_path):
     name, versions = "a" * 64, [bytes([n]) * 300_000 for n in range(4)]
 
     def work(data):
-        store, seen = Folder(str(tmp_path), None, 0), set()
+        store, seen = Folder(StoreSettings(str(tmp_path))), set()
         for _ in range(50):
             put(store, name, data)
             seen.add(read_object(store, name))
@@ -90,8 +91,9 @@ def test_two_writers_of_one_object_leave_a_whole_one(tmp_path):
 # Its objects are large, so that it spends most of its time in the middle of one.
 WRITER = """
 import random, sys, time
-from hiradix._storage.folder import Folder
-store, deadline = Folder(sys.argv[1], None, 0), time.time() + 60
+from hiradix._storage.store import StoreSettings
+from hiradix._storage.stores.folder import Folder
+store, deadline = Folder(StoreSettings(sys.argv[1])), time.time() + 60
 (buffer,) = store.buffers([3_000_000])
 print(flush=True)
 while time.time() < deadline:
@@ -101,7 +103,7 @@ while time.time() < deadline:
 
 
 def test_kills_in_mid_write_leave_whole_objects_within_the_budget(tmp_path):
-    store, torn = Folder(str(tmp_path), budget := 12 << 20, 0), 0
+    store, torn = Folder(StoreSettings(str(tmp_path), size=(budget := 12 << 20))), 0
     command = [sys.executable, "-c", WRITER, tmp_path]
     for _ in range(200):
         with ExitStack() as stack:
@@ -155,7 +157,7 @@ def test_a_folder_that_is_deleted_under_two_caches_is_made_again(tmp_path):
 
 @pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
 def test_a_forked_child_does_not_keep_the_lock(tmp_path):
-    with Folder(str(tmp_path), None, 0)._locked():
+    with Folder(StoreSettings(str(tmp_path)))._locked():
         child = multiprocessing.get_context("fork").Process(target=time.sleep, args=(60,))
         child.start()
     try:
@@ -169,7 +171,7 @@ def test_a_forked_child_does_not_keep_the_lock(tmp_path):
 def test_a_folder_that_stays_locked_is_named(tmp_path, monkeypatch):
     monkeypatch.setattr("hiradix._storage.backend._SECONDS_TO_OPEN", 0)
     with (
-        Folder(str(tmp_path), None, 0)._locked(),
+        Folder(StoreSettings(str(tmp_path)))._locked(),
         pytest.raises(StorageError, match="not answered"),
     ):
         stored_cache(tmp_path, storage={"timeout": 0.2})
@@ -203,7 +205,7 @@ def test_files_are_private_and_say_nothing_readable(tmp_path):
 def test_clearing_leaves_the_users_other_files(tmp_path):
     (tmp_path / "notes.txt").write_text("mine")
     write(tmp_path, A)
-    Folder(str(tmp_path), None, 0).clear()
+    Folder(StoreSettings(str(tmp_path))).clear()
     assert not files(tmp_path) and (tmp_path / "notes.txt").read_text() == "mine"
 
 

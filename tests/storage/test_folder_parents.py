@@ -10,8 +10,9 @@ import pytest
 from stored import A, fetch_and_serve, files, stored_cache, write
 
 from hiradix import StorageError
-from hiradix._storage import private_folder
-from hiradix._storage.folder import Folder
+from hiradix._storage.store import StoreSettings
+from hiradix._storage.stores import private_folder
+from hiradix._storage.stores.folder import Folder
 
 STRANGER = 54321
 
@@ -25,7 +26,7 @@ def made(path, mode):
 def refusal(path):
     """Why a store cannot be there, or nothing."""
     try:
-        Folder(str(path), None, 0)
+        Folder(StoreSettings(str(path)))
     except StorageError as error:
         return str(error)
     return ""

@@ -64,7 +64,7 @@ def test_a_setup_that_has_failed_is_not_repeated_at_once(monkeypatch):
             time.sleep(0.2)
             return -1
 
-    monkeypatch.setattr("hiradix._storage.mooncake.MooncakeDistributedStore", Client)
+    monkeypatch.setattr("hiradix._storage.stores.mooncake.MooncakeDistributedStore", Client)
     with stores.mooncake() as master, opened(master.url) as store:
         for message in ("the error -1", "tried again later"):
             with pytest.raises(StorageError, match=message):

@@ -241,7 +241,7 @@ def test_without_storage_a_prefetch_is_ready_at_once():
     [
         ({"url": ""}, "folder's path"),
         ({"url": 3}, "folder's path"),
-        ({"url": "s3://bucket"}, "s3:// is no store"),
+        ({"url": "ftp://host"}, "ftp:// is no store"),
         ({"url": "valkey://"}, r"host\[:port\]"),
         ({"url": "valkey://host:port"}, r"host\[:port\]"),
         ({"model": ""}, "model must name"),

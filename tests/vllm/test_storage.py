@@ -9,7 +9,7 @@ from scheduled import BLOCK, HYBRID, WINDOW, StoringEngine, recurrent, traffic
 from vllm.lora.request import LoRARequest
 
 from hiradix import InvalidArgumentError
-from hiradix._storage.config import StoreUrl
+from hiradix._storage.url import StoreUrl
 from hiradix.integrations.vllm._options import parse_options
 
 A = list(range(10, 10 + 25 * BLOCK + 3))
@@ -118,6 +118,6 @@ def test_options(monkeypatch):
     monkeypatch.setenv("HIRADIX_STORAGE", "valkey://:secret@127.0.0.1")
     options = parse({"prefetch_threshold": 7})
     assert options.patience.prefetch_threshold == 7
-    assert StoreUrl(options.storage.url).password == "secret" and "secret" not in repr(
+    assert StoreUrl(options.storage.url).secrets == ["secret"] and "secret" not in repr(
         vars(options)
     )

@@ -10,7 +10,8 @@ from typing import Any
 from hiradix._base.errors import InvalidArgumentError
 from hiradix._base.options import CacheOptions, as_bool
 from hiradix._planner.frontends.waiting import Patience
-from hiradix._storage.config import Storage, StoreUrl
+from hiradix._storage.config import Storage
+from hiradix._storage.url import StoreUrl
 
 _NAMES = ("host_memory", "verify", "pack", "share", "storage", "record", "eviction")
 
@@ -48,7 +49,7 @@ def _storage(given: object) -> tuple[Storage, Patience]:
     _require_known(options, places + waits, '"storage"')
     patience = Patience(**{name: options.pop(name) for name in waits if name in options})
     where = Storage(**{"url": os.environ.get("HIRADIX_STORAGE"), "model": "-", **options})
-    if "url" in options and StoreUrl(where.url).password:
+    if "url" in options and StoreUrl(where.url).secrets:
         raise InvalidArgumentError(
             "the storage's URL in kv_connector_extra_config has a password, and vLLM logs its "
             'configuration. Change the password, leave "url" out, and set HIRADIX_STORAGE.'

@@ -19,7 +19,7 @@ from hiradix._planner.frontends.host_only.bundles import Bundles
 from hiradix._planner.frontends.host_only.frontend import HostOnlyFrontend
 from hiradix._planner.recording.recorder import Recorder
 from hiradix._runtime.canary import page_heads
-from hiradix._storage.config import StoreUrl
+from hiradix._storage.url import StoreUrl
 from hiradix.integrations._identical import describe_room
 from hiradix.integrations._patching import call_instead
 from hiradix.integrations._releases import trial

@@ -23,8 +23,8 @@ from pathlib import Path
 
 from hiradix._base.errors import StorageError
 from hiradix._base.plans.copies import round_up
-from hiradix._storage.private_folder import make_private
-from hiradix._storage.store import BLOCK, Bytes, Filled, Store
+from hiradix._storage.store import BLOCK, Bytes, Filled, Store, StoredObject, StoreSettings
+from hiradix._storage.stores.private_folder import make_private
 
 _VERSION = 1
 _FILE = re.compile(r"([0-9a-f]{64})(\.part)?")
@@ -45,8 +45,9 @@ _SCHEMA = (
 
 
 class Folder(Store):
-    def __init__(self, path: str, size: int | None, min_free: int) -> None:
-        super().__init__()
+    def __init__(self, settings: StoreSettings) -> None:
+        super().__init__(settings)
+        path, size, min_free = settings.url, settings.size, settings.min_free
         # The user's folder may have other files, and be open to others.
         self._root = Path(path).expanduser().absolute() / "hiradix"
         self._objects, self._min_free = f"{self._root}/objects/", min_free + _LEDGER_ROOM
@@ -92,6 +93,10 @@ class Folder(Store):
                     errors.append(error)
         if errors:
             raise StorageError(f"{len(errors)} of {len(names)} objects remain: {errors[0]}")
+
+    def scan(self, ending: str = "") -> Iterator[StoredObject]:
+        query = "SELECT name, bytes, used / 1e9 FROM objects WHERE name GLOB ?"
+        return map(StoredObject._make, self._ledger().execute(query, ("*" + ending,)).fetchall())
 
     def clear(self, ending: str = "") -> None:
         self._follow()

@@ -9,7 +9,7 @@ from typing import Any, BinaryIO
 from urllib.parse import parse_qsl, urlsplit
 
 from hiradix._base.errors import StorageError, missing_extra
-from hiradix._storage.store import Bytes, Filled, Store, Unusable
+from hiradix._storage.store import Bytes, Filled, Store, StoredObject, StoreSettings, Unusable
 
 try:
     import valkey
@@ -21,8 +21,9 @@ _MODES = {b"cluster": "a node of a Valkey Cluster", b"sentinel": "a Sentinel"}
 
 
 class Valkey(Store):
-    def __init__(self, url: str, timeout: float) -> None:
-        super().__init__()
+    def __init__(self, settings: StoreSettings) -> None:
+        super().__init__(settings)
+        url, timeout = settings.url, settings.timeout
         options: dict[str, Any] = {"socket_timeout": timeout, "socket_connect_timeout": timeout}
         parts = urlsplit(url)
         if parts.scheme == "valkeys":
@@ -53,6 +54,9 @@ class Valkey(Store):
 
     def delete(self, names: Sequence[str]) -> None:
         self._client.unlink(*(_PREFIX + name for name in names))
+
+    def scan(self, ending: str = "") -> Iterator[StoredObject]:
+        raise StorageError("it cannot list its objects")
 
     def clear(self, ending: str = "") -> None:
         with self._connection() as connection:

@@ -16,7 +16,7 @@ from typing import Any
 from urllib.parse import parse_qsl, urlsplit
 
 from hiradix._base.errors import StorageError, missing_extra
-from hiradix._storage.store import Bytes, Filled, Store
+from hiradix._storage.store import Bytes, Filled, Store, StoredObject, StoreSettings
 
 try:
     from mooncake.store import MooncakeDistributedStore
@@ -44,8 +44,9 @@ _retired: list[Bytes] = []
 class MooncakeStore(Store):
     """A store in a Mooncake cluster. The URL's options go to the client's `setup`."""
 
-    def __init__(self, url: str, timeout: float) -> None:
-        super().__init__()
+    def __init__(self, settings: StoreSettings) -> None:
+        super().__init__(settings)
+        url, timeout = settings.url, settings.timeout
         parts = urlsplit(url)
         master = parts.netloc.rpartition("@")[2] + ("" if parts.port else ":50051")
         self._options = _DEFAULTS | dict(parse_qsl(parts.query)) | {"master_server_addr": master}
@@ -85,6 +86,9 @@ class MooncakeStore(Store):
         for _ in self._tries("an object is still being written"):
             if self._remove(_keys(names)):
                 return
+
+    def scan(self, ending: str = "") -> Iterator[StoredObject]:
+        raise StorageError("it cannot list its objects")
 
     def clear(self, ending: str = "") -> None:
         """Delete the objects and their files. A master with a `root_fs_dir` has each put followed
