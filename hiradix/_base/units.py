@@ -1,4 +1,4 @@
-"""Reading and printing counts and byte sizes."""
+"""Reading and printing counts, byte sizes and durations."""
 
 import operator
 import re
@@ -10,6 +10,8 @@ from typing import Any
 from hiradix._base.errors import InvalidArgumentError
 
 _SIZE = re.compile(r"\s*(\d{1,20}(?:\.\d{1,20})?)\s*(?:([kmgt])(i?))?b?\s*", re.I | re.A)
+_DURATION = re.compile(r"\s*(\d{1,20}(?:\.\d{1,20})?)\s*([smhd]?)\s*", re.A)
+_SECONDS = {"": 1, "s": 1, "m": 60, "h": 3600, "d": 86400}
 
 
 def whole_number(
@@ -45,6 +47,20 @@ def format_size(size: float) -> str:
             return f"{size:.4g} {unit}"
         size /= 1024
     return f"{size:.4g} TiB"
+
+
+def parse_duration(value: object, name: str) -> float:
+    """Seconds from a number, or from text such as "90", "90s", "15m", "12h" or "7d"."""
+    seconds: Any = value
+    if isinstance(value, str) and (found := _DURATION.fullmatch(value)):
+        seconds = float(found[1]) * _SECONDS[found[2]]
+    is_number = isinstance(seconds, Real) and not isinstance(seconds, bool)
+    if not (is_number and 0 < seconds <= sys.float_info.max):
+        raise InvalidArgumentError(
+            f"{name} must be a time above 0, in seconds or such as '90s', '15m', '12h' or '7d', "
+            f"got {value!r}"
+        )
+    return float(seconds)
 
 
 def require_seconds(value: object, name: str) -> None:
