@@ -5,7 +5,8 @@ import threading
 import pytest
 import torch
 from deployments import latent
-from scheduled import BLOCK, HYBRID, WINDOW, StoringEngine, recurrent, traffic
+from scheduled import BLOCK, BLOCK_BYTES, HYBRID, WINDOW, StoringEngine, recurrent, traffic
+from support import prompt
 from vllm.lora.request import LoRARequest
 
 from hiradix import InvalidArgumentError
@@ -59,6 +60,25 @@ def test_identical_workers_store_one_copy(tmp_path):
         for worker in engine.workers:
             worker.stop()
     assert 1 <= engine.stats.storage_write_bytes / (HIT * 2 * 576 * 2) < 1.01
+
+
+@pytest.mark.parametrize("asked_before", [False, True])
+def test_a_preempted_request_that_has_left_the_host_returns_from_storage(tmp_path, asked_before):
+    sizes = {"blocks": 48, "host_memory": 128 * BLOCK_BYTES}
+    engine = StoringEngine(tmp_path, (None, None), scheduling={"policy": "priority"}, **sizes)
+    patient = engine.add(A, prompt(2, 200), priority=1)
+    engine.run(lambda: patient.request.num_output_tokens and not engine.planner.storage_pending)
+    urgent = engine.add(prompt(3, 300), prompt(4, 300))
+    engine.run(lambda: patient.request.num_preemptions)
+    if asked_before:  # vLLM asks with every step, while the GPU has no room for the request.
+        engine.run(lambda: urgent.request.num_output_tokens > 150)
+    for seed in range(5, 13):
+        engine.add(prompt(seed, 600), prompt(4, 3))
+    engine.run(lambda: patient.request.num_computed_tokens)
+    assert patient.request.num_computed_tokens >= HIT
+    assert engine.stats.storage_read_bytes >= 25 * BLOCK_BYTES
+    engine.run()
+    engine.assert_idle()
 
 
 def test_vllms_metrics_say_that_the_disk_served(tmp_path):

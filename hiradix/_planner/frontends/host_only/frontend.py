@@ -152,7 +152,7 @@ class HostOnlyFrontend:
 
         The request must have blocks for those tokens. `preemptions` is its count so far.
         """
-        self._fetches.leave(request.name)
+        self._fetches.leave(request.name, self._clock())
         if request.adapter is not None:
             self._staleness.use_adapter(request.adapter)
         if external or request.preemptions != preemptions:
@@ -212,15 +212,20 @@ class HostOnlyFrontend:
             self._save_states(request, states)
 
     def preempt(self, request: ServerRequest, preemptions: int) -> None:
-        """End the life that the server preempted in this step, unless `admit` already has."""
+        """End the life that the server preempted in this step, unless `admit` already has.
+
+        The request is back in the queue, so storage may fetch what the host loses of it.
+        """
         if request.preemptions != preemptions:
             self._save_states(request, request.last_state)
             self._end_life(request)
+            if self._may_load(request):
+                self._prefetch(request)
 
     def finish(self, request: ServerRequest, reached: int) -> None:
         """End a request that has KV up to `reached`. The server must not have freed its blocks."""
         del self.requests[request.name]
-        self._fetches.leave(request.name)
+        self._fetches.leave(request.name, self._clock())
         if request.computing:
             self.save(request, reached, {})
         life = request.life
