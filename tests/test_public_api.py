@@ -80,15 +80,20 @@ def describe_class(name, kind):
             yield f"{name}.{member}" + (signature(item) if pin_arguments else "")
 
 
+def options(path, group):
+    for name, command in sorted(group.commands.items()):
+        yield from (f"{path} {name} {parameter.opts[0]}" for parameter in command.params)
+        if hasattr(command, "commands"):
+            yield from options(f"{path} {name}", command)
+
+
 def surface():
     for module in map(importlib.import_module, MODULES):
         for name in module.__all__:
             # The connector's methods are vLLM's interface, and it loads only beside vLLM.
             value = None if name == "HiradixConnector" else getattr(module, name)
             yield from describe(f"{module.__name__}.{name}", value)
-    for name, command in sorted(typer.main.get_command(app).commands.items()):
-        for parameter in command.params:
-            yield f"$ hiradix {name} {parameter.opts[0]}"
+    yield from options("$ hiradix", typer.main.get_command(app))
     with small_cache() as cache:
         samples = [sample for family in Collector(cache).collect() for sample in family.samples]
     yield from (f"{sample.name} {sample.labels}" for sample in samples)

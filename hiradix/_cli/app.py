@@ -12,6 +12,7 @@ from hiradix._cli.changes import changes
 from hiradix._cli.demo.command import demo
 from hiradix._cli.doctor.command import doctor
 from hiradix._cli.replay.command import replay
+from hiradix._cli.store.command import store
 from hiradix._cli.stress import stress
 
 app = typer.Typer(
@@ -22,6 +23,7 @@ app = typer.Typer(
 )
 for command in (demo, doctor, bench, replay, stress, changes):
     app.command()(command)
+app.add_typer(store, name="store")
 
 
 def _print_version(asked: bool) -> None:

@@ -1,0 +1,1 @@
+"""`hiradix store`, which shows and deletes what a store holds."""
