@@ -23,9 +23,6 @@ def filled(url):
 
 def store(*arguments):
     result = run_command("store", *arguments, "--json")
-    if "cannot list" in result.stderr and result.code:
-        assert arguments[1].startswith("mooncake")
-        pytest.skip("Mooncake cannot list its objects")
     assert result.code == 0, result.stderr
     return json.loads(result.stdout)
 
@@ -46,6 +43,10 @@ def test_info_shows_what_a_trim_leaves(filled):
     before = store("info", filled, "--tenant", "b")
     b, *others = before["tenants"]
     assert (b["salt"], [2 * other["bytes"] for other in others]) == ("b", [b["bytes"]] * 2)
+    if filled.startswith("mooncake"):  # It keeps no times.
+        result = run_command("store", "trim", filled, "--size", "0", "--yes")
+        assert (result.code, before["ages"][-1]["bytes"]) == (1, store("info", filled)["bytes"])
+        return
     assert before["ages"][0]["bytes"] == before["bytes"] > 0
     assert store("trim", filled, "--older-than", "1h")["removed"]["objects"] == 0
     removed = store("trim", filled, "--size", str(before["bytes"] // 2), "--yes")["removed"]

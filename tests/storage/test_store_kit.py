@@ -52,8 +52,8 @@ def change(package, **methods):
 
 def test_our_stores_pass(url):
     unchecked = {line.partition(":")[0] for line in check_store(url)}
-    may_lack = {"scan", "scan_is_no_use", "delete_during_scan", "ttl"}
-    assert unchecked <= (may_lack if url.startswith("mooncake") else set())
+    # Mooncake keeps no times.
+    assert unchecked == ({"scan_is_no_use", "ttl"} if url.startswith("mooncake") else set())
 
 
 def test_the_manuals_example_passes_and_leaves_nothing(quick):
