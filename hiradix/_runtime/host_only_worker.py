@@ -9,8 +9,9 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
+from hiradix._base.errors import StorageError
 from hiradix._base.plans.copies import CopyResult
-from hiradix._base.plans.orders import CopyOrder, CopyReport, Heads, StepOrders
+from hiradix._base.plans.orders import CopyOrder, CopyReport, DeletionReport, Heads, StepOrders
 from hiradix._base.plans.storage import LANES, StorageResult
 from hiradix._runtime.canary import BadPage, Canary
 from hiradix._storage.config import Storage
@@ -48,6 +49,7 @@ class HostOnlyWorker:
         self._weights: str | None = None
         """The digest of the weights for which storage was last on."""
         self._found_damage = False
+        self._deletions: dict[int, Iterator[bool]] = {}
 
     def attach_storage(
         self,
@@ -55,16 +57,29 @@ class HostOnlyWorker:
         shard: Shard,
         name_of: Callable[[StorageExecutor, str], str],
         weights: str,
+        ttl: float | None = None,
     ) -> None:
         """Start to use storage. `name_of` names the KV for a digest of weights, now `weights`."""
         self._name_of = name_of
         layout, host = self.executor.memory.pools.layout, self.executor.memory.host
         arena = host.bytes.numpy(), host.shape.plane_bytes
-        self.storage = StorageExecutor(storage, layout, *arena, shard, pack=self._pack)
+        self.storage = StorageExecutor(storage, layout, *arena, shard, pack=self._pack, ttl=ttl)
         self._store_for(weights)
 
     def storage_results(self) -> list[StorageResult]:
         return [r for lane in LANES for r in self.storage.finished(lane)] if self.storage else []
+
+    def finished_deletions(self) -> list[DeletionReport]:
+        reports = []
+        for id_, steps in self._deletions.items():
+            try:
+                if next(steps):
+                    reports.append(DeletionReport(id_))
+            except StorageError as error:
+                reports.append(DeletionReport(id_, str(error)))
+        for report in reports:
+            del self._deletions[report.id]
+        return reports
 
     def close(self) -> None:
         if self.storage is not None:
@@ -79,6 +94,8 @@ class HostOnlyWorker:
         for plan in batch.storage:
             assert self.storage is not None
             self.storage.submit(plan)
+        for id_, tags in batch.deletions:
+            self._deletions[id_] = self.storage.deletion(tags) if self.storage else iter([True])
         for order in batch.orders:
             if order.plan.direction == "backup" and order.plan.id <= batch.fence:
                 self._back_up(order)

@@ -9,7 +9,7 @@ from hiradix._base.errors import NeverFitsError
 from hiradix._base.geometry import Geometry
 from hiradix._base.layout import FULL
 from hiradix._base.plans.copies import CopyPlan, round_up
-from hiradix._planner.frontends.host_only.server import ServerCache, ServerRequest
+from hiradix._planner.frontends.host_only.server import ServerCache
 from hiradix._planner.owners.loans import COLD_SHARE
 from hiradix.replay._setting import Sizes, VllmSetting
 
@@ -91,7 +91,7 @@ class VllmPool(ServerCache):
     def watch(self, backup: CopyPlan) -> Callable[[], bool]:
         return lambda: False
 
-    def forget(self, running: Sequence[ServerRequest]) -> None:
+    def forget(self) -> None:
         self._evict(0)
 
     def _last_gap(self, component: int, hashes: Sequence[int], end: int) -> int | None:

@@ -63,7 +63,7 @@ class VllmReplica(Replica):
         self._chunk = whole_pages if self._state else sizes.chunk
 
     def flush(self) -> None:
-        self._pool.forget(())
+        self._pool.forget()
         self._frontend.flush()
 
     def attach_storage(self, span: int, least_tokens: int) -> None:

@@ -64,6 +64,7 @@ class HostOnlyCache(Internals):
         self.open: StepOrders | None = None
         self._answers: list[Answer] = []
         super().__init__(frontend.planner, beds)
+        self.pass_time = self._move_clock
         if setup.record:  # vLLM too makes its events at once, while their request is at hand.
             frontend.on_new_pages = lambda _: self.router.audit()
 
@@ -117,6 +118,7 @@ class HostOnlyCache(Internals):
             worker.finished_loads(wait=loads)
             reports += worker.take_reports()
             violations += self.frontend.retire(reports, worker.storage_results())
+            self.frontend.take_deletions(worker.finished_deletions())
         while answers and self._answers:
             self.frontend.take_answers([self._answers.pop(0)])
         self.idle_step()
@@ -148,6 +150,9 @@ class HostOnlyCache(Internals):
         """Recount pages as a worker does, which gives a bundle's all to its first member."""
         sums = {members[0]: sum(pages[c] for c in members) for members in self._bundles.members}
         return [sums.get(c, 0) for c in self._bundles.components]
+
+    def _move_clock(self, seconds: float) -> None:
+        self.now = max(self.now, seconds)
 
     def close(self) -> None:
         if self._recorder:

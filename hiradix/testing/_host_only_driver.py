@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from itertools import product
 
@@ -10,6 +10,7 @@ import numpy as np
 
 from hiradix._base.errors import HiradixError, Violation
 from hiradix._base.keys import Namespace
+from hiradix._base.plans.objects import tags_covered
 from hiradix._planner.frontends.host_only.server import StateBlocks
 from hiradix.testing import _oracle as oracle
 from hiradix.testing._block_pool import BlockPool, BlockRequest
@@ -21,7 +22,7 @@ from hiradix.testing._ranks import Ranks
 from hiradix.testing._setups import raw_page_bytes
 from hiradix.testing._testbed import Testbed
 
-_PAST_ANY_DEADLINE = 1e6
+_PAST_ANY_DEADLINE = 1e3
 
 
 @dataclass(eq=False)
@@ -65,7 +66,8 @@ class HostOnlyDriver(Driver[BlockClient, _Forward]):
         self._stale_adapters: set[Hashable] = set()
         self._stale_media: set[Hashable] = set()
         self._outdated: set[BlockRequest] = set()
-        """The requests that had KV when the weights changed."""
+        """The requests that had KV when the weights changed, or whose tenant was deleted."""
+        self._deleting: str | None = None
 
     def match(self, prompt: list[int], namespace: Namespace) -> None:
         self._ask(BlockRequest(object(), prompt, namespace, self._pool), namespace, 0)
@@ -194,6 +196,34 @@ class HostOnlyDriver(Driver[BlockClient, _Forward]):
             self._committed.clear()
             self.note_flush()
 
+    def delete_tenant(self, salt: str, meanwhile: Callable[[], None]) -> None:
+        """Delete a tenant while requests are served `meanwhile`, and again if that fails."""
+        self._end_step()
+        spared = [(c.tokens, c.namespace) for c in self.clients if c.namespace.salt != salt]
+        before, failures = [self.cache.tiers(*prefix) for prefix in spared], list[str | None]()
+
+        def on_end(failure: str | None) -> None:
+            failures.append(failure)
+            if failure is None:
+                self._deleting = None
+                left = list(self.bed.shelf.store.scan(tags_covered(Namespace(salt))))
+                require_equal(left, [], "hit", "the objects of a deleted tenant")
+
+        self._frontend.delete_tenant(salt, on_end)
+        after = [self.cache.tiers(*prefix) for prefix in spared]
+        require_equal(after, before, "hit", "the pages of other tenants")
+        self._outdate(lambda namespace: namespace.salt == salt)
+        self._outdated.update(c.request for c in self.clients if c.namespace.salt == salt)
+        self._deleting = salt
+        meanwhile()
+        self.synchronize()
+        self.calm_storage()
+        self.synchronize()
+        if failures != [None]:  # Only a write that hangs can cause that.
+            self._frontend.delete_tenant(salt, on_end)
+            self.synchronize()
+        require(None in failures, "failure", f"a sound store's deletion ended in {failures}")
+
     def reload_adapter(self, name: str) -> None:
         """Give an adapter new weights under its old name."""
         self._frontend.load_adapter(name)
@@ -238,15 +268,18 @@ class HostOnlyDriver(Driver[BlockClient, _Forward]):
         page, within = divmod(length, self.size)
         return {page: request.state_blocks(page)} if self.geometry.states and not within else {}
 
-    def _is_cached(self, request: BlockRequest | None, namespace: Namespace) -> bool:
+    def _is_cached(self, request: BlockRequest, namespace: Namespace) -> bool:
         """Whether the server can have given the request nothing of former weights."""
         media = any(item.identity in self._stale_media for item in namespace.media)
         return not (media or request in self._outdated or namespace.adapter in self._stale_adapters)
 
     def _arrive(self, name: Hashable, prompt: list[int], namespace: Namespace) -> BlockRequest:
-        if self._is_cached(None, namespace):
+        request = BlockRequest(name, prompt, namespace, self._pool)
+        if self._deleting is not None and namespace.salt == self._deleting:
+            self._outdated.add(request)
+        if self._is_cached(request, namespace):
             self.tape.note_wait(self.internals.probe.next_order, prompt, namespace)
-        self._frontend.arrive(request := BlockRequest(name, prompt, namespace, self._pool))
+        self._frontend.arrive(request)
         return request
 
     def _admit(

@@ -40,6 +40,7 @@ from vllm.v1.request import Request, RequestStatus
 from vllm.v1.structured_output import StructuredOutputManager
 
 from hiradix._planner.invariants import check_planner
+from hiradix.integrations.vllm._route import ENGINE_METHOD
 
 BLOCK, WINDOW, HEADS, HEAD_SIZE = 16, 64, 4, 64
 HYBRID = (WINDOW, WINDOW, None) * 2
@@ -301,6 +302,10 @@ class Engine:
     def add_lora(self, lora_request):
         EngineCore.add_lora(self._core(SimpleNamespace(add_lora=bool)), lora_request)
 
+    def delete_tenant(self, salt):
+        """As the route does. Returns a future of the cause of failure, or of None."""
+        return getattr(EngineCore, ENGINE_METHOD)(self._core(None), salt)
+
     def update_weights(self):
         """Requests that have KV go on with the old weights, so that a hit on any of it shows."""
         for turn in self.turns.values():
@@ -407,7 +412,7 @@ class NoEncoder(Request):
     has_encoder_inputs = False
 
 
-def traffic(engine, seed, steps, update_every=None):
+def traffic(engine, seed, steps, update_every=None, before_step=None):
     """Conversations that branch, are cut short, and outgrow both tiers.
 
     After each `update_every` steps, the weights change or may have, with or without a reset.
@@ -449,6 +454,8 @@ def traffic(engine, seed, steps, update_every=None):
             update()
             if resets:
                 engine.scheduler.reset_prefix_cache()
+        if before_step and step < steps:
+            before_step(step)
         engine.step()
         check_planner(engine.planner)
     engine.run()

@@ -111,6 +111,18 @@ def test_what_a_running_request_goes_on_to_compute_is_never_hit(
     assert sum(engine.serve(turn.script)) == HIT
 
 
+def test_a_load_whose_request_was_aborted_leaves_no_former_kv_in_vllms_cache():
+    engine = Engine(delay=8)
+    engine.serve(A)
+    engine.empty_device()
+    turn = engine.add(A)
+    engine.run(lambda: engine.frontend.loads)
+    engine.abort(turn)
+    engine.update_weights()
+    engine.serve(B)
+    assert engine.serve(A) == (0, 0)
+
+
 def test_a_readiness_probe_costs_no_digest():
     engine = Engine()
     engine.workers[0].has_incomplete_weight_update = bool

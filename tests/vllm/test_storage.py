@@ -1,6 +1,7 @@
 """Engines with vLLM's real scheduler that share a folder. Their workers compare every byte."""
 
 import threading
+import time
 
 import pytest
 import torch
@@ -121,6 +122,17 @@ def test_a_request_does_not_outwait_its_deadline_or_its_abort(tmp_path, abort):
     engine.run()
     engine.assert_idle()
     assert engine.planner.capacity().host.held == 0
+
+
+def test_the_ttl_reaches_the_host_and_the_store_but_not_the_identity(tmp_path):
+    StoringEngine(tmp_path).serve(A)
+    engine, now = StoringEngine(tmp_path, ttl="1h"), time.monotonic()
+    assert engine.serve(A) == (0, HIT)
+    assert engine.workers[0].connector.worker.storage.store.settings.ttl == 3600
+    for seconds, from_the_host in ((3000, HIT), (6000, 2 * HIT), (10_000, 2 * HIT)):
+        engine.frontend._clock = lambda seconds=seconds: now + seconds
+        engine.host_hit(A, reset=False)
+        assert engine.stats.hit_host == from_the_host
 
 
 def test_options(monkeypatch):

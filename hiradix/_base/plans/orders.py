@@ -24,6 +24,20 @@ class CopyOrder(NamedTuple):
     heads: tuple[Heads, ...] = ()
 
 
+class DeletionOrder(NamedTuple):
+    """Delete the stored objects with these `tags`."""
+
+    id: int
+    tags: str
+
+
+class DeletionReport(NamedTuple):
+    """How a deletion ended on one worker. Without a `failure`, none of its objects is left."""
+
+    id: int
+    failure: str | None = None
+
+
 class StepOrders(NamedTuple):
     """A step's orders. Its forward may overwrite the sources of the backups up to `fence`.
 
@@ -36,6 +50,7 @@ class StepOrders(NamedTuple):
     storage: tuple[StoragePlan, ...] = ()
     weights: str | None = None
     question: int = 0
+    deletions: tuple[DeletionOrder, ...] = ()
 
 
 class Answer(NamedTuple):

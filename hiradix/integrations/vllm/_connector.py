@@ -10,7 +10,7 @@ import torch
 from vllm.distributed import parallel_state
 from vllm.distributed.kv_transfer.kv_connector.v1 import base
 
-from hiradix._base.plans.orders import Answer, CopyReport
+from hiradix._base.plans.orders import Answer, CopyReport, DeletionReport
 from hiradix._base.plans.storage import StorageResult
 from hiradix._base.units import format_size
 from hiradix._planner.frontends.host_only.doubt import combined
@@ -43,11 +43,10 @@ class _Reports(base.KVConnectorWorkerMetadata):  # type: ignore[misc]
     reports: list[CopyReport]
     stored: list[StorageResult]
     answers: list[Answer]
+    deletions: list[DeletionReport]
 
     def aggregate(self, other: _Reports) -> _Reports:
-        return _Reports(
-            self.reports + other.reports, self.stored + other.stored, self.answers + other.answers
-        )
+        return _Reports(**{name: ours + getattr(other, name) for name, ours in vars(self).items()})
 
 
 class HiradixConnector(SchedulerCalls):
@@ -97,7 +96,8 @@ class HiradixConnector(SchedulerCalls):
         if (storage := options.storage) is not None:
             shard = Shard(rank, parallel.world_size, identical.run)
             name_of = kv_namer(config, self._caches, storage.model)
-            self._worker.attach_storage(storage, shard, name_of, combined(self._handshake.digests))
+            weights = combined(self._handshake.digests)
+            self._worker.attach_storage(storage, shard, name_of, weights, options.ttl)
         logger.info(
             "hiradix: %s ready in %.2f s, with the %s copy engine and the canary set to %r",
             format_size(options.host_memory),
@@ -131,9 +131,13 @@ class HiradixConnector(SchedulerCalls):
         return base.KVConnectorTransferResults(finished_recving=set(loads), failed_recving=failed)
 
     def build_connector_worker_meta(self) -> _Reports | None:
-        reports, stored = self.worker.take_reports(), self.worker.storage_results()
-        answers = self.digests.take_answers()
-        return _Reports(reports, stored, answers) if reports or stored or answers else None
+        reports = _Reports(
+            self.worker.take_reports(),
+            self.worker.storage_results(),
+            self.digests.take_answers(),
+            self.worker.finished_deletions(),
+        )
+        return reports if any(vars(reports).values()) else None
 
     def shutdown(self) -> None:
         super().shutdown()

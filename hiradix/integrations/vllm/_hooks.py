@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable
+from concurrent.futures import Future
 from typing import Any
 
 from vllm.distributed.kv_transfer import get_kv_transfer_group
@@ -14,6 +15,7 @@ from vllm.v1.executor.abstract import Executor
 from vllm.v1.worker.worker_base import WorkerWrapperBase
 
 from hiradix.integrations._patching import call_before, target_of
+from hiradix.integrations.vllm._route import ENGINE_METHOD
 from hiradix.integrations.vllm._server import adapter_name
 from hiradix.integrations.vllm._support import options_of
 from hiradix.integrations.vllm._worker import begin_warm_up
@@ -39,8 +41,9 @@ def hook_workers() -> None:
 
 
 @functools.cache
-def announce_updates() -> None:
-    """Make the connector doubt the weights whenever vLLM may be about to update them.
+def hook_engine() -> None:
+    """Let the route delete a tenant, and make the connector doubt the weights whenever vLLM may be
+    about to update them.
 
     An update from outside the engine's process is a call of all workers, and nothing shows which
     such calls write weights. One from inside shows only by the reset that vLLM's cache then needs.
@@ -60,6 +63,13 @@ def announce_updates() -> None:
         if _is_ours(core.vllm_config):
             core.scheduler.connector.frontend.load_adapter(adapter_name(lora_request))
 
+    def delete_tenant(core: Any, salt: str) -> Future[str | None]:
+        """vLLM goes on with its steps, and answers the caller once the future has a result."""
+        outcome: Future[str | None] = Future()
+        core.scheduler.connector.frontend.delete_tenant(salt, outcome.set_result)
+        return outcome
+
+    setattr(EngineCore, ENGINE_METHOD, delete_tenant)
     call_before(Scheduler, "reset_prefix_cache", before_reset)
     call_before(EngineCore, "collective_rpc", before_call)
     call_before(EngineCore, "add_lora", before_adapter)

@@ -13,7 +13,7 @@ from hiradix._planner.frontends.waiting import Patience
 from hiradix._storage.config import Storage
 from hiradix._storage.url import StoreUrl
 
-_NAMES = ("host_memory", "verify", "pack", "share", "storage", "record", "eviction")
+_NAMES = ("host_memory", "verify", "pack", "share", "storage", "record", "eviction", "ttl")
 
 
 class Options(CacheOptions):

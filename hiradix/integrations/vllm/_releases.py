@@ -17,8 +17,8 @@ SERVER = Server(
     base="distributed.kv_transfer.kv_connector.v1.base.KVConnectorBase_V1",
     receivers=r"(?<!ec_)(?<!output_)connector(?:_cls)?|transfer_group\(\)",
     patches="""
-        add_lora collective_rpc compile_or_warm_up_model execute_dummy_batch
-        get_computed_blocks_for_connector reset_prefix_cache
+        add_lora cache_full_blocks cache_partial_block collective_rpc compile_or_warm_up_model
+        execute_dummy_batch get_computed_blocks_for_connector move_block_hashes reset_prefix_cache
     """,
     other_caches=below("distributed/kv_transfer/kv_connector/v1/", "*_connector.py */**/*.py")
     + " distributed/ec_transfer/**/*.py benchmarks/**/*.py",

@@ -27,7 +27,7 @@ from hiradix.integrations.vllm._capabilities import Capabilities
 from hiradix.integrations.vllm._events import Events
 from hiradix.integrations.vllm._groups import block_map_of
 from hiradix.integrations.vllm._handshake import Handshake, sizes_of
-from hiradix.integrations.vllm._hooks import announce_updates
+from hiradix.integrations.vllm._hooks import hook_engine
 from hiradix.integrations.vllm._metrics import Changes, Reporter
 from hiradix.integrations.vllm._recording import recorder_for
 from hiradix.integrations.vllm._server import DeviceCache, VllmRequest, adapter_name
@@ -75,6 +75,7 @@ class SchedulerCalls(Capabilities):
             {rank: ours for sent in metadata.values() for rank, ours in sent.digests.items()},
             pack=options.pack,
             eviction=options.eviction,
+            ttl=options.ttl,
             heads=None if options.verify == "off" else page_heads,
             logger_name=logger.name,
         )
@@ -96,7 +97,7 @@ class SchedulerCalls(Capabilities):
         # or not, with the speed of a backup.
         reset = partial(frontend.reset, zeroes_blocks=cache.needs_kv_cache_zeroing)
         call_instead(manager, "reset_prefix_cache", reset)
-        announce_updates()
+        hook_engine()
         trial.report_lengths(block_map.layout, config.model_config.max_model_len)
         logger.info("hiradix: %s", describe_room(frontend.planner))
 
@@ -201,6 +202,7 @@ class SchedulerCalls(Capabilities):
             if violations and self.options.verify == "raise":
                 raise CorruptionError(violations)
             self.frontend.take_answers(theirs.answers)
+            self.frontend.take_deletions(theirs.deletions)
 
     def request_finished_all_groups(self, request: Any, block_ids: Any) -> tuple[bool, None]:
         """End the request. vLLM may then free its blocks at once."""

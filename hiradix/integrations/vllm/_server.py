@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import uuid
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any, cast
+from collections.abc import Callable, Iterator
+from typing import Any
 
 import numpy as np
 from vllm.v1.core.kv_cache_utils import resolve_block_hashes
@@ -17,6 +17,7 @@ from hiradix._base.plans.copies import CopyPlan
 from hiradix._planner.frontends.host_only.server import ServerCache, ServerRequest, StateBlocks
 from hiradix._planner.owners.loans import COLD_SHARE
 from hiradix.integrations.vllm._block_map import BlockMap
+from hiradix.integrations.vllm._owners import Owners
 from hiradix.integrations.vllm._room import Room
 from hiradix.integrations.vllm._sharing import Sharing
 from hiradix.integrations.vllm._states import StateGroups
@@ -31,6 +32,7 @@ class DeviceCache(ServerCache):
         self.room, self.sharing = Room(manager, drafts), Sharing(manager, layout.page_size)
         self.states = StateGroups(manager, block_map) if Geometry(layout).states else None
         self._retained: dict[int, list[Any]] = {}
+        self._owners = Owners(self._pool)
         self._cold, self._taken = self._pool.num_gpu_blocks // COLD_SHARE, 0.0
         self.pages = 0
         if manager.enable_caching and (full := block_map.tracks[FULL]):
@@ -61,13 +63,12 @@ class DeviceCache(ServerCache):
         hashed = [(block, block.block_hash) for block in self._sources(backup)]
         return lambda: any(block.ref_cnt or block.block_hash != hash_ for block, hash_ in hashed)
 
-    def forget(self, running: Sequence[ServerRequest]) -> None:
-        """Evict all and salt the requests anew, as vLLM refuses a reset while blocks are in use."""
+    def forget(self) -> None:
+        """Evict all, as vLLM refuses a reset while blocks are in use."""
         self._pool.evict_blocks(set(range(self._pool.num_gpu_blocks)))
-        for request in (cast(VllmRequest, ours).theirs for ours in running):
-            request.cache_salt = uuid.uuid4().hex
-            request.block_hashes.clear()
-            request.update_block_hashes()
+
+    def forget_namespace(self, namespace: Namespace) -> None:
+        self._pool.evict_blocks(self._owners.blocks_of(namespace))
 
     def _sources(self, backup: CopyPlan) -> list[Any]:
         ids = (id_ for transfer in backup.transfers for id_ in transfer.handles.tolist())
@@ -107,6 +108,11 @@ class VllmRequest(ServerRequest):
 
     def catch_up(self) -> None:
         self.key.extend(self.theirs.all_token_ids[len(self.key.tokens) + self.key.lookahead :])
+
+    def hide(self) -> None:
+        self.theirs.cache_salt = uuid.uuid4().hex
+        self.theirs.block_hashes.clear()
+        self.theirs.update_block_hashes()
 
     def may_load(self) -> bool:
         # A parked request is asked about only after a failed load. vLLM still reserves its whole

@@ -52,7 +52,7 @@ MUTANTS = {
             f"{_FRONTEND}.take_answers", "self._fail_unsent_plans()", "pass"
         ),
         "outdated_request_cached": _mutant(
-            f"{_FRONTEND}.take_answers", "outdated = True", "outdated = False"
+            f"{_FRONTEND}._outdate", "outdated = True", "outdated = False"
         ),
         "reset_keeps_adapters": _mutant(
             f"{_FRONTEND}.reset", "self.planner.flush(Namespace(adapter=name))", "pass"

@@ -13,7 +13,7 @@ from __future__ import annotations
 
 import logging
 import time
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
@@ -23,11 +23,12 @@ from hiradix._base.keys import Key, Namespace
 from hiradix._base.layout import FULL
 from hiradix._base.options import Eviction
 from hiradix._base.plans.copies import ArenaShape, CopyResult, merge_results
-from hiradix._base.plans.orders import Answer, CopyReport, StepOrders
+from hiradix._base.plans.orders import Answer, CopyReport, DeletionReport, StepOrders
 from hiradix._base.plans.storage import StoragePlan, StorageResult, Write, merge_storage_results
 from hiradix._base.stats import Capacity
 from hiradix._planner.frontends.host_only.bundles import BlockTables, Bundles
 from hiradix._planner.frontends.host_only.copies import OrderedCopies, PageHeads
+from hiradix._planner.frontends.host_only.deletions import Deletions, OnEnd
 from hiradix._planner.frontends.host_only.doubt import Doubt
 from hiradix._planner.frontends.host_only.reports import Reports
 from hiradix._planner.frontends.host_only.server import ServerCache, ServerRequest, StateBlocks
@@ -62,6 +63,7 @@ class HostOnlyFrontend:
         *,
         pack: bool,
         eviction: Eviction,
+        ttl: float | None = None,
         heads: PageHeads | None = None,
         logger_name: str = "hiradix",
         clock: Callable[[], float] = time.monotonic,
@@ -78,11 +80,13 @@ class HostOnlyFrontend:
             members=[len(members) for members in bundles.members],
             eviction=eviction,
         )
+        planner.set_ttl(ttl)
         self._loans: Loans[ServerRequest] = Loans(planner, cache.pages)
         self._doubt, self._staleness = Doubt(digests), Staleness()
         self._fetches = WaitingFetches(planner, Patience())
         self._storage_plans: list[StoragePlan] = []
         self._storage_reports = Reports[StorageResult](len(digests))
+        self._deletions = Deletions(len(digests))
         self._has_held_back = False
         self.requests: dict[Hashable, ServerRequest] = {}
         """The requests that have arrived and not finished, by name."""
@@ -99,7 +103,7 @@ class HostOnlyFrontend:
     @property
     def busy(self) -> bool:
         """Whether the server must take steps even without requests."""
-        return bool(self._copies.in_flight or self.planner.storage_pending)
+        return bool(self._copies.in_flight or self.planner.storage_pending or self._deletions)
 
     @property
     def in_doubt(self) -> bool:
@@ -113,7 +117,10 @@ class HostOnlyFrontend:
     # A request
 
     def arrive(self, request: ServerRequest) -> None:
+        self.planner.pass_time(self._clock())
         self.requests[request.name] = request
+        if request.key.root[0] in self._deletions.barred:
+            self._outdate([request])
         if self._may_load(request):
             self.planner.expect(request.key)
             self._prefetch(request)
@@ -224,6 +231,7 @@ class HostOnlyFrontend:
 
     def finish(self, request: ServerRequest, reached: int) -> None:
         """End a request that has KV up to `reached`. The server must not have freed its blocks."""
+        self.planner.pass_time(self._clock())
         del self.requests[request.name]
         self._fetches.leave(request.name, self._clock())
         if request.computing:
@@ -238,6 +246,7 @@ class HostOnlyFrontend:
 
     def end_step(self, has_requests: bool) -> StepOrders:
         """Return the workers' orders. The server must have allocated all blocks for the step."""
+        self.planner.pass_time(self._clock())
         self._copies.fence_reused_sources()
         self._reclaim()
         if self.planner.storage_pending:
@@ -246,7 +255,9 @@ class HostOnlyFrontend:
         self._storage_plans.clear()
         question = self._doubt.question() if has_requests or self._has_held_back else 0
         self._has_held_back = False
-        return StepOrders(*self._copies.take_orders(), plans, self._doubt.weights, question)
+        deletions = self._deletions.take_orders(self._plans_in_flight())
+        orders, fence = self._copies.take_orders()
+        return StepOrders(orders, fence, plans, self._doubt.weights, question, deletions)
 
     def retire(
         self, reports: Iterable[CopyReport], stored: Iterable[StorageResult] = ()
@@ -258,6 +269,22 @@ class HostOnlyFrontend:
         if results := [*map(merge_storage_results, self._storage_reports.complete(stored))]:
             self._advance_storage(results)
         return violations
+
+    # A tenant
+
+    def delete_tenant(self, salt: str, on_end: OnEnd) -> None:
+        """Drop the salt's KV from memory now, and from storage in the steps that follow.
+
+        No cache takes anything from the tenant's present requests, or from those that arrive
+        before a deletion has succeeded. They run on with the KV that they have.
+        """
+        self._outdate(request for request in self._live() if request.key.root[0] == salt)
+        self._cache.forget_namespace(namespace := Namespace(salt))
+        self.planner.flush(namespace)
+        self._deletions.begin(salt, self._plans_in_flight(), on_end)
+
+    def take_deletions(self, reports: Iterable[DeletionReport]) -> None:
+        self._deletions.take(reports)
 
     # The weights
 
@@ -275,10 +302,8 @@ class HostOnlyFrontend:
             self.flush()
             self._fail_unsent_plans()
             self._staleness.weights_changed()
-            running = [request for request in self.requests.values() if request.has_kv()]
-            for request in running:
-                request.outdated = True
-            self._cache.forget(running)
+            self._outdate(request for request in self._live() if request.has_kv())
+            self._cache.forget()
         for request in self.requests.values() if answers else ():
             if not request.has_kv() and self._may_load(request):
                 self._prefetch(request)
@@ -305,6 +330,19 @@ class HostOnlyFrontend:
     def flush(self) -> None:
         self.planner.flush()
         self._loans.forget()
+
+    def _live(self) -> list[ServerRequest]:
+        """Return the requests that can still add to the server's cache, as an aborted load does."""
+        aborted = (load.request for load in self.loads.values())
+        return [*self.requests.values(), *(r for r in aborted if r.name not in self.requests)]
+
+    def _outdate(self, requests: Iterable[ServerRequest]) -> None:
+        for request in requests:
+            request.outdated = True
+            request.hide()
+
+    def _plans_in_flight(self) -> Collection[int]:
+        return self.planner.storage.jobs.in_flight if self.planner.storage else ()
 
     def _is_cached(self, request: ServerRequest) -> bool:
         return request.cacheable and not (request.outdated or self._staleness.is_stale(request))

@@ -3,10 +3,10 @@
 from collections.abc import Iterable, Iterator
 from typing import Generic, TypeVar
 
-from hiradix._base.plans.orders import CopyReport
+from hiradix._base.plans.orders import CopyReport, DeletionReport
 from hiradix._base.plans.storage import StorageResult
 
-Report = TypeVar("Report", CopyReport, StorageResult)
+Report = TypeVar("Report", CopyReport, DeletionReport, StorageResult)
 
 
 class Reports(Generic[Report]):

@@ -11,7 +11,7 @@ from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import TypeAlias
 
 from hiradix._base.errors import HiradixError
-from hiradix._base.keys import Key
+from hiradix._base.keys import Key, Namespace
 from hiradix._base.plans.copies import CopyPlan
 from hiradix._planner.request import Request
 from hiradix._planner.tree.node import NO_HINTS, Hints
@@ -49,7 +49,7 @@ class ServerRequest(ABC):
         self.last_state: dict[int, StateBlocks] = {}
         """By page, the blocks for the state after the last published page, for a preemption."""
         self.outdated = False
-        """Whether the request has KV of former weights."""
+        """Whether the request has KV of former weights, or is of a tenant that was deleted."""
 
     @abstractmethod
     def tables(self, start: int, end: int) -> Sequence[Sequence[int]]:
@@ -61,6 +61,9 @@ class ServerRequest(ABC):
 
     def catch_up(self) -> None:  # noqa: B027
         """Extend the key by the tokens that the request has generated since the last call."""
+
+    def hide(self) -> None:  # noqa: B027
+        """From now on, let the request share nothing with others through the server's cache."""
 
     def may_load(self) -> bool:
         """Whether the server would load a hit from the host for this request."""
@@ -101,5 +104,9 @@ class ServerCache(ABC):
         """Return a function that tells whether any of the backup's free sources has been reused."""
 
     @abstractmethod
-    def forget(self, running: Sequence[ServerRequest]) -> None:
-        """Let no other request hit what the cache has, or what the `running` ones add to it."""
+    def forget(self) -> None:
+        """Let no request hit what the cache has, not even in the blocks of running requests."""
+
+    def forget_namespace(self, namespace: Namespace) -> None:
+        """Forget at least what the namespace covers."""
+        self.forget()
