@@ -39,7 +39,7 @@ test-storage: .venv/.installed $(SGLANG_VENV)/.installed build/stores/.installed
 	$(WITH_STORES) $(SGLANG_VENV)/bin/pytest -m 'stores and not slow' tests/sglang $(ARGS)
 
 bench-stores: .venv/.installed build/stores/.installed
-	for store in valkey mooncake; do \
+	for store in valkey mooncake s3; do \
 		$(WITH_STORES) $(BIN)/python bench/storage.py $$store --tokens 4096 $(ARGS) || exit; \
 	done
 

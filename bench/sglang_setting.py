@@ -46,14 +46,14 @@ class Launch:
     @property
     def gpu_bytes(self):
         weights = self.layers * _LAYER_WEIGHTS + _EMBEDDING
-        return weights + self._pool_bytes + _CONTEXT + self.chunk * _CHUNK_TOKEN
+        return weights + self.pool_bytes + _CONTEXT + self.chunk * _CHUNK_TOKEN
 
     @property
     def host_bytes(self):
-        return self.host_ratio * self._pool_bytes + _PROCESSES
+        return self.host_ratio * self.pool_bytes + _PROCESSES
 
     @property
-    def _pool_bytes(self):
+    def pool_bytes(self):
         full = self.layers // 6
         return self.full_tokens * (full + (self.layers - full) * self.swa_ratio) * _KV_ROW
 

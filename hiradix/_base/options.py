@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, Literal, TypeVar, get_args
 
 from hiradix._base.errors import InvalidArgumentError
-from hiradix._base.units import parse_size
+from hiradix._base.units import parse_duration, parse_size
 
 Verify = Literal["off", "log", "raise"]
 Eviction = Literal["learned", "lru"]
@@ -25,12 +25,14 @@ class CacheOptions:
         pack: bool | None = None,
         eviction: Eviction = "learned",
         record: object = None,
+        ttl: float | str | None = None,
     ) -> None:
         self.host_memory = parse_size(host_memory, "host_memory")
         self.verify: Verify = one_of(verify, get_args(Verify), "verify")
         self.pack = None if pack is None else as_bool(pack, "pack")
         self.eviction: Eviction = one_of(eviction, get_args(Eviction), "eviction")
         self.record = None if record is None else as_path(record, "record")
+        self.ttl = None if ttl is None else parse_duration(ttl, "ttl")
 
 
 def one_of(given: Any, choices: Collection[T], name: str) -> T:

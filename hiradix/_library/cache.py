@@ -72,6 +72,8 @@ class PrefixCache:
         device: by default that of `pools`, or else the GPU if there is one.
         host_memory: the host tier's budget, for all components of this rank.
         storage: a third tier, from which `prefetch` fills the host tier.
+        ttl: the longest time for which any tier keeps KV after its last use: seconds, or text
+            such as "15m".
         verify: the canary's mode.
         pack: whether the host tier packs KV, without loss. By default it does on a GPU.
         eviction: "learned" starts as "lru", and then keeps what the traffic comes back to.
@@ -98,6 +100,7 @@ class PrefixCache:
         pools: Tensors | None = None,
         host_memory: int | str = 0,
         storage: Storage | None = None,
+        ttl: float | str | None = None,
         verify: Verify = "off",
         pack: bool | None = None,
         eviction: Eviction = "learned",
@@ -112,7 +115,7 @@ class PrefixCache:
             raise InvalidArgumentError(f"engine must be a ManualCopies or None, got {engine!r}")
         if chunked := [component.name for component in layout.components if component.chunked]:
             raise UnsupportedError(f"steps do not serve chunked windows, which {chunked} have")
-        options = CacheOptions(host_memory, verify, pack, eviction, record)
+        options = CacheOptions(host_memory, verify, pack, eviction, record, ttl)
         stored, host_bytes = stored_layout(layout, verify), options.host_memory
         require_memory(host_bytes)
         if storage is not None:
@@ -120,7 +123,7 @@ class PrefixCache:
         if storage and not host_bytes:
             raise InvalidArgumentError("storage fills the host tier, so it needs host_memory")
         if pipeline is not None:
-            check_pipeline(pipeline, pack, storage, group, identical_ranks)
+            check_pipeline(pipeline, pack, storage, options.ttl, group, identical_ranks)
         sharers = find_sharers(group, identical_ranks, layout.context_parallel[1])
         if host_bytes:
             stored = shared(stored, sharers)
@@ -149,6 +152,7 @@ class PrefixCache:
             group=group,
             copy_engine=engine,
         )
+        runtime.set_ttl(options.ttl)
         timeout = storage and storage.close_timeout
         require_same(group, {"the close_timeout of their storage, if they have any": timeout})
         if storage is not None:
@@ -156,8 +160,7 @@ class PrefixCache:
         try:
             runtime.start_recording(options.record, "library", USUAL_CHUNK)
         except InvalidArgumentError:
-            runtime.detach_storage()
-            runtime.executor.close()
+            runtime.close()
             raise
         with torch.inference_mode():
             for raw in chain.from_iterable(ours.raw):

@@ -164,8 +164,7 @@ class Context:
                 runtime.poll(copies=True, checks=True)
         finally:
             self.requests.abandon("the cache is closed")
-            runtime.detach_storage()
-            runtime.executor.close()
+            runtime.close()
             self._memory = self.requests.seal = None  # Leases and steps may outlive the cache.
 
     def _open(self) -> tuple[Runtime[OwnOwner], Writer, Writer]:
@@ -179,6 +178,8 @@ class Context:
         if self.later or self.requests.scope.open:
             self._catch_up()
         try:
+            if self.alone and self._memory and self._memory[0].time_needs_poll:
+                self.poll()
             return function(*arguments)
         finally:
             if self.later or self.requests.scope.open:

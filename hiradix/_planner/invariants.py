@@ -106,6 +106,10 @@ def _check_node(planner: Planner[Owner], node: Node) -> None:
         if part.guard is not None:
             guarded = planner.storage and part.guard in planner.storage.saves.guarded_bytes
             _require(guarded and part in part.guard.parts and part.host, "a stray guard at", node)
+        for claim in part.claims:
+            shares = planner.storage.fetches.shares if planner.storage else ()
+            claimed = any(fetch.claim is claim for fetch in shares)
+            _require(claimed and part in claim.parts, "a stray claim at", node)
         _require(part.restore is None or part.locks, "a restore's target is unlocked at", node)
     for c in planner.geometry.states:
         _require(pages == 1 or not node.parts[c].resident, "a state has several pages at", node)

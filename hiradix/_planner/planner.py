@@ -32,6 +32,7 @@ from hiradix._base.plans.storage import StoragePlan, StorageResult
 from hiradix._base.stats import Capacity, Stats, Usage
 from hiradix._planner.copies import CopyTracker
 from hiradix._planner.counting import claim_fetched, count_request
+from hiradix._planner.expiry import Expiry
 from hiradix._planner.holds import Holds
 from hiradix._planner.owners.owner import Owner
 from hiradix._planner.packing import Packing
@@ -84,6 +85,7 @@ class Planner(Generic[AnyOwner]):
         pools = [owner.capacity(c) for c in self.components]
         self.residency = Residency(self.radix, pools, shape, self.copies, self.packing, self.stats)
         self.scope, self.holds = self.residency.scope, Holds(self.residency)
+        self.expiry = Expiry(self.residency)
         self.retention = Retention(geometry, [pools[c] for c in geometry.windows], owner.grid)
         self.policy = Policy() if eviction == "lru" else Learned(geometry, self.residency.turnover)
         self.radix.order.score_by(self.policy)
@@ -266,6 +268,7 @@ class Planner(Generic[AnyOwner]):
             request.holders -= 1
             if not request.holders:
                 if request.admitted:
+                    self.expiry.note_use(request.hold.tip, request.last_use)
                     self.policy.ended(request)
                     self.holds.assign(request, self.retention.slack)
                     self.residency.join_later(request.hold.tip, self.retention.slack)
@@ -320,10 +323,12 @@ class Planner(Generic[AnyOwner]):
         The planner must have no storage yet. Objects are cut at the multiples of `span` pages.
         """
         least = max(1, self.geometry.pages_for(least_tokens))
-        self.storage = StorageTier(self.holds, submit, span, least)
+        self.storage = StorageTier(self.holds, self.expiry, submit, span, least)
 
     def detach_storage(self) -> None:
         """Stop using storage. Nothing may be pending, unless the planner is never used again."""
+        if self.storage:
+            self.storage.fetches.end_claims()
         self.storage = None
 
     @property
@@ -399,6 +404,19 @@ class Planner(Generic[AnyOwner]):
         for label, root in list(self.radix.roots.items()):
             if not namespace or covers(namespace, label):
                 self.residency.discard(root)
+
+    def set_ttl(self, ttl: float | None) -> None:
+        """Keep a prefix for at most so many seconds after its last use. Call it before any use."""
+        self.expiry.ttl = ttl
+
+    def expiry_due(self, seconds: float) -> bool:
+        """Whether `pass_time` would have work to do."""
+        return self.expiry.is_due(seconds)
+
+    def pass_time(self, seconds: float) -> None:
+        """Say what time it is, and drop what has expired. Uses count at the last time given."""
+        if self.expiry_due(seconds):
+            self.as_one_operation(self.expiry.expire, seconds)
 
     def capacity(self) -> Capacity:
         """Return how much of each device pool and of the host is free, evictable and held."""

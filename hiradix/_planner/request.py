@@ -35,10 +35,12 @@ class Request:
         self.holders = 0
         self.admitted = False
         self.saved: Sequence[int] = ()  # The resume points that storage has been offered.
+        self.lost_write = False  # Whether it has been counted as a drop of storage.
         self.fetched = 0  # The pages of its hit that were counted as hits in storage.
         self.resumes: Sequence[Resume] = ()
         self.snapshots: Sequence[Snapshot] = ()
         self.since = 0  # The planner's clock at the request's admission.
+        self.last_use: int | None = None  # For a life that is no use itself, the period of one.
         self.points: list[Point] = []
         self.offered = found.hit  # The pages before this one have been offered to the host.
         self.checked = 0  # The canary has checked the bytes of the pages before this one.

@@ -2,17 +2,18 @@
 
 Each stage runs a step after the one before it, so a collective would stall them all. Instead
 nothing that one stage alone knows may steer a decision: neither its page's size, nor when its
-copies end, nor what its canary finds. What storage has is agreed on another thread, and is used
-only when every stage has had the time to say.
+copies end, nor what its canary finds. What storage has and the time are agreed on another thread,
+and are used only when every stage has had the time to say.
 """
 
 from __future__ import annotations
 
+import weakref
 from collections import deque
 from collections.abc import Callable, Sequence
-from concurrent.futures import Future
+from concurrent.futures import Future, wait
 from dataclasses import KW_ONLY, dataclass
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import torch.distributed as dist
@@ -31,12 +32,14 @@ from hiradix._base.plans.host_pages import ALONE, PageFormat, SharedLayout, fiel
 from hiradix._base.units import whole_number
 from hiradix._runtime.canary import Stretch
 from hiradix._runtime.exchange import failing_together
-from hiradix._runtime.ranks import Outcome, barrier, require_equal_facts, require_gloo
+from hiradix._runtime.ranks import Outcome, Times, barrier, require_equal_facts, require_gloo
 from hiradix._runtime.runtime import AnyDeviceOwner, Runtime
 from hiradix._storage.config import Storage
+from hiradix._storage.workers import Workers
 from hiradix._transfer.device.pools import Pools
 
 _LONGEST_LAG = 1 << 16
+_SECONDS_FOR_LAST_VOTES = 5
 
 
 @dataclass(frozen=True)
@@ -68,6 +71,7 @@ def check_pipeline(
     pipeline: Pipeline,
     pack: bool | None,
     storage: Storage | None,
+    ttl: float | None,
     group: dist.ProcessGroup | None,
     identical_ranks: int,
 ) -> None:
@@ -75,8 +79,10 @@ def check_pipeline(
     require_type(pipeline, Pipeline, "pipeline")
     if pack:
         raise UnsupportedError("a pipeline does not pack: its stages' pages would differ in size")
-    if storage and group is None:
-        raise InvalidArgumentError("a pipeline with storage needs the group of all its ranks")
+    if (storage or ttl) and group is None:
+        raise InvalidArgumentError(
+            "a pipeline with storage or a ttl needs the group of all its ranks"
+        )
     if identical_ranks != 1 and pipeline.stage_group is None:
         raise InvalidArgumentError("a pipeline with identical_ranks needs its stage_group")
 
@@ -113,7 +119,7 @@ class StageRuntime(Runtime[AnyDeviceOwner]):
 
     A stage does not pack, because each one's pages would need another stride. A shared arena needs
     the group of this `stage`, whose ranks do run in step. An engine may `gather` what the stages
-    compare by its own means, and then only storage needs a `group` of all.
+    compare by its own means, and then only storage and a `ttl` need a `group` of all.
     """
 
     can_restart = False  # The other stages would not hear of a restart.
@@ -134,15 +140,27 @@ class StageRuntime(Runtime[AnyDeviceOwner]):
         self._sharing = None if sharers_of(pools.layout) == ALONE else stage
         self._newest = deque([0] * (lag + 1), lag + 1)
         """The id of the newest copy at each of the last polls."""
-        self._votes: deque[Future[tuple[Sequence[Sequence[Outcome]], float]]] = deque()
+        self._votes: deque[Future[tuple[Sequence[Sequence[Outcome]], Times]]] = deque()
 
     @property
     def alone(self) -> bool:
         return False
 
+    @cached_property
+    def _voter(self) -> Workers:
+        workers = self.storage.storage.make_workers() if self.storage else Workers()
+        weakref.finalize(self, workers.close)
+        return workers
+
     def detach_storage(self) -> None:
         super().detach_storage()
-        self._votes.clear()
+        if self.ttl is None:
+            self._votes.clear()
+
+    def close(self) -> None:
+        """A thread that is still in a collective when Python exits would abort the process."""
+        wait(self._votes, _SECONDS_FOR_LAST_VOTES)
+        super().close()
 
     def _compare(self, facts: dict[str, object]) -> None:
         if self._gather is None:
@@ -159,22 +177,22 @@ class StageRuntime(Runtime[AnyDeviceOwner]):
         # but they steer nothing.
         if self._sharing is not None and any(ended[:2]):
             barrier(self._sharing)
-        if self.storage is None:
+        if self.storage is None and self.ttl is None:
             return ended
         if self._votes and self._votes[-1].done():
             self._votes[-1].result()  # A rank's death steers nothing, so it is raised at once.
-        ours = partial(self._vote, [(), (), (), *ended[3:]], self._own_seconds)
-        self._votes.append(self.storage.workers.start("vote", ours))
+        ours = partial(self._vote, [(), (), (), *ended[3:]], self._own_times())
+        self._votes.append(self._voter.start("vote", ours))
         stored: Sequence[Sequence[Outcome]] = ()
         if len(self._votes) > self._lag:
-            stored, self.seconds = self._votes.popleft().result()
+            stored, self._times = self._votes.popleft().result()
         return [*ended[:3], *stored[3:]]
 
     def _vote(
-        self, ended: Sequence[Sequence[Outcome]], seconds: float
-    ) -> tuple[Sequence[Sequence[Outcome]], float]:
+        self, ended: Sequence[Sequence[Outcome]], times: Times
+    ) -> tuple[Sequence[Sequence[Outcome]], Times]:
         with failing_together(self._sharing):
-            return self.agreement.agree(ended, 0, seconds), self.agreement.seconds
+            return self.agreement.agree(ended, 0, times), self.agreement.times
 
     def _unretired_checks(self) -> range:
         return range(0)

@@ -24,6 +24,13 @@ class Outcome(NamedTuple):
     seconds: float = 0.0
 
 
+class Times(NamedTuple):
+    """For how many seconds a cache's storage has had work, and the cache has had a `ttl`."""
+
+    busy: float = 0.0
+    age: float = 0.0
+
+
 def require_gloo(group: object) -> None:
     if group is not None and (
         not isinstance(group, dist.ProcessGroup) or "gloo" not in dist.get_backend(group)
@@ -102,8 +109,8 @@ class Agreement:
         self._all_restart = False
         self.withdrawn = False
         """Whether this rank has started empty, and waits for the others to do so."""
-        self.seconds = 0.0
-        """The least of the `seconds` that the ranks gave to the last `agree`."""
+        self.times = Times()
+        """The least of the `times` that the ranks gave to the last `agree`."""
 
     @property
     def alone(self) -> bool:
@@ -121,7 +128,7 @@ class Agreement:
             lane.clear()
 
     def agree(
-        self, ended: Sequence[Sequence[Outcome]], clock: int, seconds: float = 0.0
+        self, ended: Sequence[Sequence[Outcome]], clock: int, times: Times
     ) -> Sequence[Sequence[Outcome]]:
         """Return by lane the work that has now ended everywhere, with every rank's problems.
 
@@ -129,7 +136,7 @@ class Agreement:
         calls have the same `clock`. If they have not, all of them raise.
         """
         if self._group is None:
-            self.seconds = seconds
+            self.times = times
             return ended
         for lane, outcomes in zip(self._pending, ended, strict=True):
             lane.extend(outcomes)
@@ -137,9 +144,14 @@ class Agreement:
         restarts = -1 if self.withdrawn else self._restarts
         # The least of a negated vote gives the most.
         history = [restarts, -self._restarts, clock, -clock]
-        votes = [*history, int(seconds * 1e6), int(clean), *map(len, self._pending)]
-        fewest, most, earliest, latest, micros, all_clean, *counts = least(self._group, votes)
-        self.seconds = micros / 1e6
+        votes = [
+            *history,
+            *(int(time * 1e6) for time in times),
+            int(clean),
+            *map(len, self._pending),
+        ]
+        fewest, most, earliest, latest, busy, age, all_clean, *counts = least(self._group, votes)
+        self.times = Times(busy / 1e6, age / 1e6)
         if (fewest, earliest) != (-most, -latest):
             self._restarts, self._all_restart = -most, True
             raise RestartError("the ranks have not made the same calls, or one was cut short")

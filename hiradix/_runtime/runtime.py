@@ -5,11 +5,12 @@ from __future__ import annotations
 import contextlib
 import logging
 import math
+import time
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
 import torch.distributed as dist
 
@@ -32,7 +33,15 @@ from hiradix._planner.recording.file import TraceFile
 from hiradix._planner.recording.recorder import Recorder
 from hiradix._planner.recording.setting import describe
 from hiradix._runtime.canary import Canary, Stretch
-from hiradix._runtime.ranks import Agreement, Outcome, barrier, gather, require_same, together
+from hiradix._runtime.ranks import (
+    Agreement,
+    Outcome,
+    Times,
+    barrier,
+    gather,
+    require_same,
+    together,
+)
 from hiradix._runtime.shared_arena import start_executor
 from hiradix._storage.config import Storage
 from hiradix._storage.encoding import Shard
@@ -72,8 +81,8 @@ class Runtime(Generic[AnyDeviceOwner]):
         self.agreement, self._group = Agreement(group, lanes=3 + len(LANES)), group
         self.storage: StorageExecutor | None = None
         self.recorder: Recorder | None = None
-        self.seconds = 0.0
-        """How long storage has had work, as all ranks agree. Deadlines count in this time."""
+        self.ttl: float | None = None
+        self.born, self._times = time.monotonic(), Times()
         self._own_seconds, self._busy_since, self._least_tokens = 0.0, math.inf, 0
         self._unreported: list[Violation] = []
         self._compare(self._facts())
@@ -92,6 +101,23 @@ class Runtime(Generic[AnyDeviceOwner]):
             self.recorder.flush()
         self._start(owner, self.planner.stats)
         self.planner.stats.restarts += 1
+
+    def set_ttl(self, ttl: float | None) -> None:
+        """Keep KV for at most so many seconds after its last use, in all tiers. Time moves on at
+        each poll. This is a collective call, which comes before any request and any storage."""
+        self._compare({"ttl": ttl})
+        self.ttl, self.born = ttl, time.monotonic()
+        self.planner.set_ttl(ttl)
+
+    @property
+    def seconds(self) -> float:
+        """How long storage has had work, as all ranks agree. Deadlines count in this time."""
+        return self._times.busy
+
+    @property
+    def time_needs_poll(self) -> bool:
+        """Whether KV may have expired. Ranks can only agree on that by polling each time."""
+        return bool(self.ttl) and (not self.alone or self.planner.expiry_due(self._own_times().age))
 
     @property
     def alone(self) -> bool:
@@ -125,7 +151,8 @@ class Runtime(Generic[AnyDeviceOwner]):
         group, host = self._group, self.executor.memory.host
         shard = Shard(self.agreement.rank, group.size() if group else 1, identical, tokens)
         arena = host.bytes.numpy(), host.shape.plane_bytes
-        start = partial(StorageExecutor, storage, self.pools.layout, *arena, shard, pack=self._pack)
+        options: dict[str, Any] = {"pack": self._pack, "ttl": self.ttl}
+        start = partial(StorageExecutor, storage, self.pools.layout, *arena, shard, **options)
         executor = together(group, start, StorageError, "open its storage")
         self.storage, self._least_tokens = executor, least_tokens
         self._attach_to_planner(executor)
@@ -137,6 +164,10 @@ class Runtime(Generic[AnyDeviceOwner]):
             self.storage.close()
         self.planner.detach_storage()
         self.storage = None
+
+    def close(self) -> None:
+        self.detach_storage()
+        self.executor.close()
 
     def start_recording(self, path: Path | None, server: str, chunk: int) -> None:
         """Record a trace on the first rank that gives a `path`.
@@ -197,7 +228,7 @@ class Runtime(Generic[AnyDeviceOwner]):
         Returns the canary's new findings, or raises them under `verify="raise"`. Without `report`
         they are left to the next poll.
         """
-        if self.agreement.alone and self.canary is None and not self.busy:
+        if self.agreement.alone and not (self.canary or self.busy or self.time_needs_poll):
             return []
         if copies:
             # This waits outside the scope, so that an interrupt of a long wait loses nothing.
@@ -231,6 +262,8 @@ class Runtime(Generic[AnyDeviceOwner]):
             layout, owner, shape, submit, pack=self._pack, stats=stats, eviction=self._eviction
         )
         self.planner.record_to(self.recorder)
+        self.planner.set_ttl(self.ttl)
+        self.planner.pass_time(self._times.age)
         if self.storage is not None:
             self._attach_to_planner(self.storage)
         self.canary = None if self.verify == "off" else Canary(self.pools, self.agreement.rank)
@@ -275,6 +308,7 @@ class Runtime(Generic[AnyDeviceOwner]):
         self._retire(*backups, *restores)
         violations = list(dict.fromkeys(v for verdict in verdicts for v in self._judge(verdict)))
         self.planner.stats.violations += len(violations)
+        self.planner.pass_time(self._times.age)
         if self.storage:
             if violations:
                 self.storage.turn_off(FOUND_DAMAGE)
@@ -290,7 +324,7 @@ class Runtime(Generic[AnyDeviceOwner]):
 
     def _agree(self, *ended: Sequence[Outcome]) -> Sequence[Sequence[Outcome]]:
         try:
-            agreed = self.agreement.agree(ended, self.planner.clock, self._own_seconds)
+            agreed = self.agreement.agree(ended, self.planner.clock, self._own_times())
         except RestartError:
             if self.storage and self._group and sharers_of(self.pools.layout) != ALONE:
                 # Storage touches all planes, so no rank may reuse its own until every rank has
@@ -298,8 +332,11 @@ class Runtime(Generic[AnyDeviceOwner]):
                 self.storage.drain()
                 barrier(self._group)
             raise
-        self.seconds = self.agreement.seconds
+        self._times = self.agreement.times
         return agreed
+
+    def _own_times(self) -> Times:
+        return Times(self._own_seconds, time.monotonic() - self.born if self.ttl else 0.0)
 
     def _unretired_checks(self) -> range:
         return self.canary.unretired if self.canary else range(0)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from concurrent.futures import wait
+from concurrent.futures import Future, wait
 from dataclasses import dataclass, fields
 from functools import cached_property
 from typing import Any, Self, TypeVar
@@ -68,8 +68,12 @@ class StorageBackend(Storage):
 
     def call(self, workers: Workers, function: Callable[[], T], seconds: float) -> T:
         """Call the store on a worker's thread. Raises `StorageError` if the call fails or hangs."""
-        call = workers.start("other", function)
-        if not wait([call], seconds).done:
+        wait([call := workers.start("other", function)], seconds)
+        return self.result_of(call, seconds)
+
+    def result_of(self, call: Future[T], seconds: float) -> T:
+        """The result of a call that has had so many `seconds`. Raises as `call` does."""
+        if not call.done():
             call.cancel()  # If it is still queued, it must not run after it was reported as failed.
             cause = f"it has not answered within {seconds:g} s"
         elif isinstance(error := call.exception(), UnsupportedError):

@@ -9,10 +9,12 @@ import os
 import time
 import weakref
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, wait
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
+from itertools import takewhile
+from operator import not_
 from typing import TypeVar
 
 from hiradix._base.errors import StorageError
@@ -71,8 +73,9 @@ class StorageExecutor:
         shard: Shard,
         *,
         pack: bool,
+        ttl: float | None = None,
     ) -> None:
-        self.storage = StorageBackend.of(storage)
+        self.storage = replace(StorageBackend.of(storage), ttl=ttl)
         self.workers = self.storage.make_workers()
         weakref.finalize(self, self.workers.close)
         self.store = self.storage.open(self.workers)
@@ -115,15 +118,30 @@ class StorageExecutor:
         """
         fingerprint, self._fingerprint = self._fingerprint, None
         end_writes()
+        for _ in takewhile(not_, self.deletion(tags)):
+            self.workers.pause()
+        self._fingerprint = fingerprint
+
+    def deletion(self, tags: str) -> Iterator[bool]:
+        """Delete the objects with these tags behind the writes in flight, and never wait for that.
+
+        Each `next` says whether they are gone, or raises `StorageError`. Storage stays on, so the
+        caller must submit no plan with these tags from the first `next` on.
+        """
         lane, seconds = self._lanes["write"], max(self.storage.close_timeout, self.storage.timeout)
         writes = [future for tasks in lane.queue for future in tasks.futures]
+        running = set(lane.running.copy())  # A write that was given up may still land.
         deadline = self.workers.now() + seconds
-        while lane.running or not all(write.done() for write in writes):
+        while any(task in lane.running for task in running) or not all(w.done() for w in writes):
             if self.workers.now() > deadline:
                 raise StorageError(f"a write to the store {self.storage.address.place!r} hangs")
-            self.workers.pause()
-        self.call(lambda store: store.clear(tags), seconds)
-        self._fingerprint = fingerprint
+            yield False
+        call = self.workers.start("other", partial(self.store.clear, tags))
+        deadline = self.workers.now() + seconds
+        while not call.done() and self.workers.now() <= deadline:
+            yield False
+        self.storage.result_of(call, seconds)
+        yield True
 
     def submit(self, plan: StoragePlan) -> None:
         lane = self._lanes[plan.lane]
@@ -202,7 +220,7 @@ class StorageExecutor:
             return
         address = self.storage.address
         if address.scheme and self.storage.size is not None:
-            problems.append("it keeps to its own memory limit, and not to the size that was given")
+            problems.append("only a folder keeps to a size, so the one given has no effect")
         for problem in problems:
             logger.warning("hiradix: the store %r works, but %s", address.place, problem)
 

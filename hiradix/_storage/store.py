@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import mmap
+import secrets
 import threading
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterator, Sequence
@@ -58,6 +59,10 @@ class Store(ABC):
     It connects at its first call, so that a server can start while its store is down.
     """
 
+    slow_to_ask = False
+    """Whether each name in `exists` or `touch` costs a round trip. A lookup then asks about only
+    some of a prefix's objects, and a chain is not touched again after each write."""
+
     def __init__(self, settings: StoreSettings) -> None:
         self.settings = settings
         self._thread = threading.local()
@@ -94,7 +99,10 @@ class Store(ABC):
     @abstractmethod
     def scan(self, ending: str = "") -> Iterator[StoredObject]:
         """Yield hiradix's objects whose names have this ending, in which `?` is any digit, also
-        those past the `ttl`. This is no use of them. They may be deleted while it goes on."""
+        those past the `ttl`. This is no use of them. They may be deleted while it goes on.
+
+        A store that cannot list raises `UnsupportedError`, and has a `clear` of its own.
+        """
 
     def clear(self, ending: str = "") -> None:
         """Delete the objects that `scan` would yield. Raises if any of them may be left."""
@@ -106,6 +114,14 @@ class Store(ABC):
         """The store's wrong settings, each with its remedy. Raises if the store does not answer."""
         self.exists(["0" * 64])
         return []
+
+    def cautions(self) -> list[str]:
+        """What `doctor` tells of a store that works as it should. It calls `problems` first."""
+        return []
+
+    def trial_names(self) -> list[str]:
+        """New random names for `doctor` to try, one for each server that has some objects."""
+        return [secrets.token_hex(32)]
 
     def close(self) -> None:  # noqa: B027
         """Close the connections. No other call may be running."""

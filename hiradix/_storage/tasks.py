@@ -66,7 +66,9 @@ class Tasks:
         """The tasks that follow `side_by_side`. Every rank that has written touches the chain, so
         the last one leaves it in order."""
         plan = self.plan
-        ours = isinstance(plan, Write) and (plan.pages or not self._sharers.ours)
+        if not isinstance(plan, Write):
+            return []
+        ours = not self._store.slow_to_ask if plan.pages else not self._sharers.ours
         return [self._touch] if ours else []
 
     def _groups(self, pages: Sequence[HostPages]) -> Iterator[list[int]]:
@@ -100,7 +102,9 @@ class Tasks:
         def exists(objects: Sequence[Object]) -> list[bool]:
             return self._store.exists(self._names(objects)) if objects else []
 
-        return StorageResult(plan.id, ends=(last_end(plan, exists),))
+        return StorageResult(
+            plan.id, ends=(last_end(plan, exists, sample=self._store.slow_to_ask),)
+        )
 
     def _touch(self) -> StorageResult:
         found = self._store.touch(list(self._chain))

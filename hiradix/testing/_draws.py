@@ -101,7 +101,8 @@ def draw_setup(
     )
     # Components that lie over the same memory take their pages from one pool.
     pooled = {c: sum(pages[m] for m in some) for some in alike_components(setup) for c in some}
-    return replace(setup, pages=tuple(pooled[c] for c in range(len(pages))))
+    ttl = chance(0.3) and bool(setup.span or not pipeline)
+    return replace(setup, pages=tuple(pooled[c] for c in range(len(pages))), ttl=ttl)
 
 
 def _draw_pages(layout: Layout, random: Random) -> tuple[int, ...]:

@@ -11,7 +11,9 @@ from typing import Any, Generic, TypeVar
 from hiradix._base.errors import CopyError, CorruptionError, RestartError, Violation
 from hiradix._base.keys import Namespace
 from hiradix._base.stats import Capacity, Match, Stats, Usage
-from hiradix._library.cache import PrefixCache
+from hiradix._library.cache import PrefixCache, context_of
+from hiradix._planner.expiry import PERIODS_IN_A_TTL
+from hiradix._runtime.runtime import Runtime
 from hiradix.testing import _oracle as oracle
 from hiradix.testing._engine_cache import EngineCache
 from hiradix.testing._host_only_cache import HostOnlyCache
@@ -23,6 +25,7 @@ from hiradix.testing._tape import Tape
 from hiradix.testing._testbed import Testbed
 
 MAX_CLIENTS = 4
+_PERIOD = 1e9  # So many seconds that the real clock does not matter.
 
 Tally = tuple[Capacity, Stats]
 C = TypeVar("C", bound=Client)
@@ -65,7 +68,7 @@ class Driver(ABC, Generic[C, F]):
         """Whether a call that was put off may have changed the tally since the call under test."""
         self._committed = self.bed.shelf.committed if setup.span else {}
         self._counts: Counter[str] = Counter()
-        self._alarms = self._arrivals = 0
+        self._alarms = self._arrivals = self._periods = 0
         self._aborts: list[Callable[[], object]] = []
         """For each request that waits in a server's queue, oldest first, how to abort it."""
 
@@ -120,6 +123,17 @@ class Driver(ABC, Generic[C, F]):
         self._abort_waiting(keep=0)
         for bed in self.beds if self.setup.span else ():
             bed.shelf.workers.wake(6)
+
+    def start_expiry(self) -> None:
+        (self._runtime() or self.internals).set_ttl(PERIODS_IN_A_TTL * _PERIOD)
+
+    def pass_time(self, periods: int) -> None:
+        """Move the clock on. The second rank's is a whole period ahead of the first one's."""
+        ahead, self._periods = self.bed.rank * (not self._periods), self._periods + periods
+        if runtime := self._runtime():
+            runtime.born -= (periods + ahead * bool(periods)) * _PERIOD
+        else:
+            self.internals.pass_time(self._periods * _PERIOD)
 
     def flush(self) -> None:
         self.cache.flush()
@@ -219,7 +233,8 @@ class Driver(ABC, Generic[C, F]):
         require(stats.failed_copies <= len(self.bed.failed), "failure", "a copy failed by itself")
         unseen = self.failure_unseen() and not capacity.copies_in_flight
         require(not unseen, "failure", "a failed copy ended as a success")
-        idle = not (self.clients or capacity.copies_in_flight or capacity.storage_pending)
+        busy = capacity.copies_in_flight or capacity.storage_pending
+        idle = not (self.clients or self._aborts or busy)
         for name, usage in _all_pools(capacity):
             sane = min(usage.free, usage.evictable, usage.held) >= 0
             require(sane, "stats", f"the {name!r} pool has {usage}")
@@ -253,6 +268,11 @@ class Driver(ABC, Generic[C, F]):
     def settle(self) -> None:
         for bed in self.beds:
             bed.settle()
+
+    def _runtime(self) -> Runtime[Any] | None:
+        if isinstance(self.cache, HostOnlyCache):
+            return None
+        return (self.cache if isinstance(self.cache, EngineCache) else context_of(self.cache)).runtime
 
     def _abort_waiting(self, keep: int) -> None:
         while len(self._aborts) > keep:

@@ -51,7 +51,7 @@ class Harness:
         # Each rank applies every rule, but for host-only ranks, which share one scheduler.
         self._ranks = Ranks(setup.ranks if has_device_tier(setup) else 1)
         self._drivers: dict[int, Driver[Any, Any]] = {}
-        self._store = FaultyStore()
+        self._store = FaultyStore(slow_to_ask=setup.pages[0] % 3 == 0)
         self._shelves = [Shelf(self._store) for _ in range(setup.ranks)]
         try:
             self._open()
@@ -112,6 +112,8 @@ class Harness:
         def open_rank() -> None:
             rank = ranks.current
             self._drivers[rank] = _DRIVERS[setup.owner](beds[rank :: ranks.count], ranks)
+            if setup.ttl:
+                self._drivers[rank].start_expiry()
 
         with small_chunks(setup):
             ranks.run(open_rank)

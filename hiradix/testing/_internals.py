@@ -80,6 +80,7 @@ class Internals:
     def __init__(self, planner: Planner[Owner], beds: Sequence[Testbed]) -> None:
         self._planner, self.live_stats = planner, planner.stats
         self.probe, self.router = PlannerProbe(planner), EventFollower(planner)
+        self.set_ttl, self.pass_time = planner.set_ttl, planner.pass_time
         if beds[0].setup.eager:
             self.probe.learn_at_once()
 

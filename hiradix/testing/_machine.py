@@ -18,6 +18,7 @@ from hiradix._base.stats import Usage
 from hiradix.testing import _faults as faults
 from hiradix.testing import _intrusions as intrusions
 from hiradix.testing._driver import MAX_CLIENTS, device_pools
+from hiradix.testing._expiry_rules import ExpiryRules
 from hiradix.testing._harness import has_device_tier
 from hiradix.testing._host_only_driver import BlockClient, HostOnlyDriver
 from hiradix.testing._oracle import require, require_equal
@@ -60,7 +61,7 @@ def _require_freed(pool: str, before: Usage, after: Usage, amount: int | None) -
     require(freed >= least, "eviction", f"{freed} of the pool {pool!r} were freed, not {least}")
 
 
-class Machine(StorageRules):
+class Machine(StorageRules, ExpiryRules):
     """A cache under test. Leaving the `with` block checks that nothing is locked or leaked."""
 
     @rule(4, **PROMPT)

@@ -61,6 +61,9 @@ class Prompts:
         prompt = (kept + [TOKENS[token]] * new)[:limit] or [TOKENS[token]]
         return prompt, self._spaces[space - 1] if space else namespace
 
+    def known(self) -> list[tuple[list[int], Namespace]]:
+        return list(self._history)
+
     def remember(self, tokens: list[int], namespace: Namespace) -> None:
         if (tokens, namespace) not in self._history:
             self._history.appendleft((tokens, namespace))

@@ -39,6 +39,7 @@ class Setup:
     With a `span` of some pages it has storage, whose store is slow and faulty. With `record` it
     writes a trace. A learned `eviction` that is `eager` leaves LRU at once. With `queues`, a prompt
     that is matched is also expected, and under `host_only` each request lends its pages.
+    With `ttl`, prefixes expire as a rule moves the clock on.
 
     Under `engine`, keys may be `bigrams`. There and under `own`, the ranks may be the stages of a
     `pipeline`, or if they are identical the ranks of one stage.
@@ -67,6 +68,7 @@ class Setup:
     eviction: Eviction = "learned"
     eager: bool = False
     queues: bool = False
+    ttl: bool = False
 
     @cached_property
     def geometry(self) -> Geometry:
@@ -94,6 +96,8 @@ class Setup:
             raise InvalidArgumentError("identical needs two ranks and a host tier")
         if whole_number(self.span, "span") and not self.host_bytes:
             raise InvalidArgumentError("a span is for storage, which needs a host tier")
+        if self.ttl and self.pipeline and not self.span:
+            raise InvalidArgumentError("a pipeline with a ttl needs a span")
         if self.chunked:
             if self.owner != "host_only":
                 raise InvalidArgumentError("chunked needs the owner 'host_only'")

@@ -164,6 +164,38 @@ class StorageRules(Harness):
             require(hit >= least, "hit", f"storage gave back {hit} of {had} tokens")
         self._serve_prompt(tokens, Namespace(), size, **options)
 
+    @rule(1, lambda s: s.owner == "engine", phase=range(4), hang=RARELY, grow=ANY, **_TURN)
+    def delete_under_engine(self, phase: int, hang: int, grow: int, base: int, **step: int) -> None:
+        """A tenant is deleted while a request of its is written, is read, runs or is queued."""
+        driver, tenant, stores = self._engine, Namespace("x"), _has_storage(self.setup)
+        tokens = self._history.make(base, 0, grow, step["token"], 0)[0]
+
+        def serve() -> None:
+            driver.prefetch(tokens, tenant)
+            self._serve_prompt(tokens, tenant, 0, **step)
+            if stores:
+                self._advance_storage("write")
+
+        serve()
+        if stores and phase == 1:
+            driver.synchronize()
+            self._forget()
+            driver.prefetch(tokens, tenant)
+            self._advance_storage("lookup")
+        if stores and hang:
+            driver.bed.shelf.workers.hang("write", 0)
+        client = self._admit([*tokens, 0], tenant, grow) if phase > 1 else None
+        if client and phase == 2:
+            self._forward([client], **step)
+        driver.delete_tenant("x", serve)
+        if grow % 2:
+            self._preempt(len(driver.clients) - 1, 0)
+        for client in list(driver.clients):
+            self._serve(client, **step)
+        driver.prefetch(tokens, tenant)
+        driver.synchronize()
+        driver.match([*tokens, 0], tenant)
+
     def _serve_without_storage(self, base: int, **options: int) -> None:
         """Detach the storage, serve a request that must not use it, and attach it again."""
         driver, prompt = self._engine, self._history.make(base, 0, 2, options["token"], 0)

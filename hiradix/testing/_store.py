@@ -27,8 +27,9 @@ FAULTS = ("lose", "flip", "cut", "swap", "fail", "ghost")
 class FaultyStore(Store):
     """A store in memory, which all ranks share and which outlives their caches."""
 
-    def __init__(self) -> None:
+    def __init__(self, *, slow_to_ask: bool = False) -> None:
         super().__init__(StoreSettings("held"))
+        self.slow_to_ask = slow_to_ask
         self.objects: dict[str, bytes | None] = {}
         """An object that is None is said to exist, and cannot be read."""
         self.failures = 0

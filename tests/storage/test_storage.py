@@ -3,6 +3,7 @@
 import gc
 import logging
 import threading
+import time
 import weakref
 
 import pytest
@@ -304,3 +305,11 @@ def test_a_password_reaches_no_log_and_no_error(place, caplog):
     except (InvalidArgumentError, StorageError) as error:
         said = "".join(traceback.format_exception(error))
     assert "hunter2" not in said + caplog.text
+
+
+def test_a_caches_ttl_holds_in_its_store(url):
+    if url.startswith("mooncake"):
+        pytest.skip("Mooncake cannot bound an object's age")
+    write(url, A, ttl=1)
+    time.sleep(2.1)  # S3 gives times in whole seconds.
+    assert hit_after_restart(url, A, ttl=1) == 0

@@ -29,6 +29,7 @@ class _Loan(Generic[Lender]):
     request: Request
     context: Lender
     blocks: list[Hashable]
+    last_use: int
 
 
 class Loans(Generic[Lender]):
@@ -52,7 +53,7 @@ class Loans(Generic[Lender]):
         and the engine's cache has `blocks` for them. `reclaim` gives the `context` back."""
         if not self._wanted or ended.hold.tip.dead or self._open == _MOST_LOANS:
             return
-        radix, loan = self._planner.radix, _Loan(ended, context, [])
+        radix, loan = self._planner.radix, _Loan(ended, context, [], self._planner.expiry.period)
         for node in reversed(radix.lookup(ended.key, ended.end).path):
             full, below = node.parts[FULL], (child.parts[FULL] for child in node.children.values())
             needed = full.locks or any(part.kept and part.resident for part in below)
@@ -79,11 +80,14 @@ class Loans(Generic[Lender]):
         the loan's context, and the page up to which the caller should now publish again."""
         planner = self._planner
         for loan in self._close(self._loans_of(cold)):
+            if planner.expiry.has_expired(loan.last_use):
+                continue
             old = loan.request
             found = planner.radix.lookup(old.key, old.end)
             request = Request(old.key, found, old.hold.hints, end=found.hit)
             request.prompt_tokens, request.resumes = old.prompt_tokens, old.resumes
             request.points, request.saved, request.admitted = old.points, old.saved, True
+            request.last_use, request.lost_write = loan.last_use, old.lost_write
             planner.hold(request)
             yield request, loan.context, old.end
             planner.finish(request)

@@ -76,11 +76,16 @@ class Saves:
         """Note a request to save. `advance` chooses the ends later, as a state may still come."""
         self._computed(request.key)
         hints = request.hold.hints
-        if hints.keep and hints.store and not request.hold.tip.dead and request.end >= self._least:
-            if request in self._offers or len(self._offers) + len(self._saves) < _MOST_SAVES:
-                self._offers[request] = request.end, [r for r in resumes if r.last <= request.end]
-            else:
-                self._stats.storage_drops += 1
+        if not (hints.keep and hints.store) or request.hold.tip.dead:
+            return
+        if request.offered >= request.end + self._least:  # The host had no room for the rest.
+            self._count_loss(request)
+        if request.end < self._least:
+            return
+        if request in self._offers or len(self._offers) + len(self._saves) < _MOST_SAVES:
+            self._offers[request] = request.end, [r for r in resumes if r.last <= request.end]
+        else:
+            self._count_loss(request)
 
     def flush(self, dropped: Callable[[Key], bool]) -> None:
         self._offers = {r: offer for r, offer in self._offers.items() if not dropped(r.key)}
@@ -112,10 +117,15 @@ class Saves:
 
     def _begin(self, request: Request, end: int, resumes: Sequence[Resume]) -> None:
         """Choose the ends to save, and ask the store which of their objects it lacks."""
-        ends: list[int] = []
-        for page in sorted(self._worth_storing(request, end, resumes)):
+        found, ends = self._radix.lookup(request.key, end), list[int]()
+        for page in sorted(self._worth_storing(request, found, end, resumes)):
             if page >= self._least + (ends[-1] if ends else 0):
                 ends.append(page)
+        # Not every request leaves a state, so a missing one is no loss unless its pages are too.
+        wanted = max((r.first for r in resumes if r.is_end), default=0)
+        lost = found.stored < wanted or not self._geometry.states
+        if lost and wanted >= max([0, *ends, *request.saved]) + self._least:
+            self._count_loss(request)
         if set(ends) <= set(request.saved):
             return
         request.saved, chain = ends, Chain(request.key, self._geometry, self._span, ends[-1])
@@ -125,11 +135,10 @@ class Saves:
         self._jobs.start(Write(self._jobs.new_id(), (), order), partial(self._asked, save))
 
     def _worth_storing(
-        self, request: Request, end: int, resumes: Sequence[Resume]
+        self, request: Request, found: Lookup, end: int, resumes: Sequence[Resume]
     ) -> Iterator[int]:
         """Yield the pages up to `end` at which the store should let a later request resume."""
-        found, states = self._radix.lookup(request.key, end), self._geometry.states
-        if states:
+        if states := self._geometry.states:
             nodes = [n for n in found.path if request.found.hit <= n.end <= end]
             resumes = [Resume(n.end, n.end) for n in nodes if all(n.parts[c].kept for c in states)]
         else:
@@ -217,6 +226,10 @@ class Saves:
     def _release_guard(self, batch: _Batch) -> None:
         del self.guarded_bytes[batch.guard]
         self._residency.release_guard(batch.guard)
+
+    def _count_loss(self, request: Request) -> None:
+        self._stats.storage_drops += not request.lost_write
+        request.lost_write = True
 
     def _drop(self, save: _Save) -> None:
         self._stats.storage_drops += not save.dropped

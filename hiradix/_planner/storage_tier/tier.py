@@ -6,6 +6,7 @@ from collections.abc import Callable
 
 from hiradix._base.keys import Key, Namespace, covers
 from hiradix._base.plans.storage import StoragePlan
+from hiradix._planner.expiry import Expiry
 from hiradix._planner.holds import Holds
 from hiradix._planner.scope import operation
 from hiradix._planner.storage_tier.fetches import Fetches
@@ -17,11 +18,16 @@ class StorageTier:
     """Sends plans to `submit`, for fetches and saves of at least `least` pages."""
 
     def __init__(
-        self, holds: Holds, submit: Callable[[StoragePlan], None], span: int, least: int
+        self,
+        holds: Holds,
+        expiry: Expiry,
+        submit: Callable[[StoragePlan], None],
+        span: int,
+        least: int,
     ) -> None:
         residency = holds.residency
         self.scope, self.jobs = residency.scope, Jobs(residency.stats, submit)
-        self.fetches = Fetches(holds, self.jobs, span, least)
+        self.fetches = Fetches(holds, expiry, self.jobs, span, least)
         self.saves = Saves(residency, self.jobs, span, least, self.fetches.end_computed)
 
     @property

@@ -69,7 +69,7 @@ def _reported(node: Node) -> object:
 
 
 def _treated_alike(top: Part, bottom: Part) -> bool:
-    """Whether two neighbours are in no copy or write, in the same tiers, and evicted alike.
+    """Whether two neighbours are in no copy, write or claim, in the same tiers, and evicted alike.
 
     With equal locks in every component, no hold starts or ends between the two.
     """
@@ -77,8 +77,8 @@ def _treated_alike(top: Part, bottom: Part) -> bool:
         top.locks == bottom.locks
         and (top.device is None) == (bottom.device is None)
         and (top.host is None) == (bottom.host is None)
-        and not (top.backup or top.restore or top.guard)
-        and not (bottom.backup or bottom.restore or bottom.guard)
+        and not (top.backup or top.restore or top.guard or top.claims)
+        and not (bottom.backup or bottom.restore or bottom.guard or bottom.claims)
         and (_standing(top) == _standing(bottom) or not top.resident)
     )
 

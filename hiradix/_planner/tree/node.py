@@ -87,6 +87,7 @@ class Part:
     backup: Backup | None = None
     restore: Restore | None = None
     guard: WriteGuard | None = None
+    claims: tuple[Claim, ...] = ()
     used: int = 0
     """The logical time of the last use."""
     worth: int = SPARE
@@ -142,6 +143,8 @@ class Node:
     """Whether a prompt or a request ended here, and no other has gone on from here yet."""
     fetched: bool = False
     """Whether a hit reaches this node thanks to storage, and no such hit has been counted yet."""
+    last_use: int = 0
+    """The period of `Expiry` in which a request last used the node. A join keeps the lower one's."""
     dead: bool = False
     """Whether the node has left the tree. Its pages are then freed once they are unlocked."""
     error: HiradixError | None = None
@@ -218,6 +221,14 @@ class WriteGuard:
     parts: list[Part] = field(default_factory=list, repr=False)
     abandoned: list[Extent] = field(default_factory=list)
     """Host pages that nobody wants any more, but that the write may still read."""
+
+
+@dataclass(eq=False, slots=True)
+class Claim:
+    """Keeps a waiting request's parts from being evicted from the host. Unlike a hold it keeps none
+    on the device, where other requests may need the room first. A split adds to `parts`."""
+
+    parts: list[Part] = field(default_factory=list, repr=False)
 
 
 @dataclass(eq=False, slots=True)

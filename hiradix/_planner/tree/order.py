@@ -43,7 +43,7 @@ class EvictionOrder:
                 entry = (DUPLICATE, part.cold, *entry[2:])
             part.device_entry = self.device[part.component].add(entry, pages)
         if part.host:
-            needed = part.locks and part.device is None
+            needed = part.claims or (part.locks and part.device is None)
             if not needed and part.backup is None and part.restore is None and part.guard is None:
                 self._queue_on_host(part)
         elif part.component == FULL and part.device is None and part.host is None and node.end:

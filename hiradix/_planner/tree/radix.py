@@ -236,7 +236,7 @@ class Radix:
         serial = next(self._serials)
         upper = Node(serial, lower.parent, lower.label, lower.start, page, tokens[:at], media)
         upper.dead, upper.error, upper.fetched = lower.dead, lower.error, lower.fetched
-        upper.live_children = int(lower.parts[FULL].resident)
+        upper.live_children, upper.last_use = int(lower.parts[FULL].resident), lower.last_use
         # A detached node is no longer its parent's child.
         if lower.parent.children.get(lower.label) is lower:
             lower.parent.children[lower.label] = upper

@@ -12,7 +12,7 @@ from itertools import count
 import numpy as np
 
 from hiradix._base.plans.copies import Extent, Handles, join_extents, split_extents
-from hiradix._planner.tree.node import KEPT, Backup, Node, Part, Point, Restore, WriteGuard
+from hiradix._planner.tree.node import KEPT, Backup, Claim, Node, Part, Point, Restore, WriteGuard
 from hiradix._planner.tree.order import EvictionOrder
 
 
@@ -95,15 +95,27 @@ class PartWriter:
             guard.parts.append(part)
         self.order.requeue(part)
 
+    def claim(self, part: Part, claim: Claim) -> None:
+        if claim not in part.claims:
+            part.claims += (claim,)
+            claim.parts.append(part)
+            self.order.requeue(part)
+
+    def end_claim(self, claim: Claim) -> None:
+        while claim.parts:
+            part = claim.parts.pop()
+            part.claims = tuple(other for other in part.claims if other is not claim)
+            self.order.requeue(part)
+
     # Splits and joins
 
     def split(self, bottom: Part, upper: Node) -> Part:
         """Return a part for `upper`, which has just been split off the top of `bottom`'s node."""
-        top = Part(upper, bottom.component, locks=bottom.locks)
+        top = Part(upper, bottom.component, locks=bottom.locks, claims=bottom.claims)
         top.backup, top.restore, top.guard = bottom.backup, bottom.restore, bottom.guard
         top.used, top.worth, top.cold = bottom.used, bottom.worth, bottom.cold
         top.point, top.own_point = bottom.point, bottom.own_point
-        for user in (top.backup, top.restore, top.guard):
+        for user in (top.backup, top.restore, top.guard, *top.claims):
             if user is not None:
                 user.parts.append(top)
         pages = upper.end - upper.start

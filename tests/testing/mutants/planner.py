@@ -7,6 +7,7 @@ _WRITER = "_planner.tree.writer:PartWriter"
 _RESIDENCY = "_planner.residency:Residency"
 _DEVICE = "_planner.owners.device:DeviceOwner"
 _HOST_ONLY = "_planner.owners.host_only:HostOnlyOwner"
+_EXPIRY = "_planner.expiry:Expiry"
 _ARENA = "_planner.host_allocator:Arena"
 
 MUTANTS = {
@@ -41,6 +42,13 @@ MUTANTS = {
         "crowd_cuts_into_the_window": Mutant(
             "_planner.tree.joining:shared_start", "page - page % step", "page + step"
         ),
+    },
+    "expiry": {
+        "use_not_noted": Mutant(f"{_EXPIRY}.note_use", "if self.ttl else ()", "if 0 else ()"),
+        "only_below_the_root": Mutant(
+            f"{_EXPIRY}.expire", "nodes += node.children.values()", "pass"
+        ),
+        "held_prefix_goes": Mutant(f"{_EXPIRY}.expire", "not node.parts[FULL].locks", "True"),
     },
     "keys": {
         "tokens_cut_to_32_bits": Mutant(
