@@ -1,4 +1,4 @@
-"""The storage tier's speed, beside the disk, SGLang's HiCacheFile and a loopback socket.
+"""The storage tier's speed, beside the disk, SGLang's HiCacheFile, obstore and a loopback socket.
 
     python bench/storage.py disk FOLDER
     python bench/storage.py lookups FOLDER
@@ -28,6 +28,7 @@ from prefill import prefill
 
 from hiradix import Layout, PrefixCache, Storage
 from hiradix._storage.backend import StorageBackend
+from hiradix._storage.workers import _THREADS
 
 PAGE, REPEATS = 64, 5
 
@@ -247,9 +248,32 @@ def remote(kind, tokens):
     }
 
 
+def s3(tokens):
+    """A whole prefetch, beside obstore's gets of the same objects on as many threads."""
+    sys.path.append(str(Path(__file__).parents[1] / "tests"))
+    import seaweed
+
+    with seaweed.seaweed() as daemon, ThreadPoolExecutor(_THREADS["read"]) as pool:
+        (prompt := Prompt(daemon.url, llama(), tokens)).write()
+        bucket = seaweed.client(daemon.port)
+        keys = [item["path"] for item in bucket.list("hiradix").collect()]
+
+        def get(key):
+            return len(bucket.get(key).bytes())
+
+        seconds = medians(
+            {"prefetch": prompt.read, "obstore": lambda: timed(lambda: sum(pool.map(get, keys)))}
+        )
+        prompt.cache.close()
+    return {
+        "gb_per_s": {name: prompt.stored_bytes / s / 1e9 for name, s in seconds.items()},
+        "prefetch_over_obstore": seconds["obstore"] / seconds["prefetch"],
+    }
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("part", choices=["disk", "lookups", "valkey", "mooncake"])
+    parser.add_argument("part", choices=["disk", "lookups", "valkey", "mooncake", "s3"])
     parser.add_argument(
         "folder", nargs="?", help="on the disk to measure; by default, the temporary one"
     )
@@ -263,6 +287,8 @@ def main():
             result = disk(Path(folder), args.tokens)
         elif args.part == "lookups":
             result = lookups(Path(folder), args.objects)
+        elif args.part == "s3":
+            result = s3(args.tokens)
         else:
             result = remote(args.part, args.tokens)
     print(json.dumps({args.part: result}, indent=1))
