@@ -66,14 +66,15 @@ def examine_storage(url: str) -> list[Diagnosis]:
 
     storage = StorageBackend(url, model="doctor")
     try:
-        (write, read), problems = round_trip(storage)
+        trial = round_trip(storage)
     except StorageError as error:
         return [Diagnosis("Storage", "does not work", str(error))]
-    place = storage.address.place
-    found = f"{place} works: one object went at {write:.2f} GB/s, and came back at {read:.2f}"
+    tried = "one object" if trial.objects == 1 else f"an object for each of {trial.objects} servers"
+    speeds = f"went at {trial.write:.2f} GB/s, and came back at {trial.read:.2f}"
     return [
-        Diagnosis("Storage", found),
-        *(Diagnosis("Storage", "has a problem", p) for p in problems),
+        Diagnosis("Storage", f"{storage.address.place} works: {tried} {speeds}"),
+        *(Diagnosis("Storage", "has a problem", problem) for problem in trial.problems),
+        *(Diagnosis("Storage", caution) for caution in trial.cautions),
     ]
 
 

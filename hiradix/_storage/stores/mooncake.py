@@ -2,31 +2,37 @@
 
 from __future__ import annotations
 
+import logging
 import mmap
 import os
 import re
 import secrets
-import socket
 import threading
 import time
+import weakref
 from collections import deque
 from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 from urllib.parse import parse_qsl, urlsplit
 
-from hiradix._base.errors import StorageError, missing_extra
+import psutil
+
+from hiradix._base.errors import StorageError, UnsupportedError, missing_extra
 from hiradix._storage.store import Bytes, Filled, Store, StoredObject, StoreSettings
+from hiradix._storage.stores.mooncake_master import Master
 
 try:
     from mooncake.store import MooncakeDistributedStore
 except ImportError as error:
     raise missing_extra(error, "mooncake") from error
 
+logger = logging.getLogger("hiradix")
+
 _PREFIX = "hiradix:"
 _PROBE = "hiradix-probe-"  # No clear matches these keys, so ranks can clear at the same time.
 _FILE = re.compile(r"hiradix_([0-9a-f]{64})")
-_EMPTY_CALL = b"\x15" + bytes(19)  # The header of a call of no function, which a master rejects.
+_EVERYWHERE = ("0.0.0.0", "::")
 _MOST_REMEMBERED = 1 << 14  # Far more than the puts whose files can be unfinished at one time.
 _REST_AFTER_SETUP = 20  # So that setups that fail stop Python for a twentieth of the time at most.
 _FULL, _SHORT_BUFFER, _INCOMPLETE, _MISSING = -200, -600, -703, -704
@@ -39,6 +45,9 @@ _DEFAULTS = {
 
 _retired: list[Bytes] = []
 """The memory of failed calls. It stays mapped, as a peer that has hung may write to it later."""
+_behind_etcd: dict[frozenset[tuple[str, str]], tuple[Any, list[str]]] = {}
+"""For each set of options, a client and its warnings. These are shared and never closed, because
+closing one holds the GIL until its watch on etcd ends, for up to 30 seconds."""
 
 
 class MooncakeStore(Store):
@@ -46,13 +55,15 @@ class MooncakeStore(Store):
 
     def __init__(self, settings: StoreSettings) -> None:
         super().__init__(settings)
-        url, timeout = settings.url, settings.timeout
-        parts = urlsplit(url)
-        master = parts.netloc.rpartition("@")[2] + ("" if parts.port else ":50051")
-        self._options = _DEFAULTS | dict(parse_qsl(parts.query)) | {"master_server_addr": master}
+        master = settings.url.partition("://")[2].partition("?")[0].rpartition("@")[2]
+        options = dict(parse_qsl(urlsplit(settings.url).query))
+        address = options.get("master_server_addr", master)
+        self._master = Master(address, options.pop("metrics_port", None), settings.timeout)
+        self._options = _DEFAULTS | options | {"master_server_addr": self._master.address}
         self._connected: Any = None
         self._connecting, self._next_setup = threading.Lock(), 0.0
-        self._master, self._timeout = (parts.hostname, parts.port or 50051), timeout
+        self._timeout = settings.timeout
+        self._warnings: list[str] = []
         self._lately_put: deque[str] = deque(maxlen=_MOST_REMEMBERED)
         self._registered: dict[int, Bytes] = {}
         # A call spins while it waits, and so takes a core from the client's own threads.
@@ -76,6 +87,8 @@ class MooncakeStore(Store):
         return [None if code in (_MISSING, _INCOMPLETE) else max(code, 0) for code in codes]
 
     def put(self, objects: Sequence[Filled], chain: Collection[str]) -> bool:
+        if not objects:
+            return True
         names, buffers, sizes = zip(*objects, strict=True)
         self._lately_put.extend(names)
         addresses = [buffer.ctypes.data for buffer in buffers]
@@ -83,19 +96,32 @@ class MooncakeStore(Store):
         return _FULL not in self._transferred(codes, _FULL)
 
     def delete(self, names: Sequence[str]) -> None:
+        """Delete the objects, and their files, which the master would leave."""
+        described = self._client().batch_get_replica_desc(_keys(names))
         for _ in self._tries("an object is still being written"):
             if self._remove(_keys(names)):
-                return
+                break
+        files = {key: file for key in described if (file := _file_of(described[key]))}
+        for file in files.values():
+            file.unlink(missing_ok=True)
+        # A file that was unfinished at first has no path in the description.
+        if (others := described.keys() - files) and (folder := self._folder_of_files()):
+            for key in others:
+                for file in folder.glob(f"*/*/{key.replace(':', '_')}"):
+                    file.unlink(missing_ok=True)
 
     def scan(self, ending: str = "") -> Iterator[StoredObject]:
-        raise StorageError("it cannot list its objects")
+        if self._options.get("tenant_id", "default") != "default":
+            raise UnsupportedError("Mooncake's master lists only the keys of its default tenant_id")
+        for key, size in self._master.sizes(re.compile(_pattern(ending))):
+            yield StoredObject(key.removeprefix(_PREFIX), size, None)
 
     def clear(self, ending: str = "") -> None:
         """Delete the objects and their files. A master with a `root_fs_dir` has each put followed
         by a file. Until that is written it skips the object without a word, and it never deletes
-        the file. No client can list the keys, so this looks for those that it has put lately and
-        those that have a file."""
-        pattern = f"^{_PREFIX}.*{ending.replace('?', '.')}$"
+        the file. A listing needs the master's HTTP port, so this looks for the keys that it has put
+        lately and those that have a file."""
+        pattern = _pattern(ending)
         # This comes first, so that most objects go even if the rest fails.
         _checked([self._client().remove_by_regex(pattern, force=True)])
         folder, covered = self._folder_of_files(), re.compile(pattern).match
@@ -109,40 +135,57 @@ class MooncakeStore(Store):
             files[name].unlink(missing_ok=True)
 
     def problems(self) -> list[str]:
-        self.exists(["0" * 64])
-        return []
+        problems = super().problems()
+        if self.settings.ttl is not None:
+            problems.append(
+                "it cannot bound the age of its objects, and so keeps them past the ttl: run "
+                "`hiradix store delete` on all of it at least that often, as `trim` can bound only "
+                "its size"
+            )
+        return problems
+
+    def cautions(self) -> list[str]:
+        self._client()
+        files = (
+            "a flush cannot delete the files that Mooncake keeps on disks that this machine does "
+            "not mount, as with SSD offload, so delete those there"
+        )
+        return [*self._warnings, files]
 
     def close(self) -> None:
-        if self._connected is not None:
+        if self._connected is not None and self._master.etcd:
+            _unregister_all(self._connected, self._registered)
+        elif self._connected is not None:
             self._connected.close()
 
     def _client(self) -> Any:
         with self._connecting:
-            if self._connected is None:
-                self._connected = self._connect()
+            if self._connected is None and self._master.etcd:
+                if (key := frozenset(self._options.items())) not in _behind_etcd:
+                    _behind_etcd.setdefault(key, self._connect())
+                self._connected, self._warnings = _behind_etcd[key]
+                weakref.finalize(self, _unregister_all, self._connected, self._registered)
+            elif self._connected is None:
+                self._connected, self._warnings = self._connect()
         return self._connected
 
-    def _connect(self) -> Any:
+    def _connect(self) -> tuple[Any, list[str]]:
         """Start a client, if that is likely to succeed: its `setup` holds the GIL as it waits."""
         if time.monotonic() < self._next_setup:
             raise StorageError("Mooncake's client failed to start, and will be tried again later")
-        self._await_master()
-        client, started = MooncakeDistributedStore(), time.monotonic()
+        self._master.await_answer()
+        client, listening, started = MooncakeDistributedStore(), _open_ports(), time.monotonic()
         code = client.setup(self._options)
         self._next_setup = started + _REST_AFTER_SETUP * (time.monotonic() - started)
         _checked([code])
-        return client
-
-    def _await_master(self) -> None:
-        """Wait for an answer of the master, since one that hangs still accepts connections."""
-        try:
-            with socket.create_connection(self._master, self._timeout) as master:
-                if os.environ.get("MC_RPC_PROTOCOL") != "rdma":  # That starts in another way.
-                    master.sendall(_EMPTY_CALL)
-                    if master.recv(4096)[:1] != _EMPTY_CALL[:1]:
-                        raise StorageError("what answers at its address is no Mooncake master")
-        except OSError as error:
-            raise StorageError(f"Mooncake's master does not answer: {error}") from None
+        if not (ports := ", ".join(map(str, sorted(_open_ports() - listening)))):
+            return client, []
+        warning = (
+            f"Mooncake's client listens on every interface, now on the ports {ports}, and asks "
+            "for no password, so keep this machine behind a firewall or on a private network"
+        )
+        logger.warning("hiradix: %s", warning)
+        return client, [warning]
 
     def _remove(self, keys: list[str]) -> bool:
         """Remove the keys, and return whether all are gone. One that is being written stays."""
@@ -165,17 +208,15 @@ class MooncakeStore(Store):
             if not self._remove([second]):
                 unfinished = True
                 continue
-            for replica in client.get_replica_desc(first):
-                if replica.is_disk_replica():
-                    self._remove([first])
-                    # The two levels between are digits of the key's hash.
-                    folder = Path(replica.get_disk_descriptor().file_path).parents[2]
-                    files = [file for key in keys for file in folder.glob(f"*/*/{key}")]
-                    if len(files) != len(keys):
-                        raise StorageError(f"its files are not to be found in {str(folder)!r}")
-                    for file in files:
-                        file.unlink()
-                    return folder
+            if example := _file_of(client.get_replica_desc(first)):
+                self._remove([first])
+                folder = example.parents[2]  # The two levels between are digits of the key's hash.
+                files = [file for key in keys for file in folder.glob(f"*/*/{key}")]
+                if len(files) != len(keys):
+                    raise StorageError(f"its files are not to be found in {str(folder)!r}")
+                for file in files:
+                    file.unlink()
+                return folder
             if not unfinished and self._remove([first]):
                 break
             unfinished = True
@@ -214,6 +255,27 @@ class MooncakeStore(Store):
 
 def _keys(names: Sequence[str]) -> list[str]:
     return [_PREFIX + name for name in names]
+
+
+def _unregister_all(client: Any, registered: dict[int, Bytes]) -> None:
+    while registered:
+        client.unregister_buffer(registered.popitem()[1].ctypes.data)
+
+
+def _pattern(ending: str) -> str:
+    """The regular expression for the keys whose names have this ending."""
+    return f"^{_PREFIX}{ending.rjust(64, '?').replace('?', '[0-9a-f]')}$"
+
+
+def _open_ports() -> set[int]:
+    """The ports at which this process listens on every interface."""
+    sockets = psutil.Process().net_connections("tcp")
+    return {s.laddr.port for s in sockets if s.status == "LISTEN" and s.laddr.ip in _EVERYWHERE}
+
+
+def _file_of(replicas: list[Any]) -> Path | None:
+    paths = (r.get_disk_descriptor().file_path for r in replicas if r.is_disk_replica())
+    return next(map(Path, paths), None)
 
 
 def _files(folder: Path) -> dict[str, Path]:

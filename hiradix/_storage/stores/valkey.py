@@ -1,141 +1,184 @@
-"""A Valkey server as a store."""
+"""Valkey as a store: one server, a primary that Sentinels watch, or a cluster."""
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator, Sequence
-from contextlib import contextmanager
+import math
+import secrets
+import time
+from collections.abc import Callable, Collection, Iterator, Sequence
 from itertools import islice
-from typing import Any, BinaryIO
-from urllib.parse import parse_qsl, urlsplit
 
-from hiradix._base.errors import StorageError, missing_extra
-from hiradix._storage.store import Bytes, Filled, Store, StoredObject, StoreSettings, Unusable
-
-try:
-    import valkey
-except ImportError as error:
-    raise missing_extra(error, "valkey") from error
+from hiradix._base.errors import StorageError
+from hiradix._storage.store import Bytes, Filled, Store, StoredObject, StoreSettings
+from hiradix._storage.stores.valkey_nodes import (
+    SLOTS,
+    Address,
+    Nodes,
+    Request,
+    Topology,
+    hello,
+    memory_info,
+)
+from hiradix._storage.stores.valkey_wire import Command, Reply, call, pipeline
 
 _PREFIX = "hiradix:"
-_MODES = {b"cluster": "a node of a Valkey Cluster", b"sentinel": "a Sentinel"}
+_MOVING = "so an object may have been missed: try again once the servers have settled"
 
 
 class Valkey(Store):
     def __init__(self, settings: StoreSettings) -> None:
         super().__init__(settings)
-        url, timeout = settings.url, settings.timeout
-        options: dict[str, Any] = {"socket_timeout": timeout, "socket_connect_timeout": timeout}
-        parts = urlsplit(url)
-        if parts.scheme == "valkeys":
-            # The client's default takes any trusted certificate, whichever host it is for.
-            options["ssl_check_hostname"] = ("ssl_cert_reqs", "none") not in parse_qsl(parts.query)
-        try:
-            self._client: Any = valkey.Valkey.from_url(
-                url, protocol=2, valkey_connect_func=_greet, **options
-            )
-            self._client.connection_pool.make_connection()
-        except (TypeError, ValueError) as error:
-            raise StorageError(f"Valkey's client does not take the URL: {error}") from None
+        self._nodes = Nodes(settings.url, settings.timeout)
+        self._milliseconds = None if settings.ttl is None else math.ceil(settings.ttl * 1000)
 
     def exists(self, names: Sequence[str]) -> list[bool]:
-        return self._ask_each("EXISTS", names)
+        self._expire(names)
+        return [reply == 1 for reply in self._each(names, "EXISTS")]
 
     def touch(self, names: Sequence[str]) -> list[bool]:
-        return self._ask_each("TOUCH", names)
+        self._expire(names)
+        command = ("PEXPIRE", self._milliseconds) if self._milliseconds else ("TOUCH",)
+        return [reply == 1 for reply in self._each(names, *command)]
 
     def get(self, names: Sequence[str], buffers: Sequence[Bytes]) -> list[int | None]:
-        with self._send([("GET", _PREFIX + name) for name in names]) as replies:
-            return [_read_value(replies, buffer) for buffer in buffers]
+        self._expire(names)
+        keys = zip(_keys(names), buffers, strict=True)
+        replies = self._nodes.run([Request(key, ("GET", key), buffer) for key, buffer in keys])
+        return [reply if isinstance(reply, int) else None for reply in replies]
 
     def put(self, objects: Sequence[Filled], chain: Collection[str]) -> bool:
-        commands = [("SET", _PREFIX + name, buffer[:size].data) for name, buffer, size in objects]
-        with self._send(commands) as replies:
-            return all([_read_line(replies) == b"OK" for _ in objects])  # noqa: C419
+        # A plain SET would lift the expiry that another cache has given the key.
+        expiry = ("PX", self._milliseconds) if self._milliseconds else ("KEEPTTL",)
+        values = [(_PREFIX + name, buffer[:size].data) for name, buffer, size in objects]
+        requests = [Request(key, ("SET", key, value, *expiry)) for key, value in values]
+        return all(reply == 1 for reply in self._nodes.run(requests))
 
     def delete(self, names: Sequence[str]) -> None:
-        self._client.unlink(*(_PREFIX + name for name in names))
+        self._each(names, "UNLINK")
 
     def scan(self, ending: str = "") -> Iterator[StoredObject]:
-        raise StorageError("it cannot list its objects")
+        def describe(key: bytes) -> list[Command]:  # Without NO-TOUCH, STRLEN is a use.
+            return [("CLIENT", "NO-TOUCH", "ON"), ("STRLEN", key), ("OBJECT", "IDLETIME", key)]
+
+        for key, (_, size, idle), now in self._walk(self._nodes.discover(), ending, describe):
+            if isinstance(size, int) and idle is not None:
+                used = now - idle if isinstance(idle, int) else None
+                yield StoredObject(key.decode().removeprefix(_PREFIX), size, used)
 
     def clear(self, ending: str = "") -> None:
-        with self._connection() as connection:
-            if _hello(connection).get(b"role") == b"replica":
-                raise StorageError("it is a replica, and its primary would keep the objects")
-        keys = self._client.scan_iter(match=f"{_PREFIX}*{ending}", count=1000)
-        while batch := list(islice(keys, 1000)):
-            self._client.unlink(*batch)
+        topology = self._nodes.discover()
+        for _ in self._walk(topology, ending, lambda key: [("UNLINK", key)]):
+            pass
+        if topology.mode != "standalone":
+            for address in topology.primaries:
+                self._await_replicas(topology, address)
 
     def problems(self) -> list[str]:
-        memory, problems = self._client.info("memory"), []
-        if not memory["maxmemory"]:
-            problems.append("it has no memory limit, so it grows without end: set maxmemory")
-        if (policy := memory["maxmemory_policy"]) != "allkeys-lru":
-            problems.append(
-                f"its maxmemory-policy is {policy}, so it does not evict the least recently used "
-                "objects: set it to allkeys-lru"
-            )
+        problems, servers = [], self._memory_settings()
+        for address, memory in servers.items():
+            it, its = ("it", "its") if len(servers) == 1 else (address, f"{address}'s")
+            if memory.get("maxmemory") == "0":
+                problems.append(f"{it} has no memory limit, so it grows without end: set maxmemory")
+            if (policy := memory.get("maxmemory_policy")) not in (None, "allkeys-lru"):
+                problems.append(
+                    f"{its} maxmemory-policy is {policy}, so it does not evict the least recently "
+                    "used objects: set it to allkeys-lru"
+                )
         return problems
 
+    def cautions(self) -> list[str]:
+        return [
+            f"{address} does not show this user its INFO, so check yourself that it has a "
+            "maxmemory, and the maxmemory-policy allkeys-lru"
+            for address, memory in self._memory_settings().items()
+            if "maxmemory" not in memory
+        ]
+
+    def trial_names(self) -> list[str]:
+        topology = self._nodes.discover()
+        return [_new_name(topology, address) for address in topology.primaries]
+
     def close(self) -> None:
-        self._client.connection_pool.disconnect()
+        self._nodes.close()
 
-    def _ask_each(self, command: str, names: Sequence[str]) -> list[bool]:
-        with self._send([(command, _PREFIX + name) for name in names]) as replies:
-            return [_read_line(replies) == b"1" for _ in names]
+    def _each(self, names: Sequence[str], command: object, *arguments: object) -> list[Reply]:
+        return self._nodes.run([Request(key, (command, key, *arguments)) for key in _keys(names)])
 
-    @contextmanager
-    def _send(self, commands: Sequence[tuple[object, ...]]) -> Iterator[BinaryIO]:
-        """Send commands, and yield the raw replies. The client would parse those under the GIL, and
-        copy each value three times."""
-        with self._connection() as connection:
-            connection.send_packed_command(connection.pack_commands(commands))
-            with connection._sock.makefile("rb") as replies:  # noqa: SLF001
-                yield replies
+    def _expire(self, names: Sequence[str]) -> None:
+        """Delete those past the ttl, which Valkey keeps if their writer had a longer or none."""
+        if self.settings.ttl is not None:
+            limit = self.settings.ttl + 1  # Valkey's clock of uses ticks once a second.
+            idles = zip(names, self._each(names, "OBJECT IDLETIME"), strict=True)
+            self.delete([name for name, idle in idles if isinstance(idle, int) and idle > limit])
 
-    @contextmanager
-    def _connection(self) -> Iterator[Any]:
-        pool = self._client.connection_pool
-        connection = pool.get_connection("")
-        try:
-            yield connection
-        except BaseException:
-            connection.disconnect()  # Otherwise a late reply would answer the next command.
-            raise
-        finally:
-            pool.release(connection)
+    def _walk(
+        self, topology: Topology, ending: str, commands: Callable[[bytes], list[Command]]
+    ) -> Iterator[tuple[bytes, list[Reply], float]]:
+        """Run the commands for each key with the ending, and yield it with the replies and their
+        time. Raises if a key may have moved from a server not yet listed to one that was."""
+        pattern = _PREFIX + ending.rjust(64, "?").replace("?", "[0-9a-f]")
+        before = self._claims(topology)
+        for address in topology.primaries:
+            with self._nodes.connect(address) as connection:
+                cursor = None
+                while cursor != b"0":
+                    scan = ("SCAN", cursor or 0, "MATCH", pattern, "COUNT", 1000)
+                    cursor, keys = call(connection, *scan)
+                    batches = list(map(commands, keys))
+                    replies = iter(pipeline(connection, [c for batch in batches for c in batch]))
+                    now = time.time()
+                    for key, batch in zip(keys, batches, strict=True):
+                        yield key, [*islice(replies, len(batch))], now
+        if self._claims(self._nodes.discover()) != before or self._nodes.is_failing_over(topology):
+            raise StorageError(f"a slot or a primary has changed meanwhile, {_MOVING}")
+
+    def _claims(self, topology: Topology) -> dict[Address, list[str]]:
+        """Each primary, with its epoch and slots in a cluster. It knows these before the others do,
+        and a slot that leaves and comes back raises an epoch."""
+        claims: dict[Address, list[str]] = {}
+        for address in topology.primaries:
+            with self._nodes.connect(address) as connection:
+                if hello(connection).get(b"role") == b"replica":
+                    raise StorageError("it is a replica, and its primary would keep the objects")
+                claims[address] = []
+                if topology.mode == "cluster":
+                    nodes = map(
+                        str.split, call(connection, "CLUSTER", "NODES").decode().split("\n")
+                    )
+                    fields = next(node for node in nodes if "myself" in node[2])
+                    claims[address] = [fields[6], *fields[8:]]
+        if topology.mode == "cluster":
+            ranges = [slots.split("-") for claim in claims.values() for slots in claim[1:]]
+            moving = any(ends[0].startswith("[") for ends in ranges)
+            if moving or sum(int(ends[-1]) - int(ends[0]) + 1 for ends in ranges) != SLOTS:
+                raise StorageError(f"a slot is moving, {_MOVING}")
+        return claims
+
+    def _await_replicas(self, topology: Topology, address: Address) -> None:
+        """Wait until the replicas have the deletions, which a failover would otherwise undo."""
+        with self._nodes.connect(address) as connection:
+            # WAIT counts the replicas that have this connection's last write, so at first all.
+            if replicas := call(connection, "WAIT", 0, 0):
+                key = f"{_PREFIX}probe-{{{_PREFIX}{_new_name(topology, address)}}}"
+                pipeline(connection, [("SET", key, "", "PX", 1)])
+                milliseconds = math.ceil(self.settings.timeout * 500)
+                if call(connection, "WAIT", replicas, milliseconds) < replicas:
+                    raise StorageError("a replica lags behind, and may still have the objects")
+
+    def _memory_settings(self) -> dict[Address, dict[str, str]]:
+        """Each primary's INFO on memory, which is empty if the user may not see it."""
+        found = {}
+        for address in self._nodes.discover().primaries:
+            with self._nodes.connect(address) as connection:
+                found[address] = memory_info(connection)
+        return found
 
 
-def _greet(connection: Any) -> None:
-    """Log in, and refuse a server that does not have all the keys. Each new connection asks,
-    because the server may have been down at the start, or have been replaced since."""
-    connection.on_connect()
-    if kind := _MODES.get(_hello(connection).get(b"mode", b"")):
-        connection.disconnect()
-        raise Unusable(f"it is {kind}, and hiradix needs the address of a standalone server")
+def _keys(names: Sequence[str]) -> list[str]:
+    return [_PREFIX + name for name in names]
 
 
-def _hello(connection: Any) -> dict[bytes, Any]:
-    """What the server says about itself. Every user may ask, but a proxy may not understand."""
-    connection.send_command("HELLO", check_health=False)
-    try:
-        reply = connection.read_response(disable_decoding=True)
-    except valkey.ResponseError:
-        return {}
-    return dict(zip(reply[::2], reply[1::2], strict=True)) if isinstance(reply, list) else {}
-
-
-def _read_line(replies: BinaryIO) -> bytes:
-    line = replies.readline()
-    if not line.endswith(b"\r\n") or line.startswith(b"-"):
-        raise StorageError(f"Valkey answered {line!r}")
-    return line[1:-2]
-
-
-def _read_value(replies: Any, buffer: Bytes) -> int | None:
-    if (size := int(_read_line(replies))) < 0:
-        return None
-    taken: int = replies.readinto(buffer[:size].data)
-    if len(replies.read(size - taken + 2)) != size - taken + 2:
-        raise StorageError("Valkey has closed the connection")
-    return taken
+def _new_name(topology: Topology, address: Address) -> str:
+    """A random name whose key belongs to this primary."""
+    names = iter(lambda: secrets.token_hex(32), None)
+    return next(name for name in names if topology.owner(_PREFIX + name) == address)

@@ -56,7 +56,7 @@ def _url(backend: str, extra: dict[str, Any], rank: int, ranks: int) -> Any:
         return _mooncake_url(extra, rank, ranks)
     raise UnsupportedError(
         f"hiradix has no storage backend {backend!r}: use file or mooncake, or set "
-        "HIRADIX_STORAGE to a folder or to a valkey:// or mooncake:// URL"
+        "HIRADIX_STORAGE to a folder or to a URL such as shared://, s3://, valkey:// or mooncake://"
     )
 
 
