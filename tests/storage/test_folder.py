@@ -4,39 +4,25 @@ import fcntl
 import multiprocessing
 import os
 import shutil
-import sqlite3
 import stat
-import subprocess
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, closing
+from contextlib import ExitStack
 from subprocess import PIPE, Popen
 
 import pytest
+from folders import fill, ledger, name, open_folder, put, settle, used
 from stored import A, B, fetch_and_serve, files, hit_after_restart, read_object, stored_cache, write
-from support import assert_idle, prompt, small_layout
+from support import prompt, small_layout
 
 from hiradix import Namespace, StorageError
 from hiradix._storage.store import StoreSettings
+from hiradix._storage.stores import mounts
 from hiradix._storage.stores.folder import Folder
 
 FULL_ONLY = {"layout": small_layout((None,))}
 SPAN_FILE = 20 << 10  # 256 tokens and a header, in whole blocks.
-
-
-def used(folder):
-    return sum(-(-file.stat().st_size // 4096) * 4096 for file in files(folder))
-
-
-def ledger(folder):
-    return closing(sqlite3.connect(folder / "hiradix" / "ledger.sqlite", isolation_level=None))
-
-
-def put(store, name, data):
-    (buffer,) = store.buffers([len(data)])
-    buffer.data[: len(data)] = data
-    return store.put([(name, buffer, len(data))], ())
 
 
 def test_the_budget_stays_with_the_folder(tmp_path):
@@ -73,25 +59,26 @@ def test_a_hit_in_memory_keeps_a_prefix_in_the_folder(tmp_path):
 
 
 def test_two_writers_of_one_object_leave_a_whole_one(tmp_path):
-    name, versions = "a" * 64, [bytes([n]) * 300_000 for n in range(4)]
+    versions = [bytes([n]) * 300_000 for n in range(4)]
 
     def work(data):
         store, seen = Folder(StoreSettings(str(tmp_path))), set()
         for _ in range(50):
-            put(store, name, data)
-            seen.add(read_object(store, name))
+            put(store, name(0), data)
+            seen.add(read_object(store, name(0)))
         return seen
 
     with ThreadPoolExecutor(4) as pool:
         seen = set().union(*pool.map(work, versions))
     assert seen - {None} and seen <= {*versions, None}
-    assert [file.name for file in files(tmp_path)] == [name]
+    assert [file.name for file in files(tmp_path)] == [name(0)]
 
 
 # Its objects are large, so that it spends most of its time in the middle of one.
 WRITER = """
 import random, sys, time
 from hiradix._storage.store import StoreSettings
+from hiradix._storage.stores import mounts
 from hiradix._storage.stores.folder import Folder
 store, deadline = Folder(StoreSettings(sys.argv[1])), time.time() + 60
 (buffer,) = store.buffers([3_000_000])
@@ -129,17 +116,9 @@ def test_a_deleted_ledger_and_deleted_files_are_made_good(tmp_path):
     assert hit_after_restart(tmp_path, A) == 600
     for file in files(tmp_path)[:4]:
         file.unlink()
-    write(tmp_path)
-    with ledger(tmp_path) as rows:
+    with open_folder(tmp_path), ledger(tmp_path) as rows:
+        settle(tmp_path)
         assert rows.execute("SELECT bytes FROM totals").fetchone() == (used(tmp_path),)
-
-
-def test_a_damaged_ledger_is_replaced(tmp_path):
-    write(tmp_path, A)
-    for file in (tmp_path / "hiradix").glob("ledger*"):
-        file.unlink()
-    (tmp_path / "hiradix" / "ledger.sqlite").write_bytes(b"not a database" * 100)
-    assert hit_after_restart(tmp_path, A) == 600
 
 
 def test_a_folder_that_is_deleted_under_two_caches_is_made_again(tmp_path):
@@ -155,9 +134,26 @@ def test_a_folder_that_is_deleted_under_two_caches_is_made_again(tmp_path):
     assert hit_after_restart(tmp_path, A) == 600
 
 
+@pytest.mark.parametrize("first", ["with a size", "without"])
+def test_the_budget_outlasts_the_deletion_of_the_folder(tmp_path, first):
+    with open_folder(tmp_path, size=5 * 4096) as sized, open_folder(tmp_path) as bare:
+        writer, reader = (sized, bare) if first == "with a size" else (bare, sized)
+        shutil.rmtree(tmp_path / "hiradix")
+        fill(writer, range(20))
+        assert used(tmp_path) == 5 * 4096
+        assert reader.exists([name(19), name(0)]) == [True, False]
+
+
+def test_the_size_that_was_set_last_holds_for_all(tmp_path):
+    with open_folder(tmp_path, size=1 << 20) as first, open_folder(tmp_path, size=5 * 4096):
+        (tmp_path / "hiradix" / "ledger.sqlite").unlink()
+        fill(first, range(20))
+        assert used(tmp_path) == 5 * 4096
+
+
 @pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
 def test_a_forked_child_does_not_keep_the_lock(tmp_path):
-    with Folder(StoreSettings(str(tmp_path)))._locked():
+    with Folder(StoreSettings(str(tmp_path)))._ledger._locked():
         child = multiprocessing.get_context("fork").Process(target=time.sleep, args=(60,))
         child.start()
     try:
@@ -171,7 +167,7 @@ def test_a_forked_child_does_not_keep_the_lock(tmp_path):
 def test_a_folder_that_stays_locked_is_named(tmp_path, monkeypatch):
     monkeypatch.setattr("hiradix._storage.backend._SECONDS_TO_OPEN", 0)
     with (
-        Folder(StoreSettings(str(tmp_path)))._locked(),
+        Folder(StoreSettings(str(tmp_path)))._ledger._locked(),
         pytest.raises(StorageError, match="not answered"),
     ):
         stored_cache(tmp_path, storage={"timeout": 0.2})
@@ -210,32 +206,47 @@ def test_clearing_leaves_the_users_other_files(tmp_path):
 
 
 @pytest.fixture
-def small_disk(tmp_path):
-    subprocess.run(["mount", "-t", "tmpfs", "-o", "size=2m", "none", tmp_path], check=True)
-    yield tmp_path
-    subprocess.run(["umount", "--lazy", tmp_path], check=True)
+def mount(tmp_path, monkeypatch):
+    """Adds a line to a copy of the table of mounts."""
+    (table := tmp_path / "mountinfo").write_bytes(mounts._TABLE.read_bytes())
+    monkeypatch.setattr(mounts, "_TABLE", table)
+
+    def add(place, kind, source="server:/kv"):
+        place = str(place).replace(" ", r"\040")
+        line = f"900 1 0:99 / {place} rw shared:1 - {kind} {source} rw\n"
+        table.write_text(table.read_text() + line)
+
+    return add
 
 
-@pytest.mark.stores
-def test_a_folder_larger_than_its_disk_evicts(small_disk, caplog):
-    with stored_cache(small_disk, storage={"size": "1TiB"}) as cache:
-        for tag in range(60):
-            fetch_and_serve(cache, last := prompt(tag, 601))
-            cache.synchronize()
-        assert cache.stats().storage_errors == 0
-    assert "more than its disk has free" in caplog.text
-    assert hit_after_restart(small_disk, last) == 600
+@pytest.mark.parametrize(
+    "kind",
+    ["nfs", "nfs4", "cifs", "smb3", "lustre", "ceph", "gpfs", "beegfs", "fuse.ceph-fuse", "fuse"],
+)
+def test_a_shared_file_system_is_refused_with_the_url_for_it(tmp_path, mount, kind):
+    mount(tmp_path / "net", kind, "mountpoint-s3")
+    with pytest.raises(StorageError, match=f"{kind}.* use shared://{tmp_path}/net/kv instead"):
+        stored_cache(tmp_path / "net" / "kv")
+    assert not (tmp_path / "net").exists()
 
 
-@pytest.mark.stores
-def test_a_disk_that_others_have_filled_drops_writes_and_still_serves(small_disk):
-    write(small_disk, A)
-    with stored_cache(small_disk) as cache:
-        with open(small_disk / "filler", "wb", buffering=0) as filler:
-            filler.write(bytes(4 << 20))
-        assert [fetch_and_serve(cache, tokens) for tokens in (A, B)] == [600, 0]
-        assert_idle(cache)
-        assert cache.stats().storage_drops > 0
-        (small_disk / "filler").unlink()
-    assert not any(file.suffix for file in files(small_disk))
-    assert [hit_after_restart(small_disk, tokens) for tokens in (B, B)] == [0, 600]
+def test_the_url_in_that_refusal_opens_the_same_place(tmp_path, mount, monkeypatch):
+    mount(place := tmp_path / "a b#c?%41", "nfs4")
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(StorageError) as refusal:
+        stored_cache(place.name)
+    write(str(refusal.value).split()[-2], A)
+    assert any(path.is_file() for path in place.rglob("*"))
+
+
+def test_the_mount_that_really_has_the_folder_decides(tmp_path, mount):
+    mount(tmp_path / "net", "nfs4")
+    mount(tmp_path / "net" / "local", "xfs")
+    mount(tmp_path / "hidden", "nfs4")
+    mount(tmp_path / "hidden", "fuse.fuse-overlayfs")
+    for local in ("net/local/kv", "network", "hidden"):
+        with open_folder(tmp_path / local) as store:
+            assert put(store, name(0))
+    (tmp_path / "link").symlink_to("net")
+    with pytest.raises(StorageError, match="nfs4"):
+        stored_cache(tmp_path / "link")

@@ -10,10 +10,11 @@ import errno
 import grp
 import os
 import pwd
-import re
 import stat
 from contextlib import suppress
 from pathlib import Path
+
+from hiradix._storage.stores.mounts import mounts
 
 _MOST_LINKS = 40  # As in Linux.
 _POD_VOLUME = "/volumes/kubernetes.io~empty-dir/"
@@ -32,7 +33,8 @@ def make_private(folder: Path) -> None:
 
 def _walk_to(folder: Path) -> None:
     """Follow the path as the kernel does, make what is missing, and check each step."""
-    users, volumes = _trusted_users(), _volumes()
+    users = _trusted_users()
+    volumes = {mount.place: mount.folder for mount in mounts() if mount.folder != "/"}
     here, steps, links = Path(), list(folder.parts), 0
     while steps:
         step = here.parent if (name := steps.pop(0)) == ".." else here / name
@@ -92,17 +94,3 @@ def _trusted_users() -> set[int]:
         if Path("/proc/self/uid_map").read_text().split() != ["0", "0", str(2**32 - 1)]:
             users.add(int(Path("/proc/sys/kernel/overflowuid").read_text()))
     return users
-
-
-def _volumes() -> dict[Path, str]:
-    """Where a folder has been mounted from elsewhere, and its path on its own file system."""
-    try:
-        table = os.fsdecode(Path("/proc/self/mountinfo").read_bytes())
-    except OSError:
-        return {}
-    mounts = (line.split(" ")[3:5] for line in table.split("\n") if line)
-    return {Path(_unescape(place)): source for source, place in mounts if source != "/"}
-
-
-def _unescape(path: str) -> str:
-    return re.sub(r"\\([0-7]{3})", lambda match: chr(int(match[1], 8)), path)
