@@ -42,7 +42,7 @@ PARTLY_SHOWN = {
     "Failure": ("error", "script"),
     "ManualCopies": ("advance", "complete", "complete_next", "fail", "pending", "reject_next"),
 }
-MANUAL = "".join(page.read_text() for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")])
+MANUAL = "".join(page.read_text() for page in [ROOT / "README.md", *ROOT.glob("docs/**/*.md")])
 CODE_WORDS = set(re.findall(r"\w+", " ".join(re.findall(r"```.*?```|`.*?`", MANUAL, re.S))))
 
 

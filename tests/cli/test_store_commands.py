@@ -15,8 +15,9 @@ import pytest
 from commands import run_command
 from support import assert_public_keys
 
-from hiradix import StorageError, Store, StoredObject, UnsupportedError
+from hiradix import InvalidArgumentError, StorageError, Store, StoredObject, UnsupportedError
 from hiradix._base.plans.objects import tag
+from hiradix._base.units import parse_duration
 from hiradix._storage.backend import StorageBackend
 from hiradix._storage.url import StoreUrl
 
@@ -284,6 +285,14 @@ def test_bad_options_remove_nothing(fake, arguments, cause):
     result = store(*arguments, "--yes")
     assert (result.code, len(fake.objects)) == (1, 1)
     assert cause in result.stderr
+
+
+def test_durations():
+    given = (2, 0.5, " 90 ", "90s", "15m", "1.5h", "7d")
+    assert [parse_duration(time, "ttl") for time in given] == [2, 0.5, 90, 90, 900, 5400, 7 * DAY]
+    for bad in (0, "0s", -1, True, None, "", "1w", "inf", float("inf"), float("nan"), 10**400):
+        with pytest.raises(InvalidArgumentError, match="ttl must be a time above 0"):
+            parse_duration(bad, "ttl")
 
 
 @pytest.mark.parametrize("scheme", ["", "shared://"])

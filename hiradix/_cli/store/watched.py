@@ -19,7 +19,7 @@ from hiradix._storage.store import NAMES_IN_A_DELETE, StoredObject
 
 T = TypeVar("T")
 
-_BATCH, _BATCH_SECONDS = 10_000, 0.1
+_BATCH, _BATCH_SECONDS = 1000, 0.1
 
 
 @dataclass(slots=True)
