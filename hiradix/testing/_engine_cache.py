@@ -224,8 +224,7 @@ class EngineCache(Internals):
 
     def close(self) -> None:
         self.runtime.stop_recording()
-        self.runtime.detach_storage()
-        self.runtime.executor.close()
+        self.runtime.close()
 
     def _key(self, prompt: list[int], namespace: Namespace) -> Key:
         """With bigrams, the oracle's token at a position is the next one of the sequence.

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from operator import mul
 
 import numpy as np
@@ -11,6 +11,7 @@ import numpy as np
 from hiradix._base.errors import CopyError, Violation
 from hiradix._base.keys import Namespace
 from hiradix._base.layout import FULL
+from hiradix._base.plans.objects import tags_covered
 from hiradix._base.stats import Match
 from hiradix._planner.request import Request
 from hiradix._planner.tree.node import Hints
@@ -45,6 +46,8 @@ class EngineDriver(Driver[RowClient, _Forward]):
         self._requests, self._grid = self.cache.requests, self.cache.tables.answer_grid
         self._retracted: list[object] = []
         """The names of the requests that have run, and are back in the queue."""
+        self._outdated: set[object] = set()
+        """The names of the requests that the server had when their tenant was deleted."""
         self._last_finished: tuple[list[int], Namespace] | None = None
 
     def prefetch(self, prompt: list[int], namespace: Namespace) -> None:
@@ -192,6 +195,28 @@ class EngineDriver(Driver[RowClient, _Forward]):
             self.synchronize()
             self.match(*self._last_finished)
 
+    def delete_tenant(self, salt: str, meanwhile: Callable[[], None]) -> None:
+        """Lead the ranks through a deletion, as the route does, and serve requests `meanwhile`."""
+        deletions, name = self._requests.storage.deletions, object()
+        self._drop_tenant(salt, lambda: deletions.begin(salt, name))
+        outcome = deletions.outcome(salt, name)
+        meanwhile()
+        while outcome is None:
+            self.bed.shelf.workers.pause()
+            outcome = deletions.outcome(salt, name)
+        if self.on_any_rank(outcome.failure is not None):  # Only a write that hangs can cause it.
+            self.calm_storage()
+            self._drop_tenant(salt, lambda: deletions.begin(salt, name))
+            while (outcome := deletions.outcome(salt, name)) is None:
+                self.bed.shelf.workers.pause()
+            require_equal(outcome.failure, None, "failure", "a sound store's deletion")
+            self.on_any_rank(True)
+        self._drop_tenant(salt, lambda: deletions.end(salt, name))
+        if self.cache.runtime.storage is not None:
+            left = list(self.bed.shelf.store.scan(tags_covered(Namespace(salt))))
+            require_equal(left, [], "hit", "the objects of a deleted tenant")
+            self.on_any_rank(True)  # No rank writes new ones until all have looked.
+
     def detach_storage(self) -> bool:
         """Detach the storage of an idle server, and return whether SGLang's endpoint would."""
         self.calm_storage()
@@ -246,8 +271,13 @@ class EngineDriver(Driver[RowClient, _Forward]):
         request, arrival = client.request, client.arrival
         client.locked = client.locked or self._requests.lock(request, runs=True)
         first, attempt = not request.admitted, _attempt_of(client.prompt, client.namespace)
-        if sources := self._requests.admit(request, arrival.name, attempt, arrival.again):
+        outdated = arrival.name in self._outdated
+        if sources := self._requests.admit(request, arrival.name, attempt, arrival.again, outdated):
             client.sources = [int(slot) for slot in sources]
+        if first and outdated:
+            # Storage keeps the tenant's newer KV, so only the requests are outdated.
+            for other in self.clients:
+                other.flushed |= other.locked and other.namespace.salt == client.namespace.salt
         if first:
             if not arrival.again:
                 self._count_request(client.prompt, self.cache.hit_of(request))
@@ -307,6 +337,16 @@ class EngineDriver(Driver[RowClient, _Forward]):
             client.wanted = states.next_wanted(client.request, len(client.tokens)) or 0
         if sound and kept and not self._swa:  # Or the request may have let go of the window there.
             self._require_hit(client, tracked)
+
+    def _drop_tenant(self, salt: str, step: Callable[[], None]) -> None:
+        """Take a step of a deletion that empties memory of the tenant, and of nobody else."""
+        spared = [(c.tokens, c.namespace) for c in self.clients if c.namespace.salt != salt]
+        before = [self.internals.tiers(*prefix) for prefix in spared]
+        step()
+        after = [self.internals.tiers(*prefix) for prefix in spared]
+        require_equal(after, before, "hit", "the pages of other tenants")
+        self._outdate(lambda namespace: namespace.salt == salt)
+        self._outdated |= {c.arrival.name for c in self.clients if c.namespace.salt == salt}
 
     def _clear_store(self) -> None:
         """A clear may fail only while the store hangs, and storage is then off until the next."""

@@ -3,6 +3,8 @@
 import json
 import os
 import random
+import threading
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import torch
@@ -73,9 +75,9 @@ class Model:
         save_file(tensors, folder / "model.safetensors")
 
     @torch.no_grad()
-    def add_lora(self, folder):
-        """Saves a random adapter for Q, K and V, and merges it into transformers' weights."""
-        targets, rank, tensors = ["q_proj", "k_proj", "v_proj"], 8, {}
+    def add_lora(self, folder, targets=("q_proj", "k_proj", "v_proj")):
+        """Saves a random adapter, and merges it into transformers' weights."""
+        rank, tensors = 8, {}
         for name, layer in self.module.named_modules():
             if name.rpartition(".")[2] in targets:
                 a = 0.2 * torch.randn(rank, layer.in_features)
@@ -141,6 +143,41 @@ def overwrite_device(server, **fields):
     """Other traffic takes every device page."""
     for _ in range(4):
         server.generate(prompt(random.random(), DEVICE_TOKENS // 3), **fields)
+
+
+def delete(server, salt):
+    return server.call("POST", "/hiradix/delete", {"cache_salt": salt})
+
+
+def require_tenant_is_deleted(server, model, ranks=(None,)):
+    """On each of the data-parallel `ranks`, while another tenant's requests keep them busy."""
+    tokens, stop = prompt("tenants"), threading.Event()
+
+    def ask(salt, rank):
+        return server.generate(tokens, 8, cache_salt=salt, routed_dp_rank=rank)
+
+    def keep_busy(rank):
+        replies = [ask("kept", rank)]
+        while not stop.is_set():
+            replies.append(ask("kept", rank))
+        return replies
+
+    for rank in ranks:
+        assert [ask(salt, rank).cached > 0 for salt in ("kept", "gone", "gone")][-1]
+    with ThreadPoolExecutor(len(ranks)) as pool:
+        busy = [pool.submit(keep_busy, rank) for rank in ranks]
+        try:
+            gone = []
+            for (
+                rank
+            ) in ranks:  # Each time anew, as one rank's miss would fill storage for the next.
+                assert (response := delete(server, "gone")).ok, response.text
+                gone.append(ask("gone", rank))
+        finally:
+            stop.set()
+    kept = [reply for future in busy for reply in future.result()]
+    assert not any(reply.cached for reply in gone) and min(reply.cached for reply in kept) >= 144
+    assert model.worst(gone + kept) < TOLERANCE
 
 
 def require_conversations_work(server, model):

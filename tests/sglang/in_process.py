@@ -120,7 +120,9 @@ def context_for(pool, rows=4, **params):
     if has_window:
         kv_storage_of(table, allocator).bind_window_retention(window := WINDOW - 1, None)
     runner = SimpleNamespace(
-        forward_stream=torch.get_device_module(device).Stream(), prefill_aware_swa=False
+        forward_stream=torch.get_device_module(device).Stream(),
+        prefill_aware_swa=False,
+        lora_manager=None,
     )
     return SimpleNamespace(
         params=CacheInitParams(

@@ -10,6 +10,8 @@ import msgspec
 import pytest
 import zmq
 from cpu_server import CHAT, TOLERANCE, Model, overwrite_device, prompt
+from monitored import lacking
+from prometheus_client.parser import text_string_to_metric_families
 
 PAGE = 4
 
@@ -71,6 +73,9 @@ def test_cached_tokens_and_metrics_say_which_tier_served(server, model):
     assert added("copy_seconds_total", direction="restore") > 0
     device_bytes = after("hiradix_device_tokens") / PAGE * (page_bytes - 6 * 8)
     assert after("hiradix_host_bytes") == pytest.approx(3 * device_bytes, rel=1e-3)
+    families = text_string_to_metric_families(server.call("GET", "/metrics").text)
+    samples = [sample for family in families for sample in family.samples]
+    assert lacking(samples) == {"hiradix_device_states", "pp_rank"}  # Of the dashboard's series.
 
 
 def test_the_next_turn_hits_generated_text(server, model):

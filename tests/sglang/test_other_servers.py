@@ -48,6 +48,7 @@ def test_plain_attention_with_lora_and_no_host_tier(tmp_path):
             server.generate(prompt(1), 4, lora_path=name) for name in (None, "mine") * 2
         )
         replies = cpu_server.CHAT.run(server, 10, 10)
+        cpu_server.require_tenant_is_deleted(server, model)
     assert [reply.device for reply in (plain, tuned, plain_hit, tuned_hit)] == [0, 0, 144, 144]
     assert adapted.worst([tuned, tuned_hit]) < TOLERANCE < model.error(tuned)
     assert model.worst([plain, plain_hit, *replies]) < TOLERANCE

@@ -56,6 +56,7 @@ def test_dp_attention_gives_each_rank_its_own_tree(tmp_path):
         overwrite_device(server, routed_dp_rank=1)
         replies += [server.generate(prompt(1), 4, routed_dp_rank=rank) for rank in (0, 1)]
         chats = cpu_server.CHAT.run(server, 10, 10)
+        cpu_server.require_tenant_is_deleted(server, model, ranks=(0, 1))
         server.flush()
         metric = server.metrics()
     hits = [(reply.device, reply.host) for reply in replies]

@@ -11,10 +11,12 @@ from contextlib import closing, contextmanager
 
 import cpu_server
 import pytest
+import requests
 import stores
-from cpu_server import TOLERANCE, Model, overwrite_device, prompt
+from cpu_server import TOLERANCE, Model, delete, overwrite_device, prompt
 
 from hiradix import InvalidArgumentError, UnsupportedError
+from hiradix._base.plans.objects import tag
 from hiradix.integrations.sglang._storage_options import read_options
 
 HOST = "--page-size 4 --enable-hierarchical-cache --hicache-ratio 3"
@@ -141,6 +143,96 @@ def test_a_clear_that_fails_is_an_error_and_turns_storage_off(server, tmp_path):
     assert is_on(server) and not list(stuck.parent.iterdir())
 
 
+def objects_of(store, salt):
+    return list((store / "hiradix" / "objects").glob(f"*{tag(salt)}????????"))
+
+
+def test_a_tenant_is_deleted_from_a_busy_server(server, model, folder):
+    cpu_server.require_tenant_is_deleted(server, model)
+    server.flush()
+    assert objects_of(folder / "store", "gone") and delete(server, "gone").ok
+    assert not objects_of(folder / "store", "gone")
+    assert server.generate(prompt("tenants"), cache_salt="kept").storage == 148
+    assert "gone" not in server.read_log()
+
+
+def wait_for_admission(server, before):
+    while server.metrics()("hiradix_requests_total") == before:
+        time.sleep(0.02)
+
+
+@pytest.mark.parametrize("mode", ["in_place", "retract"])
+def test_a_running_or_queued_request_does_not_bring_its_tenant_back(server, model, mode):
+    tokens, before = prompt(mode), server.metrics()("hiradix_requests_total")
+    with ThreadPoolExecutor(1) as pool:
+        running = pool.submit(server.generate, tokens, 200, cache_salt=mode)
+        wait_for_admission(server, before)
+        assert server.call("POST", "/pause_generation", {"mode": mode}).ok
+        try:
+            assert delete(server, mode).ok and not running.done()
+        finally:
+            assert server.call("POST", "/continue_generation", {}).ok
+    later = server.generate(tokens, 4, cache_salt=mode)
+    assert later.cached == 0 and model.worst([running.result(), later]) < TOLERANCE
+
+
+def test_a_retracted_request_looks_in_storage_again(server, model):
+    server.generate(tokens := prompt("retracted"))
+    server.flush()
+    before = server.metrics()
+    with ThreadPoolExecutor(1) as pool:
+        running = pool.submit(server.generate, tokens, 200)
+        wait_for_admission(server, before("hiradix_requests_total"))
+        assert server.call("POST", "/pause_generation", {"mode": "retract"}).ok
+        try:
+            first = server.metrics()("hiradix_storage_bytes_total", direction="read")
+            load(server, model, flush_cache=False)  # Its prefix leaves memory while it waits.
+        finally:
+            assert server.call("POST", "/continue_generation", {}).ok
+    assert running.result().retractions == 1 and model.error(running.result()) < TOLERANCE
+    server.flush()
+    once = first - before("hiradix_storage_bytes_total", direction="read")
+    assert server.metrics()("hiradix_storage_bytes_total", direction="read") - first >= once > 0
+
+
+def test_a_deletion_that_fails_says_why_and_bars_only_its_tenant_from_storage(server, tmp_path):
+    reattach(server, tmp_path)
+    for salt in ("stuck", "kept"):
+        server.generate(prompt(3), cache_salt=salt)
+    server.flush()
+    (stuck := objects_of(tmp_path, "stuck")[0]).unlink()
+    (stuck / "inside").mkdir(parents=True)
+    response = delete(server, "stuck")
+    assert response.status_code == 500 and f"{tmp_path}' has failed" in response.json()["error"]
+    left = objects_of(tmp_path, "stuck")
+    hits = [server.generate(prompt(3), cache_salt=salt).storage for salt in ("stuck", "kept")]
+    server.flush()
+    assert hits == [0, 148] and objects_of(tmp_path, "stuck") == left
+    shutil.rmtree(stuck)
+    assert delete(server, "stuck").ok and not objects_of(tmp_path, "stuck")
+    server.generate(prompt(3), cache_salt="stuck")
+    server.flush()
+    assert server.generate(prompt(3), cache_salt="stuck").storage == 148
+
+
+def test_a_deletion_needs_the_admin_key_and_a_salt(server):
+    server.generate(prompt(3), cache_salt="safe")
+    with requests.Session() as session:
+        session.trust_env = False
+        anonymous = session.post(f"{server.url}/hiradix/delete", json={"cache_salt": "safe"})
+    assert anonymous.status_code == 401
+    salts = ("", None, ["safe"], "\ud800")
+    for body in (
+        None,
+        {},
+        {"cache_salt": "safe", "adapter": "a"},
+        *({"cache_salt": s} for s in salts),
+    ):
+        response = server.call("POST", "/hiradix/delete", body)
+        assert response.status_code == 400 and "cache_salt" in response.json()["error"]
+    assert server.generate(prompt(3), cache_salt="safe").cached == 148
+
+
 def test_detach_and_attach(server, folder):
     server.generate(prompt(4))
     server.flush()
@@ -260,8 +352,7 @@ def test_what_a_paused_request_computes_after_an_update_is_never_hit(server, mod
     with ThreadPoolExecutor(1) as pool:
         before = server.metrics()("hiradix_requests_total")
         running = pool.submit(server.generate, tokens, 200)
-        while server.metrics()("hiradix_requests_total") == before:
-            time.sleep(0.02)
+        wait_for_admission(server, before)
         assert server.call("POST", "/pause_generation", {"mode": "in_place"}).ok
         try:
             assert not running.done()
@@ -312,6 +403,8 @@ def test_ranks_agree_on_storage_and_finish_their_writes_at_shutdown(flags, shape
         other = Model(tmp_path / "other", "llama", seed=1, **shape)
         pipeline = flags.startswith("--pp-size")
         require_each_weights_get_their_own_kv(server, model, other, prompt(2), pipeline=pipeline)
+        cpu_server.require_tenant_is_deleted(server, model)
+        assert delete(server, "gone").ok and not objects_of(tmp_path, "gone")
         assert server.metrics()("hiradix_storage_errors_total") == 0
         before = set((tmp_path / "hiradix" / "objects").iterdir())
         server.generate(prompt(1))
@@ -335,6 +428,8 @@ def test_storage_follows_a_weight_update_under_dp_attention(control, tmp_path):
             require_each_weights_get_their_own_kv(
                 server, model, other, prompt(rank), routed_dp_rank=rank
             )
+        cpu_server.require_tenant_is_deleted(server, model, ranks=(0, 1))
+        assert delete(server, "gone").ok and not objects_of(tmp_path, "gone")
 
 
 @pytest.mark.stores
@@ -344,7 +439,7 @@ def test_two_servers_share_a_remote_store(kind, model, tmp_path):
         flags = f"{HOST} --hicache-storage-backend-extra-config {extra()}"
         ours, env = flags, {"HIRADIX_STORAGE": daemon.url}
         if kind == "mooncake":  # As SGLang's own cache is told of it.
-            master = {"master_server_address": daemon.url.partition("//")[2], "protocol": "tcp"}
+            master = {"master_server_address": f"127.0.0.1:{daemon.port}", "protocol": "tcp"}
             config = extra(**master, local_hostname="127.0.0.1", global_segment_size=64 << 20)
             ours = f"{HOST} --hicache-storage-backend mooncake "
             ours += f"--hicache-storage-backend-extra-config {config}"

@@ -28,6 +28,7 @@ from hiradix._runtime.slots import EnginePages
 from hiradix._runtime.streams import Streams
 from hiradix.integrations._releases import trial
 from hiradix.integrations.sglang._allocator import SglangAllocator
+from hiradix.integrations.sglang._deletions import DeletionSteps
 from hiradix.integrations.sglang._keys import key_for, lookahead_of, of_request
 from hiradix.integrations.sglang._pools import STATE, SWA, draft_pools, layer_count
 from hiradix.integrations.sglang._states import TrackingSlots
@@ -77,7 +78,7 @@ class HiradixCache(StorageCalls):
         device = EngineDevice(runtime, pages, allocator, self._streams)
         requests = EngineRequests(runtime, device, self._tracking, _stop_server)
         super().__init__(context, runtime, pages, requests)
-        self.identical = identical
+        self.identical, self.deletion_steps = identical, DeletionSteps(requests.storage.deletions)
         self._allocator, self._generates = allocator, context.model_config.is_generation
         self._lookahead = lookahead_of(params)
         self._by_priority = params.eviction_policy == "priority"
@@ -94,14 +95,17 @@ class HiradixCache(StorageCalls):
         if self.runtime.storage is not None:
             self.turn_storage_on()
         # Every rank has the same work in flight, so all of them skip the collective or none.
-        if self.runtime.busy:
+        if (busy := self.runtime.busy) or self.runtime.time_needs_poll:
             self.requests.poll()
-            if not self.runtime.busy:  # There may be no next batch.
+            # There may be no next batch. With a ttl, an idle server comes here all the time.
+            if not self.runtime.busy and (busy or self.requests.changed):
                 self.publish_metrics()
 
     def match_prefix(self, params: Any) -> Any:
-        key = key_for(params.key, self._lookahead, params.req and params.req.last_node)
-        request = self.requests.match(key, len(params.key), self._hints(params.req))
+        req = params.req
+        adapter = req and self.adapters.by_id.get(req.lora_id)
+        key = key_for(params.key, self._lookahead, adapter, req and req.last_node)
+        request = self.requests.match(key, len(params.key), self._hints(req))
         windows, on_host, size = {}, request.found.hit - request.end, self.page_size
         if on_host and self.window:
             windows[self.window] = self.requests.restore_pages(request, SWA) * size
@@ -121,7 +125,7 @@ class HiradixCache(StorageCalls):
 
     def touch_prefix(self, key: Any) -> None:
         """SGLang calls this as a request arrives, and now and then while it waits."""
-        self.requests.expect(key_for(key, self._lookahead))
+        self.requests.expect(key_for(key, self._lookahead, self.adapters.guess(key.extra_key)))
 
     def inc_lock_ref(self, node: Any) -> Any:
         locked = isinstance(node, Request) and self.requests.lock(node)
@@ -173,7 +177,8 @@ class HiradixCache(StorageCalls):
     def maybe_hand_to_session(self, req: Any) -> None:
         """Admit a prefill's request. SGLang makes no other call once its row is written."""
         request, attempt = self._locked(req), req.cache_request_handle
-        if sources := self.requests.admit(request, req.rid, attempt, req.retracted_stain):
+        again, outdated = req.retracted_stain, req in self.deletion_steps.outdated
+        if sources := self.requests.admit(request, req.rid, attempt, again, outdated):
             assert req.prefix_len == request.end * self.page_size
             (req.kv.mamba_cow_src_index,) = sources
         self.requests.verify(request, req, sources)
@@ -235,15 +240,16 @@ class HiradixCache(StorageCalls):
         """SGLang calls this after SIGTERM, once the requests have ended."""
         self.runtime.stop_recording()
         self.requests.storage.finish()
-        self.runtime.detach_storage()
-        self.runtime.executor.close()
+        self.runtime.close()
 
     def _locked(self, req: Any) -> Request:
         """The record of a running request. A miss that SGLang has forced has none yet."""
         receipt = req.lock.receipt
         if receipt.node_id is None:
             if not (isinstance(req.last_node, Request) and len(req.last_node.key.tokens)):
-                key = key_for(of_request(req), self._lookahead)
+                key = key_for(
+                    of_request(req), self._lookahead, self.adapters.by_id.get(req.lora_id)
+                )
                 req.last_node = self.requests.match(key, 0, self._hints(req))
             self.requests.lock(req.last_node, runs=True)
             receipt.node_id = req.last_node
@@ -252,5 +258,6 @@ class HiradixCache(StorageCalls):
     def _hints(self, req: Any) -> Hints:
         if req is None:
             return NO_HINTS
-        # An adapter's id says nothing of its weights, so its KV is not stored.
-        return Hints((self._by_priority and req.priority) or 0, store=req.lora_id is None)
+        # An adapter that is known only by its id may have other weights in another process.
+        store = req.lora_id is None or req.lora_id in self.adapters.by_id
+        return Hints((self._by_priority and req.priority) or 0, store=store)

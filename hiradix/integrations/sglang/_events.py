@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from array import array
+from collections.abc import Mapping
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, NamedTuple
 
 from sglang.srt.disaggregation.kv_events import StorageMedium
 from sglang.srt.mem_cache.events import KVCacheEventRecorder
@@ -17,13 +18,22 @@ from hiradix._planner.owners.owner import Owner
 from hiradix._planner.planner import Planner
 from hiradix._planner.tree.node import Node
 from hiradix._planner.tree.placement import Change
-from hiradix.integrations.sglang._keys import lookahead_of
+from hiradix.integrations.sglang._keys import Names, lookahead_of
 
 _MEDIA = {"device": StorageMedium.GPU, "host": StorageMedium.CPU}
 
 
+class _Page(NamedTuple):
+    """What is noted of a page. Once it has left the tree, its names could not be found again."""
+
+    hash: str
+    names: Names
+
+
 class KVEvents:
-    def __init__(self, planner: Planner[Owner], params: Any) -> None:
+    def __init__(self, planner: Planner[Owner], params: Any, adapters: Mapping[str, str]) -> None:
+        """`adapters` is a live view of the name for each adapter's text."""
+        self._adapters = adapters
         self._page_size, self._lookahead = params.page_size, lookahead_of(params)
         # Beside recurrent state, SGLang's own keys are single tokens even with a draft.
         has_states = params.token_to_kv_pool_allocator.state_slots is not None
@@ -45,20 +55,24 @@ class KVEvents:
 
     def take(self) -> list[Any]:
         for change in self._placement.drain():
+            if adapter := (names := change.hashes[0].names).adapter:
+                req = SimpleNamespace(extra_key=names.extra_key, lora_id=adapter)
+                self._recorder.lora_names.register(req, self._adapters[adapter])
             record = self._recorder.record_store if change.present else self._recorder.record_remove
             record(self._as_node(change), _MEDIA[change.tier])
         return list(self._recorder.take())
 
-    def _hash(self, root: Any, node: Node, prior: str | None) -> list[str]:
-        key, size, ahead = self._key(root, node), self._page_size, self._lookahead
+    def _hash(self, root: Any, node: Node, prior: _Page | None) -> list[_Page]:
+        names = prior.names if prior else Names.of(root, node.media)
+        key, size, ahead = self._key(root, names, node), self._page_size, self._lookahead
         media = [(m.position, m.identity) for m in (root[3] if ahead else ())]
         for above in reversed(list(node.ancestry())):
             media += [(m.position + ahead, m.identity) for m in above.media]
-        whole = MediaPrefixIdentity(boundaries=tuple(media))
+        whole = MediaPrefixIdentity(boundaries=tuple(m for m in media if isinstance(m[1], bytes)))
         key.media_identity = whole.slice(node.start * size, node.end * size + self._bigrams)
-        return list(get_event_hash_str(key, prior, size))
+        return [_Page(one, names) for one in get_event_hash_str(key, prior and prior.hash, size)]
 
-    def _key(self, root: Any, node: Node, *, live: bool = True) -> Any:
+    def _key(self, root: Any, names: Names, node: Node, *, live: bool = True) -> Any:
         """With a lookahead, a key starts with the parent's last token, which a removal can omit."""
         before = bytes(TOKEN_BYTES * self._lookahead)
         if before and live:
@@ -66,18 +80,21 @@ class KVEvents:
             before = node.parent.tokens[-TOKEN_BYTES:] or root[2]
         tokens = array("q", before + node.tokens)[: node.pages * self._page_size + self._bigrams]
         return RadixKey(
-            token_ids=tokens, extra_key=root[1], cache_salt=root[0], is_bigram=self._bigrams
+            token_ids=tokens,
+            extra_key=names.extra_key,
+            cache_salt=names.cache_salt,
+            is_bigram=self._bigrams,
         )
 
     def _as_node(self, change: Change) -> SimpleNamespace:
         """Return the node as SGLang's recorder reads it, which takes a None parent for the root."""
-        parent = None
+        parent, hashes = None, [page.hash for page in change.hashes]
         if change.parent is not None:
-            last = [change.parent]
+            last = [change.parent.hash]
             parent = SimpleNamespace(parent=True, hash_value=last, event_hash_value=last)
         return SimpleNamespace(
-            key=self._key(change.root, change.node, live=change.present),
+            key=self._key(change.root, change.hashes[0].names, change.node, live=change.present),
             parent=parent,
-            hash_value=change.hashes,
-            event_hash_value=change.hashes,
+            hash_value=hashes,
+            event_hash_value=hashes,
         )

@@ -5,7 +5,7 @@ Every other option, and every one that a later release adds, is part of the iden
 
 # What these decide shows in the weights, the model's configuration or the layout, which the
 # identity has as they turn out. The others are about sizes, scheduling, sampling, the network and
-# reporting. Requests with an adapter are not stored. The order is SGLang's.
+# reporting. What the LoRA options change is in each adapter's own key. The order is SGLang's.
 OPTIONS = """
     model_path tokenizer_path tokenizer_mode tokenizer_backend tokenizer_worker_num
     detokenizer_worker_num skip_tokenizer_init load_format model_loader_extra_config context_length

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import sys
 from collections.abc import Callable
 from importlib import import_module
 from typing import Any
@@ -46,6 +47,10 @@ def register() -> None:
 
     register_radix_cache_backend(_NAME, _create)
     _hook_resolution()
+    if (
+        "sglang.srt.entrypoints.http_server" in sys.modules
+    ):  # A further HTTP worker resolves nothing.
+        _hook_http_server()
 
 
 @functools.cache
@@ -74,6 +79,21 @@ def _end_resolution(arguments: Any, step: _Step) -> None:
 
         check_arguments(arguments)
         adjust_arguments(arguments)
+        _hook_http_server()
+
+
+@functools.cache
+def _hook_http_server() -> None:
+    from sglang.srt.managers.tokenizer_control_mixin import TokenizerControlMixin
+    from sglang.srt.runtime_context import get_memory
+
+    def add(manager: Any) -> None:
+        if get_memory().radix_cache_backend == _NAME:
+            from hiradix.integrations.sglang._deletion_route import add_route
+
+            add_route(manager)
+
+    call_before(TokenizerControlMixin, "init_communicators", add)
 
 
 def _create(context: Any) -> Any:
@@ -90,11 +110,16 @@ def _create(context: Any) -> Any:
 
 @functools.cache
 def _hook_scheduler() -> None:
-    from sglang.srt.distributed.communication_op import control_request_barrier
-    from sglang.srt.managers.io_struct import ClearHiCacheReqOutput
+    from sglang.srt.distributed.communication_op import (
+        control_request_all_gather_object,
+        control_request_barrier,
+    )
+    from sglang.srt.managers.io_struct import ClearHiCacheReqOutput, RpcReqOutput
     from sglang.srt.managers.scheduler import Scheduler
     from sglang.srt.managers.scheduler_components import weight_updater
     from sglang.srt.mem_cache.common import touch_waiting_prefix
+
+    from hiradix.integrations.sglang._deletion_route import METHOD
 
     def touch(scheduler: Any, req: Any, *_: Any, **__: Any) -> None:
         """SGLang refreshes the prefixes in its queue only on every 32nd pass."""
@@ -107,6 +132,21 @@ def _hook_scheduler() -> None:
         ):  # It has no storage, and the doctor needs a call that reaches every rank.
             return ClearHiCacheReqOutput(success=scheduler.tree_cache.overwrite_device())
         return ClearHiCacheReqOutput(success=scheduler.tree_cache.clear_store())
+
+    def rpc(method: Callable[..., Any], scheduler: Any, request: Any) -> Any:
+        """SGLang would log the salt, and in a pipeline it would wait for the last stage's reply."""
+        if request.method != METHOD:
+            return method(scheduler, request)
+        reqs = (req for reqs in scheduler.request_lists().values() for req in reqs)
+        message = scheduler.tree_cache.deletion_steps.take(reqs, **request.parameters)
+        scheduler.tree_cache.publish_metrics()
+        reply = RpcReqOutput(success=message is None, message=message or "")
+        return scheduler.send_control_output(reply, request)
+
+    def update_adapters(method: Callable[..., Any], scheduler: Any, *arguments: Any) -> Any:
+        reply = method(scheduler, *arguments)
+        scheduler.tree_cache.follow_adapters(control_request_all_gather_object)
+        return reply
 
     def start(method: Callable[..., None], scheduler: Any) -> None:
         """SGLang shows a cache no draft model, but its weight updater knows them all."""
@@ -128,6 +168,8 @@ def _hook_scheduler() -> None:
 
     call_before(Scheduler, "_prefetch_kvcache", touch)
     call_instead(Scheduler, "clear_hicache_storage_wrapped", clear)
+    call_instead(Scheduler, "handle_rpc_request", rpc)
+    call_instead(Scheduler, "_run_lora_update", update_adapters)
     call_instead(Scheduler, "init_weight_updater", start)
     for name, writes in _WRITES_WEIGHTS.items():
         owner = weight_updater.SchedulerWeightUpdaterManager

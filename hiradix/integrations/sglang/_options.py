@@ -12,6 +12,7 @@ from sglang.srt.arg_groups.model_override_base import resolving_view
 from sglang.srt.arg_groups.overrides import declare_resolution
 
 from hiradix._base.options import Eviction, Verify, as_path, one_of
+from hiradix._base.units import parse_duration
 from hiradix._transfer.cuda_copy_engine import Tuning, gpu_bytes
 from hiradix.integrations._releases import trial
 from hiradix.integrations._releases.release import Release
@@ -36,6 +37,8 @@ class Environment:
         self.share = _choice("HIRADIX_SHARE", ("on", "off")) == "on"
         # SGLang's own flag says "lru" unless it is given, so it cannot ask for that.
         self.eviction: Eviction = _choice("HIRADIX_EVICTION", get_args(Eviction))
+        ttl = os.environ.get("HIRADIX_TTL")
+        self.ttl = parse_duration(ttl, "HIRADIX_TTL") if ttl else None
         record = os.environ.get("HIRADIX_RECORD")
         self.record = as_path(record, "HIRADIX_RECORD") if record else None
 

@@ -12,7 +12,8 @@ SERVER = Server(
         init_weight_updater update_weights_from_disk update_weights_from_distributed
         update_weights_from_tensor update_weights_from_ipc begin_weight_update
         plugin_weight_update end_weight_update release_memory_occupation
-        resume_memory_occupation check_weights
+        resume_memory_occupation check_weights handle_rpc_request _run_lora_update
+        init_communicators
     """,
     other_caches=below(
         "srt/mem_cache/", "*_radix_cache.py radix_cache.py storage/**/*.py unified_cache/**/*.py"
@@ -24,7 +25,9 @@ SERVER = Server(
         configs.model_config.ModelConfig managers.req.Req managers.req.ReqKvInfo
         managers.tp_worker.TpModelWorker model_executor.model_runner.ModelRunner
         managers.io_struct.CheckWeightsReqInput managers.io_struct.ReleaseMemoryOccupationReqInput
-        distributed.parallel_state.GroupCoordinator
+        distributed.parallel_state.GroupCoordinator lora.lora.LoRAAdapter lora.lora.LoRALayer
+        lora.lora_config.LoRAConfig lora.lora_manager.LoRAManager
+        managers.tokenizer_manager.TokenizerManager
         observability.metrics_collector.RadixCacheMetricsCollector
         """,
     )

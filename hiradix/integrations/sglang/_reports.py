@@ -22,6 +22,7 @@ from hiradix._planner.request import Request
 from hiradix._planner.tree.node import Copy, Node
 from hiradix._runtime.runtime import Runtime
 from hiradix._runtime.slots import EnginePages
+from hiradix.integrations.sglang._adapters import Adapters
 from hiradix.integrations.sglang._events import KVEvents
 from hiradix.integrations.sglang._pools import STATE, SWA
 
@@ -73,7 +74,10 @@ class ReadingCalls(base.BasePrefixCache):  # type: ignore[misc]
         """SGLang's name for the SWA pool."""
         self.root_node = _Top(self.view.roots)
         self.full_kv_pool_host = _HostPool(self.view, self.page_size)
-        self.kv_events = KVEvents(planner, params) if params.enable_kv_cache_events else None
+        self.adapters = Adapters()
+        self.kv_events = None
+        if params.enable_kv_cache_events:
+            self.kv_events = KVEvents(planner, params, self.adapters.names)
         self.swa_retain_window = params.swa_retain_window
         self._windows = ((self.window, self.swa_retain_window),) if self.window else ()
         self._evictable = self.view.evictable

@@ -81,6 +81,7 @@ def create(context: Any) -> HiradixCache:
         group=group,
         resolve=pages.resolve,
     )
+    runtime.set_ttl(ours.ttl)
     logger.info(
         "hiradix: ready in %.2f s, with the %s copy engine, packing %s and the canary set to %r",
         time.perf_counter() - started,

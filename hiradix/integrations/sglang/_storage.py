@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 from sglang.srt import runtime_context as config
@@ -33,12 +34,19 @@ class StorageCalls(ReadingCalls):
         """Begin to follow the weights. All the server's ranks call this together as it starts."""
         memory, self._weights = config.get_memory(), Weights(self.context.server_args, runners)
         self.requests.storage.policy = memory.hicache_storage_prefetch_policy
+        self.follow_adapters(partial(gather_over, groups=server_groups(self.context)))
         if memory.hicache_storage_backend is not None:
             self._attach(
                 memory.hicache_storage_backend, memory.hicache_storage_backend_extra_config
             )
             gather_over(None, server_groups(self.context))  # All have posted their digests.
             self.turn_storage_on()
+
+    def follow_adapters(self, gather: Callable[[Any], Sequence[Any]]) -> None:
+        """The ranks that `gather` reaches call this together, after each load or unload."""
+        context = self.context
+        if (manager := context.tp_worker.model_runner.lora_manager) is not None:
+            self.adapters.follow(manager, gather, context.params.pp_size * context.tp_size)
 
     def turn_storage_on(self) -> None:
         """Each rank turns storage on by itself, and a plan fails while it is off on any of them."""

@@ -86,6 +86,12 @@ def _options(arguments: Any) -> dict[str, object]:
         "storage without a host tier: add --enable-hierarchical-cache": (
             not host and (options.hicache_storage_backend or url_from_environment())
         ),
+        # Time moves on only in a call that SGLang makes for a host tier.
+        "HIRADIX_TTL without a host tier: add --enable-hierarchical-cache": ours.ttl and not host,
+        # The time on which stages agree lags by some steps, and a sleeping server takes few.
+        "HIRADIX_TTL in a pipeline with --sleep-on-idle: drop that flag": (
+            ours.ttl and options.pp_size > 1 and options.sleep_on_idle
+        ),
         **{f"{_flag(name)}: turn it off": getattr(options, name) for name in _SWITCHES},
         **{
             f"{_flag(name)} with a host tier: drop it, or --enable-hierarchical-cache": (

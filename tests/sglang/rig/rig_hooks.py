@@ -71,10 +71,10 @@ def _read_swa_slots(attend, *args, **kwargs):
     return attend(*call.args, **call.kwargs)
 
 
-def _start_as_lru(flush, planner):
+def _start_as_lru(flush, planner, *namespace):
     """Tests that share a server begin with a flush, and push pages out with a flood of prompts.
     An order that has learned from the earlier tests would evict the flood instead."""
-    flush(planner)
+    flush(planner, *namespace)
     vars(planner.policy).update(_losses=0, _rates=[])
 
 

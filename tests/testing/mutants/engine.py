@@ -5,6 +5,7 @@ from mutants.mutant import Mutant
 _REQUESTS = "_planner.frontends.engine.requests:EngineRequests"
 _STATES = "_planner.frontends.engine.states:EngineStates"
 _STORAGE = "_planner.frontends.engine.storage:EngineStorage"
+_DELETIONS = "_planner.frontends.engine.deletions:TenantDeletions"
 _DEVICE = "_runtime.engine_device:EngineDevice"
 
 
@@ -52,6 +53,16 @@ MUTANTS = {
         ),
         "storage_outlives_its_weights": _mutant(
             f"{_STORAGE}.begin_weight_update", "self._turn_off()", "pass"
+        ),
+        "deleted_tenant_stays_in_memory": _mutant(
+            f"{_DELETIONS}.end", "self._planner.flush(Namespace(salt))", "pass"
+        ),
+        "deleted_tenant_stays_in_storage": _mutant(f"{_DELETIONS}.begin", "if switch", "if False"),
+        "deleted_tenant_goes_on_writing": _mutant(
+            f"{_REQUESTS}.match", "store=False", "store=True"
+        ),
+        "deleted_tenant_returns_from_the_queue": _mutant(
+            f"{_REQUESTS}.admit", "first and outdated", "False"
         ),
         "row_keeps_its_freed_duplicates": _mutant(
             f"{_DEVICE}.share", "not np.array_equal(full, own.tables[FULL])", "False"

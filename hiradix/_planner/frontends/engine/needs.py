@@ -6,7 +6,7 @@ front end only passes them on. Positions are in pages, unless a name says tokens
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Protocol
 
 from hiradix._base.errors import Violation
@@ -25,14 +25,16 @@ class StorageSwitch(Protocol):
     def rename(self, model: str) -> None: ...
     def turn_off(self, reason: str | None) -> None: ...
     def delete(self, tags: str, end_writes: Callable[[], None]) -> None: ...
+    def deletion(self, tags: str) -> Iterator[bool]: ...
 
 
 class Poller(Protocol):
     """The calls of a `Runtime` that take in results on which all ranks agree."""
 
     planner: Planner[EngineOwner]
-    seconds: float
 
+    @property
+    def seconds(self) -> float: ...
     @property
     def storage(self) -> StorageSwitch | None: ...
     def poll(self, *, copies: bool = False, checks: bool = False) -> list[Violation]: ...

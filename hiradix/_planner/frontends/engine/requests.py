@@ -14,7 +14,8 @@ from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 from hiradix._base.errors import CopyError, Violation
-from hiradix._base.keys import Key
+from hiradix._base.keys import Key, Namespace
+from hiradix._base.layout import FULL
 from hiradix._planner.frontends.engine.needs import DeviceCalls, Poller, SnapshotSlots
 from hiradix._planner.frontends.engine.states import EngineStates
 from hiradix._planner.frontends.engine.storage import EngineStorage
@@ -56,6 +57,8 @@ class EngineRequests:
     def match(self, key: Key, most: int, hints: Hints = NO_HINTS) -> Request:
         """A new record of a request, with its hit. That lasts until something is evicted."""
         tokens = 0 if self.storage.weights_are_changing else max(0, most - key.lookahead)
+        if self.storage.deletions.bars_storage(key):
+            hints = hints._replace(store=False)
         return Request(key, self._planner.match(key, tokens), hints)
 
     def restore_pages(self, request: Request, component: int) -> int:
@@ -95,16 +98,21 @@ class EngineRequests:
             self.poll(wait=True)
         return max(0, slots - self._owner.pages.free_pages(component))
 
-    def admit(self, request: Request, name: Hashable, attempt: Hashable, again: bool) -> list[Any]:
+    def admit(
+        self, request: Request, name: Hashable, attempt: Hashable, again: bool, outdated: bool
+    ) -> list[Any]:
         """A chunk of the locked request is about to run. It comes `again` after a retraction.
 
         For the first chunk after a hit, returns the slots of the states that it starts from.
         All lives of a request have one `name`, and `attempt` is what storage knows it by.
+        It is `outdated` if the server already had it when its tenant was deleted.
         """
-        resumes = request.end and not request.admitted
-        sources = self.states.sources(request) if self.states and resumes else []
+        first = not request.admitted
+        sources = self.states.sources(request) if self.states and first and request.end else []
         self.storage.leave(attempt)
         self._planner.admit(request, again, name=name)
+        if first and outdated:  # It now counts as running, so nothing that it computes is kept.
+            self._planner.flush(Namespace(request.key.root[0]))
         self.changed = True
         return sources
 
@@ -169,9 +177,10 @@ class EngineRequests:
     def poll(self, *, wait: bool = False, checks: bool = False) -> list[Violation]:
         """Take in what has ended on all ranks, after a `wait` for all of it or for the `checks`."""
         stats, copies = self._planner.stats, self._planner.copies_in_flight
-        errors, in_flight = stats.storage_errors, len(copies)
+        errors, in_flight, free = stats.storage_errors, len(copies), self._free()
         found = self._runtime.poll(copies=wait, checks=wait or checks)
         self.changed |= bool(found) or len(copies) < in_flight or stats.storage_errors > errors
+        self.changed |= self._free() != free  # Pages expire in a poll.
         if stats.failed_copies > self._failed_copies:
             self._failed_copies = stats.failed_copies
             for hold in self._planner.holds.taken:
@@ -184,6 +193,9 @@ class EngineRequests:
         self._planner.flush()
         self.poll(wait=True)
         self._planner.release_all()
+
+    def _free(self) -> tuple[int, int]:
+        return self._owner.pages.free_pages(FULL), self._planner.residency.arena.free
 
     def _follow_fence(self) -> None:
         """An operation may have freed pages. Whatever writes them next must follow their backup."""

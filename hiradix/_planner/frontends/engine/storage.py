@@ -10,6 +10,7 @@ from collections.abc import Callable, Hashable
 
 from hiradix._base.errors import StorageError
 from hiradix._base.keys import Key
+from hiradix._planner.frontends.engine.deletions import TenantDeletions
 from hiradix._planner.frontends.engine.needs import Poller
 from hiradix._planner.frontends.waiting import Patience, WaitingFetches
 
@@ -21,6 +22,7 @@ class EngineStorage:
     def __init__(self, runtime: Poller) -> None:
         self._runtime, self._planner = runtime, runtime.planner
         self._waiting = WaitingFetches(self._planner, Patience())
+        self.deletions = TenantDeletions(runtime)
         self.policy = "timeout"
         self.weights_are_changing = False
         self._trusted_at: int | None = 0
@@ -47,7 +49,8 @@ class EngineStorage:
 
     def arrive(self, attempt: Hashable, key: Key, most: int) -> None:
         """Start to fetch a queued request's hit, within `most` tokens."""
-        self._waiting.arrive(attempt, key, self._runtime.seconds, max(0, most - key.lookahead))
+        if not self.deletions.bars_storage(key):
+            self._waiting.arrive(attempt, key, self._runtime.seconds, max(0, most - key.lookahead))
 
     def must_wait(self, attempt: Hashable) -> bool:
         """Ranks may ask about different requests, so this only reads what they have agreed on."""
@@ -59,7 +62,7 @@ class EngineStorage:
         return self._waiting.fetched(attempt)
 
     def leave(self, attempt: Hashable) -> None:
-        self._waiting.leave(attempt)
+        self._waiting.leave(attempt, self._runtime.seconds)
 
     def begin_weight_update(self) -> None:
         """Call it before each write to the weights. Even one that fails may have changed some."""
