@@ -3,6 +3,8 @@
 import http.client
 import os
 import signal
+import subprocess
+import sys
 import threading
 import time
 import traceback
@@ -287,6 +289,31 @@ def test_a_frozen_server_costs_only_hits_and_is_used_again(s3_server, relay):
         eventually(lambda: cache.prefetch(B).wait() and cache.match(B).hit == 600)
         assert serve(cache, B).storage_hit == 600
         assert_idle(cache)
+
+
+def test_a_process_can_exit_with_requests_in_flight(s3_server):
+    program = f"""
+import threading
+from hiradix._storage.backend import StorageBackend
+store, asked = StorageBackend({s3_server.url!r}, model="m").make_store(), threading.Event()
+def ask():
+    while store.exists({NAMES!r}):
+        asked.set()
+for _ in range(3):
+    threading.Thread(target=ask, daemon=True).start()
+assert asked.wait(60)
+"""
+    for _ in range(3):
+        ended = subprocess.run([sys.executable, "-c", program], capture_output=True, check=False)
+        assert (ended.returncode, ended.stderr) == (0, b"")
+
+
+def test_closing_ends_its_threads(relay):
+    before = set(threading.enumerate())
+    with opened(relay.url) as store:
+        store.exists(NAMES)
+        assert set(threading.enumerate()) - before
+    eventually(lambda: set(threading.enumerate()) <= before)
 
 
 @pytest.fixture

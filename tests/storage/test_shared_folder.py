@@ -138,15 +138,20 @@ def test_files_of_others_are_neither_listed_nor_deleted(tmp_path, shared):
     assert set(files(tmp_path)) == others
 
 
-@pytest.mark.parametrize("call", ["unlink", "scandir"])
-def test_a_clear_that_leaves_an_object_fails(shared, monkeypatch, call):
-    def refuse(path):
-        raise PermissionError(errno.EACCES, "refused")
+def test_a_clear_that_leaves_an_object_fails_and_the_others_go(shared, monkeypatch):
+    def refuse(path, unlink=os.unlink):
+        if path.name in (NAME, "hiradix"):
+            raise PermissionError(errno.EACCES, "refused")
+        unlink(path)
 
     with opened(shared) as store, monkeypatch.context() as patch:
         put(store, NAMES)
-        patch.setattr(os, call, refuse)
-        with pytest.raises((StorageError, OSError), match="refused"):
+        patch.setattr(os, "unlink", refuse)
+        with pytest.raises(StorageError, match="1 of 20 objects remain"):
+            store.clear()
+        assert [item.name for item in store.scan()] == [NAME]
+        patch.setattr(os, "scandir", refuse)
+        with pytest.raises(PermissionError):
             store.clear()
 
 
@@ -166,6 +171,7 @@ def test_a_full_disk_is_no_room_and_keeps_no_torn_file(tmp_path, shared, limit):
     subprocess.run(["mount", "-t", "tmpfs", "-o", f"{limit},mode=700", "kv", tmp_path], check=True)
     try:
         with opened(shared) as store:
+            assert put(store, [NAME], bytes(100_000))
             assert not put(store, NAMES, bytes(100_000))
             assert {item.size for item in store.scan()} == {100_000}
             store.clear()
@@ -203,7 +209,7 @@ def test_a_chain_that_was_just_written_is_touched_by_its_head_alone(shared, monk
     monkeypatch.setattr(os.path, "getmtime", lambda p: asked.append(Path(p).name) or getmtime(p))
     with opened(shared) as store, opened(shared) as other:
         put(store, NAMES)
-        assert all(store.touch(NAMES)) and asked == NAMES[-4:]
+        assert all(store.touch(NAMES)) and sorted(asked) == NAMES[-4:]
         other.delete(NAMES[1::2])
         assert store.touch(NAMES) == [True, False] * 10
 

@@ -15,6 +15,7 @@ from fnmatch import fnmatchcase
 
 from hiradix._base.plans.objects import TAG_DIGITS
 from hiradix._storage.store import Bytes, Store, StoredObject, StoreSettings
+from hiradix._storage.stores.side_by_side import SideBySide
 
 _NAME = re.compile("[0-9a-f]{64}")
 _MOST_REMEMBERED = 1 << 16
@@ -40,6 +41,7 @@ class ByTenant(Store):
         super().__init__(settings)
         self._ttl = math.inf if settings.ttl is None else settings.ttl
         self._renew_after = min(renew_after, self._ttl / 4)
+        self._threads = SideBySide()
         self._seen: dict[str, float] = {}
         """The time of each object that was there when this store last dealt with it."""
 
@@ -77,6 +79,9 @@ class ByTenant(Store):
             name = key.rpartition("/")[2]
             if _NAME.fullmatch(name) and key == key_of(name) and fnmatchcase(name, "*" + ending):
                 yield StoredObject(name, size, used)
+
+    def close(self) -> None:
+        self._threads.close()
 
     def _note(self, name: str, used: float | None) -> bool:
         """Remember an object's time, or that it is missing. Returns whether it may be served."""

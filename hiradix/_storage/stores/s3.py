@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import asyncio
 import logging
 import re
 import time
-from collections.abc import Awaitable, Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import TypeVar
 
@@ -28,8 +27,6 @@ logger = logging.getLogger("hiradix")
 T = TypeVar("T")
 U = TypeVar("U")
 
-_AT_ONCE = 32
-"""The most requests that one call has in flight."""
 _VERSIONS = "the bucket keeps the versions of deleted objects: use one without versioning"
 
 
@@ -47,12 +44,12 @@ class S3(ByTenant):
         self._warned = False
 
     def put(self, objects: Sequence[Filled], chain: Collection[str]) -> bool:
-        async def write(item: Filled) -> None:
+        def write(item: Filled) -> None:
             (name, buffer, size), now = item, time.time()
-            await self._bucket.put_async(key_of(name), buffer[:size].data, use_multipart=False)
+            self._bucket.put(key_of(name), buffer[:size].data, use_multipart=False)
             self._note(name, now)
 
-        _side_by_side(write, objects)
+        self._each(write, objects)
         return True
 
     def problems(self) -> list[str]:
@@ -62,16 +59,16 @@ class S3(ByTenant):
         return [_VERSIONS] if any(self._has_versions(item["path"]) for item in first) else []
 
     def _times(self, names: Sequence[str]) -> list[float | None]:
-        async def ask(name: str) -> float | None:
+        def ask(name: str) -> float | None:
             with suppress(FileNotFoundError):
-                return (await self._bucket.head_async(key_of(name)))["last_modified"].timestamp()
+                return self._bucket.head(key_of(name))["last_modified"].timestamp()
             return None
 
-        return _side_by_side(ask, names)
+        return self._each(ask, names)
 
     def _renew(self, names: Sequence[str]) -> None:
         try:
-            _side_by_side(lambda key: self._renewer.copy_async(key, key), [*map(key_of, names)])
+            self._each(lambda key: self._renewer.copy(key, key), [*map(key_of, names)])
         except StorageError as error:  # The request's other objects must still be written.
             if not self._warned:
                 logger.warning("hiradix: an object in use could not be renewed in S3: %s", error)
@@ -80,19 +77,19 @@ class S3(ByTenant):
     def _read(
         self, names: Sequence[str], buffers: Sequence[Bytes]
     ) -> list[tuple[int, float] | None]:
-        async def read(index: int) -> tuple[int, float] | None:
+        def read(index: int) -> tuple[int, float] | None:
             try:
-                answer, buffer = await self._bucket.get_async(key_of(names[index])), buffers[index]
+                answer, buffer = self._bucket.get(key_of(names[index])), buffers[index]
             except FileNotFoundError:
                 return None
             meta = answer.meta
             fits = meta["size"] <= len(buffer)  # What does not fit may be of any size.
-            body = await (answer.bytes_async() if fits else anext(answer.stream(len(buffer))))
+            body = answer.bytes() if fits else next(answer.stream(len(buffer)))
             data = np.frombuffer(memoryview(body), np.uint8)[: len(buffer)]
             buffer[: len(data)] = data
             return len(data), meta["last_modified"].timestamp()
 
-        return _side_by_side(read, range(len(names)))
+        return self._each(read, range(len(names)))
 
     def _delete(self, names: Sequence[str]) -> None:
         keys = [*map(key_of, names)]
@@ -107,7 +104,7 @@ class S3(ByTenant):
             prefixes = ["/".join(filter(None, (salt, adapter)))]
             if adapter and not salt:
                 salts = self._bucket.list_with_delimiter()["common_prefixes"]
-                tenants = _side_by_side(self._bucket.list_with_delimiter_async, salts)
+                tenants = self._each(self._bucket.list_with_delimiter, salts)
                 prefixes = [p for t in tenants for p in t["common_prefixes"] if p.endswith(adapter)]
             for prefix in prefixes:
                 for items in self._bucket.list(prefix, chunk_size=1000):
@@ -115,36 +112,14 @@ class S3(ByTenant):
                         (i["path"], i["size"], i["last_modified"].timestamp()) for i in items
                     )
 
+    def _each(self, request: Callable[[T], U], items: Sequence[T]) -> list[U]:
+        with _described():
+            return self._threads.map(request, items)
+
     def _has_versions(self, key: str) -> bool:
         with _described(), suppress(FileNotFoundError):
             return self._bucket.head(key)["version"] not in (None, "null")
         return False
-
-
-def _side_by_side(request: Callable[[T], Awaitable[U]], items: Sequence[T]) -> list[U]:
-    """Make a request for each item. After a failure none starts, and those in flight are awaited,
-    because they use the caller's buffers."""
-    answers: dict[int, U] = {}
-    errors: list[Exception] = []
-    queue = enumerate(items)
-
-    async def work() -> None:
-        try:
-            for index, item in queue:
-                answers[index] = await request(item)
-                if errors:
-                    return
-        except Exception as error:
-            errors.append(error)
-
-    async def run() -> None:
-        await asyncio.gather(*(work() for _ in items[:_AT_ONCE]))
-
-    if items:
-        asyncio.run(run())
-    if errors:
-        raise StorageError(_describe(errors[0]))
-    return [answers[index] for index in range(len(items))]
 
 
 @contextmanager

@@ -44,19 +44,16 @@ class SharedFolder(ByTenant):
         try:
             self._require_private()
         except OSError as error:
-            raise Unusable(str(error)) from error
+            if error.errno not in _FULL:
+                raise Unusable(str(error)) from error
 
     def put(self, objects: Sequence[Filled], chain: Collection[str]) -> bool:
-        if not self._require_private():
-            return False
-        least = self.settings.min_free
-        if least and shutil.disk_usage(self._root).free - sum(o[2] for o in objects) < least:
-            return False
         try:
-            for name, buffer, size in objects:
-                # A deletion may remove the tenant's folders in between, if they are empty.
-                if not any(_unless_gone(self._write, name, buffer[:size]) for _ in range(3)):
-                    raise StorageError("the tenant's folder is being deleted")
+            self._require_private()
+            size, least = sum(item[2] for item in objects), self.settings.min_free
+            if least and shutil.disk_usage(self._root).free - size < least:
+                return False
+            self._threads.map(self._write, objects)
         except OSError as error:
             if error.errno not in _FULL:
                 raise
@@ -64,25 +61,31 @@ class SharedFolder(ByTenant):
         return True
 
     def _times(self, names: Sequence[str]) -> list[float | None]:
-        return [_unless_gone(os.path.getmtime, path) for path in self._paths(names)]
+        return self._each(os.path.getmtime, names)
 
     def _renew(self, names: Sequence[str]) -> None:
-        for path in self._paths(names):
-            _unless_gone(os.utime, path)
+        self._each(os.utime, names)
 
     def _read(
         self, names: Sequence[str], buffers: Sequence[Bytes]
     ) -> list[tuple[int, float] | None]:
-        return [_unless_gone(_read_file, *x) for x in zip(self._paths(names), buffers, strict=True)]
+        def read(index: int) -> tuple[int, float]:
+            with self._path(names[index]).open("rb") as file:
+                return file.readinto(buffers[index].data), os.fstat(file.fileno()).st_mtime
+
+        self._require_private()
+        return self._threads.map(partial(_unless_gone, read), range(len(names)))
 
     def _delete(self, names: Sequence[str]) -> None:
-        paths, errors = self._paths(names), []
-        for path in paths:
+        def unlink(path: Path) -> OSError | None:
             try:
                 _unless_gone(os.unlink, path)
             except OSError as error:  # The others still go.
-                errors.append(error)
-        for folder in {path.parent for path in paths}:
+                return error
+            return None
+
+        errors = [*filter(None, self._each(unlink, names))]
+        for folder in {self._path(name).parent for name in names}:
             with suppress(OSError):  # It is not empty.
                 folder.rmdir()
                 folder.parent.rmdir()
@@ -98,42 +101,47 @@ class SharedFolder(ByTenant):
                         key = f"{tenant.name}/{folder.name}/{entry.name}"
                         yield key, found.st_size, found.st_mtime
 
-    def _paths(self, names: Sequence[str]) -> list[Path]:
+    def _each(self, function: Callable[[Path], T], names: Sequence[str]) -> list[T | None]:
         if names:
             self._require_private()
-        return [self._root / key_of(name) for name in names]
+        return self._threads.map(partial(_unless_gone, function), [*map(self._path, names)])
 
-    def _require_private(self) -> bool:
+    def _path(self, name: str) -> Path:
+        return self._root / key_of(name)
+
+    def _require_private(self) -> None:
         """Once the folder has been deleted, anybody may have made one of its name. So each call
-        checks it, and makes it again. Returns False if the disk has no room for that."""
+        checks it, and makes it again."""
         found = _unless_gone(os.lstat, self._root)
-        if found and (found.st_uid, found.st_mode) == (os.geteuid(), stat.S_IFDIR | 0o700):
-            return True
-        try:
+        if not found or (found.st_uid, found.st_mode) != (os.geteuid(), stat.S_IFDIR | 0o700):
             make_private(self._root)
-        except OSError as error:
-            if error.errno not in _FULL:
-                raise
-            return False
-        return True
 
-    def _write(self, name: str, data: Bytes) -> bool:
-        path, now = self._root / key_of(name), time.time()
-        if not path.parent.exists():
-            for folder in (path.parent.parent, path.parent):
-                with suppress(FileExistsError):
-                    folder.mkdir(0o700)
+    def _write(self, item: Filled) -> None:
+        (name, buffer, size), now = item, time.time()
+        path = self._path(name)
         unfinished = path.with_name(secrets.token_hex(32 - TAG_DIGITS) + name[-2 * TAG_DIGITS :])
         try:
             # NFS sends the bytes as the file is closed, and may report a full disk only then.
-            with open(unfinished, "xb", opener=partial(os.open, mode=0o600)) as file:
-                file.write(data.data)
-            _unless_gone(os.rename, unfinished, path)  # What a deletion has taken stays deleted.
-        except OSError:
+            with open(unfinished, "xb", opener=_create) as file:
+                file.write(buffer[:size].data)
+            os.rename(unfinished, path)
+            self._note(name, now)
+        except OSError as error:
             _unless_gone(os.unlink, unfinished)
-            raise
-        self._note(name, now)
-        return True
+            if error.errno not in _GONE:  # What a deletion has taken meanwhile stays deleted.
+                raise
+
+
+def _create(path: str, flags: int) -> int:
+    """Open a new file, and make its two folders if they are missing. The deletion of another
+    adapter may remove the tenant's folder in between, as it is still empty."""
+    for _ in range(3):
+        with suppress(FileNotFoundError):
+            return os.open(path, flags, 0o600)
+        for folder in Path(path).parents[1::-1]:
+            with suppress(FileExistsError, FileNotFoundError):
+                folder.mkdir(0o700)
+    return os.open(path, flags, 0o600)
 
 
 def _unless_gone(function: Callable[..., T], *arguments: object) -> T | None:
@@ -143,11 +151,6 @@ def _unless_gone(function: Callable[..., T], *arguments: object) -> T | None:
         if error.errno not in _GONE:
             raise
         return None
-
-
-def _read_file(path: Path, buffer: Bytes) -> tuple[int, float]:
-    with path.open("rb") as file:
-        return file.readinto(buffer.data), os.fstat(file.fileno()).st_mtime
 
 
 def _folders(parent: Path, tag: str | None) -> Iterator[Path]:
