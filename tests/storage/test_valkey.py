@@ -115,9 +115,15 @@ def test_a_sentinel_without_the_name_of_a_service_is_refused(tmp_path, login):
 
 def test_a_sentinel_has_a_login_of_its_own(tmp_path, valkey_server):
     watch = f"sentinel monitor kv 127.0.0.1 {valkey_server.port} 1"
-    with stores.sentinel(tmp_path, watch, "requirepass other-word") as daemon:
+    user = "user asker on >other-word +sentinel|get-master-addr-by-name +sentinel|master"
+    with stores.sentinel(tmp_path, watch, "user default off", user) as daemon:
         url = valkey_server.url.replace(f":{valkey_server.port}", f":{daemon.port}/3?sentinel=kv")
-        assert trial(f"{url}&sentinel_password=other-word").objects == 1
+        url += "&sentinel_username=asker"
+        write(f"{url}&sentinel_password=other-word", A)
+        assert b"db3:keys=5" in ask(valkey_server, "INFO", "keyspace")
+        with opened(f"{url}&sentinel_password=other-word") as store:
+            store.clear()
+        assert b"db3" not in ask(valkey_server, "INFO", "keyspace")
         with pytest.raises(StorageError, match="invalid username-password") as refusal:
             trial(f"{url}&sentinel_password=wrong-word")
         assert "wrong-word" not in str(refusal.value)

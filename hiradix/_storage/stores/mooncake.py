@@ -139,8 +139,7 @@ class MooncakeStore(Store):
         if self.settings.ttl is not None:
             problems.append(
                 "it cannot bound the age of its objects, and so keeps them past the ttl: run "
-                "`hiradix store delete` on all of it at least that often, as `trim` can bound only "
-                "its size"
+                "`hiradix store delete` on all of it at least that often"
             )
         return problems
 

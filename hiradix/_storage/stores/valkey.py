@@ -142,11 +142,9 @@ class Valkey(Store):
                     raise StorageError("it is a replica, and its primary would keep the objects")
                 claims[address] = []
                 if topology.mode == "cluster":
-                    nodes = map(
-                        str.split, call(connection, "CLUSTER", "NODES").decode().split("\n")
-                    )
-                    fields = next(node for node in nodes if "myself" in node[2])
-                    claims[address] = [fields[6], *fields[8:]]
+                    lines = call(connection, "CLUSTER", "NODES").decode().splitlines()
+                    own = next(fields for fields in map(str.split, lines) if "myself" in fields[2])
+                    claims[address] = [own[6], *own[8:]]  # A slot in brackets is being moved.
         if topology.mode == "cluster":
             ranges = [slots.split("-") for claim in claims.values() for slots in claim[1:]]
             moving = any(ends[0].startswith("[") for ends in ranges)
@@ -161,7 +159,8 @@ class Valkey(Store):
             if replicas := call(connection, "WAIT", 0, 0):
                 key = f"{_PREFIX}probe-{{{_PREFIX}{_new_name(topology, address)}}}"
                 pipeline(connection, [("SET", key, "", "PX", 1)])
-                milliseconds = math.ceil(self.settings.timeout * 500)
+                # WAIT must give up before the socket does.
+                milliseconds = math.ceil(self.settings.timeout / 2 * 1000)
                 if call(connection, "WAIT", replicas, milliseconds) < replicas:
                     raise StorageError("a replica lags behind, and may still have the objects")
 
