@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from hiradix._base.errors import CorruptionError, Violation
-from hiradix._base.keys import Namespace
+from hiradix._base.keys import Key, Namespace
 from hiradix._base.plans.host_pages import arena_shape
-from hiradix._base.plans.orders import Answer, StepOrders
+from hiradix._base.plans.orders import AdapterReport, Answer, StepOrders
 from hiradix._base.stats import Capacity
+from hiradix._planner.frontends.host_only.adapters import content_name
 from hiradix._planner.frontends.host_only.bundles import Bundles
 from hiradix._planner.frontends.host_only.frontend import HostOnlyFrontend
 from hiradix._planner.frontends.waiting import Patience
@@ -29,7 +31,11 @@ from hiradix.testing._testbed import Testbed
 
 
 class HostOnlyCache(Internals):
-    """The front end and its workers. `now` is its clock, and `open` the step that has not ended."""
+    """The front end and its workers. `now` is its clock, and `open` the step that has not ended.
+
+    With storage, adapters go by their content. The workers then have one id for all of them, and
+    what a namespace calls its adapter stands for the content that is `loaded` under it.
+    """
 
     def __init__(self, beds: Sequence[Testbed], pool: BlockPool, trace: Path | None) -> None:
         self._setup = setup = beds[0].setup
@@ -51,6 +57,7 @@ class HostOnlyCache(Internals):
             {bed.rank: bed.shelf.model for bed in beds},
             pack=setup.pack,
             eviction=setup.eviction,
+            adapters=1,
             heads=page_heads if canary else None,
             clock=lambda: self.now,
         )
@@ -63,6 +70,9 @@ class HostOnlyCache(Internals):
         frontend.planner.record_to(self._recorder)
         self.open: StepOrders | None = None
         self._answers: list[Answer] = []
+        self.loaded: str | bytes | None = None
+        self._kept: list[AdapterReport] = []
+        self._adapter_reports: list[AdapterReport] = []
         super().__init__(frontend.planner, beds)
         self.pass_time = self._move_clock
         if setup.record:  # vLLM too makes its events at once, while their request is at hand.
@@ -73,6 +83,13 @@ class HostOnlyCache(Internals):
 
     def begin_step(self, *, has_requests: bool = True) -> None:
         self.open = orders = self.frontend.end_step(has_requests)
+        if orders.adapters is not None:
+            self._kept = [
+                AdapterReport(question, id_, rank, digest)
+                for question, id_, _ in orders.adapters
+                for rank, digest in self._digests(self.loaded).items()
+            ]
+            self._adapter_reports += self._kept
         for bed, worker in zip(self._beds, self._workers, strict=True):
             if orders.question:
                 self._answers.append(Answer(orders.question, bed.rank, bed.shelf.model))
@@ -89,6 +106,18 @@ class HostOnlyCache(Internals):
         if self.open is None:
             self.begin_step(has_requests=False)
             self.end_step()
+
+    def load_adapter(self, content: str | bytes) -> None:
+        """Replace the workers' adapter between two steps."""
+        self.frontend.doubt_adapters()
+        self._adapter_reports += [report._replace(digest=None) for report in self._kept]
+        self.loaded, self._kept = content, []
+
+    def keyed(self, namespace: Namespace) -> Namespace:
+        """Return the namespace as the tree has it."""
+        if namespace.adapter is None or not self._setup.span:
+            return namespace
+        return replace(namespace, adapter=content_name(self._digests(namespace.adapter)))
 
     @property
     def unsent(self) -> int:
@@ -112,6 +141,8 @@ class HostOnlyCache(Internals):
         The workers' digests come with the same reports if `answers` says so.
         """
         self.idle_step()
+        while self._adapter_reports:
+            self.frontend.take_adapters([self._adapter_reports.pop(0)])
         violations: list[Violation] = []
         for worker in self._workers:
             reports = worker.take_reports(wait=backups)
@@ -142,7 +173,8 @@ class HostOnlyCache(Internals):
         self.frontend.flush()
 
     def tiers(self, tokens: Sequence[int], namespace: Namespace) -> list[str]:
-        pairs = zip(self._bundles.members, super().tiers(tokens, namespace), strict=True)
+        tiers = super().tiers(tokens, self.keyed(namespace))
+        pairs = zip(self._bundles.members, tiers, strict=True)
         by_member = {member: letters for members, letters in pairs for member in members}
         return [by_member[c] for c in self._bundles.components]
 
@@ -150,6 +182,12 @@ class HostOnlyCache(Internals):
         """Recount pages as a worker does, which gives a bundle's all to its first member."""
         sums = {members[0]: sum(pages[c] for c in members) for members in self._bundles.members}
         return [sums.get(c, 0) for c in self._bundles.components]
+
+    def _key(self, prompt: list[int], namespace: Namespace) -> Key:
+        return super()._key(prompt, self.keyed(namespace))
+
+    def _digests(self, content: str | bytes | None) -> dict[int, str]:
+        return {bed.rank: repr(content) for bed in self._beds}
 
     def _move_clock(self, seconds: float) -> None:
         self.now = max(self.now, seconds)

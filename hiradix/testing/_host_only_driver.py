@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import product
 
 import numpy as np
@@ -11,7 +11,7 @@ import numpy as np
 from hiradix._base.errors import HiradixError, Violation
 from hiradix._base.keys import Namespace
 from hiradix._base.plans.objects import tags_covered
-from hiradix._planner.frontends.host_only.server import StateBlocks
+from hiradix._planner.frontends.host_only.server import Lora, StateBlocks
 from hiradix.testing import _oracle as oracle
 from hiradix.testing._block_pool import BlockPool, BlockRequest
 from hiradix.testing._driver import Driver, require_no_findings
@@ -70,7 +70,8 @@ class HostOnlyDriver(Driver[BlockClient, _Forward]):
         self._deleting: str | None = None
 
     def match(self, prompt: list[int], namespace: Namespace) -> None:
-        self._ask(BlockRequest(object(), prompt, namespace, self._pool), namespace, 0)
+        request = BlockRequest(object(), prompt, self.cache.keyed(namespace), self._pool)
+        self._ask(request, namespace, 0)
 
     def prefetch(self, prompt: list[int], namespace: Namespace) -> None:
         self._abort_waiting(keep=2)
@@ -226,6 +227,9 @@ class HostOnlyDriver(Driver[BlockClient, _Forward]):
 
     def reload_adapter(self, name: str) -> None:
         """Give an adapter new weights under its old name."""
+        if self.setup.span:
+            self._load_adapter(f"not {name}")
+            return
         self._frontend.load_adapter(name)
         self._stale_adapters |= self._adapters & {name}
         self._outdate(lambda namespace: namespace.adapter == name)
@@ -274,13 +278,33 @@ class HostOnlyDriver(Driver[BlockClient, _Forward]):
         return not (media or request in self._outdated or namespace.adapter in self._stale_adapters)
 
     def _arrive(self, name: Hashable, prompt: list[int], namespace: Namespace) -> BlockRequest:
-        request = BlockRequest(name, prompt, namespace, self._pool)
+        content = namespace.adapter if self.setup.span else None
+        unnamed = namespace if content is None else replace(namespace, adapter=None)
+        request = BlockRequest(name, prompt, unnamed, self._pool)
+        if content is not None:
+            request.lora = Lora(1, "the label", None)
+            self._end_step()
+            if content != self.cache.loaded:
+                self._load_adapter(content)
         if self._deleting is not None and namespace.salt == self._deleting:
             self._outdated.add(request)
         if self._is_cached(request, namespace):
             self.tape.note_wait(self.internals.probe.next_order, prompt, namespace)
         self._frontend.arrive(request)
+        if request.lora:
+            require_no_findings(self.cache.poll())
+            named = self.cache.keyed(namespace).adapter
+            require_equal(request.key.root[1], named, "hit", "the adapter in a request's key")
         return request
+
+    def _load_adapter(self, content: str | bytes) -> None:
+        """The workers report this with their next step. Requests that run on are mixed by then."""
+        self._end_step()
+        self.cache.load_adapter(content)
+        for client in self.clients:
+            if client.request.lora:
+                client.flushed = True
+                self._outdated.add(client.request)
 
     def _admit(
         self, arrival: Arrival, request: BlockRequest
@@ -308,7 +332,7 @@ class HostOnlyDriver(Driver[BlockClient, _Forward]):
         require_equal(began, self._is_cached(request, namespace), "hit", "being cached")
         client = self._join(BlockClient(arrival, request, local, stops), hit * self.size)
         client.flushed = not began
-        self._adapters.add(namespace.adapter)
+        self._adapters.add(request.adapter)
         self._media.update(request.media)
         if began:
             self.tape.note(self.cache.probe.order_of(arrival.name), client)

@@ -5,11 +5,13 @@ The tensors, the connector and the calls around a forward are vLLM's own.
 
 import functools
 import zlib
+from types import SimpleNamespace
 from typing import NamedTuple
 from unittest import mock
 
 import numpy as np
 import torch
+from fake_lora import FakeLoras
 from fake_state import FakeStates
 from releases import runner_hooks
 from start_up import allocate_kv_cache
@@ -49,6 +51,8 @@ class Work(NamedTuple):
     accepted_drafts: int
     weights: list[int] | None
     """By rank, if they are not the model's present ones."""
+    lora: object = None
+    """The request for an adapter that the worker loads, and that `content` does not stand for."""
 
 
 class LateCopies:
@@ -114,6 +118,8 @@ class FakeWorker:
         self.states = FakeStates(config, cache, self._words, rank)
         self.vllm_config, self.model = config, torch.nn.Module()
         self.model.register_buffer("version", torch.tensor(0))
+        self.loras = config.lora_config and FakeLoras(config.lora_config)
+        self.model_runner = SimpleNamespace(lora_manager=self.loras)
         self.connector = KVConnectorFactory.create_connector(config, KVConnectorRole.WORKER, cache)
         wrapper = WorkerWrapperBase()
         wrapper.worker, wrapper.vllm_config = self, config
@@ -146,6 +152,7 @@ class FakeWorker:
         if not work:
             self.copies.tick()
             return self.hooks.no_forward(scheduled).kv_connector_output
+        work = self.loras.apply(work) if self.loras else work
         for item in work:
             self.states.before_forward(item)
         self.hooks.pre_forward(scheduled)
@@ -220,7 +227,7 @@ class FakeWorker:
                 rows = _rows(cache.shape[2], cache.shape[4])[(values[at] + seed) % ROWS + wild[at]]
                 if write:
                     cache[blocks, kernel, :, offset] = rows
-                else:
+                elif not (self.loras and work.request in self.loras.mixed):
                     right = np.array_equal(cache[blocks, kernel, :, offset], rows)
                     assert right, f"{name} has wrong KV"
 

@@ -20,7 +20,7 @@ import transformers
 from fake_model import WILD, FakeWorker, Work, serve
 from start_up import start_up
 from vllm import SamplingParams
-from vllm.config import KVEventsConfig, KVTransferConfig, SpeculativeConfig
+from vllm.config import KVEventsConfig, KVTransferConfig, LoRAConfig, SpeculativeConfig
 from vllm.distributed.kv_transfer.kv_connector.utils import KVOutputAggregator
 from vllm.engine.arg_utils import EngineArgs
 from vllm.multimodal.inputs import MultiModalFeatureSpec, PlaceholderRange
@@ -131,13 +131,15 @@ def configure_stages(
     scheduling=None,
     caching=None,
     events=False,
+    loras=None,
     **options,
 ):
     """vLLM's configuration, that of each worker's cache, and that of the scheduler's.
 
     `layers` has a window or a whole `layer` for each, and `stages` says how many each stage has.
     With a `lookahead` the drafts are EAGLE's, and the last layer is the draft's. `scheduling` and
-    `caching` have fields of vLLM's `SchedulerConfig` and `CacheConfig`.
+    `caching` have fields of vLLM's `SchedulerConfig` and `CacheConfig`, and `loras` those of its
+    `LoRAConfig`, with which the workers load adapters.
     """
     config, stages = copy.deepcopy(_engine_config(chunk)), stages or [len(layers)]
     if drafts:  # Set afterwards, like `overlap`, as vLLM's CPU platform would refuse it.
@@ -156,6 +158,8 @@ def configure_stages(
     config.parallel_config.tensor_parallel_size = ranks
     config.parallel_config.world_size = ranks * len(stages)
     config.parallel_config.decode_context_parallel_size = shards
+    if loras is not None:
+        config.lora_config = LoRAConfig(**loras)
     if events:
         config.kv_events_config = KVEventsConfig(enable_kv_cache_events=True, publisher="null")
     config.kv_transfer_config = transfer_config(**{"host_memory": "32MiB", **options})
@@ -180,8 +184,9 @@ def configure_stages(
 class Turn:
     """A request, and the answer that the model is going to give."""
 
-    def __init__(self, request, script, media):
+    def __init__(self, request, script, media, loads_adapter):
         self.request, self.script, self.media = request, script, media
+        self.loaded = request.lora_request if loads_adapter else None
         self.prefill, self.draw = request.prefill_stats, random.Random(0)
         self.salt, self.weights = request.cache_salt, None
         """`weights` are set once the model has others than those that this request began with."""
@@ -202,12 +207,12 @@ class Turn:
         seen = self.tokens(max(self.position + 1, self.request.num_tokens))
         self.final = max(redo, min(self.position, len(seen) - lookahead))
         content, id_ = self._content(tokens), self.request.request_id
-        later = self._content(seen), redo, id_, drafts, right, self.weights
+        later = self._content(seen), redo, id_, drafts, right, self.weights, self.loaded
         return Work(tokens, content, start, tables, *later)
 
     def _content(self, tokens):
         content, lora = np.array(tokens, np.uint64) + np.uint64(1), self.request.lora_request
-        space = (self.salt, lora and (lora.lora_name, lora.lora_path))
+        space = (self.salt, lora and not self.loaded and (lora.lora_name, lora.lora_path))
         for position, identity in ((0, space), *self.media.items()):
             content[position : position + 1] += np.uint64(zlib.crc32(repr(identity).encode()))
         return content
@@ -285,7 +290,8 @@ class Engine:
             block_hasher=self._hasher,
             **options,
         )
-        turn = self.turns[request.request_id] = Turn(request, [*prompt, *answer], media or {})
+        turn = Turn(request, [*prompt, *answer], media or {}, self.scheduler.lora_config)
+        self.turns[request.request_id] = turn
         self.scheduler.add_request(request)
         return turn
 
@@ -300,7 +306,16 @@ class Engine:
         return EngineCore.collective_rpc(self._core(executor), method)
 
     def add_lora(self, lora_request):
-        EngineCore.add_lora(self._core(SimpleNamespace(add_lora=bool)), lora_request)
+        def load(request):
+            return [worker.loras.add_adapter(request) for worker in self.workers if worker.loras]
+
+        EngineCore.add_lora(self._core(SimpleNamespace(add_lora=load)), lora_request)
+
+    def remove_lora(self, id_):
+        def remove(id_):
+            return [worker.loras.remove_adapter(id_) for worker in self.workers]
+
+        EngineCore.remove_lora(self._core(SimpleNamespace(remove_lora=remove)), id_)
 
     def delete_tenant(self, salt):
         """As the route does. Returns a future of the cause of failure, or of None."""

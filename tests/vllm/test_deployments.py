@@ -50,7 +50,7 @@ def test_a_page_is_shared_only_if_the_tokens_after_it_are(name, shared, hit):
 
 def test_keys_that_do_not_look_ahead_give_the_draft_wrong_kv(monkeypatch):
     key_for = _server.key_for
-    monkeypatch.setattr(_server, "key_for", lambda request, _: key_for(request, 0))
+    monkeypatch.setattr(_server, "key_for", lambda request, name, _: key_for(request, name, 0))
     engine = Engine([*HYBRID, None], **EAGLE)
     engine.serve(A)
     with pytest.raises(AssertionError, match=r"draft.* has wrong KV"):

@@ -13,7 +13,7 @@ from fake_model import FakeWorker
 from releases import NEWEST
 from scheduled import Engine, StoringEngine
 from support import prompt
-from vllm.config import MultiModalConfig, VllmConfig
+from vllm.config import LoRAConfig, MultiModalConfig, VllmConfig
 
 from hiradix import UnsupportedError
 from hiradix.integrations._releases.release import Release
@@ -44,7 +44,7 @@ def test_every_option_has_been_reviewed():
     """A new one is part of the identity by itself. List it here, or in `_harmless.py`."""
     matter = set(Path(__file__).with_name("options_that_matter.txt").read_text().split())
     harmless = {f"{s}.{name}" for s, names in _harmless.OPTIONS.items() for name in names.split()}
-    options = set(options_of(VllmConfig))
+    options = {*options_of(VllmConfig), *options_of(LoRAConfig)}
     assert options - matter - harmless == set(), "in neither class"
     recorded = {one for r in SERVER.releases for one in Release(SERVER, r).known.options}
     assert (matter | harmless) - options - recorded == set(), "unknown to vLLM"

@@ -5,6 +5,8 @@ import time
 import msgspec
 import pytest
 from deployments import DEPLOYMENTS
+from fake_lora import adapter
+from monitored import lacking
 from prometheus_client import REGISTRY
 from scheduled import BLOCK_BYTES, HYBRID, WINDOW, Engine, StoringEngine, layer, traffic
 from support import prompt
@@ -22,7 +24,7 @@ class Router:
     """For each medium, what the events say of each block of the FULL groups."""
 
     def __init__(self, engine):
-        self.blocks = {"GPU": {}, "CPU": {}}
+        self.blocks, self.left_the_gpu = {"GPU": {}, "CPU": {}}, set()
         engine.scheduler.kv_event_publisher = self
 
     def publish(self, batch):
@@ -32,6 +34,8 @@ class Router:
             if isinstance(event, BlockRemoved) and event.medium == "CPU":
                 for hash_ in event.block_hashes:
                     del self.blocks["CPU"][hash_]
+            elif isinstance(event, BlockRemoved):
+                self.left_the_gpu.update(event.block_hashes)
             elif isinstance(event, BlockStored) and event.kv_cache_spec_sliding_window is None:
                 self._store(event)
 
@@ -107,6 +111,9 @@ def test_the_series_reach_prometheus_and_the_log():
     assert value("copy_bytes_total", direction="restore") == 26 * BLOCK_BYTES
     assert value("host_bytes", state="evictable") == 3 * 18 * BLOCK_BYTES
     assert value("copies_in_flight") == 0
+    samples = [sample for family in REGISTRY.collect() for sample in family.samples]
+    unfed = {"hiradix_device_tokens", "hiradix_device_states", "tp_rank", "pp_rank"}
+    assert lacking(samples) == unfed  # Of the dashboard's series.
     log.log(lambda *words: lines.append(words[1]))
     assert "hit_host=288" in lines[0] and "requests=3" in lines[0]
     assert engine.scheduler.connector.get_kv_connector_stats() is None
@@ -133,3 +140,31 @@ def test_blocks_from_storage_are_announced_as_computed_ones_are(tmp_path, abort)
     assert engine.stats.storage_reads and engine.stats.hit_storage == (0 if abort else 288 + 192)
     assert router.blocks["CPU"] and router.blocks["CPU"].items() <= computed.blocks["GPU"].items()
     assert abort or router.blocks["CPU"] == computed.blocks["CPU"]
+
+
+@pytest.mark.parametrize("model", MODELS)
+def test_a_router_sees_a_hit_from_storage_in_both_tiers_until_its_tenant_is_deleted(
+    tmp_path, model
+):
+    def serve():
+        engine = StoringEngine(tmp_path, layers, events=True, **options)
+        return engine, Router(engine), engine.serve(A, cache_salt="x", media={3: "x", 160: "y"})
+
+    layers, options = MODELS[model]
+    (_, computed, _), (engine, router, (_, hit)) = serve(), serve()
+    assert hit == engine.stats.hit_storage == 288
+    assert router.blocks["CPU"] == router.blocks["GPU"] == computed.blocks["GPU"]
+    engine.delete_tenant("x")
+    engine.run()
+    assert router.blocks["CPU"] == {} and router.left_the_gpu >= router.blocks["GPU"].keys()
+
+
+def test_an_adapters_blocks_are_announced_under_the_name_that_brought_them(tmp_path):
+    StoringEngine(tmp_path, loras={}).serve(A, lora_request=adapter(tmp_path, "a", 1, 5))
+    engine = StoringEngine(tmp_path, loras={}, events=True)
+    router = Router(engine)
+    assert engine.serve(A, lora_request=adapter(tmp_path, "b", 2, 5)) == (0, 288)
+    assert router.blocks["CPU"] == router.blocks["GPU"] != {}
+    assert engine.serve(A + prompt(2, 99), lora_request=adapter(tmp_path, "c", 3, 5)) == (0, 288)
+    assert len(router.blocks["CPU"]) == 399 // 16
+    assert router.blocks["CPU"].items() <= router.blocks["GPU"].items()

@@ -24,6 +24,23 @@ class CopyOrder(NamedTuple):
     heads: tuple[Heads, ...] = ()
 
 
+class AdapterOrder(NamedTuple):
+    """Keep the LoRA adapter with this `id` loaded, from its `source` if need be, and report it."""
+
+    question: int
+    id: int
+    source: object
+
+
+class AdapterReport(NamedTuple):
+    """The `digest` of an adapter that a worker keeps, or None once it does not have that one."""
+
+    question: int
+    id: int
+    rank: int
+    digest: str | None
+
+
 class DeletionOrder(NamedTuple):
     """Delete the stored objects with these `tags`."""
 
@@ -42,7 +59,7 @@ class StepOrders(NamedTuple):
     """A step's orders. Its forward may overwrite the sources of the backups up to `fence`.
 
     The `storage` plans are for the KV of these `weights`, and fail without any. A `question` above
-    0 asks for a digest of the weights.
+    0 asks for a digest of the weights. `adapters` are all that are to be kept, if that has changed.
     """
 
     orders: tuple[CopyOrder, ...] = ()
@@ -51,6 +68,7 @@ class StepOrders(NamedTuple):
     weights: str | None = None
     question: int = 0
     deletions: tuple[DeletionOrder, ...] = ()
+    adapters: tuple[AdapterOrder, ...] | None = None
 
 
 class Answer(NamedTuple):

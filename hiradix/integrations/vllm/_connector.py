@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import time
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
 from vllm.distributed import parallel_state
 from vllm.distributed.kv_transfer.kv_connector.v1 import base
 
-from hiradix._base.plans.orders import Answer, CopyReport, DeletionReport
+from hiradix._base.plans.orders import AdapterReport, Answer, CopyReport, DeletionReport
 from hiradix._base.plans.storage import StorageResult
 from hiradix._base.units import format_size
 from hiradix._planner.frontends.host_only.doubt import combined
@@ -19,14 +20,20 @@ from hiradix._storage.encoding import Shard
 from hiradix._transfer.host.memory import require_memory
 from hiradix.integrations._identical import gather_over
 from hiradix.integrations._weights import require_visible_weights
+from hiradix.integrations.vllm._adapters import LoadedAdapters
 from hiradix.integrations.vllm._digests import Digests
 from hiradix.integrations.vllm._groups import Identical, block_map_of, find_identical, places_of
 from hiradix.integrations.vllm._handshake import Handshake, Worker, sizes_of
 from hiradix.integrations.vllm._hooks import hook_workers
-from hiradix.integrations.vllm._identity import kv_namer
+from hiradix.integrations.vllm._identity import kv_namer, options_that_matter
 from hiradix.integrations.vllm._metrics import Changes, Series
 from hiradix.integrations.vllm._scheduler import Orders, SchedulerCalls, logger
-from hiradix.integrations.vllm._worker import end_warm_up, start_worker, weights_elsewhere
+from hiradix.integrations.vllm._worker import (
+    end_warm_up,
+    models_of,
+    start_worker,
+    weights_elsewhere,
+)
 
 _GROUPS = {
     "tp": parallel_state.get_tp_group,
@@ -44,6 +51,7 @@ class _Reports(base.KVConnectorWorkerMetadata):  # type: ignore[misc]
     stored: list[StorageResult]
     answers: list[Answer]
     deletions: list[DeletionReport]
+    adapters: list[AdapterReport]
 
     def aggregate(self, other: _Reports) -> _Reports:
         return _Reports(**{name: ours + getattr(other, name) for name, ours in vars(self).items()})
@@ -53,6 +61,7 @@ class HiradixConnector(SchedulerCalls):
     """vLLM makes one connector for its scheduler and one for each worker."""
 
     _worker: HostOnlyWorker | None = None
+    _adapters: LoadedAdapters | None = None
 
     @classmethod
     def build_kv_connector_stats(cls, data: dict[str, Any] | None = None) -> Changes:
@@ -68,7 +77,8 @@ class HiradixConnector(SchedulerCalls):
     def on_kv_cache_ready(self) -> None:
         """vLLM always calls this after the warm-up, so its worker and model are known by now."""
         config, cache, options = self._vllm_config, self._kv_cache_config, self.options
-        parallel, models = config.parallel_config, end_warm_up()
+        parallel, theirs = config.parallel_config, end_warm_up()
+        models = partial(models_of, theirs)
         if options.storage is not None:
             require_visible_weights("vLLM", models(), weights_elsewhere(config))
         kinds = _GROUPS if parallel_state.model_parallel_is_initialized() else {}
@@ -98,6 +108,9 @@ class HiradixConnector(SchedulerCalls):
             name_of = kv_namer(config, self._caches, storage.model)
             weights = combined(self._handshake.digests)
             self._worker.attach_storage(storage, shard, name_of, weights, options.ttl)
+        if self._by_content:
+            manager = theirs().model_runner.lora_manager
+            self._adapters = LoadedAdapters(manager, rank, options_that_matter(config.lora_config))
         logger.info(
             "hiradix: %s ready in %.2f s, with the %s copy engine and the canary set to %r",
             format_size(options.host_memory),
@@ -114,6 +127,8 @@ class HiradixConnector(SchedulerCalls):
         if question := kv_connector_metadata.batch.question:
             self.digests.ask(question)
         self.digests.poll()
+        if self._adapters and (adapters := kv_connector_metadata.batch.adapters) is not None:
+            self._adapters.keep(adapters)
         self.worker.before_forward(kv_connector_metadata.batch)
 
     def start_load_kv(self, *args: Any, **kwargs: Any) -> None:
@@ -136,6 +151,7 @@ class HiradixConnector(SchedulerCalls):
             self.worker.storage_results(),
             self.digests.take_answers(),
             self.worker.finished_deletions(),
+            self._adapters.take_reports() if self._adapters else [],
         )
         return reports if any(vars(reports).values()) else None
 

@@ -48,14 +48,16 @@ class Events:
 
     def _hash(self, root: Any, node: Node, prior: Any) -> list[tuple[Any, ...]]:
         """Return for each page the hashes of its blocks."""
-        hashes = kv_cache_utils.resolve_block_hashes(
-            self._request.block_hashes, self._pool.hash_block_size, self._block_size
-        )
-        step = self._page_size // self._block_size
+        hashes, step = self._block_hashes(), self._page_size // self._block_size
         return [
             tuple(map(kv_cache_utils.maybe_convert_block_hash, hashes[first : first + step]))
             for first in range(node.start * step, node.end * step, step)
         ]
+
+    def _block_hashes(self) -> Any:
+        return kv_cache_utils.resolve_block_hashes(
+            self._request.block_hashes, self._pool.hash_block_size, self._block_size
+        )
 
     def _stored(self, change: Change, hashes: list[Any]) -> Any:
         request, pool, size = self._request, self._pool, self._block_size
@@ -65,9 +67,11 @@ class Events:
             keys, media = pool.generate_event_extra_keys(request, first, first + size, media)
             extra_keys.append(keys)
             ahead.append(pool.get_lookahead_token_ids(request, first + size))
+        # The pages before may have been announced for the same adapter under another name.
+        parent = start and self._block_hashes()[start // size - 1]
         return BlockStored(
             block_hashes=hashes,
-            parent_block_hash=change.parent[-1] if change.parent else None,
+            parent_block_hash=kv_cache_utils.maybe_convert_block_hash(parent) if start else None,
             token_ids=request.all_token_ids[start:end],
             block_size=size,
             lora_id=lora and lora.adapter_id,

@@ -5,7 +5,8 @@ Every other option, and every one that a later release adds, is part of the iden
 
 # What these decide shows in the weights, the model's configuration or the layout, which the
 # identity has as they turn out. The others are about sizes, scheduling, sampling, the network and
-# reporting. Requests with an adapter or with prompt embeddings are not stored.
+# reporting. Requests with prompt embeddings are not stored. `lora_config` changes only the KV of
+# adapters, so it is part of each adapter's digest instead.
 OPTIONS = {
     "VllmConfig": """
         load_config offload_config lora_config compilation_config optimization_level
@@ -67,6 +68,10 @@ OPTIONS = {
         cache_aware_admission_window cache_aware_admission_threshold async_scheduling
         async_scheduling_depth stream_interval enable_prefill_hold prefill_hold_max_wait
         prefill_hold_ttft_weight
+    """,
+    "LoRAConfig": """
+        max_loras max_cpu_loras max_lora_rank max_expert_lora_rank max_lora_cls_labels
+        default_mm_loras specialize_active_lora split_k_reduction
     """,
     "DeviceConfig": "device",
     "AttentionConfig": """

@@ -59,7 +59,12 @@ def hook_engine() -> None:
         if method not in _READING and hasattr(core, "scheduler"):  # A starting core has none.
             before_reset(core.scheduler)
 
+    def before_removal(core: Any, *_: Any, **__: Any) -> None:
+        if _is_ours(core.vllm_config):
+            core.scheduler.connector.frontend.doubt_adapters()
+
     def before_adapter(core: Any, lora_request: Any) -> None:
+        before_removal(core)  # Loading one may evict another.
         if _is_ours(core.vllm_config):
             core.scheduler.connector.frontend.load_adapter(adapter_name(lora_request))
 
@@ -73,6 +78,7 @@ def hook_engine() -> None:
     call_before(Scheduler, "reset_prefix_cache", before_reset)
     call_before(EngineCore, "collective_rpc", before_call)
     call_before(EngineCore, "add_lora", before_adapter)
+    call_before(EngineCore, "remove_lora", before_removal)
 
 
 def _is_ours(config: Any) -> bool:

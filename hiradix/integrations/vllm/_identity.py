@@ -26,7 +26,7 @@ def kv_namer(
     models = [model, *filter(None, [drafts and drafts.draft_model_config])]
     layers = config.compilation_config.static_forward_context
     options = {
-        "config": _options_that_matter(config),
+        "config": options_that_matter(config),
         "variables": variables_that_matter(envs.environment_variables, _harmless.VARIABLES),
         # vLLM names an image by its bytes before it is processed.
         "image processor": model.hf_image_processor_config,
@@ -57,8 +57,8 @@ def kv_namer(
     return name_of
 
 
-def _options_that_matter(section: Any) -> object:
+def options_that_matter(section: Any) -> object:
     if (harmless := _harmless.OPTIONS.get(type(section).__name__)) is None:
         return plain(section)
     names = {field.name for field in fields(section)} - set(harmless.split())
-    return {name: _options_that_matter(getattr(section, name)) for name in names}
+    return {name: options_that_matter(getattr(section, name)) for name in names}

@@ -9,7 +9,7 @@ from hiradix._base.keys import Namespace, covers
 from hiradix.integrations._patching import call_before
 
 
-def cached_name(lora_request: Any) -> str:
+def label_of(lora_request: Any) -> str:
     """vLLM's cache knows a LoRA adapter by its name and its path."""
     return repr((lora_request.lora_name, lora_request.lora_path))
 
@@ -37,7 +37,7 @@ class Owners:
         *_: Any,
         **__: Any,
     ) -> None:
-        owner = request.cache_salt, request.lora_request and cached_name(request.lora_request)
+        owner = request.cache_salt, request.lora_request and label_of(request.lora_request)
         for block in blocks[num_cached_blocks:num_full_blocks]:
             self._owners[block.block_id] = owner
 

@@ -18,13 +18,16 @@ SERVER = Server(
     receivers=r"(?<!ec_)(?<!output_)connector(?:_cls)?|transfer_group\(\)",
     patches="""
         add_lora cache_full_blocks cache_partial_block collective_rpc compile_or_warm_up_model
-        execute_dummy_batch get_computed_blocks_for_connector move_block_hashes reset_prefix_cache
+        execute_dummy_batch get_computed_blocks_for_connector move_block_hashes remove_lora
+        reset_prefix_cache _load_adapter
     """,
     other_caches=below("distributed/kv_transfer/kv_connector/v1/", "*_connector.py */**/*.py")
     + " distributed/ec_transfer/**/*.py benchmarks/**/*.py",
     objects="""
         distributed.parallel_state.GroupCoordinator
-        lora.request.LoRARequest multimodal.inputs.MultiModalFeatureSpec
+        lora.model_manager.LoRAModelManager lora.model_manager.LRUCacheLoRAModelManager
+        lora.request.LoRARequest lora.worker_manager.WorkerLoRAManager
+        multimodal.inputs.MultiModalFeatureSpec v1.engine.core_client.AsyncMPClient
         multimodal.inputs.PlaceholderRange v1.outputs.KVConnectorOutput v1.request.Request
         v1.worker.gpu_worker.Worker model_executor.layers.linear.QKVParallelLinear
     """
@@ -32,7 +35,7 @@ SERVER = Server(
         "config.",
         """
         VllmConfig AttentionConfig AuxOutputConfig CacheConfig CompilationConfig DeviceConfig
-        EngramConfig KVTransferConfig ModelConfig OffloadConfig PrefetchOffloadConfig
+        EngramConfig KVTransferConfig LoRAConfig ModelConfig OffloadConfig PrefetchOffloadConfig
         ParallelConfig SchedulerConfig SpeculativeConfig
         """,
     )

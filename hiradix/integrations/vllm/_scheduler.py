@@ -23,6 +23,7 @@ from hiradix._storage.url import StoreUrl
 from hiradix.integrations._identical import describe_room
 from hiradix.integrations._patching import call_instead
 from hiradix.integrations._releases import trial
+from hiradix.integrations.vllm._adapters import stores_adapters
 from hiradix.integrations.vllm._capabilities import Capabilities
 from hiradix.integrations.vllm._events import Events
 from hiradix.integrations.vllm._groups import block_map_of
@@ -52,6 +53,7 @@ class SchedulerCalls(Capabilities):
     def __init__(self, vllm_config: Any, role: Any, kv_cache_config: Any) -> None:
         super().__init__(vllm_config, role, kv_cache_config)
         self.options = checked_options(vllm_config, kv_cache_config)
+        self._by_content = self.options.storage is not None and stores_adapters(vllm_config)
 
     def set_xfer_handshake_metadata_pp_aware(self, metadata: Mapping[Any, Handshake]) -> None:
         """vLLM calls this before any request. It plans with the first stage's layers."""
@@ -76,6 +78,7 @@ class SchedulerCalls(Capabilities):
             pack=options.pack,
             eviction=options.eviction,
             ttl=options.ttl,
+            adapters=config.lora_config.max_cpu_loras if self._by_content else 0,
             heads=None if options.verify == "off" else page_heads,
             logger_name=logger.name,
         )
@@ -104,7 +107,7 @@ class SchedulerCalls(Capabilities):
     def on_new_request(self, request: Any) -> None:
         if request.lora_request and request.lora_request.load_inplace:
             self.frontend.load_adapter(adapter_name(request.lora_request))
-        self.frontend.arrive(VllmRequest(request, self._device))
+        self.frontend.arrive(VllmRequest(request, self._device, by_content=self._by_content))
 
     def may_load_async(self, request: Any) -> bool:
         return self.frontend.host_hit(self._requests[request.request_id], 0) != 0
@@ -117,7 +120,7 @@ class SchedulerCalls(Capabilities):
         ours = self._requests[request.request_id]
         # This is the only call that shows the limit, and vLLM does not apply it to a load.
         ours.limit = limit and min(limit, request.num_tokens - 1)
-        if self.frontend.in_doubt:
+        if self.frontend.holds_back(ours):
             return self._kv_cache_manager.empty_kv_cache_blocks, 0, 0, False
         blocks, local, junction = self._kv_cache_manager.get_computed_blocks(request, limit)
         if junction:
@@ -198,6 +201,7 @@ class SchedulerCalls(Capabilities):
 
     def update_connector_output(self, connector_output: Any) -> None:
         if (theirs := connector_output.kv_connector_worker_meta) is not None:
+            self.frontend.take_adapters(theirs.adapters)
             violations = self.frontend.retire(theirs.reports, theirs.stored)
             if violations and self.options.verify == "raise":
                 raise CorruptionError(violations)

@@ -14,10 +14,15 @@ from hiradix._base.geometry import Geometry
 from hiradix._base.keys import Key, Media, Namespace
 from hiradix._base.layout import FULL
 from hiradix._base.plans.copies import CopyPlan
-from hiradix._planner.frontends.host_only.server import ServerCache, ServerRequest, StateBlocks
+from hiradix._planner.frontends.host_only.server import (
+    Lora,
+    ServerCache,
+    ServerRequest,
+    StateBlocks,
+)
 from hiradix._planner.owners.loans import COLD_SHARE
 from hiradix.integrations.vllm._block_map import BlockMap
-from hiradix.integrations.vllm._owners import Owners
+from hiradix.integrations.vllm._owners import Owners, label_of
 from hiradix.integrations.vllm._room import Room
 from hiradix.integrations.vllm._sharing import Sharing
 from hiradix.integrations.vllm._states import StateGroups
@@ -76,11 +81,15 @@ class DeviceCache(ServerCache):
 
 
 class VllmRequest(ServerRequest):
-    """The front end's record of `theirs`, which is vLLM's `Request`."""
+    """The front end's record of `theirs`, which is vLLM's `Request`. Its adapter goes by its name,
+    unless the front end is to name it `by_content`."""
 
-    def __init__(self, theirs: Any, device: DeviceCache) -> None:
-        lookahead = device.manager.block_pool.num_hash_lookahead_tokens
-        super().__init__(theirs.request_id, key_for(theirs, lookahead))
+    def __init__(self, theirs: Any, device: DeviceCache, *, by_content: bool) -> None:
+        lookahead, lora = device.manager.block_pool.num_hash_lookahead_tokens, theirs.lora_request
+        if lora and by_content:
+            self.lora = Lora(lora.lora_int_id, label_of(lora), lora, lora.load_inplace)
+        adapter = adapter_name(lora) if lora and not by_content else None
+        super().__init__(theirs.request_id, key_for(theirs, adapter, lookahead))
         self.theirs, self._device = theirs, device
         # Embeddings have no token ids, and a streaming input takes tokens back.
         is_plain = theirs.prompt_embeds is None and not theirs.resumable
@@ -147,8 +156,7 @@ def adapter_name(lora_request: Any) -> str:
     return repr((lora_request.lora_int_id, lora_request.lora_name, lora_request.lora_path))
 
 
-def key_for(request: Any, lookahead: int) -> RequestKey:
-    adapter = request.lora_request and adapter_name(request.lora_request)
+def key_for(request: Any, adapter: str | None, lookahead: int) -> RequestKey:
     media = [Media(item.mm_position.offset, item.identifier) for item in request.mm_features]
     # The public view of this int32 array would make a Python object of every token.
     tokens = np.array(request._all_token_ids, np.int64)  # noqa: SLF001

@@ -42,13 +42,13 @@ def begin_warm_up(worker: Any, host_memory: int) -> None:
     _begun[:] = [_WarmUp(weakref.ref(worker), set_aside)]
 
 
-def end_warm_up() -> Callable[[], list[torch.nn.Module]]:
-    """Free the memory set aside. Return a function that gives the worker's model and draft."""
+def end_warm_up() -> Callable[[], Any]:
+    """Free the memory set aside. Return a function that gives vLLM's worker, if there is one."""
     if not _begun:
-        return list
+        return lambda: None
     worker = _begun.pop().worker
     torch.cuda.empty_cache()
-    return partial(_models, worker)
+    return worker
 
 
 def weights_elsewhere(config: Any) -> list[str]:
@@ -62,9 +62,10 @@ def weights_elsewhere(config: Any) -> list[str]:
     return [name for name, is_set in options.items() if is_set]
 
 
-def _models(worker: weakref.ref[Any]) -> list[torch.nn.Module]:
+def models_of(worker: Callable[[], Any]) -> list[torch.nn.Module]:
     """The worker's model and draft, or an empty list if some weights are kept outside them."""
-    theirs: Any = worker()
+    if (theirs := worker()) is None:
+        return []
     model, draft = theirs.get_model(), theirs.get_draft_model()
     if model is None or not weights_of(model) or weights_elsewhere(theirs.vllm_config):
         return []

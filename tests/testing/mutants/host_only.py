@@ -63,6 +63,21 @@ MUTANTS = {
         "former_encoding_cached": _mutant(
             f"{_FRONTEND}.take_answers", "self._staleness.weights_changed()", "pass"
         ),
+        "replaced_adapter_keeps_its_name": _mutant(
+            f"{_PACKAGE}.adapters:Adapters.doubt", "self._ask(adapter)", "pass"
+        ),
+        "replaced_adapters_requests_cached": _mutant(
+            f"{_FRONTEND}._drop_label", "r.label == label", "False"
+        ),
+        "deleted_tenant_kept_on_the_host": _mutant(
+            f"{_FRONTEND}.delete_tenant", "self.planner.flush(namespace)", "pass"
+        ),
+        "deleted_tenants_requests_cached": _mutant(
+            f"{_FRONTEND}.delete_tenant", "request.key.root[0] == salt", "False"
+        ),
+        "tenant_cached_during_its_deletion": _mutant(
+            f"{_PACKAGE}.deletions:Deletions.begin", "self.barred.add(salt)", "pass"
+        ),
         "forward_passes_the_fence": _mutant(
             f"{_WORKER}.before_forward", "if batch.fence:", "if False:"
         ),

@@ -23,9 +23,10 @@ from hiradix._base.keys import Key, Namespace
 from hiradix._base.layout import FULL
 from hiradix._base.options import Eviction
 from hiradix._base.plans.copies import ArenaShape, CopyResult, merge_results
-from hiradix._base.plans.orders import Answer, CopyReport, DeletionReport, StepOrders
+from hiradix._base.plans.orders import AdapterReport, Answer, CopyReport, DeletionReport, StepOrders
 from hiradix._base.plans.storage import StoragePlan, StorageResult, Write, merge_storage_results
 from hiradix._base.stats import Capacity
+from hiradix._planner.frontends.host_only.adapters import Adapters
 from hiradix._planner.frontends.host_only.bundles import BlockTables, Bundles
 from hiradix._planner.frontends.host_only.copies import OrderedCopies, PageHeads
 from hiradix._planner.frontends.host_only.deletions import Deletions, OnEnd
@@ -52,7 +53,8 @@ class Load(NamedTuple):
 
 
 class HostOnlyFrontend:
-    """`digests` has the digest of each worker's weights, by rank. `heads` turns the canary on."""
+    """`digests` has the digest of each worker's weights, by rank, and a worker has room for so
+    many `adapters`. `heads` turns the canary on."""
 
     def __init__(
         self,
@@ -64,6 +66,7 @@ class HostOnlyFrontend:
         pack: bool,
         eviction: Eviction,
         ttl: float | None = None,
+        adapters: int = 0,
         heads: PageHeads | None = None,
         logger_name: str = "hiradix",
         clock: Callable[[], float] = time.monotonic,
@@ -87,6 +90,8 @@ class HostOnlyFrontend:
         self._storage_plans: list[StoragePlan] = []
         self._storage_reports = Reports[StorageResult](len(digests))
         self._deletions = Deletions(len(digests))
+        self._adapters = Adapters(adapters, len(digests), self._name_adapter, self._drop_label)
+        self._announced: set[tuple[str, str]] = set()
         self._has_held_back = False
         self.requests: dict[Hashable, ServerRequest] = {}
         """The requests that have arrived and not finished, by name."""
@@ -121,9 +126,15 @@ class HostOnlyFrontend:
         self.requests[request.name] = request
         if request.key.root[0] in self._deletions.barred:
             self._outdate([request])
-        if self._may_load(request):
-            self.planner.expect(request.key)
-            self._prefetch(request)
+        if request.lora:
+            self._adapters.arrive(request, request.lora)
+        else:
+            self._expect(request)
+
+    def holds_back(self, request: ServerRequest) -> bool:
+        """Whether the request's weights are not known yet, so that no cache may give it a hit."""
+        lora = request.lora
+        return self.in_doubt or bool(lora and self._adapters.must_wait(request, lora))
 
     def host_hit(self, request: ServerRequest, local: int) -> int | None:
         """Return the tokens that the host adds to the server's `local` hit, or None if the server
@@ -141,6 +152,9 @@ class HostOnlyFrontend:
         """Return the `host_hit` of a request that the server is ready to admit."""
         if self._doubt:
             self._has_held_back = True
+        if self.holds_back(request):
+            if request.lora and not (request.may_load() or request.outdated):
+                self._outdate([request])  # A server makes no request wait that cannot load.
             return None
         request.local, request.fetched = local, self._fetches.fetched(request.name)
         return self.host_hit(request, local)
@@ -234,6 +248,8 @@ class HostOnlyFrontend:
         self.planner.pass_time(self._clock())
         del self.requests[request.name]
         self._fetches.leave(request.name, self._clock())
+        if request.lora:
+            self._adapters.leave(request, request.lora)
         if request.computing:
             self.save(request, reached, {})
         life = request.life
@@ -247,6 +263,7 @@ class HostOnlyFrontend:
     def end_step(self, has_requests: bool) -> StepOrders:
         """Return the workers' orders. The server must have allocated all blocks for the step."""
         self.planner.pass_time(self._clock())
+        adapters = self._adapters.take_orders()
         self._copies.fence_reused_sources()
         self._reclaim()
         if self.planner.storage_pending:
@@ -256,8 +273,8 @@ class HostOnlyFrontend:
         question = self._doubt.question() if has_requests or self._has_held_back else 0
         self._has_held_back = False
         deletions = self._deletions.take_orders(self._plans_in_flight())
-        orders, fence = self._copies.take_orders()
-        return StepOrders(orders, fence, plans, self._doubt.weights, question, deletions)
+        copies, weights = self._copies.take_orders(), self._doubt.weights
+        return StepOrders(*copies, plans, weights, question, deletions, adapters)
 
     def retire(
         self, reports: Iterable[CopyReport], stored: Iterable[StorageResult] = ()
@@ -292,6 +309,7 @@ class HostOnlyFrontend:
         """Note that the weights may change, while the encoder's cache has `encoded_media`."""
         if encoded_media is not None:
             self._staleness.note_encoded(encoded_media)
+        self.doubt_adapters()
         self._doubt.begin()
 
     def take_answers(self, answers: Sequence[Answer]) -> None:
@@ -307,6 +325,14 @@ class HostOnlyFrontend:
         for request in self.requests.values() if answers else ():
             if not request.has_kv() and self._may_load(request):
                 self._prefetch(request)
+
+    def doubt_adapters(self) -> None:
+        """Note that the workers may load or remove adapters before the next step."""
+        self._adapters.doubt()
+
+    def take_adapters(self, reports: Iterable[AdapterReport]) -> None:
+        """Call this before `retire`, which may store KV that these reports show to be wrong."""
+        self._adapters.take(reports)
 
     def load_adapter(self, name: str | bytes) -> None:
         """Drop the adapter's KV, because the server is about to load weights under its name."""
@@ -344,7 +370,35 @@ class HostOnlyFrontend:
     def _plans_in_flight(self) -> Collection[int]:
         return self.planner.storage.jobs.in_flight if self.planner.storage else ()
 
+    def _name_adapter(self, request: ServerRequest, content: str | None) -> None:
+        assert request.lora is not None
+        if content is None:
+            self._outdate([request])
+            return
+        request.label = label = request.lora.label
+        salt, _, *rest = request.key.root
+        request.key.root = (salt, content, *rest)
+        if (label, content) not in self._announced:
+            self._announced.add((label, content))
+            self._logger.info("hiradix: the LoRA adapter %s is %s in storage", label, content)
+        self._expect(request)
+
+    def _drop_label(self, label: str, former: str | None) -> None:
+        """Drop the KV of an adapter whose weights have changed, or may have."""
+        self._outdate(r for r in self._live() if r.label == label and not r.outdated)
+        self._cache.forget_namespace(Namespace(adapter=label))
+        if former is not None:
+            self.planner.flush(Namespace(adapter=former))
+            self._loans.forget()  # They would be reclaimed from the new weights' blocks.
+
+    def _expect(self, request: ServerRequest) -> None:
+        if self._may_load(request):
+            self.planner.expect(request.key)
+            self._prefetch(request)
+
     def _is_cached(self, request: ServerRequest) -> bool:
+        if request.lora and request.label is None:
+            return False
         return request.cacheable and not (request.outdated or self._staleness.is_stale(request))
 
     def _may_load(self, request: ServerRequest) -> bool:

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
 from hiradix._base.errors import HiradixError
 from hiradix._base.keys import Key, Namespace
@@ -18,6 +18,18 @@ from hiradix._planner.tree.node import NO_HINTS, Hints
 
 StateBlocks: TypeAlias = Mapping[int, int]
 """A block for each component of recurrent state."""
+
+
+class Lora(NamedTuple):
+    """A request's LoRA adapter, as the server knows it."""
+
+    id: int
+    """The workers have one adapter for each id, whatever its source."""
+    label: str
+    """The server's cache takes all adapters with this label for the same."""
+    source: object
+    reloads: bool = False
+    """Whether each forward of the request reads the source again."""
 
 
 class ServerRequest(ABC):
@@ -30,6 +42,10 @@ class ServerRequest(ABC):
     """Whether the request's key says all that its KV depends on."""
     media: Sequence[Hashable] = ()
     """The identifiers of the request's images and sounds."""
+    lora: Lora | None = None
+    """An adapter that the front end is to name by its content. The key must not have it yet."""
+    label: str | None = None
+    """The label of that adapter, once the key has its content."""
 
     def __init__(self, name: Hashable, key: Key, hints: Hints = NO_HINTS) -> None:
         self.name, self.key, self.adapter = name, key, key.root[1]
@@ -49,7 +65,7 @@ class ServerRequest(ABC):
         self.last_state: dict[int, StateBlocks] = {}
         """By page, the blocks for the state after the last published page, for a preemption."""
         self.outdated = False
-        """Whether the request has KV of former weights, or is of a tenant that was deleted."""
+        """Whether the request has KV of former or unknown weights, or its tenant was deleted."""
 
     @abstractmethod
     def tables(self, start: int, end: int) -> Sequence[Sequence[int]]:
