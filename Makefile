@@ -24,7 +24,7 @@ unexport PYTHONDONTWRITEBYTECODE
 demo: .venv/.installed
 	$(BIN)/hiradix demo
 
-test: .venv/.installed
+test: .venv/.installed build/promtool
 	$(PYTEST) $(ARGS)
 
 test-mutants: .venv/.installed
@@ -113,6 +113,10 @@ build/stores/.installed:
 	mkdir -p $(STORES)/mooncake
 	ln -sf $(STORES)/lib/libibverbs.so.1 $(STORES)/lib/libnl-*.so.200 $(STORES)/mooncake
 	touch $@
+
+# conda-forge's Prometheus has no promtool. Without it, the tests that run the alert rules are skipped.
+build/promtool:
+	-mkdir -p $@ && cd $@ && apt-get download prometheus && dpkg-deb -x prometheus_*.deb . && rm prometheus_*.deb
 
 # SGLang's own requirements are those of a GPU server, so the CPU rig lists what it needs.
 $(SGLANG_VENV)/.installed: pyproject.toml $(wildcard tests/sglang/requirements*.txt)

@@ -1,4 +1,4 @@
-"""Storage under a live SGLang on a GPU: what it costs without reuse, and saves after a restart.
+"""Storage under a live SGLang on a GPU: what it costs without reuse.
 
     python bench/sglang_storage.py FOLDER [--deadline SECONDS]
 
@@ -8,8 +8,6 @@ is a temporary folder in FOLDER, which also gets results.json and the servers' l
 
 import argparse
 import json
-import random
-import statistics
 import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -17,11 +15,9 @@ from pathlib import Path
 
 from sglang_compare import describe, gpu, model_of
 from sglang_parts import load, throughput
-from sglang_server import Server, random_tokens
-from sglang_setting import VOCABULARY, Setting
+from sglang_server import Server
+from sglang_setting import Setting
 
-PROMPTS = 6
-"""The first warms each path up, and is not counted."""
 TURNS = 12
 """One turn differs from the next by more than storage costs."""
 
@@ -29,8 +25,7 @@ TURNS = 12
 def run(setting, folder, scratch, deadline):
     """Yields a name and a result."""
     launch = setting.launches["hiradix_64"]
-    model, rng = model_of(launch, scratch), random.Random(1)
-    prompts = [random_tokens(rng, setting.prefix + 32, VOCABULARY) for _ in range(PROMPTS)]
+    model = model_of(launch, scratch)
     storage = {"HIRADIX_STORAGE": str(scratch), "SGLANG_HICACHE_FILE_BACKEND_MAX_SIZE": "20Gi"}
 
     def start(name, env):
@@ -49,26 +44,6 @@ def run(setting, folder, scratch, deadline):
         metric = on.metrics()
         names = ("bytes", "seconds", "operations", "drops", "errors")
         yield "writes", {name: metric(f"hiradix_storage_{name}_total") for name in names}
-        cold = [off.generate(prompt).seconds for prompt in prompts][1:]
-        warm = []
-        for prompt in prompts:
-            warm.append([on.generate(prompt) for _ in range(2)][1])
-            on.flush()
-        on.shut_down()
-    with start("restarted", storage) as server:
-        prepare(server)
-        stored = [server.generate(prompt) for prompt in prompts]
-    seconds = [reply.seconds for reply in stored][1:]
-    yield (
-        "first_token",
-        {
-            "cold_ms": [round(1e3 * s) for s in cold],
-            "storage_ms": [round(1e3 * s) for s in seconds],
-            "storage_tokens": [reply.storage for reply in stored],
-            "equal_logprobs": [a.logprobs == b.logprobs for a, b in zip(warm, stored, strict=True)],
-            "cold_over_storage": statistics.median(cold) / statistics.median(seconds),
-        },
-    )
 
 
 def main():

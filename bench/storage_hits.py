@@ -85,8 +85,7 @@ class Vllm:
         self.ask([[5] * 8])
 
     def empty(self):
-        while self.ask([[5] * 8]) and self.count("hiradix_storage_pending"):
-            time.sleep(0.05)
+        settle(self)
         self.empty_device(reset_connector=True)
 
     def count(self, name, **labels):
@@ -94,6 +93,12 @@ class Vllm:
 
         samples = [s for family in REGISTRY.collect() for s in family.samples if s.name == name]
         return sum(s.value for s in samples if labels.items() <= s.labels.items())
+
+
+def settle(server):
+    """Wait for the writes. A server's metrics move on only with its steps."""
+    while server.ask([[5] * 8]) and server.count("hiradix_storage_pending"):
+        time.sleep(0.02)
 
 
 def timed(server, prompt):
@@ -120,7 +125,8 @@ def first_token(server, launch, store):
             milliseconds, reply = timed(server, prompt)
             times[tier].append(milliseconds)
             equal.append(reply == device and reply[0] == SETTING.prefix)
-            server.empty_device()
+            if tier == "storage":
+                server.empty_device()
     ms = {name: statistics.median(values[1:]) for name, values in times.items()}
     return {
         "median_ms": ms,
@@ -136,14 +142,15 @@ def burst(server, launch, store):
     while server.count("hiradix_storage_bytes_total", direction="write") < 10 * host:
         prompts += [random_tokens(rng, BURST_PROMPT, VOCABULARY) for _ in range(4)]
         server.ask(prompts[-4:])
-        server.empty()
+        settle(server)
     result = {"prompts": len(prompts)}
-    for name, batches in {"one_at_a_time": [[p] for p in prompts], "burst": [prompts]}.items():
+    ways = {"one_at_a_time": ([[p] for p in prompts], 1), "burst": ([prompts], BURST_ANSWER)}
+    for name, (batches, answer) in ways.items():
         server.empty()
         read, started = server.count("hiradix_storage_bytes_total", direction="read"), time.time()
-        hits = sum(hit for batch in batches for hit, _ in server.ask(batch, BURST_ANSWER))
+        hits = sum(hit for batch in batches for hit, _ in server.ask(batch, answer))
         result[name] = {"hit_tokens": hits, "seconds": time.time() - started}
-        server.empty()
+        settle(server)
         result[name]["read_bytes"] = (
             server.count("hiradix_storage_bytes_total", direction="read") - read
         )

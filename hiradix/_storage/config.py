@@ -24,7 +24,7 @@ class Storage:
         shard: names the part of the model's KV that this rank or its group has, or is "whole".
             The library needs it where the cache's `group` does not have all ranks.
         size: a folder's budget. It stays with the folder, and is at first half of the free space.
-        min_free: what a folder leaves free on its disk.
+        min_free: what a folder, local or shared, leaves free on its disk.
         timeout: after so many seconds without an answer, a call to the store counts as a miss.
         close_timeout: the most seconds that `close` and `synchronize` wait for storage.
     """

@@ -107,6 +107,6 @@ class BlockPool(ServerCache):
         keepers = set(self.ended)
         return lambda: not keepers <= self.ended.keys()
 
-    def forget(self, running: Sequence[ServerRequest] = ()) -> None:
+    def forget(self) -> None:
         for request in list(self.ended):
             self.free(request)

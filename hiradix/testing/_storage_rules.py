@@ -164,10 +164,10 @@ class StorageRules(Harness):
             require(hit >= least, "hit", f"storage gave back {hit} of {had} tokens")
         self._serve_prompt(tokens, Namespace(), size, **options)
 
-    @rule(1, lambda s: s.owner == "engine", phase=range(4), hang=RARELY, grow=ANY, **_TURN)
-    def delete_under_engine(self, phase: int, hang: int, grow: int, base: int, **step: int) -> None:
+    @rule(1, lambda s: s.owner != "own", phase=range(4), hang=RARELY, grow=ANY, **_TURN)
+    def delete_tenant(self, phase: int, hang: int, grow: int, base: int, **step: int) -> None:
         """A tenant is deleted while a request of its is written, is read, runs or is queued."""
-        driver, tenant, stores = self._engine, Namespace("x"), _has_storage(self.setup)
+        driver, tenant, stores = self._server, Namespace("x"), _has_storage(self.setup)
         tokens = self._history.make(base, 0, grow, step["token"], 0)[0]
 
         def serve() -> None:

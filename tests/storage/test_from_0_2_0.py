@@ -14,6 +14,7 @@ from pathlib import Path
 
 import pytest
 import recurrent
+import stores
 from recorded import Chats, replayed, requests_in
 from stored import files, opened, stored_cache
 from support import WILD, assert_idle, packable_layout, prompt, serve, small_cache, small_layout
@@ -80,10 +81,11 @@ def test_its_states_hit_with_the_right_bytes(folder):
 
 @pytest.mark.stores
 @pytest.mark.parametrize("url", ["valkey", "mooncake"], indirect=True)
-def test_its_keys_hit_in_a_server_and_are_cleared(folder, url):
+def test_its_keys_hit_in_a_server_and_are_cleared(folder, url, valkey_server):
     with stored_cache(url) as cache:
         store = cache._context.runtime.storage.store
-        put = store._client.set if url.startswith("valkey") else store._client().put
+        on_valkey = url.startswith("valkey")
+        put = partial(stores.ask, valkey_server, "SET") if on_valkey else store._client().put
         for name, data in (old := contents(folder)).items():
             put(f"hiradix:{name}", data)
         assert_hit(cache, prompt(2, 301), serve)

@@ -56,7 +56,7 @@ class WaitingFetches:
         if fetch := self._planner.prefetch(key, most, awaited=True):
             self._waiting[request] = _Waiting(fetch, now)
 
-    def leave(self, request: Hashable, now: float = -math.inf) -> None:
+    def leave(self, request: Hashable, now: float) -> None:
         """End the fetch of a request that has been admitted or aborted."""
         if waiting := self._waiting.pop(request, None):
             fetch = waiting.fetch
