@@ -6,7 +6,7 @@ import subprocess
 from contextlib import suppress
 
 import pytest
-from folders import fill, name, names, open_folder, put, settle, stored
+from folders import fill, name, names, open_folder, plant, put, settle, stored
 from stored import A, B, fetch_and_serve, files, hit_after_restart, read_object, stored_cache, write
 from support import assert_idle, prompt
 
@@ -130,6 +130,16 @@ def test_a_full_disk_does_not_stop_a_deletion(disk, what):
         assert stored(disk) == names(range(1, 5))
         store.clear()
         assert not stored(disk)
+
+
+@pytest.mark.parametrize("what", CAUSES)
+def test_a_full_disk_does_not_stop_expiry(disk, what):
+    with open_folder(disk) as store:
+        fill(store, [1])
+        plant(disk, [2])
+    use_up(disk, what)
+    with open_folder(disk, ttl=3600):
+        assert stored(disk) == [name(1)]
 
 
 def test_min_free_is_made_free_unless_not_even_all_objects_would_do(disk):

@@ -139,6 +139,16 @@ def test_a_comparison_starts_again_on_a_new_ledger(large, by_hand):
         settle(large)
 
 
+def test_a_file_that_lost_its_row_unnoticed_gets_one_in_time(tmp_path, by_hand, monkeypatch):
+    with open_folder(tmp_path) as store:
+        while by_hand(store):
+            pass
+        plant(tmp_path, [1])
+        assert not by_hand(store) and store.exists([name(1)]) == [False]
+        monkeypatch.setattr(upkeep, "_SECONDS_BETWEEN_COMPARISONS", 0)
+        assert by_hand(store) and store.exists([name(1)]) == [True]
+
+
 def test_a_lower_size_is_reached_in_batches_while_writes_go_on(large, by_hand):
     with open_folder(large) as store:
         while by_hand(store):

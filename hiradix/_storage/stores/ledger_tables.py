@@ -31,8 +31,8 @@ class Doubt(IntEnum):
     """Why the ledger must be compared with the files."""
 
     NONE = 0
-    OPENED = 1
-    """A power cut may have come before."""
+    UNCHECKED = 1
+    """A process has opened it, perhaps after a power cut, or a day has passed."""
     LACKS_ROWS = 2
     """So lookups must ask the files."""
 
@@ -57,7 +57,7 @@ class Tables:
             self._execute("INSERT INTO totals VALUES (?, 0)", (free // 2,))
         self._execute("UPDATE totals SET budget = ifnull(?, budget)", (size,))
         self._execute("CREATE TABLE IF NOT EXISTS doubts (doubt INTEGER PRIMARY KEY)")
-        self.add_doubt(Doubt.LACKS_ROWS if new else Doubt.OPENED)
+        self.add_doubt(Doubt.LACKS_ROWS if new else Doubt.UNCHECKED)
 
     def totals(self) -> Totals:
         rows = self._execute("SELECT budget, bytes FROM totals").fetchall()

@@ -25,6 +25,7 @@ logger = logging.getLogger("hiradix")
 
 _STEPS_AT_START = 8  # They put a small folder in order before its first use.
 _IDLE_SECONDS = 1.0
+_SECONDS_BETWEEN_COMPARISONS = 86400  # Damage to the log can lose rows without any error.
 _REST_PER_WORK = 2  # So the thread takes at most a third of a core, and less of the GIL.
 _IF_FREE = fcntl.LOCK_EX | fcntl.LOCK_NB
 
@@ -35,14 +36,14 @@ class Upkeep:
     ) -> None:
         self._files, self._ledger, self._budget, self._ttl = files, ledger, budget, ttl
         self._comparison: Generator[bool] | None = None
+        self._compared = time.monotonic()
         self.stop = threading.Event()
         self._thread = threading.Thread(target=self._run, name="hiradix-folder", daemon=True)
 
     def start(self) -> None:
-        with unless_full():
-            for _ in range(_STEPS_AT_START):
-                if not (self._files.follow() and self._step()):
-                    break
+        for _ in range(_STEPS_AT_START):
+            if not self._step():
+                break
         self._thread.start()
 
     def close(self) -> None:
@@ -78,8 +79,8 @@ class Upkeep:
                 break
             began, rest = time.thread_time(), _IDLE_SECONDS
             try:
-                with unless_full(), suppress(FileNotFoundError):
-                    if os.path.isdir(self._files.path) and self._files.follow() and self._step():
+                with suppress(FileNotFoundError):
+                    if os.path.isdir(self._files.path) and self._step():
                         rest = min((time.thread_time() - began) * _REST_PER_WORK, _IDLE_SECONDS)
             except Exception as error:  # The thread must outlive a fault of the disk.
                 if last_error != (last_error := str(error)) and not self.stop.is_set():
@@ -90,16 +91,32 @@ class Upkeep:
 
     def _step(self) -> bool:
         """Do a batch of each job that is due, and return whether there is more to do."""
-        names = []
+        if not self._files.follow():
+            return False
+        with unless_full():
+            trimmed, compared = self._trim(), self._go_on_comparing()
+            return trimmed or compared
+        if self._ttl is not None:  # The disk is too full for the ledger, until some have gone.
+            self.delete([[e.name for e in self._files.sample(0) if e.used < self.expiry()]])
+        return False
+
+    def _trim(self) -> bool:
         with suppress(BlockingIOError), flocked(self._files.path, mode=_IF_FREE):
             if names := self._ledger.read(self._due):
                 self.delete([names])
+            return len(names) == BATCH
+        return False
+
+    def _go_on_comparing(self) -> bool:
+        if time.monotonic() - self._compared > _SECONDS_BETWEEN_COMPARISONS:
+            self._ledger.write(lambda tables: tables.add_doubt(Doubt.UNCHECKED))
+            self._compared = time.monotonic()
         if not self._comparison and self._ledger.read(Tables.doubt):
             self._comparison = self._compare()
         if self._comparison and not next(self._comparison, False):
             self._comparison = None
-            return len(names) == BATCH or not self._ledger.read(Tables.doubt)
-        return len(names) == BATCH or bool(self._comparison)
+            return not self._ledger.read(Tables.doubt)  # Trimming has waited for this.
+        return bool(self._comparison)
 
     def _due(self, tables: Tables) -> list[str]:
         """The oldest objects, as far as they have expired or are too many."""
