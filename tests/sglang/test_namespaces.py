@@ -77,7 +77,7 @@ def identify(*managers, ranks=None):
     for one in managers:
         Adapters().follow(one, lambda copy: copies.append(copy) or [copy], 1)
     adapters.follow(managers[0], lambda _: copies, ranks or len(managers))
-    return adapters.by_id.get(ID)
+    return adapters.of(SimpleNamespace(lora_id=ID))
 
 
 def test_an_adapter_is_known_by_the_copies_of_all_ranks():
@@ -85,7 +85,7 @@ def test_an_adapter_is_known_by_the_copies_of_all_ranks():
     assert identify(same, same) == identify(same) == identify(manager("yours"))
     ranks = [(same, same), (same, other), (other, same), (other, other)]
     assert len({identify(*managers).text for managers in ranks}) == len(ranks)
-    assert identify(same, ranks=2) is None
+    assert identify(same, ranks=2).text == ID
 
 
 def test_the_servers_modules_count_only_if_the_adapter_has_weights_for_them():
@@ -97,7 +97,9 @@ def test_the_servers_modules_count_only_if_the_adapter_has_weights_for_them():
 def test_an_adapter_that_the_ranks_have_not_compared_is_not_stored(tmp_path):
     with serving(tmp_path) as scheduler:
         assert [scheduler.run(TOKENS, lora_id=ID) for _ in range(2)] == [0, 64]
-    assert not objects(tmp_path)
+        scheduler.cache.runtime.finish_storage()
+        assert not objects(tmp_path) and scheduler.cache.take_events()
+        assert scheduler.run(TOKENS, extra_key=ID) == 0
 
 
 @pytest.mark.parametrize("is_eagle", [False, True])

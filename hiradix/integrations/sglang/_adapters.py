@@ -15,35 +15,37 @@ _ID_DIGITS = 32
 
 class Adapter(NamedTuple):
     """`id` is SGLang's. `text` stands for the weights and the configuration, and `use` for what the
-    server's LoRA options make of them."""
+    server's LoRA options make of them. If these are unknown, the text is the id."""
 
     id: str
     text: str
-    use: str
+    use: str | None = None
 
 
 class Adapters:
-    """The loaded adapters by SGLang's id, as far as all ranks have compared their content."""
+    """The loaded adapters. Their content is known once all ranks have compared their copies."""
 
     def __init__(self) -> None:
-        self.by_id: dict[str | None, Adapter] = {}
+        self._loaded: dict[str, Adapter] = {}
         self.names: dict[str, str] = {}
         """For each text, the name under which it was last loaded. KV outlives an unload."""
-        self._seen: set[str] = set()
+
+    def of(self, req: Any) -> Adapter | None:
+        if req is None or req.lora_id is None:
+            return None
+        return self._loaded.get(req.lora_id) or Adapter(req.lora_id, req.lora_id)
 
     def guess(self, extra_key: str | None) -> Adapter | None:
         """The adapter whose id ends this key. A user can imitate that, so serve nothing by it."""
-        return self.by_id.get(extra_key and extra_key[-_ID_DIGITS:])
+        return self._loaded.get((extra_key or "")[-_ID_DIGITS:])
 
     def follow(self, manager: Any, gather: Callable[[Any], Sequence[Any]], ranks: int) -> None:
         """Take in what SGLang's LoRA manager has loaded or unloaded. This is a collective call.
 
         Each rank's KV depends on the copies of all `ranks`, which `gather` may not reach.
         """
-        for gone in self._seen - manager.lora_refs.keys():
-            self.by_id.pop(gone, None)
-        new = sorted(manager.lora_refs.keys() - self._seen)
-        self._seen = set(manager.lora_refs)
+        new = sorted(manager.lora_refs.keys() - self._loaded.keys())
+        self._loaded = {id_: self._loaded.get(id_, Adapter(id_, id_)) for id_ in manager.lora_refs}
         copies = gather({id_: _identify(manager, manager.loras[id_]) for id_ in new})
         for id_ in new:
             name, theirs = manager.lora_refs[id_].lora_name, [one.get(id_) for one in copies]
@@ -54,7 +56,7 @@ class Adapters:
                     name,
                 )
                 continue
-            self.by_id[id_] = adapter = Adapter(id_, *map(_combined, zip(*theirs, strict=True)))
+            self._loaded[id_] = adapter = Adapter(id_, *map(_combined, zip(*theirs, strict=True)))
             self.names[adapter.text] = name
             logger.info("hiradix: the LoRA adapter %r is %s in storage", name, adapter.text)
 

@@ -103,8 +103,7 @@ class HiradixCache(StorageCalls):
 
     def match_prefix(self, params: Any) -> Any:
         req = params.req
-        adapter = req and self.adapters.by_id.get(req.lora_id)
-        key = key_for(params.key, self._lookahead, adapter, req and req.last_node)
+        key = key_for(params.key, self._lookahead, self.adapters.of(req), req and req.last_node)
         request = self.requests.match(key, len(params.key), self._hints(req))
         windows, on_host, size = {}, request.found.hit - request.end, self.page_size
         if on_host and self.window:
@@ -247,9 +246,7 @@ class HiradixCache(StorageCalls):
         receipt = req.lock.receipt
         if receipt.node_id is None:
             if not (isinstance(req.last_node, Request) and len(req.last_node.key.tokens)):
-                key = key_for(
-                    of_request(req), self._lookahead, self.adapters.by_id.get(req.lora_id)
-                )
+                key = key_for(of_request(req), self._lookahead, self.adapters.of(req))
                 req.last_node = self.requests.match(key, 0, self._hints(req))
             self.requests.lock(req.last_node, runs=True)
             receipt.node_id = req.last_node
@@ -259,5 +256,5 @@ class HiradixCache(StorageCalls):
         if req is None:
             return NO_HINTS
         # An adapter that is known only by its id may have other weights in another process.
-        store = req.lora_id is None or req.lora_id in self.adapters.by_id
+        store = (adapter := self.adapters.of(req)) is None or adapter.text != adapter.id
         return Hints((self._by_priority and req.priority) or 0, store=store)

@@ -57,7 +57,7 @@ class KVEvents:
         for change in self._placement.drain():
             if adapter := (names := change.hashes[0].names).adapter:
                 req = SimpleNamespace(extra_key=names.extra_key, lora_id=adapter)
-                self._recorder.lora_names.register(req, self._adapters[adapter])
+                self._recorder.lora_names.register(req, self._adapters.get(adapter))
             record = self._recorder.record_store if change.present else self._recorder.record_remove
             record(self._as_node(change), _MEDIA[change.tier])
         return list(self._recorder.take())
