@@ -122,6 +122,14 @@ def test_during_a_rebuild_all_objects_hit_and_writes_go_on(large, by_hand):
         settle(large)
 
 
+def test_during_a_rebuild_a_folder_grows_by_only_a_share_of_its_budget(large, by_hand):
+    (large / "hiradix" / "ledger.sqlite").unlink()
+    with open_folder(large, size=len(MANY) * 4096) as store:
+        fill(store, new := range(5000, 5000 + BATCH))
+        assert len(stored(large)) == len(MANY) + len(MANY) // 20
+        assert all(store.exists(names(new)))
+
+
 def test_another_process_ends_a_comparison_that_was_given_up(large, by_hand):
     with open_folder(large) as first, open_folder(large) as second:
         first._upkeep._comparison.close()

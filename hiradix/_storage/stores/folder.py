@@ -36,12 +36,13 @@ from hiradix._storage.stores.budget import Budget
 from hiradix._storage.stores.ledger import Ledger
 from hiradix._storage.stores.ledger_tables import Doubt, Tables, require_sound
 from hiradix._storage.stores.mounts import shared_kind
-from hiradix._storage.stores.object_files import BATCH, PART, Entry, ObjectFiles, unless_full
+from hiradix._storage.stores.object_files import BATCH, PART, Disk, Entry, ObjectFiles, unless_full
 from hiradix._storage.stores.upkeep import Upkeep
 
 # Only so many threads read at once, and the others check and copy meanwhile. If all moved in step,
 # the disk would be idle between their reads.
 _READS = 4
+_GROWTH_UNSEEN = 1 / 20
 
 
 class Folder(Store):
@@ -190,17 +191,14 @@ class Folder(Store):
             if not had_row:
                 tables.add_doubt(Doubt.LACKS_ROWS)
         disk = self._files.disk()
-        needed, inodes = disk.lacks_bytes + size, disk.lacks_inodes
-        if max(needed, inodes) > 0 and tables.doubt() == Doubt.LACKS_ROWS:
-            # A ledger whose rebuilding has hardly begun would evict the objects written since.
-            oldest = tables.oldest(BATCH)
-            if len(oldest) < BATCH or tables.totals().bytes < needed:
-                tables.add([entry for entry in self._files.sample(needed) if entry.name != name])
+        inodes, may_grow = disk.lacks_inodes, True
+        if tables.doubt() == Doubt.LACKS_ROWS:
+            may_grow = self._may_grow_unseen(name, size, disk, tables)
         excess = self._budget.excess(totals := tables.totals(), disk.free)
         if max(excess, disk.lacks_bytes) + size > totals.bytes:
             return False
         # What the folder has too much already is left to the upkeep, as it may be a lot.
-        short = max(min(excess, 0), disk.lacks_bytes) + size
+        short = max(min(excess, 0) if may_grow else 0, disk.lacks_bytes) + size
         while short > 0 or inodes > 0:
             if not (oldest := tables.oldest(1)):
                 require_sound(short <= 0)
@@ -212,6 +210,17 @@ class Folder(Store):
             short, inodes = short - entry.bytes, inodes - 1
         tables.add([Entry(name, size, time.time_ns())])
         return True
+
+    def _may_grow_unseen(self, name: str, size: int, disk: Disk, tables: Tables) -> bool:
+        """While the ledger lacks rows, the folder may be at its budget already. So it grows by
+        only a share of that, and then each write evicts as much as it adds."""
+        totals, hardly_begun = tables.totals(), len(tables.oldest(BATCH)) < BATCH
+        needed = disk.lacks_bytes + size
+        if max(needed, disk.lacks_inodes) > 0 and (hardly_begun or totals.bytes < needed):
+            # Otherwise the only objects to evict would be the newest.
+            tables.add([entry for entry in self._files.sample(needed) if entry.name != name])
+        share = self._budget.limit(totals, disk.free) * _GROWTH_UNSEEN
+        return tables.count_written(size) <= share or hardly_begun or totals.bytes < size
 
     def _evict_without_ledger(self, size: int, chain: Collection[str]) -> bool:
         """Make room on a disk that is too full for the ledger to do it, or return False."""

@@ -56,7 +56,9 @@ class Tables:
                 self._execute(statement)
             self._execute("INSERT INTO totals VALUES (?, 0)", (free // 2,))
         self._execute("UPDATE totals SET budget = ifnull(?, budget)", (size,))
-        self._execute("CREATE TABLE IF NOT EXISTS doubts (doubt INTEGER PRIMARY KEY)")
+        self._execute(
+            "CREATE TABLE IF NOT EXISTS doubts (doubt INTEGER PRIMARY KEY, bytes INTEGER)"
+        )
         self.add_doubt(Doubt.LACKS_ROWS if new else Doubt.UNCHECKED)
 
     def totals(self) -> Totals:
@@ -68,7 +70,13 @@ class Tables:
         return int(self._execute("SELECT ifnull(max(doubt), 0) FROM doubts").fetchone()[0])
 
     def add_doubt(self, doubt: Doubt) -> None:
-        self._execute("INSERT OR IGNORE INTO doubts VALUES (?)", (doubt,))
+        self._execute("INSERT OR IGNORE INTO doubts VALUES (?, 0)", (doubt,))
+
+    def count_written(self, size: int) -> float:
+        """Count a write, and return the bytes of all since the ledger began to lack rows."""
+        self._execute("UPDATE doubts SET bytes = bytes + ?", (size,))
+        query = "SELECT total(bytes) FROM doubts WHERE doubt = ?"
+        return float(self._execute(query, (Doubt.LACKS_ROWS,)).fetchone()[0])
 
     def end_doubts(self) -> None:
         self._execute("DELETE FROM doubts")
@@ -77,7 +85,7 @@ class Tables:
         """The last use of each name that has a row, and whether other names may have a file."""
         query = (
             "SELECT json_group_object(name, ifnull(CAST(used AS INTEGER), 0)),"
-            " ? IN doubts FROM json_each(?) CROSS JOIN objects ON name = value"
+            " ? IN (SELECT doubt FROM doubts) FROM json_each(?) CROSS JOIN objects ON name = value"
         )
         uses, lacks_rows = self._execute(query, (Doubt.LACKS_ROWS, json.dumps(names))).fetchone()
         return json.loads(uses), bool(lacks_rows)
