@@ -119,6 +119,25 @@ def test_a_second_server_hits_what_the_first_computed(pair, model):
     assert first == second and "(SGLang 1.0.1, weights " in first
 
 
+def test_a_burst_of_ten_times_the_host_hits_and_is_read_once(server, model, tmp_path):
+    def moved(direction):
+        server.flush()
+        return server.metrics()("hiradix_storage_bytes_total", direction=direction)
+
+    reattach(server, tmp_path)
+    host = server.metrics()("hiradix_host_bytes")
+    written, read, prompts = moved("write"), moved("read"), []
+    while server.metrics()("hiradix_storage_bytes_total", direction="write") - written < 10 * host:
+        prompts.append(prompt(1000 + len(prompts), 301))
+        server.generate(prompts[-1])
+    written = moved("write") - written
+    with ThreadPoolExecutor(len(prompts)) as pool:
+        replies = list(pool.map(lambda tokens: server.generate(tokens, 2), prompts))
+    assert [reply.storage for reply in replies] == [300] * len(prompts)
+    assert moved("read") - read <= written
+    assert model.worst(replies[::10]) < TOLERANCE
+
+
 def test_a_flush_keeps_storage_and_a_clear_empties_it(server):
     server.generate(prompt(3))
     server.flush()
