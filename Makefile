@@ -12,7 +12,7 @@ KERNELS := build/vllm-cpu/kernels.so
 PREVIOUS_VLLM := $(VLLM_VENV)/previous
 VLLM_PYTEST := OMP_NUM_THREADS=1 $(VLLM_VENV)/bin/pytest -n $(WORKERS) --dist worksteal
 # The tests that lean most on vLLM's internals.
-SENSITIVE := $(patsubst %,tests/vllm/test_%.py,deployments hits identity reports start_up states vllm_releases)
+SENSITIVE := $(patsubst %,tests/vllm/test_%.py,adapters deletion deployments hits identity reports start_up states vllm_releases)
 NATIVE := CMakeLists.txt pyproject.toml $(wildcard csrc/*)
 
 # The environments are installed without bytecode. Were none kept, every process that a test starts
@@ -32,7 +32,8 @@ test-mutants: .venv/.installed
 
 test-slow: .venv/.installed $(KERNELS)
 	$(PYTEST) -m slow $(ARGS)
-	$(VLLM_VENV)/bin/pytest -m slow tests/vllm/test_engine.py tests/vllm/test_vllm_doctor.py
+	$(VLLM_VENV)/bin/pytest -m 'slow and not gpu' tests/vllm/test_engine.py tests/vllm/test_serve.py \
+		tests/vllm/test_vllm_doctor.py
 
 test-storage: .venv/.installed $(SGLANG_VENV)/.installed build/stores/.installed
 	$(WITH_STORES) env $(PYTEST) -m stores tests/storage $(ARGS)

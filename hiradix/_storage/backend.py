@@ -20,7 +20,7 @@ from hiradix._storage.workers import Workers
 
 T = TypeVar("T")
 
-_SECONDS_TO_OPEN = 60  # Each rank compares a folder's files with its ledger, one after the other.
+_SECONDS_TO_OPEN = 60  # A folder's start waits for its writers' lock.
 
 
 @dataclass(frozen=True, repr=False, kw_only=True)

@@ -17,7 +17,7 @@ NODES = {
 
 WRITERS = {
     **dict.fromkeys(("used", "worth", "point", "own_point", "cold"), "tree/writer.py"),
-    **dict.fromkeys(("device", "host", "backup", "restore", "guard"), "tree/writer.py"),
+    **dict.fromkeys(("device", "host", "backup", "restore", "guard", "claims"), "tree/writer.py"),
     **dict.fromkeys(("device_entry", "host_entry"), "tree/order.py"),
     "locks": "holds.py",
     "branch": "policy/states.py",

@@ -36,6 +36,9 @@ class Rig:
     def arrive(self, name, tokens):
         self.queue.arrive(name, Key(as_tokens(tokens)), now=0.0)
 
+    def leave(self, name):
+        self.queue.leave(name, now=0.0)
+
     def crawl(self, lane, tasks, seconds=0):
         self.workers.crawl(lane, tasks, seconds)
         self.cache.poll()
@@ -76,6 +79,7 @@ def test_a_burst_that_the_store_answers_within_the_timeout_loses_nothing(rig):
     rig.crawl("lookup", 2000, 0.9 * TIMEOUT / 2000)
     rig.cache.synchronize()
     assert rig.cache.match(A).hit == 600
+    rig.leave("last")
     assert rig.cache.stats().storage_errors == rig.cache.stats().storage_drops == 0
 
 
@@ -85,7 +89,7 @@ def test_under_lasting_overload_the_queue_stays_short_and_lookups_are_in_time(ri
     for tick in range(150):
         for name in range(4 * tick, 4 * tick + 4):
             rig.arrive(name, prompt(3 + name, 9))
-            rig.queue.leave(name - 40)
+            rig.leave(name - 40)
         rig.workers.wake(0.2)
         before, queue = len(calls), rig.cache._context.runtime.storage._lanes["lookup"].queue
         while len(calls) == before:  # Only a call of the store takes time.
@@ -100,7 +104,7 @@ def test_under_lasting_overload_the_queue_stays_short_and_lookups_are_in_time(ri
 def test_the_store_is_not_asked_for_a_request_that_has_left(rig):
     calls = rig.calls_of("exists")
     rig.arrive("a", A)
-    rig.queue.leave("a")
+    rig.leave("a")
     rig.crawl("lookup", 1)
     assert (calls, rig.pending, rig.cache.stats().storage_errors) == ([], 0, 0)
 
@@ -110,11 +114,12 @@ def test_a_read_is_skipped_for_a_request_that_has_left_but_not_for_one_that_wait
     rig.arrive("leaves", A)
     rig.arrive("stays", A)
     rig.crawl("lookup", 2)
-    rig.queue.leave("leaves")
+    rig.leave("leaves")
     rig.workers.run("read", 8)
     assert not calls
     rig.cache.synchronize()
     assert serve(rig.cache, A).storage_hit == 600
+    rig.leave("stays")
 
 
 def test_a_prefetch_ends_once_its_prompt_has_been_computed(rig):
@@ -130,7 +135,7 @@ def test_what_no_queued_request_waits_for_has_a_bound(rig, monkeypatch, queued):
     for tag in range(3, 33):
         if queued:
             rig.arrive(tag, prompt(tag, 9))
-            rig.queue.leave(tag)
+            rig.leave(tag)
         else:
             rig.cache.prefetch(prompt(tag, 9))
     assert rig.pending <= 2 * 8 and rig.cache.stats().storage_drops == 30 - 8
