@@ -419,8 +419,10 @@ class StoringEngine(Engine):
 
     def step(self):
         super().step()
-        if self.planner.storage.pending:
-            time.sleep(0.002)  # Or the rig's limit on steps would come before the disk's answer.
+        frontend = self.frontend
+        hashing = any(map(frontend.holds_back, frontend.requests.values()))
+        if self.planner.storage.pending or frontend._deletions or hashing:
+            time.sleep(0.002)  # Or the rig's limit on steps would come before a thread's answer.
 
 
 class NoEncoder(Request):

@@ -119,10 +119,31 @@ def test_an_adapter_that_is_replaced_under_a_request_spoils_neither_content(
     assert replace is by_a_request or engine.workers[0].loras.mixed == {running.request.request_id}
     assert new.prefill.num_local_cached_tokens == new.prefill.num_external_cached_tokens == 0
     assert engine.serve(A, lora_request=lora) == (HIT, 0)
-    for id_ in (5, 6):
-        same = adapter(tmp_path, f"content {id_}", id_, id_)
-        assert engine.serve(A, lora_request=same) == (0, HIT)
-        assert engine.serve(running.script, lora_request=same) == (0, 0)
+    hits = [engine.serve(tokens, lora_request=lora) for tokens in (B, running.script)]
+    assert hits == [(0, 0), (HIT, 0)]
+    former = adapter(tmp_path, "former", 3, 5)
+    assert [engine.serve(t, lora_request=former) for t in (A, B)] == [(0, HIT), (0, 0)]
+
+
+def test_a_request_that_is_preempted_after_a_replacement_has_lost_its_key(tmp_path):
+    engine = start(tmp_path, chunk=64)
+    turn = engine.add(A, lora_request=adapter(tmp_path, "a", 1, 5))
+    engine.run(lambda: turn.request.num_computed_tokens)
+    by_a_call(engine, tmp_path)
+    engine.step()
+    assert engine.scheduler.reset_prefix_cache(reset_running_requests=True)
+    engine.run()
+    assert engine.serve(A, lora_request=adapter(tmp_path, "former", 2, 5)) == (0, 0)
+
+
+def test_pages_that_a_small_host_has_lent_are_not_reclaimed_from_new_content(tmp_path):
+    engine = start(tmp_path, blocks=200, host_memory=200 * BLOCK_BYTES)
+    engine.serve(A, lora_request=adapter(tmp_path, "a", 1, 5))
+    by_a_call(engine, tmp_path)
+    engine.serve(A, lora_request=adapter(tmp_path, "a", 1))
+    for seed in range(3, 13):
+        engine.serve(prompt(seed, 100))
+    assert engine.serve(A, lora_request=adapter(tmp_path, "former", 2, 5)) == (0, HIT)
 
 
 def test_other_requests_run_while_an_adapter_is_hashed(tmp_path, monkeypatch):
@@ -142,7 +163,7 @@ def test_a_request_that_vllm_admits_before_its_adapter_is_known_is_not_cached(tm
     engine.serve(A, lora_request=adapter(tmp_path, "a", 1, 5))
     engine.remove_lora(1)
     turn = engine.add(A, lora_request=(lora := adapter(tmp_path, "a", 1, 6)))
-    turn.request.has_failed_kv_load = True
+    turn.request.prefix_cache_hit_limit = HIT  # As for the prompt's log-probabilities.
     engine.step()
     assert turn.request.num_computed_tokens
     engine.run()

@@ -63,6 +63,7 @@ def test_states_in_the_middle_of_a_block_are_dropped_too():
     engine = Engine(layers, caching={"prefix_match_unit": 16})
     for _ in range(2):
         engine.serve(A, prompt(3, 40), cache_salt="gone")
+    engine.serve(B, cache_salt="gone")
     assert any(block.block_hash_num_tokens == HIT for block in engine.manager.block_pool.blocks)
     assert delete(engine, "gone") is None
     assert not hashed_blocks(engine)

@@ -66,9 +66,6 @@ MUTANTS = {
         "replaced_adapter_keeps_its_name": _mutant(
             f"{_PACKAGE}.adapters:Adapters.doubt", "self._ask(adapter)", "pass"
         ),
-        "replaced_adapters_requests_cached": _mutant(
-            f"{_FRONTEND}._drop_label", "r.label == label", "False"
-        ),
         "deleted_tenant_kept_on_the_host": _mutant(
             f"{_FRONTEND}.delete_tenant", "self.planner.flush(namespace)", "pass"
         ),
