@@ -272,7 +272,9 @@ class Driver(ABC, Generic[C, F]):
     def _runtime(self) -> Runtime[Any] | None:
         if isinstance(self.cache, HostOnlyCache):
             return None
-        return (self.cache if isinstance(self.cache, EngineCache) else context_of(self.cache)).runtime
+        return (
+            self.cache if isinstance(self.cache, EngineCache) else context_of(self.cache)
+        ).runtime
 
     def _abort_waiting(self, keep: int) -> None:
         while len(self._aborts) > keep:

@@ -6,6 +6,7 @@ import random
 import threading
 
 import pytest
+import torch
 from fake_lora import adapter
 from scheduled import BLOCK_BYTES, StoringEngine
 from support import prompt
@@ -123,6 +124,26 @@ def test_an_adapter_that_is_replaced_under_a_request_spoils_neither_content(
     assert hits == [(0, 0), (HIT, 0)]
     former = adapter(tmp_path, "former", 3, 5)
     assert [engine.serve(t, lora_request=former) for t in (A, B)] == [(0, HIT), (0, 0)]
+
+
+@deployments
+@pytest.mark.parametrize("by_reset", [False, True])
+def test_a_write_into_a_loaded_adapter_spoils_no_tier(tmp_path, options, by_reset):
+    engine, lora = start(tmp_path, chunk=64, **options), adapter(tmp_path, "a", 1, 5)
+    engine.serve(A, lora_request=lora)
+    if not by_reset:
+        running = engine.add(B, lora_request=lora)
+        engine.run(lambda: running.request.num_computed_tokens)
+        engine.pause()
+    for worker in engine.workers:
+        with torch.inference_mode():
+            worker.loras._adapter_manager.list_adapters()[1].loras["layer"].lora_a.fill_(6)
+    engine.scheduler.reset_prefix_cache() if by_reset else engine.call_workers("version")
+    engine.run()
+    assert [engine.serve(A, lora_request=lora) for _ in range(2)] == [(0, 0), (HIT, 0)]
+    engine.serve(B, lora_request=lora)
+    later = start(tmp_path, **options)
+    assert [later.serve(tokens, lora_request=lora) for tokens in (A, B)] == [(0, HIT), (0, 0)]
 
 
 def test_a_request_that_is_preempted_after_a_replacement_has_lost_its_key(tmp_path):

@@ -6,6 +6,7 @@ A digest is of the tensors in vLLM's own cache of adapters, from which it fills 
 from __future__ import annotations
 
 import logging
+import secrets
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
@@ -43,6 +44,13 @@ class LoadedAdapters:
         self._last_question = 0
         call_instead(manager, "_load_adapter", _load_a_copy)
 
+    def doubt(self) -> None:
+        """Give each loaded adapter a digest that no other has. Whoever may have changed the weights
+        may have written to its slot on the GPU too, which its tensors here would not show."""
+        self._report_replaced(everything=True)
+        for model in self._cache.list_adapters().values():
+            self._digests[model] = self._thread.submit(secrets.token_hex)
+
     def keep(self, orders: Sequence[AdapterOrder]) -> None:
         """Keep these adapters from now on. Those that vLLM lacks are loaded, as it soon would."""
         self._report_replaced()
@@ -72,10 +80,10 @@ class LoadedAdapters:
         reports, self._reports = self._reports, []
         return reports
 
-    def _report_replaced(self) -> None:
+    def _report_replaced(self, *, everything: bool = False) -> None:
         """Looking an adapter up also makes it the last that vLLM would evict."""
         for question, (id_, model) in list(self._kept.items()):
-            if self._cache.get_adapter(id_) is not model:
+            if self._cache.get_adapter(id_) is not model or everything:
                 self._drop(question)
                 self._reports.append(AdapterReport(question, id_, self._rank, None))
 

@@ -126,6 +126,8 @@ class HiradixConnector(SchedulerCalls):
         """Start the step's orders here, as no other hook of vLLM comes before every forward."""
         if question := kv_connector_metadata.batch.question:
             self.digests.ask(question)
+            if self._adapters:
+                self._adapters.doubt()
         self.digests.poll()
         if self._adapters and (adapters := kv_connector_metadata.batch.adapters) is not None:
             self._adapters.keep(adapters)

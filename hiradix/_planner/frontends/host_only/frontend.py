@@ -270,7 +270,8 @@ class HostOnlyFrontend:
             self.planner.advance_storage(())
         plans = tuple(map(self._bundles.for_workers, self._storage_plans))
         self._storage_plans.clear()
-        question = self._doubt.question() if has_requests or self._has_held_back else 0
+        needs_answer = has_requests or self._has_held_back or adapters
+        question = self._doubt.question() if needs_answer else 0
         self._has_held_back = False
         deletions = self._deletions.take_orders(self._plans_in_flight())
         copies, weights = self._copies.take_orders(), self._doubt.weights
