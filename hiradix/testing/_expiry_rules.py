@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from os.path import commonprefix
+from itertools import takewhile
+from operator import eq
 
 from hiradix._planner.expiry import PERIODS_IN_A_TTL
 from hiradix.testing._harness import Harness
@@ -32,7 +33,7 @@ class ExpiryRules(Harness):
             require_equal(driver.expect(*prompt)[0].hit, hit, "expiry", "a hit within its ttl")
         recent = [prompt[0], *(c.prompt for c in used), *(c.tokens for c in used)]
         for tokens, namespace in self._history.known():
-            allowed = max(len(commonprefix([tokens, other])) for other in recent)
+            allowed = max(sum(takewhile(bool, map(eq, tokens, other))) for other in recent)
             kept = size * len(driver.internals.tiers(tokens, namespace)[0])
             require(kept <= allowed, "expiry", f"{kept} tokens outlived the ttl, not {allowed}")
 

@@ -144,7 +144,7 @@ class Node:
     fetched: bool = False
     """Whether a hit reaches this node thanks to storage, and no such hit has been counted yet."""
     last_use: int = 0
-    """The period of `Expiry` in which a request last used the node. A join keeps the lower one's."""
+    """The period of `Expiry` in which the node was last used. A join keeps the lower one's."""
     dead: bool = False
     """Whether the node has left the tree. Its pages are then freed once they are unlocked."""
     error: HiradixError | None = None
