@@ -125,7 +125,7 @@ def test_a_folder_that_is_deleted_under_two_caches_is_made_again(tmp_path):
     with stored_cache(tmp_path) as first, stored_cache(tmp_path) as second:
         fetch_and_serve(first, A)
         first.synchronize()
-        shutil.rmtree(tmp_path / "hiradix")
+        shutil.rmtree((tmp_path / "hiradix").rename(tmp_path / "old"))
         assert fetch_and_serve(second, A) == 0
         second.synchronize()
         fetch_and_serve(first, B)
@@ -138,7 +138,7 @@ def test_a_folder_that_is_deleted_under_two_caches_is_made_again(tmp_path):
 def test_the_budget_outlasts_the_deletion_of_the_folder(tmp_path, first):
     with open_folder(tmp_path, size=5 * 4096) as sized, open_folder(tmp_path) as bare:
         writer, reader = (sized, bare) if first == "with a size" else (bare, sized)
-        shutil.rmtree(tmp_path / "hiradix")
+        shutil.rmtree((tmp_path / "hiradix").rename(tmp_path / "old"))
         fill(writer, range(20))
         assert used(tmp_path) == 5 * 4096
         assert reader.exists([name(19), name(0)]) == [True, False]

@@ -72,7 +72,7 @@ class Upkeep:
             raise StorageError(f"{left} of {count} objects remain: {cause}")
 
     def _run(self) -> None:
-        rest, last_error = 0.0, ""
+        rest, last_error = _IDLE_SECONDS, ""
         while not self.stop.wait(rest):
             # Somebody may be deleting the folder, and a new ledger in it would make that fail.
             if not self._ledger.is_current() and self.stop.wait(_IDLE_SECONDS):
