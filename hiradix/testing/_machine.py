@@ -183,6 +183,21 @@ class Machine(StorageRules, ExpiryRules):
                 if (ours := pair[(step + lease) % 2]) and ours in self._driver.clients:
                     self._forward([ours], token=(token + step % 2) % len(TOKENS), **options)
 
+    @rule(0.5, _has_leases, pages=(1, 2, 3), **STEP)
+    def fork_under_backup(self, pages: int, token: int, **options: int) -> None:
+        """A fork copies its last page into one that has just been evicted, and may be unsaved."""
+        size = self._driver.size
+        first, second = ([pick(TOKENS, token + i)[0]] * (pages * size + 1) for i in range(2))
+        self._release_all()
+        if client := self._admit(second, Namespace(), len(second)):
+            self._forward([client], token=token, **options)
+        self._serve_prompt(first, Namespace(), size, token=token, **options)
+        self._evict_all()
+        if client and client in self._driver.clients:
+            self._fork(client)
+        self._driver.synchronize()
+        self._serve_prompt(first, Namespace(), size, token=token, **options)
+
     @rule(16, accept=(0,) * 12 + tuple(range(1, 9)), **_FORWARD)
     def forward(self, accept: int, first: int, more: int, draft: int, **options: int) -> None:
         """A batch takes a whole step."""
