@@ -170,13 +170,13 @@ class StorageRules(Harness):
         driver, tenant, stores = self._server, Namespace("x"), _has_storage(self.setup)
         tokens = self._history.make(base, 0, grow, step["token"], 0)[0]
 
-        def serve() -> None:
+        def serve(rounds: int = 3) -> None:
             driver.prefetch(tokens, tenant)
             self._serve_prompt(tokens, tenant, 0, **step)
-            if stores:
+            for _ in range(rounds * stores):  # A save asks, backs up and writes, each in a round.
                 self._advance_storage("write")
 
-        serve()
+        serve(rounds=1)
         if stores and phase == 1:
             driver.synchronize()
             self._forget()
