@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import mmap
+import re
 import secrets
 import threading
 from abc import ABC, abstractmethod
@@ -24,6 +25,7 @@ Filled: TypeAlias = tuple[str, Bytes, int]
 
 BLOCK = 4096
 """Direct I/O needs addresses and lengths that are multiples of this."""
+NAME = re.compile("[0-9a-f]{64}")
 NAMES_IN_A_DELETE = 1000
 
 

@@ -15,6 +15,7 @@ from types import SimpleNamespace
 
 import cpu_torchvision  # noqa: F401
 import numpy as np
+import pytest
 import torch
 import transformers
 from fake_model import WILD, FakeWorker, Work, serve
@@ -410,6 +411,14 @@ class Engine:
             ids = [request.request_id for request in self.scheduler.running]
             drafts = DraftTokenIds(ids, [[0] * self._drafts for _ in ids])
             self.scheduler.update_draft_token_ids(drafts)
+
+
+DEPLOYMENTS = {
+    "one rank": ((), {}),
+    "a pipeline of two ranks, with overlap": ((), {"stages": [2, 4], "ranks": 2, "overlap": True}),
+    "recurrent state": (((recurrent(), None) * 2,), {}),
+}
+deployments = pytest.mark.parametrize(("layers", "options"), DEPLOYMENTS.values(), ids=DEPLOYMENTS)
 
 
 class StoringEngine(Engine):

@@ -7,7 +7,7 @@ from types import SimpleNamespace
 import pytest
 from fastapi import FastAPI
 from fastapi.testclient import TestClient
-from scheduled import BLOCK_BYTES, HYBRID, Engine, StoringEngine, recurrent, traffic
+from scheduled import BLOCK_BYTES, HYBRID, Engine, StoringEngine, deployments, recurrent, traffic
 from support import prompt
 from vllm.entrypoints.serve.middleware.authenticate import AuthenticationMiddleware
 
@@ -16,12 +16,6 @@ from hiradix._base.plans.objects import tags_covered
 from hiradix.integrations.vllm._route import Plugin
 
 A, B, HIT = prompt(1, 300), prompt(2, 300), 288
-DEPLOYMENTS = {
-    "one rank": ((), {}),
-    "a pipeline of two ranks, with overlap": ((), {"stages": [2, 4], "ranks": 2, "overlap": True}),
-    "recurrent state": (((recurrent(), None) * 2,), {}),
-}
-deployments = pytest.mark.parametrize(("layers", "options"), DEPLOYMENTS.values(), ids=DEPLOYMENTS)
 
 
 def store_of(engine, rank=0):

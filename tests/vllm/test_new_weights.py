@@ -3,17 +3,11 @@
 import logging
 
 import pytest
-from scheduled import BLOCK_BYTES, HYBRID, Engine, StoringEngine, recurrent, traffic
+from scheduled import BLOCK_BYTES, HYBRID, Engine, StoringEngine, deployments, traffic
 from support import prompt
 from vllm.lora.request import LoRARequest
 
 A, B, HIT = prompt(1, 300), prompt(2, 300), 288
-DEPLOYMENTS = {
-    "one rank": ((), {}),
-    "a pipeline of two ranks, with overlap": ((), {"stages": [2, 4], "ranks": 2, "overlap": True}),
-    "recurrent state": (((recurrent(), None) * 2,), {}),
-}
-deployments = pytest.mark.parametrize(("layers", "options"), DEPLOYMENTS.values(), ids=DEPLOYMENTS)
 
 
 def behind_vllms_back(engine, **reset):

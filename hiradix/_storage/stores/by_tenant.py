@@ -7,17 +7,15 @@ be listed alone. Its time is that of its write, and `touch` renews it once it ha
 from __future__ import annotations
 
 import math
-import re
 import time
 from abc import abstractmethod
 from collections.abc import Iterator, Sequence
 from fnmatch import fnmatchcase
 
 from hiradix._base.plans.objects import TAG_DIGITS
-from hiradix._storage.store import Bytes, Store, StoredObject, StoreSettings
+from hiradix._storage.store import NAME, Bytes, Store, StoredObject, StoreSettings
 from hiradix._storage.stores.side_by_side import SideBySide
 
-_NAME = re.compile("[0-9a-f]{64}")
 _MOST_REMEMBERED = 1 << 16
 _ALWAYS_ASKED = 4
 _MOST_RENEWED = 256  # In one call, which must end within the timeout.
@@ -77,7 +75,7 @@ class ByTenant(Store):
         salt, adapter = (None if "?" in tag else tag for tag in _tags(ending.rjust(64, "?")))
         for key, size, used in self._list(salt, adapter):
             name = key.rpartition("/")[2]
-            if _NAME.fullmatch(name) and key == key_of(name) and fnmatchcase(name, "*" + ending):
+            if NAME.fullmatch(name) and key == key_of(name) and fnmatchcase(name, "*" + ending):
                 yield StoredObject(name, size, used)
 
     def close(self) -> None:

@@ -12,7 +12,8 @@ from collections.abc import Sequence
 from enum import IntEnum
 from typing import NamedTuple
 
-from hiradix._storage.stores.object_files import BATCH, NAME, Entry
+from hiradix._storage.store import NAME
+from hiradix._storage.stores.object_files import BATCH, Entry
 
 VERSION = 1
 _SCHEMA = (
@@ -34,7 +35,7 @@ class Doubt(IntEnum):
     UNCHECKED = 1
     """A process has opened it, perhaps after a power cut, or a day has passed."""
     LACKS_ROWS = 2
-    """So lookups must ask the files."""
+    """Some files may have no row, so a lookup must also look for the file of a name without one."""
 
 
 class Totals(NamedTuple):

@@ -14,10 +14,9 @@ from pathlib import Path
 from typing import NamedTuple
 
 from hiradix._base.plans.copies import round_up
-from hiradix._storage.store import BLOCK
+from hiradix._storage.store import BLOCK, NAME
 from hiradix._storage.stores.private_folder import make_private
 
-NAME = re.compile("[0-9a-f]{64}")
 PART = ".part"
 BATCH = 200
 """Long jobs take so many objects at a time, which bounds their memory and their hold on a lock."""

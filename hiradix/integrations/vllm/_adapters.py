@@ -56,7 +56,7 @@ class LoadedAdapters:
         self._report_replaced()
         for question in self._kept.keys() - {order.question for order in orders}:
             self._drop(question)
-        # These lookups come before any load, which then evicts an adapter that is not wanted.
+        # A load evicts the least recently used adapter, so first mark the wanted ones as used.
         loaded = {order.id: self._cache.get_adapter(order.id) for order in orders}
         for order in [order for order in orders if order.question > self._last_question]:
             self._last_question = max(self._last_question, order.question)
